@@ -1,0 +1,1 @@
+"""Recipes that ship in the wheel, as `jaxrl.recipes`."""

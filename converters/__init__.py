@@ -1,0 +1,1 @@
+"""Readers and writers between other tools' files and named NumPy arrays. Internal."""

@@ -1,0 +1,68 @@
+"""LoRA adapter folders that PEFT loads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from converters.errors import InputError
+from converters.files import read_json_object, write_json
+from converters.tensors import TensorReader, write_tensors
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+# Each of these changes what the adapter computes.
+UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """W + (alpha / rank) * B @ A. Tensors are named like `model.layers.0.mlp.up_proj.lora_A.weight`."""
+
+    rank: int
+    alpha: float
+    tensors: Mapping[str, NDArray[Any]]
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The last names of the adapted modules, such as `up_proj`."""
+        return tuple(sorted({name.split(".")[-3] for name in self.tensors}))
+
+
+def read_adapter(folder: Path) -> Adapter:
+    config = read_json_object(folder / CONFIG_FILE)
+    if config.get("peft_type") != "LORA" or not {"r", "lora_alpha"} <= config.keys():
+        raise InputError(f"{folder / CONFIG_FILE} does not describe a LoRA adapter.")
+    advice = "Merge it into its base with PEFT, and give the result as model.path."
+    for option in UNSUPPORTED:
+        if config.get(option):
+            raise InputError(f"{folder / CONFIG_FILE} sets {option}, which is not supported. {advice}")
+    reader = TensorReader([folder / WEIGHTS_FILE])
+    for name in reader.shapes:
+        if not name.endswith((".lora_A.weight", ".lora_B.weight")):
+            raise InputError(f"{folder / WEIGHTS_FILE} holds {name}, which is not a LoRA matrix. {advice}")
+    rank = config["r"]
+    alpha = config["lora_alpha"] * (rank**0.5 if config.get("use_rslora") else 1)
+    tensors = {name.removeprefix(PREFIX): reader.read(name).astype(np.float32) for name in reader.shapes}
+    return Adapter(rank, alpha, tensors)
+
+
+def write_adapter(folder: Path, adapter: Adapter, base: str, revision: str | None) -> None:
+    write_tensors(folder / WEIGHTS_FILE, {PREFIX + name: array for name, array in adapter.tensors.items()})
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": adapter.rank,
+        "lora_alpha": int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
+        "lora_dropout": 0.0,
+        "target_modules": adapter.targets,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    write_json(folder / CONFIG_FILE, config)

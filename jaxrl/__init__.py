@@ -1,0 +1,5 @@
+"""An RLHF trainer. `load_config` and `train` are the public interface; every submodule is internal."""
+
+from jaxrl.api import load_config, train
+
+__all__ = ["load_config", "train"]

@@ -1,0 +1,43 @@
+"""From rewards to advantages, in NumPy. Tokens are the last axis, and whatever the mask leaves out comes back zero."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl.engine import Bools, Floats
+
+EPSILON = 1e-8
+
+
+def gae(rewards: Floats, values: Floats, mask: Bools, gamma: float, gae_lambda: float) -> Floats:
+    """Generalised advantage estimates. A response ends at its last token, also where the length limit cut it."""
+    rewards, values = np.where(mask, rewards, 0), np.where(mask, values, 0)
+    advantages = np.zeros(rewards.shape)
+    next_value, next_advantage = np.zeros((2, *rewards.shape[:-1]))
+    for t in reversed(range(rewards.shape[-1])):
+        delta = rewards[..., t] + gamma * next_value - values[..., t]
+        advantages[..., t] = delta + gamma * gae_lambda * next_advantage
+        next_value, next_advantage = values[..., t], advantages[..., t]
+    return advantages
+
+
+def whiten(x: Floats, mask: Bools, keep_mean: bool = False) -> Floats:
+    mean, variance = x[mask].mean(), x[mask].var()
+    return np.where(mask, (x - mean) / np.sqrt(variance + EPSILON) + (mean if keep_mean else 0), 0)
+
+
+class Moments(NamedTuple):
+    """The mean and variance of every score so far."""
+
+    seen: float = 0.0
+    mean: float = 0.0
+    variance: float = 0.0
+
+    def including(self, scores: Floats) -> "Moments":
+        seen = self.seen + scores.size
+        share, shift = scores.size / seen, scores.mean() - self.mean
+        variance = (1 - share) * self.variance + share * scores.var() + share * (1 - share) * shift**2
+        return Moments(seen, float(self.mean + share * shift), float(variance))
+
+    def normalize(self, scores: Floats) -> Floats:
+        return (scores - self.mean) / np.sqrt(self.variance + EPSILON)

@@ -1,0 +1,58 @@
+"""Attention over packed sequences, and from one new token over a KV cache."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.core.models.layers import einsum
+from jaxrl.core.packing import Packed
+from jaxrl.core.sharding import Layout
+
+MASKED = -1e30
+
+
+class KeyValues(NamedTuple):
+    """Each is [rows, key-value heads, length, head width]."""
+
+    keys: Array
+    values: Array
+
+
+def take_each(x: Array, indices: Array) -> Array:
+    """x[shard, indices[shard]] for every shard. No shard reads another's data, so none travels."""
+    return jax.vmap(lambda own, index: own.at[index].get(mode="promise_in_bounds"))(x, indices)
+
+
+def attend_packed(packed: Packed, layout: Layout, q: Array, k: Array, v: Array, _: None) -> tuple[Array, KeyValues]:
+    """Sequences are filled up on the right, so the causal mask alone keeps real tokens from seeing filler."""
+    shards, rows, length = packed.sequences.shape
+
+    def unpack(x: Array) -> Array:
+        x = take_each(x, packed.sequences).reshape(shards * rows, length, *x.shape[2:])
+        return layout.constrain(x.swapaxes(1, 2), ("rows", "heads"))
+
+    q, k, v = unpack(q), unpack(k), unpack(v)
+    scores = einsum("bkgqd,bksd->bkgqs", _grouped(q, k), k, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, MASKED))
+    mixed = einsum("bkgqs,bksd->bkgqd", weights.astype(v.dtype), v).reshape(q.shape).swapaxes(1, 2)
+    return take_each(mixed.reshape(shards, rows * length, *mixed.shape[2:]), packed.places), KeyValues(k, v)
+
+
+def attend_cached(
+    filled: Array, layout: Layout, q: Array, k: Array, v: Array, cache: KeyValues
+) -> tuple[Array, KeyValues]:
+    """`filled` [rows, length] marks the cache's real entries. The new entry is returned, so the cache is only read."""
+    q, k, v = (layout.constrain(x[:, :, None], ("rows", "heads")) for x in (q, k, v))
+    grouped = _grouped(q, k)[:, :, :, 0]
+    past = einsum("bkgd,bksd->bkgs", grouped, cache.keys, preferred_element_type=jnp.float32)
+    own = jnp.sum(grouped.astype(jnp.float32) * k, axis=-1, keepdims=True)
+    weights = jax.nn.softmax(jnp.concatenate([jnp.where(filled[:, None, None], past, MASKED), own], axis=-1))
+    mixed = einsum("bkgs,bksd->bkgd", weights[..., :-1].astype(v.dtype), cache.values) + weights[..., -1:] * v
+    return layout.constrain(mixed.astype(v.dtype).reshape(q[:, :, 0].shape), ("rows", "heads")), KeyValues(k, v)
+
+
+def _grouped(q: Array, k: Array) -> Array:
+    """Scaled queries, grouped by the key-value head that they read: [rows, key-value heads, group, length, width]."""
+    return (q * q.shape[-1] ** -0.5).reshape(*k.shape[:2], -1, *q.shape[2:])

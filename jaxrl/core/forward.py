@@ -1,0 +1,91 @@
+"""The pass over whole sequences: log-probs, entropy and values for the response tokens."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.core.attention import KeyValues, attend_packed, take_each
+from jaxrl.core.models.decoder import Decoder
+from jaxrl.core.models.layers import project
+from jaxrl.core.packing import Packed, Responses
+from jaxrl.core.roles import Role, Trained
+from jaxrl.core.sharding import Layout
+from jaxrl.engine import TokenOutputs
+
+
+@dataclass(frozen=True)
+class PassSettings:
+    layout: Layout
+    temperature: float
+    head_chunk: int
+    remat: bool = False
+
+
+def hidden_states(
+    decoder: Decoder, dtype: jnp.dtype, packed: Packed, layout: Layout, remat: bool = False
+) -> tuple[Array, KeyValues]:
+    """[shards, tokens, width], and every layer's keys and values. The compiler drops those where nothing reads them."""
+    x = decoder.model.embed(packed.ids, dtype, layout)
+    return decoder.model(x, packed.positions, partial(attend_packed, packed, layout), layout, remat=remat)
+
+
+def tempered_logprobs(hidden: Array, head: Array, temperature: float, layout: Layout) -> Array:
+    """The one distribution that is both sampled from and trained: float32 [..., vocabulary]."""
+    logits = layout.constrain_tokens(project(hidden, head, layout, jnp.dtype("float32")), "vocab")
+    return jax.nn.log_softmax(logits / temperature)
+
+
+def token_outputs(
+    roles: Sequence[Role], trained: Trained, packed: Packed, responses: Responses, settings: PassSettings
+) -> TokenOutputs:
+    """What the heads of `roles` give, each [shards * prompts, samples, tokens]."""
+    layout, outputs = settings.layout, {}
+    for role in roles:
+        decoder = role.bind(trained)
+        hidden, _ = hidden_states(decoder, role.network.dtype, packed, layout, settings.remat)
+        if "tokens" in role.network.heads:
+            head = decoder.token_head.placed(layout, hidden.dtype)
+            outputs["logprobs"], outputs["entropy"] = _chunked_head(hidden, head, responses, settings)
+        if decoder.score is not None:
+            outputs["values"] = take_each(decoder.score(hidden, layout), responses.readers)
+
+    mask = responses.mask.reshape(responses.ids.shape)
+    slots = jnp.maximum(jnp.cumsum(mask, axis=1) - 1, 0)
+    shape = (-1, *responses.mask.shape[2:])
+    return TokenOutputs(**{name: jnp.where(mask, take_each(x, slots), 0).reshape(shape) for name, x in outputs.items()})
+
+
+forward = jax.jit(token_outputs, static_argnames="settings")
+
+
+def _chunked_head(hidden: Array, head: Array, responses: Responses, settings: PassSettings) -> tuple[Array, Array]:
+    """Log-probs and entropy [shards, slots], with the logits of one chunk alive at a time in either direction."""
+    shards, slots = responses.ids.shape
+    size = min(settings.head_chunk, slots)
+    count = math.ceil(slots / size)
+    needed = responses.mask.reshape(shards, -1).sum(axis=1).max()
+
+    def chunks(x: Array) -> Array:
+        return jnp.pad(x, ((0, 0), (0, count * size - slots))).reshape(shards, count, size).swapaxes(0, 1)
+
+    def read(hidden: Array, ids: Array) -> Array:
+        logprobs = tempered_logprobs(hidden, head, settings.temperature, settings.layout)
+        # A masked sum, not a gather: it needs no exchange where the vocabulary is sharded.
+        chosen = jnp.sum(jnp.where(jnp.arange(head.shape[0]) == ids[..., None], logprobs, 0), axis=-1)
+        logprobs = jax.lax.stop_gradient(logprobs)
+        return jnp.stack([chosen, -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)])
+
+    @jax.checkpoint
+    def step(chunk: tuple[Array, Array, Array]) -> Array:
+        start, readers, ids = chunk
+        skip = lambda *_: jnp.zeros((2, shards, size), jnp.float32)  # noqa: E731
+        return jax.lax.cond(start < needed, read, skip, take_each(hidden, readers), ids)
+
+    results = jax.lax.map(step, (jnp.arange(count) * size, chunks(responses.readers), chunks(responses.ids)))
+    logprobs, entropy = results.transpose(1, 2, 0, 3).reshape(2, shards, -1)
+    return logprobs, entropy

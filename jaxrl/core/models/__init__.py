@@ -1,0 +1,1 @@
+"""One Flax decoder for every text family, and the names and shapes of its weights."""

@@ -1,0 +1,121 @@
+"""From ragged sequences to a few fixed shapes, on the host.
+
+Only attention needs to see sequences. All else in a layer works token by token, on one flat list per device that has
+no padding between sequences, and holds a prefix that several of them share (a system turn, a prompt) only once.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl.engine import Array, Batch, Ints
+
+
+def bucket(size: int, per_doubling: int = 1, smallest: int = 16) -> int:
+    """Rounds up to one of a few sizes, so that few shapes are compiled."""
+    step = max(2 ** (size - 1).bit_length() // (2 * per_doubling), smallest)
+    return math.ceil(size / step) * step
+
+
+class Packed(NamedTuple):
+    """The first axis of each array is the device's share of the batch. Filler points at index 0."""
+
+    ids: Array  # [shards, tokens]
+    positions: Array  # [shards, tokens]
+    sequences: Array  # [shards, rows, length]: where each place of each sequence is among the tokens
+    places: Array  # [shards, tokens]: the way back, into rows * length
+
+
+class Responses(NamedTuple):
+    """The response tokens of a Packed, with the real ones first."""
+
+    readers: Array  # [shards, slots]: the packed token that predicts each
+    ids: Array  # [shards, slots]
+    mask: Array  # [shards, prompts, samples, tokens]
+
+
+class MicroBatch(NamedTuple):
+    rows: Ints  # [shards, prompts]: indices into the batch, and -1 for filler
+    packed: Packed
+    responses: Responses
+
+
+def pack(shards: Sequence[Sequence[Ints]], rows: int, length: int) -> Packed:
+    """Each shard has at most `rows` sequences, of at most `length` tokens. An empty sequence is filler."""
+    sequences = np.zeros((len(shards), rows, length), np.int32)
+    ids, places = np.zeros((2, len(shards), rows * length), np.int32)
+    most = 1
+    for shard, texts in enumerate(shards):
+        used, previous = 0, None
+        # In sorted order, no earlier sequence shares more with this one than its neighbour does.
+        for row in sorted(range(len(texts)), key=lambda row: texts[row].tobytes()):
+            text, shared = texts[row], 0
+            if previous is not None:
+                shared = _common_prefix(text, texts[previous])
+                sequences[shard, row, :shared] = sequences[shard, previous, :shared]
+            own = np.arange(used, used + len(text) - shared)
+            sequences[shard, row, shared : len(text)] = own
+            ids[shard, own] = text[shared:]
+            places[shard, own] = row * length + np.arange(shared, len(text))
+            used, previous = used + len(own), row
+        most = max(most, used)
+    tokens = min(bucket(most, per_doubling=4, smallest=64), rows * length)
+    return Packed(ids[:, :tokens], places[:, :tokens] % length, sequences, places[:, :tokens])
+
+
+def sequence_length(batch: Batch) -> int:
+    """The last token of a response is predicted and never read, so it takes no place."""
+    longest = max(len(prompt) + lengths.max() - 1 for prompt, lengths in zip(batch.prompts, batch.lengths, strict=True))
+    return bucket(int(longest), per_doubling=2)
+
+
+def micro_batches(batch: Batch, shards: int, size: int) -> list[MicroBatch]:
+    """Splits `batch` into parts of at most `size` prompts per shard, all of one shape and of about equal work."""
+    count = math.ceil(len(batch.prompts) / (shards * size))
+    work = np.array([len(prompt) for prompt in batch.prompts]) + batch.lengths.sum(-1)
+    rows = _deal(work, count * shards)
+    samples = batch.responses.shape[1]
+    texts = [
+        [
+            np.concatenate([batch.prompts[row], response[: length - 1]], dtype=np.int32)
+            for row in hand[hand >= 0]
+            for response, length in zip(batch.responses[row], batch.lengths[row], strict=True)
+        ]
+        for hand in rows
+    ]
+    packed = pack(texts, rows.shape[1] * samples, sequence_length(batch))
+
+    mask = batch.mask[rows] & (rows >= 0)[..., None, None]
+    readers, ids = np.zeros((2, len(rows), mask[0].size), np.int32)
+    for index, hand in enumerate(rows):
+        prompt, sample, token = np.nonzero(mask[index])
+        starts = np.array([len(batch.prompts[row]) - 1 for row in hand])
+        readers[index, : len(token)] = packed.sequences[index, prompt * samples + sample, starts[prompt] + token]
+        ids[index, : len(token)] = batch.responses[hand[prompt], sample, token]
+
+    parts = [slice(start, start + shards) for start in range(0, count * shards, shards)]
+    return [
+        MicroBatch(rows[part], Packed(*(x[part] for x in packed)), Responses(readers[part], ids[part], mask[part]))
+        for part in parts
+    ]
+
+
+def _deal(work: Ints, hands: int) -> Ints:
+    """Largest first, each to the lightest hand that has room: [hands, size], filled up with -1."""
+    size = math.ceil(len(work) / hands)
+    rows = np.full((hands, size), -1, np.int32)
+    loads, held = np.zeros(hands), np.zeros(hands, int)
+    for row in np.argsort(-work, kind="stable"):
+        hand = loads.argmin()
+        rows[hand, held[hand]] = row
+        held[hand] += 1
+        loads[hand] += work[row] if held[hand] < size else np.inf
+    return rows
+
+
+def _common_prefix(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

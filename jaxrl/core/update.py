@@ -1,0 +1,77 @@
+"""The optimiser step: gradients summed over micro-batches, clipped for each role apart, then AdamW."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxrl.core.forward import PassSettings, token_outputs
+from jaxrl.core.packing import Packed, Responses
+from jaxrl.core.roles import Role, Trained
+from jaxrl.engine import POLICY, Loss
+
+
+class TrainState(NamedTuple):
+    """A checkpoint stores these fields under these names."""
+
+    weights: Trained
+    adam_mu: Trained
+    adam_nu: Trained
+    adam_count: Array
+
+
+@dataclass(frozen=True)
+class OptimiserSettings:
+    adam_eps: float
+    weight_decay: float
+    max_grad_norm: float | None
+
+
+def zeros_like(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), tree)
+
+
+def add_gradients(
+    total: Trained,
+    trained: Trained,
+    roles: Sequence[Role],
+    packed: Packed,
+    responses: Responses,
+    targets: Any,
+    scalars: Mapping[str, Array],
+    loss: Loss,
+    settings: PassSettings,
+) -> tuple[Trained, dict[str, Array]]:
+    def objective(trained: Trained) -> tuple[Array, dict[str, Array]]:
+        return loss(jnp, token_outputs(roles, trained, packed, responses, settings), targets, scalars)
+
+    (value, metrics), gradients = jax.value_and_grad(objective, has_aux=True)(trained)
+    return jax.tree.map(jnp.add, total, gradients), {"loss": value, **metrics}
+
+
+def apply_gradients(
+    state: TrainState, gradients: Trained, learning_rate: Array, settings: OptimiserSettings
+) -> tuple[TrainState, dict[str, Array]]:
+    norms = {owner: optax.tree.norm(own) for owner, own in gradients.items()}
+    if settings.max_grad_norm:
+        # Clipped together, a large critic gradient would shrink the policy's.
+        clip = optax.clip_by_global_norm(settings.max_grad_norm)
+        gradients = {owner: clip.update(own, optax.EmptyState())[0] for owner, own in gradients.items()}
+
+    adam = optax.ScaleByAdamState(state.adam_count, state.adam_mu, state.adam_nu)
+    updates, adam = optax.scale_by_adam(eps=settings.adam_eps).update(gradients, adam)
+    decay = optax.add_decayed_weights(settings.weight_decay, partial(jax.tree.map_with_path, _decays))
+    updates, _ = decay.update(updates, decay.init(state.weights), state.weights)
+    weights = optax.tree.add_scale(state.weights, -learning_rate, updates)
+    metrics = {"grad_norm" if owner == POLICY else f"{owner}_grad_norm": norm for owner, norm in norms.items()}
+    return TrainState(weights, adam.mu, adam.nu, adam.count), metrics
+
+
+def _decays(path: tuple[Any, ...], _: Array) -> bool:
+    """As in transformers' Trainer, biases and norms do not."""
+    return not path[-1].key.endswith(("bias", "norm.weight"))

@@ -1,0 +1,19 @@
+"""Which rows each step takes. The step number is the whole position, so a resume has nothing to restore."""
+
+from functools import lru_cache
+from typing import Any
+
+from numpy.typing import NDArray
+
+from jaxrl.randomness import generator
+
+
+def rows_of_step(seed: int, step: int, batch_size: int, rows: int) -> list[int]:
+    """Epochs follow each other without a gap, each in its own order: no row is dropped, and no batch is short."""
+    positions = range((step - 1) * batch_size, step * batch_size)
+    return [int(_order(seed, position // rows, rows)[position % rows]) for position in positions]
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, rows: int) -> NDArray[Any]:
+    return generator(seed, "data order", epoch).permutation(rows)

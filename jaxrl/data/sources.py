@@ -1,0 +1,102 @@
+"""Rows from JSON and JSONL files. The standard parser keeps every value as it was typed."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from converters.errors import InputError
+
+SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+@dataclass(frozen=True)
+class Row:
+    file: str
+    number: int  # from 1: the line in JSONL, the item in a JSON array
+    content: Any = None
+    problem: str | None = None  # why it is a bad row
+
+    def __str__(self) -> str:
+        return f"{self.file}, row {self.number}"
+
+
+def find_files(key: str, sources: Sequence[str]) -> list[Path]:
+    files = []
+    for path in map(Path, sources):
+        if path.is_dir():
+            found = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in SUFFIXES)
+            if not found:
+                raise InputError(f"{key}: the folder {path} holds no .json or .jsonl file.")
+            files += found
+        elif not path.exists():
+            raise InputError(f"{key}: {path} does not exist. Give a JSON or JSONL file, or a folder of them.")
+        elif path.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".xlsx"):
+            raise InputError(f"{key}: {path} is not JSON or JSONL, which are the formats that can be read.")
+        else:
+            files.append(path)
+    return files
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The content decides the format: files named .json often hold JSON lines, and the reverse."""
+    text = _read_text(path)
+    try:
+        document = _parse(text)
+    except ValueError as error:
+        # A first line that is only the start of a value means one document, and a broken one.
+        first_line = text.lstrip().partition("\n")[0].strip()
+        if first_line == "{":
+            yield from _read_concatenated(path, text)
+        elif first_line.startswith("[") and getattr(error, "msg", "") != "Extra data":
+            raise InputError(f"{path} is not valid JSON: {error}.") from None
+        else:
+            yield from _read_lines(path, text)
+    else:
+        for number, content in enumerate(document if isinstance(document, list) else [document], 1):
+            yield Row(str(path), number, content)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _read_lines(path: Path, text: str) -> Iterator[Row]:
+    # Not splitlines(), which also splits at characters that JSON allows inside a string.
+    for number, line in enumerate(text.split("\n" if "\n" in text else "\r"), 1):
+        line = line.strip().removeprefix("\ufeff")  # joining files leaves their marks in the middle
+        if line:
+            try:
+                yield Row(str(path), number, _parse(line))
+            except ValueError as error:
+                yield Row(str(path), number, problem=f"not valid JSON: {getattr(error, 'msg', error)}")
+
+
+def _read_concatenated(path: Path, text: str) -> Iterator[Row]:
+    """Indented objects one after another, as jq prints them."""
+    decoder, start, number = json.JSONDecoder(strict=False), 0, 0
+    while start < len(text):
+        if text[start].isspace():
+            start += 1
+            continue
+        try:
+            content, start = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON: {error}.") from None
+        number += 1
+        yield Row(str(path), number, content)

@@ -1,0 +1,129 @@
+"""The seam between algorithms and engines. NumPy goes in and NumPy comes out.
+
+Weights, optimiser state, caches and logits stay inside the engine. Arrays are laid out [prompts, samples, tokens], so
+an engine sees which responses share a prompt. They cover the whole step, whatever the number of devices.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from converters.peft import Adapter
+from jaxrl.config import Config
+from jaxrl.hub import ModelFiles
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.floating[Any]]
+Bools = NDArray[np.bool_]
+Metrics = dict[str, float]
+AlgorithmState = dict[str, NDArray[Any]]  # all that one step passes to the next on the host; a checkpoint holds it
+
+# Code that runs inside an engine is written against the array API, on the arrays of the namespace that it is given.
+Namespace = ModuleType
+Array = Any
+
+POLICY = "policy"
+REFERENCE = "reference"  # the policy as the run found it
+CRITIC = "critic"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Responses to prompts. Masks come from `lengths`; what lies past a length is never read."""
+
+    prompts: Sequence[Ints]
+    responses: Ints  # [prompts, samples, tokens]
+    lengths: Ints  # [prompts, samples], each at least 1, the stop token included
+
+    @property
+    def mask(self) -> Bools:
+        return np.arange(self.responses.shape[-1]) < self.lengths[..., None]
+
+    def take(self, rows: NDArray[np.integer[Any]]) -> "Batch":
+        return Batch([self.prompts[row] for row in rows], self.responses[rows], self.lengths[rows])
+
+
+class Samples(NamedTuple):
+    tokens: Ints  # [prompts, tokens]
+    lengths: Ints  # [prompts]
+    stopped: Bools  # [prompts]: true for a stop token, false for the length limit
+    logprobs: Floats  # [prompts, tokens], as the sampler saw them
+
+
+class TokenOutputs(NamedTuple):
+    """float32 [prompts, samples, tokens], zero past each length, and None where the role has no such head.
+
+    Each is read at the position before its token. Log-probs are those of the tempered, untruncated distribution.
+    """
+
+    logprobs: Array = None
+    entropy: Array = None
+    values: Array = None
+
+
+# (namespace, outputs, targets, scalars) -> (loss, metrics). The loss and each metric is a weighted sum over prompts, so
+# an engine may split the batch as it likes, and fill it up with prompts whose outputs and targets are all zero.
+Loss = Callable[[Namespace, TokenOutputs, Any, Mapping[str, Array]], tuple[Array, dict[str, Array]]]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What one optimiser step minimises."""
+
+    batch: Batch
+    loss: Loss  # compiled once, so pass the same object every time
+    targets: Any  # a NamedTuple of float32 arrays, each with prompts as its first axis
+    scalars: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that an engine is built from."""
+
+    config: Config
+    policy: ModelFiles
+    adapter: Adapter | None = None  # where LoRA starts from
+    critic: Literal["shared", "separate"] | None = None
+    reward_models: Mapping[str, ModelFiles] = field(default_factory=dict)  # by role
+
+
+class Engine(Protocol):
+    """Building one checks the devices and the models' configs. Weights wait for `load`."""
+
+    def check_weights(self) -> None:
+        """Refuses files whose tensors do not fit their config, from their headers."""
+
+    def load(self) -> None:
+        """Puts every role on the devices, as it is before step 1."""
+
+    def describe(self) -> str:
+        """A line on the devices and on what is trained."""
+
+    def generate(self, role: str, prompts: Sequence[Ints], uniforms: Floats, stop_ids: Sequence[int]) -> Samples:
+        """One answer per prompt. `uniforms` [prompts, tokens, 2] picks the tokens, and sets the length limit."""
+
+    def forward(self, role: str, batch: Batch) -> TokenOutputs:
+        """No gradient. The policy's outputs include the critic's values; a reward model's hold values alone."""
+
+    def update(self, objective: Objective, learning_rate: float) -> Metrics:
+        """Accumulates over micro-batches, clips, and steps. Returns the loss, its metrics and the gradient norms."""
+
+    def gradients(self, objective: Objective) -> dict[str, Floats]:
+        """What `update` would clip and apply, named as in `weights`. For comparing engines and meshes."""
+
+    def weights(self) -> dict[str, Floats]:
+        """Every trained tensor, as `<role>/<Hugging Face name>`."""
+
+    def save(self, folder: Path) -> None:
+        """Writes the trained weights and the optimiser's state into `folder`, and returns once they are there."""
+
+    def restore(self, folder: Path) -> None:
+        """Reads what `save` wrote, on any mesh."""
+
+    def export(self, folder: Path) -> None:
+        """Writes the policy as a Hugging Face model or, under LoRA, as a PEFT adapter."""

@@ -1,0 +1,113 @@
+"""A model's files, from a folder or the Hugging Face hub.
+
+huggingface_hub does the fetching, so HF_TOKEN, HF_HUB_OFFLINE, HF_ENDPOINT and HF_HOME work as in transformers.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, is_offline_mode, snapshot_download
+
+from converters import peft
+from converters.errors import InputError
+from converters.files import read_json_object
+from converters.huggingface import CONFIG_FILE, GENERATION_FILE
+from converters.tensors import INDEX_FILE, TensorReader, model_file_names
+
+# Only what transformers also fetches, so that its cache serves offline.
+DESCRIPTION_FILES = (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    INDEX_FILE,
+    peft.CONFIG_FILE,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model whose config and tokenizer are on disk. Its weights are fetched when they are first opened."""
+
+    key: str  # the config key that named it, for messages
+    name: str  # the hub id or folder
+    revision: str | None  # the hub commit
+    folder: Path
+    config: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.key} ({self.name})"
+
+    @cached_property
+    def weights(self) -> TensorReader:
+        names = model_file_names(self.folder)
+        if self.revision:
+            _download(self.key, self.name, self.revision, names)
+        if not any((self.folder / name).exists() for name in names):
+            raise InputError(f"{self} has no {names[0]}. Save the model as safetensors with transformers.")
+        return TensorReader([self.folder / name for name in names])
+
+    def fingerprint(self) -> str:
+        """The same for a copy of the model in another place, and different for another model."""
+        config = json.dumps(self.config, sort_keys=True)
+        return hashlib.sha256((config + self.weights.fingerprint()).encode()).hexdigest()
+
+    def eos_ids(self) -> set[int]:
+        """Every id that the model's configs list as an end of the answer."""
+        generation = self.folder / GENERATION_FILE
+        ids: set[int] = set()
+        for config in (self.config, read_json_object(generation) if generation.exists() else {}):
+            listed = config.get("eos_token_id")
+            ids.update([listed] if isinstance(listed, int) else listed or [])
+        return ids
+
+
+def find_model(key: str, name: str, revision: str | None = None) -> ModelFiles:
+    is_local = Path(name).is_dir()
+    folder = Path(name) if is_local else _download(key, name, revision, DESCRIPTION_FILES)
+    if not (folder / CONFIG_FILE).exists():
+        advice = "Give the folder or hub id of a Hugging Face model."
+        if (folder / peft.CONFIG_FILE).exists():
+            advice = "It is a LoRA adapter: " + (
+                "give it as model.adapter, and its base as model.path." if key == "model.path" else "merge it first."
+            )
+        raise InputError(f"{key} ({name}) has no {CONFIG_FILE}. {advice}")
+    config = read_json_object(folder / CONFIG_FILE)
+    return ModelFiles(key, name, None if is_local else folder.name, folder, config)
+
+
+def find_adapter(key: str, name: str) -> peft.Adapter:
+    files = (peft.CONFIG_FILE, peft.WEIGHTS_FILE)
+    return peft.read_adapter(Path(name) if Path(name).is_dir() else _download(key, name, None, files))
+
+
+def _download(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """The snapshot's folder, which is named after its commit."""
+    if Path(name).is_file():
+        raise InputError(f"{key} ({name}) is a file. Give the folder that holds it.")
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except errors.IncompleteSnapshotError as error:
+        # The hub is out of reach. Whoever needs a file that the cache lacks will name it.
+        return Path(error.snapshot_path)
+    except errors.HFValidationError:
+        problem = "is not a folder"
+    except errors.GatedRepoError:
+        problem = "is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision} on the hub"
+    except errors.RepositoryNotFoundError:
+        problem = "is neither a folder nor a model on the hub. If it is private, run `hf auth login` or set HF_TOKEN"
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError):
+        # The library's own text is left out: it quotes the mirror's URL, which may hold a password.
+        cause = "HF_HUB_OFFLINE is set" if is_offline_mode() else "the hub did not serve it"
+        problem = f"is not a folder or in the cache, and {cause}. Check the name, the network and HF_ENDPOINT"
+    raise InputError(f"{key} ({name}) {problem}.")

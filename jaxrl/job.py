@@ -1,0 +1,121 @@
+"""From a config to all the parts of a run. Whatever can be wrong with the input is found here, before weights load."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from converters.errors import InputError
+from jaxrl.algorithms.ppo import Ppo
+from jaxrl.algorithms.rollout import Algorithm, Sampler
+from jaxrl.algorithms.xpo import Xpo
+from jaxrl.config import Config, FunctionReward, LoraConfig, ModelReward, PpoConfig
+from jaxrl.data.examples import Dataset, Example, read_dataset
+from jaxrl.data.order import rows_of_step
+from jaxrl.data.sources import find_files
+from jaxrl.data.tokenizer import Tokenizer
+from jaxrl.engine import Engine, Setup
+from jaxrl.hub import find_adapter, find_model
+from jaxrl.rewards.base import Reward
+from jaxrl.rewards.function import RewardFunction
+from jaxrl.rewards.model import RewardModel
+from jaxrl.run.identity import Identity
+from jaxrl.schedules import Clock
+
+
+@dataclass(frozen=True)
+class Job:
+    identity: Identity
+    engine: Engine
+    sampler: Sampler
+    algorithm: Algorithm
+    train: Dataset
+    eval: Dataset
+
+    @property
+    def config(self) -> Config:
+        return self.identity.config
+
+    @property
+    def steps(self) -> int:
+        settings = self.config.train
+        # Rounded first: 0.1 * 3 is a hair above 0.3.
+        return settings.steps or math.ceil(round(settings.epochs * len(self.train.examples) / settings.batch_size, 9))
+
+    def clock(self, step: int) -> Clock:
+        return Clock(step, self.steps, max(step - 1, 0) * self.config.train.batch_size / len(self.train.examples))
+
+    def examples(self, step: int) -> list[Example]:
+        settings, examples = self.config.train, self.train.examples
+        return [examples[row] for row in rows_of_step(settings.seed, step, settings.batch_size, len(examples))]
+
+
+def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
+    files = {"data.train": find_files("data.train", config.data.train)}
+    if config.data.eval:
+        files["data.eval"] = find_files("data.eval", config.data.eval)
+    setup = _find_models(config)
+    engine = build_engine(setup)
+
+    tokenizer = Tokenizer(setup.policy)
+    datasets = {key: read_dataset(key, paths, config.data, tokenizer) for key, paths in files.items()}
+    columns = {name for dataset in datasets.values() for example in dataset.examples for name in example.columns}
+    rewards = _rewards(setup, engine, columns)
+    sampler = Sampler(setup.config, engine, tokenizer, rewards, _stop_ids(setup, tokenizer))
+    settings = config.algorithm
+    algorithm = Ppo(settings, sampler) if isinstance(settings, PpoConfig) else Xpo(settings, sampler)
+
+    # Last, because it is where the weights are downloaded.
+    engine.check_weights()
+    fingerprints = {key: dataset.fingerprint() for key, dataset in datasets.items()}
+    fingerprints |= {model.key: model.fingerprint() for model in (setup.policy, *setup.reward_models.values())}
+    if setup.adapter:
+        tensors = b"".join(tensor.tobytes() for _, tensor in sorted(setup.adapter.tensors.items()))
+        fingerprints["model.adapter"] = hashlib.sha256(tensors).hexdigest()
+    held_out = datasets.get("data.eval", Dataset([], []))
+    return Job(Identity(setup.config, fingerprints), engine, sampler, algorithm, datasets["data.train"], held_out)
+
+
+def _find_models(config: Config) -> Setup:
+    """Its config is resolved: revisions are commits, and an adapter's own rank, alpha and targets are filled in."""
+    policy = find_model("model.path", config.model.path, config.model.revision)
+    model = config.model.model_copy(update={"revision": policy.revision})
+    adapter = find_adapter("model.adapter", model.adapter) if model.adapter else None
+    if adapter:
+        lora = LoraConfig(rank=adapter.rank, alpha=adapter.alpha, targets=list(adapter.targets))
+        model = model.model_copy(update={"lora": lora})
+
+    rewards, reward_models = list(config.rewards), {}
+    for index, reward in enumerate(rewards):
+        if isinstance(reward, ModelReward):
+            found = find_model(f"rewards.{index}.model", reward.model, reward.revision)
+            reward_models[f"rewards.{index}"] = found
+            rewards[index] = reward.model_copy(update={"revision": found.revision})
+
+    resolved = config.model_copy(update={"model": model, "rewards": rewards})
+    critic = config.algorithm.critic if isinstance(config.algorithm, PpoConfig) else None
+    return Setup(resolved, policy, adapter, critic, reward_models)
+
+
+def _rewards(setup: Setup, engine: Engine, columns: set[str]) -> list[Reward]:
+    rewards: list[Reward] = []
+    for index, settings in enumerate(setup.config.rewards):
+        key = f"rewards.{index}"
+        score: RewardFunction | RewardModel
+        if isinstance(settings, FunctionReward):
+            score = RewardFunction(f"{key}.function", settings.function, columns)
+            name = score.name
+        else:
+            score = RewardModel(engine, key, setup.reward_models[key], setup.config.data.chat_template == "none")
+            name = PurePath(settings.model).name
+        is_taken = any(reward.name == name for reward in rewards)
+        rewards.append(Reward(f"{name}_{index}" if is_taken else name, settings.weight, score))
+    return rewards
+
+
+def _stop_ids(setup: Setup, tokenizer: Tokenizer) -> tuple[int, ...]:
+    extra, vocabulary = setup.config.rollout.stop_ids, tokenizer.size
+    if max(extra, default=0) >= vocabulary:
+        raise InputError(f"rollout.stop_ids: {max(extra)} is not among the {vocabulary} ids of {setup.policy}.")
+    return tuple(sorted(number for number in {*setup.policy.eos_ids(), tokenizer.eos_id, *extra} if number is not None))

@@ -1,0 +1,113 @@
+"""The one training loop: rows -> examples -> collect -> update -> metrics."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from converters.errors import InputError
+from jaxrl.config import Config
+from jaxrl.engine import Engine, Metrics, Setup
+from jaxrl.evaluation import evaluate
+from jaxrl.job import Job, prepare
+from jaxrl.rewards.base import RewardError
+from jaxrl.run.folder import RunFolder
+from jaxrl.run.logs import Record
+from jaxrl.run.summary import summarise
+from jaxrl.run.terminal import progress, say
+from jaxrl.schedules import learning_rate
+
+SAMPLES_LOGGED = 4
+
+
+def run(config: Config, build_engine: Callable[[Setup], Engine]) -> Path:
+    folder = RunFolder(config.output_dir)
+    job = prepare(folder.continuing(config), build_engine)
+    with folder.claim(job.identity, job.steps) as done:
+        _report_input(job, folder)
+        job.engine.load()
+        if done:
+            say(f"Resuming from the checkpoint of step {done}.")
+            job.algorithm.state = folder.checkpoints.restore(done, job.engine)
+        else:
+            _evaluate(job, folder, 0)
+        _train(job, folder, done)
+        folder.export(job.steps, job.engine)
+        print(f"{summarise(folder.eval_samples.read())}\nThe trained model is in {folder.final}")
+    return folder.path
+
+
+def take_step(job: Job, step: int) -> tuple[Metrics, list[Record]]:
+    """Returns the step's metrics, and the policy's scored answers."""
+    started, clock = time.perf_counter(), job.clock(step)
+    experience = job.algorithm.collect(job.examples(step), clock)
+    rate = learning_rate(job.config.train, clock)
+    updates = [job.engine.update(objective, rate) for objective in (*experience.objectives, *experience.replays)]
+    if not all(math.isfinite(update[name]) for update in updates for name in ("loss", "grad_norm")):
+        raise InputError(
+            f"Step {step} gave a loss or gradient that is not finite, and was not saved. "
+            "Start again with a lower train.learning_rate, or with rewards on a smaller scale."
+        )
+    fresh = updates[: len(experience.objectives)]
+    tokens, seconds = int(experience.rollout.batch.lengths.sum()), time.perf_counter() - started
+    metrics = {
+        "step": step,
+        **experience.rollout.metrics(),
+        **experience.metrics,
+        **{name: float(np.mean([update[name] for update in fresh])) for name in fresh[0]},
+        "learning_rate": rate,
+        "tokens": tokens,
+        "tokens_per_second": tokens / seconds,
+        "seconds": seconds,
+    }
+    return metrics, experience.rollout.records()
+
+
+def _train(job: Job, folder: RunFolder, done: int) -> None:
+    settings, saved = job.config.train, done
+    with progress(done, job.steps) as show:
+        for step in range(done + 1, job.steps + 1):
+            try:
+                metrics, samples = take_step(job, step)
+            except RewardError:
+                # Rewards come before any change to the state, so the steps so far can still be kept.
+                if step - 1 > saved:
+                    folder.save(step - 1, job.engine, job.algorithm.state)
+                raise
+            show(metrics)
+            is_last = step == job.steps
+            if is_last or step % settings.eval_every == 0:
+                metrics |= _evaluate(job, folder, step)
+            folder.samples.append({"step": step, **sample} for sample in samples[:SAMPLES_LOGGED])
+            folder.metrics.append([metrics])
+            if is_last or step % settings.save_every == 0:
+                folder.save(step, job.engine, job.algorithm.state)
+                saved = step
+
+
+def _evaluate(job: Job, folder: RunFolder, step: int) -> Metrics:
+    if not job.eval.examples:
+        return {}
+    metrics, records = evaluate(job, step)
+    folder.eval_samples.append(records)
+    when = f"at step {step}" if step else "before training"
+    say(f"Held-out reward {when}: {metrics['eval/reward']:.3f} +/- {metrics['eval/reward_stderr']:.3f}")
+    return metrics
+
+
+def _report_input(job: Job, folder: RunFolder) -> None:
+    config, bad_rows = job.config, job.train.bad_rows + job.eval.bad_rows
+    folder.bad_rows.replace({"file": row.file, "row": row.number, "reason": row.problem} for row in bad_rows)
+    say(
+        f"{config.algorithm.name.upper()} on {config.model.path}: {job.steps} steps of {config.train.batch_size} "
+        f"prompts, from {len(job.train.examples):,} rows.\n{job.engine.describe()}"
+    )
+    if bad_rows:
+        say(
+            f"warning: skipped {len(bad_rows)} of the rows, all listed in {folder.bad_rows.path}. "
+            f"The first is {bad_rows[0]}: {bad_rows[0].problem}."
+        )
+    if config.rollout.top_k or config.rollout.top_p < 1:
+        say("warning: top_k and top_p narrow what is sampled but not the log-probs, so the KL estimate is biased.")

@@ -1,0 +1,1 @@
+"""Rewards: Python functions and sequence-classification models, summed by weight."""

@@ -1,0 +1,71 @@
+"""What every reward is given, what it must return, and their weighted sum."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from converters.errors import InputError
+from jaxrl.data.examples import Example
+from jaxrl.engine import Floats
+from jaxrl.schedules import Clock
+
+
+class RewardError(InputError):
+    """A reward failed on the answers of a step. The weights are as the step before left them."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    example: Example
+    ids: list[int]  # the stop token included
+    text: str
+
+
+@dataclass
+class Feedback:
+    """What the rewards have to say about one rollout, beside their sum."""
+
+    clock: Clock
+    rewards: dict[str, Floats] = field(default_factory=dict)  # by name, unweighted; NaN where one does not apply
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    columns: dict[str, list[Any]] = field(default_factory=dict)  # a value per answer
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    weight: float
+    score: Callable[[Sequence[Answer], Feedback], Any]  # a number per answer, or None where it does not apply
+
+
+def total_reward(rewards: Sequence[Reward], answers: Sequence[Answer], feedback: Feedback) -> Floats:
+    total = np.zeros(len(answers))
+    for reward in rewards:
+        scores = _checked(reward.name, reward.score(answers, feedback), answers)
+        feedback.rewards[reward.name] = scores
+        total += reward.weight * np.nan_to_num(scores)
+    return total
+
+
+def _checked(name: str, returned: Any, answers: Sequence[Answer]) -> Floats:
+    scores = returned.tolist() if hasattr(returned, "tolist") else returned
+    if not isinstance(scores, list | tuple) or len(scores) != len(answers):
+        found = f"{len(scores)} values" if isinstance(scores, list | tuple) else f"a {type(scores).__name__}"
+        raise RewardError(f"The reward {name} returned {found} for {len(answers)} completions. Return one for each.")
+    for score, answer in zip(scores, answers, strict=True):
+        if score is not None and not _is_finite_number(score):
+            raise RewardError(
+                f"The reward {name} returned {score!r} for {answer.example.row}. "
+                "Return a finite number, or None where it does not apply."
+            )
+    return np.array([np.nan if score is None else float(score) for score in scores])
+
+
+def _is_finite_number(score: Any) -> bool:
+    try:
+        return math.isfinite(score)
+    except (TypeError, ValueError, OverflowError):
+        return False

@@ -1,0 +1,122 @@
+"""A user's Python function as a reward, called by keyword as TRL calls it."""
+
+import asyncio
+import copy
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+import zlib
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from converters.errors import InputError
+from jaxrl.rewards.base import Answer, Feedback, RewardError
+
+SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+class RewardFunction:
+    def __init__(self, key: str, reference: str, columns: Iterable[str]) -> None:
+        """`reference` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
+        source, _, self.name = reference.rpartition(":")
+        function = getattr(_import(key, source), self.name, None)
+        if not callable(function):
+            raise InputError(f"{key}: {source} has no function {self.name}.")
+        self._function: Callable[..., Any] = function
+
+        offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
+        parameters = inspect.signature(function).parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        for parameter in named:
+            if parameter.default is parameter.empty and parameter.name not in offered:
+                raise InputError(
+                    f"{key}: {self.name} needs `{parameter.name}`, which is not a column of the data. "
+                    f"It can take: {', '.join(offered)}."
+                )
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self._keywords = offered if takes_all else [each.name for each in named if each.name in offered]
+
+    def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> Any:
+        supplied = _supplied(answers, feedback)
+        arguments = {
+            keyword: supplied[keyword] if keyword in supplied else _column(answers, keyword)
+            for keyword in self._keywords
+        }
+        try:
+            scores = self._function(**arguments)
+            return _wait_for(scores) if inspect.isawaitable(scores) else scores
+        except Exception as error:
+            raise RewardError(f"The reward {self.name} raised {_describe(error)}") from error
+
+
+def _column(answers: Sequence[Answer], name: str) -> list[Any]:
+    # Copies, so that a function which edits its arguments cannot edit the data.
+    return [copy.deepcopy(answer.example.row.content.get(name)) for answer in answers]
+
+
+def _supplied(answers: Sequence[Answer], feedback: Feedback) -> dict[str, Any]:
+    def log_metric(name: str, value: float) -> None:
+        feedback.metrics.setdefault(name, []).append(float(value))
+
+    def log_extra(column: str, values: Sequence[Any]) -> None:
+        if len(values) != len(answers):
+            raise ValueError(f"log_extra got {len(values)} values for {len(answers)} completions")
+        feedback.columns[column] = list(values)
+
+    clock = feedback.clock
+    return {
+        "prompts": [copy.deepcopy(answer.example.prompt) for answer in answers],
+        "completions": [
+            answer.text if isinstance(answer.example.prompt, str) else [{"role": "assistant", "content": answer.text}]
+            for answer in answers
+        ],
+        "completion_ids": [list(answer.ids) for answer in answers],
+        "trainer_state": SimpleNamespace(global_step=max(clock.step - 1, 0), max_steps=clock.steps, epoch=clock.epoch),
+        "log_metric": log_metric,
+        "log_extra": log_extra,
+    }
+
+
+def _wait_for(scores: Awaitable[Any]) -> Any:
+    async def result() -> Any:
+        return await scores
+
+    # In a thread, because a notebook's own thread already runs an event loop.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, result()).result()
+
+
+def _import(key: str, source: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
+        raise InputError(f"{key}: {source} does not exist.")
+    # As for a script or `python -m`, the code's neighbours can be imported.
+    folder = str(Path(source).parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        return _import_file(Path(source)) if is_file else importlib.import_module(source)
+    except Exception as error:
+        raise InputError(f"{key}: importing {source} raised {_describe(error)}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Under a name of its own: users call their files math.py and utils.py.
+    name = f"_jaxrl_reward_{zlib.crc32(bytes(path)):x}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _describe(error: Exception) -> str:
+    """The error and the line that raised it, in place of a traceback."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames[-1].filename != __file__ else ""
+    return f"{type(error).__name__}: {error}{place}"

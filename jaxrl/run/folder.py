@@ -1,0 +1,96 @@
+"""The run folder. It belongs to one job, and to one process at a time."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from converters.errors import InputError
+from converters.files import read_json_object, whole_folder, write_json, write_text
+from jaxrl.config import Config
+from jaxrl.config_file import config_to_yaml
+from jaxrl.engine import AlgorithmState, Engine
+from jaxrl.run.checkpoints import Checkpoints, require_known_format
+from jaxrl.run.identity import Identity
+from jaxrl.run.logs import Log
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.metrics = Log(self.path / "metrics.jsonl")
+        self.samples = Log(self.path / "samples.jsonl")
+        self.eval_samples = Log(self.path / "eval_samples.jsonl")
+        self.bad_rows = Log(self.path / "bad_rows.jsonl")
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.final = self.path / "final"
+        self._config_file = self.path / "config.yaml"
+        self._identity_file = self.path / "run.json"  # apart from config.yaml, which people edit and run again
+        self._step_logs = (self.metrics, self.samples, self.eval_samples)
+
+    def continuing(self, config: Config) -> Config:
+        """`config` on the commits that the job here started from. Refuses the settings of another job."""
+        earlier = self._earlier_job()
+        if not earlier:
+            return config
+        self._refuse(earlier.changed_settings(config))
+        return earlier.pin_revisions(config)
+
+    @contextmanager
+    def claim(self, job: Identity, steps: int) -> Iterator[int]:
+        """Holds the folder for `job`. Yields the step of the checkpoint to resume from, with the logs cut to it."""
+        with ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(self.path / ".lock", blocking=False))
+            except Timeout:
+                raise InputError(f"Another job is running in {self.path}. Wait, or change output_dir.") from None
+            except OSError as error:
+                raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
+            if earlier := self._earlier_job():
+                self._refuse(earlier.changed_settings(job.config) + earlier.changed_contents(job.fingerprints))
+            done = self.checkpoints.newest_whole()
+            if done > steps:
+                raise InputError(f"{self.path} is at step {done} already. train.steps cannot be lowered to {steps}.")
+
+            record = {"format": FORMAT, "config": job.config.model_dump(mode="json"), "fingerprints": job.fingerprints}
+            write_json(self._identity_file, record)
+            write_text(self._config_file, config_to_yaml(job.config))
+            for log in self._step_logs:
+                log.replace(record for record in log.read() if done and record["step"] <= done)
+            yield done
+
+    def save(self, step: int, engine: Engine, state: AlgorithmState) -> None:
+        # First the logs, so that no power cut leaves a checkpoint ahead of them.
+        for log in self._step_logs:
+            log.sync()
+        self.checkpoints.save(step, engine, state)
+
+    def export(self, step: int, engine: Engine) -> None:
+        stamp = self.final / "jaxrl.json"
+        if not stamp.exists() or read_json_object(stamp).get("step") != step:
+            with whole_folder(self.final) as folder:
+                engine.export(folder)
+                write_json(folder / stamp.name, {"step": step})
+
+    def _earlier_job(self) -> Identity | None:
+        """None also for a job that never finished a step: it left nothing to protect."""
+        if not self._identity_file.is_file():
+            logs = [log.path for log in (*self._step_logs, self.bad_rows)]
+            for path in (self._config_file, self.checkpoints.folder, self.final, *logs):
+                if path.exists():
+                    raise InputError(f"{self.path} is not a run folder, and holds {path.name}. Change output_dir.")
+            return None
+        record = read_json_object(self._identity_file)
+        require_known_format(self._identity_file, record.get("format"), FORMAT)
+        if not (self.checkpoints.steps() or self.final.exists() or any(self.metrics.read())):
+            return None
+        return Identity(Config.model_validate(record["config"]), record["fingerprints"])
+
+    def _refuse(self, differences: list[str]) -> None:
+        if differences:
+            listed = "".join(f"\n  {difference}" for difference in differences)
+            raise InputError(f"{self.path} holds another job. Undo these changes, or change output_dir:{listed}")

@@ -1,0 +1,69 @@
+"""Whether a job is the one that a run folder already holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from typing import Any
+
+from jaxrl.config import Config, ModelReward
+
+MAY_CHANGE = (
+    "backend",
+    "device",
+    "mesh.*",
+    "output_dir",
+    "data.on_bad_row",
+    "train.steps",
+    "train.epochs",
+    "train.micro_batch_size",
+    "train.remat",
+    "train.save_every",
+    "train.eval_every",
+)
+# Files may move, as they do between machines. Their fingerprints are compared instead.
+LOCATIONS = ("model.path", "model.adapter", "*.revision", "data.train", "data.eval", "rewards.*.model")
+
+
+@dataclass(frozen=True)
+class Identity:
+    config: Config  # with each hub revision resolved to its commit
+    fingerprints: dict[str, str]  # by config key
+
+    def pin_revisions(self, config: Config) -> Config:
+        """Gives `config` the commits that this job started from, wherever it names the same model and no revision."""
+        commits = {each.model: each.revision for each in self.config.rewards if isinstance(each, ModelReward)}
+        rewards = [
+            each.model_copy(update={"revision": each.revision or commits.get(each.model)})
+            if isinstance(each, ModelReward)
+            else each
+            for each in config.rewards
+        ]
+        model = config.model
+        if model.path == self.config.model.path:
+            model = model.model_copy(update={"revision": model.revision or self.config.model.revision})
+        return config.model_copy(update={"model": model, "rewards": rewards})
+
+    def changed_settings(self, config: Config) -> list[str]:
+        old, new = (dict(_flatten(each.model_dump(mode="json"))) for each in (self.config, config))
+        if self.config.algorithm.name != config.algorithm.name:
+            return [f"algorithm.name was {self.config.algorithm.name}, and is now {config.algorithm.name}"]
+        return [
+            f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
+            for key in old | new
+            if old.get(key) != new.get(key) and not any(fnmatch(key, free) for free in MAY_CHANGE + LOCATIONS)
+        ]
+
+    def changed_contents(self, fingerprints: dict[str, str]) -> list[str]:
+        keys = self.fingerprints | fingerprints
+        return [f"the content of {key} differs" for key in keys if self.fingerprints.get(key) != fingerprints.get(key)]
+
+
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) or key == "rewards":
+        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flatten(child, f"{key}.{name}".lstrip("."))
+    elif key.endswith(".function"):
+        # The file may move, or be mended after it failed.
+        yield key, value.rpartition(":")[2]
+    else:
+        yield key, value

@@ -1,0 +1,36 @@
+"""Notes and progress, on standard error."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from jaxrl.engine import Metrics
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def progress(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
+    """Yields the function to call after each step. A terminal gets a bar, and a log file a line per step."""
+    layout = "step {n}/{total} |{bar}| {desc}"
+    with tqdm(total=steps, initial=done, bar_format=layout, disable=None, dynamic_ncols=True, mininterval=0) as bar:
+        seconds: list[float] = []
+
+        def show(metrics: Metrics) -> None:
+            seconds.append(metrics["seconds"])
+            recent = sorted(seconds[-9:])  # their median, because a step that compiles is no guide
+            left = tqdm.format_interval((steps - metrics["step"]) * recent[(len(recent) - 1) // 2])
+            status = (
+                f"reward {metrics['reward']:.3f}  kl {metrics['kl']:.2f}  "
+                f"{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+            )
+            if bar.disable:
+                say(f"step {metrics['step']}/{steps}  {status}")
+            bar.set_description_str(status, refresh=False)
+            bar.update()
+
+        yield show

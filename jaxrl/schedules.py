@@ -1,0 +1,32 @@
+"""Values that change with the step. They are worked out on the host, once for any engine."""
+
+import math
+from dataclasses import dataclass
+
+from jaxrl.config import Ramp, Schedule, TrainConfig
+
+
+@dataclass(frozen=True)
+class Clock:
+    step: int  # from 1; 0 is the evaluation before training
+    steps: int
+    epoch: float  # passes over the data made before this step
+
+
+def learning_rate(train: TrainConfig, clock: Clock) -> float:
+    """transformers' schedules, advanced once per rollout. As there, a warm-up starts from zero."""
+    done = clock.step - 1
+    if done < train.warmup_steps:
+        return train.learning_rate * done / train.warmup_steps
+    progress = (done - train.warmup_steps) / (clock.steps - train.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return train.learning_rate * factors[train.schedule]
+
+
+def scheduled(schedule: Schedule, clock: Clock) -> float:
+    if isinstance(schedule, Ramp):
+        progress = (clock.step - 1) / max(clock.steps - 1, 1)
+        return (1 - progress) * schedule.start + progress * schedule.end
+    if isinstance(schedule, list):
+        return schedule[min(int(clock.epoch), len(schedule) - 1)]
+    return schedule
