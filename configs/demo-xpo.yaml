@@ -1,4 +1,4 @@
-# XPO teaches a small, wordy model to answer in about twelve words. It takes a few minutes on two CPU cores.
+# XPO teaches a small model to do as it is asked, and answer in a few words. It takes minutes on two CPU cores.
 # The prompts are model-written.
 algorithm:
   name: xpo
@@ -10,14 +10,14 @@ data:
   train: demo/train.jsonl
   eval: demo/eval.jsonl
 rewards:
-  - function: demo/reward.py:about_twelve_words
+  - function: demo/reward.py:about_eight_words
 rollout:
   max_new_tokens: 40
   temperature: 0.7
-  missing_eos_penalty: 0.5
+  missing_eos_penalty: 0.2
 train:
-  steps: 20
+  steps: 8
   batch_size: 16
-  learning_rate: 5e-4
+  learning_rate: 7e-4
   schedule: linear
-  save_every: 5
+  save_every: 4

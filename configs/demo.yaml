@@ -1,22 +1,25 @@
-# PPO teaches a small, wordy model to answer in about twelve words. It takes a few minutes on two CPU cores.
+# PPO teaches a small model to do as it is asked, and answer in a few words. It takes minutes on two CPU cores.
 # The prompts are model-written.
 algorithm:
   name: ppo
   beta: 0.02
+  epochs: 1
+  minibatches: 2
+  gae_lambda: 1
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: demo/train.jsonl
   eval: demo/eval.jsonl
 rewards:
-  - function: demo/reward.py:about_twelve_words
+  - function: demo/reward.py:about_eight_words
 rollout:
   max_new_tokens: 40
   temperature: 0.7
-  missing_eos_penalty: 0.5
+  missing_eos_penalty: 0.2
 train:
-  steps: 20
+  steps: 12
   batch_size: 16
-  learning_rate: 5e-4
+  learning_rate: 7e-4
   schedule: linear
-  save_every: 5
+  save_every: 4

@@ -18,7 +18,9 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] | Mapping
 
 def train(config: Config) -> Path:
     """Runs the job, or what is left of it, and returns its run folder. Bad input raises a ValueError."""
+    from jaxrl.core.devices import keep_freed_memory
     from jaxrl.core.engine import JaxEngine
     from jaxrl.loop import run
 
+    keep_freed_memory(config.device)
     return run(config, JaxEngine)

@@ -32,7 +32,12 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", NULL, ["~", "n", "N", ""])
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that _TextLoader would read as null."""
+
+
+for _side in (_TextLoader, _Dumper):
+    _side.add_implicit_resolver("tag:yaml.org,2002:null", NULL, ["~", "n", "N", ""])
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
 
 
@@ -60,7 +65,7 @@ def read_config(name: str, overrides: Sequence[str] | Mapping[str, object]) -> C
 
 
 def config_to_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _recipes() -> Path:
@@ -162,6 +167,7 @@ def _key_of(detail: ErrorDetails, raw: dict[str, Any]) -> str:
     """The dotted key of an error, without the names of union members that pydantic puts in its path."""
     node: Any = raw
     parts = []
+    part: Any
     for part in detail["loc"]:
         if (isinstance(node, dict) and part in node) or (isinstance(node, list) and isinstance(part, int)):
             node = node[part]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, is_offline_mode, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from converters import peft
 from converters.errors import InputError
@@ -89,12 +90,19 @@ def find_adapter(key: str, name: str) -> peft.Adapter:
     return peft.read_adapter(Path(name) if Path(name).is_dir() else _download(key, name, None, files))
 
 
+class _SlowOnly(tqdm):
+    """A bar that stays hidden for files that are in the cache already."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 1})
+
+
 def _download(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """The snapshot's folder, which is named after its commit."""
     if Path(name).is_file():
         raise InputError(f"{key} ({name}) is a file. Give the folder that holds it.")
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=_SlowOnly))
     except errors.IncompleteSnapshotError as error:
         # The hub is out of reach. Whoever needs a file that the cache lacks will name it.
         return Path(error.snapshot_path)

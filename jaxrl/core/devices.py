@@ -1,6 +1,8 @@
 """Which devices a run uses, and how much memory each has."""
 
+import ctypes
 import os
+import platform
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ INSTALL = {
 }
 GOOGLE_PCI_VENDOR = "0x1ae0"
 TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 and v3, v4, v5p, v5e, v6e, 7x
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from malloc.h
 
 
 def find_devices(device: str) -> list[Any]:
@@ -62,3 +65,14 @@ def use_compile_cache() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl" / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def keep_freed_memory(device: str) -> None:
+    """On a CPU, has glibc reuse large blocks. Call it before any thread starts, since each takes its heap at birth.
+
+    XLA allocates its scratch space anew for every call. By default that memory goes back to the kernel each time, and
+    the page faults take as long as the arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc" and (device == "cpu" or (device == "auto" and not installed_accelerator())):
+        for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -78,11 +78,10 @@ class JaxEngine:
     def describe(self) -> str:
         mesh = self.layout.mesh
         shape = f" ({', '.join(f'{axis}={size}' for axis, size in mesh.shape.items())})" if mesh.size > 1 else ""
-        trained = sum(part.size for part in self._cast.trained.values())
-        return (
-            f"JAX on {mesh.size} x {mesh.devices.flat[0].device_kind}{shape} in {self._cast.roles[POLICY].network.dtype}"
-            f", training {trained:,} values{' with LoRA' if self._config.model.lora else ''}."
-        )
+        hardware = f"{mesh.size} x {mesh.devices.flat[0].device_kind}{shape}"
+        trained = f"{sum(part.size for part in self._cast.trained.values()):,} values"
+        method = " with LoRA" if self._config.model.lora else ""
+        return f"JAX on {hardware} in {self._cast.roles[POLICY].network.dtype}, training {trained}{method}."
 
     def generate(self, role: str, prompts: Sequence[Ints], uniforms: Floats, stop_ids: Sequence[int]) -> Samples:
         sampler, shards, rollout = self.roles[role], self.layout.row_shards, self._config.rollout

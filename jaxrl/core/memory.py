@@ -21,7 +21,7 @@ class Budget:
     @property
     def head_chunk(self) -> int:
         """The tokens whose logits exist at one time, on each device."""
-        return 128 if self.platform == "cpu" else 512
+        return 256 if self.platform == "cpu" else 512
 
     def needs_remat(self, networks: list[Network], length: int, samples: int) -> bool:
         tokens = max(self.useful_tokens // 4, length * samples)

@@ -22,8 +22,8 @@ def check_files(model: ModelFiles, network: Network) -> None:
     reader, expected = model.weights, tensor_shapes(network.parameters)
     # Old checkpoints store the RoPE frequencies, and some a head that is tied or that a classifier has no use for.
     found = {name: shape for name, shape in reader.shapes.items() if not name.endswith("rotary_emb.inv_freq")}
-    has_spare_head = HEAD not in expected and found.pop(HEAD, None)
-    require_shapes(model, found, expected)
+    has_spare_head = HEAD in found and HEAD not in expected
+    require_shapes(model, found, expected | ({HEAD: found[HEAD]} if has_spare_head else {}))
     if has_spare_head and "tokens" in network.heads:
         head, embedding = (reader.read(name, (slice(0, 1),)) for name in (HEAD, EMBEDDING))
         if not np.array_equal(head, embedding):

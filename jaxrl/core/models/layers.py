@@ -1,5 +1,6 @@
 """The modules that hold weights. They declare shapes and logical axes; values are bound later."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +16,7 @@ PROJECTED = "projected"  # the activations that cost a matmul to recompute
 
 # GPUs and TPUs otherwise round float32 operands. bfloat16 operands are not affected.
 einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+barrier = jax.lax.optimization_barrier
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,24 @@ def project(x: Array, weight: Array, layout: Layout, dtype: jnp.dtype | None = N
     if layout.decoding and layout.platform == "cpu":
         # For a few rows, XLA's CPU kernel is about twice as fast with the weight on the left.
         # The barriers keep the compiler from folding the transposes back in.
-        barrier = jax.lax.optimization_barrier
         return barrier(einsum("oi,ib->ob", weight, barrier(x.T), preferred_element_type=dtype)).T
+    if layout.platform == "cpu" and dtype is None and weight.shape[1] < weight.shape[0]:
+        return _widen(x, weight)
     return einsum("...i,oi->...o", x, weight, preferred_element_type=dtype)
+
+
+@jax.custom_gradient  # type: ignore[untyped-decorator]
+def _widen(x: Array, weight: Array) -> tuple[Array, Callable[[Array], tuple[Array, Array]]]:
+    """x @ weight.T, whose weight gradient transposes the narrow input. XLA's CPU code would transpose the wide output.
+
+    For LoRA's B matrices, that copy alone takes a third of an update.
+    """
+
+    def backward(dy: Array) -> tuple[Array, Array]:
+        d_weight = barrier(einsum("...i,...o->io", x, dy)).T
+        return einsum("...o,oi->...i", dy, weight), d_weight
+
+    return einsum("...i,oi->...o", x, weight), backward
 
 
 class Linear(Matrix):

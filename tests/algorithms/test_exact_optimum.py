@@ -1,0 +1,142 @@
+"""The real loop and a tiny transformer must reach the distribution that the maths says, not just a higher reward.
+
+Each problem has few enough responses to list. The reference is a transformer fitted to the problem's probabilities.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.engine import POLICY, Batch
+from jaxrl.run.checkpoints import Checkpoints
+from tests import tiny
+
+pytestmark = pytest.mark.slow
+
+TOLERANCE = 0.03  # total variation
+BETA = 0.5
+# The prompt's tokens are among those that a response can hold, so the vocabulary is the problem's own.
+PROMPT = "a b"
+
+# A: one token, out of four.
+ARMS = ("<end>", "a", "b", "c")
+ARM_REFERENCE = np.array([0.5, 0.3, 0.15, 0.05])
+ARM_OPTIMUM = np.array([0.09702, 0.15823, 0.21506, 0.52969])
+ARM_OPTIMISTIC = np.array([0.00665, 0.03855, 0.09346, 0.86134])  # XPO's stationary point at alpha = 0.05
+
+# B: up to three tokens out of a, b and the end, E. The missing-EOS penalty is part of the reward.
+LETTERS = "Eab"
+NEXT_LETTER = {"": (0.2, 0.5, 0.3), "a": (0.3, 0.2, 0.5), "b": (0.4, 0.4, 0.2)}
+TEXT_OPTIMUM = {
+    "E": 0.08028, "aE": 0.06021, "bE": 0.07942, "aaE": 0.01204, "abE": 0.48903,
+    "baE": 0.02383, "bbE": 0.02619, "aaa": 0.00109, "aab": 0.03309, "aba": 0.06618,
+    "abb": 0.05456, "baa": 0.00215, "bab": 0.06547, "bba": 0.00354, "bbb": 0.00292,
+}  # fmt: skip
+TEXT_OPTIMAL_VALUE = 0.45638
+
+REWARDS = """
+def arm(completion_ids):
+    return [(0, 0.5, 1, 2)[ids[0]] for ids in completion_ids]
+
+def text(completions):
+    return [("a b" in text) + 0.25 * text.count("b") for text in completions]
+"""
+
+
+def every_response(responses):
+    width = max(map(len, responses))
+    ids = np.array([[[*response, *[0] * (width - len(response))] for response in responses]], np.int32)
+    return Batch([np.array([1, 2], np.int32)], ids, np.array([list(map(len, responses))], np.int32))
+
+
+ARM_RESPONSES = every_response([[arm] for arm in range(4)])
+TEXT_RESPONSES = every_response([[LETTERS.index(letter) for letter in text] for text in TEXT_OPTIMUM])
+
+
+def text_reference():
+    steps = [itertools.pairwise(["", *text]) for text in TEXT_OPTIMUM]
+    return np.array([np.prod([NEXT_LETTER[last][LETTERS.index(new)] for last, new in pairs]) for pairs in steps])
+
+
+def distribution(engine, responses):
+    return np.exp(engine.forward(POLICY, responses).logprobs.sum(-1))[0]
+
+
+def total_variation(first, second):
+    return np.abs(first - np.array(second)).sum() / 2
+
+
+def fit_reference(folder, words, responses, probabilities):
+    model = tiny.save_model(folder / "random", words=words, controls=("<end>",))
+    configure = tiny.Configure(tiny.save_job(folder, model))
+    tiny.write_rows(folder / "prompts.jsonl", [{"prompt": PROMPT}])
+    (folder / "rewards.py").write_text(tiny.REWARDS + REWARDS)
+    engine = configure.job("data.chat_template=none", "model.lora=null", "algorithm.name=xpo").engine
+    for rate in np.linspace(3e-3, 0, 300):
+        engine.update(tiny.likelihood(responses, probabilities), rate)
+    assert total_variation(distribution(engine, responses), probabilities) < 1e-4
+    (folder / "reference").mkdir()
+    engine.export(folder / "reference")
+    return configure
+
+
+@pytest.fixture
+def arms(tmp_path):
+    return fit_reference(tmp_path, ARMS[1:], ARM_RESPONSES, ARM_REFERENCE)
+
+
+@pytest.fixture
+def texts(tmp_path):
+    return fit_reference(tmp_path, ("a", "b"), TEXT_RESPONSES, text_reference())
+
+
+def trained_engine(configure, reward, steps, *overrides):
+    folder = configure.path.parent
+    config = configure(
+        f"model.path={folder / 'reference'}",
+        f"rewards.0.function={folder / 'rewards.py'}:{reward}",
+        "data.chat_template=none",
+        f"algorithm.beta={BETA}",
+        f"train.steps={steps}",
+        f"train.save_every={steps}",
+        "train.batch_size=512",
+        "train.micro_batch_size=512",
+        "train.schedule=linear",
+        *overrides,
+    )
+    run = jaxrl.train(config)
+    engine = tiny.loaded_job(config).engine
+    Checkpoints(run / "checkpoints").restore(steps, engine)
+    return engine
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, critic):
+    settings = ["model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
+    engine = trained_engine(texts, "text", 200, *settings, "train.learning_rate=1e-3", f"algorithm.critic={critic}")
+    distance = total_variation(distribution(engine, TEXT_RESPONSES), list(TEXT_OPTIMUM.values()))
+    first_value = engine.forward(POLICY, TEXT_RESPONSES).values[0, 0, 0]
+    print(f"PPO, {critic} critic: total variation {distance:.4f}, value {first_value:.4f}")
+    assert distance < TOLERANCE
+    assert first_value == pytest.approx(TEXT_OPTIMAL_VALUE, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (["algorithm.alpha=0", "model.lora=null"], ARM_OPTIMUM),
+        # Had the second sample come from the adapted model, this would end at ARM_OPTIMUM, 0.33 away.
+        (["algorithm.alpha=0.05", "train.learning_rate=5e-3"], ARM_OPTIMISTIC),
+        (["algorithm.alpha=0", "algorithm.labels=hard", "algorithm.loss=ipo"], [0.27329, 0.32917, 0.27776, 0.11978]),
+        (["algorithm.alpha=0", "algorithm.replay_updates=1"], ARM_OPTIMUM),
+    ],
+    ids=["alpha 0", "alpha 0.05 under LoRA", "IPO on hard labels", "replay"],
+)
+def test_xpo_reaches_its_stationary_point_on_a_bandit(arms, settings, expected):
+    xpo = ["algorithm.name=xpo", "algorithm.labels=bradley_terry", "rollout.max_new_tokens=1"]
+    engine = trained_engine(arms, "arm", 200, *xpo, "train.learning_rate=1e-3", *settings)
+    distance = total_variation(distribution(engine, ARM_RESPONSES), expected)
+    print(f"XPO, {settings}: total variation {distance:.4f}")
+    assert distance < TOLERANCE

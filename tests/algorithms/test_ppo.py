@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from jaxrl.algorithms.ppo import PpoTargets, ppo_loss
+from jaxrl.engine import POLICY, REFERENCE, TokenOutputs
+from jaxrl.loop import take_step
+from tests import tiny
+
+SCALARS = {"clip_range": 0.2, "value_clip_range": 0.1, "value_weight": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "expected"), [(1.5, 2, -2.4), (1.5, -2, 3), (0.5, 2, -1), (0.5, -2, 1.6), (1.1, 2, -2.2)]
+)
+def test_the_policy_clip_only_ever_removes_a_gain(ratio, advantage, expected):
+    out = TokenOutputs(logprobs=np.log([ratio]) - 1, values=np.zeros(1))
+    loss, metrics = ppo_loss(np, out, PpoTargets(1, -1, 0, advantage, 0), SCALARS)
+    assert loss == pytest.approx(expected)
+    assert metrics["clip_fraction"] == (ratio != 1.1)
+
+
+@pytest.mark.parametrize(("value", "error"), [(0.5, 0.9), (-0.5, 1.5), (0.05, 0.95)])
+def test_the_value_clip_takes_the_larger_error(value, error):
+    loss, _ = ppo_loss(np, TokenOutputs(np.zeros(1), values=np.array([value])), PpoTargets(1, 0, 0, 0, 1), SCALARS)
+    assert loss == pytest.approx(0.5 * error**2 / 2)
+
+
+def collect(job, step=1):
+    """The rollout, and the first pass's targets back in the rollout's order."""
+    experience = job.algorithm.collect(job.examples(step), job.clock(step))
+    objective, prompts = experience.objectives[0], [prompt.tolist() for prompt in experience.rollout.batch.prompts]
+    order = [[prompt.tolist() for prompt in objective.batch.prompts].index(prompt) for prompt in prompts]
+    return experience, PpoTargets(*(array[order] for array in objective.targets))
+
+
+def test_each_return_is_the_score_less_the_penalty_where_no_stop_was_sampled(configure):
+    # Every prompt holds the EOS id, which is also the pad id.
+    penalty = ["rollout.missing_eos_penalty=3", "rollout.stop_ids=[15]", "rollout.max_new_tokens=4"]
+    job = configure.job("algorithm.gae_lambda=1", *penalty)
+    experience, targets = collect(job)
+    rollout = experience.rollout
+    last_ids = np.array([answer.ids[-1] for answer in rollout.answers])
+    assert {tiny.EOS, 15} < set(last_ids)
+    scores = [answer.text.split().count("a") for answer in rollout.answers] - 3 * ~np.isin(last_ids, [tiny.EOS, 15])
+    np.testing.assert_allclose(targets.returns, scores[:, None, None] * rollout.batch.mask, atol=1e-6)
+    np.testing.assert_allclose(targets.weight, rollout.batch.mask / rollout.batch.lengths.sum())
+    advantages = targets.advantages[rollout.batch.mask]
+    assert (advantages.mean(), advantages.std()) == pytest.approx((0, 1), abs=1e-5)
+
+
+@pytest.mark.parametrize("whiten_rewards", [False, True])
+def test_rewards_are_normalised_scores_and_a_kl_penalty_on_each_token(configure, whiten_rewards):
+    settings = ["algorithm.beta=0.5", "algorithm.gae_lambda=1", "algorithm.normalize_scores=true"]
+    job = configure.job(*settings, f"algorithm.whiten_rewards={whiten_rewards}", "train.batch_size=6")
+    earlier = [sample["reward"] for sample in take_step(job, 1)[1]]
+    experience, targets = collect(job, step=2)
+    batch, scores = experience.rollout.batch, experience.rollout.scores[:, 0]
+
+    log_ratio = job.engine.forward(POLICY, batch).logprobs - job.engine.forward(REFERENCE, batch).logprobs
+    assert np.abs(log_ratio).max() > 0.1
+    rewards, seen = -0.5 * log_ratio, np.r_[earlier, scores]
+    rewards[np.arange(6), 0, batch.lengths[:, 0] - 1] += (scores - seen.mean()) / seen.std()
+    if whiten_rewards:
+        real = rewards[batch.mask]
+        rewards[batch.mask] = (real - real.mean()) / real.std() + real.mean()
+    np.testing.assert_allclose(targets.returns, np.cumsum(rewards[..., ::-1], -1)[..., ::-1], atol=1e-5)
+    assert experience.metrics["kl"] == pytest.approx(log_ratio.sum() / 6, abs=1e-5)
+
+
+def test_adaptive_beta_falls_below_the_target_and_rises_above_it(configure):
+    large_steps = ["train.learning_rate=0.1", "train.steps=9"]  # so that the KL stands clear of its sampling noise
+    job = configure.job("algorithm.beta=0.2", "algorithm.target_kl=0.01", "algorithm.kl_horizon=16", *large_steps)
+    steps = [take_step(job, step)[0] for step in (1, 2, 3)]
+    assert steps[0]["kl"] == 0 and steps[1]["kl"] > 0.02
+    assert [step["beta"] for step in steps] == pytest.approx([0.2, 0.2 * 0.9, 0.2 * 0.9 * 1.1])
+
+
+def test_every_pass_covers_every_row_once_in_a_new_order(configure):
+    job = configure.job("algorithm.epochs=2", "algorithm.minibatches=3")
+    objectives = job.algorithm.collect(job.examples(1), job.clock(1)).objectives
+    rows = [prompt.tolist() for objective in objectives for prompt in objective.batch.prompts]
+    assert len(objectives) == 6 and rows[:8] != rows[8:]
+    assert sorted(rows[:8]) == sorted(rows[8:]) == sorted(example.ids.tolist() for example in job.examples(1))
+    assert [objective.targets.weight.sum() for objective in objectives] == pytest.approx([1] * 6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_continued_adapter_starts_with_no_kl_and_a_ratio_of_one(configure, llama, tmp_path, dtype):
+    adapter = tiny.save_adapter(tmp_path / "adapter", llama)
+    sampling = ["rollout.temperature=0.6", "rollout.top_p=0.9"]
+    job = configure.job(f"model.adapter={adapter}", f"model.dtype={dtype}", "algorithm.epochs=1", *sampling)
+    metrics, _ = take_step(job, 1)
+    assert metrics["kl"] == 0
+    assert metrics["update_kl"] < 1e-10
+    assert metrics["sampler_gap"] < (1e-5 if dtype == "float32" else 0.05)
+    assert {tensor.dtype for tensor in job.engine.weights().values()} == {np.dtype("float32")}

@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+# Before JAX is imported, here and in every child process.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".cache" / "compiled"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+import jax
+import pytest
+
+from jaxrl.core import devices
+from tests import tiny
+
+
+@pytest.fixture(autouse=True)
+def use_devices(monkeypatch):
+    """Runs see one device, unless a test asks for more."""
+
+    def use(count):
+        monkeypatch.setattr(devices, "find_devices", lambda _: jax.devices()[:count])
+
+    use(1)
+    return use
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def reward_model(tmp_path_factory):
+    """Of another family and width than the policy, with other ids for the same words and another template."""
+    return tiny.save_model(
+        tmp_path_factory.mktemp("reward"),
+        words=tiny.WORDS[::-1],
+        template="{% for m in messages %}{{ m.content }} <end> {% endfor %}<user>",
+        seed=1,
+        model_type="qwen2",
+        hidden_size=48,
+        architectures=["Qwen2ForSequenceClassification"],
+        id2label={"0": "LABEL_0"},
+        pad_token_id=0,
+    )
+
+
+@pytest.fixture
+def configure(llama, tmp_path):
+    """Makes the config of a small job from overrides, written as on the command line."""
+    path = tiny.save_job(tmp_path, llama)
+    return tiny.Configure(path)

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from jaxrl.core.packing import bucket, micro_batches, pack
+from tests import tiny
+
+
+def test_a_shared_prefix_is_held_once_and_an_equal_token_elsewhere_is_not():
+    texts = [np.array(text, np.int32) for text in ([1, 2, 3, 4], [5, 2, 3], [1, 2, 6], [1, 2], [])]
+    packed = pack([texts], rows=5, length=16)
+    assert np.count_nonzero(packed.ids) == 4 + 3 + 1
+    for text, places in zip(texts, packed.sequences[0], strict=True):
+        assert packed.ids[0, places[: len(text)]].tolist() == text.tolist()
+        assert packed.positions[0, places[: len(text)]].tolist() == list(range(len(text)))
+
+
+@pytest.mark.parametrize(("shards", "size"), [(1, 1), (1, 3), (4, 1), (8, 2), (2, 100)])
+def test_micro_batches_hold_every_row_once_in_one_shape(shards, size):
+    parts = micro_batches(tiny.random_batch(prompts=11), shards, size)
+    rows = np.concatenate([part.rows.ravel() for part in parts])
+    assert sorted(rows[rows >= 0]) == list(range(11))
+    assert all(part.rows.shape[0] == shards and part.rows.shape[1] <= size for part in parts)
+    assert len({tuple(array.shape for array in (*part.packed, *part.responses)) for part in parts}) == 1
+
+
+def test_buckets_are_few_and_waste_little():
+    sizes = range(128, 8193)
+    assert len({bucket(size, per_doubling=4) for size in sizes}) == 25
+    assert all(size <= bucket(size, per_doubling=4) <= 1.25 * size for size in sizes)

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+
+from converters.errors import InputError
+from jaxrl.config import DataConfig
+from jaxrl.data.examples import read_dataset
+from jaxrl.data.order import rows_of_step
+from jaxrl.data.sources import find_files
+from jaxrl.data.tokenizer import Tokenizer
+from jaxrl.hub import find_model
+from tests import tiny
+
+ROWS = [{"prompt": "a é\u2028b", "answer": "007"}, {"prompt": [{"role": "user", "content": "c"}], "answer": 1e-12}]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+UNKNOWN, END, USER, ASSISTANT, A, B = range(6)
+
+
+@pytest.fixture
+def read(llama, tmp_path):
+    tokenizer = Tokenizer(find_model("model.path", str(llama)))
+
+    def read(content, **settings):
+        path = tmp_path / "rows[1].json"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_dataset("data.train", [path], DataConfig(train=str(path), **settings), tokenizer)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(LINES),
+        "\r\n" + "\r\n \r\n".join(LINES) + "\r\n",
+        "\r".join(LINES),
+        "\n\ufeff".join(LINES),
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_rows(read, text, encoding):
+    assert [example.row.content for example in read(text.encode(encoding)).examples] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ('{"prompt": "a"', "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ('"a"', "should be an object"),
+        ('{"question": "a"}', "no key `prompt` (found: question)"),
+        ('{"prompt": " "}', "empty"),
+        ('{"prompt": null}', "should be text"),
+        ('{"prompt": "\\ud83d"}', "surrogate"),
+        ('{"prompt": [{"from": "human"}]}', "`role` and `content`"),
+        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "should be text"),
+        ('{"prompt": [{"role": "assistant", "content": "a"}]}', "nothing to answer"),
+        ('{"prompt": "a", "images": ["cat.png"]}', "`images`"),
+        ('{"prompt": "a a a a a a a a"}', "11 tokens is above data.max_prompt_tokens (10)"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_row_is_named_and_skipped_or_stops_the_run(read, line, reason):
+    text = "\n".join([LINES[0], "", line, *LINES])
+    dataset = read(text, max_prompt_tokens=10)
+    (bad,) = dataset.bad_rows
+    assert len(dataset.examples) == 3 and bad.number == 3 and reason in bad.problem
+    with pytest.raises(InputError, match=r"\.json, row 3: "):
+        read(text, max_prompt_tokens=10, on_bad_row="error")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no rows"),
+        (f"{LINES[0]}\nnonsense", "1 of 2 rows are bad"),
+        (json.dumps(ROWS, indent=2)[:-9], "not valid JSON: .* line"),
+        ('{"prompt": "a"}\n{"prompt": "é"}'.encode("latin-1"), "line 2: not valid UTF-8"),
+    ],
+)
+def test_a_bad_file_stops_the_run(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_a_control_token_is_text_unless_the_prompt_is_raw(read):
+    def ids(prompt, **settings):
+        return read(json.dumps({"prompt": prompt}), **settings).examples[0].ids.tolist()
+
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a "}, {"type": "text", "text": "b"}]}]
+    assert ids("a b") == ids(parts) == [USER, A, B, END, ASSISTANT]
+    assert ids("a <end> b") == [USER, A, UNKNOWN, UNKNOWN, UNKNOWN, B, END, ASSISTANT]
+    assert ids("{{ a }}") == [USER, UNKNOWN, A, UNKNOWN, END, ASSISTANT]
+    assert ids("a <end> b", chat_template="none") == [A, END, B]
+
+
+def test_a_folder_gives_its_json_files_in_order(tmp_path):
+    for name in ("b.jsonl", "a.JSON", "notes.txt", "._b.jsonl"):
+        tiny.write_rows(tmp_path / name, ROWS)
+    assert [path.name for path in find_files("data.train", [str(tmp_path)])] == ["a.JSON", "b.jsonl"]
+
+
+def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():
+    rows = [row for step in range(1, 6) for row in rows_of_step(seed=0, step=step, batch_size=4, rows=10)]
+    assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
+    assert rows[:10] != rows[10:] and rows[:4] != rows_of_step(seed=1, step=1, batch_size=4, rows=10)

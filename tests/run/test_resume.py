@@ -1,0 +1,154 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from filelock import FileLock
+
+import jaxrl
+from converters.errors import InputError
+from tests import tiny
+
+TIMINGS = ("seconds", "tokens_per_second")
+# Runs the command line, and kills itself without warning at the nth call of a method.
+KILLED_RUN = """
+import os, signal, sys
+from jaxrl.cli import main
+from jaxrl.core.engine import JaxEngine
+
+method, calls_left = getattr(JaxEngine, sys.argv[1]), int(sys.argv[2])
+
+def dying(*arguments):
+    global calls_left
+    result, calls_left = method(*arguments), calls_left - 1
+    if not calls_left:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return result
+
+setattr(JaxEngine, sys.argv[1], dying)
+status = main(["train", *sys.argv[3:]])
+assert "torch" not in sys.modules
+sys.exit(status)
+"""
+
+
+def outcome(run):
+    metrics = [
+        {name: row[name] for name in row if name not in TIMINGS} for row in tiny.read_rows(run / "metrics.jsonl")
+    ]
+    files = [*run.glob("*samples.jsonl"), *run.glob("final/*.safetensors")]
+    return metrics, {file.name: file.read_bytes() for file in files}
+
+
+def snapshot(run):
+    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("devices", "settings"),
+    [
+        (1, ["algorithm={critic: separate, target_kl: 0.1, kl_horizon: 16, normalize_scores: true, minibatches: 2}"]),
+        (
+            2,
+            ["algorithm={name: xpo, replay_updates: 1, alpha: {start: 0.1, end: 0}}", "model.lora=null", "mesh.fsdp=2"],
+        ),
+    ],
+    ids=["PPO", "XPO under FSDP"],
+)
+def test_a_killed_run_ends_bit_for_bit_like_an_undisturbed_one(configure, tmp_path, devices, settings):
+    def launch(folder, method="update", call=0):
+        job = [configure.path, "train.steps=7", "train.save_every=3", "train.eval_every=2", *settings]
+        paths = [f"data.eval={tmp_path / 'prompts.jsonl'}", f"output_dir={tmp_path / folder}"]
+        command = [sys.executable, "-c", KILLED_RUN, method, str(call), *job, *paths]
+        return subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}).returncode
+
+    assert launch("undisturbed") == 0
+    # In the middle of the second save, with the logs three steps ahead of the first; in a step; in the export.
+    for method, call, saved in (("save", 2, ["3"]), ("update", 3, ["3"]), ("export", 1, ["3", "6", "7"])):
+        assert launch("killed", method, call) == -signal.SIGKILL
+        assert sorted(path.name for path in (tmp_path / "killed").glob("checkpoints/[!.]*")) == saved
+        assert not (tmp_path / "killed" / "final").exists()
+    assert launch("killed") == 0
+    metrics, files = outcome(tmp_path / "killed")
+    assert [row["step"] for row in metrics] == list(range(1, 8)) and len(files) == 3
+    assert (metrics, files) == outcome(tmp_path / "undisturbed")
+
+
+def test_more_steps_may_follow_from_moved_files_and_the_runs_own_config(configure, llama, tmp_path):
+    constant = "train.schedule=constant"
+    expected = outcome(jaxrl.train(configure(constant, "train.steps=4", f"output_dir={tmp_path / 'whole'}")))
+    run = jaxrl.train(configure(constant))
+    with (run / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 3, "rew')
+    moved = [f"model.path={shutil.copytree(llama, tmp_path / 'moved')}", "train.save_every=1"]
+    jaxrl.train(jaxrl.load_config(run / "config.yaml", ["train.steps=4", *moved]))
+    assert outcome(run) == expected
+
+
+@pytest.mark.parametrize("damage", ["flip a bit", "cut", "delete"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(configure, capsys, damage):
+    config = configure("train.save_every=1")
+    run = jaxrl.train(config)
+    expected = outcome(run)
+    shutil.rmtree(run / "final")
+    file = max(
+        (path for path in run.glob("checkpoints/2/**/*") if path.is_file()), key=lambda path: path.stat().st_size
+    )
+    content = file.read_bytes()
+    file.unlink()
+    if damage != "delete":
+        file.write_bytes(content[:-1] if damage == "cut" else content[:-1] + bytes([content[-1] ^ 1]))
+    jaxrl.train(config)
+    assert str(file) in capsys.readouterr().err
+    assert outcome(run) == expected
+
+
+def test_another_job_is_refused_and_changes_nothing(configure, tmp_path):
+    run = jaxrl.train(configure())
+    before = snapshot(run)
+    other_model = tiny.save_model(tmp_path / "other", seed=9)
+    other_data = tiny.write_rows(tmp_path / "other.jsonl", [{"prompt": "a"}])
+    for override, message in {
+        "train.seed=1": "train.seed was 0, and is now 1",
+        "algorithm.name=xpo": "algorithm.name was ppo",
+        "rewards.0.weight=2": "rewards.0.weight",
+        "model.lora=null": "model.lora.rank was 4",
+        f"model.path={other_model}": "the content of model.path differs",
+        f"data.train={other_data}": "the content of data.train differs",
+        "train.steps=1": "at step 2 already",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            jaxrl.train(configure(override))
+    assert snapshot(run) == before
+
+    with FileLock(run / ".lock"), pytest.raises(InputError, match="Another job is running"):
+        jaxrl.train(configure())
+    manifest = run / "checkpoints" / "2" / "manifest.json"
+    manifest.write_text(json.dumps({"format": 99}))
+    with pytest.raises(InputError, match="has format 99"):
+        jaxrl.train(configure())
+    manifest.unlink()
+    with pytest.raises(InputError, match="No checkpoint"):
+        jaxrl.train(configure())
+
+
+def test_a_folder_with_someone_elses_files_is_refused(configure, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(InputError, match=r"is not a run folder, and holds config\.yaml"):
+        jaxrl.train(configure(f"output_dir={tmp_path}"))
+
+
+def test_a_failing_reward_keeps_the_steps_so_far_and_may_be_mended(configure, tmp_path):
+    expected = outcome(jaxrl.train(configure("train.steps=3", f"output_dir={tmp_path / 'whole'}")))
+    failing = tiny.REWARDS.replace(
+        "(completions):", "(completions, trainer_state):\n    1 / (trainer_state.global_step - 2)"
+    )
+    (tmp_path / "failing.py").write_text(failing)
+    with pytest.raises(InputError, match=r"count_a raised ZeroDivisionError.*failing\.py, line 3"):
+        jaxrl.train(configure("train.steps=3", f"rewards.0.function={tmp_path / 'failing.py'}:count_a"))
+    assert (tmp_path / "run" / "checkpoints" / "2").is_dir()
+    assert outcome(jaxrl.train(configure("train.steps=3"))) == expected

@@ -1,0 +1,116 @@
+"""Against a mirror on loopback, in child processes: huggingface_hub reads its variables once, on import."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+
+from tests import tiny
+
+pytestmark = pytest.mark.slow
+
+TOKEN = "hf_madeUpForThisTest"
+FIRST, SECOND = "1" * 40, "2" * 40
+
+
+class Mirror(BaseHTTPRequestHandler):
+    """Serves one gated model, org/tiny."""
+
+    def do_GET(self):
+        path, hub = urlsplit(self.path).path, self.server
+        hub.requests.append(path)
+        commit = next((commit for commit in hub.commits if commit in path), hub.main)
+        files = {file.name: file.read_bytes() for file in hub.commits[commit].iterdir()}
+        if "/org/tiny" not in path:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": len(x), "oid": digest(x)} for name, x in files.items()]
+            self.reply(200, json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            self.reply(200, json.dumps({"id": "org/tiny", "sha": commit}).encode())
+        elif self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        else:
+            content = files[path.rpartition("/")[2]]
+            self.reply(200, content, {"X-Repo-Commit": commit, "ETag": digest(content)})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(llama, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.commits = {FIRST: llama, SECOND: tiny.save_model(tmp_path / "retrained", seed=9)}
+        server.main, server.requests = FIRST, []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def launch(hub, configure, tmp_path):
+    def launch(*overrides, **variables):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "NO_PROXY": "127.0.0.1",
+            "JAX_NUM_CPU_DEVICES": "1",
+        }
+        command = [sys.executable, "-m", "jaxrl.launch", configure.path, "model.path=org/tiny", *overrides]
+        result = subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+        assert TOKEN not in result.stdout + result.stderr and "Traceback" not in result.stderr
+        return result.returncode, result.stderr
+
+    return launch
+
+
+def test_a_model_that_cannot_be_fetched_says_why(launch):
+    for (status, message), expected in (
+        (launch(), "is gated"),
+        (launch("model.path=org/other"), "neither a folder nor a model on the hub"),
+        (launch("model.path=org/other", HF_HUB_OFFLINE="1"), "HF_HUB_OFFLINE is set"),
+    ):
+        assert status == 2 and expected in message
+
+
+def test_a_run_stays_on_its_commit_and_goes_on_offline(hub, launch, tmp_path):
+    assert launch("data.max_prompt_tokens=1", HF_TOKEN=TOKEN)[0] == 2
+    assert not any(path.endswith(".safetensors") for path in hub.requests), "bad data must not cost a download"
+    assert launch("train.steps=1", HF_TOKEN=TOKEN)[0] == 0
+
+    hub.main = SECOND
+    assert launch("train.steps=2", HF_TOKEN=TOKEN)[0] == 0
+    hub.requests.clear()
+    assert launch("train.steps=3", HF_HUB_OFFLINE="1")[0] == 0
+    assert not hub.requests
+    status, message = launch("train.steps=4", "model.revision=main", HF_TOKEN=TOKEN)
+    assert status == 2 and "the content of model.path differs" in message
+
+    run = tmp_path / "run"
+    assert yaml.safe_load((run / "config.yaml").read_text())["model"]["revision"] == FIRST
+    adapter = json.loads((run / "final" / "adapter_config.json").read_text())
+    assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("org/tiny", FIRST)
+    assert not any(TOKEN.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())

@@ -1,0 +1,167 @@
+"""Tiny models and jobs, written without torch, and the helpers that tests share."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import yaml
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from converters.peft import Adapter, write_adapter
+from jaxrl import load_config
+from jaxrl.core.engine import JaxEngine
+from jaxrl.engine import Batch, Objective
+from jaxrl.job import prepare
+
+CONTROLS = ("<unk>", "<end>", "<user>", "<assistant>")
+EOS = CONTROLS.index("<end>")
+WORDS = tuple("abcdefghijkl")
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+PROMPTS = ["a", "b c d", "e f", "g h i j k l a b", "c", "d d d d", "l k", "a b c", "f", "j i h g f", "k a", "b b"]
+REWARDS = """
+def count_a(completions):
+    return [text.split().count("a") for text in completions]
+"""
+
+
+def save_tokenizer(folder, words=WORDS, template=TEMPLATE, controls=CONTROLS):
+    vocabulary = {token: number for number, token in enumerate(controls + words)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=controls[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.add_special_tokens(list(controls))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "pad_token": "<end>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
+    return len(vocabulary)
+
+
+def projection_shapes(config):
+    width, mlp = config["hidden_size"], config["intermediate_size"]
+    kv = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    attention = {"q": (width, width), "k": (kv, width), "v": (kv, width), "o": (width, width)}
+    feed_forward = {"gate": (mlp, width), "up": (mlp, width), "down": (width, mlp)}
+    return {
+        f"model.layers.{layer}.{block}.{name}_proj": shape
+        for layer in range(config["num_hidden_layers"])
+        for block, shapes in (("self_attn", attention), ("mlp", feed_forward))
+        for name, shape in shapes.items()
+    }
+
+
+def save_model(folder, words=WORDS, template=TEMPLATE, controls=CONTROLS, seed=0, **changes):
+    """Random weights, norms and biases, large enough that each of them matters."""
+    folder.mkdir(exist_ok=True)
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": save_tokenizer(folder, words, template, controls),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "eos_token_id": controls.index("<end>"),
+        "tie_word_embeddings": False,
+    } | changes
+    random, width = np.random.default_rng(seed), config["hidden_size"]
+    is_classifier = config["architectures"][0].endswith("Classification")
+    tensors = {"model.embed_tokens.weight": random.normal(size=(config["vocab_size"], width))}
+    head = ("score.weight", 1) if is_classifier else ("lm_head.weight", config["vocab_size"])
+    tensors[head[0]] = random.normal(size=(head[1], width)) * 0.7 * width**-0.5
+    for name, shape in projection_shapes(config).items():
+        tensors[f"{name}.weight"] = random.normal(size=shape) * shape[1] ** -0.5
+        if config["model_type"] == "qwen2" and name[-6] in "qkv":
+            tensors[f"{name}.bias"] = random.normal(size=shape[0]) * 0.3
+    layers = range(config["num_hidden_layers"])
+    norms = [f"model.layers.{layer}.{name}_layernorm" for layer in layers for name in ("input", "post_attention")]
+    tensors |= {f"{name}.weight": random.uniform(0.7, 1.3, width) for name in [*norms, "model.norm"]}
+    save_file({name: x.astype(np.float32) for name, x in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def save_adapter(folder, base, rank=4):
+    """With B away from zero, so that A has a gradient too."""
+    random, tensors = np.random.default_rng(2), {}
+    for name, (outputs, inputs) in projection_shapes(json.loads((base / "config.json").read_text())).items():
+        tensors[f"{name}.lora_A.weight"] = random.normal(0, 0.1, (rank, inputs)).astype(np.float32)
+        tensors[f"{name}.lora_B.weight"] = random.normal(0, 0.1, (outputs, rank)).astype(np.float32)
+    folder.mkdir()
+    write_adapter(folder, Adapter(rank, 2 * rank, tensors), str(base), None)
+    return folder
+
+
+def save_job(folder, model):
+    write_rows(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+    (folder / "rewards.py").write_text(REWARDS)
+    job = {
+        "model": {"path": str(model), "lora": {"rank": 4, "alpha": 8}},
+        "data": {"train": "prompts.jsonl"},
+        "rewards": [{"function": "rewards.py:count_a"}],
+        "rollout": {"max_new_tokens": 8},
+        "train": {"steps": 2, "batch_size": 8, "learning_rate": 1e-2},
+        "output_dir": str(folder / "run"),
+    }
+    (folder / "job.yaml").write_text(yaml.safe_dump(job))
+    return folder / "job.yaml"
+
+
+@dataclass
+class Configure:
+    path: Path
+
+    def __call__(self, *overrides):
+        return load_config(self.path, overrides)
+
+    def job(self, *overrides):
+        return loaded_job(self(*overrides))
+
+
+def loaded_job(config):
+    job = prepare(config, JaxEngine)
+    job.engine.load()
+    return job
+
+
+def random_batch(prompts=6, samples=2, tokens=8, vocabulary=16):
+    """Uneven prompts with a common start, uneven responses, and EOS ids anywhere: masks must come from lengths."""
+    random = np.random.default_rng(3)
+    texts = [np.r_[2, 5, random.integers(vocabulary, size=random.integers(9))].astype(np.int32) for _ in range(prompts)]
+    lengths = random.integers(1, tokens + 1, (prompts, samples), np.int32)
+    lengths[0, 0], lengths[-1, -1] = 1, tokens
+    return Batch(texts, random.integers(vocabulary, size=(prompts, samples, tokens), dtype=np.int32), lengths)
+
+
+class Frequencies(NamedTuple):
+    counts: np.ndarray  # [prompts, samples]
+
+
+def cross_entropy(xp, out, targets, scalars):
+    return -xp.sum(targets.counts * xp.sum(out.logprobs, axis=-1)), {}
+
+
+def likelihood(batch, counts=1):
+    """The objective that fits the policy to the batch's responses."""
+    return Objective(batch, cross_entropy, Frequencies(np.full(batch.lengths.shape, counts, np.float32)), {})
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def assert_same_tensors(found, expected, tolerance):
+    """To within `tolerance` of each tensor's largest value."""
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        np.testing.assert_allclose(found[name], tensor, rtol=0, atol=tolerance * np.abs(tensor).max(), err_msg=name)
