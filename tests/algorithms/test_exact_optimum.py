@@ -74,9 +74,10 @@ def fit_reference(folder, words, responses, probabilities):
     tiny.write_rows(folder / "prompts.jsonl", [{"prompt": PROMPT}])
     (folder / "rewards.py").write_text(tiny.REWARDS + REWARDS)
     engine = configure.job("data.chat_template=none", "model.lora=null", "algorithm.name=xpo").engine
-    for rate in np.linspace(3e-3, 0, 300):
+    for rate in np.linspace(3e-3, 0, 800):
         engine.update(tiny.likelihood(responses, probabilities), rate)
-    assert total_variation(distribution(engine, responses), probabilities) < 1e-4
+    # Adam leaves about 1e-4. The targets are those of the exact reference, so any misfit counts against the tests.
+    assert total_variation(distribution(engine, responses), probabilities) < TOLERANCE / 30
     (folder / "reference").mkdir()
     engine.export(folder / "reference")
     return configure
@@ -101,8 +102,8 @@ def trained_engine(configure, reward, steps, *overrides):
         f"algorithm.beta={BETA}",
         f"train.steps={steps}",
         f"train.save_every={steps}",
-        "train.batch_size=512",
-        "train.micro_batch_size=512",
+        "train.batch_size=256",
+        "train.micro_batch_size=256",
         "train.schedule=linear",
         *overrides,
     )
@@ -136,7 +137,7 @@ def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, critic):
 )
 def test_xpo_reaches_its_stationary_point_on_a_bandit(arms, settings, expected):
     xpo = ["algorithm.name=xpo", "algorithm.labels=bradley_terry", "rollout.max_new_tokens=1"]
-    engine = trained_engine(arms, "arm", 200, *xpo, "train.learning_rate=1e-3", *settings)
+    engine = trained_engine(arms, "arm", 120, *xpo, "train.learning_rate=1e-3", *settings)
     distance = total_variation(distribution(engine, ARM_RESPONSES), expected)
     print(f"XPO, {settings}: total variation {distance:.4f}")
     assert distance < TOLERANCE

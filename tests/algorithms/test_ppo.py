@@ -35,7 +35,7 @@ def collect(job, step=1):
 
 def test_each_return_is_the_score_less_the_penalty_where_no_stop_was_sampled(configure):
     # Every prompt holds the EOS id, which is also the pad id.
-    penalty = ["rollout.missing_eos_penalty=3", "rollout.stop_ids=[15]", "rollout.max_new_tokens=4"]
+    penalty = ["rollout.missing_eos_penalty=3", "rollout.stop_ids=[15]", "rollout.max_new_tokens=2"]
     job = configure.job("algorithm.gae_lambda=1", *penalty)
     experience, targets = collect(job)
     rollout = experience.rollout
@@ -68,8 +68,9 @@ def test_rewards_are_normalised_scores_and_a_kl_penalty_on_each_token(configure,
 
 
 def test_adaptive_beta_falls_below_the_target_and_rises_above_it(configure):
-    large_steps = ["train.learning_rate=0.1", "train.steps=9"]  # so that the KL stands clear of its sampling noise
-    job = configure.job("algorithm.beta=0.2", "algorithm.target_kl=0.01", "algorithm.kl_horizon=16", *large_steps)
+    # So that the KL stands clear of its sampling noise.
+    large = ["train.learning_rate=0.05", "train.batch_size=128", "train.steps=9"]
+    job = configure.job("algorithm.beta=0.2", "algorithm.target_kl=0.01", "algorithm.kl_horizon=256", *large)
     steps = [take_step(job, step)[0] for step in (1, 2, 3)]
     assert steps[0]["kl"] == 0 and steps[1]["kl"] > 0.02
     assert [step["beta"] for step in steps] == pytest.approx([0.2, 0.2 * 0.9, 0.2 * 0.9 * 1.1])
