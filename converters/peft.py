@@ -1,5 +1,6 @@
 """LoRA adapter folders that PEFT loads."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,12 @@ class Adapter:
     def targets(self) -> tuple[str, ...]:
         """The last names of the adapted modules, such as `up_proj`."""
         return tuple(sorted({name.split(".")[-3] for name in self.tensors}))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.alpha / self.rank).encode())
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(name.encode() + tensor.tobytes())
+        return digest.hexdigest()
 
 
 def read_adapter(folder: Path) -> Adapter:

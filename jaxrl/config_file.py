@@ -56,6 +56,8 @@ def read_config(name: str, overrides: Sequence[str] | Mapping[str, object]) -> C
     raw.setdefault("output_dir", f"runs/{path.stem}")
     _anchor_paths(raw, path.parent)
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
+        if key == "train.epochs":
+            _assign(raw, "train.steps", None)  # the file's would win otherwise
         _assign(raw, key, os.fspath(value) if isinstance(value, os.PathLike) else value)
     _anchor_paths(raw, Path.cwd())
     try:

@@ -44,6 +44,11 @@ class Batch:
     def mask(self) -> Bools:
         return np.arange(self.responses.shape[-1]) < self.lengths[..., None]
 
+    @property
+    def longest_input(self) -> int:
+        """The last token of a response is predicted and never read, so it takes no place."""
+        return int((self.lengths.max(-1) + [len(prompt) for prompt in self.prompts]).max()) - 1
+
     def take(self, rows: NDArray[np.integer[Any]]) -> "Batch":
         return Batch([self.prompts[row] for row in rows], self.responses[rows], self.lengths[rows])
 

@@ -1,6 +1,5 @@
 """From a config to all the parts of a run. Whatever can be wrong with the input is found here, before weights load."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,9 +69,11 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     engine.check_weights()
     fingerprints = {key: dataset.fingerprint() for key, dataset in datasets.items()}
     fingerprints |= {model.key: model.fingerprint() for model in (setup.policy, *setup.reward_models.values())}
+    fingerprints |= {
+        each.score.key: each.score.fingerprint for each in rewards if isinstance(each.score, RewardFunction)
+    }
     if setup.adapter:
-        tensors = b"".join(tensor.tobytes() for _, tensor in sorted(setup.adapter.tensors.items()))
-        fingerprints["model.adapter"] = hashlib.sha256(tensors).hexdigest()
+        fingerprints["model.adapter"] = setup.adapter.fingerprint()
     held_out = datasets.get("data.eval", Dataset([], []))
     return Job(Identity(setup.config, fingerprints), engine, sampler, algorithm, datasets["data.train"], held_out)
 

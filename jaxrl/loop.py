@@ -29,10 +29,15 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> Path:
         _report_input(job, folder)
         job.engine.load()
         if done:
-            say(f"Resuming from the checkpoint of step {done}.")
+            is_finished = done == job.steps
+            say(
+                f"All {done} steps are done already."
+                if is_finished
+                else f"Resuming from the checkpoint of step {done}."
+            )
             job.algorithm.state = folder.checkpoints.restore(done, job.engine)
-        else:
-            _evaluate(job, folder, 0)
+        if not folder.is_evaluated(done):
+            _evaluate_if_due(job, folder, done)
         _train(job, folder, done)
         folder.export(job.steps, job.engine)
         print(f"{summarise(folder.eval_samples.read())}\nThe trained model is in {folder.final}")
@@ -48,7 +53,7 @@ def take_step(job: Job, step: int) -> tuple[Metrics, list[Record]]:
     if not all(math.isfinite(update[name]) for update in updates for name in ("loss", "grad_norm")):
         raise InputError(
             f"Step {step} gave a loss or gradient that is not finite, and was not saved. "
-            "Start again with a lower train.learning_rate, or with rewards on a smaller scale."
+            "Start again in another output_dir, with a lower train.learning_rate or smaller rewards."
         )
     fresh = updates[: len(experience.objectives)]
     tokens, seconds = int(experience.rollout.batch.lengths.sum()), time.perf_counter() - started
@@ -66,35 +71,32 @@ def take_step(job: Job, step: int) -> tuple[Metrics, list[Record]]:
 
 
 def _train(job: Job, folder: RunFolder, done: int) -> None:
-    settings, saved = job.config.train, done
-    with progress(done, job.steps) as show:
-        for step in range(done + 1, job.steps + 1):
-            try:
+    saved = done
+    try:
+        with progress(done, job.steps) as show:
+            for step in range(done + 1, job.steps + 1):
                 metrics, samples = take_step(job, step)
-            except RewardError:
-                # Rewards come before any change to the state, so the steps so far can still be kept.
-                if step - 1 > saved:
-                    folder.save(step - 1, job.engine, job.algorithm.state)
-                raise
-            show(metrics)
-            is_last = step == job.steps
-            if is_last or step % settings.eval_every == 0:
-                metrics |= _evaluate(job, folder, step)
-            folder.samples.append({"step": step, **sample} for sample in samples[:SAMPLES_LOGGED])
-            folder.metrics.append([metrics])
-            if is_last or step % settings.save_every == 0:
-                folder.save(step, job.engine, job.algorithm.state)
-                saved = step
+                folder.samples.append({"step": step, **sample} for sample in samples[:SAMPLES_LOGGED])
+                folder.metrics.append([metrics])
+                done = step
+                show(metrics)
+                if step == job.steps or step % job.config.train.save_every == 0:
+                    folder.save(step, job.engine, job.algorithm.state)
+                    saved = step
+                _evaluate_if_due(job, folder, step)
+    except RewardError:
+        # Rewards come before any change to the state, so the steps so far can still be kept.
+        if done > saved:
+            folder.save(done, job.engine, job.algorithm.state)
+        raise
 
 
-def _evaluate(job: Job, folder: RunFolder, step: int) -> Metrics:
-    if not job.eval.examples:
-        return {}
-    metrics, records = evaluate(job, step)
-    folder.eval_samples.append(records)
-    when = f"at step {step}" if step else "before training"
-    say(f"Held-out reward {when}: {metrics['eval/reward']:.3f} +/- {metrics['eval/reward_stderr']:.3f}")
-    return metrics
+def _evaluate_if_due(job: Job, folder: RunFolder, step: int) -> None:
+    if job.eval.examples and (step == job.steps or step % job.config.train.eval_every == 0):
+        metrics, samples = evaluate(job, step)
+        folder.record_evaluation(step, metrics, samples)
+        when = f"at step {step}" if step else "before training"
+        say(f"Held-out reward {when}: {metrics['eval/reward']:.3f} +/- {metrics['eval/reward_stderr']:.3f}")
 
 
 def _report_input(job: Job, folder: RunFolder) -> None:

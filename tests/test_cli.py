@@ -107,3 +107,9 @@ def test_a_config_error_shows_no_traceback_and_imports_no_framework():
     assert result.returncode == 2
     assert result.stderr.endswith("error: demo: train.stpes is not a known key. Did you mean train.steps?\n")
     assert "pydantic" in imported and not imported & {"jax", "torch", "transformers"}
+
+
+def test_weights_that_cannot_fit_are_refused(refusal, model):
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"hidden_size": 2**20}))
+    assert "GiB on each device" in refusal(f"model.path={model}")

@@ -10,7 +10,7 @@ from tests import tiny
 def test_a_run_learns_and_leaves_the_documented_folder(configure, tmp_path, capsys, algorithm):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text(prompts.read_text() + "not JSON\n")
-    steps = ["train.steps=null", "train.epochs=13", "train.eval_every=15", "train.save_every=15"]
+    steps = ["train.epochs=13", "train.eval_every=15", "train.save_every=15"]
     run = jaxrl.train(configure(f"algorithm.name={algorithm}", f"data.eval={prompts}", *steps))
 
     metrics, samples = tiny.read_rows(run / "metrics.jsonl"), tiny.read_rows(run / "samples.jsonl")

@@ -11,6 +11,7 @@ from jaxrl.core.packing import Packed
 from jaxrl.core.sharding import Layout
 
 MASKED = -1e30
+FLOAT32 = jnp.dtype("float32")
 
 
 class KeyValues(NamedTuple):
@@ -34,7 +35,7 @@ def attend_packed(packed: Packed, layout: Layout, q: Array, k: Array, v: Array, 
         return layout.constrain(x.swapaxes(1, 2), ("rows", "heads"))
 
     q, k, v = unpack(q), unpack(k), unpack(v)
-    scores = einsum("bkgqd,bksd->bkgqs", _grouped(q, k), k, preferred_element_type=jnp.float32)
+    scores = einsum("bkgqd,bksd->bkgqs", _grouped(q, k), k, FLOAT32)
     weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, MASKED))
     mixed = einsum("bkgqs,bksd->bkgqd", weights.astype(v.dtype), v).reshape(q.shape).swapaxes(1, 2)
     return take_each(mixed.reshape(shards, rows * length, *mixed.shape[2:]), packed.places), KeyValues(k, v)
@@ -46,7 +47,7 @@ def attend_cached(
     """`filled` [rows, length] marks the cache's real entries. The new entry is returned, so the cache is only read."""
     q, k, v = (layout.constrain(x[:, :, None], ("rows", "heads")) for x in (q, k, v))
     grouped = _grouped(q, k)[:, :, :, 0]
-    past = einsum("bkgd,bksd->bkgs", grouped, cache.keys, preferred_element_type=jnp.float32)
+    past = einsum("bkgd,bksd->bkgs", grouped, cache.keys, FLOAT32)
     own = jnp.sum(grouped.astype(jnp.float32) * k, axis=-1, keepdims=True)
     weights = jax.nn.softmax(jnp.concatenate([jnp.where(filled[:, None, None], past, MASKED), own], axis=-1))
     mixed = einsum("bkgs,bksd->bkgd", weights[..., :-1].astype(v.dtype), cache.values) + weights[..., -1:] * v

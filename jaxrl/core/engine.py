@@ -14,8 +14,7 @@ from jaxrl.core import devices, memory
 from jaxrl.core.checkpoint import restore_state, save_state
 from jaxrl.core.forward import PassSettings, forward
 from jaxrl.core.generation import DecodeSettings, decode, prefill
-from jaxrl.core.models.network import STACKED
-from jaxrl.core.packing import MicroBatch, bucket, micro_batches, pack, sequence_length
+from jaxrl.core.packing import MicroBatch, bucket, micro_batches, pack
 from jaxrl.core.roles import Role, Trained, cast_roles
 from jaxrl.core.sharding import Layout, build_mesh
 from jaxrl.core.update import OptimiserSettings, TrainState, add_gradients, apply_gradients, zeros_like
@@ -43,10 +42,11 @@ class JaxEngine:
         found = devices.find_devices(self._config.device)
         self._cast = cast_roles(setup, devices.compute_dtype(self._config.model.dtype, found[0]))
         capacity, resident = devices.memory_per_device(found), self._cast.resident_bytes
-        self.layout = Layout(build_mesh(self._config.mesh, found, resident / (memory.WEIGHT_SHARE * capacity)))
-        self._weight_shards = len(found) // self.layout.mesh.shape["data"]
-        working_bytes = memory.WORKING_SHARE * (capacity - resident / self._weight_shards)
-        self._budget = memory.Budget(working_bytes, self.layout.platform)
+        shards_needed = resident / (memory.WEIGHT_SHARE * capacity)
+        width = self._cast.roles[POLICY].network.arch.width
+        self.layout = Layout(build_mesh(self._config.mesh, found, shards_needed, width))
+        weight_shards = len(found) // self.layout.mesh.shape["data"]
+        self._budget = memory.Budget.after_weights(capacity, resident, weight_shards, self.layout.platform)
 
     def check_weights(self) -> None:
         for model, network in self._cast.files:
@@ -85,15 +85,13 @@ class JaxEngine:
 
     def generate(self, role: str, prompts: Sequence[Ints], uniforms: Floats, stop_ids: Sequence[int]) -> Samples:
         sampler, shards, rollout = self.roles[role], self.layout.row_shards, self._config.rollout
-        layers = sum(math.prod(each.shape) for each in sampler.network.parameters if each.name.startswith(STACKED))
-        unroll = self._budget.can_unroll(layers * sampler.network.dtype.itemsize / self._weight_shards)
+        unroll = self._budget.can_unroll(sampler.network)
         settings = DecodeSettings(
             self.layout.during("decoding"), rollout.temperature, rollout.top_k, rollout.top_p, tuple(stop_ids), unroll
         )
         length = bucket(max(map(len, prompts)), smallest=32)
-        rounds = math.ceil(
-            len(prompts) / (shards * self._budget.rollout_batch(sampler.network, length, uniforms.shape[1]))
-        )
+        most_rows = self._budget.rollout_batch(sampler.network, length, uniforms.shape[1])
+        rounds = math.ceil(len(prompts) / (shards * most_rows))
         rows = math.ceil(len(prompts) / (shards * rounds))
         filler = rounds * shards * rows - len(prompts)
         texts = [*prompts, *[np.zeros(0, np.int32)] * filler]
@@ -102,7 +100,8 @@ class JaxEngine:
         parts = []
         for start in range(0, len(texts), shards * rows):
             part = slice(start, start + shards * rows)
-            packed = pack([texts[part][row : row + rows] for row in range(0, shards * rows, rows)], rows, length)
+            by_shard = [texts[part][row : row + rows] for row in range(0, shards * rows, rows)]
+            packed = pack(by_shard, rows, length, self._budget.sizes_per_doubling // 2)
             lengths = np.array([len(text) for text in texts[part]], np.int32)
             packed, lengths, draws = self.layout.put_rows((packed, lengths, uniforms[part]))
             hidden, cache = prefill(sampler, self.state.weights, packed, lengths, self.layout.during("packed"))
@@ -155,14 +154,15 @@ class JaxEngine:
     def _split(self, role: str, batch: Batch) -> tuple[PassSettings, list[MicroBatch]]:
         # The reference splits a batch as the policy does, so that equal weights give equal log-probs in bfloat16 too.
         networks = [each.network for each in self._roles_behind(POLICY if role == REFERENCE else role)]
-        train, length, samples = self._config.train, sequence_length(batch), batch.lengths.shape[1]
+        train, samples, per_doubling = self._config.train, batch.lengths.shape[1], self._budget.sizes_per_doubling
+        length = bucket(batch.longest_input, per_doubling // 2)
         remat = self._budget.needs_remat(networks, length, samples) if train.remat == "auto" else train.remat
         size = train.micro_batch_size
         if size == "auto":
             size = self._budget.micro_batch(networks, length, samples, remat)
         layout = self.layout.during("packed")
         settings = PassSettings(layout, self._config.rollout.temperature, self._budget.head_chunk, remat)
-        return settings, micro_batches(batch, layout.row_shards, size)
+        return settings, micro_batches(batch, layout.row_shards, size, length, per_doubling)
 
     def _accumulate(self, objective: Objective) -> tuple[Trained, Metrics]:
         roles = self._roles_behind(POLICY)

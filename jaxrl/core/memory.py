@@ -1,8 +1,10 @@
 """The `auto` settings: how much work goes to a device at once. The estimates are rough, and leave wide margins."""
 
+import math
 from dataclasses import dataclass
 
-from jaxrl.core.models.network import Network
+from converters.errors import InputError
+from jaxrl.core.models.network import STACKED, Network
 
 WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights
 WORKING_SHARE = 0.5  # of what the weights leave, for activations or the KV cache
@@ -11,7 +13,23 @@ WORKING_SHARE = 0.5  # of what the weights leave, for activations or the KV cach
 @dataclass(frozen=True)
 class Budget:
     working_bytes: float  # on each device
+    weight_shards: int
     platform: str
+
+    @classmethod
+    def after_weights(cls, capacity: int, resident_bytes: int, weight_shards: int, platform: str) -> "Budget":
+        held = resident_bytes / weight_shards
+        if held >= capacity:
+            raise InputError(
+                f"The weights and optimiser state need {held / 2**30:.1f} GiB on each device, which has "
+                f"{capacity / 2**30:.1f}. Use model.lora, model.dtype=bfloat16, or more devices along mesh.fsdp."
+            )
+        return cls(WORKING_SHARE * (capacity - held), weight_shards, platform)
+
+    @property
+    def sizes_per_doubling(self) -> int:
+        """Of the token count. Filler costs a CPU more than compiling does, and an accelerator less."""
+        return 4 if self.platform == "cpu" else 2
 
     @property
     def useful_tokens(self) -> int:
@@ -37,11 +55,16 @@ class Budget:
         arch = network.arch
         cache = 2 * arch.layers * arch.kv_heads * arch.head_width * network.dtype.itemsize
         row = 2 * cache * (prompt_length + new_tokens) + prompt_length * _layer_bytes(network, prompt_length)
-        return max(int(self.working_bytes // (row + 16 * arch.vocabulary)), 1)
+        free = self.working_bytes - self.can_unroll(network) * self._layers_copy_bytes(network)
+        return max(int(free // (row + 16 * arch.vocabulary)), 1)
 
-    def can_unroll(self, layer_bytes: float) -> bool:
+    def can_unroll(self, network: Network) -> bool:
         """Unrolled decoding is faster, and holds a second copy of the layers."""
-        return layer_bytes <= self.working_bytes / 2
+        return self._layers_copy_bytes(network) <= 0.7 * self.working_bytes
+
+    def _layers_copy_bytes(self, network: Network) -> float:
+        values = sum(math.prod(each.shape) for each in network.parameters if each.name.startswith(STACKED))
+        return values * network.dtype.itemsize / self.weight_shards
 
 
 def _layer_bytes(network: Network, length: int) -> int:

@@ -42,7 +42,7 @@ class MicroBatch(NamedTuple):
     responses: Responses
 
 
-def pack(shards: Sequence[Sequence[Ints]], rows: int, length: int) -> Packed:
+def pack(shards: Sequence[Sequence[Ints]], rows: int, length: int, per_doubling: int = 1) -> Packed:
     """Each shard has at most `rows` sequences, of at most `length` tokens. An empty sequence is filler."""
     sequences = np.zeros((len(shards), rows, length), np.int32)
     ids, places = np.zeros((2, len(shards), rows * length), np.int32)
@@ -61,17 +61,11 @@ def pack(shards: Sequence[Sequence[Ints]], rows: int, length: int) -> Packed:
             places[shard, own] = row * length + np.arange(shared, len(text))
             used, previous = used + len(own), row
         most = max(most, used)
-    tokens = min(bucket(most, per_doubling=4, smallest=64), rows * length)
+    tokens = min(bucket(most, per_doubling, smallest=64), rows * length)
     return Packed(ids[:, :tokens], places[:, :tokens] % length, sequences, places[:, :tokens])
 
 
-def sequence_length(batch: Batch) -> int:
-    """The last token of a response is predicted and never read, so it takes no place."""
-    longest = max(len(prompt) + lengths.max() - 1 for prompt, lengths in zip(batch.prompts, batch.lengths, strict=True))
-    return bucket(int(longest), per_doubling=2)
-
-
-def micro_batches(batch: Batch, shards: int, size: int) -> list[MicroBatch]:
+def micro_batches(batch: Batch, shards: int, size: int, length: int, per_doubling: int) -> list[MicroBatch]:
     """Splits `batch` into parts of at most `size` prompts per shard, all of one shape and of about equal work."""
     count = math.ceil(len(batch.prompts) / (shards * size))
     work = np.array([len(prompt) for prompt in batch.prompts]) + batch.lengths.sum(-1)
@@ -79,13 +73,13 @@ def micro_batches(batch: Batch, shards: int, size: int) -> list[MicroBatch]:
     samples = batch.responses.shape[1]
     texts = [
         [
-            np.concatenate([batch.prompts[row], response[: length - 1]], dtype=np.int32)
+            np.concatenate([batch.prompts[row], response[: end - 1]], dtype=np.int32)
             for row in hand[hand >= 0]
-            for response, length in zip(batch.responses[row], batch.lengths[row], strict=True)
+            for response, end in zip(batch.responses[row], batch.lengths[row], strict=True)
         ]
         for hand in rows
     ]
-    packed = pack(texts, rows.shape[1] * samples, sequence_length(batch))
+    packed = pack(texts, rows.shape[1] * samples, length, per_doubling)
 
     mask = batch.mask[rows] & (rows >= 0)[..., None, None]
     readers, ids = np.zeros((2, len(rows), mask[0].size), np.int32)

@@ -72,18 +72,21 @@ class Layout:
         return jax.device_put(tree, jax.tree.map(lambda x: self.sharding(x.shape, ("rows",)), tree))
 
 
-def build_mesh(config: MeshConfig, devices: Sequence[Any], shards_needed: float) -> Mesh:
+def build_mesh(config: MeshConfig, devices: Sequence[Any], shards_needed: float, width: int) -> Mesh:
     """`auto` replicates what fits. `shards_needed` is the number of devices that one copy of the weights needs."""
     fixed = {name: size for name, size in config if size != "auto"}
     free, remainder = divmod(len(devices), math.prod(fixed.values()))
     if remainder or (len(fixed) == 3 and free != 1):
-        sizes = ", ".join(f"{name}={size}" for name, size in config)
-        raise InputError(f"mesh: the sizes ({sizes}) must multiply to {len(devices)}, the number of devices.")
+        given = ", ".join(f"{name}={size}" for name, size in config)
+        raise InputError(f"mesh: the sizes ({given}) must multiply to {len(devices)}, the number of devices.")
     shape = dict.fromkeys(("data", "fsdp", "tensor"), 1) | fixed
     if "data" not in fixed and "fsdp" not in fixed:
-        enough = (size for size in range(1, free) if free % size == 0 and size * shape["tensor"] >= shards_needed)
-        shape["fsdp"] = next(enough, free)
+        sizes = [size for size in range(1, free + 1) if free % size == 0 and width % size == 0]
+        shape["fsdp"] = next((size for size in sizes if size * shape["tensor"] >= shards_needed), sizes[-1])
         shape["data"] = free // shape["fsdp"]
     elif unset := [name for name in shape if name not in fixed]:
         shape[unset[0]] = free
+    for name in ("fsdp", "tensor"):
+        if width % shape[name]:
+            raise InputError(f"mesh.{name}: {shape[name]} shards cannot split the model's width of {width} evenly.")
     return jax.make_mesh(tuple(shape.values()), tuple(shape), (AxisType.Auto,) * 3, devices=devices)

@@ -16,6 +16,8 @@ from jaxrl.data.tokenizer import Message, Tokenizer
 from jaxrl.engine import Ints
 
 MAX_BAD_SHARE = 0.25
+# Some templates, Qwen's among them, silently leave out a message of any other role.
+ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 
 
@@ -89,6 +91,9 @@ def _prompt_of(row: Row) -> str | list[Message]:
         return prompt
     if not prompt or not all(isinstance(turn, dict) and isinstance(turn.get("role"), str) for turn in prompt):
         raise InputError("`prompt` should be text, or a list of messages that each have `role` and `content`")
+    for turn in prompt:
+        if turn["role"] not in ROLES:
+            raise InputError(f"the role {turn['role']!r} is not one of {', '.join(ROLES)}")
     if prompt[-1]["role"] == "assistant":
         raise InputError("`prompt` ends with the assistant's turn, so there is nothing to answer")
     return [turn | {"content": _content_of(turn)} for turn in prompt]

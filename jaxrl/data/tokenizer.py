@@ -1,6 +1,5 @@
 """A model's tokenizer and chat template."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +11,9 @@ from jaxrl.hub import ModelFiles
 
 Message = dict[str, Any]
 
-# Stands in for a control token that a message only mentions. These two code points are noncharacters: no text has them.
-MENTION = "\ufdd0{}\ufdd1"
-MENTIONS = re.compile(MENTION.format(r"(\d+)"))
+# Llama 3.2's template writes today's date unless it is given one, so no run would resume after midnight.
+# This is the date that Llama 3.1's has.
+TEMPLATE_DATE = "26 Jul 2024"
 
 
 class Tokenizer:
@@ -32,10 +31,6 @@ class Tokenizer:
         if self.size > embedded:
             raise InputError(f"{model} embeds {embedded} ids, but its tokenizer has {self.size}. They do not match.")
         self.eos_id: int | None = self._tokenizer.eos_token_id
-        added = self._tokenizer.added_tokens_decoder
-        self._control_ids = {token.content: number for number, token in added.items() if token.special}
-        longest_first = sorted(self._control_ids, key=len, reverse=True)
-        self._controls = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @property
     def has_template(self) -> bool:
@@ -59,29 +54,17 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Message], template: str, add_generation_prompt: bool) -> list[int]:
         """Only the template makes control tokens: one that is typed in a message stays text."""
-        masked = [message | {"content": self._controls.sub(self._mask, message["content"])} for message in messages]
         try:
-            text = self._tokenizer.apply_chat_template(
-                masked, chat_template=template, add_generation_prompt=add_generation_prompt, tokenize=False
+            return self._tokenizer.apply_chat_template(
+                list(messages),
+                chat_template=template,
+                add_generation_prompt=add_generation_prompt,
+                sanitize_control_tokens=True,
+                return_dict=False,
+                date_string=TEMPLATE_DATE,
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template of {self._model} refuses it: {error}") from error
-        if not MENTIONS.search(text):
-            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        ids = []
-        for piece in self._controls.split(text):
-            if piece in self._control_ids:
-                ids.append(self._control_ids[piece])
-            else:
-                typed = MENTIONS.sub(self._unmask, piece)
-                ids += self._tokenizer.encode(typed, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    def _mask(self, control: re.Match[str]) -> str:
-        return MENTION.format(self._control_ids[control[0]])
-
-    def _unmask(self, mention: re.Match[str]) -> str:
-        return next((text for text, number in self._control_ids.items() if str(number) == mention[1]), mention[0])

@@ -10,6 +10,7 @@ import numpy as np
 from converters.errors import InputError
 from jaxrl.data.examples import Example
 from jaxrl.engine import Floats
+from jaxrl.run.terminal import say
 from jaxrl.schedules import Clock
 
 
@@ -47,6 +48,8 @@ def total_reward(rewards: Sequence[Reward], answers: Sequence[Answer], feedback:
         scores = _checked(reward.name, reward.score(answers, feedback), answers)
         feedback.rewards[reward.name] = scores
         total += reward.weight * np.nan_to_num(scores)
+    if all(np.isnan(scores).all() for scores in feedback.rewards.values()):
+        say(f"warning: every reward returned None for every answer at step {feedback.clock.step}. They count as 0.")
     return total
 
 

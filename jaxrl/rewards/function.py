@@ -2,14 +2,17 @@
 
 import asyncio
 import copy
+import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
+import threading
 import traceback
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -24,10 +27,12 @@ class RewardFunction:
     def __init__(self, key: str, reference: str, columns: Iterable[str]) -> None:
         """`reference` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
         source, _, self.name = reference.rpartition(":")
-        function = getattr(_import(key, source), self.name, None)
+        module = _import(key, source)
+        function = getattr(module, self.name, None)
         if not callable(function):
             raise InputError(f"{key}: {source} has no function {self.name}.")
         self._function: Callable[..., Any] = function
+        self.key, self.fingerprint = key, hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
 
         offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
         parameters = inspect.signature(function).parameters.values()
@@ -86,9 +91,15 @@ def _wait_for(scores: Awaitable[Any]) -> Any:
     async def result() -> Any:
         return await scores
 
-    # In a thread, because a notebook's own thread already runs an event loop.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, result()).result()
+    return asyncio.run_coroutine_threadsafe(result(), _event_loop()).result()
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all steps, since clients and semaphores bind to it. In a thread, since a notebook runs its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _import(key: str, source: str) -> ModuleType:

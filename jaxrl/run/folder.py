@@ -10,10 +10,11 @@ from converters.errors import InputError
 from converters.files import read_json_object, whole_folder, write_json, write_text
 from jaxrl.config import Config
 from jaxrl.config_file import config_to_yaml
-from jaxrl.engine import AlgorithmState, Engine
+from jaxrl.engine import AlgorithmState, Engine, Metrics
 from jaxrl.run.checkpoints import Checkpoints, require_known_format
 from jaxrl.run.identity import Identity
-from jaxrl.run.logs import Log
+from jaxrl.run.logs import Log, Record
+from jaxrl.run.terminal import say
 
 FORMAT = 1
 
@@ -51,7 +52,7 @@ class RunFolder:
             except OSError as error:
                 raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
             if earlier := self._earlier_job():
-                self._refuse(earlier.changed_settings(job.config) + earlier.changed_contents(job.fingerprints))
+                self._require_same(earlier, job)
             done = self.checkpoints.newest_whole()
             if done > steps:
                 raise InputError(f"{self.path} is at step {done} already. train.steps cannot be lowered to {steps}.")
@@ -62,6 +63,14 @@ class RunFolder:
             for log in self._step_logs:
                 log.replace(record for record in log.read() if done and record["step"] <= done)
             yield done
+
+    def is_evaluated(self, step: int) -> bool:
+        return any(row["step"] == step and "eval/reward" in row for row in self.metrics.read())
+
+    def record_evaluation(self, step: int, metrics: Metrics, samples: list[Record]) -> None:
+        """The metrics join the step's own line. A second try, after a kill between the two writes, does no harm."""
+        self.eval_samples.replace([*(row for row in self.eval_samples.read() if row["step"] < step), *samples])
+        self.metrics.replace(row | metrics if row["step"] == step else row for row in self.metrics.read())
 
     def save(self, step: int, engine: Engine, state: AlgorithmState) -> None:
         # First the logs, so that no power cut leaves a checkpoint ahead of them.
@@ -89,6 +98,14 @@ class RunFolder:
         if not (self.checkpoints.steps() or self.final.exists() or any(self.metrics.read())):
             return None
         return Identity(Config.model_validate(record["config"]), record["fingerprints"])
+
+    def _require_same(self, earlier: Identity, job: Identity) -> None:
+        changed = earlier.changed_contents(job.fingerprints)
+        code = [key for key in changed if key.endswith(".function")]
+        contents = [f"the content of {key} differs" for key in changed if key not in code]
+        self._refuse(earlier.changed_settings(job.config) + contents)
+        for key in code:
+            say(f"warning: the code of {key} has changed. The run goes on with it; to start anew, change output_dir.")
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:

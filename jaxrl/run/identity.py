@@ -47,15 +47,18 @@ class Identity:
         old, new = (dict(_flatten(each.model_dump(mode="json"))) for each in (self.config, config))
         if self.config.algorithm.name != config.algorithm.name:
             return [f"algorithm.name was {self.config.algorithm.name}, and is now {config.algorithm.name}"]
+        # An adapter brings its own LoRA settings, and is compared by its content.
+        free = MAY_CHANGE + LOCATIONS + (("model.lora.*",) if config.model.adapter else ())
         return [
             f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
             for key in old | new
-            if old.get(key) != new.get(key) and not any(fnmatch(key, free) for free in MAY_CHANGE + LOCATIONS)
+            if old.get(key) != new.get(key) and not any(fnmatch(key, pattern) for pattern in free)
         ]
 
     def changed_contents(self, fingerprints: dict[str, str]) -> list[str]:
+        """The keys whose files now hold something else."""
         keys = self.fingerprints | fingerprints
-        return [f"the content of {key} differs" for key in keys if self.fingerprints.get(key) != fingerprints.get(key)]
+        return [key for key in keys if self.fingerprints.get(key) != fingerprints.get(key)]
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

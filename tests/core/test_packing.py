@@ -16,7 +16,7 @@ def test_a_shared_prefix_is_held_once_and_an_equal_token_elsewhere_is_not():
 
 @pytest.mark.parametrize(("shards", "size"), [(1, 1), (1, 3), (4, 1), (8, 2), (2, 100)])
 def test_micro_batches_hold_every_row_once_in_one_shape(shards, size):
-    parts = micro_batches(tiny.random_batch(prompts=11), shards, size)
+    parts = micro_batches(tiny.random_batch(prompts=11), shards, size, length=24, per_doubling=4)
     rows = np.concatenate([part.rows.ravel() for part in parts])
     assert sorted(rows[rows >= 0]) == list(range(11))
     assert all(part.rows.shape[0] == shards and part.rows.shape[1] <= size for part in parts)

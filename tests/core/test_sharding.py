@@ -86,7 +86,7 @@ def test_fsdp_splits_weights_and_optimiser_state_eight_ways(configure, use_devic
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "memory", "shape"),
-    [("mesh={}", 2**34, (8, 1, 1)), ("mesh={}", 2**20, (1, 8, 1)), (FSDP, 2**34, (1, 8, 1)), (MIXED, 2**34, (2, 2, 2))],
+    [("mesh={}", 2**34, (8, 1, 1)), ("mesh={}", 2**21, (1, 8, 1)), (FSDP, 2**34, (1, 8, 1)), (MIXED, 2**34, (2, 2, 2))],
     ids=["default", "default, too large to replicate", "fsdp", "mixed"],
 )
 def test_the_compiled_decode_loop_gathers_no_weights(
@@ -127,10 +127,16 @@ def test_the_compiled_decode_loop_gathers_no_weights(
     ],
 )
 def test_auto_uses_every_device_and_replicates_what_fits(settings, shards_needed, shape):
-    assert build_mesh(MeshConfig(**settings), jax.devices(), shards_needed).devices.shape == shape
+    assert build_mesh(MeshConfig(**settings), jax.devices(), shards_needed, width=32).devices.shape == shape
 
 
 @pytest.mark.parametrize("settings", [{"fsdp": 3}, {"tensor": 16}, {"data": 2, "fsdp": 2, "tensor": 1}])
 def test_a_mesh_that_does_not_match_the_devices_is_refused(settings):
     with pytest.raises(InputError, match="must multiply to 8"):
-        build_mesh(MeshConfig(**settings), jax.devices(), 1)
+        build_mesh(MeshConfig(**settings), jax.devices(), 1, width=32)
+
+
+def test_fsdp_takes_no_size_that_would_leave_the_weights_whole():
+    assert build_mesh(MeshConfig(), jax.devices()[:6], 2.5, width=32).devices.shape == (3, 2, 1)
+    with pytest.raises(InputError, match=r"mesh\.fsdp: 3 shards cannot split"):
+        build_mesh(MeshConfig(fsdp=3), jax.devices()[:6], 1, width=32)

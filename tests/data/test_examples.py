@@ -7,7 +7,7 @@ from jaxrl.config import DataConfig
 from jaxrl.data.examples import read_dataset
 from jaxrl.data.order import rows_of_step
 from jaxrl.data.sources import find_files
-from jaxrl.data.tokenizer import Tokenizer
+from jaxrl.data.tokenizer import TEMPLATE_DATE, Tokenizer
 from jaxrl.hub import find_model
 from tests import tiny
 
@@ -58,6 +58,7 @@ def test_files_as_people_save_them_give_the_same_rows(read, text, encoding):
         ('{"prompt": [{"from": "human"}]}', "`role` and `content`"),
         ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "should be text"),
         ('{"prompt": [{"role": "assistant", "content": "a"}]}', "nothing to answer"),
+        ('{"prompt": [{"role": "human", "content": "a"}]}', "the role 'human'"),
         ('{"prompt": "a", "images": ["cat.png"]}', "`images`"),
         ('{"prompt": "a a a a a a a a"}', "11 tokens is above data.max_prompt_tokens (10)"),
     ],
@@ -107,3 +108,11 @@ def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():
     rows = [row for step in range(1, 6) for row in rows_of_step(seed=0, step=step, batch_size=4, rows=10)]
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
     assert rows[:10] != rows[10:] and rows[:4] != rows_of_step(seed=1, step=1, batch_size=4, rows=10)
+
+
+def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(llama):
+    template = "{{ date_string if date_string is defined else strftime_now('%d') }}"
+    ids = Tokenizer(find_model("model.path", str(llama))).encode_chat(
+        [{"role": "user", "content": "a"}], template, True
+    )
+    assert len(ids) == len(TEMPLATE_DATE.split())

@@ -73,3 +73,13 @@ def test_a_function_cannot_edit_the_data(score):
 def test_a_fault_names_the_reward_and_the_place(score, source, message):
     with pytest.raises(InputError, match=message):
         score(source)
+
+
+def test_async_functions_run_on_one_loop_in_every_step(score):
+    source = "import asyncio\nasync def f(log_extra): log_extra('loop', [asyncio.get_running_loop()] * 2); return 0, 0"
+    assert score(source)[1].columns["loop"][0] is score(source)[1].columns["loop"][0]
+
+
+def test_a_step_that_no_reward_applies_to_gets_a_warning(score, capsys):
+    assert score("def f(): return None, None")[0] == [0, 0]
+    assert "every reward returned None" in capsys.readouterr().err

@@ -142,13 +142,24 @@ def test_a_folder_with_someone_elses_files_is_refused(configure, tmp_path):
         jaxrl.train(configure(f"output_dir={tmp_path}"))
 
 
-def test_a_failing_reward_keeps_the_steps_so_far_and_may_be_mended(configure, tmp_path):
-    expected = outcome(jaxrl.train(configure("train.steps=3", f"output_dir={tmp_path / 'whole'}")))
-    failing = tiny.REWARDS.replace(
-        "(completions):", "(completions, trainer_state):\n    1 / (trainer_state.global_step - 2)"
-    )
-    (tmp_path / "failing.py").write_text(failing)
+# Two calls evaluate, before training and after steps 2 and 3. Each step makes one.
+@pytest.mark.parametrize(
+    ("call", "saved"), [(4, "1"), (6, "2"), (9, "3")], ids=["step", "evaluation", "last evaluation"]
+)
+def test_a_failing_reward_keeps_the_steps_so_far_and_may_be_mended(configure, tmp_path, capsys, call, saved):
+    job = ["train.steps=3", "train.eval_every=2", f"data.eval={tmp_path / 'prompts.jsonl'}"]
+    expected = outcome(jaxrl.train(configure(*job, f"output_dir={tmp_path / 'whole'}")))
+    failing = f"(completions, calls=[]):\n    calls.append(1); 1 / (len(calls) - {call})"
+    (tmp_path / "failing.py").write_text(tiny.REWARDS.replace("(completions):", failing))
     with pytest.raises(InputError, match=r"count_a raised ZeroDivisionError.*failing\.py, line 3"):
-        jaxrl.train(configure("train.steps=3", f"rewards.0.function={tmp_path / 'failing.py'}:count_a"))
-    assert (tmp_path / "run" / "checkpoints" / "2").is_dir()
-    assert outcome(jaxrl.train(configure("train.steps=3"))) == expected
+        jaxrl.train(configure(*job, f"rewards.0.function={tmp_path / 'failing.py'}:count_a"))
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [saved]
+    assert outcome(jaxrl.train(configure(*job))) == expected
+    assert "the code of rewards.0.function has changed" in capsys.readouterr().err
+
+
+def test_a_run_from_an_adapter_resumes_with_the_same_command(configure, llama, tmp_path):
+    job = [f"model.adapter={tiny.save_adapter(tmp_path / 'adapter', llama, rank=2)}", "train.schedule=constant"]
+    expected = outcome(jaxrl.train(configure(*job, f"output_dir={tmp_path / 'whole'}")))
+    jaxrl.train(configure(*job, "train.steps=1"))
+    assert outcome(jaxrl.train(configure(*job))) == expected

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,6 @@ from jaxrl.core.sharding import Layout
 
 PROJECTED = "projected"  # the activations that cost a matmul to recompute
 
-# GPUs and TPUs otherwise round float32 operands. bfloat16 operands are not affected.
-einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 barrier = jax.lax.optimization_barrier
 
 
@@ -24,6 +21,12 @@ class Lora:
     rank: int
     alpha: float
     targets: tuple[str, ...]
+
+
+def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | None = None) -> Array:
+    """GPUs and TPUs round float32 operands unless told not to. A bfloat16 run keeps that speed in its gradients too."""
+    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
 
 
 def declare(*axes: tuple[str | None, int]) -> nnx.Param[jax.ShapeDtypeStruct]:
@@ -51,10 +54,10 @@ def project(x: Array, weight: Array, layout: Layout, dtype: jnp.dtype | None = N
     if layout.decoding and layout.platform == "cpu":
         # For a few rows, XLA's CPU kernel is about twice as fast with the weight on the left.
         # The barriers keep the compiler from folding the transposes back in.
-        return barrier(einsum("oi,ib->ob", weight, barrier(x.T), preferred_element_type=dtype)).T
+        return barrier(einsum("oi,ib->ob", weight, barrier(x.T), dtype)).T
     if layout.platform == "cpu" and dtype is None and weight.shape[1] < weight.shape[0]:
         return _widen(x, weight)
-    return einsum("...i,oi->...o", x, weight, preferred_element_type=dtype)
+    return einsum("...i,oi->...o", x, weight, dtype)
 
 
 @jax.custom_gradient  # type: ignore[untyped-decorator]
