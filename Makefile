@@ -23,7 +23,7 @@ test-newest:
 	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
 	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not torch"
 
-benchmark: $(VENV)/.core .venv-trl/.ready
+benchmark: $(VENV)/.dev .venv-trl/.ready
 	$(BIN)/python benchmarks/compare.py --trl-python .venv-trl/bin/python "$(DATA)" $(ARGS)
 
 $(VENV)/.core: pyproject.toml constraints.txt

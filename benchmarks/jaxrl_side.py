@@ -1,4 +1,4 @@
-"""The reference workload in jaxrl, through its public interface and with its defaults."""
+"""The workload in jaxrl, through its public interface and with its defaults."""
 
 import json
 
@@ -9,29 +9,30 @@ import jaxrl
 
 def main() -> None:
     arguments = workload.side_arguments()
-    folder = arguments.folder
+    folder, work = arguments.folder, workload.Workload.load(arguments.folder)
     algorithms = {
         "ppo": {"name": "ppo", "epochs": workload.PPO_EPOCHS, "critic": "separate"},
         "xpo": {"name": "xpo", "labels": "hard"},
     }
     job = {
         "algorithm": algorithms[arguments.algorithm],
-        "device": "cpu",
-        "model": {"path": workload.MODEL, "lora": {"rank": workload.LORA_RANK, "alpha": workload.LORA_ALPHA}},
+        "backend": arguments.side,
+        "device": work.device,
+        "model": {"path": work.model, "lora": {"rank": workload.LORA_RANK, "alpha": workload.LORA_ALPHA}},
         "data": {"train": "prompts.jsonl"},
         "rewards": [{"model": "reward"}],
-        "rollout": {"max_new_tokens": workload.MAX_NEW_TOKENS},
+        "rollout": {"max_new_tokens": work.new_tokens},
         "train": {
-            "steps": arguments.steps,
-            "batch_size": workload.PROMPTS_PER_STEP,
+            "steps": work.steps,
+            "batch_size": work.prompts_per_step,
             "learning_rate": workload.LEARNING_RATE,
         },
-        "output_dir": str(folder / f"jaxrl-{arguments.algorithm}"),
+        "output_dir": str(folder / f"{arguments.side}-{arguments.algorithm}"),
     }
     (folder / "job.yaml").write_text(json.dumps(job))
     run = jaxrl.train(jaxrl.load_config(folder / "job.yaml"))
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    workload.report(arguments, "jaxrl", [step["seconds"] for step in steps], [step["tokens"] for step in steps])
+    workload.report(arguments, [step["seconds"] for step in steps], [step["tokens"] for step in steps])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes the prompts and the reward model that both sides use. It runs in TRL's environment."""
+"""Writes the prompts and the reward model that all sides use for SmolLM2. It runs in TRL's environment."""
 
 import json
 import sys
@@ -6,27 +6,28 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
-from workload import MAX_PROMPT_TOKENS, MODEL, PROMPTS_PER_STEP
+from workload import MAX_PROMPT_TOKENS, Workload
 
 
-def main(data: Path, folder: Path, steps: int) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+def main(data: Path, folder: Path) -> None:
+    work = Workload.load(folder)
+    tokenizer = AutoTokenizer.from_pretrained(work.model)
     lines = []
     for row in json.loads(data.read_bytes()):
         chat = [{"role": "user", "content": f"{row['instruction']}\n{row.get('input', '')}".strip()}]
         if len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]) <= MAX_PROMPT_TOKENS:
             lines.append(json.dumps({"prompt": chat}) + "\n")
-    (folder / "prompts.jsonl").write_text("".join(lines[: PROMPTS_PER_STEP * steps]))
+    (folder / "prompts.jsonl").write_text("".join(lines[: work.prompts_per_step * work.steps]))
 
     # The head is random: the work does not depend on what it has learnt.
     torch.manual_seed(0)
     tokenizer.pad_token = "<|endoftext|>"  # with the model's own, which is its EOS, TRL leaves EOS out of the loss
     reward = AutoModelForSequenceClassification.from_pretrained(
-        MODEL, num_labels=1, pad_token_id=tokenizer.pad_token_id
+        work.model, num_labels=1, pad_token_id=tokenizer.pad_token_id
     )
     reward.save_pretrained(folder / "reward")
     tokenizer.save_pretrained(folder / "reward")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,14 +1,11 @@
 """Model folders that transformers loads."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
 
 from converters.files import read_json_object, write_json
-from converters.tensors import write_model_tensors
+from converters.tensors import INDEX_FILE, SHARD_BYTES, Stored, write_shards
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -25,13 +22,21 @@ TOKENIZER_FILES = (
 )
 
 
-def write_model(folder: Path, tensors: Iterable[tuple[str, NDArray[Any]]], like: Path) -> None:
-    """Writes float32 weights, with the configs of the model in the folder `like`."""
-    write_model_tensors(folder, tensors)
-    config = read_json_object(like / CONFIG_FILE)
-    # transformers loads in the dtype named here, and the base's bfloat16 would round the training away.
-    write_json(folder / CONFIG_FILE, config | {"dtype": "float32", "torch_dtype": "float32"})
-    _copy(like, folder, [GENERATION_FILE])
+def write_model(folder: Path, tensors: Mapping[str, Stored], like: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    """Writes the weights, with the configs and the tokenizer of the model in the folder `like`."""
+    files = write_shards(folder, "model", tensors, shard_bytes)
+    if len(set(files.values())) > 1:
+        total = sum(tensor.size * tensor.dtype.itemsize for tensor in tensors.values())
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
+    write_description(folder, tensors, like)
+
+
+def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path) -> None:
+    """All of a model but its weights."""
+    _copy(like, folder, (GENERATION_FILE, *TOKENIZER_FILES))
+    # transformers loads in the dtype named here, and a base's bfloat16 would round the training away.
+    dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
+    write_json(folder / CONFIG_FILE, read_json_object(like / CONFIG_FILE) | {"dtype": dtype, "torch_dtype": dtype})
 
 
 def copy_tokenizer(source: Path, folder: Path) -> None:

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from converters.errors import InputError
 from converters.files import read_json_object, write_json
-from converters.tensors import TensorReader, write_tensors
+from converters.pickled import open_pickles
+from converters.tensors import Stored, open_tensors, write_tensors
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+PICKLED_FILE = "adapter_model.bin"
 PREFIX = "base_model.model."
 # Each of these changes what the adapter computes.
 UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
@@ -48,14 +50,19 @@ def read_adapter(folder: Path) -> Adapter:
     for option in UNSUPPORTED:
         if config.get(option):
             raise InputError(f"{folder / CONFIG_FILE} sets {option}, which is not supported. {advice}")
-    reader = TensorReader([folder / WEIGHTS_FILE])
-    for name in reader.shapes:
+    stored = open_adapter_tensors(folder)
+    for name in stored:
         if not name.endswith((".lora_A.weight", ".lora_B.weight")):
-            raise InputError(f"{folder / WEIGHTS_FILE} holds {name}, which is not a LoRA matrix. {advice}")
+            raise InputError(f"{folder} holds {name}, which is not a LoRA matrix. {advice}")
     rank = config["r"]
     alpha = config["lora_alpha"] * (rank**0.5 if config.get("use_rslora") else 1)
-    tensors = {name.removeprefix(PREFIX): reader.read(name).astype(np.float32) for name in reader.shapes}
-    return Adapter(rank, alpha, tensors)
+    return Adapter(rank, alpha, {name: tensor.whole().astype(np.float32) for name, tensor in stored.items()})
+
+
+def open_adapter_tensors(folder: Path) -> dict[str, Stored]:
+    is_pickled = (folder / PICKLED_FILE).exists() and not (folder / WEIGHTS_FILE).exists()
+    tensors = open_pickles(folder / PICKLED_FILE) if is_pickled else open_tensors(folder / WEIGHTS_FILE)
+    return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
 
 
 def write_adapter(folder: Path, adapter: Adapter, base: str, revision: str | None) -> None:

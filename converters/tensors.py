@@ -1,57 +1,87 @@
 """safetensors files, read a slice at a time and written a shard at a time."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from converters.errors import InputError
-from converters.files import read_json_object, write_json
+from converters.files import read_json_object
 
 Shape = tuple[int, ...]
+Index = tuple[slice, ...]  # over the first axes
 
 MODEL_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-SHARD_BYTES = 5 * 10**9
-FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+SHARD_BYTES = 2 * 10**9
+FLOAT_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
-class TensorReader:
-    """The tensors of a set of files. Only their headers are read until a tensor is asked for."""
+@dataclass(frozen=True)
+class Stored:
+    """A tensor whose values stay on disk until they are asked for."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
-        self.shapes: dict[str, Shape] = {}
-        self._files: dict[str, Path] = {}
-        for path in files:
-            try:
-                with safe_open(path, "numpy") as file:
-                    for name in file.offset_keys():
-                        tensor = file.get_slice(name)
-                        if tensor.get_dtype() not in FLOAT_TYPES:
-                            raise InputError(f"{path}: {name} is {tensor.get_dtype()}. Use unquantised weights.")
-                        self.shapes[name], self._files[name] = tuple(tensor.get_shape()), path
-            except (OSError, SafetensorError) as error:
-                raise InputError(f"{path} is missing or damaged ({error}). Download or copy it again.") from error
+    shape: Shape
+    dtype: np.dtype[Any]
+    read: Callable[[Index], NDArray[Any]]
 
-    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> NDArray[Any]:
-        # Opened for each read, so that the pages of a large file do not stay mapped.
-        with safe_open(self._files[name], "numpy") as file:
-            return file.get_slice(name)[index]
+    def whole(self) -> NDArray[Any]:
+        return self.read(())
 
-    def fingerprint(self) -> str:
-        """Tells one model from another in seconds at any size, by the first rows of every tensor."""
-        digest = hashlib.sha256()
-        for name, shape in sorted(self.shapes.items()):
-            digest.update(f"{name}{shape}".encode())
-            if shape:
-                digest.update(self.read(name, (slice(0, min(shape[0], 8)),)).astype(np.float32).tobytes())
-        return digest.hexdigest()
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def open_tensors(*files: Path) -> dict[str, Stored]:
+    """Reads only the headers."""
+    tensors = {}
+    for path in files:
+        try:
+            with safe_open(path, "numpy") as file:
+                for name in file.offset_keys():
+                    header = file.get_slice(name)
+                    if header.get_dtype() not in FLOAT_TYPES:
+                        raise InputError(f"{path}: {name} is {header.get_dtype()}. Use unquantised weights.")
+                    dtype = np.dtype(FLOAT_TYPES[header.get_dtype()])
+                    tensors[name] = Stored(tuple(header.get_shape()), dtype, partial(_read, path, name))
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path} is missing or damaged ({error}). Download or copy it again.") from error
+    return tensors
+
+
+def _read(path: Path, name: str, index: Index) -> NDArray[Any]:
+    # Opened for each read, so that the pages of a large file do not stay mapped.
+    with safe_open(path, "numpy") as file:
+        return file.get_slice(name)[index] if index else file.get_tensor(name)
+
+
+def shapes_of(tensors: Mapping[str, Any]) -> dict[str, Shape]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """The tensors whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def fingerprint(tensors: Mapping[str, Stored]) -> str:
+    """Tells one model from another in seconds at any size, by the first rows of every tensor."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{tensor.shape}".encode())
+        if tensor.shape:
+            digest.update(tensor.read((slice(0, min(tensor.shape[0], 8)),)).astype(np.float32).tobytes())
+    return digest.hexdigest()
 
 
 def require_shapes(owner: object, found: Mapping[str, Shape], expected: Mapping[str, Shape]) -> None:
@@ -65,11 +95,11 @@ def require_shapes(owner: object, found: Mapping[str, Shape], expected: Mapping[
         raise InputError(f"{owner} holds the tensor {min(extra)}, which has no place in the model.")
 
 
-def model_file_names(folder: Path) -> list[str]:
-    """The files that hold a Hugging Face model's weights."""
-    if not (folder / INDEX_FILE).exists():
-        return [MODEL_FILE]
-    return sorted(set(read_json_object(folder / INDEX_FILE).get("weight_map", {}).values())) or [MODEL_FILE]
+def model_file_names(folder: Path, single: str = MODEL_FILE) -> list[str]:
+    """The files that hold a Hugging Face model's weights. `single` is the name of an unsharded one."""
+    index = folder / f"{single}.index.json"
+    shards = read_json_object(index).get("weight_map", {}).values() if index.exists() else ()
+    return sorted(set(shards)) or [single]
 
 
 def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
@@ -77,31 +107,23 @@ def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
     save_file({name: np.asarray(array, order="C") for name, array in tensors.items()}, path, {"format": "pt"})
 
 
-def write_model_tensors(
-    folder: Path, tensors: Iterable[tuple[str, NDArray[Any]]], shard_bytes: int = SHARD_BYTES
-) -> None:
-    """Writes weights in transformers' layout, holding one shard in memory."""
-    shard_names: list[list[str]] = []
-    shard: dict[str, NDArray[Any]] = {}
-    total_bytes = 0
+def write_shards(
+    folder: Path, prefix: str, tensors: Mapping[str, Stored], shard_bytes: int = SHARD_BYTES
+) -> dict[str, str]:
+    """Holds one shard in memory at a time. Returns the file of each tensor."""
+    shards: list[list[str]] = [[]]
+    held = 0
+    for name, tensor in tensors.items():
+        size = tensor.size * tensor.dtype.itemsize
+        if shards[-1] and held + size > shard_bytes:
+            shards.append([])
+            held = 0
+        shards[-1].append(name)
+        held += size
 
-    def close_shard() -> None:
-        write_tensors(folder / f"shard-{len(shard_names)}", shard)
-        shard_names.append(list(shard))
-        shard.clear()
-
-    for name, array in tensors:
-        if shard and sum(held.nbytes for held in shard.values()) + array.nbytes > shard_bytes:
-            close_shard()
-        shard[name] = array
-        total_bytes += array.nbytes
-    close_shard()
-
-    count = len(shard_names)
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shard_names):
-        file_name = MODEL_FILE if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
-        (folder / f"shard-{number}").rename(folder / file_name)
-        weight_map |= dict.fromkeys(names, file_name)
-    if count > 1:
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file_name = f"{prefix}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
+        write_tensors(folder / file_name, {name: tensors[name].whole() for name in names})
+        files |= dict.fromkeys(names, file_name)
+    return files

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from jaxrl.backends import run_on_backend
 from jaxrl.config import Config
 from jaxrl.config_file import read_config
 
@@ -18,9 +19,5 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] | Mapping
 
 def train(config: Config) -> Path:
     """Runs the job, or what is left of it, and returns its run folder. Bad input raises a ValueError."""
-    from jaxrl.core.devices import keep_freed_memory
-    from jaxrl.core.engine import JaxEngine
-    from jaxrl.loop import run
-
-    keep_freed_memory(config.device)
-    return run(config, JaxEngine)
+    run_on_backend(config, "jaxrl.loop:run")
+    return Path(config.output_dir).expanduser().absolute()

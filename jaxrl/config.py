@@ -183,8 +183,8 @@ class MeshConfig(Section):
 
 class Config(Section):
     algorithm: AlgorithmConfig = PpoConfig()
-    backend: Literal["auto", "jax"] = "auto"
-    device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    backend: Literal["auto", "jax", "torch"] = "auto"
+    device: Literal["auto", "cpu", "gpu", "tpu", "npu"] = "auto"
     model: ModelConfig
     data: DataConfig
     rewards: Annotated[list[RewardConfig], Field(min_length=1)]

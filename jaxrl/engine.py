@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,15 +93,13 @@ class Setup:
     config: Config
     policy: ModelFiles
     adapter: Adapter | None = None  # where LoRA starts from
-    critic: Literal["shared", "separate"] | None = None
     reward_models: Mapping[str, ModelFiles] = field(default_factory=dict)  # by role
 
 
 class Engine(Protocol):
     """Building one checks the devices and the models' configs. Weights wait for `load`."""
 
-    def check_weights(self) -> None:
-        """Refuses files whose tensors do not fit their config, from their headers."""
+    backend: str  # its name in a config, and that of its folder in a checkpoint
 
     def load(self) -> None:
         """Puts every role on the devices, as it is before step 1."""
@@ -129,6 +127,3 @@ class Engine(Protocol):
 
     def restore(self, folder: Path) -> None:
         """Reads what `save` wrote, on any mesh."""
-
-    def export(self, folder: Path) -> None:
-        """Writes the policy as a Hugging Face model or, under LoRA, as a PEFT adapter."""

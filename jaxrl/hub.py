@@ -15,10 +15,11 @@ from huggingface_hub import errors, is_offline_mode, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from converters import peft
+from converters.architecture import Architecture, read_architecture
 from converters.errors import InputError
 from converters.files import read_json_object
 from converters.huggingface import CONFIG_FILE, GENERATION_FILE
-from converters.tensors import INDEX_FILE, TensorReader, model_file_names
+from converters.tensors import INDEX_FILE, Stored, fingerprint, model_file_names, open_tensors
 
 # Only what transformers also fetches, so that its cache serves offline.
 DESCRIPTION_FILES = (
@@ -48,18 +49,22 @@ class ModelFiles:
         return f"{self.key} ({self.name})"
 
     @cached_property
-    def weights(self) -> TensorReader:
+    def architecture(self) -> Architecture:
+        return read_architecture(self, self.config)
+
+    @cached_property
+    def weights(self) -> dict[str, Stored]:
         names = model_file_names(self.folder)
         if self.revision:
-            _download(self.key, self.name, self.revision, names)
+            download(self.key, self.name, self.revision, names)
         if not any((self.folder / name).exists() for name in names):
-            raise InputError(f"{self} has no {names[0]}. Save the model as safetensors with transformers.")
-        return TensorReader([self.folder / name for name in names])
+            raise InputError(f"{self} has no {names[0]}. `jaxrl convert to-hf` turns pickled weights into that.")
+        return open_tensors(*(self.folder / name for name in names))
 
     def fingerprint(self) -> str:
         """The same for a copy of the model in another place, and different for another model."""
         config = json.dumps(self.config, sort_keys=True)
-        return hashlib.sha256((config + self.weights.fingerprint()).encode()).hexdigest()
+        return hashlib.sha256((config + fingerprint(self.weights)).encode()).hexdigest()
 
     def eos_ids(self) -> set[int]:
         """Every id that the model's configs list as an end of the answer."""
@@ -73,7 +78,7 @@ class ModelFiles:
 
 def find_model(key: str, name: str, revision: str | None = None) -> ModelFiles:
     is_local = Path(name).is_dir()
-    folder = Path(name) if is_local else _download(key, name, revision, DESCRIPTION_FILES)
+    folder = Path(name) if is_local else download(key, name, revision, DESCRIPTION_FILES)
     if not (folder / CONFIG_FILE).exists():
         advice = "Give the folder or hub id of a Hugging Face model."
         if (folder / peft.CONFIG_FILE).exists():
@@ -87,7 +92,7 @@ def find_model(key: str, name: str, revision: str | None = None) -> ModelFiles:
 
 def find_adapter(key: str, name: str) -> peft.Adapter:
     files = (peft.CONFIG_FILE, peft.WEIGHTS_FILE)
-    return peft.read_adapter(Path(name) if Path(name).is_dir() else _download(key, name, None, files))
+    return peft.read_adapter(Path(name) if Path(name).is_dir() else download(key, name, None, files))
 
 
 class _SlowOnly(tqdm):
@@ -97,7 +102,7 @@ class _SlowOnly(tqdm):
         super().__init__(*args, **kwargs | {"delay": 1})
 
 
-def _download(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def download(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """The snapshot's folder, which is named after its commit."""
     if Path(name).is_file():
         raise InputError(f"{key} ({name}) is a file. Give the folder that holds it.")

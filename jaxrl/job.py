@@ -9,13 +9,14 @@ from converters.errors import InputError
 from jaxrl.algorithms.ppo import Ppo
 from jaxrl.algorithms.rollout import Algorithm, Sampler
 from jaxrl.algorithms.xpo import Xpo
-from jaxrl.config import Config, FunctionReward, LoraConfig, ModelReward, PpoConfig
+from jaxrl.config import Config, FunctionReward, PpoConfig
 from jaxrl.data.examples import Dataset, Example, read_dataset
 from jaxrl.data.order import rows_of_step
 from jaxrl.data.sources import find_files
 from jaxrl.data.tokenizer import Tokenizer
 from jaxrl.engine import Engine, Setup
-from jaxrl.hub import find_adapter, find_model
+from jaxrl.hub import ModelFiles
+from jaxrl.planning.models import check_weights, find_models
 from jaxrl.rewards.base import Reward
 from jaxrl.rewards.function import RewardFunction
 from jaxrl.rewards.model import RewardModel
@@ -26,6 +27,7 @@ from jaxrl.schedules import Clock
 @dataclass(frozen=True)
 class Job:
     identity: Identity
+    base: ModelFiles
     engine: Engine
     sampler: Sampler
     algorithm: Algorithm
@@ -54,7 +56,7 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     files = {"data.train": find_files("data.train", config.data.train)}
     if config.data.eval:
         files["data.eval"] = find_files("data.eval", config.data.eval)
-    setup = _find_models(config)
+    setup = find_models(config)
     engine = build_engine(setup)
 
     tokenizer = Tokenizer(setup.policy)
@@ -66,7 +68,7 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     algorithm = Ppo(settings, sampler) if isinstance(settings, PpoConfig) else Xpo(settings, sampler)
 
     # Last, because it is where the weights are downloaded.
-    engine.check_weights()
+    check_weights(setup)
     fingerprints = {key: dataset.fingerprint() for key, dataset in datasets.items()}
     fingerprints |= {model.key: model.fingerprint() for model in (setup.policy, *setup.reward_models.values())}
     fingerprints |= {
@@ -75,28 +77,8 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     if setup.adapter:
         fingerprints["model.adapter"] = setup.adapter.fingerprint()
     held_out = datasets.get("data.eval", Dataset([], []))
-    return Job(Identity(setup.config, fingerprints), engine, sampler, algorithm, datasets["data.train"], held_out)
-
-
-def _find_models(config: Config) -> Setup:
-    """Its config is resolved: revisions are commits, and an adapter's own rank, alpha and targets are filled in."""
-    policy = find_model("model.path", config.model.path, config.model.revision)
-    model = config.model.model_copy(update={"revision": policy.revision})
-    adapter = find_adapter("model.adapter", model.adapter) if model.adapter else None
-    if adapter:
-        lora = LoraConfig(rank=adapter.rank, alpha=adapter.alpha, targets=list(adapter.targets))
-        model = model.model_copy(update={"lora": lora})
-
-    rewards, reward_models = list(config.rewards), {}
-    for index, reward in enumerate(rewards):
-        if isinstance(reward, ModelReward):
-            found = find_model(f"rewards.{index}.model", reward.model, reward.revision)
-            reward_models[f"rewards.{index}"] = found
-            rewards[index] = reward.model_copy(update={"revision": found.revision})
-
-    resolved = config.model_copy(update={"model": model, "rewards": rewards})
-    critic = config.algorithm.critic if isinstance(config.algorithm, PpoConfig) else None
-    return Setup(resolved, policy, adapter, critic, reward_models)
+    identity = Identity(setup.config, fingerprints, setup.policy.config)
+    return Job(identity, setup.policy, engine, sampler, algorithm, datasets["data.train"], held_out)
 
 
 def _rewards(setup: Setup, engine: Engine, columns: set[str]) -> list[Reward]:

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from jaxrl.schedules import learning_rate
 SAMPLES_LOGGED = 4
 
 
-def run(config: Config, build_engine: Callable[[Setup], Engine]) -> Path:
+def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     folder = RunFolder(config.output_dir)
     job = prepare(folder.continuing(config), build_engine)
     with folder.claim(job.identity, job.steps) as done:
@@ -35,13 +34,12 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> Path:
                 if is_finished
                 else f"Resuming from the checkpoint of step {done}."
             )
-            job.algorithm.state = folder.checkpoints.restore(done, job.engine)
+            job.algorithm.state = folder.checkpoints.at(done).restore(job.engine)
         if not folder.is_evaluated(done):
             _evaluate_if_due(job, folder, done)
         _train(job, folder, done)
-        folder.export(job.steps, job.engine)
+        folder.export(job.steps, job.base)
         print(f"{summarise(folder.eval_samples.read())}\nThe trained model is in {folder.final}")
-    return folder.path
 
 
 def take_step(job: Job, step: int) -> tuple[Metrics, list[Record]]:
@@ -81,13 +79,13 @@ def _train(job: Job, folder: RunFolder, done: int) -> None:
                 done = step
                 show(metrics)
                 if step == job.steps or step % job.config.train.save_every == 0:
-                    folder.save(step, job.engine, job.algorithm.state)
+                    folder.save(step, job.identity, job.engine, job.algorithm.state)
                     saved = step
                 _evaluate_if_due(job, folder, step)
     except RewardError:
         # Rewards come before any change to the state, so the steps so far can still be kept.
         if done > saved:
-            folder.save(done, job.engine, job.algorithm.state)
+            folder.save(done, job.identity, job.engine, job.algorithm.state)
         raise
 
 

@@ -2,7 +2,10 @@ import os
 from pathlib import Path
 
 # Before JAX is imported, here and in every child process.
-os.environ["JAX_PLATFORMS"] = "cpu"
+if os.environ.setdefault("JAXRL_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the engines and the test processes share a GPU
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads would spin against the other test process
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".cache" / "compiled"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
@@ -11,6 +14,7 @@ import jax
 import pytest
 
 from jaxrl.core import devices
+from jaxrl.core.devices import find_devices
 from tests import tiny
 
 
@@ -19,7 +23,7 @@ def use_devices(monkeypatch):
     """Runs see one device, unless a test asks for more."""
 
     def use(count):
-        monkeypatch.setattr(devices, "find_devices", lambda _: jax.devices()[:count])
+        monkeypatch.setattr(devices, "find_devices", lambda device: find_devices(device)[:count])
 
     use(1)
     return use
@@ -46,8 +50,14 @@ def reward_model(tmp_path_factory):
     )
 
 
+@pytest.fixture(params=["jax", pytest.param("torch", marks=pytest.mark.torch)])
+def backend(request):
+    """A test that uses it runs on each engine."""
+    return request.param
+
+
 @pytest.fixture
-def configure(llama, tmp_path):
+def configure(llama, tmp_path, request):
     """Makes the config of a small job from overrides, written as on the command line."""
-    path = tiny.save_job(tmp_path, llama)
-    return tiny.Configure(path)
+    backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "jax"
+    return tiny.Configure(tiny.save_job(tmp_path, llama, backend))

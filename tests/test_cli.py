@@ -10,19 +10,19 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxrl.cli import main
-from jaxrl.core.engine import JaxEngine
 from tests import tiny
 
 
 @pytest.fixture
-def refusal(configure, tmp_path, monkeypatch, capsys):
+def refusal(configure, backend, tmp_path, monkeypatch, capsys):
     def refusal(*overrides):
         assert main(["train", str(configure.path), *overrides]) == 2
         assert not (tmp_path / "run").exists()
         return capsys.readouterr().err
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(JaxEngine, "load", lambda _: pytest.fail("weights were loaded"))
+    engine = "jaxrl.core.engine.JaxEngine" if backend == "jax" else "npu_backend.engine.TorchEngine"
+    monkeypatch.setattr(f"{engine}.load", lambda _: pytest.fail("weights were loaded"))
     return refusal
 
 
@@ -47,7 +47,8 @@ def model(llama, tmp_path):
         ("rewards.0.function=absent.py:f", "absent.py does not exist"),
         ("rewards.0.function=rewards.py:absent", "has no function absent"),
         ("rollout.stop_ids=[16]", "rollout.stop_ids"),
-        ("mesh.fsdp=2", "fsdp=2"),
+        ("mesh.tensor=2", "tensor"),
+        ("device=npu", "or set device=cpu"),
         ("output_dir=job.yaml", "cannot write to"),
     ],
 )
@@ -64,7 +65,7 @@ def test_a_bad_setting_is_named(refusal, override, named):
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
         ({"num_hidden_layers": 1}, "holds the tensor model.layers.1."),
-        ({"intermediate_size": 8}, "has shape (32, 64)"),
+        ({"intermediate_size": 8}, "has shape (64, 32)"),
         ({"tie_word_embeddings": True}, "lm_head.weight of its own"),
         ({"vocab_size": 8}, "its tokenizer has 16"),
     ],
@@ -113,3 +114,9 @@ def test_weights_that_cannot_fit_are_refused(refusal, model):
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"hidden_size": 2**20}))
     assert "GiB on each device" in refusal(f"model.path={model}")
+
+
+def test_jax_is_not_started_once_for_each_of_torchruns_ranks(refusal, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "without torchrun" in refusal("backend=jax")

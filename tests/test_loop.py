@@ -7,7 +7,7 @@ from tests import tiny
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "xpo"])
-def test_a_run_learns_and_leaves_the_documented_folder(configure, tmp_path, capsys, algorithm):
+def test_a_run_learns_and_leaves_the_documented_folder(configure, backend, tmp_path, capsys, algorithm):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text(prompts.read_text() + "not JSON\n")
     steps = ["train.epochs=13", "train.eval_every=15", "train.save_every=15"]
@@ -41,7 +41,7 @@ def test_evaluation_changes_nothing_and_repeats_its_draws(configure, tmp_path):
     assert completions == completions[:12] * 3
 
 
-def test_a_run_that_blows_up_stops_before_it_saves(configure, tmp_path):
+def test_a_run_that_blows_up_stops_before_it_saves(configure, backend, tmp_path):
     with pytest.raises(InputError, match="Step 1 gave a loss or gradient that is not finite"):
         jaxrl.train(configure("rewards.0.weight=1e30", "train.save_every=1"))
     assert not (tmp_path / "run" / "checkpoints").exists()

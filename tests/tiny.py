@@ -1,20 +1,22 @@
 """Tiny models and jobs, written without torch, and the helpers that tests share."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import yaml
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from converters.peft import Adapter, write_adapter
 from jaxrl import load_config
-from jaxrl.core.engine import JaxEngine
+from jaxrl.backends import run_on_backend
 from jaxrl.engine import Batch, Objective
-from jaxrl.job import prepare
+from jaxrl.run.folder import RunFolder
 
 CONTROLS = ("<unk>", "<end>", "<user>", "<assistant>")
 EOS = CONTROLS.index("<end>")
@@ -24,6 +26,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 PROMPTS = ["a", "b c d", "e f", "g h i j k l a b", "c", "d d d d", "l k", "a b c", "f", "j i h g f", "k a", "b b"]
+TIMINGS = ("seconds", "tokens_per_second")
 REWARDS = """
 def count_a(completions):
     return [text.split().count("a") for text in completions]
@@ -74,6 +77,8 @@ def save_model(folder, words=WORDS, template=TEMPLATE, controls=CONTROLS, seed=0
     tensors = {"model.embed_tokens.weight": random.normal(size=(config["vocab_size"], width))}
     head = ("score.weight", 1) if is_classifier else ("lm_head.weight", config["vocab_size"])
     tensors[head[0]] = random.normal(size=(head[1], width)) * 0.7 * width**-0.5
+    if config["tie_word_embeddings"]:
+        tensors["model.embed_tokens.weight"] = tensors.pop("lm_head.weight")
     for name, shape in projection_shapes(config).items():
         tensors[f"{name}.weight"] = random.normal(size=shape) * shape[1] ** -0.5
         if config["model_type"] == "qwen2" and name[-6] in "qkv":
@@ -97,11 +102,13 @@ def save_adapter(folder, base, rank=4):
     return folder
 
 
-def save_job(folder, model):
+def save_job(folder, model, backend="jax"):
     write_rows(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
     (folder / "rewards.py").write_text(REWARDS)
     job = {
-        "model": {"path": str(model), "lora": {"rank": 4, "alpha": 8}},
+        "backend": backend,
+        "device": os.environ["JAXRL_TEST_DEVICE"],
+        "model": {"path": str(model), "dtype": "float32", "lora": {"rank": 4, "alpha": 8}},
         "data": {"train": "prompts.jsonl"},
         "rewards": [{"function": "rewards.py:count_a"}],
         "rollout": {"max_new_tokens": 8},
@@ -123,9 +130,12 @@ class Configure:
         return loaded_job(self(*overrides))
 
 
-def loaded_job(config):
-    job = prepare(config, JaxEngine)
+def loaded_job(config, step=None):
+    """With a `step`, as the run in its output_dir saved it."""
+    job = run_on_backend(config, "jaxrl.job:prepare")
     job.engine.load()
+    if step:
+        RunFolder(config.output_dir).checkpoints.at(step).restore(job.engine)
     return job
 
 
@@ -165,3 +175,23 @@ def assert_same_tensors(found, expected, tolerance):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         np.testing.assert_allclose(found[name], tensor, rtol=0, atol=tolerance * np.abs(tensor).max(), err_msg=name)
+
+
+def metrics_of(run):
+    return [{name: row[name] for name in row if name not in TIMINGS} for row in read_rows(run / "metrics.jsonl")]
+
+
+def assert_same_run(found, expected, tolerance=1e-3):
+    """The same sampled text, and metrics to within `tolerance`."""
+    for name in ("samples.jsonl", "eval_samples.jsonl"):
+        ours, theirs = ([row["completion"] for row in read_rows(run / name)] for run in (found, expected))
+        assert ours == theirs
+    worst = 0
+    for ours, theirs in zip(metrics_of(found), metrics_of(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=0, abs=tolerance)
+        worst = max(worst, *(abs(ours[name] - theirs[name]) for name in ours))
+    print(f"largest difference in a metric: {worst:.1e}")
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

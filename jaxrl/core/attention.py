@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.core.models.layers import einsum
-from jaxrl.core.packing import Packed
 from jaxrl.core.sharding import Layout
+from jaxrl.planning.packing import Packed
 
 MASKED = -1e30
 FLOAT32 = jnp.dtype("float32")

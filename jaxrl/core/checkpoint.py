@@ -1,18 +1,20 @@
 """The training state in Orbax's format."""
 
 from pathlib import Path
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
+from converters.orbax import STACKED
+from converters.training_state import JAX
 from jaxrl.core.update import TrainState
-
-FOLDER = "jax"
 
 
 def save_state(checkpoint: Path, state: TrainState) -> None:
+    tree = state._asdict()
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(checkpoint.absolute() / FOLDER, state._asdict())
+        checkpointer.save(checkpoint.absolute() / JAX, tree, save_args=jax.tree.map_with_path(_chunking, tree))
         checkpointer.wait_until_finished()  # a failed write is raised here, and nowhere else
 
 
@@ -22,4 +24,9 @@ def restore_state(checkpoint: Path, like: TrainState) -> TrainState:
     for array in jax.tree.leaves(like):
         array.delete()
     with ocp.StandardCheckpointer() as checkpointer:
-        return TrainState(**checkpointer.restore(checkpoint.absolute() / FOLDER, target))
+        return TrainState(**checkpointer.restore(checkpoint.absolute() / JAX, target))
+
+
+def _chunking(path: tuple[Any, ...], _: jax.Array) -> ocp.SaveArgs:
+    """Each layer apart, so that the converter can read one without the others."""
+    return ocp.SaveArgs(shard_axes=(0,) if path[-1].key.startswith(STACKED) else ())

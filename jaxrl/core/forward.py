@@ -12,10 +12,10 @@ from jax import Array
 from jaxrl.core.attention import KeyValues, attend_packed, take_each
 from jaxrl.core.models.decoder import Decoder
 from jaxrl.core.models.layers import project
-from jaxrl.core.packing import Packed, Responses
-from jaxrl.core.roles import Role, Trained
+from jaxrl.core.models.network import Role, Trained
 from jaxrl.core.sharding import Layout
 from jaxrl.engine import TokenOutputs
+from jaxrl.planning.packing import Packed, Responses
 
 
 @dataclass(frozen=True)

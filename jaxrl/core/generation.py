@@ -12,9 +12,9 @@ from jax import Array
 from jaxrl.algorithms.sampling import pick_tokens
 from jaxrl.core.attention import KeyValues, attend_cached, take_each
 from jaxrl.core.forward import hidden_states, tempered_logprobs
-from jaxrl.core.packing import Packed
-from jaxrl.core.roles import Role, Trained
+from jaxrl.core.models.network import Role, Trained
 from jaxrl.core.sharding import Layout
+from jaxrl.planning.packing import Packed
 
 CACHE_AXES = (None, "rows", "heads")  # with the layer axis first
 

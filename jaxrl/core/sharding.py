@@ -1,16 +1,13 @@
 """The mesh, and the one table that maps logical axes onto it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-
-from converters.errors import InputError
-from jaxrl.config import MeshConfig
 
 Phase = Literal["stored", "packed", "decoding"]
 PHASES = ("stored", "packed", "decoding")
@@ -72,21 +69,5 @@ class Layout:
         return jax.device_put(tree, jax.tree.map(lambda x: self.sharding(x.shape, ("rows",)), tree))
 
 
-def build_mesh(config: MeshConfig, devices: Sequence[Any], shards_needed: float, width: int) -> Mesh:
-    """`auto` replicates what fits. `shards_needed` is the number of devices that one copy of the weights needs."""
-    fixed = {name: size for name, size in config if size != "auto"}
-    free, remainder = divmod(len(devices), math.prod(fixed.values()))
-    if remainder or (len(fixed) == 3 and free != 1):
-        given = ", ".join(f"{name}={size}" for name, size in config)
-        raise InputError(f"mesh: the sizes ({given}) must multiply to {len(devices)}, the number of devices.")
-    shape = dict.fromkeys(("data", "fsdp", "tensor"), 1) | fixed
-    if "data" not in fixed and "fsdp" not in fixed:
-        sizes = [size for size in range(1, free + 1) if free % size == 0 and width % size == 0]
-        shape["fsdp"] = next((size for size in sizes if size * shape["tensor"] >= shards_needed), sizes[-1])
-        shape["data"] = free // shape["fsdp"]
-    elif unset := [name for name in shape if name not in fixed]:
-        shape[unset[0]] = free
-    for name in ("fsdp", "tensor"):
-        if width % shape[name]:
-            raise InputError(f"mesh.{name}: {shape[name]} shards cannot split the model's width of {width} evenly.")
+def build_mesh(shape: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
     return jax.make_mesh(tuple(shape.values()), tuple(shape), (AxisType.Auto,) * 3, devices=devices)

@@ -11,9 +11,10 @@ import optax
 from jax import Array
 
 from jaxrl.core.forward import PassSettings, token_outputs
-from jaxrl.core.packing import Packed, Responses
-from jaxrl.core.roles import Role, Trained
-from jaxrl.engine import POLICY, Loss
+from jaxrl.core.models.network import Role, Trained
+from jaxrl.engine import Loss
+from jaxrl.planning.packing import Packed, Responses
+from jaxrl.planning.roles import decays, norm_metric
 
 
 class TrainState(NamedTuple):
@@ -68,10 +69,9 @@ def apply_gradients(
     decay = optax.add_decayed_weights(settings.weight_decay, partial(jax.tree.map_with_path, _decays))
     updates, _ = decay.update(updates, decay.init(state.weights), state.weights)
     weights = optax.tree.add_scale(state.weights, -learning_rate, updates)
-    metrics = {"grad_norm" if owner == POLICY else f"{owner}_grad_norm": norm for owner, norm in norms.items()}
+    metrics = {norm_metric(owner): norm for owner, norm in norms.items()}
     return TrainState(weights, adam.mu, adam.nu, adam.count), metrics
 
 
 def _decays(path: tuple[Any, ...], _: Array) -> bool:
-    """As in transformers' Trainer, biases and norms do not."""
-    return not path[-1].key.endswith(("bias", "norm.weight"))
+    return decays(path[-1].key)

@@ -1,20 +1,97 @@
 """checkpoints/<step>/: the engine's files, the algorithm's state, and a manifest that vouches for both."""
 
+import shutil
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from safetensors.numpy import load_file
 
+from converters.architecture import read_architecture
 from converters.errors import InputError
 from converters.files import read_json_object, whole_folder, write_json
-from converters.tensors import write_tensors
-from jaxrl.engine import AlgorithmState, Engine
+from converters.tensors import require_shapes, shapes_of, under, write_tensors
+from converters.training_state import KINDS, TrainingState, backend_of, open_state, write_state
+from jaxrl.engine import POLICY, AlgorithmState, Engine
+from jaxrl.machine import run_python
+from jaxrl.planning.roles import lora_of, trained_shapes
+from jaxrl.run.export import Policy
+from jaxrl.run.identity import Identity
 from jaxrl.run.terminal import say
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 ALGORITHM_STATE = "algorithm.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        return read_json_object(self.folder / MANIFEST)
+
+    @property
+    def job(self) -> Identity:
+        return Identity.from_record(self.manifest["job"])
+
+    @property
+    def backend(self) -> str:
+        return backend_of(self.folder)
+
+    def damaged_file(self) -> Path | None:
+        try:
+            found = self.manifest.get("format")
+        except InputError:
+            return self.folder / MANIFEST
+        require_known_format(self.folder / MANIFEST, found, FORMAT)
+        for name, checksum in self.manifest["crc32"].items():
+            if not (self.folder / name).is_file() or _checksum(self.folder / name) != checksum:
+                return self.folder / name
+        return None
+
+    def state(self) -> TrainingState:
+        """Refuses tensors other than those that the job trains."""
+        job, state = self.job, open_state(self.folder)
+        trained = trained_shapes(read_architecture(self.folder, job.base_config), job.config)
+        expected = {
+            f"{kind}/{role}/{name}": x for kind in KINDS for role in trained for name, x in trained[role].items()
+        }
+        require_shapes(self.folder, shapes_of(state.tensors), expected)
+        return TrainingState({name: state.tensors[name] for name in expected}, state.adam_count)
+
+    def policy(self) -> Policy:
+        return Policy(under(f"weights/{POLICY}/", self.state().tensors), lora_of(self.job.config))
+
+    def convert(self, backend: str, folder: Path) -> None:
+        """Writes the same checkpoint in the format of `backend`."""
+        write_state(folder, backend, self.state())
+        shutil.copyfile(self.folder / ALGORITHM_STATE, folder / ALGORITHM_STATE)
+        _seal(folder, self.manifest["step"], self.job)
+
+    def restore(self, engine: Engine) -> AlgorithmState:
+        if self.backend == engine.backend:
+            engine.restore(self.folder)
+        else:
+            self._restore_converted(engine)
+        return load_file(self.folder / ALGORITHM_STATE)
+
+    def _restore_converted(self, engine: Engine) -> None:
+        """A child process converts, so that this one imports one framework only, and the accelerator stays its own."""
+        say(f"Converting it from {self.backend} to {engine.backend}.")
+        converted = self.folder.with_name(".converted")
+        shutil.rmtree(converted, ignore_errors=True)
+        try:
+            command = ("-m", "converters", "to-engine", engine.backend, str(self.folder), str(converted))
+            child = run_python(*command, capture=True)
+            if child.returncode:
+                raise InputError(f"{self.folder} could not be converted, and is as it was.\n{child.stderr.strip()}")
+            engine.restore(converted)
+        finally:
+            shutil.rmtree(converted, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -24,19 +101,20 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
-    def save(self, step: int, engine: Engine, state: AlgorithmState) -> None:
-        with whole_folder(self.folder / str(step)) as folder:
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.folder / str(step))
+
+    def save(self, step: int, job: Identity, engine: Engine, state: AlgorithmState) -> None:
+        with whole_folder(self.at(step).folder) as folder:
             engine.save(folder)
             write_tensors(folder / ALGORITHM_STATE, state)
-            files = sorted(path for path in folder.rglob("*") if path.is_file())
-            checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
-            write_json(folder / MANIFEST, {"format": FORMAT, "step": step, "crc32": checksums})
+            _seal(folder, step, job)
 
     def newest_whole(self) -> int:
         """The step to resume from, or 0 for a run that has saved nothing."""
         steps = self.steps()
         for step in reversed(steps):
-            damaged = _damaged_file(self.folder / str(step))
+            damaged = self.at(step).damaged_file()
             if not damaged:
                 return step
             say(f"warning: checkpoint {step} is passed over, because {damaged} is missing or damaged.")
@@ -44,26 +122,16 @@ class Checkpoints:
             raise InputError(f"No checkpoint in {self.folder} is whole. Restore one, or choose another output_dir.")
         return 0
 
-    def restore(self, step: int, engine: Engine) -> AlgorithmState:
-        engine.restore(self.folder / str(step))
-        return load_file(self.folder / str(step) / ALGORITHM_STATE)
-
 
 def require_known_format(path: Path, found: object, known: int) -> None:
     if found != known:
         raise InputError(f"{path} has format {found}, and this jaxrl reads format {known}. Upgrade jaxrl.")
 
 
-def _damaged_file(folder: Path) -> Path | None:
-    try:
-        manifest = read_json_object(folder / MANIFEST)
-    except InputError:
-        return folder / MANIFEST
-    require_known_format(folder / MANIFEST, manifest.get("format"), FORMAT)
-    for name, checksum in manifest["crc32"].items():
-        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
-            return folder / name
-    return None
+def _seal(folder: Path, step: int, job: Identity) -> None:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
+    write_json(folder / MANIFEST, {"format": FORMAT, "step": step, "job": job.record(), "crc32": checksums})
 
 
 def _checksum(path: Path) -> int:

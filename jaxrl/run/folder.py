@@ -11,12 +11,14 @@ from converters.files import read_json_object, whole_folder, write_json, write_t
 from jaxrl.config import Config
 from jaxrl.config_file import config_to_yaml
 from jaxrl.engine import AlgorithmState, Engine, Metrics
+from jaxrl.hub import ModelFiles
 from jaxrl.run.checkpoints import Checkpoints, require_known_format
 from jaxrl.run.identity import Identity
 from jaxrl.run.logs import Log, Record
 from jaxrl.run.terminal import say
 
 FORMAT = 1
+IDENTITY_FILE, CONFIG_FILE = "run.json", "config.yaml"
 
 
 class RunFolder:
@@ -28,8 +30,8 @@ class RunFolder:
         self.bad_rows = Log(self.path / "bad_rows.jsonl")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.final = self.path / "final"
-        self._config_file = self.path / "config.yaml"
-        self._identity_file = self.path / "run.json"  # apart from config.yaml, which people edit and run again
+        self._config_file = self.path / CONFIG_FILE
+        self._identity_file = self.path / IDENTITY_FILE  # apart from config.yaml, which people edit and run again
         self._step_logs = (self.metrics, self.samples, self.eval_samples)
 
     def continuing(self, config: Config) -> Config:
@@ -57,8 +59,7 @@ class RunFolder:
             if done > steps:
                 raise InputError(f"{self.path} is at step {done} already. train.steps cannot be lowered to {steps}.")
 
-            record = {"format": FORMAT, "config": job.config.model_dump(mode="json"), "fingerprints": job.fingerprints}
-            write_json(self._identity_file, record)
+            write_json(self._identity_file, {"format": FORMAT, **job.record()})
             write_text(self._config_file, config_to_yaml(job.config))
             for log in self._step_logs:
                 log.replace(record for record in log.read() if done and record["step"] <= done)
@@ -72,17 +73,17 @@ class RunFolder:
         self.eval_samples.replace([*(row for row in self.eval_samples.read() if row["step"] < step), *samples])
         self.metrics.replace(row | metrics if row["step"] == step else row for row in self.metrics.read())
 
-    def save(self, step: int, engine: Engine, state: AlgorithmState) -> None:
+    def save(self, step: int, job: Identity, engine: Engine, state: AlgorithmState) -> None:
         # First the logs, so that no power cut leaves a checkpoint ahead of them.
         for log in self._step_logs:
             log.sync()
-        self.checkpoints.save(step, engine, state)
+        self.checkpoints.save(step, job, engine, state)
 
-    def export(self, step: int, engine: Engine) -> None:
+    def export(self, step: int, base: ModelFiles) -> None:
         stamp = self.final / "jaxrl.json"
         if not stamp.exists() or read_json_object(stamp).get("step") != step:
             with whole_folder(self.final) as folder:
-                engine.export(folder)
+                self.checkpoints.at(step).policy().write(folder, base)
                 write_json(folder / stamp.name, {"step": step})
 
     def _earlier_job(self) -> Identity | None:
@@ -97,7 +98,7 @@ class RunFolder:
         require_known_format(self._identity_file, record.get("format"), FORMAT)
         if not (self.checkpoints.steps() or self.final.exists() or any(self.metrics.read())):
             return None
-        return Identity(Config.model_validate(record["config"]), record["fingerprints"])
+        return Identity.from_record(record)
 
     def _require_same(self, earlier: Identity, job: Identity) -> None:
         changed = earlier.changed_contents(job.fingerprints)

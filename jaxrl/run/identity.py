@@ -28,6 +28,15 @@ LOCATIONS = ("model.path", "model.adapter", "*.revision", "data.train", "data.ev
 class Identity:
     config: Config  # with each hub revision resolved to its commit
     fingerprints: dict[str, str]  # by config key
+    base_config: dict[str, Any]  # the policy's config.json
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Identity":
+        return cls(Config.model_validate(record["config"]), record["fingerprints"], record["base_config"])
+
+    def record(self) -> dict[str, Any]:
+        config = self.config.model_dump(mode="json")
+        return {"config": config, "fingerprints": self.fingerprints, "base_config": self.base_config}
 
     def pin_revisions(self, config: Config) -> Config:
         """Gives `config` the commits that this job started from, wherever it names the same model and no revision."""

@@ -4,17 +4,19 @@ Each problem has few enough responses to list. The reference is a transformer fi
 """
 
 import itertools
+import shutil
 
 import numpy as np
 import pytest
 
 import jaxrl
+from converters.tensors import write_tensors
 from jaxrl.engine import POLICY, Batch
-from jaxrl.run.checkpoints import Checkpoints
 from tests import tiny
 
 pytestmark = pytest.mark.slow
 
+TORCH = pytest.mark.torch
 TOLERANCE = 0.03  # total variation
 BETA = 0.5
 # The prompt's tokens are among those that a response can hold, so the vocabulary is the problem's own.
@@ -78,8 +80,8 @@ def fit_reference(folder, words, responses, probabilities):
         engine.update(tiny.likelihood(responses, probabilities), rate)
     # Adam leaves about 1e-4. The targets are those of the exact reference, so any misfit counts against the tests.
     assert total_variation(distribution(engine, responses), probabilities) < TOLERANCE / 30
-    (folder / "reference").mkdir()
-    engine.export(folder / "reference")
+    fitted = {name.removeprefix("policy/"): weight for name, weight in engine.weights().items()}
+    write_tensors(shutil.copytree(model, folder / "reference") / "model.safetensors", fitted)
     return configure
 
 
@@ -107,15 +109,15 @@ def trained_engine(configure, reward, steps, *overrides):
         "train.schedule=linear",
         *overrides,
     )
-    run = jaxrl.train(config)
-    engine = tiny.loaded_job(config).engine
-    Checkpoints(run / "checkpoints").restore(steps, engine)
-    return engine
+    jaxrl.train(config)
+    return tiny.loaded_job(config, steps).engine
 
 
-@pytest.mark.parametrize("critic", ["shared", "separate"])
-def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, critic):
-    settings = ["model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
+@pytest.mark.parametrize(
+    ("engine", "critic"), [("jax", "shared"), ("jax", "separate"), pytest.param("torch", "shared", marks=TORCH)]
+)
+def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, engine, critic):
+    settings = [f"backend={engine}", "model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
     engine = trained_engine(texts, "text", 200, *settings, "train.learning_rate=1e-3", f"algorithm.critic={critic}")
     distance = total_variation(distribution(engine, TEXT_RESPONSES), list(TEXT_OPTIMUM.values()))
     first_value = engine.forward(POLICY, TEXT_RESPONSES).values[0, 0, 0]
@@ -130,10 +132,13 @@ def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, critic):
         (["algorithm.alpha=0", "model.lora=null"], ARM_OPTIMUM),
         # Had the second sample come from the adapted model, this would end at ARM_OPTIMUM, 0.33 away.
         (["algorithm.alpha=0.05", "train.learning_rate=5e-3"], ARM_OPTIMISTIC),
+        pytest.param(
+            ["algorithm.alpha=0.05", "train.learning_rate=5e-3", "backend=torch"], ARM_OPTIMISTIC, marks=TORCH
+        ),
         (["algorithm.alpha=0", "algorithm.labels=hard", "algorithm.loss=ipo"], [0.27329, 0.32917, 0.27776, 0.11978]),
         (["algorithm.alpha=0", "algorithm.replay_updates=1"], ARM_OPTIMUM),
     ],
-    ids=["alpha 0", "alpha 0.05 under LoRA", "IPO on hard labels", "replay"],
+    ids=["alpha 0", "alpha 0.05 under LoRA", "the same in torch", "IPO on hard labels", "replay"],
 )
 def test_xpo_reaches_its_stationary_point_on_a_bandit(arms, settings, expected):
     xpo = ["algorithm.name=xpo", "algorithm.labels=bradley_terry", "rollout.max_new_tokens=1"]

@@ -86,7 +86,7 @@ def test_every_pass_covers_every_row_once_in_a_new_order(configure):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_continued_adapter_starts_with_no_kl_and_a_ratio_of_one(configure, llama, tmp_path, dtype):
+def test_a_continued_adapter_starts_with_no_kl_and_a_ratio_of_one(configure, backend, llama, tmp_path, dtype):
     adapter = tiny.save_adapter(tmp_path / "adapter", llama)
     sampling = ["rollout.temperature=0.6", "rollout.top_p=0.9"]
     job = configure.job(f"model.adapter={adapter}", f"model.dtype={dtype}", "algorithm.epochs=1", *sampling)

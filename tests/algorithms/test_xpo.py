@@ -32,7 +32,7 @@ def test_labels_favour_neither_sampler_in_a_tie():
 
 
 @pytest.mark.parametrize("lora", ["{rank: 4, alpha: 8}", "null"])
-def test_training_changes_the_first_sample_and_never_the_second(configure, lora):
+def test_training_changes_the_first_sample_and_never_the_second(configure, backend, lora):
     job = configure.job(XPO, f"model.lora={lora}", "train.learning_rate=0.03")
 
     def responses():

@@ -1,13 +1,11 @@
-from dataclasses import replace
-
 import jax
 import numpy as np
 import pytest
 
 from jaxrl.core import engine as engine_module
-from jaxrl.core import generation, memory
+from jaxrl.core import generation
 from jaxrl.core.update import OptimiserSettings, TrainState, apply_gradients
-from jaxrl.engine import POLICY, Batch
+from jaxrl.engine import POLICY
 from jaxrl.randomness import token_uniforms
 from tests import tiny
 
@@ -20,46 +18,12 @@ def engine(configure):
     return configure.job("algorithm.name=xpo", "rollout.temperature=0.6").engine
 
 
-def test_sample_frequencies_match_the_logprobs_at_the_temperature(engine):
-    draws = 4000
-    samples = engine.generate(POLICY, [PROMPTS[0]] * draws, token_uniforms(0, "test", 1, range(draws), 1), [])
-    every_token = Batch(PROMPTS[:1], np.arange(16, dtype=np.int32).reshape(1, 16, 1), np.ones((1, 16), np.int32))
-    probabilities = np.exp(engine.forward(POLICY, every_token).logprobs.ravel())
-    counts = np.bincount(samples.tokens.ravel(), minlength=16)
-    assert (np.abs(counts - draws * probabilities) < 4 * np.sqrt(draws * probabilities) + 1).all()
-
-
-def test_a_row_ends_at_its_first_stop_id_and_the_loop_at_the_last_row(engine, monkeypatch):
+def test_the_decode_loop_ends_with_the_last_row(engine, monkeypatch):
     ends = []
     monkeypatch.setattr(engine_module, "decode", lambda *inputs: ends.append(generation.decode(*inputs)) or ends[-1])
     free = engine.generate(POLICY, PROMPTS, UNIFORMS, [])
-    assert (free.lengths == 8).all() and not free.stopped.any()
-
-    stop_ids = sorted(set(free.tokens[:, 2].tolist()))
-    cut = engine.generate(POLICY, PROMPTS, UNIFORMS, stop_ids)
-    np.testing.assert_array_equal(cut.lengths, np.isin(free.tokens, stop_ids).argmax(-1) + 1)
-    np.testing.assert_array_equal(cut.tokens, free.tokens * (np.arange(8) < cut.lengths[:, None]))
-    assert cut.stopped.all()
+    cut = engine.generate(POLICY, PROMPTS, UNIFORMS, sorted(set(free.tokens[:, 2].tolist())))
     assert [end.steps for end in ends] == [8, cut.lengths.max()]
-
-
-def test_a_device_with_little_memory_samples_the_same_in_rounds(engine, monkeypatch):
-    expected = engine.generate(POLICY, PROMPTS[:5], UNIFORMS[:5], [tiny.EOS])
-    monkeypatch.setattr(memory.Budget, "rollout_batch", lambda *_: 2)
-    monkeypatch.setattr(memory.Budget, "can_unroll", lambda *_: False)
-    found = engine.generate(POLICY, PROMPTS[:5], UNIFORMS[:5], [tiny.EOS])
-    np.testing.assert_equal(found[:3], expected[:3])
-    np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-5)
-
-
-def test_logprobs_are_the_same_alone_and_with_any_ids_in_the_padding(engine):
-    batch = tiny.random_batch()
-    together = engine.forward(POLICY, batch).logprobs
-    assert ((together < 0) == batch.mask).all()
-    garbage = replace(batch, responses=np.where(batch.mask, batch.responses, 10**6))
-    np.testing.assert_array_equal(engine.forward(POLICY, garbage).logprobs, together)
-    for row in range(len(batch.prompts)):
-        np.testing.assert_allclose(engine.forward(POLICY, batch.take([row])).logprobs[0], together[row], atol=1e-5)
 
 
 def test_an_update_donates_the_old_state(engine):

@@ -7,10 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from converters.errors import InputError
-from jaxrl.config import MeshConfig
 from jaxrl.core import devices, engine, generation
-from jaxrl.core.sharding import build_mesh
 from jaxrl.engine import POLICY
 from jaxrl.loop import take_step
 from tests import tiny
@@ -112,31 +109,3 @@ def test_the_compiled_decode_loop_gathers_no_weights(
     sizes = [math.prod(map(int, dims.split(","))) for each in exchanges for dims in re.findall(r"\[([\d,]+)\]", each)]
     assert exchanges, "the rows must at least agree on when to stop"
     assert max(sizes, default=0) <= rows * 256 < smallest_matrix
-
-
-@pytest.mark.parametrize(
-    ("settings", "shards_needed", "shape"),
-    [
-        ({}, 0.3, (8, 1, 1)),
-        ({}, 2.5, (2, 4, 1)),
-        ({}, 100, (1, 8, 1)),
-        ({"tensor": 2}, 2.5, (2, 2, 2)),
-        ({"data": 2}, 0.3, (2, 4, 1)),
-        ({"fsdp": 2}, 0.3, (4, 2, 1)),
-        ({"data": 2, "fsdp": 2}, 0.3, (2, 2, 2)),
-    ],
-)
-def test_auto_uses_every_device_and_replicates_what_fits(settings, shards_needed, shape):
-    assert build_mesh(MeshConfig(**settings), jax.devices(), shards_needed, width=32).devices.shape == shape
-
-
-@pytest.mark.parametrize("settings", [{"fsdp": 3}, {"tensor": 16}, {"data": 2, "fsdp": 2, "tensor": 1}])
-def test_a_mesh_that_does_not_match_the_devices_is_refused(settings):
-    with pytest.raises(InputError, match="must multiply to 8"):
-        build_mesh(MeshConfig(**settings), jax.devices(), 1, width=32)
-
-
-def test_fsdp_takes_no_size_that_would_leave_the_weights_whole():
-    assert build_mesh(MeshConfig(), jax.devices()[:6], 2.5, width=32).devices.shape == (3, 2, 1)
-    with pytest.raises(InputError, match=r"mesh\.fsdp: 3 shards cannot split"):
-        build_mesh(MeshConfig(fsdp=3), jax.devices()[:6], 1, width=32)

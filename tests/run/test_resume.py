@@ -12,14 +12,13 @@ import jaxrl
 from converters.errors import InputError
 from tests import tiny
 
-TIMINGS = ("seconds", "tokens_per_second")
 # Runs the command line, and kills itself without warning at the nth call of a method.
 KILLED_RUN = """
-import os, signal, sys
+import os, pkgutil, signal, sys
 from jaxrl.cli import main
-from jaxrl.core.engine import JaxEngine
 
-method, calls_left = getattr(JaxEngine, sys.argv[1]), int(sys.argv[2])
+owner, name = pkgutil.resolve_name(sys.argv[1].rpartition(".")[0]), sys.argv[1].rpartition(".")[2]
+method, calls_left = getattr(owner, name), int(sys.argv[2])
 
 def dying(*arguments):
     global calls_left
@@ -28,39 +27,31 @@ def dying(*arguments):
         os.kill(os.getpid(), signal.SIGKILL)
     return result
 
-setattr(JaxEngine, sys.argv[1], dying)
+setattr(owner, name, dying)
 status = main(["train", *sys.argv[3:]])
-assert "torch" not in sys.modules
+assert len({"jax", "torch"} & sys.modules.keys()) == 1
 sys.exit(status)
 """
+ENGINES = {"jax": "jaxrl.core.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
+PPO = ["algorithm={critic: separate, target_kl: 0.1, kl_horizon: 16, normalize_scores: true, minibatches: 2}"]
+XPO = ["algorithm={name: xpo, replay_updates: 1, alpha: {start: 0.1, end: 0}}", "model.lora=null"]
 
 
 def outcome(run):
-    metrics = [
-        {name: row[name] for name in row if name not in TIMINGS} for row in tiny.read_rows(run / "metrics.jsonl")
-    ]
     files = [*run.glob("*samples.jsonl"), *run.glob("final/*.safetensors")]
-    return metrics, {file.name: file.read_bytes() for file in files}
-
-
-def snapshot(run):
-    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    return tiny.metrics_of(run), {file.name: file.read_bytes() for file in files}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("devices", "settings"),
-    [
-        (1, ["algorithm={critic: separate, target_kl: 0.1, kl_horizon: 16, normalize_scores: true, minibatches: 2}"]),
-        (
-            2,
-            ["algorithm={name: xpo, replay_updates: 1, alpha: {start: 0.1, end: 0}}", "model.lora=null", "mesh.fsdp=2"],
-        ),
-    ],
-    ids=["PPO", "XPO under FSDP"],
+    ("backend", "devices", "settings"),
+    [("jax", 1, PPO), ("jax", 2, [*XPO, "mesh.fsdp=2"]), pytest.param("torch", 1, PPO, marks=pytest.mark.torch)],
+    ids=["PPO", "XPO under FSDP", "PPO in torch"],
 )
-def test_a_killed_run_ends_bit_for_bit_like_an_undisturbed_one(configure, tmp_path, devices, settings):
-    def launch(folder, method="update", call=0):
+def test_a_killed_run_ends_bit_for_bit_like_an_undisturbed_one(configure, tmp_path, backend, devices, settings):
+    save, update, export = f"{ENGINES[backend]}.save", f"{ENGINES[backend]}.update", "jaxrl.run.export:Policy.write"
+
+    def launch(folder, method=update, call=0):
         job = [configure.path, "train.steps=7", "train.save_every=3", "train.eval_every=2", *settings]
         paths = [f"data.eval={tmp_path / 'prompts.jsonl'}", f"output_dir={tmp_path / folder}"]
         command = [sys.executable, "-c", KILLED_RUN, method, str(call), *job, *paths]
@@ -68,7 +59,7 @@ def test_a_killed_run_ends_bit_for_bit_like_an_undisturbed_one(configure, tmp_pa
 
     assert launch("undisturbed") == 0
     # In the middle of the second save, with the logs three steps ahead of the first; in a step; in the export.
-    for method, call, saved in (("save", 2, ["3"]), ("update", 3, ["3"]), ("export", 1, ["3", "6", "7"])):
+    for method, call, saved in ((save, 2, ["3"]), (update, 3, ["3"]), (export, 1, ["3", "6", "7"])):
         assert launch("killed", method, call) == -signal.SIGKILL
         assert sorted(path.name for path in (tmp_path / "killed").glob("checkpoints/[!.]*")) == saved
         assert not (tmp_path / "killed" / "final").exists()
@@ -78,7 +69,7 @@ def test_a_killed_run_ends_bit_for_bit_like_an_undisturbed_one(configure, tmp_pa
     assert (metrics, files) == outcome(tmp_path / "undisturbed")
 
 
-def test_more_steps_may_follow_from_moved_files_and_the_runs_own_config(configure, llama, tmp_path):
+def test_more_steps_may_follow_from_moved_files_and_the_runs_own_config(configure, backend, llama, tmp_path):
     constant = "train.schedule=constant"
     expected = outcome(jaxrl.train(configure(constant, "train.steps=4", f"output_dir={tmp_path / 'whole'}")))
     run = jaxrl.train(configure(constant))
@@ -90,7 +81,7 @@ def test_more_steps_may_follow_from_moved_files_and_the_runs_own_config(configur
 
 
 @pytest.mark.parametrize("damage", ["flip a bit", "cut", "delete"])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(configure, capsys, damage):
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(configure, backend, capsys, damage):
     config = configure("train.save_every=1")
     run = jaxrl.train(config)
     expected = outcome(run)
@@ -109,7 +100,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(configure, 
 
 def test_another_job_is_refused_and_changes_nothing(configure, tmp_path):
     run = jaxrl.train(configure())
-    before = snapshot(run)
+    before = tiny.snapshot(run)
     other_model = tiny.save_model(tmp_path / "other", seed=9)
     other_data = tiny.write_rows(tmp_path / "other.jsonl", [{"prompt": "a"}])
     for override, message in {
@@ -123,7 +114,7 @@ def test_another_job_is_refused_and_changes_nothing(configure, tmp_path):
     }.items():
         with pytest.raises(InputError, match=message):
             jaxrl.train(configure(override))
-    assert snapshot(run) == before
+    assert tiny.snapshot(run) == before
 
     with FileLock(run / ".lock"), pytest.raises(InputError, match="Another job is running"):
         jaxrl.train(configure())
@@ -158,7 +149,7 @@ def test_a_failing_reward_keeps_the_steps_so_far_and_may_be_mended(configure, tm
     assert "the code of rewards.0.function has changed" in capsys.readouterr().err
 
 
-def test_a_run_from_an_adapter_resumes_with_the_same_command(configure, llama, tmp_path):
+def test_a_run_from_an_adapter_resumes_with_the_same_command(configure, backend, llama, tmp_path):
     job = [f"model.adapter={tiny.save_adapter(tmp_path / 'adapter', llama, rank=2)}", "train.schedule=constant"]
     expected = outcome(jaxrl.train(configure(*job, f"output_dir={tmp_path / 'whole'}")))
     jaxrl.train(configure(*job, "train.steps=1"))

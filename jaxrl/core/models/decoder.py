@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxrl.core.models.architecture import Architecture
-from jaxrl.core.models.layers import PROJECTED, Linear, Lora, Matrix, RmsNorm, ScoreHead
+from converters.architecture import MLP, Architecture, Lora
+from jaxrl.core.models.layers import PROJECTED, Linear, Matrix, RmsNorm, ScoreHead
 from jaxrl.core.sharding import Layout
 
 # (queries, keys, values, the layer's cache) -> (mixed values, what to keep from this layer).
@@ -21,17 +21,9 @@ Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
 
 
 def _linear(name: str, arch: Architecture, lora: Lora | None) -> Linear:
-    embed, mlp = ("embed", arch.width), ("mlp", arch.mlp_width)
-    heads, kv_heads = ("heads", arch.heads * arch.head_width), ("heads", arch.kv_heads * arch.head_width)
-    outputs, inputs = {
-        "q_proj": (heads, embed),
-        "k_proj": (kv_heads, embed),
-        "v_proj": (kv_heads, embed),
-        "o_proj": (embed, heads),
-        "gate_proj": (mlp, embed),
-        "up_proj": (mlp, embed),
-        "down_proj": (embed, mlp),
-    }[name]
+    inner = "mlp" if name in MLP else "heads"
+    axes = ("embed", inner) if name in ("o_proj", "down_proj") else (inner, "embed")
+    outputs, inputs = zip(axes, arch.projection_shape(name), strict=True)
     return Linear(outputs, inputs, name in arch.biased, lora if lora and name in lora.targets else None)
 
 
@@ -129,7 +121,6 @@ class Trunk(nnx.Module):
 
 class Decoder(nnx.Module):
     def __init__(self, arch: Architecture, lora: Lora | None, heads: tuple[str, ...]) -> None:
-        """`heads` are any of `tokens`, and `value` or `score`: a score head has no bias."""
         self.model = Trunk(arch, lora)
         has_own_head = "tokens" in heads and not arch.tied_head
         self.lm_head = Matrix(("vocab", arch.vocabulary), ("embed", arch.width)) if has_own_head else None

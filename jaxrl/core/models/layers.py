@@ -1,7 +1,6 @@
 """The modules that hold weights. They declare shapes and logical axes; values are bound later."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +8,12 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from converters.architecture import Lora
 from jaxrl.core.sharding import Layout
 
 PROJECTED = "projected"  # the activations that cost a matmul to recompute
 
 barrier = jax.lax.optimization_barrier
-
-
-@dataclass(frozen=True)
-class Lora:
-    rank: int
-    alpha: float
-    targets: tuple[str, ...]
 
 
 def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | None = None) -> Array:

@@ -1,21 +1,20 @@
 """A decoder split once into its structure and a flat dict of weights, which is all that jit, optax and Orbax see."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
 from flax import nnx
 from jax import Array
 
-from jaxrl.core.models.architecture import Architecture
+from converters.orbax import STACKED
 from jaxrl.core.models.decoder import Decoder
-from jaxrl.core.models.layers import Lora
+from jaxrl.planning.roles import Network
 
 # By Hugging Face name. `model.layers.*.mlp.up_proj.weight` holds that weight of every layer, along its first axis.
 Weights = dict[str, Array]
-STACKED = "model.layers.*."
+Trained = dict[str, Weights]  # float32, by the role that owns them
 
 
 class Parameter(NamedTuple):
@@ -30,23 +29,20 @@ class Parameter(NamedTuple):
         return {self.name.replace("*", str(layer)): self.shape[1:] for layer in range(self.shape[0])}
 
 
-def tensor_shapes(parameters: list[Parameter]) -> dict[str, tuple[int, ...]]:
-    return {name: shape for parameter in parameters for name, shape in parameter.tensors().items()}
+def parameters(network: Network) -> list[Parameter]:
+    return [parameter for _, parameter in _split(network)[1]]
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Network:
-    arch: Architecture
-    dtype: jnp.dtype  # of the activations
-    heads: tuple[str, ...]
-    lora: Lora | None = None
+class Role:
+    frozen: Weights
+    network: Network = field(metadata={"static": True})
+    trains: tuple[str, ...] = field(metadata={"static": True})  # the owners of its trained weights
 
-    @property
-    def parameters(self) -> list[Parameter]:
-        return [parameter for _, parameter in _split(self)[1]]
-
-    def bind(self, weights: Mapping[str, Array]) -> Decoder:
-        structure, paths = _split(self)
+    def bind(self, trained: Trained) -> Decoder:
+        weights = self.frozen | {name: weight for owner in self.trains for name, weight in trained[owner].items()}
+        structure, paths = _split(self.network)
         return nnx.merge(structure, nnx.from_flat_state({path: nnx.Param(weights[each.name]) for path, each in paths}))
 
 

@@ -5,12 +5,12 @@ no padding between sequences, and holds a prefix that several of them share (a s
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.engine import Array, Batch, Ints
+from jaxrl.engine import Array, Batch, Floats, Ints
 
 
 def bucket(size: int, per_doubling: int = 1, smallest: int = 16) -> int:
@@ -40,6 +40,19 @@ class MicroBatch(NamedTuple):
     rows: Ints  # [shards, prompts]: indices into the batch, and -1 for filler
     packed: Packed
     responses: Responses
+
+    def take(self, targets: Any) -> Any:
+        """These rows of a loss's targets, each [shards * prompts, ...]. Filler gets zeros."""
+        rows = self.rows.ravel()
+        return type(targets)(*(np.concatenate([x, np.zeros_like(x[:1])])[rows] for x in targets))
+
+
+class Round(NamedTuple):
+    """Prompts that are answered together. An empty one is filler."""
+
+    packed: Packed
+    lengths: Array  # [shards * rows]
+    uniforms: Array  # [shards * rows, new tokens, 2]
 
 
 def pack(shards: Sequence[Sequence[Ints]], rows: int, length: int, per_doubling: int = 1) -> Packed:
@@ -94,6 +107,35 @@ def micro_batches(batch: Batch, shards: int, size: int, length: int, per_doublin
         MicroBatch(rows[part], Packed(*(x[part] for x in packed)), Responses(readers[part], ids[part], mask[part]))
         for part in parts
     ]
+
+
+def in_batch_order(rows: Sequence[Ints], results: Sequence[Array]) -> Array:
+    """Joins the results of micro-batches with these `rows`, and drops the filler."""
+    joined = np.concatenate(rows, axis=None)
+    return np.concatenate(results)[np.argsort(joined)[np.count_nonzero(joined < 0) :]]
+
+
+def share_of(work: Any, shard: int, shards: int) -> Any:
+    """One shard's part of a MicroBatch or a Round, for an engine with a process for each."""
+    if isinstance(work, tuple):
+        return type(work)(*(share_of(each, shard, shards) for each in work))
+    return np.split(work, shards)[shard]
+
+
+def rounds(
+    prompts: Sequence[Ints], uniforms: Floats, shards: int, most_rows: int, length: int, per_doubling: int
+) -> Iterator[Round]:
+    """The prompts in order, at most `most_rows` per shard at a time, with filler at the very end."""
+    count = math.ceil(len(prompts) / (shards * most_rows))
+    rows = math.ceil(len(prompts) / (shards * count))
+    filler = count * shards * rows - len(prompts)
+    texts = [*prompts, *[np.zeros(0, np.int32)] * filler]
+    uniforms = np.pad(uniforms, ((0, filler), (0, 0), (0, 0)))
+    for start in range(0, len(texts), shards * rows):
+        part = slice(start, start + shards * rows)
+        by_shard = [texts[part][row : row + rows] for row in range(0, shards * rows, rows)]
+        lengths = np.array([len(text) for text in texts[part]], np.int32)
+        yield Round(pack(by_shard, rows, length, per_doubling), lengths, uniforms[part])
 
 
 def _deal(work: Ints, hands: int) -> Ints:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxrl.core.packing import bucket, micro_batches, pack
+from jaxrl.planning.packing import bucket, micro_batches, pack
 from tests import tiny
 
 

@@ -1,4 +1,4 @@
-"""transformers and PEFT are the oracle for the decoder, for reward models and for `final/`."""
+"""transformers and PEFT are the oracle for each engine's passes, reward models and `final/`."""
 
 import json
 import shutil
@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.core import memory
 from jaxrl.core.forward import hidden_states
 from jaxrl.core.generation import DecodeSettings, decode, prefill
-from jaxrl.core.packing import pack
 from jaxrl.engine import POLICY, REFERENCE, Batch
-from jaxrl.run.checkpoints import Checkpoints
+from jaxrl.planning import memory
+from jaxrl.planning.packing import pack
 from tests import tiny
 
 pytestmark = pytest.mark.torch
@@ -63,7 +62,7 @@ def their_outputs(model, batch, temperature=1.0):
     ],
 )
 def test_small_models_match_in_the_forward_pass_and_while_decoding(
-    transformers, configure, tmp_path, monkeypatch, family, settings
+    transformers, configure, backend, tmp_path, monkeypatch, family, settings
 ):
     import torch
 
@@ -88,7 +87,7 @@ def test_small_models_match_in_the_forward_pass_and_while_decoding(
 
 
 @pytest.mark.parametrize("lora", [True, False])
-def test_gradients_match_torch(transformers, configure, llama, tmp_path, monkeypatch, lora):
+def test_gradients_match_torch(transformers, configure, backend, llama, tmp_path, monkeypatch, lora):
     import peft
     import torch
 
@@ -110,11 +109,10 @@ def test_gradients_match_torch(transformers, configure, llama, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("settings", [["model.lora.targets=[q_proj, down_proj]"], [], ["model.lora=null"]])
-def test_the_final_folder_loads_and_gives_our_logprobs(transformers, configure, settings):
+def test_the_final_folder_loads_and_gives_our_logprobs(transformers, configure, backend, settings):
     config = configure(*settings)
     run = jaxrl.train(config)
-    job, batch = tiny.loaded_job(config), tiny.random_batch()
-    Checkpoints(run / "checkpoints").restore(2, job.engine)
+    job, batch = tiny.loaded_job(config, step=2), tiny.random_batch()
     ours = job.engine.forward(POLICY, batch).logprobs
     assert np.abs(ours - job.engine.forward(REFERENCE, batch).logprobs).max() > 0.1
 
@@ -132,7 +130,7 @@ def test_the_final_folder_loads_and_gives_our_logprobs(transformers, configure, 
 
 @pytest.mark.parametrize("rank_stabilised", [False, True])
 def test_an_adapter_saved_by_peft_is_both_the_start_and_the_reference(
-    transformers, configure, llama, tmp_path, rank_stabilised
+    transformers, configure, backend, llama, tmp_path, rank_stabilised
 ):
     import peft
 
@@ -147,7 +145,9 @@ def test_an_adapter_saved_by_peft_is_both_the_start_and_the_reference(
 
 
 @pytest.mark.parametrize("pad_id", [None, 0, 2], ids=["no pad id", "pad id unused", "pad id ends the text"])
-def test_a_reward_model_scores_as_transformers_does_alone(transformers, configure, reward_model, tmp_path, pad_id):
+def test_a_reward_model_scores_as_transformers_does_alone(
+    transformers, configure, backend, reward_model, tmp_path, pad_id
+):
     folder = shutil.copytree(reward_model, tmp_path / "reward")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"pad_token_id": pad_id}))

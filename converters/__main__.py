@@ -1,0 +1,8 @@
+"""`python -m converters ...`, the same as `jaxrl convert`."""
+
+import sys
+
+from jaxrl.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["convert", *sys.argv[1:]]))

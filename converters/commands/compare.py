@@ -1,0 +1,71 @@
+"""The commands that only read."""
+
+import numpy as np
+
+from converters.commands.sources import Source, open_source
+from converters.tensors import Stored
+from jaxrl.run.folder import RunFolder
+
+
+def inspect(source: str, tensors: bool) -> None:
+    opened = open_source(source)
+    print(f"{source} is {opened.kind}.")
+    for label, fact in _facts(opened).items():
+        print(f"  {label:12} {fact}")
+    if tensors:
+        print()
+        for name, tensor in opened.tensors.items():
+            print(f"{tensor.dtype.name:9} {list(tensor.shape)!s:16} {name}")
+
+
+def diff(first: str, second: str, tolerance: float) -> int:
+    """Two checkpoints are compared whole, with Adam's state. A checkpoint and anything else, by the policy."""
+    one, other = open_source(first), open_source(second)
+    ours, theirs = (
+        each.tensors if one.checkpoint and other.checkpoint else each.policy.tensors for each in (one, other)
+    )
+    names, differing = ours.keys() | theirs.keys(), 0
+    for name in sorted(names):
+        if name not in ours or name not in theirs:
+            finding, is_same = f"only in {first if name in ours else second}", False
+        elif ours[name].shape != theirs[name].shape:
+            finding, is_same = f"shapes {list(ours[name].shape)} and {list(theirs[name].shape)}", False
+        else:
+            largest = _largest_difference(ours[name], theirs[name])
+            finding, is_same = f"{largest:.3g}", largest <= tolerance
+        differing += not is_same
+        print(f"{finding:>9}  {name}")
+    print(f"{differing} of {len(names)} tensors differ{f' by more than {tolerance:g}' if tolerance else ''}.")
+    return int(differing > 0)
+
+
+def _largest_difference(first: Stored, second: Stored) -> float:
+    """NaN where only one of them holds a NaN."""
+    dtype = np.float64 if 8 in (first.dtype.itemsize, second.dtype.itemsize) else np.float32
+    one, other = (tensor.whole().astype(dtype, copy=False) for tensor in (first, second))
+    differs = (one != other) & ~(np.isnan(one) & np.isnan(other))
+    return float(np.abs(one[differs] - other[differs]).max(initial=0))
+
+
+def _facts(source: Source) -> dict[str, str]:
+    facts, policy = {}, source.policy
+    if checkpoint := source.checkpoint:
+        config, state = checkpoint.job.config, checkpoint.state()
+        facts["algorithm"] = config.algorithm.name
+        facts["step"] = f"{checkpoint.manifest['step']}, after {state.adam_count} optimiser updates"
+        facts["written by"] = f"the {checkpoint.backend} engine, in format {checkpoint.manifest['format']}"
+        facts["trains"] = " and ".join(dict.fromkeys(name.split("/")[1] for name in state.tensors))
+    if source.is_run:
+        facts["checkpoints"] = ", ".join(map(str, RunFolder(str(source.folder)).checkpoints.steps()))
+    if source.model:
+        facts["model"] = ", ".join(
+            source.model.config.get("architectures") or [str(source.model.config.get("model_type"))]
+        )
+    else:
+        facts["base"] = f"{source.base}{f' at {source.base_revision}' if source.base_revision else ''}"
+    if policy.lora:
+        facts["LoRA"] = f"rank {policy.lora.rank}, alpha {policy.lora.alpha:g}, on {', '.join(policy.lora.targets)}"
+    stored = policy.tensors.values()
+    dtypes = " and ".join(sorted({tensor.dtype.name for tensor in stored}))
+    facts["weights"] = f"{sum(tensor.size for tensor in stored):,} values in {len(stored)} tensors of {dtypes}"
+    return facts

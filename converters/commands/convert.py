@@ -1,0 +1,113 @@
+"""The commands that write. None changes its source, and each leaves a whole output or none."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+
+from converters.commands.sources import ORBAX_FOLDER, Source, open_source
+from converters.errors import InputError
+from converters.files import whole_folder, write_text
+from converters.huggingface import write_description
+from converters.orbax import write_orbax
+from jaxrl.config import MeshConfig
+from jaxrl.config_file import config_to_yaml
+from jaxrl.hub import ModelFiles, find_model
+from jaxrl.run.export import Policy
+from jaxrl.run.folder import CONFIG_FILE, RunFolder
+
+
+def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | None, shard_size: int) -> None:
+    opened = open_source(source)
+    policy, model = _policy_and_base(opened, merge, base, dtype)
+    with _new_folder(output, opened.folder, model.folder) as folder:
+        policy.write(folder, model, shard_size)
+    print(f"Wrote {'a PEFT adapter' if policy.lora else 'a Hugging Face model'} to {output}")
+
+
+def to_orbax(source: str, output: str, merge: bool, base: str | None, dtype: str | None) -> None:
+    opened = open_source(source)
+    policy, model = _policy_and_base(opened, merge, base, dtype)
+    if policy.lora:
+        raise InputError(f"{source} holds a LoRA adapter, and to-orbax writes whole models. Add --merge.")
+    with _new_folder(output, opened.folder, model.folder) as folder:
+        write_orbax(folder / ORBAX_FOLDER, policy.tensors)
+        write_description(folder, policy.tensors, like=model.folder)
+    print(f"Wrote the weights to {Path(output, ORBAX_FOLDER)}, and the config and tokenizer beside them")
+
+
+def to_engine(backend: str, source: str, output: str) -> None:
+    opened = open_source(source)
+    if not (checkpoint := opened.checkpoint):
+        raise InputError(f"{source} is {opened.kind}. Either engine reads that as it is; to-engine is for runs.")
+    with _new_folder(output, opened.folder) as folder:
+        target = folder
+        if opened.is_run:
+            target = folder / checkpoint.folder.relative_to(opened.folder)
+            left_out = (RunFolder(source).checkpoints.folder.name, ".*")
+            shutil.copytree(opened.folder, folder, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True)
+            place = {"backend": backend, "device": "auto", "mesh": MeshConfig(), "output_dir": str(_absolute(output))}
+            write_text(folder / CONFIG_FILE, config_to_yaml(checkpoint.job.config.model_copy(update=place)))
+            target.mkdir(parents=True)
+        checkpoint.convert(backend, target)
+    print(f"Wrote step {checkpoint.manifest['step']} for {backend} to {output}")
+    if opened.is_run:
+        print(f"Go on with: jaxrl train {Path(output, CONFIG_FILE)}")
+
+
+def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str | None) -> tuple[Policy, ModelFiles]:
+    policy = source.policy
+    if merge and not policy.lora:
+        raise InputError(f"--merge: {source.folder} holds no LoRA adapter.")
+    if source.model:
+        if base:
+            raise InputError(f"--base: {source.folder} is a whole model, and has no base.")
+        model = source.model
+        is_classifier = any(name.endswith("Classification") for name in model.config.get("architectures") or ())
+        model.architecture.require_fit(model, policy.tensors, ("score" if is_classifier else "tokens",))
+    else:
+        model = _find_base(source, base, needs_weights=merge)
+    if policy.lora:
+        policy.require_adapts(source.folder, model)
+    if merge:
+        policy = policy.merged(model)
+    return policy.as_type(np.dtype(dtype)) if dtype else policy, model
+
+
+def _find_base(source: Source, given: str | None, needs_weights: bool) -> ModelFiles:
+    if not (name := given or source.base):
+        raise InputError(f"{source.folder} does not name its base model. Give it as --base.")
+    try:
+        model = find_model("the base model", name, source.base_revision if name == source.base else None)
+    except InputError as error:
+        raise InputError(f"{error} --base says where it is.") from None
+    if source.checkpoint:
+        job = source.checkpoint.job
+        if model.config != job.base_config or (needs_weights and model.fingerprint() != job.fingerprints["model.path"]):
+            raise InputError(f"{model} is not the model that {source.folder} was trained from. Give that as --base.")
+    return model
+
+
+def _absolute(name: str) -> Path:
+    return Path(name).expanduser().resolve()
+
+
+@contextmanager
+def _new_folder(name: str, *inputs: Path) -> Iterator[Path]:
+    # Orbax starts JAX, which would otherwise take an accelerator and most of its memory.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    path = _absolute(name)
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise InputError(f"{name} exists already. Choose another output folder.")
+    for folder in inputs:
+        if path.is_relative_to(folder.resolve()):
+            raise InputError(f"{name} lies inside {folder}, which is only read. Choose another output folder.")
+    try:
+        with whole_folder(path) as folder:
+            yield folder
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot write to {name}: {error}.") from error

@@ -1,0 +1,78 @@
+"""Tells what a folder holds, and opens it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from converters import peft, pickled
+from converters.architecture import Lora
+from converters.errors import InputError
+from converters.files import read_json_object
+from converters.huggingface import CONFIG_FILE
+from converters.orbax import open_orbax
+from converters.tensors import Stored, model_file_names
+from jaxrl.hub import ModelFiles, find_model
+from jaxrl.run.checkpoints import MANIFEST, Checkpoint
+from jaxrl.run.export import Policy
+from jaxrl.run.folder import IDENTITY_FILE, RunFolder
+
+ORBAX_FOLDER = "orbax"
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: str
+    folder: Path
+    policy: Policy
+    model: ModelFiles | None = None  # a whole model is its own base
+    base: str | None = None  # for the others, a folder or hub id
+    base_revision: str | None = None
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def is_run(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.folder != self.folder
+
+    @property
+    def tensors(self) -> Mapping[str, Stored]:
+        return self.checkpoint.state().tensors if self.checkpoint else self.policy.tensors
+
+
+def open_source(name: str) -> Source:
+    folder = Path(name).expanduser().absolute()
+    if (folder / IDENTITY_FILE).is_file():
+        checkpoints = RunFolder(name).checkpoints
+        if not (step := checkpoints.newest_whole()):
+            raise InputError(f"{name} is a run folder with no checkpoint.")
+        return _open_checkpoint("a run folder", folder, checkpoints.at(step))
+    if (folder / MANIFEST).is_file() and not (folder / CONFIG_FILE).is_file():
+        if damaged := Checkpoint(folder).damaged_file():
+            raise InputError(f"{damaged} is missing or damaged. Use another checkpoint.")
+        return _open_checkpoint("a checkpoint", folder, Checkpoint(folder))
+    if (folder / peft.CONFIG_FILE).is_file():
+        return _open_adapter(folder)
+    if folder.is_dir() and not (folder / CONFIG_FILE).is_file():
+        marks = ", ".join((IDENTITY_FILE, MANIFEST, peft.CONFIG_FILE, CONFIG_FILE))
+        raise InputError(f"{name} is no run folder, checkpoint, adapter or model: it has none of {marks}.")
+
+    model = find_model("the source", str(folder) if folder.exists() else name)
+    has_safetensors = any((model.folder / file).exists() for file in model_file_names(model.folder))
+    pickles = [model.folder / file for file in model_file_names(model.folder, pickled.MODEL_FILE)]
+    if not has_safetensors and (model.folder / ORBAX_FOLDER).is_dir():
+        return Source("a model in Orbax's format", model.folder, Policy(open_orbax(model.folder / ORBAX_FOLDER)), model)
+    if not has_safetensors and any(file.exists() for file in pickles):
+        return Source("a pickled Hugging Face model", model.folder, Policy(pickled.open_pickles(*pickles)), model)
+    return Source("a Hugging Face model", model.folder, Policy(model.weights), model)
+
+
+def _open_checkpoint(kind: str, folder: Path, checkpoint: Checkpoint) -> Source:
+    model = checkpoint.job.config.model
+    return Source(kind, folder, checkpoint.policy(), None, model.path, model.revision, checkpoint)
+
+
+def _open_adapter(folder: Path) -> Source:
+    adapter, config = peft.read_adapter(folder), read_json_object(folder / peft.CONFIG_FILE)
+    policy = Policy(peft.open_adapter_tensors(folder), Lora(adapter.rank, adapter.alpha, adapter.targets))
+    return Source(
+        "a PEFT LoRA adapter", folder, policy, None, config.get("base_model_name_or_path"), config.get("revision")
+    )

@@ -1,0 +1,1 @@
+"""`jaxrl doctor`: versions, devices, and a test of the accelerator against the CPU."""

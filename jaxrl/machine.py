@@ -1,0 +1,48 @@
+"""This machine and this process, as far as they can be known or set before a framework is imported."""
+
+import ctypes
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+GOOGLE_PCI_VENDOR = "0x1ae0"
+TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 and v3, v4, v5p, v5e, v6e, 7x
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from malloc.h
+
+
+def installed_accelerator(root: Path = Path("/")) -> str | None:
+    """By the machine's device files, unless the environment hides it on purpose."""
+    if any(root.glob("dev/nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        return "gpu"
+    for pci in root.glob("sys/bus/pci/devices/*"):
+        vendor, product = ((pci / name).read_text().strip() for name in ("vendor", "device"))
+        if vendor == GOOGLE_PCI_VENDOR and product in TPU_PCI_DEVICES:
+            return "tpu"
+    return "npu" if any(root.glob("dev/davinci[0-9]*")) else None
+
+
+def is_under_torchrun() -> bool:
+    return "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def python_path() -> dict[str, str]:
+    """With it, a child that is started with -P imports just what this process would."""
+    return {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def run_python(*arguments: str, capture: bool = False) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-P", *arguments]
+    return subprocess.run(command, env=os.environ | python_path(), capture_output=capture, text=True)
+
+
+def keep_freed_memory(device: str) -> None:
+    """On a CPU, has glibc reuse large blocks. Call it before any thread starts, since each takes its heap at birth.
+
+    Both engines allocate their scratch space anew for every call. By default that memory goes back to the kernel each
+    time, and the page faults take as long as the arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc" and (device == "cpu" or (device == "auto" and not installed_accelerator())):
+        for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,0 +1,1 @@
+"""The torch engine, for Ascend NPUs, GPUs and CPUs. Internal."""

@@ -1,0 +1,140 @@
+"""The Engine protocol in torch. Every rank gets each call with the whole batch, and works on its own share of it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import array_api_compat.torch as xp
+import numpy as np
+import torch
+
+from converters.errors import InputError
+from converters.training_state import TORCH, open_state, write_torch_rows
+from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Samples, Setup, TokenOutputs
+from jaxrl.planning.memory import WEIGHT_SHARE, Budget
+from jaxrl.planning.mesh import mesh_shape
+from jaxrl.planning.packing import MicroBatch, bucket, in_batch_order, micro_batches, rounds, share_of
+from jaxrl.planning.roles import cast_roles
+from npu_backend import devices
+from npu_backend.forward import PassSettings, token_outputs
+from npu_backend.generation import Decoding, decode
+from npu_backend.optimiser import Optimiser, Trained
+from npu_backend.ranks import Mesh, Ranks
+from npu_backend.weights import load_roles
+
+SIZES_PER_DOUBLING = 32  # nothing is compiled, so there is next to no filler
+KEPT_PER_PROJECTION = 3  # autograd keeps the inputs of norms, gates and attention too
+
+
+class TorchEngine:
+    """The methods are described in `jaxrl.engine.Engine`. Building one involves no other rank."""
+
+    backend = TORCH
+
+    def __init__(self, setup: Setup, ranks: Ranks) -> None:
+        self._setup, self._config, self._ranks = setup, setup.config, ranks
+        mesh, dtype = self._config.mesh, devices.compute_dtype(self._config.model.dtype, ranks.device)
+        if mesh.tensor not in ("auto", 1):
+            raise InputError("mesh.tensor: the torch engine has no tensor parallelism. Use mesh.fsdp, or backend=jax.")
+        self._cast = cast_roles(setup, dtype)
+        # The float32 weight, gradient and two moments, and the tower's own weight and gradient.
+        resident = self._cast.resident_bytes(16 + 2 * dtype.itemsize)
+        capacity = devices.memory_of(ranks.device, ranks.size)
+        self._shape = mesh_shape(
+            mesh.model_copy(update={"tensor": 1}), ranks.size, resident / (WEIGHT_SHARE * capacity)
+        )
+        held = resident / self._shape["fsdp"]
+        self._budget = Budget.after_weights(capacity, held, ranks.device.type, KEPT_PER_PROJECTION)
+        self._is_sharded = self._shape["fsdp"] > 1
+        self._whole_bytes = self._cast.roles[POLICY].network.bytes_of() if self._is_sharded else 0
+        self._gathers_per_token = not self._budget.can_spare(self._whole_bytes)
+
+    def load(self) -> None:
+        self._mesh = Mesh.over(self._ranks, self._shape["fsdp"])
+        self.roles, towers = load_roles(self._setup, self._cast, self._mesh)
+        self.optimiser = Optimiser(self._cast.trained, towers, self._config.train, self._mesh)
+
+    def describe(self) -> str:
+        line = self._cast.describe("torch", devices.name_of(self._ranks.device), self._shape)
+        if self._gathers_per_token:
+            line += "\nwarning: one device cannot hold the policy, so decoding gathers its weights for every token."
+        return line
+
+    @torch.no_grad()
+    def generate(self, role: str, prompts: Sequence[Ints], uniforms: Floats, stop_ids: Sequence[int]) -> Samples:
+        sampler, ranks, per_token = self.roles[role], self._ranks, self._gathers_per_token
+        length, reserved = bucket(max(map(len, prompts)), SIZES_PER_DOUBLING), 0 if per_token else self._whole_bytes
+        most_rows = self._budget.rollout_batch(self._cast.roles[role].network, length, uniforms.shape[1], reserved)
+
+        def is_finished(here: bool) -> bool:
+            return all(ranks.gather(here)) if per_token else here
+
+        own = []
+        with nullcontext() if per_token else sampler.tower.gathered():
+            for each in rounds(prompts, uniforms, ranks.size, most_rows, length, SIZES_PER_DOUBLING):
+                share = share_of(each, ranks.rank, ranks.size)
+                decoding = Decoding(sampler, share, self._config.rollout, stop_ids, ranks.device)
+                own.append(decode(decoding, is_finished, replay=ranks.device.type == "cuda" and not self._is_sharded))
+                del decoding  # its cache, before the next is made
+        parts = [part for by_rank in zip(*ranks.gather(own), strict=True) for part in by_rank]
+        return Samples(*(np.concatenate(arrays)[: len(prompts)] for arrays in zip(*parts, strict=True)))
+
+    @torch.no_grad()
+    def forward(self, role: str, batch: Batch) -> TokenOutputs:
+        roles = [self.roles[name] for name in self._cast.behind(role)]
+        settings, parts = self._split(role, batch)
+        own = []
+        for part in parts:
+            outputs = token_outputs(roles, part, settings)._asdict()
+            own.append((part.rows, {name: devices.to_host(x) for name, x in outputs.items() if x is not None}))
+        rows, results = zip(*(result for by_rank in self._ranks.gather(own) for result in by_rank), strict=True)
+        return TokenOutputs(**{name: in_batch_order(rows, [each[name] for each in results]) for name in results[0]})
+
+    def update(self, objective: Objective, learning_rate: float) -> Metrics:
+        return self._accumulate(objective) | self.optimiser.step(learning_rate)
+
+    def gradients(self, objective: Objective) -> dict[str, Floats]:
+        self._accumulate(objective)
+        return self._whole(lambda trained: trained.gradient)
+
+    def weights(self) -> dict[str, Floats]:
+        return self._whole(lambda trained: trained.exact)
+
+    def save(self, folder: Path) -> None:
+        if self._mesh.is_first_replica:
+            write_torch_rows(folder, self.optimiser.state(), self._ranks.rank)
+        self._ranks.gather("written")
+
+    def restore(self, folder: Path) -> None:
+        self.optimiser.restore(open_state(folder))
+        self._ranks.gather("read")
+
+    def _split(self, role: str, batch: Batch) -> tuple[PassSettings, list[MicroBatch]]:
+        """This rank's micro-batches. Every rank has as many."""
+        ranks, length = self._ranks, bucket(batch.longest_input, SIZES_PER_DOUBLING)
+        size, remat = self._budget.split(self._config.train, self._cast.sizing(role), length, batch.lengths.shape[1])
+        settings = PassSettings(ranks.device, self._config.rollout.temperature, self._budget.head_chunk, remat)
+        parts = micro_batches(batch, ranks.size, size, length, SIZES_PER_DOUBLING)
+        return settings, [share_of(part, ranks.rank, ranks.size) for part in parts]
+
+    @torch.enable_grad()
+    def _accumulate(self, objective: Objective) -> Metrics:
+        roles, device = [self.roles[name] for name in self._cast.behind(POLICY)], self._ranks.device
+        settings, parts = self._split(POLICY, objective.batch)
+        scalars = {name: devices.to_device(float(value), device) for name, value in objective.scalars.items()}
+        self.optimiser.clear()
+        own = []
+        for part in parts:
+            targets = type(objective.targets)(*(devices.to_device(x, device) for x in part.take(objective.targets)))
+            loss, metrics = objective.loss(xp, token_outputs(roles, part, settings), targets, scalars)
+            loss.backward()
+            self.optimiser.accumulate()
+            own.append({name: float(value.detach()) for name, value in {"loss": loss, **metrics}.items()})
+        self.optimiser.sum_over_replicas()
+        results = [metrics for by_rank in self._ranks.gather(own) for metrics in by_rank]
+        return {name: sum(metrics[name] for metrics in results) for name in results[0]}
+
+    def _whole(self, pick: Callable[[Trained], torch.Tensor]) -> dict[str, Floats]:
+        own = {name: devices.to_host(pick(trained)) for name, trained in self.optimiser.trained.items()}
+        shards = self._mesh.gather_shards(own)
+        return {name: np.concatenate([shard[name] for shard in shards]) for name in own}

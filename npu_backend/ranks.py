@@ -1,0 +1,68 @@
+"""The processes of a run, one for each device, and how they exchange what is on the host."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    hosts: Any = None  # a gloo group of all the ranks
+
+    def gather(self, own: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, own, self.hosts)
+        return values
+
+    def from_leader(self, value: Any = None) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, 0, self.hosts)
+        return box[0]
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Ranks next to each other share the shards of one replica. FSDP2 works within it, and one sum across them."""
+
+    ranks: Ranks
+    shards: int
+    grid: DeviceMesh | None
+
+    @classmethod
+    def over(cls, ranks: Ranks, shards: int) -> "Mesh":
+        if ranks.size == 1:
+            return cls(ranks, 1, None)
+        shape = (ranks.size // shards, shards)
+        return cls(ranks, shards, init_device_mesh(ranks.device.type, shape, mesh_dim_names=("data", "fsdp")))
+
+    @property
+    def within_replica(self) -> DeviceMesh | None:
+        return self.grid["fsdp"] if self.grid is not None and self.shards > 1 else None
+
+    @property
+    def is_first_replica(self) -> bool:
+        return self.ranks.rank < self.shards
+
+    def own_rows(self, rows: int) -> slice:
+        """This rank's part of a weight's first axis, as FSDP2 cuts it. It may be empty."""
+        each, index = -(-rows // self.shards), self.ranks.rank % self.shards
+        return slice(min(index * each, rows), min((index + 1) * each, rows))
+
+    def gather_shards(self, own: T) -> list[T]:
+        """The value of each rank of the first replica."""
+        return self.ranks.gather(own)[: self.shards]
+
+    def sum_over_replicas(self, tensor: torch.Tensor) -> None:
+        assert tensor.dtype == torch.float32, "HCCL has no float64, and ranks must not differ in dtype"
+        if self.grid is not None and self.ranks.size > self.shards:
+            dist.all_reduce(tensor, group=self.grid.get_group("data"))

@@ -1,0 +1,93 @@
+"""Both engines on one recorded batch, and both optimisers on the same gradients."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxrl.core.models.network import parameters
+from jaxrl.core.update import OptimiserSettings, apply_gradients
+from jaxrl.engine import POLICY, REFERENCE
+from jaxrl.loop import take_step
+from jaxrl.run.checkpoints import Checkpoints
+from jaxrl.schedules import learning_rate
+from tests import tiny
+
+pytestmark = pytest.mark.torch
+
+TOLERANCE = 1e-4  # of each tensor's largest value
+ALGORITHMS = {
+    "PPO, shared critic": "algorithm={name: ppo, critic: shared}",
+    "PPO, separate critic": "algorithm={name: ppo, critic: separate}",
+    "XPO": "algorithm={name: xpo, alpha: 0.05}",
+    "XPO with IPO": "algorithm={name: xpo, alpha: 0.05, loss: ipo, labels: hard}",
+}
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """With biases, a tied head, and a pad id that is the EOS id, whose embedding must get its gradient all the same."""
+    folder = tmp_path_factory.mktemp("qwen")
+    return tiny.save_model(folder, model_type="qwen2", tie_word_embeddings=True, pad_token_id=tiny.EOS)
+
+
+@pytest.mark.parametrize("lora", ["{rank: 4, alpha: 8}", "null"], ids=["LoRA", "every weight"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_logprobs_loss_and_every_gradient_agree(configure, qwen, reward_model, tmp_path, algorithm, lora):
+    settings = [ALGORITHMS[algorithm], f"model.path={qwen}", f"model.lora={lora}", "rollout.temperature=0.8"]
+    settings.append(f"rewards=[{{model: {reward_model}}}]")
+    ours, theirs = (configure.job(*settings, f"backend={backend}") for backend in ("torch", "jax"))
+    # Two steps, so that no adapter or head is at zero, and the batch is from before the second, so that clips bite.
+    take_step(theirs, 1)
+    objective = theirs.algorithm.collect(theirs.examples(1), theirs.clock(1)).objectives[0]
+    take_step(theirs, 2)
+    Checkpoints(tmp_path).save(2, theirs.identity, theirs.engine, {})
+    (tmp_path / "converted").mkdir()
+    Checkpoints(tmp_path).at(2).convert("torch", tmp_path / "converted")
+    ours.engine.restore(tmp_path / "converted")
+
+    def observe(engine):
+        outputs = {
+            f"{role} {name}": array
+            for role in (POLICY, REFERENCE)
+            for name, array in engine.forward(role, objective.batch)._asdict().items()
+            if array is not None
+        }
+        return outputs | engine.gradients(objective) | engine.update(objective, 0.0)
+
+    found, expected = observe(ours.engine), observe(theirs.engine)
+    assert [name for name, tensor in expected.items() if not np.any(tensor)] == []
+    print(max(np.abs(found[name] - x).max() / np.abs(x).max() for name, x in expected.items()))
+    tiny.assert_same_tensors(found, expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear"])
+def test_the_optimisers_agree_on_identical_gradients(configure, qwen, schedule):
+    import torch
+
+    train = f"train={{steps: 8, warmup_steps: 2, schedule: {schedule}, learning_rate: 0.01, weight_decay: 0.3}}"
+    settings = [train, f"model.path={qwen}", "model.lora=null"]
+    ours, theirs = (configure.job(*settings, f"backend={backend}") for backend in ("torch", "jax"))
+    start, random = theirs.engine.weights(), np.random.default_rng(0)
+    network = theirs.engine.roles[POLICY].network
+    layers = {each.name: list(each.tensors()) for each in parameters(network)}
+
+    for step in range(1, 9):
+        # The policy's are clipped in every other step, and the critic's in the rest.
+        scales = {"policy": 0.1 if step % 2 else 1e-4, "critic": 1e-2 if step % 2 else 1}
+        gradients = {name: random.normal(0, scales[name[:6]], x.shape).astype(np.float32) for name, x in start.items()}
+        rate = learning_rate(ours.config.train, ours.clock(step))
+        for name, trained in ours.engine.optimiser.trained.items():
+            trained.gradient.copy_(torch.from_numpy(gradients[name]))
+        norms = ours.engine.optimiser.step(rate)
+
+        def stacked(path, weight, gradients=gradients):
+            return np.stack([gradients[f"{path[0].key}/{name}"] for name in layers[path[1].key]]).reshape(weight.shape)
+
+        state = theirs.engine.state
+        tree = jax.tree.map_with_path(stacked, state.weights)
+        theirs.engine.state, their_norms = apply_gradients(state, tree, rate, OptimiserSettings(1e-8, 0.3, 1.0))
+        assert norms == pytest.approx(jax.tree.map(float, their_norms), rel=1e-5)
+
+    found, expected = ({name: x - start[name] for name, x in job.engine.weights().items()} for job in (ours, theirs))
+    print(max(np.abs(found[name] - x).max() / np.abs(x).max() for name, x in expected.items()))
+    tiny.assert_same_tensors(found, expected, TOLERANCE)

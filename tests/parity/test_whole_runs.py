@@ -1,0 +1,65 @@
+"""From one config and seed, the engines make the same run, and either can finish the other's."""
+
+import json
+
+import pytest
+
+import jaxrl
+from jaxrl.cli import main
+from tests import tiny
+
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
+
+# The logs hold only a few of the answers. This puts every token of the policy's into a metric.
+DIGEST = """
+def digest(completion_ids):
+    return [hash(tuple(ids)) % 1009 for ids in completion_ids]
+"""
+JOBS = {
+    "PPO": ["algorithm={critic: separate, target_kl: 0.1, kl_horizon: 16, normalize_scores: true, minibatches: 2}"],
+    "XPO": ["algorithm={name: xpo, replay_updates: 1, alpha: 0.01}", "model.lora=null", "train.learning_rate=1e-3"],
+}
+
+
+@pytest.fixture
+def train(configure, reward_model, tmp_path):
+    (tmp_path / "digest.py").write_text(DIGEST)
+    rewards = [
+        {"function": f"{tmp_path}/rewards.py:count_a"},
+        {"function": f"{tmp_path}/digest.py:digest", "weight": 0},
+        {"model": str(reward_model)},
+    ]
+    shared = [
+        f"rewards={json.dumps(rewards)}",
+        f"data.eval={tmp_path / 'prompts.jsonl'}",
+        "train.eval_every=3",
+        "train.adam_eps=1e-4",  # or Adam turns the rounding of a gradient near zero into a whole step
+        "rollout.top_k=12",
+    ]
+
+    def train(folder, *settings):
+        return jaxrl.train(configure(*shared, *settings, f"output_dir={tmp_path / folder}"))
+
+    return train
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_ten_steps_sample_the_same_tokens_and_give_the_same_metrics(train, job):
+    runs = [train(backend, *JOBS[job], f"backend={backend}", "train.steps=10") for backend in ("jax", "torch")]
+    assert tiny.metrics_of(runs[0])[-1]["eval/kl"] > 0.05
+    tiny.assert_same_run(*runs)
+    assert main(["convert", "diff", *map(str, runs), "--tolerance", "1e-3"]) == 0
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_three_steps_in_one_engine_and_three_in_the_other_match_six_in_either(train, job):
+    settings = [*JOBS[job], "train.schedule=constant"]
+    whole = [train(backend, *settings, f"backend={backend}", "train.steps=6") for backend in ("jax", "torch")]
+    for first, second in (("jax", "torch"), ("torch", "jax")):
+        run = train(f"from {first}", *settings, f"backend={first}", "train.steps=3")
+        before = tiny.snapshot(run / "checkpoints")
+        train(f"from {first}", *settings, f"backend={second}", "train.steps=6")
+        assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["3", "6"]
+        assert (run / "checkpoints" / "6" / second).is_dir() and tiny.snapshot(run / "checkpoints" / "3") == before
+        for other in whole:
+            tiny.assert_same_run(run, other)
