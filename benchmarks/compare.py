@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 from random_inputs import SHAPES, write_inputs
 from workload import Workload
@@ -15,7 +16,7 @@ from workload import Workload
 HERE = Path(__file__).parent
 # jaxrl has glibc keep freed memory when it runs on a CPU. These give TRL the same.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
-COLUMNS = ("Work", "Trainer", "First step, s", "Later steps, s", "Tokens a step", "Peak GiB", "Speed", "Memory")
+COLUMNS = ("Work", "Trainer", "Step, s", "Tokens a step", "Peak GiB", "Speed", "Memory", "Compiling, s")
 
 
 def run(python: str, script: str, *arguments: object, **variables: str) -> None:
@@ -32,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="one device of this kind")
     parser.add_argument("--engines", nargs="+", choices=["jax", "torch"], default=["jax", "torch"])
     parser.add_argument("--algorithms", nargs="+", choices=["ppo", "xpo"], default=["ppo", "xpo"])
-    parser.add_argument("--steps", type=int, default=4, help="the first is reported apart (default: 4)")
+    parser.add_argument("--steps", type=int, default=4, help="the first is a warm-up (default: 4)")
     parser.add_argument("--prompts", type=int, default=Workload.prompts_per_step, help="in each step")
     parser.add_argument("--new-tokens", type=int, default=Workload.new_tokens)
     parser.add_argument("--trl-micro-batch", type=int, default=Workload.trl_micro_batch)
@@ -48,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
-    lines = [row(*COLUMNS), row(*["---"] * len(COLUMNS))]
+    lines, notes = [row(*COLUMNS), row(*["---"] * len(COLUMNS))], []
     with tempfile.TemporaryDirectory() as name:
         folder, is_random = Path(name), arguments.data in SHAPES
         sizes = (arguments.prompts, arguments.new_tokens, arguments.trl_micro_batch)
@@ -62,10 +63,29 @@ def main() -> None:
             malloc = KEEP_FREED_MEMORY if arguments.tune_trl_malloc else {}
             run(arguments.trl_python, "trl_side.py", "trl", algorithm, folder, **malloc)
             for engine in arguments.engines:
-                cache = f"{folder}/compiled-{algorithm}"  # an empty one, so that compiling is in the figures
+                cache = f"{folder}/compiled-{algorithm}"  # an empty one, so that compiling is measured
                 run(sys.executable, "jaxrl_side.py", engine, algorithm, folder, JAX_COMPILATION_CACHE_DIR=cache)
             lines += table_rows(folder, algorithm, ["trl", *arguments.engines])
-    print("\n".join(lines))
+            if len(arguments.engines) == 2 and work.dtype == "float32":
+                notes.append(agreement(folder, algorithm))
+    print("\n".join([*lines, "", *notes]))
+
+
+def agreement(folder: Path, algorithm: str) -> str:
+    """Both engines ran one config from one seed."""
+
+    def rows(log: str) -> list[tuple[dict[str, Any], ...]]:
+        texts = [(folder / f"{engine}-{algorithm}" / log).read_text() for engine in ("jax", "torch")]
+        return list(zip(*(map(json.loads, text.splitlines()) for text in texts), strict=True))
+
+    same = [ours["completion"] == theirs["completion"] for ours, theirs in rows("samples.jsonl")]
+    gap, name = max(
+        (abs(ours[name] - theirs[name]), name)
+        for ours, theirs in rows("metrics.jsonl")
+        for name in ours.keys() - {"seconds", "tokens_per_second"}
+    )
+    answers = f"{sum(same)} of {len(same)} logged answers are the same"
+    return f"{algorithm.upper()} on the two engines: {answers}, and metrics differ by at most {gap:.1e} ({name})."
 
 
 def table_rows(folder: Path, algorithm: str, sides: list[str]) -> list[str]:
@@ -74,9 +94,10 @@ def table_rows(folder: Path, algorithm: str, sides: list[str]) -> list[str]:
     rows, peer = [], results[0]
     for side, result in zip(sides, results, strict=True):
         later, peak = mean(result["seconds"][1:]), result["peak_gib"]
-        figures = (f"{result['seconds'][0]:.1f}", f"{later:.3g}", f"{mean(result['tokens'][1:]):.0f}", f"{peak:.1f}")
+        figures = (f"{later:.3g}", f"{mean(result['tokens'][1:]):.0f}", f"{peak:.1f}")
         ratios = (f"{mean(peer['seconds'][1:]) / later:.1f}x", f"{peak / peer['peak_gib']:.0%}")
-        rows.append(row(algorithm.upper(), "TRL" if side == "trl" else f"jaxrl, {side}", *figures, *ratios))
+        compiling = f"{result['compiling']:.0f}" if side == "jax" else ""
+        rows.append(row(algorithm.upper(), "TRL" if side == "trl" else f"jaxrl, {side}", *figures, *ratios, compiling))
     return rows
 
 

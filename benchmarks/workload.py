@@ -56,8 +56,8 @@ def peak_gib(side: str, device: str) -> float:
     return torch.accelerator.max_memory_allocated() / 2**30
 
 
-def report(arguments: argparse.Namespace, seconds: list[float], tokens: list[int]) -> None:
+def report(arguments: argparse.Namespace, seconds: list[float], tokens: list[int], compiling: float = 0) -> None:
     """`tokens` are those sampled in each step, without padding."""
     peak = peak_gib(arguments.side, Workload.load(arguments.folder).device)
-    result = {"seconds": seconds, "tokens": tokens, "peak_gib": peak}
+    result = {"seconds": seconds, "tokens": tokens, "peak_gib": peak, "compiling": compiling}
     (arguments.folder / f"{arguments.side}-{arguments.algorithm}.json").write_text(json.dumps(result))

@@ -134,7 +134,7 @@ def read_architecture(model: object, config: HfConfig) -> Architecture:
 def _rope_frequencies(model: object, config: HfConfig, head_width: int) -> tuple[float, ...]:
     # transformers 4 wrote rope_theta and rope_scaling; 5 writes both into rope_parameters.
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    theta = rope.get("rope_theta", config.get("rope_theta", 10_000))
+    theta: Any = rope.get("rope_theta", config.get("rope_theta", 10_000))
     frequencies = float(theta) ** (-np.arange(0, head_width, 2) / head_width)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "linear":

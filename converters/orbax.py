@@ -27,12 +27,12 @@ def open_orbax(folder: Path) -> dict[str, Stored]:
     metadata, tensors = read_json_object(folder / METADATA_FILE), {}
     if "tree_metadata" not in metadata:
         raise InputError(f"{folder / METADATA_FILE} does not describe an Orbax checkpoint.")
+    driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
     for leaf in metadata["tree_metadata"].values():
         name = "/".join(key["key"] for key in leaf["key_metadata"])
         store = _store(folder, name, metadata.get("use_ocdbt", False))
         try:
-            array = tensorstore.open({"driver": "zarr3" if metadata.get("use_zarr3") else "zarr", "kvstore": store})
-            array = array.result()
+            array = tensorstore.open({"driver": driver, "kvstore": store}).result()
         except ValueError as error:
             raise InputError(f"{folder}: the tensor {name} is missing or damaged.") from error
         layers = {name.replace("*", str(n)): array[n] for n in range(array.shape[0])} if STACKED in name else None
@@ -75,8 +75,8 @@ def write_orbax(folder: Path, tensors: Mapping[str, Stored]) -> None:
             create=True,
             delete_existing=True,
         ).result()
-        for layer, tensor in layers.items():
-            (array[layer] if axis else array).write(tensor.whole()).result()
+        for number, tensor in layers.items():
+            (array[number] if axis else array).write(tensor.whole()).result()
 
 
 def _store(folder: Path, name: str, use_ocdbt: bool) -> dict[str, Any]:

@@ -46,3 +46,9 @@ def keep_freed_memory(device: str) -> None:
     if platform.libc_ver()[0] == "glibc" and (device == "cpu" or (device == "auto" and not installed_accelerator())):
         for option, value in ((M_TRIM_THRESHOLD, -1), (M_MMAP_MAX, 0), (M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def release_freed_memory() -> None:
+    """Between a rollout and the passes, whose blocks differ in size: neither can use the holes that the other left."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -51,15 +51,15 @@ def prepare_device() -> None:
     import torch
 
     # Prebuilt kernels and plain layouts: compiling an op for each new shape takes minutes.
-    torch.npu.set_compile_mode(jit_compile=False)
-    torch.npu.config.allow_internal_format = False
+    torch.npu.set_compile_mode(jit_compile=False)  # type: ignore[attr-defined]
+    torch.npu.config.allow_internal_format = False  # type: ignore[attr-defined]
 
 
 def has_bfloat16(chip: str) -> bool:
     """For the current device. The 310B answers yes only because of its place in an enum."""
     import torch
 
-    return bool(torch.npu.is_bf16_supported()) and "310B" not in chip
+    return bool(torch.npu.is_bf16_supported()) and "310B" not in chip  # type: ignore[attr-defined]
 
 
 def cann_version() -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -22,7 +22,7 @@ Cache = dict[int, tuple[Tensor, Tensor]]  # keys and values by layer, each [rows
 
 
 def _dispatch(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _: None, *, scaling: float, attend: Attend, **__: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, scaling: float, attend: Attend, **__: Any
 ) -> tuple[Tensor, None]:
     return attend(module.layer_idx, q, k, v, scaling), None
 

@@ -41,6 +41,8 @@ def select(kind: str, index: int) -> torch.device:
     getattr(torch, kind).set_device(index)
     if kind == "npu":
         ascend.prepare_device()
+    else:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change with every step
     return torch.device(kind, index)
 
 

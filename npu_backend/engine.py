@@ -46,8 +46,11 @@ class TorchEngine:
         held = resident / self._shape["fsdp"]
         self._budget = Budget.after_weights(capacity, held, ranks.device.type, KEPT_PER_PROJECTION)
         self._is_sharded = self._shape["fsdp"] > 1
-        self._whole_bytes = self._cast.roles[POLICY].network.bytes_of() if self._is_sharded else 0
-        self._gathers_per_token = not self._budget.can_spare(self._whole_bytes)
+        # Decoding is faster on a copy: of the whole policy where it is sharded, or else with LoRA merged in.
+        policy = self._cast.roles[POLICY].network
+        wanted = policy.bytes_of() if self._is_sharded else policy.bytes_of("model.layers.") if policy.lora else 0
+        self._copy_bytes = wanted if self._budget.can_spare(wanted) else 0
+        self._gathers_per_token = self._is_sharded and not self._copy_bytes
 
     def load(self) -> None:
         self._mesh = Mesh.over(self._ranks, self._shape["fsdp"])
@@ -63,14 +66,15 @@ class TorchEngine:
     @torch.no_grad()
     def generate(self, role: str, prompts: Sequence[Ints], uniforms: Floats, stop_ids: Sequence[int]) -> Samples:
         sampler, ranks, per_token = self.roles[role], self._ranks, self._gathers_per_token
-        length, reserved = bucket(max(map(len, prompts)), SIZES_PER_DOUBLING), 0 if per_token else self._whole_bytes
-        most_rows = self._budget.rollout_batch(self._cast.roles[role].network, length, uniforms.shape[1], reserved)
+        length, network = bucket(max(map(len, prompts)), SIZES_PER_DOUBLING), self._cast.roles[role].network
+        most_rows = self._budget.rollout_batch(network, length, uniforms.shape[1], self._copy_bytes)
+        copy = sampler.tower.gathered() if self._is_sharded else sampler.tower.merged(sampler.parts)
 
         def is_finished(here: bool) -> bool:
             return all(ranks.gather(here)) if per_token else here
 
         own = []
-        with nullcontext() if per_token else sampler.tower.gathered():
+        with copy if self._copy_bytes else nullcontext():
             for each in rounds(prompts, uniforms, ranks.size, most_rows, length, SIZES_PER_DOUBLING):
                 share = share_of(each, ranks.rank, ranks.size)
                 decoding = Decoding(sampler, share, self._config.rollout, stop_ids, ranks.device)

@@ -81,13 +81,14 @@ def _run_in_children(config: Config, task: str, count: int) -> Any:
             logs_specs=DefaultLogsSpecs(name),
         )
         try:
-            failures = children.wait(period=0.1).failures
+            result = children.wait(period=0.1)
         except SignalException as stop:
             raise KeyboardInterrupt if stop.sigval == signal.SIGINT else SystemExit(128 + stop.sigval) from None
         finally:
             children.close()
         if not (folder / OUTCOME_FILE).exists():
-            first = min(failures.values(), key=lambda failure: failure.exitcode == -signal.SIGTERM)
+            assert result
+            first = min(result.failures.values(), key=lambda failure: failure.exitcode == -signal.SIGTERM)
             raise RuntimeError(f"Rank {first.local_rank} ended with status {first.exitcode}. Its own error is above.")
         outcome = pickle.loads((folder / OUTCOME_FILE).read_bytes())
     if isinstance(outcome, InputError):

@@ -70,6 +70,23 @@ class Tower(nn.Module):
             unit.set_reshard_after_forward(True, recurse=False)
             unit.reshard()
 
+    @contextmanager
+    def merged(self, adapters: list[str]) -> Iterator[None]:
+        """Each adapted layer is one matmul, on a copy of its weight with these adapters added in."""
+        layers = [module for module in self.modules() if isinstance(module, LoraLayer)]
+        try:
+            for layer in layers:
+                weight, bias = layer.get_base_layer().weight, layer.get_base_layer().bias
+                for name in filter(layer.lora_A.__contains__, adapters):
+                    weight = torch.addmm(
+                        weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name]
+                    )
+                layer.forward = partial(nn.functional.linear, weight=weight, bias=bias)
+            yield
+        finally:
+            for layer in layers:
+                vars(layer).pop("forward", None)
+
     def _build(self, config: HfConfig, parts: Mapping[str, Part]) -> None:
         # With a pad id, the embedding would drop that token's gradient, and it is often the EOS token too.
         settings = AutoConfig.for_model(**config | {"pad_token_id": None})

@@ -9,7 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl.core.forward import hidden_states
-from jaxrl.core.generation import DecodeSettings, decode, prefill
+from jaxrl.core.generation import DecodeSettings, decode, decode_weights, prefill
 from jaxrl.engine import POLICY, REFERENCE, Batch
 from jaxrl.planning import memory
 from jaxrl.planning.packing import pack
@@ -186,9 +186,10 @@ def test_smollm2_logits_match_cached_or_not_and_alone_or_in_a_batch(transformers
             worst_error(hidden[0, packed.sequences[0, row, : len(text)]], text, slice(None))
             for row, text in enumerate(texts)
         )
-        settings = DecodeSettings(layout.during("decoding"), 1.0, 0, 1.0, (), unroll=name != "alone")
-        start = prefill(role, {}, packed, lengths, layout.during("packed"))
-        end = decode(role, {}, *start, lengths, job.sampler.uniforms("test", 1, range(len(texts))), settings)
+        settings = DecodeSettings(layout.during("decoding"), 1.0, 0, 1.0, ())
+        start = prefill(role, {}, packed, lengths, 128, layout.during("packed"))
+        weights = decode_weights(role, {}, layout, unroll=name != "alone")
+        end = decode(weights, *start, lengths, job.sampler.uniforms("test", 1, range(len(texts))), settings)
         errors[f"cached, {name}"] = max(
             worst_error(end.hidden[row], [*text, *end.tokens[row]], -1) for row, text in enumerate(texts)
         )

@@ -16,8 +16,14 @@ UNIFORMS = token_uniforms(0, "test", 1, range(len(PROMPTS)), 8)
 
 
 @pytest.fixture
-def engine(configure, backend):
-    return configure.job("algorithm.name=xpo", "rollout.temperature=0.6").engine
+def settings(llama, tmp_path):
+    adapter = tiny.save_adapter(tmp_path / "adapter", llama)
+    return "algorithm.name=xpo", "rollout.temperature=0.6", f"model.adapter={adapter}"
+
+
+@pytest.fixture
+def engine(configure, backend, settings):
+    return configure.job(*settings).engine
 
 
 def test_sample_frequencies_match_the_logprobs_at_the_temperature(engine):
@@ -40,11 +46,11 @@ def test_a_row_ends_at_its_first_stop_id(engine):
     assert cut.stopped.all()
 
 
-def test_a_device_with_little_memory_samples_the_same_in_rounds(engine, monkeypatch):
+def test_a_device_with_little_memory_samples_the_same_in_rounds(configure, settings, engine, monkeypatch):
     expected = engine.generate(POLICY, PROMPTS[:5], UNIFORMS[:5], [tiny.EOS])
     monkeypatch.setattr(memory.Budget, "rollout_batch", lambda *_: 2)
     monkeypatch.setattr(memory.Budget, "can_spare", lambda *_: False)
-    found = engine.generate(POLICY, PROMPTS[:5], UNIFORMS[:5], [tiny.EOS])
+    found = configure.job(*settings).engine.generate(POLICY, PROMPTS[:5], UNIFORMS[:5], [tiny.EOS])
     np.testing.assert_equal(found[:3], expected[:3])
     np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-5)
 

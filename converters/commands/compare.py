@@ -48,7 +48,8 @@ def _largest_difference(first: Stored, second: Stored) -> float:
 
 
 def _facts(source: Source) -> dict[str, str]:
-    facts, policy = {}, source.policy
+    facts: dict[str, str] = {}
+    policy = source.policy
     if checkpoint := source.checkpoint:
         config, state = checkpoint.job.config, checkpoint.state()
         facts["algorithm"] = config.algorithm.name

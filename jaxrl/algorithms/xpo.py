@@ -44,6 +44,9 @@ def xpo_loss(
     return means["preference_loss"] + means["optimism_loss"], means
 
 
+LOSSES = {name: partial(xpo_loss, preference_loss) for name, preference_loss in PREFERENCE_LOSSES.items()}
+
+
 def first_wins(scores: Floats, labels: str) -> Floats:
     """[pairs, 2] -> [pairs]. A tie is 1/2 under either kind of label, so that it favours neither sampler."""
     gap = scores[:, 0] - scores[:, 1]
@@ -53,7 +56,7 @@ def first_wins(scores: Floats, labels: str) -> Floats:
 class Xpo:
     def __init__(self, settings: XpoConfig, sampler: Sampler) -> None:
         self.settings, self.sampler = settings, sampler
-        self.loss = partial(xpo_loss, PREFERENCE_LOSSES[settings.loss])
+        self.loss = LOSSES[settings.loss]
         self.state: AlgorithmState = {}  # every pair so far, if they are replayed
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:

@@ -11,12 +11,13 @@ from converters.training_state import JAX
 from jaxrl.core import devices
 from jaxrl.core.checkpoint import restore_state, save_state
 from jaxrl.core.forward import PassSettings, forward
-from jaxrl.core.generation import DecodeSettings, decode, prefill
+from jaxrl.core.generation import DecodeSettings, decode, decode_weights, prefill
 from jaxrl.core.models.network import Role, Trained
 from jaxrl.core.sharding import Layout, build_mesh
 from jaxrl.core.update import OptimiserSettings, TrainState, add_gradients, apply_gradients, zeros_like
 from jaxrl.core.weights import load_part, named_tensors
 from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Samples, Setup, TokenOutputs
+from jaxrl.machine import release_freed_memory
 from jaxrl.planning.memory import WEIGHT_SHARE, Budget
 from jaxrl.planning.mesh import mesh_shape
 from jaxrl.planning.packing import MicroBatch, bucket, in_batch_order, micro_batches, rounds
@@ -74,16 +75,21 @@ class JaxEngine:
         copy_bytes = sampler.network.bytes_of("model.layers.") / self._weight_shards
         unroll = self._budget.can_spare(copy_bytes)
         settings = DecodeSettings(
-            self.layout.during("decoding"), rollout.temperature, rollout.top_k, rollout.top_p, tuple(stop_ids), unroll
+            self.layout.during("decoding"), rollout.temperature, rollout.top_k, rollout.top_p, tuple(stop_ids)
         )
         length = bucket(max(map(len, prompts)), smallest=32)
-        most_rows = self._budget.rollout_batch(sampler.network, length, uniforms.shape[1], unroll * copy_bytes)
+        slots = bucket(length, smallest=128)  # fewer sizes still: of all programs, this loop is the slowest to compile
+        most_rows = self._budget.rollout_batch(sampler.network, slots, uniforms.shape[1], unroll * copy_bytes)
+        self._release_memory()
+        model = decode_weights(sampler, self.state.weights, self.layout, unroll)
         parts = []
         for each in rounds(prompts, uniforms, shards, most_rows, length, self._budget.sizes_per_doubling // 2):
             packed, lengths, draws = self.layout.put_rows(each)
-            hidden, cache = prefill(sampler, self.state.weights, packed, lengths, self.layout.during("packed"))
-            end = decode(sampler, self.state.weights, hidden, cache, lengths, draws, settings)
+            hidden, cache = prefill(sampler, self.state.weights, packed, lengths, slots, self.layout.during("packed"))
+            end = decode(model, hidden, cache, lengths, draws, settings)
             parts.append(jax.device_get((end.tokens, end.lengths, end.stopped, end.logprobs)))
+        del model, cache
+        self._release_memory()
         return Samples(*(np.concatenate(arrays)[: len(prompts)] for arrays in zip(*parts, strict=True)))
 
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
@@ -114,12 +120,16 @@ class JaxEngine:
     def restore(self, folder: Path) -> None:
         self.state = restore_state(folder, self.state)
 
+    def _release_memory(self) -> None:
+        if self.layout.platform == "cpu":
+            release_freed_memory()
+
     def _roles_behind(self, role: str) -> list[Role]:
         return [self.roles[name] for name in self._cast.behind(role)]
 
     def _split(self, role: str, batch: Batch) -> tuple[PassSettings, list[MicroBatch]]:
         per_doubling = self._budget.sizes_per_doubling
-        length = bucket(batch.longest_input, per_doubling // 2)
+        length = bucket(batch.longest_input, min(per_doubling // 2, 2))
         size, remat = self._budget.split(self._config.train, self._cast.sizing(role), length, batch.lengths.shape[1])
         layout = self.layout.during("packed")
         settings = PassSettings(layout, self._config.rollout.temperature, self._budget.head_chunk, remat)

@@ -1,6 +1,6 @@
 """Sampling: one pass over the prompts, then a compiled loop over a KV cache that ends when every row has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from converters.orbax import STACKED
 from jaxrl.algorithms.sampling import pick_tokens
 from jaxrl.core.attention import KeyValues, attend_cached, take_each
 from jaxrl.core.forward import hidden_states, tempered_logprobs
-from jaxrl.core.models.network import Role, Trained
+from jaxrl.core.models.layers import einsum
+from jaxrl.core.models.network import Role, Trained, Weights, bind, parameters
 from jaxrl.core.sharding import Layout
 from jaxrl.planning.packing import Packed
+from jaxrl.planning.roles import Network
 
 CACHE_AXES = (None, "rows", "heads")  # with the layer axis first
 
@@ -26,7 +29,14 @@ class DecodeSettings:
     top_k: int
     top_p: float
     stop_ids: tuple[int, ...]
-    unroll: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DecodeWeights:
+    network: Network = field(metadata={"static": True})
+    weights: Weights
+    unrolled: list[Weights]  # each layer's, unless `weights` has them stacked
 
 
 class Decoding(NamedTuple):
@@ -39,19 +49,52 @@ class Decoding(NamedTuple):
     stopped: Array  # [rows]
 
 
-@partial(jax.jit, static_argnames="layout")
-def prefill(role: Role, trained: Trained, packed: Packed, lengths: Array, layout: Layout) -> tuple[Array, KeyValues]:
-    """The hidden state at the end of each prompt, and the prompts' keys and values."""
+def decode_weights(role: Role, trained: Trained, layout: Layout, unroll: bool) -> DecodeWeights:
+    """Unrolling copies the layers out of their stack once, which a scan does for every token, and merges LoRA in.
+
+    The policy and the reference then also share one compiled loop.
+    """
+    weights = role.weights(trained)
+    if not unroll:
+        return DecodeWeights(role.network, weights, [])
+    stacked = {name: weight for name, weight in weights.items() if name.startswith(STACKED)}
+    layers = [_merged_layer(stacked, index, role.network, layout) for index in range(role.network.arch.layers)]
+    plain = replace(role.network, heads=("tokens",), lora=None)
+    return DecodeWeights(plain, {name: weight for name, weight in weights.items() if name in plain.shapes}, layers)
+
+
+@partial(jax.jit, static_argnames=("network", "layout"))
+def _merged_layer(stacked: Weights, index: Array, network: Network, layout: Layout) -> Weights:
+    layer = {}
+    for name, _, axes in parameters(replace(network, lora=None)):
+        if name in stacked:
+            weight = stacked[name][index]
+            a, b = (stacked.get(f"{name.removesuffix('.weight')}.lora_{side}.weight") for side in "AB")
+            if network.lora and a is not None and b is not None:
+                weight += einsum("or,ri->oi", b[index], a[index]) * (network.lora.alpha / network.lora.rank)
+            layer[name] = layout.constrain(weight.astype(network.dtype), axes[1:])
+    return layer
+
+
+@partial(jax.jit, static_argnames=("slots", "layout"))
+def prefill(
+    role: Role, trained: Trained, packed: Packed, lengths: Array, slots: int, layout: Layout
+) -> tuple[Array, KeyValues]:
+    """The hidden state at the end of each prompt, and the prompts' keys and values in that many `slots`."""
     hidden, cache = hidden_states(role.bind(trained), role.network.dtype, packed, layout)
     ends = jnp.maximum(lengths - 1, 0).reshape(*packed.sequences.shape[:2], 1)
     last = take_each(hidden, jnp.take_along_axis(packed.sequences, ends, axis=-1)).reshape(len(lengths), -1)
-    return layout.constrain(last, ("rows",)), jax.tree.map(lambda x: layout.constrain(x, CACHE_AXES), cache)
+    return layout.constrain(last, ("rows",)), _with_slots(cache, slots, layout)
+
+
+def _with_slots(cache: KeyValues, slots: int, layout: Layout) -> KeyValues:
+    room = [(0, 0)] * 3 + [(0, slots - cache.keys.shape[-2]), (0, 0)]
+    return jax.tree.map(lambda x: layout.constrain(jnp.pad(x, room), CACHE_AXES), cache)
 
 
 @partial(jax.jit, static_argnames="settings")
 def decode(
-    role: Role,
-    trained: Trained,
+    model: DecodeWeights,
     hidden: Array,
     prompt_cache: KeyValues,
     prompt_lengths: Array,
@@ -59,23 +102,20 @@ def decode(
     settings: DecodeSettings,
 ) -> Decoding:
     """A row whose prompt is empty is filler. Prompts fill the cache from its start, and answers from a common slot."""
-    layout, dtype = settings.layout, role.network.dtype
+    layout, dtype = settings.layout, model.network.dtype
     rows, limit, _ = uniforms.shape
     first_slot = prompt_cache.keys.shape[-2]
     slots = jnp.arange(first_slot + limit)
 
     # All that does not depend on the token happens once, before the loop.
-    decoder = jax.tree.map(lambda weight: weight.astype(dtype), role.bind(trained))
-    head = decoder.token_head.placed(layout, dtype)
-    room = [(0, 0)] * 3 + [(0, limit), (0, 0)]
-    caches = jax.tree.map(lambda x: layout.constrain(jnp.pad(x, room), CACHE_AXES), prompt_cache)
+    weights = jax.tree.map(lambda weight: weight.astype(dtype), model.weights)
+    decoders = [bind(model.network, weights | layer) for layer in model.unrolled or [{}]]
+    decoder, head = decoders[0], decoders[0].token_head.placed(layout, dtype)
+    caches: Any = _with_slots(prompt_cache, len(slots), layout)
     unrolled = None
-    if settings.unroll:
-        # A scan would copy each layer out of the stack again for every token.
-        layers = range(role.network.arch.layers)
-        unrolled, caches = jax.lax.optimization_barrier(
-            [[jax.tree.map(itemgetter(layer), stack) for layer in layers] for stack in (decoder.model.layers, caches)]
-        )
+    if model.unrolled:
+        unrolled = [each.model.layers for each in decoders]
+        caches = jax.lax.optimization_barrier([jax.tree.map(itemgetter(n), caches) for n in range(len(decoders))])
 
     def step(state: Decoding) -> Decoding:
         t, running = state.steps, ~state.stopped

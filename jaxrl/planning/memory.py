@@ -29,7 +29,7 @@ class Budget:
     @property
     def sizes_per_doubling(self) -> int:
         """Of the token count. Filler costs a CPU more than compiling does, and an accelerator less."""
-        return 4 if self.platform == "cpu" else 2
+        return 8 if self.platform == "cpu" else 2
 
     @property
     def useful_tokens(self) -> int:
@@ -39,7 +39,7 @@ class Budget:
     @property
     def head_chunk(self) -> int:
         """The tokens whose logits exist at one time, on each device."""
-        return 256 if self.platform == "cpu" else 512
+        return 128 if self.platform == "cpu" else 1024
 
     def split(self, train: TrainConfig, networks: list[Network], length: int, samples: int) -> tuple[int, bool]:
         """The prompts per device in a pass, each with `samples` sequences of `length` tokens, and whether to remat."""

@@ -21,8 +21,9 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 aten = torch.ops.aten
 CHIP = sys.argv[2] if len(sys.argv) > 2 else "Ascend910B3"
-COMPOSITES = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-ops = {}  # each op's name -> the ops that torch's own device-neutral kernel for it calls, or None if it has none
+COMPOSITES = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+ops = set()  # that ran on the device
+calls = {}  # each op's name -> the ops that torch's own device-neutral kernel for it calls, or None if it has none
 names = set()
 
 
@@ -102,13 +103,13 @@ def rewrapped(op, args):
 def note(op, args, kwargs):
     """Follows a composite op down, on copies of its inputs: it is native only if all that it calls is."""
     name = op.name().removeprefix("aten::")
-    if name not in ops:
-        ops[name] = None
+    if name not in calls:
+        calls[name] = None
         if key := next((key for key in COMPOSITES if op.has_kernel_for_dispatch_key(key)), None):
-            args, kwargs = tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, (args, kwargs))
+            args, kwargs = tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, (rewrapped(op, args), kwargs))
             with Recorder() as recorder:
-                op._op_dk(getattr(torch._C.DispatchKey, key), *rewrapped(op, args), **kwargs)
-            ops[name] = sorted(recorder.called - {name})
+                op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+            calls[name] = sorted(recorder.called - {name})
     return name
 
 
@@ -124,7 +125,7 @@ def run(op, *args, **kwargs):
     host_args, host_kwargs = tree_map(
         on_host, (args, kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))
     )
-    note(op, host_args, host_kwargs)
+    ops.add(note(op, host_args, host_kwargs))
     result = op(*host_args, **host_kwargs)
     if leaves_device:
         return result
@@ -172,11 +173,10 @@ if __name__ == "__main__":
     commands = [json.loads(command) for command in sys.argv[3:]]
     # `jaxrl doctor` itself would start a process that has no such device.
     statuses = [self_test("torch", "auto") if command == ["doctor"] else main(command) for command in commands]
-    trace = {"statuses": statuses, "ops": dict(ops), "names": sorted(names), "imports_jax": "jax" in sys.modules}
+    trace = {"statuses": statuses, "ops": sorted(ops), "names": sorted(names), "imports_jax": "jax" in sys.modules}
 
-    ops.clear()
-    torch.ones(2, device="npu").logcumsumexp(0)
-    trace |= {"ops_of_a_known_fallback": dict(ops), "missed": []}
+    torch.ones(2, device="npu").logcumsumexp(0)  # known to fall back, through the op that it calls
+    trace |= {"calls": calls, "missed": []}
     for mistake, make in MISTAKES.items():
         with contextlib.suppress(RuntimeError, TypeError):
             make(torch.ones(2, device="npu"))

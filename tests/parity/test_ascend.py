@@ -48,7 +48,7 @@ def simulate(folder, chip, *commands):
     return json.loads((folder / "trace.json").read_text()), result.stdout + result.stderr
 
 
-def fallbacks(ops, wheel):
+def fallbacks(ops, calls, wheel):
     """The ops that would run on the CPU, by torch-npu's list of kernels."""
     listed = yaml.safe_load(wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"))
     entries = [
@@ -65,7 +65,7 @@ def fallbacks(ops, wheel):
     def is_native(op):
         if op in native or op in delegates:
             return op in native or delegates[op] in native
-        return ops[op] is not None and all(map(is_native, ops[op]))
+        return calls[op] is not None and all(map(is_native, calls[op]))
 
     return sorted(op for op in ops if not is_native(op))
 
@@ -89,8 +89,8 @@ def test_ppo_and_xpo_run_save_and_resume_with_native_ops_and_real_names(configur
         )
 
     print(f"{len(trace['ops'])} ops, and the names {trace['names']}")
-    assert len(trace["ops"]) > 60 and fallbacks(trace["ops"], wheel) == []
-    assert "logcumsumexp" in fallbacks(trace["ops_of_a_known_fallback"], wheel)
+    assert len(trace["ops"]) > 60 and "logcumsumexp" not in trace["ops"]
+    assert fallbacks([*trace["ops"], "logcumsumexp"], trace["calls"], wheel) == ["logcumsumexp"]
 
     package = ast.parse(wheel.read("torch_npu/npu/__init__.py"))
     exported = next(ast.literal_eval(node.value) for node in package.body if ast.unparse(node).startswith("__all__ ="))

@@ -40,10 +40,16 @@ class Role:
     network: Network = field(metadata={"static": True})
     trains: tuple[str, ...] = field(metadata={"static": True})  # the owners of its trained weights
 
+    def weights(self, trained: Trained) -> Weights:
+        return self.frozen | {name: weight for owner in self.trains for name, weight in trained[owner].items()}
+
     def bind(self, trained: Trained) -> Decoder:
-        weights = self.frozen | {name: weight for owner in self.trains for name, weight in trained[owner].items()}
-        structure, paths = _split(self.network)
-        return nnx.merge(structure, nnx.from_flat_state({path: nnx.Param(weights[each.name]) for path, each in paths}))
+        return bind(self.network, self.weights(trained))
+
+
+def bind(network: Network, weights: Weights) -> Decoder:
+    structure, paths = _split(network)
+    return nnx.merge(structure, nnx.from_flat_state({path: nnx.Param(weights[each.name]) for path, each in paths}))
 
 
 @cache
