@@ -1,10 +1,9 @@
 """Model folders that transformers loads."""
 
-import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-from converters.files import read_json_object, write_json
+from converters.files import copy_files, read_json_object, write_json
 from converters.tensors import INDEX_FILE, SHARD_BYTES, Stored, write_shards
 
 CONFIG_FILE = "config.json"
@@ -33,19 +32,19 @@ def write_model(folder: Path, tensors: Mapping[str, Stored], like: Path, shard_b
 
 def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path) -> None:
     """All of a model but its weights."""
-    _copy(like, folder, (GENERATION_FILE, *TOKENIZER_FILES))
+    copy_files(like, folder, (GENERATION_FILE, *TOKENIZER_FILES))
     # transformers loads in the dtype named here, and a base's bfloat16 would round the training away.
     dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
     write_json(folder / CONFIG_FILE, read_json_object(like / CONFIG_FILE) | {"dtype": dtype, "torch_dtype": dtype})
 
 
 def copy_tokenizer(source: Path, folder: Path) -> None:
-    _copy(source, folder, TOKENIZER_FILES)
+    copy_files(source, folder, TOKENIZER_FILES)
 
 
-def _copy(source: Path, folder: Path, patterns: Iterable[str]) -> None:
-    for pattern in patterns:
-        for file in source.glob(pattern):
-            target = folder / file.relative_to(source)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, target)
+def prefer_tokenizer(source: Path, folder: Path) -> None:
+    """An adapter may come with the template and the EOS token that it was trained with. They replace its base's."""
+    if (source / "tokenizer_config.json").exists():
+        for template in list(folder.rglob("*.jinja")):
+            template.unlink()  # it would win over a template in that file
+    copy_tokenizer(source, folder)

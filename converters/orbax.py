@@ -32,7 +32,8 @@ def open_orbax(folder: Path) -> dict[str, Stored]:
         name = "/".join(key["key"] for key in leaf["key_metadata"])
         store = _store(folder, name, metadata.get("use_ocdbt", False))
         try:
-            array = tensorstore.open({"driver": driver, "kvstore": store}).result()
+            # By default, a chunk whose file is lost would read as zeros.
+            array = tensorstore.open({"driver": driver, "kvstore": store, "fill_missing_data_reads": False}).result()
         except ValueError as error:
             raise InputError(f"{folder}: the tensor {name} is missing or damaged.") from error
         layers = {name.replace("*", str(n)): array[n] for n in range(array.shape[0])} if STACKED in name else None
@@ -88,4 +89,4 @@ def _read(folder: Path, name: str, array: Any, index: Index) -> NDArray[Any]:
     try:
         return array[index].read().result()
     except ValueError as error:
-        raise InputError(f"{folder}: the tensor {name} is damaged.") from error
+        raise InputError(f"{folder}: the tensor {name} is missing or damaged.") from error

@@ -20,6 +20,7 @@ PICKLED_FILE = "adapter_model.bin"
 PREFIX = "base_model.model."
 # Each of these changes what the adapter computes.
 UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def read_adapter(folder: Path) -> Adapter:
     for option in UNSUPPORTED:
         if config.get(option):
             raise InputError(f"{folder / CONFIG_FILE} sets {option}, which is not supported. {advice}")
+    if (start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
+        raise InputError(f"{folder / CONFIG_FILE} sets init_lora_weights to {start}, which changes the base. {advice}")
     stored = open_adapter_tensors(folder)
     for name in stored:
         if not name.endswith((".lora_A.weight", ".lora_B.weight")):

@@ -30,8 +30,8 @@ def open_pickles(*files: Path) -> dict[str, Stored]:
 def _load(path: Path) -> dict[str, Any]:
     try:
         import torch
-    except ImportError:
-        raise InputError(f"{path} is a torch file. Install torch to read it.") from None
+    except (ImportError, RuntimeError):  # the second is torch-npu without CANN
+        raise InputError(f"{path} needs torch, which does not load. `jaxrl doctor --backend torch` says why.") from None
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:

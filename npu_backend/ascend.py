@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from converters.errors import InputError
 
-CPU_WHEELS = "torch's CPU build"
+TORCH_FIX = "Run `pip install --force-reinstall '{}' --index-url` with PyTorch's CPU index"
 CANN_FIX = "Run `source /usr/local/Ascend/cann/set_env.sh`, or without an NPU `pip uninstall torch-npu`"
 
 
@@ -30,7 +30,8 @@ def import_torch() -> None:
     except (ImportError, OSError, RuntimeError) as error:
         cause = " ".join(str(error.__cause__ or error).split())
         if "Two accelerators" in cause:
-            raise InputError(f"torch-npu needs {CPU_WHEELS}, and this is another. Install that in its place.") from None
+            fix = TORCH_FIX.format(f"torch=={metadata.version('torch').partition('+')[0]}")
+            raise InputError(f"torch-npu needs torch's CPU build, and this is another. {fix}.") from None
         raise InputError(f"torch-npu cannot load CANN ({cause.partition('. ')[0]}). {CANN_FIX}.") from None
 
 
@@ -43,7 +44,7 @@ def _require_matching_torch() -> None:
         if needed.name == "torch" and not needed.specifier.contains(found, prereleases=True):
             raise InputError(
                 f"torch-npu {plugin.version} needs {needed}, and torch {found} is installed. "
-                f"Install that release of {CPU_WHEELS}, or the torch-npu whose version is that of your torch."
+                f"{TORCH_FIX.format(needed)}, or install the torch-npu of your torch's version."
             )
 
 

@@ -28,14 +28,15 @@ def main(folder: Path) -> None:
     import_torch()
     from npu_backend.launch import run_as_rank
 
-    is_leader = os.environ["RANK"] == "0"
     try:
         outcome = run_as_rank(config, task, (folder / STORE_FILE).as_uri())
     except InputError as error:
-        if not is_leader:
+        if os.environ["RANK"] != "0":
             raise
         outcome = error
-    if is_leader:
+    except KeyboardInterrupt:
+        return  # the launcher passed it on, and reports it
+    if os.environ["RANK"] == "0":
         (folder / OUTCOME_FILE).write_bytes(pickle.dumps(outcome))
 
 

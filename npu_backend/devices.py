@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import psutil
 import torch
@@ -57,16 +56,10 @@ def memory_of(device: torch.device, processes: int) -> int:
     return int(getattr(torch, device.type).get_device_properties(device.index).total_memory)
 
 
-def compute_dtype(dtype: str, device: torch.device) -> np.dtype[Any]:
-    if device.type == "cpu":
-        has_bfloat16 = dtype == "bfloat16"  # it works, and is no faster
-    elif device.type == "npu":
-        has_bfloat16 = ascend.has_bfloat16(name_of(device))
-    else:
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    if dtype == "bfloat16" and not has_bfloat16:
-        raise InputError(f"model.dtype: the {name_of(device)} has no bfloat16. Set it to auto or float32.")
-    return np.dtype(ml_dtypes.bfloat16 if has_bfloat16 and dtype != "float32" else np.float32)
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "npu":
+        return ascend.has_bfloat16(name_of(device))
+    return device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def to_device(array: Any, device: torch.device) -> torch.Tensor:

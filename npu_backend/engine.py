@@ -33,13 +33,13 @@ class TorchEngine:
 
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
         self._setup, self._config, self._ranks = setup, setup.config, ranks
-        mesh, dtype = self._config.mesh, devices.compute_dtype(self._config.model.dtype, ranks.device)
+        mesh, dtype = self._config.mesh, ranks.compute_dtype(self._config.model.dtype)
         if mesh.tensor not in ("auto", 1):
             raise InputError("mesh.tensor: the torch engine has no tensor parallelism. Use mesh.fsdp, or backend=jax.")
         self._cast = cast_roles(setup, dtype)
         # The float32 weight, gradient and two moments, and the tower's own weight and gradient.
         resident = self._cast.resident_bytes(16 + 2 * dtype.itemsize)
-        capacity = devices.memory_of(ranks.device, ranks.size)
+        capacity = ranks.capacity
         self._shape = mesh_shape(
             mesh.model_copy(update={"tensor": 1}), ranks.size, resident / (WEIGHT_SHARE * capacity)
         )
@@ -56,6 +56,7 @@ class TorchEngine:
         self._mesh = Mesh.over(self._ranks, self._shape["fsdp"])
         self.roles, towers = load_roles(self._setup, self._cast, self._mesh)
         self.optimiser = Optimiser(self._cast.trained, towers, self._config.train, self._mesh)
+        self._ranks.gather("loaded")  # or a slow disk would run out the first collective's time to connect
 
     def describe(self) -> str:
         line = self._cast.describe("torch", devices.name_of(self._ranks.device), self._shape)

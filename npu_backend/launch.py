@@ -8,12 +8,13 @@ import pkgutil
 import signal
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
@@ -42,7 +43,7 @@ def run_task(config: Config, task: str) -> Any:
         return _run_in_children(config, task, count)
     from npu_backend.engine import TorchEngine
 
-    return pkgutil.resolve_name(task)(config, partial(TorchEngine, ranks=Ranks(devices.select(kind, 0))))
+    return pkgutil.resolve_name(task)(config, partial(TorchEngine, ranks=Ranks.on(devices.select(kind, 0))))
 
 
 def run_as_rank(config: Config, task: str, meeting_point: str) -> Any:
@@ -53,14 +54,26 @@ def run_as_rank(config: Config, task: str, meeting_point: str) -> Any:
     if not dist.is_initialized():  # a script may train twice, or have a group of its own
         dist.init_process_group(BACKENDS[kind], meeting_point, rank=rank, world_size=size)
         atexit.register(dist.destroy_process_group)
-    ranks = Ranks(device, rank, size, dist.new_group(backend="gloo", timeout=PATIENCE))
-    if rank:
-        return follow(ranks)
+    ranks = Ranks.on(device, rank, size, dist.new_group(backend="gloo", timeout=PATIENCE))
     leader = Leader(ranks)
     try:
-        return pkgutil.resolve_name(task)(config, leader.build_engine)
+        return follow(ranks) if rank else pkgutil.resolve_name(task)(config, leader.build_engine)
+    except BaseException as error:
+        if rank or leader.is_in_call:
+            _abandon(error)
+        raise
     finally:
-        leader.dismiss()
+        if not rank:
+            leader.dismiss()
+
+
+def _abandon(error: BaseException) -> NoReturn:
+    """The other ranks may be inside a collective. A clean exit would wait for them there, and they for this one."""
+    if not isinstance(error, KeyboardInterrupt):
+        traceback.print_exception(error)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
 
 
 def _run_in_children(config: Config, task: str, count: int) -> Any:
@@ -70,7 +83,7 @@ def _run_in_children(config: Config, task: str, count: int) -> Any:
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // count, 1))),
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"),
     }
-    with tempfile.TemporaryDirectory() as name, _own_signal_handlers():
+    with tempfile.TemporaryDirectory() as name, _own_signal_handlers() as ignored:
         folder = Path(name)
         (folder / TASK_FILE).write_bytes(pickle.dumps((config, task, os.getpid())))
         children = start_processes(
@@ -81,6 +94,8 @@ def _run_in_children(config: Config, task: str, count: int) -> Any:
             logs_specs=DefaultLogsSpecs(name),
         )
         try:
+            for number in ignored:  # as nohup ignores SIGHUP
+                signal.signal(number, signal.SIG_IGN)
             result = children.wait(period=0.1)
         except SignalException as stop:
             raise KeyboardInterrupt if stop.sigval == signal.SIGINT else SystemExit(128 + stop.sigval) from None
@@ -97,11 +112,11 @@ def _run_in_children(config: Config, task: str, count: int) -> Any:
 
 
 @contextmanager
-def _own_signal_handlers() -> Iterator[None]:
-    """torch's launcher puts in its own, and leaves them there."""
+def _own_signal_handlers() -> Iterator[list[signal.Signals]]:
+    """torch's launcher puts in its own, and leaves them there. Yields the signals that are ignored now."""
     handlers = {number: signal.getsignal(number) for number in signal.Signals}
     try:
-        yield
+        yield [number for number, handler in handlers.items() if handler == signal.SIG_IGN]
     finally:
         for number, handler in handlers.items():
             if signal.getsignal(number) != handler:

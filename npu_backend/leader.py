@@ -28,9 +28,7 @@ class Leader:
         return engine
 
     def dismiss(self) -> None:
-        """After a failure inside a call the others are not listening. They end when this process does."""
-        if not self.is_in_call:
-            self.ranks.from_leader(None)
+        self.ranks.from_leader(None)
 
 
 class _Followed:

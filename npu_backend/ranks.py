@@ -1,11 +1,16 @@
 """The processes of a run, one for each device, and how they exchange what is on the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import ml_dtypes
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from converters.errors import InputError
+from npu_backend import devices
 
 T = TypeVar("T")
 
@@ -13,9 +18,25 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Ranks:
     device: torch.device
-    rank: int = 0
-    size: int = 1
-    hosts: Any = None  # a gloo group of all the ranks
+    rank: int
+    size: int
+    hosts: Any  # a gloo group of all the ranks
+    # Those of the weakest device: ranks that planned from their own would split one batch in different ways.
+    capacity: int
+    has_bfloat16: bool
+
+    @classmethod
+    def on(cls, device: torch.device, rank: int = 0, size: int = 1, hosts: Any = None) -> "Ranks":
+        own = cls(device, rank, size, hosts, devices.memory_of(device, size), devices.has_bfloat16(device))
+        return replace(own, capacity=min(own.gather(own.capacity)), has_bfloat16=all(own.gather(own.has_bfloat16)))
+
+    def compute_dtype(self, dtype: str) -> np.dtype[Any]:
+        if dtype == "bfloat16" and not self.has_bfloat16:
+            raise InputError(
+                f"model.dtype: the {devices.name_of(self.device)} has no bfloat16. Set it to auto or float32."
+            )
+        is_faster = self.has_bfloat16 and self.device.type != "cpu"
+        return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" or (dtype == "auto" and is_faster) else np.float32)
 
     def gather(self, own: T) -> list[T]:
         """Every rank's value, on every rank."""

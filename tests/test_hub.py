@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -71,7 +72,7 @@ def hub(llama, tmp_path):
 
 @pytest.fixture
 def launch(hub, configure, tmp_path):
-    def launch(*overrides, **variables):
+    def launch(*overrides, command=None, **variables):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path / "hf"),
@@ -79,7 +80,11 @@ def launch(hub, configure, tmp_path):
             "NO_PROXY": "127.0.0.1",
             "JAX_NUM_CPU_DEVICES": "1",
         }
-        command = [sys.executable, "-m", "jaxrl.launch", configure.path, "model.path=org/tiny", *overrides]
+        command = [
+            sys.executable,
+            "-m",
+            *(command or ["jaxrl.launch", configure.path, "model.path=org/tiny", *overrides]),
+        ]
         result = subprocess.run(command, env=environment | variables, capture_output=True, text=True)
         assert TOKEN not in result.stdout + result.stderr and "Traceback" not in result.stderr
         return result.returncode, result.stderr
@@ -114,3 +119,20 @@ def test_a_run_stays_on_its_commit_and_goes_on_offline(hub, launch, tmp_path):
     adapter = json.loads((run / "final" / "adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("org/tiny", FIRST)
     assert not any(TOKEN.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("kind", ["model", "adapter", pytest.param("pickle", marks=pytest.mark.torch)])
+def test_the_converter_takes_a_hub_id(hub, launch, llama, tmp_path, kind):
+    if kind == "adapter":
+        hub.commits[FIRST] = tiny.save_adapter(tmp_path / "adapter", llama)
+    if kind == "pickle":
+        import torch
+        from safetensors.torch import load_file
+
+        hub.commits[FIRST] = shutil.copytree(
+            llama, tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors")
+        )
+        torch.save(load_file(llama / "model.safetensors"), tmp_path / "pickled" / "pytorch_model.bin")
+    command = ["converters", "diff", "org/tiny", tmp_path / "adapter" if kind == "adapter" else llama]
+    status, message = launch(command=command, HF_TOKEN=TOKEN)
+    assert status == 0, message

@@ -1,7 +1,6 @@
 """The commands that write. None changes its source, and each leaves a whole output or none."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +10,8 @@ from safetensors import SafetensorError
 
 from converters.commands.sources import ORBAX_FOLDER, Source, open_source
 from converters.errors import InputError
-from converters.files import whole_folder, write_text
-from converters.huggingface import write_description
+from converters.files import copy_files, whole_folder, write_text
+from converters.huggingface import prefer_tokenizer, write_description
 from converters.orbax import write_orbax
 from jaxrl.config import MeshConfig
 from jaxrl.config_file import config_to_yaml
@@ -26,6 +25,7 @@ def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | 
     policy, model = _policy_and_base(opened, merge, base, dtype)
     with _new_folder(output, opened.folder, model.folder) as folder:
         policy.write(folder, model, shard_size)
+        prefer_tokenizer(opened.folder, folder)
     print(f"Wrote {'a PEFT adapter' if policy.lora else 'a Hugging Face model'} to {output}")
 
 
@@ -37,6 +37,7 @@ def to_orbax(source: str, output: str, merge: bool, base: str | None, dtype: str
     with _new_folder(output, opened.folder, model.folder) as folder:
         write_orbax(folder / ORBAX_FOLDER, policy.tensors)
         write_description(folder, policy.tensors, like=model.folder)
+        prefer_tokenizer(opened.folder, folder)
     print(f"Wrote the weights to {Path(output, ORBAX_FOLDER)}, and the config and tokenizer beside them")
 
 
@@ -48,8 +49,8 @@ def to_engine(backend: str, source: str, output: str) -> None:
         target = folder
         if opened.is_run:
             target = folder / checkpoint.folder.relative_to(opened.folder)
-            left_out = (RunFolder(source).checkpoints.folder.name, ".*")
-            shutil.copytree(opened.folder, folder, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True)
+            run = RunFolder(source)
+            copy_files(run.path, folder, ["[!.]*", f"{run.final.name}/**/*"])
             place = {"backend": backend, "device": "auto", "mesh": MeshConfig(), "output_dir": str(_absolute(output))}
             write_text(folder / CONFIG_FILE, config_to_yaml(checkpoint.job.config.model_copy(update=place)))
             target.mkdir(parents=True)
@@ -70,7 +71,7 @@ def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str |
         is_classifier = any(name.endswith("Classification") for name in model.config.get("architectures") or ())
         model.architecture.require_fit(model, policy.tensors, ("score" if is_classifier else "tokens",))
     else:
-        model = _find_base(source, base, needs_weights=merge)
+        model = _find_base(source, base, needs_weights=merge or base is not None)
     if policy.lora:
         policy.require_adapts(source.folder, model)
     if merge:

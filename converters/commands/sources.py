@@ -11,12 +11,13 @@ from converters.files import read_json_object
 from converters.huggingface import CONFIG_FILE
 from converters.orbax import open_orbax
 from converters.tensors import Stored, model_file_names
-from jaxrl.hub import ModelFiles, find_model
+from jaxrl.hub import DESCRIPTION_FILES, ModelFiles, download, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import IDENTITY_FILE, RunFolder
 
 ORBAX_FOLDER = "orbax"
+KEY = "the source"  # in messages
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Source:
 
 def open_source(name: str) -> Source:
     folder = Path(name).expanduser().absolute()
+    if is_on_hub := not folder.exists():
+        folder = download(KEY, name, None, DESCRIPTION_FILES)
+        if (folder / peft.CONFIG_FILE).is_file():
+            download(KEY, name, folder.name, (peft.WEIGHTS_FILE, peft.PICKLED_FILE))
     if (folder / IDENTITY_FILE).is_file():
         checkpoints = RunFolder(name).checkpoints
         if not (step := checkpoints.newest_whole()):
@@ -55,14 +60,18 @@ def open_source(name: str) -> Source:
         marks = ", ".join((IDENTITY_FILE, MANIFEST, peft.CONFIG_FILE, CONFIG_FILE))
         raise InputError(f"{name} is no run folder, checkpoint, adapter or model: it has none of {marks}.")
 
-    model = find_model("the source", str(folder) if folder.exists() else name)
-    has_safetensors = any((model.folder / file).exists() for file in model_file_names(model.folder))
-    pickles = [model.folder / file for file in model_file_names(model.folder, pickled.MODEL_FILE)]
-    if not has_safetensors and (model.folder / ORBAX_FOLDER).is_dir():
-        return Source("a model in Orbax's format", model.folder, Policy(open_orbax(model.folder / ORBAX_FOLDER)), model)
+    model = find_model(KEY, name, folder.name) if is_on_hub else find_model(KEY, str(folder))
+    if is_on_hub:
+        download(KEY, name, model.revision, model_file_names(folder))
+    has_safetensors = any((folder / file).exists() for file in model_file_names(folder))
+    if is_on_hub and not has_safetensors:
+        download(KEY, name, model.revision, ["pytorch_model*.bin*"])
+    pickles = [folder / file for file in model_file_names(folder, pickled.MODEL_FILE)]
+    if not has_safetensors and (folder / ORBAX_FOLDER).is_dir():
+        return Source("a model in Orbax's format", folder, Policy(open_orbax(folder / ORBAX_FOLDER)), model)
     if not has_safetensors and any(file.exists() for file in pickles):
-        return Source("a pickled Hugging Face model", model.folder, Policy(pickled.open_pickles(*pickles)), model)
-    return Source("a Hugging Face model", model.folder, Policy(model.weights), model)
+        return Source("a pickled Hugging Face model", folder, Policy(pickled.open_pickles(*pickles)), model)
+    return Source("a Hugging Face model", folder, Policy(model.weights), model)
 
 
 def _open_checkpoint(kind: str, folder: Path, checkpoint: Checkpoint) -> Source:

@@ -33,8 +33,8 @@ class Budget:
 
     @property
     def useful_tokens(self) -> int:
-        """A larger micro-batch than this takes more memory and is no faster."""
-        return 1536 if self.platform == "cpu" else 16_384
+        """A larger micro-batch than this gains too little speed for the memory that it takes."""
+        return 16_384 if self.platform != "cpu" else 2560 if self.kept_per_projection == 1 else 1536
 
     @property
     def head_chunk(self) -> int:
@@ -67,7 +67,7 @@ class Budget:
         kept = 0
         for network in networks:
             arch = network.arch
-            projected = (arch.heads + 2 * arch.kv_heads) * arch.head_width + arch.width + 2 * arch.mlp_width
+            projected = (arch.heads + 2 * arch.kv_heads) * arch.head_width + 2 * (arch.width + arch.mlp_width)
             within = 0 if remat else self.kept_per_projection * projected
             kept += arch.layers * (arch.width + within) * network.dtype.itemsize
         return kept + max(_layer_bytes(network, length) for network in networks)

@@ -67,6 +67,24 @@ def test_hugging_face_to_orbax_and_back_is_bit_exact(convert, tmp_path, dtype):
     np.testing.assert_array_equal(stacked[10], original["model.layers.10.mlp.up_proj.weight"], strict=True)
 
 
+def test_a_layer_lost_from_an_orbax_folder_is_named_and_not_read_as_zeros(convert, llama, tmp_path):
+    convert("to-orbax", llama, "orbax")
+    (tmp_path / "orbax/orbax/model.layers.*.mlp.up_proj.weight/1.0.0").unlink()
+    assert "model.layers.1.mlp.up_proj.weight is missing" in convert("to-hf", "orbax", "out", status=2)
+
+
+def test_an_adapter_keeps_its_own_template_and_one_that_changed_its_base_is_refused(convert, model, tmp_path):
+    adapter = tiny.save_adapter(tmp_path / "adapter", model)
+    (model / "chat_template.jinja").write_text("the base's")
+    tiny.save_tokenizer(adapter, template="its own")
+    convert("to-hf", adapter, "out", "--merge")
+    assert "its own" in (tmp_path / "out/tokenizer_config.json").read_text() and not any(tmp_path.glob("out/*.jinja"))
+
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    (adapter / "adapter_config.json").write_text(json.dumps(config | {"init_lora_weights": "pissa"}))
+    assert "pissa, which changes the base" in convert("to-hf", adapter, "other", "--merge", status=2)
+
+
 def test_a_checkpoint_gives_an_adapter_or_a_merged_model_with_the_runs_logprobs(convert, configure, backend, tmp_path):
     config, batch = configure("train.save_every=1"), tiny.random_batch()
     run = jaxrl.train(config)

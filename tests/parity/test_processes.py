@@ -23,15 +23,23 @@ XPO = ["algorithm={name: xpo, alpha: 0.01}", "model.lora=null", "train.learning_
 # With two prompts a step, each rank has one answer, so one of them ends first whenever their lengths differ.
 ONE_ANSWER_EACH = ["train.batch_size=2", "rollout.max_new_tokens=16", "rollout.stop_ids=[9, 10]"]
 LITTLE_MEMORY = """
-import sys
+import os, sys
 from jaxrl.cli import main
 from jaxrl.planning.memory import Budget
+from npu_backend import devices
 
 Budget.can_spare = lambda *_: False
+# Alone, the second rank would take smaller micro-batches than the first.
+devices.memory_of = lambda *_: 2**20 if int(os.environ["RANK"]) else 2**34
 status = main(["train", *sys.argv[1:]])
 assert "jax" not in sys.modules
 sys.exit(status)
 """
+
+
+def heed_ctrl_c():
+    """A shell ignores it in all that it runs in the background, as it may these tests."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def assert_same_as_one_process(configure, run, *settings):
@@ -92,16 +100,33 @@ def test_a_failing_reward_is_one_message_and_leaves_a_checkpoint(configure, tmp_
     assert_same_as_one_process(configure, tmp_path / "run", "train.steps=2")
 
 
-@pytest.mark.parametrize("victim", ["the launcher", "a rank"])
-def test_no_process_outlives_a_killed_one(configure, tmp_path, victim):
-    command = [sys.executable, "-m", "jaxrl.launch", configure.path, *COMMON, "mesh.fsdp=2", "train.steps=100000"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as launcher:
+@pytest.mark.parametrize(
+    ("victim", "sent", "status"),
+    [("launcher", signal.SIGKILL, -9), ("rank", signal.SIGKILL, 1), ("launcher", signal.SIGINT, 130)],
+)
+def test_a_run_under_nohup_survives_a_hangup_and_no_process_outlives_its_end(configure, tmp_path, victim, sent, status):
+    command = [
+        "nohup",
+        sys.executable,
+        "-m",
+        "jaxrl.launch",
+        configure.path,
+        *COMMON,
+        "mesh.fsdp=2",
+        "train.steps=100000",
+    ]
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, preexec_fn=heed_ctrl_c
+    ) as launcher:
         metrics = tmp_path / "run" / "metrics.jsonl"
         while launcher.poll() is None and not (metrics.exists() and metrics.read_text()):
             time.sleep(0.1)
         ranks = psutil.Process(launcher.pid).children()
         assert len(ranks) == 2
-        os.kill(launcher.pid if victim == "the launcher" else ranks[1].pid, signal.SIGKILL)
-        assert launcher.wait(60) != 0
+        launcher.send_signal(signal.SIGHUP)
+        with pytest.raises(subprocess.TimeoutExpired):
+            launcher.wait(1)
+        os.kill(launcher.pid if victim == "launcher" else ranks[1].pid, sent)
+        assert launcher.wait(60) == status
     _, left = psutil.wait_procs(ranks, timeout=5)
     assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in left)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from converters.architecture import MLP, Architecture, Lora
 from jaxrl.core.models.layers import PROJECTED, Linear, Matrix, RmsNorm, ScoreHead
@@ -48,7 +49,8 @@ class SelfAttention(nnx.Module):
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         mixed, kept = attend(_rotate(q, angles), _rotate(k, angles), v, cache)
-        return self.o_proj(layout.constrain_tokens(mixed.reshape(*tokens, -1), "heads"), layout), kept
+        mixed = checkpoint_name(layout.constrain_tokens(mixed.reshape(*tokens, -1), "heads"), PROJECTED)
+        return self.o_proj(mixed, layout), kept
 
 
 class Mlp(nnx.Module):
@@ -100,7 +102,7 @@ class Trunk(nnx.Module):
         """Returns the final hidden states, and what `attend` kept from each layer.
 
         With `unrolled`, the layers one by one, `caches` and the result are lists. Otherwise both have a layer axis.
-        The backward pass recomputes attention either way, and with `remat` the projections too.
+        The backward pass recomputes attention's weights either way, and with `remat` all of the layer.
         """
         angles = positions[..., None] * jnp.array(self.rope_frequencies, jnp.float32)
 
