@@ -21,24 +21,32 @@ class KeyValues(NamedTuple):
     values: Array
 
 
-def take_each(x: Array, indices: Array) -> Array:
-    """x[shard, indices[shard]] for every shard. No shard reads another's data, so none travels."""
-    return jax.vmap(lambda own, index: own.at[index].get(mode="promise_in_bounds"))(x, indices)
+def take_each(x: Array, indices: Array, is_real: Array | None = None) -> Array:
+    """x[shard, indices[shard]] for every shard. No shard reads another's data, so none travels.
+
+    What `is_real` rules out is zero and sends no gradient. On a GPU, all that filler would queue to add to one row.
+    """
+    if is_real is None:
+        return jax.vmap(lambda own, index: own.at[index].get(mode="promise_in_bounds"))(x, indices)
+    indices = jnp.where(is_real, indices, x.shape[1])
+    return jax.vmap(lambda own, index: own.at[index].get(mode="fill", fill_value=0))(x, indices)
 
 
 def attend_packed(packed: Packed, layout: Layout, q: Array, k: Array, v: Array, _: None) -> tuple[Array, KeyValues]:
     """Sequences are filled up on the right, so the causal mask alone keeps real tokens from seeing filler."""
     shards, rows, length = packed.sequences.shape
+    is_place = take_each(packed.positions, packed.sequences) == jnp.arange(length)
+    is_token = take_each(packed.sequences.reshape(shards, -1), packed.places) == jnp.arange(packed.places.shape[1])
 
     def unpack(x: Array) -> Array:
-        x = take_each(x, packed.sequences).reshape(shards * rows, length, *x.shape[2:])
+        x = take_each(x, packed.sequences, is_place).reshape(shards * rows, length, *x.shape[2:])
         return layout.constrain(x.swapaxes(1, 2), ("rows", "heads"))
 
     q, k, v = unpack(q), unpack(k), unpack(v)
     scores = einsum("bkgqd,bksd->bkgqs", _grouped(q, k), k, FLOAT32)
     weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, MASKED))
     mixed = einsum("bkgqs,bksd->bkgqd", weights.astype(v.dtype), v).reshape(q.shape).swapaxes(1, 2)
-    return take_each(mixed.reshape(shards, rows * length, *mixed.shape[2:]), packed.places), KeyValues(k, v)
+    return take_each(mixed.reshape(shards, rows * length, *mixed.shape[2:]), packed.places, is_token), KeyValues(k, v)
 
 
 def attend_cached(

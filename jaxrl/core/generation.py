@@ -92,7 +92,8 @@ def _with_slots(cache: KeyValues, slots: int, layout: Layout) -> KeyValues:
     return jax.tree.map(lambda x: layout.constrain(jnp.pad(x, room), CACHE_AXES), cache)
 
 
-@partial(jax.jit, static_argnames="settings")
+# On a GPU, XLA would join the weights of matmuls that share an input, by copying them anew for every token.
+@partial(jax.jit, static_argnames="settings", compiler_options={"xla_gpu_dot_merger_threshold_mb": 0})
 def decode(
     model: DecodeWeights,
     hidden: Array,
