@@ -92,8 +92,7 @@ def _with_slots(cache: KeyValues, slots: int, layout: Layout) -> KeyValues:
     return jax.tree.map(lambda x: layout.constrain(jnp.pad(x, room), CACHE_AXES), cache)
 
 
-# On a GPU, XLA would join the weights of matmuls that share an input, by copying them anew for every token.
-@partial(jax.jit, static_argnames="settings", compiler_options={"xla_gpu_dot_merger_threshold_mb": 0})
+@partial(jax.jit, static_argnames="settings")
 def decode(
     model: DecodeWeights,
     hidden: Array,
