@@ -4,6 +4,7 @@ Orbax itself moves whole trees, so the arrays go through TensorStore, which it s
 A name is a path in the tree, joined by `/`. The array `model.layers.*.x` holds `model.layers.N.x` along its first axis.
 """
 
+import logging
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -57,6 +58,7 @@ def write_orbax(folder: Path, tensors: Mapping[str, Stored]) -> None:
         for parent in parents:
             node = node.setdefault(parent, {})
         node[leaf] = np.zeros(1)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns that a file per array leaves it nothing to merge
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
         checkpointer.save(folder.absolute(), tree)
 
