@@ -14,7 +14,8 @@ HfConfig = dict[str, Any]
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
 PROJECTIONS = ATTENTION + MLP
-HEAD, EMBEDDING, SCORE = "lm_head.weight", "model.embed_tokens.weight", "score.weight"
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+SCORE, SCORE_BIAS = "score.weight", "score.bias"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Architecture:
         if "value" in heads or "score" in heads:
             shapes[SCORE] = (1, self.width)
         if "value" in heads:
-            shapes["score.bias"] = (1,)
+            shapes[SCORE_BIAS] = (1,)
         return shapes
 
     def require_fit(self, model: object, tensors: Mapping[str, Stored], heads: tuple[str, ...]) -> None:

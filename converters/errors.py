@@ -3,3 +3,5 @@
 
 class InputError(ValueError):
     """The user's input is at fault. The message names the file, row or key, and the fix."""
+
+    leaves_threads = False  # the user's code may have hung in them, and Python would wait for them at exit

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from converters.architecture import SCORE, HfConfig
 from converters.files import copy_files, read_json_object, write_json
 from converters.tensors import INDEX_FILE, SHARD_BYTES, Stored, write_shards
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+STAMP_FILE = "jaxrl.json"  # beside what jaxrl trained: the step, and how a reward model reads its text
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -35,7 +37,17 @@ def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path) -
     copy_files(like, folder, (GENERATION_FILE, *TOKENIZER_FILES))
     # transformers loads in the dtype named here, and a base's bfloat16 would round the training away.
     dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
-    write_json(folder / CONFIG_FILE, read_json_object(like / CONFIG_FILE) | {"dtype": dtype, "torch_dtype": dtype})
+    config = read_json_object(like / CONFIG_FILE) | {"dtype": dtype, "torch_dtype": dtype}
+    write_json(folder / CONFIG_FILE, as_classifier(config) if SCORE in tensors else config)
+
+
+def as_classifier(config: HfConfig) -> HfConfig:
+    """The config of the same model with a score head of one label."""
+    names = [name.replace("ForCausalLM", "ForSequenceClassification") for name in config.get("architectures") or ()]
+    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    if len(config.get("id2label") or ()) == 1:
+        labels = {}
+    return config | labels | {"architectures": names or [f"{config['model_type'].title()}ForSequenceClassification"]}
 
 
 def copy_tokenizer(source: Path, folder: Path) -> None:
@@ -47,4 +59,4 @@ def prefer_tokenizer(source: Path, folder: Path) -> None:
     if (source / "tokenizer_config.json").exists():
         for template in list(folder.rglob("*.jinja")):
             template.unlink()  # it would win over a template in that file
-    copy_tokenizer(source, folder)
+    copy_files(source, folder, (*TOKENIZER_FILES, STAMP_FILE))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from converters.architecture import Lora, is_score
 from converters.errors import InputError
 from converters.files import read_json_object, write_json
 from converters.pickled import open_pickles
@@ -32,9 +33,10 @@ class Adapter:
     tensors: Mapping[str, NDArray[Any]]
 
     @property
-    def targets(self) -> tuple[str, ...]:
-        """The last names of the adapted modules, such as `up_proj`."""
-        return tuple(sorted({name.split(".")[-3] for name in self.tensors}))
+    def lora(self) -> Lora:
+        """Its targets are the last names of the adapted modules, such as `up_proj`."""
+        targets = {name.split(".")[-3] for name in self.tensors if not is_score(name)}
+        return Lora(self.rank, self.alpha, tuple(sorted(targets)))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.alpha / self.rank).encode())
@@ -44,6 +46,7 @@ class Adapter:
 
 
 def read_adapter(folder: Path) -> Adapter:
+    """Its LoRA matrices. A classifier's head is among `open_adapter_tensors`."""
     config = read_json_object(folder / CONFIG_FILE)
     if config.get("peft_type") != "LORA" or not {"r", "lora_alpha"} <= config.keys():
         raise InputError(f"{folder / CONFIG_FILE} does not describe a LoRA adapter.")
@@ -53,7 +56,7 @@ def read_adapter(folder: Path) -> Adapter:
             raise InputError(f"{folder / CONFIG_FILE} sets {option}, which is not supported. {advice}")
     if (start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
         raise InputError(f"{folder / CONFIG_FILE} sets init_lora_weights to {start}, which changes the base. {advice}")
-    stored = open_adapter_tensors(folder)
+    stored = {name: tensor for name, tensor in open_adapter_tensors(folder).items() if not is_score(name)}
     for name in stored:
         if not name.endswith((".lora_A.weight", ".lora_B.weight")):
             raise InputError(f"{folder} holds {name}, which is not a LoRA matrix. {advice}")
@@ -70,15 +73,17 @@ def open_adapter_tensors(folder: Path) -> dict[str, Stored]:
 
 def write_adapter(folder: Path, adapter: Adapter, base: str, revision: str | None) -> None:
     write_tensors(folder / WEIGHTS_FILE, {PREFIX + name: array for name, array in adapter.tensors.items()})
+    is_classifier = any(map(is_score, adapter.tensors))
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if is_classifier else "CAUSAL_LM",
+        "modules_to_save": ["score"] if is_classifier else None,
         "base_model_name_or_path": base,
         "revision": revision,
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
         "lora_dropout": 0.0,
-        "target_modules": adapter.targets,
+        "target_modules": adapter.lora.targets,
         "bias": "none",
         "inference_mode": True,
     }

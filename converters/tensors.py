@@ -42,6 +42,11 @@ class Stored:
         return math.prod(self.shape)
 
 
+def held(array: NDArray[Any]) -> Stored:
+    """One that is in memory already."""
+    return Stored(array.shape, array.dtype, array.__getitem__)
+
+
 def open_tensors(*files: Path) -> dict[str, Stored]:
     """Reads only the headers."""
     tensors = {}
@@ -112,14 +117,14 @@ def write_shards(
 ) -> dict[str, str]:
     """Holds one shard in memory at a time. Returns the file of each tensor."""
     shards: list[list[str]] = [[]]
-    held = 0
+    filled = 0
     for name, tensor in tensors.items():
         size = tensor.size * tensor.dtype.itemsize
-        if shards[-1] and held + size > shard_bytes:
+        if shards[-1] and filled + size > shard_bytes:
             shards.append([])
-            held = 0
+            filled = 0
         shards[-1].append(name)
-        held += size
+        filled += size
 
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):

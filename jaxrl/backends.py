@@ -5,13 +5,7 @@ from typing import Any
 
 from converters.errors import InputError
 from jaxrl.config import Config
-from jaxrl.machine import installed_accelerator, is_under_torchrun, keep_freed_memory
-
-
-def choose_backend(backend: str, device: str) -> str:
-    if backend != "auto":
-        return backend
-    return "torch" if (installed_accelerator() if device == "auto" else device) == "npu" else "jax"
+from jaxrl.machine import choose_backend, is_under_torchrun, keep_freed_memory
 
 
 def run_on_backend(config: Config, task: str) -> Any:

@@ -4,15 +4,26 @@ import argparse
 import os
 import pkgutil
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from converters.commands.parser import add_commands
 from converters.errors import InputError
 from jaxrl.api import load_config, train
-from jaxrl.config_file import recipe_names
+from jaxrl.backends import run_on_backend
+from jaxrl.config_file import build_config, recipe_names
+from jaxrl.machine import exit_now
 
 BAD_INPUT = 2
 INTERRUPTED = 130
+CLOSED_PIPE = 141
+ENGINE_KEYS = ("backend", "device", "mesh.", "model.dtype", "data.chat_template", "data.on_bad_row", "train.batch_size")
+INFERENCE_KEYS = {
+    "generate": (*ENGINE_KEYS, "model.adapter", "model.revision", "data.max_prompt_tokens", "rollout.", "train.seed"),
+    "score": (*ENGINE_KEYS, "model.path", *(f"rewards.0.{key}" for key in ("label", "reads", "score_at", "revision"))),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return function(**arguments) or 0
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
+        if error.leaves_threads:
+            exit_now(BAD_INPUT)
         return BAD_INPUT
+    except BrokenPipeError:  # as after `| head`
+        exit_now(CLOSED_PIPE)
     except KeyboardInterrupt:
         advice = " The same command resumes from the newest checkpoint." if function is _train else ""
         print(f"Interrupted.{advice}", file=sys.stderr)
@@ -33,6 +48,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(config: str, overrides: list[str]) -> None:
     train(load_config(config, overrides))
+
+
+def _infer(task: str, model: str, data: str, overrides: list[str]) -> None:
+    for key in (override.partition("=")[0] for override in overrides):
+        if not key.startswith(INFERENCE_KEYS[task]):
+            raise InputError(f"{task}: {key} does not apply. The settings are {', '.join(INFERENCE_KEYS[task])}")
+    with tempfile.TemporaryDirectory() as folder:
+        if data == "-":  # as a file, which other processes can read too
+            data = str(Path(folder, "stdin"))
+            Path(data).write_bytes(sys.stdin.buffer.read())
+        settings: dict[str, Any] = {"model": {"path": model}, "data": {"train": data}, "output_dir": folder}
+        # The schema is that of a job, which has a reward. `generate` never calls it.
+        kind = "adapter" if any(override.startswith("model.path=") for override in overrides) else "model"
+        settings["rewards"] = [{kind: model} if task == "score" else {"builtin": "length", "tokens": 1}]
+        settings["algorithm"] = {"name": "online_dpo"}
+        run_on_backend(build_config(task, settings, overrides), f"jaxrl.inference:{task}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,6 +76,18 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(function="jaxrl.cli:_train")
     command.add_argument("config", help=f"a YAML file, or a shipped recipe: {', '.join(recipe_names())}")
     command.add_argument("overrides", nargs="*", default=[], metavar="key.sub=value", help="settings to change")
+
+    for task, summary in (
+        ("generate", "Print each row with a model's answer to its prompt, as JSON lines."),
+        ("score", "Print each row with a reward model's score for its answer, or for both of a pair, as JSON lines."),
+    ):
+        command = commands.add_parser(task, help=summary, description=summary)
+        command.set_defaults(function="jaxrl.cli:_infer", task=task)
+        command.add_argument("model", help="a hub id or folder, an adapter, or a run's final folder or checkpoint")
+        command.add_argument("data", help="a JSON or JSONL file, or - for standard input")
+        command.add_argument(
+            "overrides", nargs="*", default=[], metavar="key.sub=value", help=", ".join(INFERENCE_KEYS[task])
+        )
 
     summary = "List versions and devices, and test the accelerator against the CPU. It downloads nothing."
     command = commands.add_parser("doctor", help=summary, description=summary)

@@ -55,6 +55,10 @@ def read_config(name: str, overrides: Sequence[str] | Mapping[str, object]) -> C
         raise InputError(f"{name} should hold `key: value` settings, such as model, data and rewards.")
     raw.setdefault("output_dir", f"runs/{path.stem}")
     _anchor_paths(raw, path.parent)
+    return build_config(name, raw, overrides)
+
+
+def build_config(origin: str, raw: dict[str, Any], overrides: Sequence[str] | Mapping[str, object]) -> Config:
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         if key == "train.epochs":
             _assign(raw, "train.steps", None)  # the file's would win otherwise
@@ -63,7 +67,7 @@ def read_config(name: str, overrides: Sequence[str] | Mapping[str, object]) -> C
     try:
         return Config.model_validate(raw)
     except ValidationError as error:
-        raise InputError(f"{name}: " + "\n  ".join(_explain(error, raw))) from None
+        raise InputError(f"{origin}: " + "\n  ".join(_explain(error, raw))) from None
 
 
 def config_to_yaml(config: Config) -> str:
@@ -131,7 +135,8 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
 
     rewards = raw["rewards"] if isinstance(raw.get("rewards"), list) else []
     sections = [(raw.get("model"), ("path", "adapter")), (raw.get("data"), ("train", "eval"))]
-    for section, keys in [*sections, *((reward, ("model",)) for reward in rewards)]:
+    sections += [(reward, ("model", "adapter")) for reward in rewards]
+    for section, keys in [*sections, (raw.get("algorithm"), ("critic_from",))]:
         if isinstance(section, dict):
             section.update({key: anchor(section[key]) for key in keys if key in section})
     for reward in rewards:
@@ -154,7 +159,8 @@ def _explain(error: ValidationError, raw: dict[str, Any]) -> Iterator[str]:
         elif first["type"] == "union_tag_invalid":
             yield f"{key}.name should be one of {first['ctx']['expected_tags']}, not '{first['ctx']['tag']}'."
         elif not any(other.startswith(f"{key}.") for other in by_key) or first["type"] == "value_error":
-            found = "" if isinstance(first["input"], dict) else f" (found {first['input']!r})"
+            may_be_secret = key.startswith("rewards") and not key.endswith(("weight", "function", "builtin", "pattern"))
+            found = "" if may_be_secret or isinstance(first["input"], dict) else f" (found {first['input']!r})"
             complaints = " or ".join(dict.fromkeys(map(_complaint, details))).replace(" or should be ", " or ")
             yield f"{key}: {complaints}{found}." if key else f"{complaints}."
 

@@ -5,17 +5,16 @@ an engine sees which responses share a prompt. They cover the whole step, whatev
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.peft import Adapter
 from jaxrl.config import Config
-from jaxrl.hub import ModelFiles
+from jaxrl.hub import Model
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.floating[Any]]
@@ -27,9 +26,17 @@ AlgorithmState = dict[str, NDArray[Any]]  # all that one step passes to the next
 Namespace = ModuleType
 Array = Any
 
-POLICY = "policy"
+Task = Literal["train", "generate", "score"]
+
+POLICY = "policy"  # the model that is trained, also when that is a reward model
 REFERENCE = "reference"  # the policy as the run found it
 CRITIC = "critic"
+
+
+def common_prefix(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,12 @@ class Batch:
     prompts: Sequence[Ints]
     responses: Ints  # [prompts, samples, tokens]
     lengths: Ints  # [prompts, samples], each at least 1, the stop token included
+    wanted: Bools | None = None  # like `responses`: the tokens that get outputs, if not all of them
 
     @property
     def mask(self) -> Bools:
-        return np.arange(self.responses.shape[-1]) < self.lengths[..., None]
+        is_real = np.arange(self.responses.shape[-1]) < self.lengths[..., None]
+        return is_real if self.wanted is None else is_real & self.wanted
 
     @property
     def longest_input(self) -> int:
@@ -50,7 +59,8 @@ class Batch:
         return int((self.lengths.max(-1) + [len(prompt) for prompt in self.prompts]).max()) - 1
 
     def take(self, rows: NDArray[np.integer[Any]]) -> "Batch":
-        return Batch([self.prompts[row] for row in rows], self.responses[rows], self.lengths[rows])
+        wanted = None if self.wanted is None else self.wanted[rows]
+        return Batch([self.prompts[row] for row in rows], self.responses[rows], self.lengths[rows], wanted)
 
 
 class Samples(NamedTuple):
@@ -61,7 +71,7 @@ class Samples(NamedTuple):
 
 
 class TokenOutputs(NamedTuple):
-    """float32 [prompts, samples, tokens], zero past each length, and None where the role has no such head.
+    """float32 [prompts, samples, tokens], zero outside the mask, and None where the role has no such head.
 
     Each is read at the position before its token. Log-probs are those of the tempered, untruncated distribution.
     """
@@ -91,9 +101,13 @@ class Setup:
     """All that an engine is built from."""
 
     config: Config
-    policy: ModelFiles
-    adapter: Adapter | None = None  # where LoRA starts from
-    reward_models: Mapping[str, ModelFiles] = field(default_factory=dict)  # by role
+    task: Task
+    models: Mapping[str, Model]  # by role: the policy, a critic that does not start from it, and the reward models
+    foreign: Mapping[str, Model]  # reward models that the engines cannot compute
+
+    @property
+    def policy(self) -> Model:
+        return self.models[POLICY]
 
 
 class Engine(Protocol):

@@ -5,28 +5,31 @@ huggingface_hub does the fetching, so HF_TOKEN, HF_HUB_OFFLINE, HF_ENDPOINT and 
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, is_offline_mode, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
+from numpy.typing import NDArray
 
-from converters import peft
+from converters import peft, value_head
 from converters.architecture import Architecture, read_architecture
 from converters.errors import InputError
 from converters.files import read_json_object
-from converters.huggingface import CONFIG_FILE, GENERATION_FILE
+from converters.huggingface import CONFIG_FILE, GENERATION_FILE, STAMP_FILE
 from converters.tensors import INDEX_FILE, Stored, fingerprint, model_file_names, open_tensors
 
-# Only what transformers also fetches, so that its cache serves offline.
+# Of an ordinary model, only what transformers also fetches, so that its cache serves offline.
 DESCRIPTION_FILES = (
     CONFIG_FILE,
     GENERATION_FILE,
     INDEX_FILE,
     peft.CONFIG_FILE,
+    *value_head.FILES,
+    STAMP_FILE,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -44,6 +47,7 @@ class ModelFiles:
     revision: str | None  # the hub commit
     folder: Path
     config: dict[str, Any]
+    own_weights: Mapping[str, Stored] | None = None  # a checkpoint's or a merge's, in place of those in `folder`
 
     def __str__(self) -> str:
         return f"{self.key} ({self.name})"
@@ -53,13 +57,27 @@ class ModelFiles:
         return read_architecture(self, self.config)
 
     @cached_property
-    def weights(self) -> dict[str, Stored]:
+    def weights(self) -> Mapping[str, Stored]:
+        if self.own_weights:
+            return self.own_weights
         names = model_file_names(self.folder)
         if self.revision:
             download(self.key, self.name, self.revision, names)
         if not any((self.folder / name).exists() for name in names):
             raise InputError(f"{self} has no {names[0]}. `jaxrl convert to-hf` turns pickled weights into that.")
         return open_tensors(*(self.folder / name for name in names))
+
+    @property
+    def is_classifier(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.config.get("architectures") or ())
+
+    @property
+    def labels(self) -> list[str]:
+        names = self.config.get("id2label") or {n: f"LABEL_{n}" for n in range(self.config.get("num_labels", 2))}
+        return [names[number] for number in sorted(names, key=int)]
+
+    def require_fit(self) -> None:
+        self.architecture.require_fit(self, self.weights, ("score" if self.is_classifier else "tokens",))
 
     def fingerprint(self) -> str:
         """The same for a copy of the model in another place, and different for another model."""
@@ -76,23 +94,49 @@ class ModelFiles:
         return ids
 
 
+@dataclass(frozen=True)
+class Model:
+    """What a name in a config stands for: a whole model, and what was trained on top of it."""
+
+    key: str
+    name: str
+    revision: str | None
+    base: ModelFiles
+    tokenizer_folder: Path
+    adapter: peft.Adapter | None = None
+    head: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # a score head that is not among the base's weights
+    has_value_head: bool = False  # LLaMA-Factory's
+    chat_template: str | None = None  # data.chat_template of its training, if jaxrl trained it as a reward model
+
+    def __str__(self) -> str:
+        return f"{self.key} ({self.name})"
+
+    @property
+    def has_head(self) -> bool:
+        return bool(self.head) or self.base.is_classifier
+
+    def fingerprint(self) -> str:
+        head = b"".join(tensor.tobytes() for _, tensor in sorted(self.head.items()))
+        adapter = self.adapter.fingerprint() if self.adapter else ""
+        return hashlib.sha256((self.base.fingerprint() + adapter).encode() + head).hexdigest()
+
+
+def find_folder(key: str, name: str, revision: str | None = None) -> tuple[Path, str | None]:
+    """The folder, with all but the weights, and its commit if it is from the hub."""
+    if Path(name).is_dir():
+        return Path(name), None
+    folder = download(key, name, revision, DESCRIPTION_FILES)
+    if (folder / peft.CONFIG_FILE).is_file():
+        download(key, name, folder.name, (peft.WEIGHTS_FILE, peft.PICKLED_FILE))
+    return folder, folder.name
+
+
 def find_model(key: str, name: str, revision: str | None = None) -> ModelFiles:
-    is_local = Path(name).is_dir()
-    folder = Path(name) if is_local else download(key, name, revision, DESCRIPTION_FILES)
+    folder, commit = find_folder(key, name, revision)
     if not (folder / CONFIG_FILE).exists():
-        advice = "Give the folder or hub id of a Hugging Face model."
-        if (folder / peft.CONFIG_FILE).exists():
-            advice = "It is a LoRA adapter: " + (
-                "give it as model.adapter, and its base as model.path." if key == "model.path" else "merge it first."
-            )
+        advice = "Give a Hugging Face model, a LoRA adapter, or a run's final folder or checkpoint."
         raise InputError(f"{key} ({name}) has no {CONFIG_FILE}. {advice}")
-    config = read_json_object(folder / CONFIG_FILE)
-    return ModelFiles(key, name, None if is_local else folder.name, folder, config)
-
-
-def find_adapter(key: str, name: str) -> peft.Adapter:
-    files = (peft.CONFIG_FILE, peft.WEIGHTS_FILE)
-    return peft.read_adapter(Path(name) if Path(name).is_dir() else download(key, name, None, files))
+    return ModelFiles(key, name, commit, folder, read_json_object(folder / CONFIG_FILE))
 
 
 class _SlowOnly(tqdm):

@@ -2,32 +2,52 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import PurePath
+from dataclasses import dataclass, replace
+from functools import partial
 
 from converters.errors import InputError
+from jaxrl.algorithms.base import Algorithm
+from jaxrl.algorithms.dpo import Dpo
+from jaxrl.algorithms.grpo import Grpo
+from jaxrl.algorithms.online_dpo import OnlineDpo
 from jaxrl.algorithms.ppo import Ppo
-from jaxrl.algorithms.rollout import Algorithm, Sampler
+from jaxrl.algorithms.reward import RewardModelling
+from jaxrl.algorithms.rloo import Rloo
+from jaxrl.algorithms.rollout import Sampler
+from jaxrl.algorithms.sft import Sft
 from jaxrl.algorithms.xpo import Xpo
-from jaxrl.config import Config, FunctionReward, PpoConfig
-from jaxrl.data.examples import Dataset, Example, read_dataset
+from jaxrl.config import Config
+from jaxrl.config.rewards import LearnedReward
+from jaxrl.data.encoding import PolicyEncoder
+from jaxrl.data.examples import Dataset, Encode, Example, as_demonstration, as_pair, as_prompt, read_dataset
 from jaxrl.data.order import rows_of_step
+from jaxrl.data.scored_text import ScoreEncoder
 from jaxrl.data.sources import find_files
 from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import Engine, Setup
-from jaxrl.hub import ModelFiles
-from jaxrl.planning.models import check_weights, find_models
-from jaxrl.rewards.base import Reward
-from jaxrl.rewards.function import RewardFunction
-from jaxrl.rewards.model import RewardModel
+from jaxrl.engine import CRITIC, Engine, Setup
+from jaxrl.hub import Model
+from jaxrl.models.job_models import check_weights, find_models
+from jaxrl.planning.roles import trained_shapes
+from jaxrl.rewards.assemble import build_rewards, fingerprints_of
 from jaxrl.run.identity import Identity
 from jaxrl.schedules import Clock
+
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "sft": Sft,
+    "reward": RewardModelling,
+    "dpo": Dpo,
+    "online_dpo": OnlineDpo,
+    "xpo": Xpo,
+    "ppo": Ppo,
+    "grpo": Grpo,
+    "rloo": Rloo,
+}
 
 
 @dataclass(frozen=True)
 class Job:
     identity: Identity
-    base: ModelFiles
+    policy: Model
     engine: Engine
     sampler: Sampler
     algorithm: Algorithm
@@ -57,48 +77,47 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     if config.data.eval:
         files["data.eval"] = find_files("data.eval", config.data.eval)
     setup = find_models(config)
-    engine = build_engine(setup)
+    engine, config = build_engine(setup), setup.config
 
     tokenizer = Tokenizer(setup.policy)
-    datasets = {key: read_dataset(key, paths, config.data, tokenizer) for key, paths in files.items()}
-    columns = {name for dataset in datasets.values() for example in dataset.examples for name in example.columns}
-    rewards = _rewards(setup, engine, columns)
-    sampler = Sampler(setup.config, engine, tokenizer, rewards, _stop_ids(setup, tokenizer))
-    settings = config.algorithm
-    algorithm = Ppo(settings, sampler) if isinstance(settings, PpoConfig) else Xpo(settings, sampler)
+    if CRITIC in setup.models and Tokenizer(setup.models[CRITIC]).inner.get_vocab() != tokenizer.inner.get_vocab():
+        raise InputError(f"{setup.models[CRITIC]} has another vocabulary than the policy, whose tokens a critic reads.")
+    stop_ids = tokenizer.stop_ids(config.rollout.stop_ids)
+    encode = _encoder(setup, PolicyEncoder(tokenizer, tokenizer.template(config.data.chat_template), stop_ids))
+    datasets = {key: read_dataset(key, paths, config.data, encode) for key, paths in files.items()}
+    train, held_out = datasets["data.train"], datasets.get("data.eval", Dataset([], []))
+    if config.data.eval_size:
+        train, held_out = train.split(config.data.eval_size)
+    columns = {name for example in train.examples + held_out.examples for name in example.columns}
+    rewards = build_rewards(setup, engine, tokenizer, columns)
+    sampler = Sampler(config, engine, tokenizer, rewards, stop_ids)
 
     # Last, because it is where the weights are downloaded.
     check_weights(setup)
-    fingerprints = {key: dataset.fingerprint() for key, dataset in datasets.items()}
-    fingerprints |= {model.key: model.fingerprint() for model in (setup.policy, *setup.reward_models.values())}
-    fingerprints |= {
-        each.score.key: each.score.fingerprint for each in rewards if isinstance(each.score, RewardFunction)
-    }
-    if setup.adapter:
-        fingerprints["model.adapter"] = setup.adapter.fingerprint()
-    held_out = datasets.get("data.eval", Dataset([], []))
-    identity = Identity(setup.config, fingerprints, setup.policy.config)
-    return Job(identity, setup.policy, engine, sampler, algorithm, datasets["data.train"], held_out)
+    fingerprints = {key: dataset.fingerprint() for key, dataset in datasets.items()} | fingerprints_of(rewards)
+    fingerprints["model.path"] = setup.policy.base.fingerprint()
+    if setup.policy.adapter:
+        fingerprints["model.adapter"] = setup.policy.fingerprint()
+    if CRITIC in setup.models:
+        fingerprints["algorithm.critic_from"] = setup.models[CRITIC].fingerprint()
+    identity = Identity(config, fingerprints, setup.policy.base.config, trained_shapes(setup))
+    policy = replace(setup.policy, chat_template=_reward_template(config, train))
+    algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, sampler)
+    return Job(identity, policy, engine, sampler, algorithm, train, held_out)
 
 
-def _rewards(setup: Setup, engine: Engine, columns: set[str]) -> list[Reward]:
-    rewards: list[Reward] = []
-    for index, settings in enumerate(setup.config.rewards):
-        key = f"rewards.{index}"
-        score: RewardFunction | RewardModel
-        if isinstance(settings, FunctionReward):
-            score = RewardFunction(f"{key}.function", settings.function, columns)
-            name = score.name
-        else:
-            score = RewardModel(engine, key, setup.reward_models[key], setup.config.data.chat_template == "none")
-            name = PurePath(settings.model).name
-        is_taken = any(reward.name == name for reward in rewards)
-        rewards.append(Reward(f"{name}_{index}" if is_taken else name, settings.weight, score))
-    return rewards
+def _encoder(setup: Setup, encoder: PolicyEncoder) -> Encode:
+    name, data = setup.config.algorithm.name, setup.config.data
+    if name == "reward":
+        untrained = replace(setup.policy, chat_template=data.chat_template)
+        return partial(as_pair, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto").for_training)
+    if name == "dpo":
+        return partial(as_pair, data, encoder.answer)
+    return partial(as_demonstration if name == "sft" else as_prompt, data, encoder)
 
 
-def _stop_ids(setup: Setup, tokenizer: Tokenizer) -> tuple[int, ...]:
-    extra, vocabulary = setup.config.rollout.stop_ids, tokenizer.size
-    if max(extra, default=0) >= vocabulary:
-        raise InputError(f"rollout.stop_ids: {max(extra)} is not among the {vocabulary} ids of {setup.policy}.")
-    return tuple(sorted(number for number in {*setup.policy.eos_ids(), tokenizer.eos_id, *extra} if number is not None))
+def _reward_template(config: Config, train: Dataset) -> str | None:
+    """What a reward model must be read with later."""
+    if config.algorithm.name != "reward":
+        return None
+    return "none" if all(example.dialogue.is_raw for example in train.examples) else config.data.chat_template

@@ -14,7 +14,7 @@ from jaxrl.job import Job, prepare
 from jaxrl.rewards.base import RewardError
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.logs import Record
-from jaxrl.run.summary import summarise
+from jaxrl.run.summary import HEADLINES, summarise
 from jaxrl.run.terminal import progress, say
 from jaxrl.schedules import learning_rate
 
@@ -38,12 +38,12 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
         if not folder.is_evaluated(done):
             _evaluate_if_due(job, folder, done)
         _train(job, folder, done)
-        folder.export(job.steps, job.base)
+        folder.export(job.steps, job.policy.base)
         print(f"{summarise(folder.eval_samples.read())}\nThe trained model is in {folder.final}")
 
 
 def take_step(job: Job, step: int) -> tuple[Metrics, list[Record]]:
-    """Returns the step's metrics, and the policy's scored answers."""
+    """Returns the step's metrics, and the policy's scored answers if it sampled any."""
     started, clock = time.perf_counter(), job.clock(step)
     experience = job.algorithm.collect(job.examples(step), clock)
     rate = learning_rate(job.config.train, clock)
@@ -53,11 +53,13 @@ def take_step(job: Job, step: int) -> tuple[Metrics, list[Record]]:
             f"Step {step} gave a loss or gradient that is not finite, and was not saved. "
             "Start again in another output_dir, with a lower train.learning_rate or smaller rewards."
         )
-    fresh = updates[: len(experience.objectives)]
-    tokens, seconds = int(experience.rollout.batch.lengths.sum()), time.perf_counter() - started
+    fresh, rollout = updates[: len(experience.objectives)], experience.rollout
+    batch = (rollout or experience.objectives[0]).batch
+    tokens = int(batch.lengths.sum()) + (0 if rollout else sum(map(len, batch.prompts)))
+    seconds = time.perf_counter() - started
     metrics = {
         "step": step,
-        **experience.rollout.metrics(),
+        **(rollout.metrics() if rollout else {}),
         **experience.metrics,
         **{name: float(np.mean([update[name] for update in fresh])) for name in fresh[0]},
         "learning_rate": rate,
@@ -65,7 +67,7 @@ def take_step(job: Job, step: int) -> tuple[Metrics, list[Record]]:
         "tokens_per_second": tokens / seconds,
         "seconds": seconds,
     }
-    return metrics, experience.rollout.records()
+    return metrics, rollout.records() if rollout else []
 
 
 def _train(job: Job, folder: RunFolder, done: int) -> None:
@@ -79,13 +81,13 @@ def _train(job: Job, folder: RunFolder, done: int) -> None:
                 done = step
                 show(metrics)
                 if step == job.steps or step % job.config.train.save_every == 0:
-                    folder.save(step, job.identity, job.engine, job.algorithm.state)
+                    folder.save(step, job.identity, job.policy, job.engine, job.algorithm.state)
                     saved = step
                 _evaluate_if_due(job, folder, step)
     except RewardError:
         # Rewards come before any change to the state, so the steps so far can still be kept.
         if done > saved:
-            folder.save(done, job.identity, job.engine, job.algorithm.state)
+            folder.save(done, job.identity, job.policy, job.engine, job.algorithm.state)
         raise
 
 
@@ -94,7 +96,8 @@ def _evaluate_if_due(job: Job, folder: RunFolder, step: int) -> None:
         metrics, samples = evaluate(job, step)
         folder.record_evaluation(step, metrics, samples)
         when = f"at step {step}" if step else "before training"
-        say(f"Held-out reward {when}: {metrics['eval/reward']:.3f} +/- {metrics['eval/reward_stderr']:.3f}")
+        for name in (name for name in HEADLINES if f"eval/{name}" in metrics):
+            say(f"Held-out {name} {when}: {metrics[f'eval/{name}']:.3f} +/- {metrics[f'eval/{name}_stderr']:.3f}")
 
 
 def _report_input(job: Job, folder: RunFolder) -> None:
@@ -102,8 +105,11 @@ def _report_input(job: Job, folder: RunFolder) -> None:
     folder.bad_rows.replace({"file": row.file, "row": row.number, "reason": row.problem} for row in bad_rows)
     say(
         f"{config.algorithm.name.upper()} on {config.model.path}: {job.steps} steps of {config.train.batch_size} "
-        f"prompts, from {len(job.train.examples):,} rows.\n{job.engine.describe()}"
+        f"rows, out of {len(job.train.examples):,}.\n{job.engine.describe()}"
     )
+    if config.model.adapter:
+        how = "goes on training, with its own rank, alpha and targets" if config.model.lora else "is merged in first"
+        say(f"The adapter {config.model.adapter} {how}.")
     if bad_rows:
         say(
             f"warning: skipped {len(bad_rows)} of the rows, all listed in {folder.bad_rows.path}. "

@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 GOOGLE_PCI_VENDOR = "0x1ae0"
 TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 and v3, v4, v5p, v5e, v6e, 7x
@@ -21,6 +22,12 @@ def installed_accelerator(root: Path = Path("/")) -> str | None:
         if vendor == GOOGLE_PCI_VENDOR and product in TPU_PCI_DEVICES:
             return "tpu"
     return "npu" if any(root.glob("dev/davinci[0-9]*")) else None
+
+
+def choose_backend(backend: str, device: str) -> str:
+    if backend != "auto":
+        return backend
+    return "torch" if (installed_accelerator() if device == "auto" else device) == "npu" else "jax"
 
 
 def is_under_torchrun() -> bool:
@@ -52,3 +59,10 @@ def release_freed_memory() -> None:
     """Between a rollout and the passes, whose blocks differ in size: neither can use the holes that the other left."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Without waiting for other threads or processes."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from jaxrl.config import Ramp, Schedule, TrainConfig
+from jaxrl.config import TrainConfig
+from jaxrl.config.fields import Ramp, Schedule
 
 
 @dataclass(frozen=True)

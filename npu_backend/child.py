@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from converters.errors import InputError
-from jaxrl.machine import keep_freed_memory
+from jaxrl.machine import exit_now, keep_freed_memory
 from npu_backend.ascend import import_torch
 
 TASK_FILE, OUTCOME_FILE, STORE_FILE = "task.pickle", "outcome.pickle", "store"
@@ -38,6 +38,8 @@ def main(folder: Path) -> None:
         return  # the launcher passed it on, and reports it
     if os.environ["RANK"] == "0":
         (folder / OUTCOME_FILE).write_bytes(pickle.dumps(outcome))
+    if isinstance(outcome, InputError) and outcome.leaves_threads:
+        exit_now(0)
 
 
 if __name__ == "__main__":

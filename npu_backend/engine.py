@@ -32,7 +32,7 @@ class TorchEngine:
     backend = TORCH
 
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
-        self._setup, self._config, self._ranks = setup, setup.config, ranks
+        self._config, self._ranks = setup.config, ranks
         mesh, dtype = self._config.mesh, ranks.compute_dtype(self._config.model.dtype)
         if mesh.tensor not in ("auto", 1):
             raise InputError("mesh.tensor: the torch engine has no tensor parallelism. Use mesh.fsdp, or backend=jax.")
@@ -47,20 +47,24 @@ class TorchEngine:
         self._budget = Budget.after_weights(capacity, held, ranks.device.type, KEPT_PER_PROJECTION)
         self._is_sharded = self._shape["fsdp"] > 1
         # Decoding is faster on a copy: of the whole policy where it is sharded, or else with LoRA merged in.
-        policy = self._cast.roles[POLICY].network
-        wanted = policy.bytes_of() if self._is_sharded else policy.bytes_of("model.layers.") if policy.lora else 0
+        wanted = 0
+        if policy := self._cast.roles.get(POLICY):
+            layers = policy.network.bytes_of("model.layers.") if policy.network.lora else 0
+            wanted = policy.network.bytes_of() if self._is_sharded else layers
         self._copy_bytes = wanted if self._budget.can_spare(wanted) else 0
         self._gathers_per_token = self._is_sharded and not self._copy_bytes
+        self._samples = setup.task == "generate" or (setup.task == "train" and self._config.is_online)
 
     def load(self) -> None:
         self._mesh = Mesh.over(self._ranks, self._shape["fsdp"])
-        self.roles, towers = load_roles(self._setup, self._cast, self._mesh)
-        self.optimiser = Optimiser(self._cast.trained, towers, self._config.train, self._mesh)
+        self.roles, towers = load_roles(self._cast, self._mesh)
+        if self._cast.trained:
+            self.optimiser = Optimiser(self._cast.trained, towers, self._config.train, self._mesh)
         self._ranks.gather("loaded")  # or a slow disk would run out the first collective's time to connect
 
     def describe(self) -> str:
         line = self._cast.describe("torch", devices.name_of(self._ranks.device), self._shape)
-        if self._gathers_per_token:
+        if self._gathers_per_token and self._samples:
             line += "\nwarning: one device cannot hold the policy, so decoding gathers its weights for every token."
         return line
 

@@ -21,7 +21,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 
 from converters.errors import InputError
 from jaxrl.config import Config
-from jaxrl.machine import is_under_torchrun, python_path
+from jaxrl.machine import exit_now, is_under_torchrun, python_path
 from npu_backend import devices
 from npu_backend.child import OUTCOME_FILE, TASK_FILE
 from npu_backend.ranks import Ranks
@@ -71,9 +71,7 @@ def _abandon(error: BaseException) -> NoReturn:
     """The other ranks may be inside a collective. A clean exit would wait for them there, and they for this one."""
     if not isinstance(error, KeyboardInterrupt):
         traceback.print_exception(error)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(1)
+    exit_now(1)
 
 
 def _run_in_children(config: Config, task: str, count: int) -> Any:

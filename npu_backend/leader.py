@@ -7,9 +7,8 @@ branches.
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl.config import Config
 from jaxrl.engine import Engine, Setup
-from jaxrl.planning.models import check_weights, find_models
+from jaxrl.models.job_models import check_weights, find_models
 from npu_backend.engine import TorchEngine
 from npu_backend.ranks import Ranks
 
@@ -24,7 +23,7 @@ class Leader:
         self.is_in_call = False
 
     def build_engine(self, setup: Setup) -> Engine:
-        engine: Any = _Followed(self, TorchEngine(setup, self.ranks), setup.config)
+        engine: Any = _Followed(self, TorchEngine(setup, self.ranks), setup)
         return engine
 
     def dismiss(self) -> None:
@@ -32,8 +31,8 @@ class Leader:
 
 
 class _Followed:
-    def __init__(self, leader: Leader, engine: TorchEngine, config: Config) -> None:
-        self._leader, self._engine, self._config = leader, engine, config
+    def __init__(self, leader: Leader, engine: TorchEngine, setup: Setup) -> None:
+        self._leader, self._engine, self._setup = leader, engine, setup
 
     def __getattr__(self, name: str) -> Any:
         if name in LOCAL:
@@ -42,7 +41,8 @@ class _Followed:
 
         def everywhere(*arguments: Any) -> Any:
             self._leader.is_in_call = True
-            self._leader.ranks.from_leader((name, (self._config,) if name == "load" else arguments))
+            to_find = (self._setup.config, self._setup.task)
+            self._leader.ranks.from_leader((name, to_find if name == "load" else arguments))
             if name == "load":
                 self._leader.ranks.gather("fetched")
             result = method(*arguments)

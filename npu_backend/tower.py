@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModel
 
-from converters.architecture import EMBEDDING, HEAD, SCORE, HfConfig, is_lora, is_score
+from converters.architecture import EMBEDDING, HEAD, SCORE, SCORE_BIAS, HfConfig, is_lora, is_score
 from jaxrl.planning.roles import Part
 from npu_backend.attention import IMPLEMENTATION, Attend
 from npu_backend.ranks import Mesh
@@ -97,7 +97,7 @@ class Tower(nn.Module):
             if HEAD in part.shapes:
                 self.lm_head = nn.Linear(width, part.network.arch.vocabulary, bias=False)
             if SCORE in part.shapes:
-                self.scores[label(key)] = nn.Linear(width, 1, bias="score.bias" in part.shapes)
+                self.scores[label(key)] = nn.Linear(width, 1, bias=SCORE_BIAS in part.shapes)
             if lora and any(map(is_lora, part.shapes)):
                 adapter = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets))
                 inject_adapter_in_model(adapter, self.model, label(key), low_cpu_mem_usage=True)

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 
 from converters.architecture import EMBEDDING
 from converters.tensors import Index
-from jaxrl.engine import Setup
 from jaxrl.planning.roles import Cast
 from npu_backend.devices import to_device
 from npu_backend.ranks import Mesh
@@ -29,7 +28,7 @@ def fill(own: Tensor, rows: slice, read: Callable[[Index], NDArray[Any]]) -> Non
         own.copy_(to_device(read((rows,)), torch.device("cpu")))
 
 
-def load_roles(setup: Setup, cast: Cast, mesh: Mesh) -> tuple[dict[str, Role], dict[str, Tower]]:
+def load_roles(cast: Cast, mesh: Mesh) -> tuple[dict[str, Role], dict[str, Tower]]:
     """Returns the roles, and the tower of each part. Frozen parts get their values here, trained ones do not."""
     parts = cast.frozen | cast.trained
     keys = {role: plan.frozen + plan.trains for role, plan in cast.roles.items()}
@@ -38,8 +37,7 @@ def load_roles(setup: Setup, cast: Cast, mesh: Mesh) -> tuple[dict[str, Role], d
     towers: dict[str, Tower] = {}
     for body in dict.fromkeys(bodies.values()):
         own = {key: parts[key] for role in keys if bodies[role] == body for key in keys[role]}
-        config = setup.reward_models.get(body, setup.policy).config
-        towers |= dict.fromkeys(own, Tower(config, own, set(cast.trained), mesh))
+        towers |= dict.fromkeys(own, Tower(parts[body].base.config, own, set(cast.trained), mesh))
     for key, part in cast.frozen.items():
         for name, shape in part.shapes.items():
             fill(local(towers[key].parameter(key, name)), mesh.own_rows(shape[0]), partial(part.read, name))

@@ -4,6 +4,8 @@ from pathlib import Path
 # Before JAX is imported, here and in every child process.
 if os.environ.setdefault("JAXRL_TEST_DEVICE", "cpu") == "cpu":
     os.environ["JAX_PLATFORMS"] = "cpu"
+    # For tiny models, LLVM's optimisations take far longer than they save. XLA's own passes still run.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the engines and the test processes share a GPU
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads would spin against the other test process
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"

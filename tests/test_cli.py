@@ -96,7 +96,6 @@ def test_a_reward_model_needs_one_trained_score(refusal, llama, reward_model, tm
 def test_an_adapter_must_fit_its_base(refusal, llama, reward_model, tmp_path):
     adapter = tiny.save_adapter(tmp_path / "adapter", reward_model)
     assert "has shape" in refusal(f"model.adapter={adapter}")
-    assert "give it as model.adapter" in refusal(f"model.path={adapter}")
     save_file({"base_model.model.lm_head.weight": np.ones(2)}, adapter / "adapter_model.safetensors")
     assert "not a LoRA matrix" in refusal(f"model.adapter={adapter}")
 

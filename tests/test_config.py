@@ -23,9 +23,11 @@ def load(tmp_path):
 def test_shipped_recipes_load_and_find_their_files_from_anywhere(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config(recipe)
-    train, held_out = (set(Path(path).read_text().splitlines()) for path in config.data.train + config.data.eval)
-    assert len(held_out) >= 64 and not held_out & train
-    assert Path(config.rewards[0].function.rpartition(":")[0]).is_file()
+    if recipe.startswith(("demo", "sentiment")):  # the others take the user's files
+        train, held_out = (set(Path(path).read_text().splitlines()) for path in config.data.train + config.data.eval)
+        assert held_out and not held_out & train
+    if recipe.startswith("demo"):
+        assert len(held_out) >= 64 and Path(config.rewards[0].function.rpartition(":")[0]).is_file()
     assert config.output_dir == f"runs/{recipe}"
 
 
@@ -78,7 +80,7 @@ def test_a_written_config_reads_back_the_same(load, tmp_path):
         ("train: {lerning_rate: 1}", "train.lerning_rate is not a known key. Did you mean train.learning_rate?"),
         ("temperature: 1", "Did you mean rollout.temperature?"),
         ("algorithm: {name: xpo, critic: shared}", "algorithm.critic is not a known key. It does not apply to xpo."),
-        ("algorithm: {name: kto}", "algorithm.name should be one of 'ppo', 'xpo', not 'kto'"),
+        ("algorithm: {name: kto}", "algorithm.name should be one of 'sft', 'reward', 'dpo'"),
         ("algorithm: xpo", "algorithm: should be a set of `key: value` settings"),
         ("algorithm: {name: xpo, alpha: {start: 1}}", "algorithm.alpha.end is required"),
         ("algorithm: {name: xpo, beta: [0.1, 0]}", "algorithm.beta: should stay above 0"),
@@ -101,10 +103,13 @@ def test_a_bad_file_gets_a_message_with_the_key_and_the_fix(load, text, message)
         ("train.steps", "looks like train.steps=10"),
         ("rewards.3.weight=1", "rewards has no entry 3"),
         ("rewards.0.wieght=1", "Did you mean rewards.0.weight?"),
-        ("rewards.0.model=also/this", "rewards.0: should be either"),
+        ("rewards.0.model=also/this", "rewards.0: should have one of the keys"),
         ("rewards.0.function=r.py", "should look like my_rewards.py:my_function"),
         ("model={}", "model.path is required"),
-        ("model={path: x, adapter: y, lora: null}", "an adapter goes on training as LoRA"),
+        ("algorithm.critic_from=x", "critic_from needs `critic: separate`"),
+        ("algorithm={name: grpo, group_size: 1}", "algorithm.group_size: should be greater than or equal to 2"),
+        ("rewards=[{builtin: regex}]", "regex needs `pattern`"),
+        ("rewards=[{builtin: regex, pattern: '('}]", "rewards.0.pattern: is not a regular expression"),
     ],
 )
 def test_a_bad_override_gets_a_message_with_the_key_and_the_fix(load, override, message):

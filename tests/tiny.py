@@ -15,7 +15,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from converters.peft import Adapter, write_adapter
 from jaxrl import load_config
 from jaxrl.backends import run_on_backend
+from jaxrl.data.examples import Example
+from jaxrl.data.layouts import read_dialogue
+from jaxrl.data.sources import Row
 from jaxrl.engine import Batch, Objective
+from jaxrl.rewards.base import Answer
 from jaxrl.run.folder import RunFolder
 
 CONTROLS = ("<unk>", "<end>", "<user>", "<assistant>")
@@ -26,6 +30,13 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 PROMPTS = ["a", "b c d", "e f", "g h i j k l a b", "c", "d d d d", "l k", "a b c", "f", "j i h g f", "k a", "b b"]
+# Every algorithm finds what it needs in these: SFT takes the chosen answer, and the online ones the prompt alone.
+PAIRS = [
+    {"prompt": prompt, "chosen": " ".join(["a"] * (1 + n % 3)), "rejected": " ".join(WORDS[n % 9 + 1 :][: 1 + n % 4])}
+    for n, prompt in enumerate(PROMPTS)
+]
+OFFLINE = ("sft", "reward", "dpo")
+ONE_DEVICE = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}  # for a child process
 TIMINGS = ("seconds", "tokens_per_second")
 REWARDS = """
 def count_a(completions):
@@ -126,6 +137,18 @@ class Configure:
     def __call__(self, *overrides):
         return load_config(self.path, overrides)
 
+    def using(self, algorithm):
+        """The overrides for an algorithm, given by its name or as YAML."""
+        algorithm = algorithm if algorithm.startswith("{") else f"{{name: {algorithm}}}"
+        settings = [f"algorithm={algorithm}"]
+        if yaml.safe_load(algorithm).get("name") in OFFLINE:
+            settings += [
+                "rewards=[]",
+                "rollout={}",
+                f"data.train={write_rows(self.path.parent / 'pairs.jsonl', PAIRS)}",
+            ]
+        return settings
+
     def job(self, *overrides):
         return loaded_job(self(*overrides))
 
@@ -137,6 +160,10 @@ def loaded_job(config, step=None):
     if step:
         RunFolder(config.output_dir).checkpoints.at(step).restore(job.engine)
     return job
+
+
+def answer(row, text, number=1):
+    return Answer(Example(Row("rows.jsonl", number, row), read_dialogue(row), np.array([4])), [number, 0], text)
 
 
 def random_batch(prompts=6, samples=2, tokens=8, vocabulary=16):
@@ -184,7 +211,7 @@ def metrics_of(run):
 def assert_same_run(found, expected, tolerance=1e-3):
     """The same sampled text, and metrics to within `tolerance`."""
     for name in ("samples.jsonl", "eval_samples.jsonl"):
-        ours, theirs = ([row["completion"] for row in read_rows(run / name)] for run in (found, expected))
+        ours, theirs = ([row.get("completion") for row in read_rows(run / name)] for run in (found, expected))
         assert ours == theirs
     worst = 0
     for ours, theirs in zip(metrics_of(found), metrics_of(expected), strict=True):

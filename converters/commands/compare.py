@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from converters.architecture import SCORE
 from converters.commands.sources import Source, open_source
 from converters.tensors import Stored
+from converters.value_head import open_value_head
 from jaxrl.run.folder import RunFolder
 
 
@@ -66,6 +68,10 @@ def _facts(source: Source) -> dict[str, str]:
         facts["base"] = f"{source.base}{f' at {source.base_revision}' if source.base_revision else ''}"
     if policy.lora:
         facts["LoRA"] = f"rank {policy.lora.rank}, alpha {policy.lora.alpha:g}, on {', '.join(policy.lora.targets)}"
+    if open_value_head(source.folder):
+        facts["head"] = "LLaMA-Factory's value head"
+    elif SCORE in policy.tensors:
+        facts["head"] = "a score head"
     stored = policy.tensors.values()
     dtypes = " and ".join(sorted({tensor.dtype.name for tensor in stored}))
     facts["weights"] = f"{sum(tensor.size for tensor in stored):,} values in {len(stored)} tensors of {dtypes}"

@@ -8,14 +8,19 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError
 
+from converters.architecture import SCORE, SCORE_BIAS
 from converters.commands.sources import ORBAX_FOLDER, Source, open_source
 from converters.errors import InputError
-from converters.files import copy_files, whole_folder, write_text
+from converters.files import copy_files, read_json_object, whole_folder, write_json, write_text
+from converters.huggingface import CONFIG_FILE as MODEL_CONFIG
 from converters.huggingface import prefer_tokenizer, write_description
 from converters.orbax import write_orbax
+from converters.tensors import require_shapes
+from converters.value_head import open_value_head
 from jaxrl.config import MeshConfig
 from jaxrl.config_file import config_to_yaml
-from jaxrl.hub import ModelFiles, find_model
+from jaxrl.hub import ModelFiles
+from jaxrl.models.saved import open_whole
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import CONFIG_FILE, RunFolder
 
@@ -25,8 +30,36 @@ def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | 
     policy, model = _policy_and_base(opened, merge, base, dtype)
     with _new_folder(output, opened.folder, model.folder) as folder:
         policy.write(folder, model, shard_size)
-        prefer_tokenizer(opened.folder, folder)
-    print(f"Wrote {'a PEFT adapter' if policy.lora else 'a Hugging Face model'} to {output}")
+        prefer_tokenizer(opened.description, folder)
+    print(f"Wrote {'a PEFT adapter' if policy.lora and not model.own_weights else 'a Hugging Face model'} to {output}")
+    if open_value_head(opened.folder):
+        print("LLaMA-Factory's value head is left out. If this is a reward model, use to-classifier.")
+
+
+def to_classifier(source: str, output: str, base: str | None, dtype: str | None, shard_size: int) -> None:
+    opened = open_source(source)
+    head = open_value_head(opened.folder)
+    if SCORE not in head and SCORE not in opened.policy.tensors:
+        raise InputError(f"{source} has no trained score head: no {SCORE}, and no value_head file.")
+    policy, model = _policy_and_base(opened, bool(opened.policy.lora), base, None)
+    if head:
+        require_shapes(source, {SCORE: head[SCORE].shape}, {SCORE: (1, model.architecture.width)})
+        policy = policy.with_score(head[SCORE])
+    # transformers passes over a final pad id. LLaMA-Factory reads there, and the text may end with EOS.
+    skips_eos = bool(head) and model.config.get("pad_token_id") in model.eos_ids()
+    with _new_folder(output, opened.folder, model.folder) as folder:
+        (policy.as_type(np.dtype(dtype)) if dtype else policy).write(folder, model, shard_size)
+        prefer_tokenizer(opened.description, folder)
+        if skips_eos:
+            write_json(folder / MODEL_CONFIG, read_json_object(folder / MODEL_CONFIG) | {"pad_token_id": None})
+    print(f"Wrote a sequence classifier to {output}")
+    if head:
+        print(
+            f"Its head has no place for the bias, {float(head[SCORE_BIAS].whole()[0]):.6g}: add that to a score to get "
+            "LLaMA-Factory's. The order of scores and their differences are unchanged."
+        )
+    if skips_eos:
+        print("Its pad id was an EOS id, and is unset so that the same token is scored. Score one text at a time.")
 
 
 def to_orbax(source: str, output: str, merge: bool, base: str | None, dtype: str | None) -> None:
@@ -37,7 +70,7 @@ def to_orbax(source: str, output: str, merge: bool, base: str | None, dtype: str
     with _new_folder(output, opened.folder, model.folder) as folder:
         write_orbax(folder / ORBAX_FOLDER, policy.tensors)
         write_description(folder, policy.tensors, like=model.folder)
-        prefer_tokenizer(opened.folder, folder)
+        prefer_tokenizer(opened.description, folder)
     print(f"Wrote the weights to {Path(output, ORBAX_FOLDER)}, and the config and tokenizer beside them")
 
 
@@ -68,8 +101,7 @@ def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str |
         if base:
             raise InputError(f"--base: {source.folder} is a whole model, and has no base.")
         model = source.model
-        is_classifier = any(name.endswith("Classification") for name in model.config.get("architectures") or ())
-        model.architecture.require_fit(model, policy.tensors, ("score" if is_classifier else "tokens",))
+        model.architecture.require_fit(model, policy.tensors, ("score" if model.is_classifier else "tokens",))
     else:
         model = _find_base(source, base, needs_weights=merge or base is not None)
     if policy.lora:
@@ -83,7 +115,7 @@ def _find_base(source: Source, given: str | None, needs_weights: bool) -> ModelF
     if not (name := given or source.base):
         raise InputError(f"{source.folder} does not name its base model. Give it as --base.")
     try:
-        model = find_model("the base model", name, source.base_revision if name == source.base else None)
+        model = open_whole("the base model", name, source.base_revision if name == source.base else None)
     except InputError as error:
         raise InputError(f"{error} --base says where it is.") from None
     if source.checkpoint:

@@ -18,15 +18,18 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
 
     to_hf = add("to-hf", "convert:to_hf", "Write the policy as files that transformers or PEFT loads.")
     to_orbax = add("to-orbax", "convert:to_orbax", "Write a model's weights as an Orbax checkpoint.")
+    to_classifier = add("to-classifier", "convert:to_classifier", "Write a reward model as a sequence classifier.")
     for command in (to_hf, to_orbax):
+        command.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base")
+    for command in (to_hf, to_orbax, to_classifier):
         command.add_argument("source", help=SOURCE)
         command.add_argument("output", help=OUTPUT)
-        command.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base")
         command.add_argument("--base", help="where the base model is now, if it has moved")
         command.add_argument(
             "--dtype", choices=["float32", "bfloat16", "float16"], help="default: as stored, and float32 for a merge"
         )
-    to_hf.add_argument("--shard-size", type=byte_count, default="2GB", help="of a model's files (default: 2GB)")
+    for command in (to_hf, to_classifier):
+        command.add_argument("--shard-size", type=byte_count, default="2GB", help="of a model's files (default: 2GB)")
 
     command = add("to-engine", "convert:to_engine", "Write a run or a checkpoint for the other engine to resume.")
     command.add_argument("backend", choices=["jax", "torch"])

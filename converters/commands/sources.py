@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters import peft, pickled
-from converters.architecture import Lora
 from converters.errors import InputError
 from converters.files import read_json_object
 from converters.huggingface import CONFIG_FILE
 from converters.orbax import open_orbax
 from converters.tensors import Stored, model_file_names
-from jaxrl.hub import DESCRIPTION_FILES, ModelFiles, download, find_model
+from jaxrl.hub import ModelFiles, download, find_folder, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import IDENTITY_FILE, RunFolder
@@ -35,6 +34,10 @@ class Source:
         return self.checkpoint is not None and self.checkpoint.folder != self.folder
 
     @property
+    def description(self) -> Path:
+        return self.checkpoint.description if self.checkpoint else self.folder
+
+    @property
     def tensors(self) -> Mapping[str, Stored]:
         return self.checkpoint.state().tensors if self.checkpoint else self.policy.tensors
 
@@ -42,18 +45,14 @@ class Source:
 def open_source(name: str) -> Source:
     folder = Path(name).expanduser().absolute()
     if is_on_hub := not folder.exists():
-        folder = download(KEY, name, None, DESCRIPTION_FILES)
-        if (folder / peft.CONFIG_FILE).is_file():
-            download(KEY, name, folder.name, (peft.WEIGHTS_FILE, peft.PICKLED_FILE))
+        folder, _ = find_folder(KEY, name)
     if (folder / IDENTITY_FILE).is_file():
         checkpoints = RunFolder(name).checkpoints
         if not (step := checkpoints.newest_whole()):
             raise InputError(f"{name} is a run folder with no checkpoint.")
         return _open_checkpoint("a run folder", folder, checkpoints.at(step))
-    if (folder / MANIFEST).is_file() and not (folder / CONFIG_FILE).is_file():
-        if damaged := Checkpoint(folder).damaged_file():
-            raise InputError(f"{damaged} is missing or damaged. Use another checkpoint.")
-        return _open_checkpoint("a checkpoint", folder, Checkpoint(folder))
+    if checkpoint := Checkpoint.whole_at(folder):
+        return _open_checkpoint("a checkpoint", folder, checkpoint)
     if (folder / peft.CONFIG_FILE).is_file():
         return _open_adapter(folder)
     if folder.is_dir() and not (folder / CONFIG_FILE).is_file():
@@ -76,12 +75,13 @@ def open_source(name: str) -> Source:
 
 def _open_checkpoint(kind: str, folder: Path, checkpoint: Checkpoint) -> Source:
     model = checkpoint.job.config.model
-    return Source(kind, folder, checkpoint.policy(), None, model.path, model.revision, checkpoint)
+    whole = None if model.lora else checkpoint.as_model(KEY)
+    return Source(kind, folder, checkpoint.policy(), whole, model.path, model.revision, checkpoint)
 
 
 def _open_adapter(folder: Path) -> Source:
     adapter, config = peft.read_adapter(folder), read_json_object(folder / peft.CONFIG_FILE)
-    policy = Policy(peft.open_adapter_tensors(folder), Lora(adapter.rank, adapter.alpha, adapter.targets))
+    policy = Policy(peft.open_adapter_tensors(folder), adapter.lora)
     return Source(
         "a PEFT LoRA adapter", folder, policy, None, config.get("base_model_name_or_path"), config.get("revision")
     )

@@ -7,6 +7,7 @@ import numpy as np
 from jaxrl.engine import Bools, Floats
 
 EPSILON = 1e-8
+GROUP_EPSILON = 1e-4
 
 
 def gae(rewards: Floats, values: Floats, mask: Bools, gamma: float, gae_lambda: float) -> Floats:
@@ -24,6 +25,17 @@ def gae(rewards: Floats, values: Floats, mask: Bools, gamma: float, gae_lambda: 
 def whiten(x: Floats, mask: Bools, keep_mean: bool = False) -> Floats:
     mean, variance = x[mask].mean(), x[mask].var()
     return np.where(mask, (x - mean) / np.sqrt(variance + EPSILON) + (mean if keep_mean else 0), 0)
+
+
+def group_advantages(scores: Floats, scale: bool) -> Floats:
+    """[prompts, group]: each score less its group's mean, and with `scale` over the group's deviation."""
+    centred = scores - scores.mean(-1, keepdims=True)
+    return centred / (scores.std(-1, ddof=1, keepdims=True) + GROUP_EPSILON) if scale else centred
+
+
+def leave_one_out(returns: Floats) -> Floats:
+    """[prompts, group]: each return less the mean of the others in its group."""
+    return returns - (returns.sum(-1, keepdims=True) - returns) / (returns.shape[-1] - 1)
 
 
 class Moments(NamedTuple):

@@ -5,9 +5,28 @@ from jaxrl.engine import Array, Namespace
 MAX_LOG_RATIO = 20.0  # far outside any clip range, and exp stays finite
 
 
-def clipped_policy_loss(xp: Namespace, log_ratio: Array, advantages: Array, clip: Array) -> Array:
-    ratio = xp.exp(xp.clip(log_ratio, max=MAX_LOG_RATIO))
-    return xp.maximum(-advantages * ratio, -advantages * xp.clip(ratio, 1 - clip, 1 + clip))
+def bounded_exp(xp: Namespace, x: Array) -> Array:
+    return xp.exp(xp.clip(x, max=MAX_LOG_RATIO))
+
+
+def softplus(xp: Namespace, x: Array) -> Array:
+    """-log sigmoid(-x)"""
+    return xp.logaddexp(xp.zeros_like(x), x)
+
+
+def wins(xp: Namespace, margin: Array) -> Array:
+    """1 where the margin is above zero, and 1/2 in a tie."""
+    return (xp.astype(margin > 0, margin.dtype) + xp.astype(margin >= 0, margin.dtype)) / 2
+
+
+def clipped_policy_loss(xp: Namespace, log_ratio: Array, advantages: Array, below: Array, above: Array) -> Array:
+    ratio = bounded_exp(xp, log_ratio)
+    return xp.maximum(-advantages * ratio, -advantages * xp.clip(ratio, 1 - below, 1 + above))
+
+
+def is_clipped(xp: Namespace, log_ratio: Array, below: Array, above: Array) -> Array:
+    change = xp.expm1(log_ratio)
+    return xp.astype((change < -below) | (change > above), log_ratio.dtype)
 
 
 def clipped_value_loss(xp: Namespace, values: Array, old_values: Array, returns: Array, clip: Array) -> Array:
@@ -17,10 +36,16 @@ def clipped_value_loss(xp: Namespace, values: Array, old_values: Array, returns:
 
 def sigmoid_preference_loss(xp: Namespace, margin: Array, first_wins: Array, beta: Array) -> Array:
     """Cross-entropy of sigmoid(beta * margin) against `first_wins`, a probability."""
-    zero = xp.zeros_like(margin)
-    return first_wins * xp.logaddexp(zero, -beta * margin) + (1 - first_wins) * xp.logaddexp(zero, beta * margin)
+    return first_wins * softplus(xp, -beta * margin) + (1 - first_wins) * softplus(xp, beta * margin)
 
 
 def ipo_preference_loss(xp: Namespace, margin: Array, first_wins: Array, beta: Array) -> Array:
     target = 1 / (2 * beta)
     return first_wins * (margin - target) ** 2 + (1 - first_wins) * (margin + target) ** 2
+
+
+def hinge_preference_loss(xp: Namespace, margin: Array, first_wins: Array, beta: Array) -> Array:
+    return first_wins * xp.clip(1 - beta * margin, min=0) + (1 - first_wins) * xp.clip(1 + beta * margin, min=0)
+
+
+PREFERENCE_LOSSES = {"sigmoid": sigmoid_preference_loss, "ipo": ipo_preference_loss, "hinge": hinge_preference_loss}

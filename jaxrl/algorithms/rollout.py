@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.data.examples import Example
 from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import AlgorithmState, Batch, Bools, Engine, Floats, Metrics, Objective, Samples
+from jaxrl.engine import POLICY, Batch, Bools, Engine, Floats, Ints, Metrics, Samples
 from jaxrl.randomness import token_uniforms
 from jaxrl.rewards.base import Answer, Feedback, Reward, total_reward
 from jaxrl.schedules import Clock
@@ -17,7 +19,7 @@ from jaxrl.schedules import Clock
 
 @dataclass(frozen=True)
 class Rollout:
-    """Scored answers, [prompts, samples]. Sample 0 is the policy's, and is the one that is logged."""
+    """Scored answers, [prompts, samples]. The policy's come first, and sample 0 is the one that is logged."""
 
     batch: Batch
     answers: Sequence[Answer]  # flattened
@@ -26,16 +28,26 @@ class Rollout:
     rewards: Floats  # the weighted sum of the rewards
     scores: Floats  # less the missing-EOS penalty
     feedback: Feedback
+    own: int  # how many of each prompt's answers are the policy's
+
+    @property
+    def tied(self) -> Bools:
+        """The prompts whose answers all have one score, and so teach nothing."""
+        return np.ptp(self.scores, axis=-1) == 0
+
+    @property
+    def tied_share(self) -> float:
+        return float(self.tied.mean())
 
     def metrics(self) -> Metrics:
         metrics = {
-            "reward": self.rewards[:, 0].mean(),
-            "reward_std": self.rewards[:, 0].std(),
-            "length": self.batch.lengths[:, 0].mean(),
-            "eos_rate": self.stopped[:, 0].mean(),
+            "reward": self.rewards[:, : self.own].mean(),
+            "reward_std": self.rewards[:, : self.own].std(),
+            "length": self.batch.lengths[:, : self.own].mean(),
+            "eos_rate": self.stopped[:, : self.own].mean(),
         }
         for name, rewards in self.feedback.rewards.items():
-            own = rewards.reshape(self.rewards.shape)[:, 0]
+            own = rewards.reshape(self.rewards.shape)[:, : self.own]
             if not np.isnan(own).all():
                 metrics[f"rewards/{name}"] = np.nanmean(own)
         for name, logged in self.feedback.metrics.items():
@@ -71,8 +83,8 @@ class Sampler:
     def sample_with(self, examples: Sequence[Example], draws: Sequence[tuple[str, Floats]], clock: Clock) -> Rollout:
         """An answer to each example for each pair of a role and its uniforms."""
         prompts = [example.ids for example in examples]
-        by_role = [self.engine.generate(role, prompts, uniforms, self.stop_ids) for role, uniforms in draws]
-        samples = Samples(*(np.stack(arrays, axis=1) for arrays in zip(*by_role, strict=True)))
+        by_role = [self._generate(role, prompts, [x for _, x in own]) for role, own in groupby(draws, itemgetter(0))]
+        samples = Samples(*(np.concatenate(arrays, axis=1) for arrays in zip(*by_role, strict=True)))
         answers = []
         for index in np.ndindex(samples.lengths.shape):
             ids = samples.tokens[index][: samples.lengths[index]].tolist()
@@ -82,20 +94,11 @@ class Sampler:
         rewards = total_reward(self.rewards, answers, feedback).reshape(samples.lengths.shape)
         scores = rewards - self.config.rollout.missing_eos_penalty * ~samples.stopped
         batch = Batch(prompts, samples.tokens, samples.lengths)
-        return Rollout(batch, answers, samples.stopped, samples.logprobs, rewards, scores, feedback)
+        own = sum(role == POLICY for role, _ in draws)
+        return Rollout(batch, answers, samples.stopped, samples.logprobs, rewards, scores, feedback, own)
 
-
-@dataclass(frozen=True)
-class Experience:
-    """What `collect` hands the loop."""
-
-    rollout: Rollout
-    objectives: Sequence[Objective]  # an optimiser step each; the step's metrics are their mean
-    metrics: Metrics
-    replays: Sequence[Objective] = ()  # further optimiser steps on old data, which the metrics leave out
-
-
-class Algorithm(Protocol):
-    state: AlgorithmState
-
-    def collect(self, examples: Sequence[Example], clock: Clock) -> Experience: ...
+    def _generate(self, role: str, prompts: Sequence[Ints], uniforms: Sequence[Floats]) -> Samples:
+        """[prompts, samples] in one call. A prompt's copies lie side by side, so an engine reads it once."""
+        repeated = [prompt for prompt in prompts for _ in uniforms]
+        flat: Any = self.engine.generate(role, repeated, np.concatenate(np.stack(uniforms, axis=1)), self.stop_ids)
+        return Samples(*(array.reshape(len(prompts), len(uniforms), *array.shape[1:]) for array in flat))

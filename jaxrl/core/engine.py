@@ -36,8 +36,7 @@ class JaxEngine:
         found = devices.find_devices(self._config.device)
         self._cast = cast_roles(setup, devices.compute_dtype(self._config.model.dtype, found[0]))
         capacity, resident = devices.memory_per_device(found), self._cast.resident_bytes(TRAINED_BYTES)
-        width = setup.policy.architecture.width
-        shape = mesh_shape(self._config.mesh, len(found), resident / (WEIGHT_SHARE * capacity), width)
+        shape = mesh_shape(self._config.mesh, len(found), resident / (WEIGHT_SHARE * capacity), self._cast.width)
         self.layout = Layout(build_mesh(shape, found))
         self._weight_shards = len(found) // shape["data"]
         self._budget = Budget.after_weights(capacity, resident / self._weight_shards, self.layout.platform)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
 from converters.errors import InputError
-from jaxrl.hub import ModelFiles
-
-Message = dict[str, Any]
+from jaxrl.data.messages import Message
+from jaxrl.engine import Ints
+from jaxrl.hub import Model
 
 # Llama 3.2's template writes today's date unless it is given one, so no run would resume after midnight.
 # This is the date that Llama 3.1's has.
@@ -17,28 +18,31 @@ TEMPLATE_DATE = "26 Jul 2024"
 
 
 class Tokenizer:
-    def __init__(self, model: ModelFiles) -> None:
-        if not (model.folder / "tokenizer.json").exists():
+    def __init__(self, model: Model, loader: Any = PreTrainedTokenizerFast) -> None:
+        """The `loader` is not AutoTokenizer: that imports torch, and may override the model's own tokenizer.json."""
+        folder = model.tokenizer_folder
+        if loader is PreTrainedTokenizerFast and not (folder / "tokenizer.json").exists():
             raise InputError(f"{model} has no tokenizer.json. Save its tokenizer there with transformers.")
         try:
-            # Not AutoTokenizer: it imports torch, and its classes may override the model's own tokenizer.json.
-            self._tokenizer = PreTrainedTokenizerFast.from_pretrained(model.folder)
+            self.inner = loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the Rust parser raises nothing narrower
             raise InputError(f"{model}: its tokenizer files are damaged ({error}).") from error
         self._model = model
-        self.size = len(self._tokenizer)
-        embedded = model.config.get("vocab_size", self.size)
+        self.size = len(self.inner)
+        embedded = model.base.config.get("vocab_size", self.size)
         if self.size > embedded:
             raise InputError(f"{model} embeds {embedded} ids, but its tokenizer has {self.size}. They do not match.")
-        self.eos_id: int | None = self._tokenizer.eos_token_id
+        self.eos_id: int | None = self.inner.eos_token_id
 
     @property
     def has_template(self) -> bool:
-        return bool(self._tokenizer.chat_template)
+        return bool(self.inner.chat_template)
 
-    def template(self, name: str = "auto") -> str:
+    def template(self, name: str = "auto") -> str | None:
         """The text of the tokenizer's chat template, or of one of its named ones."""
-        found = self._tokenizer.chat_template
+        if name == "none":
+            return None
+        found = self.inner.chat_template
         templates = found if isinstance(found, dict) else {"default": found} if found else {}
         if not templates:
             raise InputError(f"{self._model} has no chat template. Set data.chat_template=none to train on raw text.")
@@ -48,23 +52,37 @@ class Tokenizer:
             raise InputError(f"data.chat_template: {self._model} has no template {name}. Use none or {choices}.")
         return template
 
-    def encode_raw(self, text: str) -> list[int]:
-        """Control tokens and all, with whatever the tokenizer puts around a text."""
-        return self._tokenizer.encode(text, verbose=False)
+    def stop_ids(self, extra: Sequence[int] = ()) -> tuple[int, ...]:
+        if max(extra, default=0) >= self.size:
+            raise InputError(f"rollout.stop_ids: {max(extra)} is not among the {self.size} ids of {self._model}.")
+        return tuple(sorted(each for each in {*self._model.base.eos_ids(), self.eos_id, *extra} if each is not None))
 
-    def encode_chat(self, messages: Sequence[Message], template: str, add_generation_prompt: bool) -> list[int]:
+    def encode_raw(self, text: str, controls: bool = True) -> Ints:
+        """With whatever the tokenizer puts around a text. Without `controls`, a typed control token stays text."""
+        return np.array(self.inner.encode(text, split_special_tokens=not controls, verbose=False), np.int32)
+
+    def encode_chat(
+        self, messages: Sequence[Message], template: str, add_generation_prompt: bool, tools: list[Any] | None = None
+    ) -> Ints:
         """Only the template makes control tokens: one that is typed in a message stays text."""
+        if (tools and "tools" not in template) or (
+            any(x.get("tool_calls") for x in messages) and "tool_calls" not in template
+        ):
+            raise InputError(f"the chat template of {self._model} would leave out its tools")
         try:
-            return self._tokenizer.apply_chat_template(
+            ids = self.inner.apply_chat_template(
                 list(messages),
+                tools=tools,
                 chat_template=template,
                 add_generation_prompt=add_generation_prompt,
                 sanitize_control_tokens=True,
                 return_dict=False,
                 date_string=TEMPLATE_DATE,
+                tokenizer_kwargs={"verbose": False},
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template of {self._model} refuses it: {error}") from error
+        return np.array(ids, np.int32)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, ids: Sequence[int], controls: bool = False) -> str:
+        return self.inner.decode(ids, skip_special_tokens=not controls, clean_up_tokenization_spaces=False)

@@ -7,9 +7,8 @@ from importlib import metadata
 
 import psutil
 
-from jaxrl.backends import choose_backend
 from jaxrl.doctor.self_test import FAILED, PASSED, UNUSABLE
-from jaxrl.machine import installed_accelerator, run_python
+from jaxrl.machine import choose_backend, installed_accelerator, run_python
 
 PACKAGES = (
     "jaxrl jax jaxlib jax-cuda13-plugin libtpu flax optax orbax-checkpoint torch torch-npu transformers peft numpy"

@@ -18,7 +18,7 @@ from jaxrl.backends import run_on_backend
 from jaxrl.config import Config
 from jaxrl.doctor.random_model import write_random_model
 from jaxrl.engine import POLICY, Batch, Engine, Objective, Setup
-from jaxrl.planning.models import find_models
+from jaxrl.models.job_models import find_models
 from npu_backend import ascend
 
 MODULE = __name__
@@ -68,9 +68,8 @@ def observe(config: Config, build_engine: Callable[[Setup], Engine]) -> Observed
             objectives.append(job.algorithm.collect(job.examples(step), job.clock(step)).objectives[0])
         objective, when = objectives[step - 1], f"step {step}"
         prompts = objective.batch.prompts
-        own = engine.generate(
-            POLICY, prompts, job.sampler.uniforms("doctor", step, range(len(prompts))), job.sampler.stop_ids
-        )
+        uniforms = job.sampler.uniforms("doctor", step, range(len(prompts)))
+        own = engine.generate(POLICY, prompts, uniforms, job.sampler.stop_ids)
         rescored = engine.forward(POLICY, Batch(prompts, own.tokens[:, None], own.lengths[:, None])).logprobs[:, 0]
         arrays["tokens"][when] = own.tokens[:, :2]
         arrays["decoding"][when] = _relative_error(own.logprobs, rescored)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.engine import Array, Batch, Floats, Ints
+from jaxrl.engine import Array, Batch, Floats, Ints, common_prefix
 
 
 def bucket(size: int, per_doubling: int = 1, smallest: int = 16) -> int:
@@ -66,7 +66,7 @@ def pack(shards: Sequence[Sequence[Ints]], rows: int, length: int, per_doubling:
         for row in sorted(range(len(texts)), key=lambda row: texts[row].tobytes()):
             text, shared = texts[row], 0
             if previous is not None:
-                shared = _common_prefix(text, texts[previous])
+                shared = common_prefix(text, texts[previous])
                 sequences[shard, row, :shared] = sequences[shard, previous, :shared]
             own = np.arange(used, used + len(text) - shared)
             sequences[shard, row, shared : len(text)] = own
@@ -149,9 +149,3 @@ def _deal(work: Ints, hands: int) -> Ints:
         held[hand] += 1
         loads[hand] += work[row] if held[hand] < size else np.inf
     return rows
-
-
-def _common_prefix(first: Ints, second: Ints) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

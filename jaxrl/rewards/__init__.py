@@ -1,1 +1,1 @@
-"""Rewards: Python functions and sequence-classification models, summed by weight."""
+"""Rewards: functions, models and servers, summed by weight."""

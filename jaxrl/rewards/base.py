@@ -13,6 +13,8 @@ from jaxrl.engine import Floats
 from jaxrl.run.terminal import say
 from jaxrl.schedules import Clock
 
+ROWS_NAMED = 32
+
 
 class RewardError(InputError):
     """A reward failed on the answers of a step. The weights are as the step before left them."""
@@ -42,13 +44,25 @@ class Reward:
     score: Callable[[Sequence[Answer], Feedback], Any]  # a number per answer, or None where it does not apply
 
 
+def rows_of(answers: Sequence[Answer]) -> str:
+    """For a message about several answers at once."""
+    by_file: dict[str, set[int]] = {}
+    for answer in answers:
+        by_file.setdefault(answer.example.row.file, set()).add(answer.example.row.number)
+    return "; ".join(
+        f"{file}, row{'s' * (len(rows) > 1)} {', '.join(map(str, sorted(rows)[:ROWS_NAMED]))}"
+        + (f" and {len(rows) - ROWS_NAMED} more" if len(rows) > ROWS_NAMED else "")
+        for file, rows in by_file.items()
+    )
+
+
 def total_reward(rewards: Sequence[Reward], answers: Sequence[Answer], feedback: Feedback) -> Floats:
     total = np.zeros(len(answers))
     for reward in rewards:
         scores = _checked(reward.name, reward.score(answers, feedback), answers)
         feedback.rewards[reward.name] = scores
         total += reward.weight * np.nan_to_num(scores)
-    if all(np.isnan(scores).all() for scores in feedback.rewards.values()):
+    if rewards and all(np.isnan(scores).all() for scores in feedback.rewards.values()):
         say(f"warning: every reward returned None for every answer at step {feedback.clock.step}. They count as 0.")
     return total
 
@@ -57,7 +71,10 @@ def _checked(name: str, returned: Any, answers: Sequence[Answer]) -> Floats:
     scores = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(scores, list | tuple) or len(scores) != len(answers):
         found = f"{len(scores)} values" if isinstance(scores, list | tuple) else f"a {type(scores).__name__}"
-        raise RewardError(f"The reward {name} returned {found} for {len(answers)} completions. Return one for each.")
+        raise RewardError(
+            f"The reward {name} returned {found} for {len(answers)} completions ({rows_of(answers)}). "
+            "Return one for each."
+        )
     for score, answer in zip(scores, answers, strict=True):
         if score is not None and not _is_finite_number(score):
             raise RewardError(

@@ -8,23 +8,27 @@ import importlib.util
 import inspect
 import os
 import sys
+import sysconfig
 import threading
+import time
 import traceback
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from converters.errors import InputError
-from jaxrl.rewards.base import Answer, Feedback, RewardError
+from jaxrl.rewards.base import Answer, Feedback, RewardError, rows_of
+from jaxrl.rewards.deadline import Overdue, call_within
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 class RewardFunction:
-    def __init__(self, key: str, reference: str, columns: Iterable[str]) -> None:
+    def __init__(self, key: str, reference: str, columns: Iterable[str], timeout: float) -> None:
         """`reference` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
         source, _, self.name = reference.rpartition(":")
         module = _import(key, source)
@@ -32,6 +36,7 @@ class RewardFunction:
         if not callable(function):
             raise InputError(f"{key}: {source} has no function {self.name}.")
         self._function: Callable[..., Any] = function
+        self._timeout = timeout
         self.key, self.fingerprint = key, hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
 
         offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
@@ -47,16 +52,45 @@ class RewardFunction:
         self._keywords = offered if takes_all else [each.name for each in named if each.name in offered]
 
     def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> Any:
+        try:
+            return self._call(answers, feedback, self._timeout)
+        except Overdue as error:
+            failure = RewardError(
+                f"The reward {self.name} did not return within its timeout of {self._timeout:g} s{_place(error)}, "
+                f"for {self._culprit(answers, feedback, Overdue)}."
+            )
+            failure.leaves_threads = True
+            raise failure from None
+        except (Exception, SystemExit) as error:
+            rows = self._culprit(answers, feedback, type(error))
+            raise RewardError(f"The reward {self.name} raised {_describe(error)}, for {rows}.") from error
+
+    def _call(self, answers: Sequence[Answer], feedback: Feedback, timeout: float) -> Any:
         supplied = _supplied(answers, feedback)
         arguments = {
             keyword: supplied[keyword] if keyword in supplied else _column(answers, keyword)
             for keyword in self._keywords
         }
-        try:
+
+        def call() -> Any:
             scores = self._function(**arguments)
             return _wait_for(scores) if inspect.isawaitable(scores) else scores
-        except Exception as error:
-            raise RewardError(f"The reward {self.name} raised {_describe(error)}") from error
+
+        return call_within(timeout, call)
+
+    def _culprit(self, answers: Sequence[Answer], feedback: Feedback, failure: type[BaseException]) -> str:
+        """The first row that fails alone in the same way. The search gives up after one more timeout."""
+        give_up = time.monotonic() + self._timeout
+        for _, group in groupby(answers, lambda answer: answer.example.row):
+            own = list(group)
+            try:
+                self._call(own, Feedback(feedback.clock), self._timeout)
+            except (Exception, SystemExit, Overdue) as error:
+                if isinstance(error, failure):
+                    return rows_of(own)
+            if time.monotonic() > give_up:
+                break
+        return rows_of(answers)
 
 
 def _column(answers: Sequence[Answer], name: str) -> list[Any]:
@@ -91,7 +125,11 @@ def _wait_for(scores: Awaitable[Any]) -> Any:
     async def result() -> Any:
         return await scores
 
-    return asyncio.run_coroutine_threadsafe(result(), _event_loop()).result()
+    future = asyncio.run_coroutine_threadsafe(result(), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
 
 
 @cache
@@ -126,8 +164,13 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     """The error and the line that raised it, in place of a traceback."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames[-1].filename != __file__ else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {error}{_place(error)}"
+
+
+def _place(error: BaseException) -> str:
+    """The innermost line that is neither jaxrl's nor a library's."""
+    others = ("<", str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

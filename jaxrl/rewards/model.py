@@ -1,53 +1,71 @@
-"""A sequence-classification model as a reward. It reads text, through its own tokenizer and template."""
+"""A model as a reward. It reads text, through its own tokenizer and template."""
 
+import pkgutil
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from converters.errors import InputError
-from jaxrl.data.examples import as_messages
+from jaxrl.config.rewards import LearnedReward, ModelReward
+from jaxrl.data.layouts import Dialogue
+from jaxrl.data.messages import Message, assistant
+from jaxrl.data.scored_text import ScoreEncoder
 from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import Batch, Engine, Floats, Ints
-from jaxrl.hub import ModelFiles
+from jaxrl.engine import Batch, Engine, Floats, Setup
 from jaxrl.rewards.base import Answer, Feedback, RewardError
+
+# Named and not imported: it needs torch, which a JAX run has no other use for.
+FOREIGN_SCORER = "npu_backend.plugins:open_classifier"
+
+
+class Scorer(Protocol):
+    def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any: ...
+
+    def scores(self, encoded: Sequence[Any]) -> Floats: ...
+
+    def fingerprint(self) -> str:
+        """It fetches the weights."""
+
+
+class EngineScorer:
+    """A model that is one of the engine's roles."""
+
+    def __init__(self, setup: Setup, role: str, settings: LearnedReward, engine: Engine) -> None:
+        self._engine, self._role, self._model = engine, role, setup.models[role]
+        if (isinstance(settings, ModelReward) and settings.label) or settings.reads == "pair":
+            raise InputError(f"{self._model} is a decoder with one score, so it takes no `label` and reads no pair.")
+        self._encoder = ScoreEncoder(self._model, Tokenizer(self._model), settings, setup.config.data.chat_template)
+
+    def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any:
+        return self._encoder.ids(dialogue, answer)
+
+    def scores(self, encoded: Sequence[Any]) -> Floats:
+        # A text's score is the value at its last token, which is read for the token that would follow.
+        next_token = np.zeros((len(encoded), 1, 1), np.int32)
+        batch = Batch(encoded, next_token, lengths=np.ones((len(encoded), 1), np.int32))
+        return self._engine.forward(self._role, batch).values[:, 0, 0]
+
+    def fingerprint(self) -> str:
+        return self._model.fingerprint()
+
+
+def open_scorer(setup: Setup, role: str, settings: LearnedReward, engine: Engine | None) -> Scorer:
+    if role in setup.foreign:
+        return pkgutil.resolve_name(FOREIGN_SCORER)(setup.foreign[role], settings, setup.config)
+    assert engine
+    return EngineScorer(setup, role, settings, engine)
 
 
 class RewardModel:
-    def __init__(self, engine: Engine, role: str, model: ModelFiles, raw_text: bool) -> None:
-        architecture = (model.config.get("architectures") or ["model of no stated kind"])[0]
-        if not architecture.endswith("ForSequenceClassification"):
-            raise InputError(
-                f"{model} is a {architecture}. A reward model is a sequence classifier, with a score head."
-            )
-        labels = len(model.config.get("id2label") or ()) or model.config.get("num_labels", 2)
-        if labels != 1:
-            raise InputError(f"{model} has {labels} labels. A reward model has one.")
-        self._engine, self._role = engine, role
-        self._tokenizer = Tokenizer(model)
-        self._template = self._tokenizer.template() if self._tokenizer.has_template and not raw_text else None
-        self._pad_id = model.config.get("pad_token_id")
+    def __init__(self, name: str, scorer: Scorer) -> None:
+        self._name, self.scorer = name, scorer
 
     def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> Floats:
-        texts = [self._encode(answer) for answer in answers]
-        # A text's score is the value at its last token, which is read for the token that would follow.
-        next_token = np.zeros((len(texts), 1, 1), np.int32)
-        batch = Batch(texts, next_token, lengths=np.ones((len(texts), 1), np.int32))
-        return self._engine.forward(self._role, batch).values[:, 0, 0]
+        return self.scorer.scores([self._encode(answer) for answer in answers])
 
-    def _encode(self, answer: Answer) -> Ints:
-        prompt, tokenizer = as_messages(answer.example.prompt), self._tokenizer
-        if self._template:
-            chat = [*prompt, {"role": "assistant", "content": answer.text}]
-            try:
-                ids = tokenizer.encode_chat(chat, self._template, add_generation_prompt=False)
-            except InputError as error:
-                raise RewardError(f"{answer.example.row}: {error}.") from error
-        else:
-            ids = tokenizer.encode_raw("\n\n".join(message["content"] for message in prompt) + answer.text)
-            # TRL's reward training ends every plain text with EOS.
-            if tokenizer.eos_id is not None and ids[-1:] != [tokenizer.eos_id]:
-                ids.append(tokenizer.eos_id)
-        # transformers trains and reads the head at the last token that is not the config's pad id.
-        while len(ids) > 1 and ids[-1] == self._pad_id:
-            ids.pop()
-        return np.array(ids, np.int32)
+    def _encode(self, answer: Answer) -> Any:
+        try:
+            return self.scorer.encode(answer.example.dialogue, [assistant(answer.text)])
+        except InputError as error:
+            raise RewardError(f"The reward {self._name} cannot read {answer.example.row}: {error}.") from error

@@ -9,14 +9,16 @@ from typing import Any
 
 from safetensors.numpy import load_file
 
-from converters.architecture import read_architecture
+from converters.architecture import SCORE
 from converters.errors import InputError
-from converters.files import read_json_object, whole_folder, write_json
+from converters.files import copy_files, read_json_object, whole_folder, write_json
+from converters.huggingface import CONFIG_FILE, GENERATION_FILE, STAMP_FILE, as_classifier, copy_tokenizer
 from converters.tensors import require_shapes, shapes_of, under, write_tensors
 from converters.training_state import KINDS, TrainingState, backend_of, open_state, write_state
 from jaxrl.engine import POLICY, AlgorithmState, Engine
+from jaxrl.hub import Model, ModelFiles
 from jaxrl.machine import run_python
-from jaxrl.planning.roles import lora_of, trained_shapes
+from jaxrl.planning.roles import lora_of
 from jaxrl.run.export import Policy
 from jaxrl.run.identity import Identity
 from jaxrl.run.terminal import say
@@ -24,11 +26,26 @@ from jaxrl.run.terminal import say
 FORMAT = 1
 MANIFEST = "manifest.json"
 ALGORITHM_STATE = "algorithm.safetensors"
+DESCRIPTION = "description"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+
+    @classmethod
+    def whole_at(cls, folder: Path) -> "Checkpoint | None":
+        """None for a folder of another kind."""
+        if not (folder / MANIFEST).is_file() or not (folder / DESCRIPTION).is_dir():
+            return None
+        if damaged := cls(folder).damaged_file():
+            raise InputError(f"{damaged} is missing or damaged. Use another checkpoint.")
+        return cls(folder)
+
+    @property
+    def description(self) -> Path:
+        """The policy's configs and tokenizer."""
+        return self.folder / DESCRIPTION
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -55,21 +72,26 @@ class Checkpoint:
 
     def state(self) -> TrainingState:
         """Refuses tensors other than those that the job trains."""
-        job, state = self.job, open_state(self.folder)
-        trained = trained_shapes(read_architecture(self.folder, job.base_config), job.config)
-        expected = {
-            f"{kind}/{role}/{name}": x for kind in KINDS for role in trained for name, x in trained[role].items()
-        }
+        state, shapes = open_state(self.folder), self.job.shapes
+        expected = {f"{kind}/{name}": tuple(map(int, shapes[name].split("x"))) for kind in KINDS for name in shapes}
         require_shapes(self.folder, shapes_of(state.tensors), expected)
         return TrainingState({name: state.tensors[name] for name in expected}, state.adam_count)
 
     def policy(self) -> Policy:
         return Policy(under(f"weights/{POLICY}/", self.state().tensors), lora_of(self.job.config))
 
+    def as_model(self, key: str) -> ModelFiles:
+        """For a checkpoint of every weight."""
+        policy, config = self.policy(), read_json_object(self.description / CONFIG_FILE)
+        if policy.lora:
+            raise InputError(f"{key} ({self.folder}) holds a LoRA adapter, where a whole model is needed.")
+        config = as_classifier(config) if SCORE in policy.tensors else config
+        return ModelFiles(key, str(self.folder), None, self.description, config, policy.tensors)
+
     def convert(self, backend: str, folder: Path) -> None:
         """Writes the same checkpoint in the format of `backend`."""
         write_state(folder, backend, self.state())
-        shutil.copyfile(self.folder / ALGORITHM_STATE, folder / ALGORITHM_STATE)
+        copy_files(self.folder, folder, (ALGORITHM_STATE, f"{DESCRIPTION}/**/*"))
         _seal(folder, self.manifest["step"], self.job)
 
     def restore(self, engine: Engine) -> AlgorithmState:
@@ -104,10 +126,14 @@ class Checkpoints:
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.folder / str(step))
 
-    def save(self, step: int, job: Identity, engine: Engine, state: AlgorithmState) -> None:
+    def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> None:
         with whole_folder(self.at(step).folder) as folder:
             engine.save(folder)
             write_tensors(folder / ALGORITHM_STATE, state)
+            description = Checkpoint(folder).description
+            copy_files(policy.base.folder, description, (CONFIG_FILE, GENERATION_FILE))
+            copy_tokenizer(policy.tokenizer_folder, description)
+            write_json(description / STAMP_FILE, {"step": step, "chat_template": policy.chat_template})
             _seal(folder, step, job)
 
     def newest_whole(self) -> int:

@@ -8,10 +8,11 @@ from filelock import FileLock, Timeout
 
 from converters.errors import InputError
 from converters.files import read_json_object, whole_folder, write_json, write_text
+from converters.huggingface import STAMP_FILE, prefer_tokenizer
 from jaxrl.config import Config
 from jaxrl.config_file import config_to_yaml
 from jaxrl.engine import AlgorithmState, Engine, Metrics
-from jaxrl.hub import ModelFiles
+from jaxrl.hub import Model, ModelFiles
 from jaxrl.run.checkpoints import Checkpoints, require_known_format
 from jaxrl.run.identity import Identity
 from jaxrl.run.logs import Log, Record
@@ -66,25 +67,26 @@ class RunFolder:
             yield done
 
     def is_evaluated(self, step: int) -> bool:
-        return any(row["step"] == step and "eval/reward" in row for row in self.metrics.read())
+        return any(row["step"] == step and any(name.startswith("eval/") for name in row) for row in self.metrics.read())
 
     def record_evaluation(self, step: int, metrics: Metrics, samples: list[Record]) -> None:
         """The metrics join the step's own line. A second try, after a kill between the two writes, does no harm."""
         self.eval_samples.replace([*(row for row in self.eval_samples.read() if row["step"] < step), *samples])
         self.metrics.replace(row | metrics if row["step"] == step else row for row in self.metrics.read())
 
-    def save(self, step: int, job: Identity, engine: Engine, state: AlgorithmState) -> None:
+    def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> None:
         # First the logs, so that no power cut leaves a checkpoint ahead of them.
         for log in self._step_logs:
             log.sync()
-        self.checkpoints.save(step, job, engine, state)
+        self.checkpoints.save(step, job, policy, engine, state)
 
     def export(self, step: int, base: ModelFiles) -> None:
-        stamp = self.final / "jaxrl.json"
+        stamp = self.final / STAMP_FILE
         if not stamp.exists() or read_json_object(stamp).get("step") != step:
             with whole_folder(self.final) as folder:
-                self.checkpoints.at(step).policy().write(folder, base)
-                write_json(folder / stamp.name, {"step": step})
+                checkpoint = self.checkpoints.at(step)
+                checkpoint.policy().write(folder, base)
+                prefer_tokenizer(checkpoint.description, folder)
 
     def _earlier_job(self) -> Identity | None:
         """None also for a job that never finished a step: it left nothing to protect."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Any
 
-from jaxrl.config import Config, ModelReward
+from jaxrl.config import Config
+from jaxrl.config.rewards import ModelReward
 
 MAY_CHANGE = (
     "backend",
@@ -19,9 +20,13 @@ MAY_CHANGE = (
     "train.remat",
     "train.save_every",
     "train.eval_every",
+    "rewards.*.url",
+    "rewards.*.token_env",
+    "rewards.*.timeout",
+    "rewards.*.retries",
 )
 # Files may move, as they do between machines. Their fingerprints are compared instead.
-LOCATIONS = ("model.path", "model.adapter", "*.revision", "data.train", "data.eval", "rewards.*.model")
+LOCATIONS = ("model.path", "*.adapter", "*.revision", "*.critic_from", "data.train", "data.eval", "rewards.*.model")
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,16 @@ class Identity:
     config: Config  # with each hub revision resolved to its commit
     fingerprints: dict[str, str]  # by config key
     base_config: dict[str, Any]  # the policy's config.json
+    shapes: dict[str, str]  # of the trained tensors, by `<role>/<Hugging Face name>`, such as "16x576"
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Identity":
-        return cls(Config.model_validate(record["config"]), record["fingerprints"], record["base_config"])
+        return cls(
+            Config.model_validate(record["config"]), record["fingerprints"], record["base_config"], record["shapes"]
+        )
 
     def record(self) -> dict[str, Any]:
-        config = self.config.model_dump(mode="json")
-        return {"config": config, "fingerprints": self.fingerprints, "base_config": self.base_config}
+        return vars(self) | {"config": self.config.model_dump(mode="json")}
 
     def pin_revisions(self, config: Config) -> Config:
         """Gives `config` the commits that this job started from, wherever it names the same model and no revision."""
@@ -57,7 +64,8 @@ class Identity:
         if self.config.algorithm.name != config.algorithm.name:
             return [f"algorithm.name was {self.config.algorithm.name}, and is now {config.algorithm.name}"]
         # An adapter brings its own LoRA settings, and is compared by its content.
-        free = MAY_CHANGE + LOCATIONS + (("model.lora.*",) if config.model.adapter else ())
+        continues_adapter = self.config.model.adapter and self.config.model.lora and config.model.lora
+        free = MAY_CHANGE + LOCATIONS + (("model.lora.*",) if continues_adapter else ())
         return [
             f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
             for key in old | new

@@ -18,7 +18,7 @@ class Log:
 
     def append(self, records: Iterable[Record]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(_lines(records))
+            file.write(as_lines(records))
 
     def read(self) -> Iterator[Record]:
         if self.path.exists():
@@ -27,13 +27,13 @@ class Log:
                 yield from (json.loads(line) for line in file if line.endswith(b"\n") and line.strip())
 
     def replace(self, records: Iterable[Record]) -> None:
-        write_text(self.path, _lines(records))
+        write_text(self.path, as_lines(records))
 
     def sync(self) -> None:
         flush_to_disk(self.path)
 
 
-def _lines(records: Iterable[Record]) -> str:
+def as_lines(records: Iterable[Record]) -> str:
     return "".join(json.dumps(_plain(record), ensure_ascii=False, default=str) + "\n" for record in records)
 
 

@@ -1,4 +1,4 @@
-"""What a run prints at its end: the held-out reward and a few answers, before and after."""
+"""What a run prints at its end: the held-out figures and a few answers, before and after."""
 
 import textwrap
 from collections import defaultdict
@@ -8,12 +8,17 @@ import numpy as np
 
 from jaxrl.run.logs import Record
 
+HEADLINES = ("reward", "loss", "accuracy")
 ANSWERS_SHOWN = 4
 SHOWN_CHARACTERS = 300
 
 
-def standard_error(values: Sequence[float]) -> float:
-    return float(np.std(values, ddof=1) / len(values) ** 0.5) if len(values) > 1 else float("nan")
+def mean_and_error(records: Sequence[Record], field: str) -> tuple[float, float]:
+    """The mean by each record's `weight`, and its standard error over records."""
+    values, weights = np.array([(record[field], record.get("weight", 1)) for record in records], float).T
+    mean, count = np.average(values, weights=weights), len(records)
+    spread = np.sum((weights * (values - mean)) ** 2) / weights.sum() ** 2
+    return float(mean), float(np.sqrt(spread * count / (count - 1))) if count > 1 else float("nan")
 
 
 def summarise(eval_samples: Iterable[Record]) -> str:
@@ -22,24 +27,36 @@ def summarise(eval_samples: Iterable[Record]) -> str:
         by_step[record["step"]].append(record)
     if len(by_step) < 2:
         return ""
-    rewards = {step: [record["reward"] for record in records] for step, records in by_step.items()}
-    first, last = min(by_step), max(by_step)
+    first = by_step[min(by_step)]
+    lines = _answers(first, by_step[max(by_step)]) if "completion" in first[0] else []
+    for field in filter(first[0].__contains__, HEADLINES):
+        lines += _figures(by_step, field)
+    return "\n".join(lines) + "\n"
 
+
+def _answers(first: list[Record], last: list[Record]) -> list[str]:
     lines = []
-    for before, after in list(zip(by_step[first], by_step[last], strict=True))[:ANSWERS_SHOWN]:
+    for before, after in list(zip(first, last, strict=True))[:ANSWERS_SHOWN]:
         prompt = before["prompt"] if isinstance(before["prompt"], str) else before["prompt"][-1]["content"]
         lines += ["", _quote("", prompt)]
         lines += [_quote(f"  before {before['reward']:5.2f}  ", before["completion"])]
         lines += [_quote(f"  after  {after['reward']:5.2f}  ", after["completion"])]
+    return lines
 
-    gains = [after - before for before, after in zip(rewards[first], rewards[last], strict=True)]
-    lines += ["", f"Held-out reward on {len(gains)} prompts (mean and standard error)"]
-    for label, values in (("before", rewards[first]), ("after", rewards[last]), ("gain", gains)):
-        lines.append(f"  {label:6} {np.mean(values):7.3f} +/- {standard_error(values):.3f}")
-    best = max(reversed(rewards), key=lambda step: float(np.mean(rewards[step])))
+
+def _figures(by_step: dict[int, list[Record]], field: str) -> list[str]:
+    first, last = min(by_step), max(by_step)
+    changes = [new | {field: new[field] - old[field]} for old, new in zip(by_step[first], by_step[last], strict=True)]
+    lines = ["", f"Held-out {field} on {len(changes)} rows (mean and standard error)"]
+    sign, change, superlative = (-1, "change", "lowest") if field == "loss" else (1, "gain", "highest")
+    for label, records in (("before", by_step[first]), ("after", by_step[last]), (change, changes)):
+        mean, error = mean_and_error(records, field)
+        lines.append(f"  {label:6} {mean:7.3f} +/- {error:.3f}")
+    means = {step: mean_and_error(records, field)[0] for step, records in by_step.items()}
+    best = max(reversed(means), key=lambda step: sign * means[step])
     if best not in (first, last):
-        lines.append(f"  It was highest at step {best}: {np.mean(rewards[best]):.3f}")
-    return "\n".join(lines) + "\n"
+        lines.append(f"  It was {superlative} at step {best}: {means[best]:.3f}")
+    return lines
 
 
 def _quote(label: str, text: str) -> str:

@@ -24,10 +24,11 @@ def progress(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
             seconds.append(metrics["seconds"])
             recent = sorted(seconds[-9:])  # their median, because a step that compiles is no guide
             left = tqdm.format_interval((steps - metrics["step"]) * recent[(len(recent) - 1) // 2])
-            status = (
-                f"reward {metrics['reward']:.3f}  kl {metrics['kl']:.2f}  "
-                f"{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
-            )
+            shown = [
+                name for name in (("reward", "kl") if "reward" in metrics else ("loss", "accuracy")) if name in metrics
+            ]
+            figures = "".join(f"{name} {metrics[name]:.3f}  " for name in shown)
+            status = f"{figures}{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
             if bar.disable:
                 say(f"step {metrics['step']}/{steps}  {status}")
             bar.set_description_str(status, refresh=False)

@@ -5,12 +5,16 @@ Each problem has few enough responses to list. The reference is a transformer fi
 
 import itertools
 import shutil
+import tempfile
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
 import jaxrl
 from converters.tensors import write_tensors
+from jaxrl.core import devices
 from jaxrl.engine import POLICY, Batch
 from tests import tiny
 
@@ -75,7 +79,8 @@ def fit_reference(folder, words, responses, probabilities):
     configure = tiny.Configure(tiny.save_job(folder, model))
     tiny.write_rows(folder / "prompts.jsonl", [{"prompt": PROMPT}])
     (folder / "rewards.py").write_text(tiny.REWARDS + REWARDS)
-    engine = configure.job("data.chat_template=none", "model.lora=null", "algorithm.name=xpo").engine
+    with mock.patch.object(devices, "find_devices", lambda _: jax.devices()[:1]):
+        engine = configure.job("data.chat_template=none", "model.lora=null", "algorithm.name=xpo").engine
     for rate in np.linspace(3e-3, 0, 800):
         engine.update(tiny.likelihood(responses, probabilities), rate)
     # Adam leaves about 1e-4. The targets are those of the exact reference, so any misfit counts against the tests.
@@ -85,14 +90,14 @@ def fit_reference(folder, words, responses, probabilities):
     return configure
 
 
-@pytest.fixture
-def arms(tmp_path):
-    return fit_reference(tmp_path, ARMS[1:], ARM_RESPONSES, ARM_REFERENCE)
+@pytest.fixture(scope="module")
+def arms(tmp_path_factory):
+    return fit_reference(tmp_path_factory.mktemp("arms"), ARMS[1:], ARM_RESPONSES, ARM_REFERENCE)
 
 
-@pytest.fixture
-def texts(tmp_path):
-    return fit_reference(tmp_path, ("a", "b"), TEXT_RESPONSES, text_reference())
+@pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    return fit_reference(tmp_path_factory.mktemp("texts"), ("a", "b"), TEXT_RESPONSES, text_reference())
 
 
 def trained_engine(configure, reward, steps, *overrides):
@@ -107,6 +112,7 @@ def trained_engine(configure, reward, steps, *overrides):
         "train.batch_size=256",
         "train.micro_batch_size=256",
         "train.schedule=linear",
+        f"output_dir={tempfile.mkdtemp(dir=folder)}",
         *overrides,
     )
     jaxrl.train(config)
@@ -145,4 +151,33 @@ def test_xpo_reaches_its_stationary_point_on_a_bandit(arms, settings, expected):
     engine = trained_engine(arms, "arm", 120, *xpo, "train.learning_rate=1e-3", *settings)
     distance = total_variation(distribution(engine, ARM_RESPONSES), expected)
     print(f"XPO, {settings}: total variation {distance:.4f}")
+    assert distance < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "expected"),
+    [
+        ("name=online_dpo", ARM_OPTIMUM),
+        ("name=online_dpo loss=ipo labels=hard", [0.28310, 0.30621, 0.27332, 0.13738]),
+        # A correct GRPO does not reach the optimum. The nearest of these to it, or to another, is 0.064 away.
+        ("name=grpo group_size=4", [0.15037, 0.16883, 0.20061, 0.48019]),
+        ("name=grpo group_size=4 kl_correction=false", [0.15709, 0.10920, 0.06844, 0.66527]),
+        ("name=grpo group_size=4 variant=dr_grpo", [0.17783, 0.22588, 0.23910, 0.35719]),
+    ],
+)
+def test_online_dpo_and_grpo_reach_their_own_limits_on_a_bandit(arms, algorithm, expected):
+    settings = [f"algorithm.{setting}" for setting in algorithm.split()]
+    settings += ["rollout.max_new_tokens=1", "model.lora=null", "train.learning_rate=1e-3"]
+    engine = trained_engine(arms, "arm", 120, *settings, *["train.batch_size=128"] * ("grpo" in algorithm))
+    distance = total_variation(distribution(engine, ARM_RESPONSES), expected)
+    print(f"{algorithm}: total variation {distance:.4f}")
+    assert distance < TOLERANCE
+
+
+def test_rloo_reaches_the_optimum_of_a_three_token_language(texts):
+    """With the KL as a per-token loss, it would settle 0.106 away, at a higher reward."""
+    settings = ["algorithm.name=rloo", "model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
+    engine = trained_engine(texts, "text", 200, *settings, "train.learning_rate=1e-3", "train.batch_size=64")
+    distance = total_variation(distribution(engine, TEXT_RESPONSES), list(TEXT_OPTIMUM.values()))
+    print(f"RLOO: total variation {distance:.4f}")
     assert distance < TOLERANCE

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from jaxrl.algorithms.xpo import PREFERENCE_LOSSES, XpoTargets, first_wins, xpo_loss
+from jaxrl.algorithms.losses import PREFERENCE_LOSSES
+from jaxrl.algorithms.online_dpo import PairTargets, first_wins
+from jaxrl.algorithms.xpo import xpo_loss
 from jaxrl.engine import TokenOutputs
 from jaxrl.loop import take_step
 
@@ -19,7 +21,7 @@ def log_sigmoid(x):
 def test_the_loss_matches_a_hand_calculation(kind, preference):
     # The log-ratios are +1 for the policy's sample and -2 for the reference's.
     out = TokenOutputs(logprobs=np.array([[[-1.0, -1], [-4, -3]]]), entropy=np.ones((1, 2, 2)))
-    targets = XpoTargets(np.ones(1), np.array([[[-1.0, -2], [-3, -2]]]), np.array([0.8]))
+    targets = PairTargets(np.ones(1), np.array([[[-1.0, -2], [-3, -2]]]), np.array([0.8]))
     loss, metrics = xpo_loss(PREFERENCE_LOSSES[kind], np, out, targets, {"alpha": 0.1, "beta": 0.5, "mean_length": 2})
     assert loss == pytest.approx(preference + 0.1 * -7)
     assert (metrics["kl"], metrics["entropy"]) == (1, 1)

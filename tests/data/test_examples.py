@@ -1,14 +1,16 @@
 import json
+from functools import partial
 
 import pytest
 
 from converters.errors import InputError
 from jaxrl.config import DataConfig
-from jaxrl.data.examples import read_dataset
+from jaxrl.data.encoding import PolicyEncoder
+from jaxrl.data.examples import as_prompt, read_dataset
 from jaxrl.data.order import rows_of_step
 from jaxrl.data.sources import find_files
 from jaxrl.data.tokenizer import TEMPLATE_DATE, Tokenizer
-from jaxrl.hub import find_model
+from jaxrl.models.saved import open_model
 from tests import tiny
 
 ROWS = [{"prompt": "a é\u2028b", "answer": "007"}, {"prompt": [{"role": "user", "content": "c"}], "answer": 1e-12}]
@@ -18,12 +20,14 @@ UNKNOWN, END, USER, ASSISTANT, A, B = range(6)
 
 @pytest.fixture
 def read(llama, tmp_path):
-    tokenizer = Tokenizer(find_model("model.path", str(llama)))
+    tokenizer = Tokenizer(open_model("model.path", str(llama)))
 
     def read(content, **settings):
         path = tmp_path / "rows[1].json"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_dataset("data.train", [path], DataConfig(train=str(path), **settings), tokenizer)
+        config = DataConfig(train=str(path), **settings)
+        encoder = PolicyEncoder(tokenizer, tokenizer.template(config.chat_template), [END])
+        return read_dataset("data.train", [path], config, partial(as_prompt, config, encoder))
 
     return read
 
@@ -51,14 +55,14 @@ def test_files_as_people_save_them_give_the_same_rows(read, text, encoding):
         ('{"prompt": "a"', "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
         ('"a"', "should be an object"),
-        ('{"question": "a"}', "no key `prompt` (found: question)"),
+        ('{"query": "a"}', "(found: query)"),
         ('{"prompt": " "}', "empty"),
-        ('{"prompt": null}', "should be text"),
+        ('{"prompt": true}', "should be text"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
         ('{"prompt": [{"from": "human"}]}', "`role` and `content`"),
         ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "should be text"),
-        ('{"prompt": [{"role": "assistant", "content": "a"}]}', "nothing to answer"),
-        ('{"prompt": [{"role": "human", "content": "a"}]}', "the role 'human'"),
+        ('{"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]}', "nothing to answer"),
+        ('{"prompt": [{"role": "judge", "content": "a"}]}', "the role 'judge'"),
         ('{"prompt": "a", "images": ["cat.png"]}', "`images`"),
         ('{"prompt": "a a a a a a a a"}', "11 tokens is above data.max_prompt_tokens (10)"),
     ],
@@ -112,7 +116,7 @@ def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():
 
 def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(llama):
     template = "{{ date_string if date_string is defined else strftime_now('%d') }}"
-    ids = Tokenizer(find_model("model.path", str(llama))).encode_chat(
+    ids = Tokenizer(open_model("model.path", str(llama))).encode_chat(
         [{"role": "user", "content": "a"}], template, True
     )
     assert len(ids) == len(TEMPLATE_DATE.split())

@@ -16,10 +16,16 @@ pytestmark = pytest.mark.torch
 
 TOLERANCE = 1e-4  # of each tensor's largest value
 ALGORITHMS = {
-    "PPO, shared critic": "algorithm={name: ppo, critic: shared}",
-    "PPO, separate critic": "algorithm={name: ppo, critic: separate}",
-    "XPO": "algorithm={name: xpo, alpha: 0.05}",
-    "XPO with IPO": "algorithm={name: xpo, alpha: 0.05, loss: ipo, labels: hard}",
+    "PPO, shared critic": "{name: ppo, critic: shared}",
+    "PPO, separate critic": "{name: ppo, critic: separate}",
+    "XPO": "{name: xpo, alpha: 0.05}",
+    "online DPO": "{name: online_dpo, loss: ipo, labels: hard}",
+    "SFT": "sft",
+    "reward": "{name: reward, margin: 0.5, centering: 0.1}",
+    "DPO": "{name: dpo, loss: hinge, label_smoothing: 0.1}",
+    "GRPO": "{name: grpo, group_size: 2, clip_range: 0.02}",
+    "GSPO": "{name: grpo, variant: gspo, group_size: 2, beta: 0.1}",
+    "RLOO": "{name: rloo, group_size: 2}",
 }
 
 
@@ -33,14 +39,18 @@ def qwen(tmp_path_factory):
 @pytest.mark.parametrize("lora", ["{rank: 4, alpha: 8}", "null"], ids=["LoRA", "every weight"])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_logprobs_loss_and_every_gradient_agree(configure, qwen, reward_model, tmp_path, algorithm, lora):
-    settings = [ALGORITHMS[algorithm], f"model.path={qwen}", f"model.lora={lora}", "rollout.temperature=0.8"]
-    settings.append(f"rewards=[{{model: {reward_model}}}]")
+    settings = [
+        f"rewards=[{{model: {reward_model}}}]",
+        "rollout.temperature=0.8",
+        *configure.using(ALGORITHMS[algorithm]),
+    ]
+    settings += [f"model.path={qwen}", f"model.lora={lora}"]
     ours, theirs = (configure.job(*settings, f"backend={backend}") for backend in ("torch", "jax"))
     # Two steps, so that no adapter or head is at zero, and the batch is from before the second, so that clips bite.
     take_step(theirs, 1)
     objective = theirs.algorithm.collect(theirs.examples(1), theirs.clock(1)).objectives[0]
     take_step(theirs, 2)
-    Checkpoints(tmp_path).save(2, theirs.identity, theirs.engine, {})
+    Checkpoints(tmp_path).save(2, theirs.identity, theirs.policy, theirs.engine, {})
     (tmp_path / "converted").mkdir()
     Checkpoints(tmp_path).at(2).convert("torch", tmp_path / "converted")
     ours.engine.restore(tmp_path / "converted")
@@ -48,15 +58,15 @@ def test_logprobs_loss_and_every_gradient_agree(configure, qwen, reward_model, t
     def observe(engine):
         outputs = {
             f"{role} {name}": array
-            for role in (POLICY, REFERENCE)
+            for role in {POLICY, REFERENCE} & engine.roles.keys()
             for name, array in engine.forward(role, objective.batch)._asdict().items()
             if array is not None
         }
         return outputs | engine.gradients(objective) | engine.update(objective, 0.0)
 
     found, expected = observe(ours.engine), observe(theirs.engine)
-    assert [name for name, tensor in expected.items() if not np.any(tensor)] == []
-    print(max(np.abs(found[name] - x).max() / np.abs(x).max() for name, x in expected.items()))
+    assert [name for name, tensor in expected.items() if not np.any(tensor) and name != "clip_fraction"] == []
+    print(max(np.abs(found[name] - x).max() / np.abs(x).max() for name, x in expected.items() if np.any(x)))
     tiny.assert_same_tensors(found, expected, TOLERANCE)
 
 

@@ -63,3 +63,15 @@ def test_three_steps_in_one_engine_and_three_in_the_other_match_six_in_either(tr
         assert (run / "checkpoints" / "6" / second).is_dir() and tiny.snapshot(run / "checkpoints" / "3") == before
         for other in whole:
             tiny.assert_same_run(run, other)
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    ["sft", "reward", "dpo", "online_dpo", "{name: grpo, variant: dapo, group_size: 2}", "{name: rloo, group_size: 2}"],
+)
+def test_each_other_algorithm_runs_alike_and_changes_engine_midway(train, configure, tmp_path, algorithm):
+    rows = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.PAIRS)
+    settings = [*configure.using(algorithm), f"data.eval={rows}", "train.schedule=constant", "train.eval_every=5"]
+    whole = train("torch", *settings, "backend=torch", "train.steps=10")
+    train("mixed", *settings, "backend=jax", "train.steps=5")
+    tiny.assert_same_run(train("mixed", *settings, "backend=torch", "train.steps=10"), whole)

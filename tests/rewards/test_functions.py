@@ -1,29 +1,33 @@
-import numpy as np
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from converters.errors import InputError
-from jaxrl.data.examples import Example
-from jaxrl.data.sources import Row
-from jaxrl.rewards.base import Answer, Feedback, Reward, total_reward
+from jaxrl.rewards.base import Feedback, Reward, total_reward
 from jaxrl.rewards.function import RewardFunction
 from jaxrl.schedules import Clock
+from tests import tiny
 
 CHAT = [{"role": "user", "content": "hi"}]
 ROWS = [{"prompt": "2+2?", "answer": "4"}, {"prompt": CHAT}]
 ANSWERS = [
-    Answer(Example(Row("rows.jsonl", number, row), row["prompt"], np.zeros(1)), [number, 0], text)
-    for number, (row, text) in enumerate(zip(ROWS, ["4", "hello"], strict=True), 1)
+    tiny.answer(row, text, number) for number, (row, text) in enumerate(zip(ROWS, ["4", "hello"], strict=True), 1)
 ]
 
 
 @pytest.fixture
 def score(tmp_path):
-    def score(*sources):
+    def score(*sources, timeout=60):
         rewards, feedback = [], Feedback(Clock(step=3, steps=9, epoch=0.5))
         for number, source in enumerate(sources):
             path = tmp_path / f"math{number}.py"
             path.write_text(source)
-            rewards.append(Reward(f"f{number}", number + 1, RewardFunction("rewards.0", f"{path}:f", ["answer"])))
+            rewards.append(
+                Reward(f"f{number}", number + 1, RewardFunction("rewards.0", f"{path}:f", ["answer"], timeout))
+            )
         return total_reward(rewards, ANSWERS, feedback).tolist(), feedback
 
     return score
@@ -64,7 +68,9 @@ def test_a_function_cannot_edit_the_data(score):
         ("def f(:", "raised SyntaxError"),
         ("import absent_module", "absent_module.*line 1"),
         ("def f(): return {}['key']", r"f raised KeyError: 'key' \(.*math0.py, line 1\)"),
-        ("def f(): return [1]", "f0 returned 1 values for 2 completions"),
+        ("def f(): return [1]", r"f0 returned 1 values for 2 completions \(rows.jsonl, rows 1, 2\)"),
+        ("def f(answer): return [int(a) for a in answer]", r"f raised TypeError.*for rows.jsonl, row 2\."),
+        ("def f(): raise SystemExit(0)", "f raised SystemExit"),
         ("def f(): return 1.0", "f0 returned a float"),
         ("def f(): return [1, float('nan')]", "f0 returned nan for rows.jsonl, row 2"),
         ("def f(): return ['1', 1]", "f0 returned '1' for rows.jsonl, row 1"),
@@ -83,3 +89,40 @@ def test_async_functions_run_on_one_loop_in_every_step(score):
 def test_a_step_that_no_reward_applies_to_gets_a_warning(score, capsys):
     assert score("def f(): return None, None")[0] == [0, 0]
     assert "every reward returned None" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import time\ndef f(answer):\n while None in answer:\n  try: time.sleep(5)\n  except Exception: pass",
+        "import asyncio\nasync def f(answer):\n while None in answer: await asyncio.sleep(5)",
+        "import re\ndef f(answer): None in answer and re.match('(a+)+b', 'a' * 60)",
+    ],
+    ids=["retrying", "async", "busy"],
+)
+def test_a_function_that_hangs_is_stopped_and_its_row_is_found(score, source):
+    with pytest.raises(InputError, match=r"f did not return within its timeout of 0.5 s.*for rows.jsonl, row 2\."):
+        score(source, timeout=0.5)
+    assert signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
+
+
+def test_a_function_may_use_alarms_and_training_may_run_in_a_thread(score):
+    alarms = "from signal import *\ndef f(): signal(SIGALRM, getsignal(SIGALRM)); alarm(0); return 1, 2"
+    assert score(alarms)[0] == [1, 2]
+    with ThreadPoolExecutor() as pool, pytest.raises(InputError, match="did not return"):
+        pool.submit(score, "import time\ndef f(): time.sleep(5)", timeout=0.2).result()
+
+
+@pytest.mark.slow
+def test_the_command_saves_and_exits_though_the_rewards_own_threads_hang(configure, tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import time, concurrent.futures as c\n"
+        "def f(completions, trainer_state):\n"
+        " c.ThreadPoolExecutor().submit(time.sleep, 9000 * trainer_state.global_step).result()\n"
+        " return list(map(len, completions))"
+    )
+    reward = f"rewards=[{{function: '{tmp_path}/stuck.py:f', timeout: 2}}]"
+    command = [sys.executable, "-m", "jaxrl.launch", configure.path, reward]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=tiny.ONE_DEVICE)
+    assert result.returncode == 2 and "stuck.py, line 3" in result.stderr
+    assert (tmp_path / "run" / "checkpoints" / "1").is_dir()

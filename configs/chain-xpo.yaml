@@ -1,0 +1,19 @@
+# Stage 3 of 3, the other way: XPO.
+algorithm:
+  name: xpo
+model:
+  path: runs/chain-sft/final
+data:
+  train: data/alpaca_en_demo.json
+  eval_size: 64
+rewards:
+  - model: runs/chain-reward/final
+rollout:
+  max_new_tokens: 48
+  temperature: 0.7
+train:
+  steps: 12
+  batch_size: 16
+  learning_rate: 3e-4
+  schedule: linear
+  save_every: 4

@@ -1,0 +1,71 @@
+"""What the loop asks of an algorithm, and the ways of forming batches that several of them share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl.algorithms.rollout import Rollout, Sampler
+from jaxrl.config.algorithms import Clipped
+from jaxrl.data.examples import Example
+from jaxrl.engine import POLICY, REFERENCE, AlgorithmState, Batch, Floats, Metrics, Objective, TokenOutputs
+from jaxrl.planning.packing import bucket
+from jaxrl.randomness import generator
+from jaxrl.schedules import Clock
+
+
+@dataclass(frozen=True)
+class Experience:
+    """What `collect` hands the loop."""
+
+    objectives: Sequence[Objective]  # an optimiser step each; the step's metrics are their mean
+    metrics: Metrics = field(default_factory=dict)
+    rollout: Rollout | None = None
+    replays: Sequence[Objective] = ()  # further optimiser steps on old data, which the metrics leave out
+
+
+class Algorithm:
+    def __init__(self, settings: Any, sampler: Sampler) -> None:
+        self.settings, self.sampler, self.engine = settings, sampler, sampler.engine
+        self.state: AlgorithmState = {}
+
+    def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
+        raise NotImplementedError
+
+    def before_updates(self, rollout: Rollout) -> tuple[TokenOutputs, Floats, Metrics]:
+        """The policy's outputs on its own answers, the reference's log-probs, and what they say about the policy."""
+        batch, mask = rollout.batch, rollout.batch.mask
+        # Not the sampler's log-probs: in bfloat16 they differ enough to start the ratio away from 1.
+        old, reference = self.engine.forward(POLICY, batch), self.engine.forward(REFERENCE, batch).logprobs
+        metrics = {
+            "kl": float((old.logprobs.astype(np.float64) - reference).sum(-1).mean()),
+            "entropy": float(old.entropy[mask].mean()),
+            "sampler_gap": float(np.abs(old.logprobs - rollout.sampler_logprobs)[mask].mean()),
+        }
+        return old, reference, metrics
+
+    def minibatches(self, prompts: int, clock: Clock) -> Iterator[NDArray[Any]]:
+        """The rows of each update. The answers to one prompt stay together."""
+        settings: Clipped = self.settings
+        for epoch in range(settings.epochs):
+            shuffle = generator(self.sampler.config.train.seed, "minibatches", clock.step, epoch)
+            yield from np.array_split(shuffle.permutation(prompts), settings.minibatches)
+
+
+def rows_of(targets: Any, rows: NDArray[Any]) -> Any:
+    return type(targets)(*(array[rows].astype(np.float32) for array in targets))
+
+
+def given_answers(examples: Sequence[Example]) -> Batch:
+    """The answers in the data. The width follows the longest text, so that it adds no shapes to compile."""
+    lengths = np.array([[len(answer.ids) for answer in example.answers] for example in examples], np.int32)
+    shape = (
+        *lengths.shape,
+        bucket(max(len(each.ids) + int(own.max()) for each, own in zip(examples, lengths, strict=True))),
+    )
+    responses, wanted = np.zeros(shape, np.int32), np.zeros(shape, bool)
+    for (row, sample), length in np.ndenumerate(lengths):
+        responses[row, sample, :length], wanted[row, sample, :length] = examples[row].answers[sample]
+    return Batch([example.ids for example in examples], responses, lengths, wanted)

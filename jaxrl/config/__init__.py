@@ -1,0 +1,109 @@
+"""The one schema of a job. docs/config.md explains each key."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from jaxrl.config.algorithms import AlgorithmConfig, Clipped, Offline, PpoConfig
+from jaxrl.config.fields import Auto, Section, Text, Texts
+from jaxrl.config.rewards import RewardConfig
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32.0
+    targets: Literal["all"] | Annotated[Texts, Field(min_length=1)] = "all"
+
+
+class ModelConfig(Section):
+    path: Text
+    revision: Text | None = None
+    adapter: Text | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantization: None = None
+    lora: LoraConfig | None = LoraConfig()
+
+
+class DataConfig(Section):
+    train: Annotated[Texts, Field(min_length=1)]
+    eval: Texts | None = None
+    eval_size: NonNegativeInt = 0
+    chat_template: Text = "auto"
+    max_prompt_tokens: PositiveInt | Auto = "auto"
+    max_tokens: PositiveInt = 2048
+    on_bad_row: Literal["skip", "error"] = "skip"
+
+    @model_validator(mode="after")
+    def _one_held_out_set(self) -> Self:
+        if self.eval and self.eval_size:
+            raise ValueError("give eval or eval_size, not both")
+        return self
+
+
+class RolloutConfig(Section):
+    max_new_tokens: PositiveInt = 64
+    temperature: PositiveFloat = 1.0
+    top_k: NonNegativeInt = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    stop_ids: list[NonNegativeInt] = []
+    missing_eos_penalty: NonNegativeFloat = 0.0
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat = 1.0
+    batch_size: PositiveInt = 16
+    micro_batch_size: PositiveInt | Auto = "auto"
+    remat: bool | Auto = "auto"
+    learning_rate: NonNegativeFloat = 1e-5
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup_steps: NonNegativeInt = 0
+    adam_eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat | None = 1.0
+    seed: NonNegativeInt = 0
+    save_every: PositiveInt = 50
+    eval_every: PositiveInt = 50
+
+
+class MeshConfig(Section):
+    data: PositiveInt | Auto = "auto"
+    fsdp: PositiveInt | Auto = "auto"
+    tensor: PositiveInt | Auto = "auto"
+
+
+class Config(Section):
+    algorithm: AlgorithmConfig = PpoConfig()
+    backend: Literal["auto", "jax", "torch"] = "auto"
+    device: Literal["auto", "cpu", "gpu", "tpu", "npu"] = "auto"
+    model: ModelConfig
+    data: DataConfig
+    rewards: list[RewardConfig] = []
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+    mesh: MeshConfig = MeshConfig()
+    output_dir: Text
+
+    @property
+    def is_online(self) -> bool:
+        return not isinstance(self.algorithm, Offline)
+
+    @model_validator(mode="after")
+    def _algorithm_fits_the_batch(self) -> Self:
+        settings, batch_size = self.algorithm, self.train.batch_size
+        if isinstance(settings, Clipped) and settings.minibatches > batch_size:
+            raise ValueError(f"algorithm.minibatches ({settings.minibatches}) is above train.batch_size ({batch_size})")
+        if isinstance(settings, PpoConfig) and settings.target_kl and settings.kl_horizon < batch_size:
+            raise ValueError(f"algorithm.kl_horizon ({settings.kl_horizon}) is below train.batch_size ({batch_size})")
+        return self
+
+    @model_validator(mode="after")
+    def _only_online_algorithms_sample(self) -> Self:
+        name = self.algorithm.name
+        if self.is_online and not self.rewards:
+            raise ValueError(f"rewards is required for {name}")
+        unused = ["rewards"] if self.rewards else []
+        unused += [f"rollout.{key}" for key in self.rollout.model_dump(exclude={"stop_ids"}, exclude_defaults=True)]
+        if not self.is_online and unused:
+            raise ValueError(f"{unused[0]} does not apply to {name}, which learns from the answers in the data")
+        return self

@@ -1,0 +1,25 @@
+"""The kinds of value that the sections are made of."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat
+
+Auto = Literal["auto"]
+Text = Annotated[str, Field(min_length=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Ramp(Section):
+    """A straight line from the first step to the last."""
+
+    start: NonNegativeFloat
+    end: NonNegativeFloat
+
+
+# A list holds a value for each epoch; its last one repeats.
+Schedule = NonNegativeFloat | Annotated[list[NonNegativeFloat], Field(min_length=1)] | Ramp

@@ -1,0 +1,167 @@
+"""From a row, in any of the layouts that users have, to a prompt and its answers. The row's keys say which it is."""
+
+import json
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from converters.errors import InputError
+from jaxrl.data.messages import Message, as_text, assistant, read_messages, user
+
+Content = dict[str, Any]
+
+MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+# The key of the prompt in each layout, and the keys that may hold its answer.
+LAYOUTS = {
+    "prompt": ("completion", "response"),
+    "instruction": ("output", "response"),
+    "messages": (),
+    "conversations": (),
+    "question": ("answer", "response"),
+}
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    prompt: list[Message]  # it ends before the assistant's turn
+    answers: tuple[list[Message], ...] = ()  # none, one, or the chosen and the rejected
+    teaches_history: bool = False  # whether SFT learns the assistant's turns in the prompt too
+    is_raw: bool = False  # text with no turns, which takes no template
+    tools: list[Any] | None = None
+    margin: float | None = None
+
+
+def read_dialogue(row: object) -> Dialogue:
+    if not isinstance(row, dict):
+        raise InputError('a row should be an object such as {"prompt": "Hello"}')
+    for column in MEDIA_COLUMNS:
+        if row.get(column):
+            raise InputError(f"it has `{column}`, which a text model would not see")
+    # A table that joins several sets fills the others' columns with null.
+    content = {key: value for key, value in row.items() if value is not None}
+    key = next((key for key in LAYOUTS if key in content), None)
+    if "chosen" in content or "rejected" in content:
+        dialogue = _pair(content, key)
+    elif key:
+        dialogue = _single(content, key)
+    elif "text" in content:
+        dialogue = Dialogue([user("")], ([assistant(as_text(content["text"], "text"))],), is_raw=True)
+    else:
+        found = ", ".join(content) or "none"
+        raise InputError(f"it has none of the keys {', '.join(LAYOUTS)}, text or chosen (found: {found})")
+    if not dialogue.is_raw:
+        dialogue = replace(dialogue, prompt=_checked(_with_system(dialogue.prompt, content), key or "chosen"))
+    return replace(dialogue, tools=_tools(content))
+
+
+def with_completion(row: Content, dialogue: Dialogue, text: str) -> Content:
+    """The row with `text` as its answer, in the layout that is looked for first. A pair gives way to it."""
+    is_text = len(dialogue.prompt) == 1 and not isinstance(row.get("prompt"), list)
+    own = {"prompt": dialogue.prompt[0]["content"] if is_text else dialogue.prompt, "completion": text}
+    return own | {key: value for key, value in row.items() if key not in (*own, "chosen", "rejected")}
+
+
+def _single(content: Content, key: str) -> Dialogue:
+    answer_key = next((name for name in LAYOUTS[key] if name in content), None)
+    if key == "prompt" and not answer_key and "messages" in content:
+        key = "messages"  # as in UltraChat, whose `prompt` repeats the first turn
+    prompt = _prompt(content, key)
+    if not LAYOUTS[key]:
+        ends = [index for index, turn in enumerate(prompt) if turn["role"] == "assistant"]
+        if not ends or ends[-1] < len(prompt) - 1:
+            return Dialogue(prompt, teaches_history=True)
+        return Dialogue(prompt[:-1], (prompt[-1:],), teaches_history=True)
+    if not answer_key:
+        return Dialogue(prompt)
+    value = content[answer_key]
+    if isinstance(value, list) and len(value) == 2 and all(isinstance(each, str) for each in value):
+        answers = tuple([assistant(as_text(each, answer_key))] for each in value)  # LLaMA-Factory up to 0.7.1
+        return Dialogue(prompt, answers if key == "instruction" else ())
+    try:
+        return Dialogue(prompt, (_answer(value, answer_key),), teaches_history=key == "instruction")
+    except InputError:
+        return Dialogue(prompt)  # it may be any value that a reward function checks answers against
+
+
+def _pair(content: Content, key: str | None) -> Dialogue:
+    for side in ("chosen", "rejected"):
+        if side not in content:
+            raise InputError(f"it is half of a pair, with no `{side}`")
+    margin = content.get("margin")
+    if margin is not None and (type(margin) not in (int, float) or not math.isfinite(margin)):
+        raise InputError("`margin` should be a number")
+    if not key and isinstance(content["chosen"], str):
+        return replace(_split_texts(*(as_text(content[side], side) for side in ("chosen", "rejected"))), margin=margin)
+
+    chosen, rejected = (_turns(content[side], side) for side in ("chosen", "rejected"))
+    if key and chosen[0]["role"] == "assistant":
+        return Dialogue(
+            _prompt(content, key), (_answer(chosen, "chosen"), _answer(rejected, "rejected")), margin=margin
+        )
+    # Each side is the whole conversation. A `prompt` beside them, as in UltraFeedback, only repeats it.
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    answers = (_answer(chosen[shared:], "chosen"), _answer(rejected[shared:], "rejected"))
+    return Dialogue(chosen[:shared], answers, margin=margin)
+
+
+def _split_texts(chosen: str, rejected: str) -> Dialogue:
+    """The prompt is what they share, up to the last whole word."""
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are not paths)
+    end = max((index for index, character in enumerate(shared) if character.isspace()), default=0)
+    return Dialogue([user(shared[:end])], ([assistant(chosen[end:])], [assistant(rejected[end:])]), is_raw=True)
+
+
+def _prompt(content: Content, key: str) -> list[Message]:
+    if key != "instruction":
+        value = content[key]
+        return read_messages(value, key) if isinstance(value, list) or not LAYOUTS[key] else [user(as_text(value, key))]
+    history = content.get("history") or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise InputError("`history` should be a list of [user, assistant] pairs")
+    turns = [
+        turn(as_text(text, "history")) for pair in history for turn, text in zip((user, assistant), pair, strict=True)
+    ]
+    parts = [as_text(content.get(name, ""), name) for name in ("instruction", "input")]
+    return [*turns, user("\n".join(filter(None, parts)))]
+
+
+def _turns(value: object, key: str) -> list[Message]:
+    if isinstance(value, list | dict):
+        return read_messages(value if isinstance(value, list) else [value], key)
+    return [assistant(as_text(value, key))]
+
+
+def _answer(value: object, key: str) -> list[Message]:
+    turns = _turns(value, key)
+    if turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant":
+        raise InputError(f"after the prompt, `{key}` should start and end with the assistant's turn")
+    return turns
+
+
+def _with_system(prompt: list[Message], content: Content) -> list[Message]:
+    """A system turn wins over the column, and an empty column leaves the template's default."""
+    system = as_text(content.get("system", ""), "system")
+    has_own = any(turn["role"] == "system" for turn in prompt[:1])
+    return [{"role": "system", "content": system}, *prompt] if system and not has_own else prompt
+
+
+def _checked(prompt: list[Message], key: str) -> list[Message]:
+    if not any(turn["content"].strip() for turn in prompt if turn["role"] != "assistant"):
+        raise InputError(f"the prompt in `{key}` is empty")
+    if prompt[-1]["role"] == "assistant":
+        raise InputError(f"the prompt in `{key}` ends with the assistant's turn, so there is nothing to answer")
+    return prompt
+
+
+def _tools(content: Content) -> list[Any] | None:
+    tools = content.get("tools") or []
+    try:
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+    except (ValueError, RecursionError):
+        raise InputError("`tools` is not valid JSON") from None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise InputError("`tools` should be a list of objects")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None

@@ -1,0 +1,75 @@
+"""`jaxrl generate` and `jaxrl score`: the rows of a file come back as JSON lines, with answers or scores added."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from converters.errors import InputError
+from jaxrl.algorithms.rollout import Sampler
+from jaxrl.config import Config
+from jaxrl.config.rewards import LearnedReward
+from jaxrl.data.encoding import PolicyEncoder
+from jaxrl.data.examples import as_prompt, read_usable
+from jaxrl.data.layouts import Dialogue, with_completion
+from jaxrl.data.sources import Row, find_files
+from jaxrl.data.tokenizer import Tokenizer
+from jaxrl.engine import POLICY, Engine, Setup
+from jaxrl.models.job_models import check_weights, find_models
+from jaxrl.rewards.model import open_scorer
+from jaxrl.run.logs import as_lines
+from jaxrl.run.terminal import say
+from jaxrl.schedules import Clock
+
+Item = TypeVar("Item")
+SCORE_COLUMNS = {1: ("score",), 2: ("chosen_score", "rejected_score")}
+
+
+def generate(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
+    """It draws the uniforms that an evaluation does, so it repeats a run's held-out answers."""
+    setup = find_models(config, "generate")
+    engine, tokenizer = build_engine(setup), Tokenizer(setup.policy)
+    stop_ids = tokenizer.stop_ids(config.rollout.stop_ids)
+    encoder = PolicyEncoder(tokenizer, tokenizer.template(config.data.chat_template), stop_ids)
+    examples = _read(config, lambda row, dialogue: as_prompt(config.data, encoder, row, dialogue))
+    check_weights(setup)
+    engine.load()
+    sampler = Sampler(config, engine, tokenizer, (), stop_ids)
+    for start, part in _batches(examples, config.train.batch_size):
+        uniforms = sampler.uniforms("evaluation", 0, range(start, start + len(part)))
+        rollout = sampler.sample_with(part, [(POLICY, uniforms)], Clock(0, 0, 0))
+        records = (
+            with_completion(answer.example.row.content, answer.example.dialogue, answer.text) | {"eos": stopped}
+            for answer, stopped in zip(rollout.answers, rollout.stopped[:, 0], strict=True)
+        )
+        print(as_lines(records), end="", flush=True)
+
+
+def score(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
+    setup = find_models(config, "score")
+    engine, settings = build_engine(setup) if setup.models else None, config.rewards[0]
+    assert isinstance(settings, LearnedReward)
+    scorer = open_scorer(setup, "rewards.0", settings, engine)
+
+    def encode(row: Row, dialogue: Dialogue) -> tuple[Row, list[object]]:
+        if not dialogue.answers:
+            raise InputError("it has no answer to score, such as a `completion`")
+        return row, [scorer.encode(dialogue, answer) for answer in dialogue.answers]
+
+    rows = _read(config, encode)
+    check_weights(setup)
+    if engine:
+        engine.load()
+    for _, part in _batches(rows, config.train.batch_size):
+        scores = iter(scorer.scores([text for _, texts in part for text in texts]))
+        records = (row.content | {name: next(scores) for name in SCORE_COLUMNS[len(texts)]} for row, texts in part)
+        print(as_lines(records), end="", flush=True)
+
+
+def _read(config: Config, encode: Callable[[Row, Dialogue], Item]) -> list[Item]:
+    items, bad_rows = read_usable("the data", find_files("the data", config.data.train), config.data, encode)
+    for row in bad_rows:
+        say(f"warning: skipped {row}: {row.problem}.")
+    return items
+
+
+def _batches(items: Sequence[Item], size: int) -> Iterator[tuple[int, Sequence[Item]]]:
+    return ((start, items[start : start + size]) for start in range(0, len(items), size))

@@ -1,0 +1,102 @@
+"""Every model of a job, by its role."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from converters.architecture import SCORE, read_architecture
+from converters.errors import InputError
+from converters.value_head import is_critic
+from jaxrl.config import Config, LoraConfig, ModelConfig
+from jaxrl.config.algorithms import PpoConfig
+from jaxrl.config.rewards import AdapterReward, ModelReward
+from jaxrl.engine import CRITIC, POLICY, Setup, Task
+from jaxrl.hub import Model, ModelFiles
+from jaxrl.models.saved import merged, open_model
+from jaxrl.run.terminal import say
+
+
+def find_models(config: Config, task: Task = "train") -> Setup:
+    """Its config is resolved: revisions are commits, and an adapter is apart from its base, with its own settings."""
+    models: dict[str, Model] = {}
+    bases: dict[Path, ModelFiles] = {}
+
+    def sharing_its_base(model: Model) -> Model:
+        return replace(model, base=bases.setdefault(model.base.folder.resolve(), model.base))
+
+    if task != "score":
+        settings, policy = _policy(config.model, is_reward_model=config.algorithm.name == "reward")
+        models[POLICY], config = sharing_its_base(policy), config.model_copy(update={"model": settings})
+
+    rewards = list(config.rewards)
+    for index, reward in enumerate(rewards):
+        role = f"rewards.{index}"
+        if isinstance(reward, ModelReward):
+            models[role] = sharing_its_base(_scorer(f"{role}.model", reward.model, reward.revision))
+            rewards[index] = reward.model_copy(update={"revision": models[role].revision})
+        elif isinstance(reward, AdapterReward):
+            base = models[POLICY].base if POLICY in models else open_model("model.path", config.model.path).base
+            models[role] = _scorer(f"{role}.adapter", reward.adapter, base=base)
+
+    if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic_from:
+        models[CRITIC] = sharing_its_base(_scorer("algorithm.critic_from", config.algorithm.critic_from))
+        if not models[CRITIC].head and len(models[CRITIC].base.labels) != 1:
+            raise InputError(f"{models[CRITIC]} has several labels. A critic starts from a reward model with one.")
+    if not config.model.lora:
+        models |= {role: merged(models[role]) for role in (POLICY, CRITIC) if role in models}
+    foreign = {role: model for role, model in models.items() if role not in (POLICY, CRITIC) and not _is_native(model)}
+    native = {role: model for role, model in models.items() if role not in foreign}
+    return Setup(config.model_copy(update={"rewards": rewards}), task, native, foreign)
+
+
+def check_weights(setup: Setup) -> None:
+    """Fetches the weights, and refuses files whose tensors do not fit their config, from their headers."""
+    for model in setup.models.values():
+        model.base.require_fit()
+
+
+def _policy(settings: ModelConfig, is_reward_model: bool) -> tuple[ModelConfig, Model]:
+    model = open_model("model.path", settings.path, settings.revision)
+    base, resolved = replace(model.base, key="model.path"), dict[str, object]()
+    if model.adapter:
+        if settings.adapter:
+            raise InputError(f"{model} is an adapter, and so is model.adapter. Merge the first: `jaxrl convert to-hf`.")
+        # model.revision goes to the base, so an adapter at a revision is recorded by its folder.
+        adapter = str(model.tokenizer_folder) if settings.revision and model.revision else settings.path
+        settings = settings.model_copy(update={"adapter": adapter})
+    if settings.adapter:
+        model = open_model("model.adapter", settings.adapter, base=base)
+    if model.adapter and settings.lora:
+        lora = model.adapter.lora
+        resolved["lora"] = LoraConfig(rank=lora.rank, alpha=lora.alpha, targets=list(lora.targets))
+
+    if not is_reward_model:
+        # Beside a policy, LLaMA-Factory's value head is PPO's critic.
+        model = replace(model, head={}) if model.has_value_head else model
+        if model.has_head:
+            raise InputError(f"{model} is a reward model, which writes no text. It belongs under rewards.")
+    resolved |= {"path": base.name, "revision": base.revision}
+    return settings.model_copy(update=resolved), replace(model, has_value_head=False)
+
+
+def _scorer(key: str, name: str, revision: str | None = None, base: ModelFiles | None = None) -> Model:
+    model = open_model(key, name, revision, base)
+    if not model.has_head:
+        kind = "an adapter" if model.adapter else f"a {(model.base.config.get('architectures') or ['model'])[0]}"
+        raise InputError(
+            f"{model} is {kind} with no trained score head. A reward model is a sequence classifier, "
+            f"an adapter that holds {SCORE}, or a folder with LLaMA-Factory's value_head file."
+        )
+    if model.head and len(model.head[SCORE]) != 1:
+        raise InputError(f"{model} has a head of {len(model.head[SCORE])} labels. Merge it into its base with PEFT.")
+    if model.has_value_head and key.startswith("rewards") and is_critic(Path(name)):
+        say(f"warning: {model} looks like the output of LLaMA-Factory's PPO, whose value head is its critic.")
+    return model
+
+
+def _is_native(model: Model) -> bool:
+    """Whether the engines compute it themselves."""
+    try:
+        read_architecture(model, model.base.config)
+    except InputError:
+        return False
+    return bool(model.head) or len(model.base.labels) == 1

@@ -1,0 +1,53 @@
+"""From the entries of `rewards` to rewards."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import PurePath
+
+from jaxrl.config.rewards import BuiltinReward, FunctionReward, ModelReward, RewardConfig, UrlReward
+from jaxrl.data.tokenizer import Tokenizer
+from jaxrl.engine import Engine, Setup
+from jaxrl.rewards.base import Reward
+from jaxrl.rewards.builtin import Builtin
+from jaxrl.rewards.function import RewardFunction
+from jaxrl.rewards.model import RewardModel, open_scorer
+from jaxrl.rewards.server import RewardServer
+
+
+def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, columns: Collection[str]) -> list[Reward]:
+    """`columns` are those that any row of the data has."""
+
+    def build(key: str, settings: RewardConfig) -> Reward:
+        if isinstance(settings, FunctionReward):
+            function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout)
+            return Reward(function.name, settings.weight, function)
+        if isinstance(settings, BuiltinReward):
+            return Reward(settings.builtin, settings.weight, Builtin(key, settings, columns))
+        if isinstance(settings, UrlReward):
+            return Reward("server", settings.weight, RewardServer(key, settings, tokenizer))
+        name = _short_name(settings.model if isinstance(settings, ModelReward) else settings.adapter)
+        return Reward(name, settings.weight, RewardModel(name, open_scorer(setup, key, settings, engine)))
+
+    rewards: list[Reward] = []
+    for index, settings in enumerate(setup.config.rewards):
+        reward = build(f"rewards.{index}", settings)
+        is_taken = any(other.name == reward.name for other in rewards)
+        rewards.append(replace(reward, name=f"{reward.name}_{index}") if is_taken else reward)
+    return rewards
+
+
+def fingerprints_of(rewards: list[Reward]) -> dict[str, str]:
+    """By config key. It fetches the models' weights."""
+    found = {}
+    for index, reward in enumerate(rewards):
+        if isinstance(reward.score, RewardFunction):
+            found[reward.score.key] = reward.score.fingerprint
+        elif isinstance(reward.score, RewardModel):
+            found[f"rewards.{index}"] = reward.score.scorer.fingerprint()
+    return found
+
+
+def _short_name(model: str) -> str:
+    """What a run wrote goes by the run's name."""
+    return PurePath(re.sub(r"/(final|checkpoints/\d+)$", "", model)).name

@@ -1,0 +1,61 @@
+"""The rewards that need no code. Each gives a number for an answer, or None where its row has nothing to compare."""
+
+import re
+from collections.abc import Collection, Sequence
+from fractions import Fraction
+
+from converters.errors import InputError
+from jaxrl.config.rewards import BuiltinReward
+from jaxrl.rewards.base import Answer, Feedback, RewardError
+from jaxrl.rewards.deadline import Overdue, call_within
+
+MATCH_SECONDS = 60
+# A minus that follows a digit or a word is a dash or a subtraction.
+NUMBER = re.compile(r"(?:(?<![\w)])(-)[$€£]?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)")
+MARK = re.compile(r"\\boxed\{|####(?=\s*[-$€£]*\d)(?!\s*\d+[.):] )")  # but not a numbered Markdown heading
+LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+
+
+def final_number(text: str) -> Fraction | None:
+    """The first number after the last \\boxed{ or ####, and without those the last number."""
+    text = LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",").replace("\\$", "$").replace("\N{MINUS SIGN}", "-")
+    marks = list(MARK.finditer(text))
+    numbers = NUMBER.findall(text[marks[-1].end() :])[:1] if marks else NUMBER.findall(text)[-1:]
+    try:
+        return Fraction("".join(numbers[0]).replace(",", ""))
+    except (IndexError, ValueError, ZeroDivisionError):
+        return None
+
+
+class Builtin:
+    def __init__(self, key: str, settings: BuiltinReward, columns: Collection[str]) -> None:
+        self._settings, self._column = settings, settings.column or "answer"
+        if settings.builtin in ("exact_match", "final_number") and self._column not in columns:
+            raise InputError(
+                f"{key}: {settings.builtin} compares with the column `{self._column}`, which no row has. "
+                f"Set its `column` to one of: {', '.join(sorted(columns)) or 'none'}."
+            )
+
+    def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> list[float | None]:
+        return [self._score(answer) for answer in answers]
+
+    def _score(self, answer: Answer) -> float | None:
+        settings, expected = self._settings, answer.example.row.content.get(self._column)
+        if settings.pattern:
+            return self._matches(settings.pattern, answer)
+        if settings.tokens:
+            return -abs(len(answer.ids) - settings.tokens) / settings.tokens
+        if expected is None:
+            return None
+        accepted = expected if isinstance(expected, list) else [expected]
+        if settings.builtin == "exact_match":
+            return answer.text.strip() in [str(each).strip() for each in accepted]
+        numbers = {Fraction(str(x)) if type(x) in (int, float) else final_number(str(x)) for x in accepted} - {None}
+        return final_number(answer.text) in numbers if numbers else None
+
+    def _matches(self, pattern: str, answer: Answer) -> bool:
+        try:
+            return bool(call_within(MATCH_SECONDS, lambda: re.search(pattern, answer.text)))
+        except Overdue:
+            problem = f"took over {MATCH_SECONDS} s on an answer to {answer.example.row}"
+            raise RewardError(f"The reward regex {problem}. Its pattern backtracks too much.") from None

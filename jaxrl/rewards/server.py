@@ -1,0 +1,85 @@
+"""A reward server that speaks LLaMA-Factory's protocol: whole texts go out, and a score for each comes back."""
+
+import os
+import time
+from collections.abc import Sequence
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import httpx2
+
+from converters.errors import InputError
+from jaxrl.config.rewards import UrlReward
+from jaxrl.data.tokenizer import Tokenizer
+from jaxrl.rewards.base import Answer, Feedback, RewardError, rows_of
+from jaxrl.rewards.deadline import Overdue, call_within
+from jaxrl.run.terminal import say
+
+TEXTS_PER_REQUEST = 32  # LLaMA-Factory's server runs each request as one batch
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds
+PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # beside every 5xx
+
+
+class _TryAgain(Exception):
+    pass
+
+
+class RewardServer:
+    def __init__(self, key: str, settings: UrlReward, tokenizer: Tokenizer) -> None:
+        self._key, self._settings, self._tokenizer, self._headers = key, settings, tokenizer, {}
+        if settings.token_env:
+            token = os.environ.get(settings.token_env, "").strip()
+            if not (token and token.isascii() and token.isprintable()):
+                raise InputError(f"{key}.token_env: the variable that it names is unset, or is not one line of ASCII.")
+            self._headers["Authorization"] = f"Bearer {token}"
+
+    def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> list[Any]:
+        scores: list[Any] = []
+        # Nothing that the server says is quoted in a message, since it may echo the token.
+        with httpx2.Client(headers=self._headers, timeout=self._settings.timeout) as client:
+            for start in range(0, len(answers), TEXTS_PER_REQUEST):
+                scores += self._scores(client, answers[start : start + TEXTS_PER_REQUEST])
+        return scores
+
+    def _scores(self, client: httpx2.Client, answers: Sequence[Answer]) -> list[Any]:
+        settings, name = self._settings, f"The reward {self._key} ({self._settings.url})"
+        texts = [self._tokenizer.decode([*x.example.ids, *x.ids], settings.special_tokens) for x in answers]
+        for attempt in range(settings.retries + 1):
+            try:
+                return self._request(client, texts)
+            except _TryAgain as error:
+                problem, pause = f"{error} in {attempt + 1} tries", min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE)
+                if attempt < settings.retries:
+                    say(f"warning: {name} {error}. Trying again in {pause:g} s.")
+                    time.sleep(pause)
+            except ValueError as error:
+                problem = str(error)
+                break
+        raise RewardError(f"{name} {problem}, for {rows_of(answers)}.")
+
+    def _request(self, client: httpx2.Client, texts: list[str]) -> list[Any]:
+        post = partial(client.post, self._settings.url, json={"model": "model", "messages": texts})
+        try:
+            # The client's own limit is on each read, which a trickle never reaches.
+            response = call_within(self._settings.timeout, post)
+        except (Overdue, httpx2.TimeoutException):
+            raise _TryAgain(f"did not answer within its timeout of {self._settings.timeout:g} s") from None
+        except httpx2.HTTPError as error:
+            raise _TryAgain(f"could not be reached ({type(error).__name__})") from None
+        status = response.status_code
+        if response.is_server_error or status in PASSING:
+            raise _TryAgain(f"answered with status {status}")
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise ValueError(f"answered with status {status} (token_env must name a variable with its key)")
+        if not response.is_success:
+            raise ValueError(f"answered with status {status}")
+        try:
+            scores = response.json()["scores"]
+        except (ValueError, KeyError, TypeError):
+            scores = None
+        if not isinstance(scores, list) or not all(isinstance(score, int | float | None) for score in scores):
+            raise ValueError('did not answer with {"scores": [numbers]}')
+        if len(scores) != len(texts):
+            raise ValueError(f"returned {len(scores)} scores for {len(texts)} texts")
+        return [float("nan") if score is None else score for score in scores]  # servers write NaN as null

@@ -1,0 +1,152 @@
+"""Any sequence classifier that transformers has, as a reward. It runs beside either engine, on one device."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import logging
+
+from converters.architecture import SCORE, SCORE_BIAS
+from converters.errors import InputError
+from converters.tensors import model_file_names
+from jaxrl.config import Config
+from jaxrl.config.rewards import LearnedReward, ModelReward
+from jaxrl.data.layouts import Dialogue
+from jaxrl.data.messages import Message
+from jaxrl.data.scored_text import ScoreEncoder
+from jaxrl.data.tokenizer import Tokenizer
+from jaxrl.engine import Floats
+from jaxrl.hub import Model, download
+from jaxrl.run.terminal import say
+from npu_backend import devices
+
+VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "added_tokens.json")
+TEXTS_AT_ONCE = 16
+Inputs = dict[str, list[int]]
+
+
+class Classifier:
+    """The methods are those of `jaxrl.rewards.model.Scorer`."""
+
+    def __init__(self, model: Model, settings: LearnedReward, config: Config, is_engines_device: bool) -> None:
+        self._model, self._has_warned, base = model, False, model.base
+        self._label = _label_index(model, settings.label if isinstance(settings, ModelReward) else None)
+        if base.revision:
+            download(base.key, base.name, base.revision, VOCABULARY_FILES)
+        self._tokenizer = Tokenizer(model, AutoTokenizer)
+        self._encoder = ScoreEncoder(model, self._tokenizer, settings, config.data.chat_template)
+        # JAX has taken most of an accelerator's memory.
+        self._device = torch.device(devices.find_kind(config.device) if is_engines_device else "cpu")
+        # RoBERTa's table has two entries that no token takes, and its tokenizer knows that.
+        self._limit = min(self._tokenizer.inner.model_max_length, base.config.get("max_position_embeddings") or 2**31)
+
+    def encode(self, dialogue: Dialogue, answer: list[Message]) -> Inputs:
+        encoder, inner = self._encoder, self._tokenizer.inner
+        if encoder.reads == "chat" or (self._is_decoder and encoder.reads != "pair"):
+            ids = encoder.ids(dialogue, answer).tolist()
+            self._warn_if_cut(len(ids))
+            return {"input_ids": ids[-self._limit :]}
+        texts = encoder.texts(dialogue, answer)
+        options = {"split_special_tokens": not encoder.has_controls(dialogue), "verbose": False}
+        self._warn_if_cut(len(inner(*texts, **options)["input_ids"]))
+        inner.truncation_side = "left"
+        return dict(inner(*texts, truncation=True, max_length=self._limit, **options))
+
+    @torch.no_grad()
+    def scores(self, encoded: Sequence[Inputs]) -> Floats:
+        """Only texts of one length share a batch, so no padding can change a score."""
+
+        def length(index: int) -> int:
+            return len(encoded[index]["input_ids"])
+
+        scores = np.zeros(len(encoded))
+        for _, group in groupby(sorted(range(len(encoded)), key=length), length):
+            alike = list(group)
+            for rows in (alike[start : start + TEXTS_AT_ONCE] for start in range(0, len(alike), TEXTS_AT_ONCE)):
+                inputs = {
+                    name: devices.to_device([encoded[row][name] for row in rows], self._device)
+                    for name in encoded[rows[0]]
+                }
+                scores[rows] = devices.to_host(self._score_of(self._network(**inputs).logits.float()))
+        return scores
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(json.dumps(self._model.base.config, sort_keys=True).encode())
+        for weight in self._network.parameters():
+            digest.update(devices.to_host(weight.flatten()[:64].bfloat16().float()).tobytes())
+        return digest.hexdigest()
+
+    def _score_of(self, logits: torch.Tensor) -> torch.Tensor:
+        if logits.shape[1] == 1 or (kind := self._model.base.config.get("problem_type")) == "regression":
+            return logits[:, self._label]
+        return (logits.sigmoid() if kind == "multi_label_classification" else logits.softmax(-1))[:, self._label]
+
+    def _warn_if_cut(self, tokens: int) -> None:
+        if tokens > self._limit and not self._has_warned:
+            self._has_warned = True
+            say(f"warning: {self._model} reads {self._limit} tokens, so longer texts lose their start.")
+
+    @property
+    def _is_decoder(self) -> bool:
+        """Those read one token. An encoder has a `classifier`."""
+        return hasattr(self._network, "score")
+
+    @cached_property
+    def _network(self) -> Any:
+        model, base = self._model, self._model.base
+        if base.revision:
+            files = model_file_names(base.folder)
+            download(base.key, base.name, base.revision, files)
+            if not (base.folder / files[0]).exists():
+                download(base.key, base.name, base.revision, ["pytorch_model*.bin*"])
+        logging.disable_progress_bar()
+        is_exact = self._device.type == "cpu" or not devices.has_bfloat16(self._device)
+        options = {"dtype": torch.float32 if is_exact else "auto"} | ({"num_labels": 1} if model.head else {})
+        try:
+            network, found = AutoModelForSequenceClassification.from_pretrained(
+                base.folder, output_loading_info=True, trust_remote_code=False, **options
+            )
+        except (OSError, ValueError, RuntimeError, ImportError) as error:
+            raise InputError(f"{base} does not load as a sequence classifier: {str(error).splitlines()[0]}") from error
+        if missing := set(found["missing_keys"]) - model.head.keys():
+            raise InputError(f"{model} has no trained {min(missing)}, so its scores would be noise.")
+        _add_trained_parts(network, model)
+        if hasattr(network, "score"):
+            # No id is this one, so it reads the last token. The encoder has ended the text at the right one.
+            network.config.get_text_config().pad_token_id = -1
+        return network.to(self._device).eval()
+
+
+@torch.no_grad()
+def _add_trained_parts(network: Any, model: Model) -> None:
+    if model.head:
+        shape = tuple(model.head[SCORE].shape)
+        if not hasattr(network, "score") or tuple(network.score.weight.shape) != shape:
+            raise InputError(f"{model} has a head of shape {shape}, which has no place in {model.base}.")
+        network.score = torch.nn.Linear(shape[1], 1, bias=SCORE_BIAS in model.head, dtype=network.dtype)
+        network.score.load_state_dict({name.removeprefix("score."): torch.tensor(x) for name, x in model.head.items()})
+    if adapter := model.adapter:
+        for path in {name.partition(".lora_")[0] for name in adapter.tensors}:
+            try:
+                layer, (a, b) = network.get_submodule(path), (adapter.tensors[f"{path}.lora_{x}.weight"] for x in "AB")
+                change = torch.from_numpy(adapter.alpha / adapter.rank * b @ a)
+                layer.weight += change if isinstance(layer, torch.nn.Linear) else change.T  # GPT-2 stores [in, out]
+            except (AttributeError, KeyError, RuntimeError, ValueError):
+                raise InputError(f"{model} adapts {path}, which has no place in {model.base}.") from None
+
+
+def _label_index(model: Model, label: str | None) -> int:
+    labels = ["score"] if model.head else model.base.labels
+    if label is None and len(labels) == 1:
+        return 0
+    matching = [n for n, name in enumerate(labels) if name == label]
+    matching = matching or [n for n, name in enumerate(labels) if name.casefold() == (label or "").casefold()]
+    if len(matching) != 1:
+        raise InputError(f"{model} has the labels {', '.join(labels)}. Set its `label` to the one to reward.")
+    return matching[0]

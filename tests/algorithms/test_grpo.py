@@ -1,0 +1,71 @@
+"""Losses worked out by hand, on two prompts with two answers each."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from jaxrl.algorithms.advantages import leave_one_out
+from jaxrl.algorithms.grpo import Grpo
+from jaxrl.algorithms.rollout import Rollout
+from jaxrl.config.algorithms import GrpoConfig
+from jaxrl.engine import Batch, TokenOutputs
+from jaxrl.schedules import Clock
+
+# The first group's scores differ, and the second's tie. The last answer was cut off.
+BATCH = Batch([[1], [2]], np.zeros((2, 2, 4), np.int32), np.array([[2, 1], [3, 4]]))
+SCORES, STOPPED = np.array([[3.0, 1], [2, 2]]), np.array([[True, True], [True, False]])
+RATIOS = np.array([[[1.5, 0.9, 1, 1], [0.7, 1, 1, 1]], [[1, 1, 1, 1], [1, 1, 1, 1]]])
+A = 1 / (2**0.5 + 1e-4)  # the first answer's advantage, and minus the second's
+
+
+def loss_of(ratios=RATIOS, stopped=STOPPED, **settings):
+    sampler = SimpleNamespace(engine=None, config=SimpleNamespace(train=SimpleNamespace(seed=0)))
+    rollout = Rollout(BATCH, [], stopped, None, SCORES, SCORES, None, 2)
+    old = -1.0 * BATCH.mask
+    (objective,) = Grpo(GrpoConfig(group_size=2, **settings), sampler).objectives(rollout, old, old, Clock(1, 1, 0))
+    order = [prompt[0] - 1 for prompt in objective.batch.prompts]
+    outputs = TokenOutputs((old + np.log(ratios))[order])
+    return objective.loss(np, outputs, objective.targets, objective.scalars)[0]
+
+
+def test_grpo_averages_each_answer_and_then_the_answers():
+    policy = (-A * (1.2 + 0.9) / 2 + A * 0.8) / 4
+    plain, corrected = (
+        ((k3(1.5) + k3(0.9)) / 2 + k3(0.7)) / 4
+        for k3 in (lambda r: 1 / r + np.log(r) - 1, lambda r: 1 + r * np.log(r) - r)
+    )
+    assert loss_of(beta=0.5, kl_correction=False) == pytest.approx(policy + 0.5 * plain)
+    assert loss_of(beta=0.5) == pytest.approx(policy + 0.5 * corrected)
+
+
+def test_dr_grpo_neither_scales_nor_divides_by_lengths():
+    assert loss_of(variant="dr_grpo") == pytest.approx((-1.2 - 0.9 + 0.8) / (4 * 4))
+
+
+def test_dapo_clips_higher_and_averages_the_tokens_that_count():
+    total = A * (-1.28 - 0.9 + 0.8)
+    assert loss_of(variant="dapo") == pytest.approx(total / 3)
+    assert loss_of(variant="dapo", skip_tied_groups=False) == pytest.approx(total / 6)
+    assert loss_of(variant="dapo", stopped=np.array([[False, True], [True, True]])) == pytest.approx(A * 0.8)
+    assert loss_of(variant="dapo", stopped=np.zeros((2, 2), bool)) == 0
+
+
+def test_gspo_clips_the_geometric_mean_of_an_answers_ratios():
+    assert loss_of(variant="gspo") == pytest.approx(A * (-1.0004 + 0.9997) / 4, rel=1e-3)
+    assert loss_of(1 / RATIOS, variant="gspo") == pytest.approx(A * (-((1.5 * 0.9) ** -0.5) + 1 / 0.7) / 4)
+
+
+def test_rloo_leaves_each_answer_out_of_its_own_baseline():
+    assert leave_one_out(np.array([[6.0, 3, 0]])).tolist() == [[4.5, 0, -4.5]]
+
+
+def test_a_groups_answers_differ_and_all_count_in_the_metrics(configure, backend):
+    job = configure.job("algorithm={name: grpo, group_size: 2, minibatches: 2, epochs: 2}")
+    experience = job.algorithm.collect(job.examples(1), job.clock(1))
+    rollout = experience.rollout
+    assert (rollout.batch.responses[:, 0] != rollout.batch.responses[:, 1]).any()
+    assert [answer.example for answer in rollout.answers] == [each for each in job.examples(1) for _ in range(2)]
+    assert rollout.metrics()["length"] == rollout.batch.lengths.mean()
+    assert experience.metrics["sampler_gap"] < 1e-4
+    assert [objective.targets.weight.sum() for objective in experience.objectives] == pytest.approx([1] * 4)

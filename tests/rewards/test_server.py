@@ -1,0 +1,104 @@
+import json
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import jaxrl
+from converters.errors import InputError
+from jaxrl.engine import POLICY
+from jaxrl.rewards import server as client
+from tests import tiny
+
+TOKEN = "sk-secret-4711"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """LLaMA-Factory's protocol. Each request first takes the next of the server's `faults`."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            fault = 401
+        if fault == "drop":
+            return
+        scores = [text.partition("<assistant>")[2].split().count("a") for text in request["messages"]]
+        bodies = {"short": {"scores": scores[1:]}, "null": {"scores": [None, *scores[1:]]}, "text": {"scores": [TOKEN]}}
+        self.send_response(fault if isinstance(fault, int) else 200)
+        self.end_headers()
+        with suppress(OSError):
+            for _ in range(100 * (fault == "trickle")):
+                self.wfile.write(b" ")
+                time.sleep(0.1)
+            self.wfile.write(json.dumps(bodies.get(fault, {"scores": scores, "echo": TOKEN})).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("SCORER_KEY", TOKEN)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.01)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.faults = [], []
+        url = f"http://127.0.0.1:{server.server_port}/v1/score/evaluation"
+        server.setting = f"rewards=[{{url: '{url}', token_env: SCORER_KEY, retries: 2, timeout: 2}}]"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_run_outlasts_passing_faults_stops_at_a_lasting_one_and_resumes(server, configure, tmp_path, capsys):
+    expected = tiny.metrics_of(jaxrl.train(configure(f"output_dir={tmp_path / 'function'}")))
+    server.faults = [503, "trickle", None, "drop", 429, 500]
+    with pytest.raises(InputError, match=r"rewards.0 \(http.*status 500 in 3 tries, for .*prompts.jsonl, rows \d"):
+        jaxrl.train(configure(server.setting))
+    assert len(server.requests) == 6 and (tmp_path / "run" / "checkpoints" / "1").is_dir()
+
+    run = jaxrl.train(configure(server.setting))
+    assert [row["loss"] for row in tiny.metrics_of(run)] == [row["loss"] for row in expected]
+    assert server.requests[0]["model"] == "model" and server.requests[0]["messages"][0].startswith("<user> ")
+    assert not any(TOKEN.encode() in content for content in tiny.snapshot(run).values())
+    printed = capsys.readouterr().err
+    assert "timeout of 2 s. Trying again" in printed and TOKEN not in printed
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (401, "token_env"),
+        (404, "status 404"),
+        (307, "status 307"),
+        ("short", "7 scores for 8"),
+        ("null", "nan for"),
+        ("text", "numbers"),
+    ],
+)
+def test_a_wrong_answer_is_not_asked_for_again(server, configure, fault, message):
+    server.faults = [fault]
+    job = configure.job(server.setting)
+    with pytest.raises(InputError, match=message) as caught:
+        job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
+    assert len(server.requests) == 1 and TOKEN not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        f"url: 'http://me:{TOKEN}@127.0.0.1/'",
+        f"url: 'http://127.0.0.1/?api_key={TOKEN}'",
+        f"url: 'http://127.0.0.1/', token_env: {TOKEN}",
+        f"url: 'http://127.0.0.1/', token: {TOKEN}",
+        "url: 'http://127.0.0.1/', token_env: UNSET_VARIABLE",
+    ],
+)
+def test_a_secret_in_the_config_is_refused_and_not_repeated(configure, entry):
+    with pytest.raises(InputError, match=r"rewards\.0\.") as caught:
+        configure.job(f"rewards=[{{{entry}}}]")
+    assert TOKEN not in str(caught.value)
