@@ -7,7 +7,7 @@ data:
   train: data/dpo_en_demo.json
   eval_size: 60
 train:
-  epochs: 1
+  steps: 15
   batch_size: 8
   learning_rate: 3e-4
   warmup_steps: 2
