@@ -16,8 +16,8 @@ import jaxrl
 from jaxrl.run.logs import Log
 
 ANSWERS_PER_STEP = 32
-EVAL_REPEATS = 16  # answers to each held-out prompt, at each evaluation
-REFERENCE_SAMPLES = 256  # for each held-out prompt
+EVAL_REPEATS = 8  # answers to each held-out prompt, at each evaluation
+REFERENCE_SAMPLES = 128  # for each held-out prompt
 FEWEST_EFFECTIVE = 10  # of those, for the best curve to be drawn
 # Each algorithm's settings, and its answers for each prompt.
 RUNS = {

@@ -5,9 +5,9 @@ model:
   path: runs/chain-sft/final
 data:
   train: data/dpo_en_demo.json
-  eval_size: 60
+  eval_size: 48
 train:
-  steps: 15
+  steps: 12
   batch_size: 8
   learning_rate: 3e-4
   warmup_steps: 2

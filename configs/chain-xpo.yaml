@@ -12,7 +12,7 @@ rollout:
   max_new_tokens: 48
   temperature: 0.7
 train:
-  steps: 12
+  steps: 8
   batch_size: 16
   learning_rate: 3e-4
   schedule: linear

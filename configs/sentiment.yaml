@@ -16,8 +16,8 @@ rewards:
 rollout:
   max_new_tokens: 16
 train:
-  steps: 48
+  steps: 24
   batch_size: 8
   learning_rate: 5e-4
   schedule: linear
-  eval_every: 12
+  eval_every: 8

@@ -1,17 +1,22 @@
 import os
+from importlib import metadata
 from pathlib import Path
 
 # Before JAX is imported, here and in every child process.
 if os.environ.setdefault("JAXRL_TEST_DEVICE", "cpu") == "cpu":
     os.environ["JAX_PLATFORMS"] = "cpu"
     # For tiny models, LLVM's optimisations take far longer than they save. XLA's own passes still run.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+    flags = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true", "cpu_parallel_codegen_split_count=1"]
+    flags += ["cpu_use_fusion_emitters=false"] * metadata.version("jaxlib").startswith("0.10.")
+    os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in flags))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the engines and the test processes share a GPU
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's threads would spin against the other test process
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".cache" / "compiled"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
+import jax
+import psutil
 import pytest
 
 from jaxrl.core import devices
@@ -28,6 +33,13 @@ def use_devices(monkeypatch):
 
     use(1)
     return use
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Each compiled kernel is a memory mapping, and Linux ends a process that has 65,530 of them."""
+    if psutil.LINUX and len(Path("/proc/self/maps").read_bytes().splitlines()) > 25_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

@@ -39,13 +39,14 @@ def sides(configure, llama, tmp_path, monkeypatch):
         assert main(["convert", "to-hf", str(run / "checkpoints" / "1"), str(tmp_path / "first")]) == 0
 
         def build(name, folder, others=None, **settings):
+            # TRL's reward model passes over a pad id at the end, and its GRPO takes a sampled one for an ending.
+            pad = "<end>" if name == "GRPO" else "<unk>"
             plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
             return getattr(trl, f"{name}Trainer")(
                 load(folder, name),
                 args=getattr(trl, f"{name}Config")(str(tmp_path / "trl"), **plain, **settings),
                 train_dataset=datasets.Dataset.from_list(rows),
-                # A pad id apart from EOS, which TRL would otherwise pass over.
-                processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(llama, pad_token="<unk>"),
+                processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(llama, pad_token=pad),
                 **others or {},
             )
 
@@ -101,7 +102,9 @@ def test_dpo(sides, llama, loss):
 def test_grpo_on_trls_own_answers_after_the_weights_have_moved(sides, llama, monkeypatch, ours, theirs):
     rows = [{"prompt": row["prompt"]} for row in PAIRS]
     algorithm = f"{{name: grpo, group_size: 3, beta: 0.2, {ours}}}"
-    job, first, second, build = sides(algorithm, rows, "rewards=[{builtin: length, tokens: 3}]")
+    job, first, second, build = sides(
+        algorithm, rows, "rewards=[{builtin: length, tokens: 3}]", "train.learning_rate=1e-2"
+    )
 
     def length(completion_ids, **_):
         return [-abs(len(ids) - 3) / 3 for ids in completion_ids]

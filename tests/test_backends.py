@@ -1,6 +1,6 @@
 import pytest
 
-from jaxrl import backends
+from jaxrl import machine
 from jaxrl.machine import installed_accelerator
 
 PCI = "sys/bus/pci/devices/0000:00:04.0"
@@ -38,5 +38,5 @@ def test_accelerators_are_found_by_their_device_files(tmp_path, monkeypatch, fil
     ],
 )
 def test_auto_is_torch_on_ascend_and_jax_elsewhere(monkeypatch, installed, backend, device, expected):
-    monkeypatch.setattr(backends, "installed_accelerator", lambda: installed)
-    assert backends.choose_backend(backend, device) == expected
+    monkeypatch.setattr(machine, "installed_accelerator", lambda: installed)
+    assert machine.choose_backend(backend, device) == expected

@@ -32,7 +32,7 @@ def test_shipped_recipes_load_and_find_their_files_from_anywhere(recipe, tmp_pat
 
 
 def test_the_reference_page_lists_exactly_the_keys_of_the_schema():
-    page = (Path(__file__).parents[1] / "docs" / "config.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "config.md").read_text().partition("## Job")[2]
     keys = {key.replace(".0.", ".N.") for key in _known_keys() if not key.endswith((".start", ".end"))}
     sections = {"algorithm", "model", "data", "rewards", "rollout", "train", "mesh"}
     assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == keys - sections

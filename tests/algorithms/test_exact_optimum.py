@@ -109,7 +109,7 @@ def trained_engine(configure, reward, steps, *overrides):
         f"algorithm.beta={BETA}",
         f"train.steps={steps}",
         f"train.save_every={steps}",
-        "train.batch_size=256",
+        "train.batch_size=64",
         "train.micro_batch_size=256",
         "train.schedule=linear",
         f"output_dir={tempfile.mkdtemp(dir=folder)}",
@@ -168,7 +168,7 @@ def test_xpo_reaches_its_stationary_point_on_a_bandit(arms, settings, expected):
 def test_online_dpo_and_grpo_reach_their_own_limits_on_a_bandit(arms, algorithm, expected):
     settings = [f"algorithm.{setting}" for setting in algorithm.split()]
     settings += ["rollout.max_new_tokens=1", "model.lora=null", "train.learning_rate=1e-3"]
-    engine = trained_engine(arms, "arm", 120, *settings, *["train.batch_size=128"] * ("grpo" in algorithm))
+    engine = trained_engine(arms, "arm", 120, *settings, *["train.batch_size=48"] * ("grpo" in algorithm))
     distance = total_variation(distribution(engine, ARM_RESPONSES), expected)
     print(f"{algorithm}: total variation {distance:.4f}")
     assert distance < TOLERANCE
@@ -177,7 +177,7 @@ def test_online_dpo_and_grpo_reach_their_own_limits_on_a_bandit(arms, algorithm,
 def test_rloo_reaches_the_optimum_of_a_three_token_language(texts):
     """With the KL as a per-token loss, it would settle 0.106 away, at a higher reward."""
     settings = ["algorithm.name=rloo", "model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
-    engine = trained_engine(texts, "text", 200, *settings, "train.learning_rate=1e-3", "train.batch_size=64")
+    engine = trained_engine(texts, "text", 200, *settings, "train.learning_rate=1e-3", "train.batch_size=24")
     distance = total_variation(distribution(engine, TEXT_RESPONSES), list(TEXT_OPTIMUM.values()))
     print(f"RLOO: total variation {distance:.4f}")
     assert distance < TOLERANCE
