@@ -1,21 +1,19 @@
-"""From a Hugging Face config.json to a model's dimensions and tensors. What an engine would get wrong is refused."""
+"""A model's dimensions, the switches that set its family apart, and the tensors that follow from them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from converters.errors import InputError
+from converters.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, component_of, target_of
+from converters.rope import Rope
 from converters.tensors import Shape, Stored, require_shapes
+from converters.vision import Vision
 
-HfConfig = dict[str, Any]
-
-ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
-MLP = ("gate_proj", "up_proj", "down_proj")
-PROJECTIONS = ATTENTION + MLP
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-SCORE, SCORE_BIAS = "score.weight", "score.bias"
+Shapes = dict[str, Shape]
 
 
 @dataclass(frozen=True)
@@ -25,8 +23,19 @@ class Lora:
     targets: tuple[str, ...]
 
 
+class Norms(NamedTuple):
+    """The names of a layer's norms, by where they stand."""
+
+    before_attention: str = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str | None = None
+
+
 @dataclass(frozen=True)
 class Architecture:
+    """The defaults are Llama's."""
+
     vocabulary: int
     width: int
     mlp_width: int
@@ -34,34 +43,51 @@ class Architecture:
     heads: int
     kv_heads: int
     head_width: int
-    norm_eps: float
-    rope_frequencies: tuple[float, ...]
-    biased: tuple[str, ...]  # the projections that have a bias
-    tied_head: bool
+    tied_head: bool = False
+    rope: Rope = Rope()
+    norm_eps: float = 1e-6
+    norms: Norms = Norms()
+    norm_offset: float = 0  # added to each norm's weight
+    head_norms: bool = False  # on each head's query and key
+    biased: tuple[str, ...] = ()  # the projections that have a bias
+    fused_qkv: bool = False
+    fused_gate: bool = False
+    activation: str = "silu"
+    embedding_scale: float = 1
+    query_scale: float | None = None  # in place of 1 / sqrt(head_width)
+    score_cap: float | None = None  # cap * tanh(x / cap), on attention's scores
+    logit_cap: float | None = None
+    windows: tuple[int, ...] = ()  # if any layer slides: how many tokens each one sees, and 0 for all
+    vision: Vision | None = None
 
-    def projection_shape(self, name: str) -> tuple[int, int]:
-        """[outputs, inputs]"""
-        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
-        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": self.width, "down_proj": self.width}
-        inputs = {"o_proj": queries, "down_proj": self.mlp_width}
-        return outputs.get(name, self.mlp_width), inputs.get(name, self.width)
+    @cached_property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """A layer's, by their paths in it: [outputs, inputs]."""
+        queries, keys, mlp = self.heads * self.head_width, self.kv_heads * self.head_width, self.mlp_width
+        attention = {"qkv": queries + 2 * keys} if self.fused_qkv else {"q": queries, "k": keys, "v": keys}
+        gated = {"gate_up": 2 * mlp} if self.fused_gate else {"gate": mlp, "up": mlp}
+        return {
+            **{f"self_attn.{name}_proj": (outputs, self.width) for name, outputs in attention.items()},
+            "self_attn.o_proj": (self.width, queries),
+            **{f"mlp.{name}_proj": (outputs, self.width) for name, outputs in gated.items()},
+            "mlp.down_proj": (self.width, mlp),
+        }
 
-    def tensor_shapes(self, heads: tuple[str, ...], lora: Lora | None = None) -> dict[str, Shape]:
-        """By Hugging Face name. `heads` are any of `tokens`, and `value` or `score`: a score head has no bias."""
-        layer: dict[str, Shape] = {f"{norm}_layernorm.weight": (self.width,) for norm in ("input", "post_attention")}
-        for name in PROJECTIONS:
-            path = f"{'mlp' if name in MLP else 'self_attn'}.{name}"
-            layer[f"{path}.weight"] = outputs, inputs = self.projection_shape(name)
-            if name in self.biased:
-                layer[f"{path}.bias"] = (outputs,)
-            if lora and name in lora.targets:
-                layer |= {f"{path}.lora_A.weight": (lora.rank, inputs), f"{path}.lora_B.weight": (outputs, lora.rank)}
+    @cached_property
+    def linears(self) -> dict[str, tuple[int, int]]:
+        """Every module that LoRA can adapt, by its path: [outputs, inputs]."""
+        own = {f"model.layers.{n}.{path}": x for n in range(self.layers) for path, x in self.projections.items()}
+        return own | (self.vision.linears if self.vision else {})
 
-        shapes: dict[str, Shape] = {EMBEDDING: (self.vocabulary, self.width)}
-        shapes |= {f"model.layers.{n}.{name}": shape for n in range(self.layers) for name, shape in layer.items()}
-        shapes["model.norm.weight"] = (self.width,)
-        if "tokens" in heads and not self.tied_head:
-            shapes[HEAD] = shapes[EMBEDDING]
+    def targets(self, component: str = LANGUAGE) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(target_of(path) for path in self.linears if component_of(path) == component))
+
+    def tensor_shapes(self, heads: tuple[str, ...], lora: Lora | None = None) -> Shapes:
+        """`heads` are any of `tokens`, and `value` or `score`: a score head has no bias."""
+        shapes = self._body_shapes("tokens" in heads)
+        for path, (outputs, inputs) in self.linears.items():
+            if lora and target_of(path) in lora.targets:
+                shapes |= {f"{path}.lora_A.weight": (lora.rank, inputs), f"{path}.lora_B.weight": (outputs, lora.rank)}
         if "value" in heads or "score" in heads:
             shapes[SCORE] = (1, self.width)
         if "value" in heads:
@@ -71,7 +97,7 @@ class Architecture:
     def require_fit(self, model: object, tensors: Mapping[str, Stored], heads: tuple[str, ...]) -> None:
         """Refuses a model's files if they lack a tensor, or hold one that would be ignored."""
         # Old checkpoints store the RoPE frequencies, and some a head that is tied or that a classifier has no use for.
-        found = {name: tensor.shape for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+        found = {name: tensor.shape for name, tensor in tensors.items() if not name.endswith(".inv_freq")}
         expected = self.tensor_shapes(heads)
         has_spare_head = HEAD in found and HEAD not in expected
         require_shapes(model, found, expected | ({HEAD: found[HEAD]} if has_spare_head else {}))
@@ -80,70 +106,39 @@ class Architecture:
             if not np.array_equal(head, embedding):
                 raise InputError(f"{model} has an {HEAD} of its own. Set tie_word_embeddings to false in config.json.")
 
+    def _body_shapes(self, writes_text: bool) -> Shapes:
+        layer: Shapes = {f"{norm}.weight": (self.width,) for norm in self.norms if norm}
+        if self.head_norms:
+            layer |= {f"self_attn.{name}_norm.weight": (self.head_width,) for name in "qk"}
+        for path, shape in self.projections.items():
+            layer |= {f"{path}.weight": shape} | ({f"{path}.bias": shape[:1]} if target_of(path) in self.biased else {})
 
-def is_lora(name: str) -> bool:
-    return ".lora_" in name
-
-
-def is_score(name: str) -> bool:
-    return name.startswith("score.")
-
-
-def _llama_biases(config: HfConfig) -> tuple[str, ...]:
-    return (ATTENTION if config.get("attention_bias") else ()) + (MLP if config.get("mlp_bias") else ())
-
-
-BIASES: dict[str, Callable[[HfConfig], tuple[str, ...]]] = {
-    "llama": _llama_biases,
-    "qwen2": lambda _: ("q_proj", "k_proj", "v_proj"),
-}
+        shapes: Shapes = {EMBEDDING: (self.vocabulary, self.width)}
+        shapes |= {f"model.layers.{n}.{name}": shape for n in range(self.layers) for name, shape in layer.items()}
+        shapes["model.norm.weight"] = (self.width,)
+        if writes_text and not self.tied_head:
+            shapes[HEAD] = shapes[EMBEDDING]
+        return shapes | (self.vision.tensor_shapes() if self.vision else {})
 
 
-def read_architecture(model: object, config: HfConfig) -> Architecture:
-    """`model` names the config's owner in messages."""
-    family = config.get("model_type")
-    if family not in BIASES:
-        raise InputError(f"{model} has model_type {family}, which is not supported. Use one of: {', '.join(BIASES)}.")
-    unsupported = {
-        "hidden_act": config.get("hidden_act", "silu") != "silu",
-        "use_sliding_window": config.get("use_sliding_window"),
-        "quantization_config": config.get("quantization_config"),
-    }
-    for key, is_set in unsupported.items():
-        if is_set:
-            raise InputError(f"{model} sets {key} to {config[key]} in its config.json, which is not supported.")
-    try:
-        heads = config["num_attention_heads"]
-        head_width = config.get("head_dim") or config["hidden_size"] // heads
-        return Architecture(
-            vocabulary=config["vocab_size"],
-            width=config["hidden_size"],
-            mlp_width=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_width=head_width,
-            norm_eps=config.get("rms_norm_eps", 1e-6),
-            rope_frequencies=_rope_frequencies(model, config, head_width),
-            biased=BIASES[family](config),
-            tied_head=config.get("tie_word_embeddings", False),
-        )
-    except KeyError as error:
-        raise InputError(f"{model} lacks {error} in its config.json.") from None
+@dataclass(frozen=True)
+class ListedArchitecture(Architecture):
+    """A causal LM that only transformers knows, which has listed its tensors. Its dimensions serve estimates alone."""
 
+    body: tuple[tuple[str, Shape], ...] = ()
+    token_head: tuple[tuple[str, Shape], ...] = ()
+    adaptable: tuple[tuple[str, tuple[int, int]], ...] = ()
+    transposed: frozenset[str] = frozenset()  # those of them that are stored [inputs, outputs], as GPT-2's are
+    buffers: frozenset[str] = frozenset()  # in its files, and never trained
+    longest: int | None = None  # the positions that it has
 
-def _rope_frequencies(model: object, config: HfConfig, head_width: int) -> tuple[float, ...]:
-    # transformers 4 wrote rope_theta and rope_scaling; 5 writes both into rope_parameters.
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    theta: Any = rope.get("rope_theta", config.get("rope_theta", 10_000))
-    frequencies = float(theta) ** (-np.arange(0, head_width, 2) / head_width)
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "linear":
-        frequencies /= rope["factor"]
-    elif kind == "llama3":
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-        kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-        frequencies *= kept + (1 - kept) / rope["factor"]
-    elif kind != "default":
-        raise InputError(f"{model} uses {kind} RoPE scaling, which is not supported. linear and llama3 are.")
-    return tuple(frequencies.tolist())
+    @cached_property
+    def linears(self) -> dict[str, tuple[int, int]]:
+        return dict(self.adaptable)
+
+    def require_fit(self, model: object, tensors: Mapping[str, Stored], heads: tuple[str, ...]) -> None:
+        expected = self.tensor_shapes(heads)
+        require_shapes(model, {name: x.shape for name, x in tensors.items() if name in expected}, expected)
+
+    def _body_shapes(self, writes_text: bool) -> Shapes:
+        return dict(self.body + self.token_head * writes_text)

@@ -5,3 +5,7 @@ class InputError(ValueError):
     """The user's input is at fault. The message names the file, row or key, and the fix."""
 
     leaves_threads = False  # the user's code may have hung in them, and Python would wait for them at exit
+
+
+class StepError(InputError):
+    """A step failed before it changed anything, so the steps before it can be kept."""

@@ -1,16 +1,23 @@
 """Model folders that transformers loads."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from converters.architecture import SCORE, HfConfig
 from converters.files import copy_files, read_json_object, write_json
+from converters.names import SCORE, HfConfig, for_file
 from converters.tensors import INDEX_FILE, SHARD_BYTES, Stored, write_shards
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 STAMP_FILE = "jaxrl.json"  # beside what jaxrl trained: the step, and how a reward model reads its text
+IMAGE_FILE, PROCESSOR_FILE, TEMPLATE_FILE = "preprocessor_config.json", "processor_config.json", "chat_template.json"
+PROCESSOR_FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
+CHATGLM_CODE = "*_chatglm.py"  # copied for those who load the result, and never run
 TOKENIZER_FILES = (
+    *PROCESSOR_FILES,
+    TEMPLATE_FILE,
+    CHATGLM_CODE,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -25,7 +32,7 @@ TOKENIZER_FILES = (
 
 def write_model(folder: Path, tensors: Mapping[str, Stored], like: Path, shard_bytes: int = SHARD_BYTES) -> None:
     """Writes the weights, with the configs and the tokenizer of the model in the folder `like`."""
-    files = write_shards(folder, "model", tensors, shard_bytes)
+    files = write_shards(folder, "model", for_file(read_json_object(like / CONFIG_FILE), tensors), shard_bytes)
     if len(set(files.values())) > 1:
         total = sum(tensor.size * tensor.dtype.itemsize for tensor in tensors.values())
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
@@ -43,7 +50,8 @@ def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path) -
 
 def as_classifier(config: HfConfig) -> HfConfig:
     """The config of the same model with a score head of one label."""
-    names = [name.replace("ForCausalLM", "ForSequenceClassification") for name in config.get("architectures") or ()]
+    kinds = r"(ForCausalLM|ForConditionalGeneration|ForSequenceClassification|(LMHead)?Model)$"
+    names = [re.sub(kinds, "ForSequenceClassification", name) for name in config.get("architectures") or ()]
     labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     if len(config.get("id2label") or ()) == 1:
         labels = {}
@@ -60,3 +68,19 @@ def prefer_tokenizer(source: Path, folder: Path) -> None:
         for template in list(folder.rglob("*.jinja")):
             template.unlink()  # it would win over a template in that file
     copy_files(source, folder, (*TOKENIZER_FILES, STAMP_FILE))
+
+
+def read_image_settings(folder: Path) -> HfConfig:
+    """Those of the image processor. transformers 5 nests them in the processor's file, and reads that first."""
+    processor, own = (
+        read_json_object(folder / name) if (folder / name).is_file() else {} for name in (PROCESSOR_FILE, IMAGE_FILE)
+    )
+    return processor.get("image_processor") or own
+
+
+def write_image_settings(folder: Path, settings: HfConfig) -> None:
+    write_json(folder / IMAGE_FILE, settings)
+    if (folder / PROCESSOR_FILE).is_file():
+        processor = read_json_object(folder / PROCESSOR_FILE)
+        if "image_processor" in processor:
+            write_json(folder / PROCESSOR_FILE, processor | {"image_processor": settings})

@@ -5,7 +5,6 @@ A name is a path in the tree, joined by `/`. The array `model.layers.*.x` holds 
 """
 
 import logging
-import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -17,10 +16,9 @@ from numpy.typing import NDArray
 
 from converters.errors import InputError
 from converters.files import read_json_object
+from converters.names import LAYER, is_stacked
 from converters.tensors import Index, Stored
 
-STACKED = "model.layers.*."
-LAYER = re.compile(r"model\.layers\.(\d+)\.")
 METADATA_FILE = "_METADATA"
 
 
@@ -37,7 +35,7 @@ def open_orbax(folder: Path) -> dict[str, Stored]:
             array = tensorstore.open({"driver": driver, "kvstore": store, "fill_missing_data_reads": False}).result()
         except ValueError as error:
             raise InputError(f"{folder}: the tensor {name} is missing or damaged.") from error
-        layers = {name.replace("*", str(n)): array[n] for n in range(array.shape[0])} if STACKED in name else None
+        layers = {name.replace("*", str(n)): array[n] for n in range(array.shape[0])} if is_stacked(name) else None
         for own, view in (layers or {name: array}).items():
             tensors[own] = Stored(view.shape, view.dtype.numpy_dtype, partial(_read, folder, own, view))
     return tensors
@@ -50,9 +48,11 @@ def write_orbax(folder: Path, tensors: Mapping[str, Stored]) -> None:
     stacks: dict[str, dict[int, Stored]] = {}
     for name, tensor in tensors.items():
         layer = LAYER.search(name)
-        stacks.setdefault(LAYER.sub(STACKED, name), {})[int(layer[1]) if layer else 0] = tensor
+        stacks.setdefault(LAYER.sub("*", name, 1), {})[int(layer[0]) if layer else 0] = tensor
     tree: dict[str, Any] = {}
-    for name in stacks:
+    for name, layers in stacks.items():
+        if len(layers) <= max(layers) or len({tensor.shape for tensor in layers.values()}) > 1:
+            raise InputError(f"The layers differ in {name}, so they cannot be stacked for Orbax.")
         *parents, leaf = name.split("/")
         node = tree
         for parent in parents:
@@ -63,7 +63,7 @@ def write_orbax(folder: Path, tensors: Mapping[str, Stored]) -> None:
         checkpointer.save(folder.absolute(), tree)
 
     for name, layers in stacks.items():
-        first, axis = layers[0], (len(layers),) if STACKED in name else ()
+        first, axis = layers[0], (len(layers),) if is_stacked(name) else ()
         if any(tensor.dtype != first.dtype for tensor in layers.values()):
             raise InputError(f"The layers of {name} differ in dtype, and cannot be stacked. Choose one with --dtype.")
         array = tensorstore.open(

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from converters.architecture import SCORE, SCORE_BIAS
 from converters.errors import InputError
+from converters.names import SCORE, SCORE_BIAS
 from converters.pickled import open_pickles
 from converters.tensors import Stored, open_tensors
 

@@ -19,7 +19,17 @@ from jaxrl.machine import exit_now
 BAD_INPUT = 2
 INTERRUPTED = 130
 CLOSED_PIPE = 141
-ENGINE_KEYS = ("backend", "device", "mesh.", "model.dtype", "data.chat_template", "data.on_bad_row", "train.batch_size")
+ENGINE_KEYS = (
+    "backend",
+    "device",
+    "mesh.",
+    "model.dtype",
+    "data.chat_template",
+    "data.on_bad_row",
+    "data.image_dir",
+    "data.max_image_pixels",
+    "train.batch_size",
+)
 INFERENCE_KEYS = {
     "generate": (*ENGINE_KEYS, "model.adapter", "model.revision", "data.max_prompt_tokens", "rollout.", "train.seed"),
     "score": (*ENGINE_KEYS, "model.path", *(f"rewards.0.{key}" for key in ("label", "reads", "score_at", "revision"))),

@@ -134,7 +134,7 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
         return str(path.resolve()) if os.path.exists(path) else value  # noqa: PTH110  (Path.exists can raise too)
 
     rewards = raw["rewards"] if isinstance(raw.get("rewards"), list) else []
-    sections = [(raw.get("model"), ("path", "adapter")), (raw.get("data"), ("train", "eval"))]
+    sections = [(raw.get("model"), ("path", "adapter")), (raw.get("data"), ("train", "eval", "image_dir"))]
     sections += [(reward, ("model", "adapter")) for reward in rewards]
     for section, keys in [*sections, (raw.get("algorithm"), ("critic_from",))]:
         if isinstance(section, dict):

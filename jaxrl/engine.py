@@ -5,7 +5,7 @@ an engine sees which responses share a prompt. They cover the whole step, whatev
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol
@@ -40,6 +40,31 @@ def common_prefix(first: Ints, second: Ints) -> int:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """As one model's processor has sized it. Equal ones have equal pixels, so an engine may keep their features."""
+
+    content: str  # a digest of its file
+    sizing: str  # and one of the processor's settings
+    grids: tuple[tuple[int, int], ...]  # the rows and columns of tokens in each of its tiles
+    tiles: Callable[[], Sequence[Floats]] = field(default=list, compare=False)  # normalised, [height, width, 3]
+
+    @property
+    def tokens(self) -> int:
+        return sum(rows * columns for rows, columns in self.grids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the process that reads the data has pixels."""
+        return Picture, (self.content, self.sizing, self.grids)
+
+
+class Scene(NamedTuple):
+    """What a row's tokens do not say."""
+
+    pictures: tuple[Picture, ...] = ()  # in the order of their placeholders
+    prefix: int = 0  # this many tokens at its start all see each other
+
+
+@dataclass(frozen=True)
 class Batch:
     """Responses to prompts. Masks come from `lengths`; what lies past a length is never read."""
 
@@ -47,6 +72,7 @@ class Batch:
     responses: Ints  # [prompts, samples, tokens]
     lengths: Ints  # [prompts, samples], each at least 1, the stop token included
     wanted: Bools | None = None  # like `responses`: the tokens that get outputs, if not all of them
+    scenes: Sequence[Scene] = ()  # one for each prompt, or none
 
     @property
     def mask(self) -> Bools:
@@ -60,7 +86,8 @@ class Batch:
 
     def take(self, rows: NDArray[np.integer[Any]]) -> "Batch":
         wanted = None if self.wanted is None else self.wanted[rows]
-        return Batch([self.prompts[row] for row in rows], self.responses[rows], self.lengths[rows], wanted)
+        scenes = [self.scenes[row] for row in rows] if self.scenes else ()
+        return Batch([self.prompts[row] for row in rows], self.responses[rows], self.lengths[rows], wanted, scenes)
 
 
 class Samples(NamedTuple):
@@ -121,7 +148,14 @@ class Engine(Protocol):
     def describe(self) -> str:
         """A line on the devices and on what is trained."""
 
-    def generate(self, role: str, prompts: Sequence[Ints], uniforms: Floats, stop_ids: Sequence[int]) -> Samples:
+    def generate(
+        self,
+        role: str,
+        prompts: Sequence[Ints],
+        uniforms: Floats,
+        stop_ids: Sequence[int],
+        scenes: Sequence[Scene] = (),
+    ) -> Samples:
         """One answer per prompt. `uniforms` [prompts, tokens, 2] picks the tokens, and sets the length limit."""
 
     def forward(self, role: str, batch: Batch) -> TokenOutputs:

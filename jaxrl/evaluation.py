@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxrl.algorithms.base import rows_of
+from jaxrl.data.decoding import finish_decoding, start_decoding
 from jaxrl.data.examples import Example
 from jaxrl.engine import POLICY, REFERENCE, Metrics, TokenOutputs
 from jaxrl.job import Job
 from jaxrl.run.logs import Record
 from jaxrl.run.summary import HEADLINES, mean_and_error
 
-NOT_AVERAGED = ("prompt", "completion", "weight")
+NOT_AVERAGED = ("prompt", "completion", "images", "weight")
 
 
 def evaluate(job: Job, step: int) -> tuple[Metrics, list[Record]]:
@@ -20,7 +21,7 @@ def evaluate(job: Job, step: int) -> tuple[Metrics, list[Record]]:
     size = job.config.train.batch_size * getattr(job.config.algorithm, "group_size", 1)
     records: list[Record] = []
     for start in range(0, len(examples), size):
-        part = examples[start : start + size]
+        part = finish_decoding(start_decoding(examples[start : start + size]))
         records += _sampled(job, part, start, step) if job.config.is_online else _given(job, part, step)
 
     metrics = {}

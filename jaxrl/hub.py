@@ -5,6 +5,7 @@ huggingface_hub does the fetching, so HF_TOKEN, HF_HUB_OFFLINE, HF_ENDPOINT and 
 
 import hashlib
 import json
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,11 +17,22 @@ from huggingface_hub.utils.tqdm import tqdm
 from numpy.typing import NDArray
 
 from converters import peft, value_head
-from converters.architecture import Architecture, read_architecture
+from converters.architecture import Architecture, ListedArchitecture
 from converters.errors import InputError
+from converters.families import VISION_FAMILIES, Unsupported, read_architecture
 from converters.files import read_json_object
-from converters.huggingface import CONFIG_FILE, GENERATION_FILE, STAMP_FILE
+from converters.huggingface import (
+    CHATGLM_CODE,
+    CONFIG_FILE,
+    GENERATION_FILE,
+    PROCESSOR_FILES,
+    STAMP_FILE,
+    TEMPLATE_FILE,
+)
+from converters.names import HfConfig, from_file
 from converters.tensors import INDEX_FILE, Stored, fingerprint, model_file_names, open_tensors
+from converters.tiktoken import RANKS_FILE
+from converters.vision import Vision
 
 # Of an ordinary model, only what transformers also fetches, so that its cache serves offline.
 DESCRIPTION_FILES = (
@@ -30,12 +42,16 @@ DESCRIPTION_FILES = (
     peft.CONFIG_FILE,
     *value_head.FILES,
     STAMP_FILE,
+    *PROCESSOR_FILES,
+    TEMPLATE_FILE,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
+# Named and not imported: they need torch.
+LIST_ARCHITECTURE, LOAD_LISTED = "npu_backend.plugins:list_architecture", "npu_backend.any_family:load_weights"
 
 
 @dataclass(frozen=True)
@@ -54,18 +70,30 @@ class ModelFiles:
 
     @cached_property
     def architecture(self) -> Architecture:
-        return read_architecture(self, self.config)
+        try:
+            return read_architecture(self, self.config)
+        except Unsupported as error:
+            return pkgutil.resolve_name(LIST_ARCHITECTURE)(self, error)
 
     @cached_property
     def weights(self) -> Mapping[str, Stored]:
         if self.own_weights:
             return self.own_weights
+        is_listed, stored = isinstance(self.architecture, ListedArchitecture), self.open_files()
+        return pkgutil.resolve_name(LOAD_LISTED)(self) if is_listed else stored
+
+    def open_files(self) -> Mapping[str, Stored]:
+        """Of a model of any family."""
         names = model_file_names(self.folder)
         if self.revision:
             download(self.key, self.name, self.revision, names)
         if not any((self.folder / name).exists() for name in names):
             raise InputError(f"{self} has no {names[0]}. `jaxrl convert to-hf` turns pickled weights into that.")
-        return open_tensors(*(self.folder / name for name in names))
+        return from_file(self.config, open_tensors(*(self.folder / name for name in names)))
+
+    @property
+    def vision(self) -> Vision | None:
+        return self.architecture.vision if self.config.get("model_type") in VISION_FAMILIES else None
 
     @property
     def is_classifier(self) -> bool:
@@ -107,9 +135,16 @@ class Model:
     head: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # a score head that is not among the base's weights
     has_value_head: bool = False  # LLaMA-Factory's
     chat_template: str | None = None  # data.chat_template of its training, if jaxrl trained it as a reward model
+    image_settings: HfConfig = field(default_factory=dict)  # its image processor's, within data.max_image_pixels
 
     def __str__(self) -> str:
         return f"{self.key} ({self.name})"
+
+    @property
+    def template_folder(self) -> Path:
+        """Where a processor's chat template would be. An adapter is often saved with a tokenizer and no processor."""
+        has_own = any((self.tokenizer_folder / name).is_file() for name in (TEMPLATE_FILE, "chat_template.jinja"))
+        return self.tokenizer_folder if has_own else self.base.folder
 
     @property
     def has_head(self) -> bool:
@@ -128,6 +163,8 @@ def find_folder(key: str, name: str, revision: str | None = None) -> tuple[Path,
     folder = download(key, name, revision, DESCRIPTION_FILES)
     if (folder / peft.CONFIG_FILE).is_file():
         download(key, name, folder.name, (peft.WEIGHTS_FILE, peft.PICKLED_FILE))
+    if (folder / CONFIG_FILE).is_file() and read_json_object(folder / CONFIG_FILE).get("model_type") == "chatglm":
+        download(key, name, folder.name, (RANKS_FILE, CHATGLM_CODE))
     return folder, folder.name
 
 

@@ -1,17 +1,18 @@
 """`jaxrl generate` and `jaxrl score`: the rows of a file come back as JSON lines, with answers or scores added."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from converters.errors import InputError
 from jaxrl.algorithms.rollout import Sampler
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
+from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.encoding import PolicyEncoder
 from jaxrl.data.examples import as_prompt, read_usable
-from jaxrl.data.layouts import Dialogue, with_completion
+from jaxrl.data.layouts import with_completion
 from jaxrl.data.sources import Row, find_files
-from jaxrl.data.tokenizer import Tokenizer
 from jaxrl.engine import POLICY, Engine, Setup
 from jaxrl.models.job_models import check_weights, find_models
 from jaxrl.rewards.model import open_scorer
@@ -26,13 +27,11 @@ SCORE_COLUMNS = {1: ("score",), 2: ("chosen_score", "rejected_score")}
 def generate(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     """It draws the uniforms that an evaluation does, so it repeats a run's held-out answers."""
     setup = find_models(config, "generate")
-    engine, tokenizer = build_engine(setup), Tokenizer(setup.policy)
-    stop_ids = tokenizer.stop_ids(config.rollout.stop_ids)
-    encoder = PolicyEncoder(tokenizer, tokenizer.template(config.data.chat_template), stop_ids)
-    examples = _read(config, lambda row, dialogue: as_prompt(config.data, encoder, row, dialogue))
+    engine, encoder = build_engine(setup), PolicyEncoder.of(setup.policy, config)
+    examples = _read(config, partial(as_prompt, config.data, encoder), sees=bool(setup.policy.base.vision))
     check_weights(setup)
     engine.load()
-    sampler = Sampler(config, engine, tokenizer, (), stop_ids)
+    sampler = Sampler(config, engine, encoder, ())
     for start, part in _batches(examples, config.train.batch_size):
         uniforms = sampler.uniforms("evaluation", 0, range(start, start + len(part)))
         rollout = sampler.sample_with(part, [(POLICY, uniforms)], Clock(0, 0, 0))
@@ -54,7 +53,7 @@ def score(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
             raise InputError("it has no answer to score, such as a `completion`")
         return row, [scorer.encode(dialogue, answer) for answer in dialogue.answers]
 
-    rows = _read(config, encode)
+    rows = _read(config, encode, scorer.sees)
     check_weights(setup)
     if engine:
         engine.load()
@@ -64,8 +63,8 @@ def score(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
         print(as_lines(records), end="", flush=True)
 
 
-def _read(config: Config, encode: Callable[[Row, Dialogue], Item]) -> list[Item]:
-    items, bad_rows = read_usable("the data", find_files("the data", config.data.train), config.data, encode)
+def _read(config: Config, encode: Callable[[Row, Dialogue], Item], sees: bool) -> list[Item]:
+    items, bad_rows = read_usable("the data", find_files("the data", config.data.train), config.data, encode, sees)
     for row in bad_rows:
         say(f"warning: skipped {row}: {row.problem}.")
     return items

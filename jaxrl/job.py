@@ -1,10 +1,11 @@
 """From a config to all the parts of a run. Whatever can be wrong with the input is found here, before weights load."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from converters.architecture import ListedArchitecture
 from converters.errors import InputError
 from jaxrl.algorithms.base import Algorithm
 from jaxrl.algorithms.dpo import Dpo
@@ -18,6 +19,7 @@ from jaxrl.algorithms.sft import Sft
 from jaxrl.algorithms.xpo import Xpo
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
+from jaxrl.data.decoding import finish_decoding, start_decoding
 from jaxrl.data.encoding import PolicyEncoder
 from jaxrl.data.examples import Dataset, Encode, Example, as_demonstration, as_pair, as_prompt, read_dataset
 from jaxrl.data.order import rows_of_step
@@ -53,6 +55,7 @@ class Job:
     algorithm: Algorithm
     train: Dataset
     eval: Dataset
+    _upcoming: dict[int, list[Example]] = field(default_factory=dict)
 
     @property
     def config(self) -> Config:
@@ -67,9 +70,18 @@ class Job:
     def clock(self, step: int) -> Clock:
         return Clock(step, self.steps, max(step - 1, 0) * self.config.train.batch_size / len(self.train.examples))
 
-    def examples(self, step: int) -> list[Example]:
+    def examples(self, step: int) -> Sequence[Example]:
+        """The next step's pictures are decoded while this one's are in use."""
+        examples = self._upcoming.get(step) or self._start(step)
+        self._upcoming.clear()
+        if step < self.steps:
+            self._upcoming[step + 1] = self._start(step + 1)
+        return finish_decoding(examples)
+
+    def _start(self, step: int) -> list[Example]:
         settings, examples = self.config.train, self.train.examples
-        return [examples[row] for row in rows_of_step(settings.seed, step, settings.batch_size, len(examples))]
+        places = rows_of_step(settings.seed, step, settings.batch_size, len(examples))
+        return start_decoding([replace(examples[place], place=int(place)) for place in places])
 
 
 def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
@@ -79,18 +91,17 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     setup = find_models(config)
     engine, config = build_engine(setup), setup.config
 
-    tokenizer = Tokenizer(setup.policy)
-    if CRITIC in setup.models and Tokenizer(setup.models[CRITIC]).inner.get_vocab() != tokenizer.inner.get_vocab():
-        raise InputError(f"{setup.models[CRITIC]} has another vocabulary than the policy, whose tokens a critic reads.")
-    stop_ids = tokenizer.stop_ids(config.rollout.stop_ids)
-    encode = _encoder(setup, PolicyEncoder(tokenizer, tokenizer.template(config.data.chat_template), stop_ids))
-    datasets = {key: read_dataset(key, paths, config.data, encode) for key, paths in files.items()}
+    encoder, sees = PolicyEncoder.of(setup.policy, config), bool(setup.policy.base.vision)
+    if CRITIC in setup.models:
+        _require_same_inputs(setup.models[CRITIC], setup.policy, encoder.tokenizer)
+    encode = _encoder(setup, encoder)
+    datasets = {key: read_dataset(key, paths, config.data, encode, sees) for key, paths in files.items()}
     train, held_out = datasets["data.train"], datasets.get("data.eval", Dataset([], []))
     if config.data.eval_size:
         train, held_out = train.split(config.data.eval_size)
-    columns = {name for example in train.examples + held_out.examples for name in example.columns}
-    rewards = build_rewards(setup, engine, tokenizer, columns)
-    sampler = Sampler(config, engine, tokenizer, rewards, stop_ids)
+    _require_positions(setup, train.examples + held_out.examples)
+    rewards = build_rewards(setup, engine, encoder.tokenizer, train.examples + held_out.examples)
+    sampler = Sampler(config, engine, encoder, rewards)
 
     # Last, because it is where the weights are downloaded.
     check_weights(setup)
@@ -102,17 +113,40 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
         fingerprints["algorithm.critic_from"] = setup.models[CRITIC].fingerprint()
     identity = Identity(config, fingerprints, setup.policy.base.config, trained_shapes(setup))
     policy = replace(setup.policy, chat_template=_reward_template(config, train))
-    algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, sampler)
+    algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, sampler, train.examples)
     return Job(identity, policy, engine, sampler, algorithm, train, held_out)
+
+
+def _require_same_inputs(critic: Model, policy: Model, tokenizer: Tokenizer) -> None:
+    if Tokenizer(critic).inner.get_vocab() != tokenizer.inner.get_vocab():
+        raise InputError(f"{critic} has another vocabulary than the policy, whose tokens a critic reads.")
+    sizes = [(x.family, x.patch, x.merge, x.tile) if (x := each.base.vision) else None for each in (critic, policy)]
+    if sizes[0] != sizes[1]:
+        raise InputError(f"{critic} sees pictures in another way than the policy, whose pictures a critic reads.")
+
+
+def _require_positions(setup: Setup, examples: Sequence[Example]) -> None:
+    """A model with a table of positions, such as GPT-2, cannot go past its end."""
+    arch, config = setup.policy.base.architecture, setup.config
+    if isinstance(arch, ListedArchitecture) and arch.longest:
+        for example in examples:
+            length = len(example.ids) + max(
+                (len(x.ids) for x in example.answers), default=config.rollout.max_new_tokens
+            )
+            if length > arch.longest:
+                keys = "data.max_prompt_tokens or rollout.max_new_tokens" if config.is_online else "data.max_tokens"
+                raise InputError(
+                    f"{example.row} can reach {length} tokens, and the model has {arch.longest}. Lower {keys}."
+                )
 
 
 def _encoder(setup: Setup, encoder: PolicyEncoder) -> Encode:
     name, data = setup.config.algorithm.name, setup.config.data
     if name == "reward":
         untrained = replace(setup.policy, chat_template=data.chat_template)
-        return partial(as_pair, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto").for_training)
+        return partial(as_pair, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto"))
     if name == "dpo":
-        return partial(as_pair, data, encoder.answer)
+        return partial(as_pair, data, encoder)
     return partial(as_demonstration if name == "sft" else as_prompt, data, encoder)
 
 

@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from converters.errors import InputError
+from converters.errors import InputError, StepError
 from jaxrl.config import Config
 from jaxrl.engine import Engine, Metrics, Setup
 from jaxrl.evaluation import evaluate
 from jaxrl.job import Job, prepare
-from jaxrl.rewards.base import RewardError
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.logs import Record
 from jaxrl.run.summary import HEADLINES, summarise
@@ -84,8 +83,7 @@ def _train(job: Job, folder: RunFolder, done: int) -> None:
                     folder.save(step, job.identity, job.policy, job.engine, job.algorithm.state)
                     saved = step
                 _evaluate_if_due(job, folder, step)
-    except RewardError:
-        # Rewards come before any change to the state, so the steps so far can still be kept.
+    except StepError:
         if done > saved:
             folder.save(done, job.identity, job.policy, job.engine, job.algorithm.state)
         raise
@@ -115,5 +113,7 @@ def _report_input(job: Job, folder: RunFolder) -> None:
             f"warning: skipped {len(bad_rows)} of the rows, all listed in {folder.bad_rows.path}. "
             f"The first is {bad_rows[0]}: {bad_rows[0].problem}."
         )
+    if animated := [x for example in job.train.examples for x in example.dialogue.images if x.is_animated]:
+        say(f"warning: only the first frame of an animated picture is read. One is {animated[0].name}.")
     if config.rollout.top_k or config.rollout.top_p < 1:
         say("warning: top_k and top_p narrow what is sampled but not the log-probs, so the KL estimate is biased.")

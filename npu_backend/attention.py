@@ -1,10 +1,12 @@
-"""Attention over packed sequences, and from one new token over a KV cache, as a plug-in for transformers' models.
+"""Attention over packed sequences, a KV cache or a picture's patches, as a plug-in for transformers' models.
 
-Both are SDPA with no mask or a boolean one, which is what reaches the fused kernel on Ascend.
+Each is SDPA with no mask or a boolean one, which is what reaches the fused kernel on Ascend. Gemma 2's cap on the
+scores has no such kernel.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import cache as remembered
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,23 +16,35 @@ from transformers import AttentionInterface
 from jaxrl.planning.packing import Packed
 
 IMPLEMENTATION = "jaxrl"
+MASKED = -1e30
 
-# (layer, queries, keys, values, scale) -> mixed values.
+
+class Layer(NamedTuple):
+    """What transformers says of the layer that is calling."""
+
+    number: int
+    scale: float
+    window: int | None
+    cap: float | None
+
+
+# (layer, queries, keys, values) -> mixed values.
 # The inputs are [rows, heads, tokens, width], and the result is [rows, tokens, heads, width].
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
 Cache = dict[int, tuple[Tensor, Tensor]]  # keys and values by layer, each [rows, key-value heads, slots, width]
 
 
 def _dispatch(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, scaling: float, attend: Attend, **__: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, *_: None, scaling: float, attend: Attend, **others: Any
 ) -> tuple[Tensor, None]:
-    return attend(module.layer_idx, q, k, v, scaling), None
+    layer = Layer(getattr(module, "layer_idx", 0), scaling, others.get("sliding_window"), others.get("softcap"))
+    return attend(layer, q, k, v), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
-def attend_packed(packed: Packed, cache: Cache | None = None, room: int = 0) -> Attend:
+def attend_packed(packed: Packed, has_prefix: bool, cache: Cache | None = None, room: int = 0) -> Attend:
     """Sequences are filled up on the right, so the causal mask alone keeps real tokens from seeing filler.
 
     A `cache` receives their keys and values, with `room` empty slots after them.
@@ -41,25 +55,63 @@ def attend_packed(packed: Packed, cache: Cache | None = None, room: int = 0) -> 
         tokens = x.transpose(1, 2).squeeze(0)
         return tokens.index_select(0, packed.sequences.flatten()).unflatten(0, (rows, length)).transpose(1, 2)
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    @remembered
+    def visible(window: int) -> Tensor:
+        places = torch.arange(length, device=packed.ids.device)
+        ages, in_prefix = places[:, None] - places, places < packed.prefixes.view(rows, 1, 1)
+        causal = (ages >= 0) & (ages < window)
+        return causal | (in_prefix[..., None] & in_prefix[..., None, :]) if has_prefix else causal
+
+    def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = unpack(q), unpack(k), unpack(v)
         if cache is not None:
-            cache[layer] = pad(k, (0, 0, 0, room)).contiguous(), pad(v, (0, 0, 0, room)).contiguous()
-        mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+            cache[layer.number] = pad(k, (0, 0, 0, room)).contiguous(), pad(v, (0, 0, 0, room)).contiguous()
+        window = min(layer.window or length, length)
+        if has_prefix or window < length or layer.cap:
+            k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
+            mixed = _mix(layer, q, k, v, visible(window))
+        else:
+            mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True)
         return mixed.transpose(1, 2).flatten(0, 1).index_select(0, packed.places[0])[None]
 
     return attend
 
 
-def attend_cached(cache: Cache, slot: Tensor, filled: Tensor) -> Attend:
-    """Writes each row's new token to `slot`. `filled` [rows, slots] marks the real entries, that one included."""
+def attend_cached(cache: Cache, slot: Tensor, ages: Tensor) -> Attend:
+    """Writes each row's new token to `slot`. `ages` [rows, slots] is how far back each entry lies, or below 0."""
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        keys, values = (held.index_copy_(2, slot, new) for held, new in zip(cache[layer], (k, v), strict=True))
+    @remembered
+    def visible(window: int | None) -> Tensor:
+        return ((ages >= 0) & (ages < window) if window else ages >= 0)[:, None, None]
+
+    def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values = (held.index_copy_(2, slot, new) for held, new in zip(cache[layer.number], (k, v), strict=True))
         # The heads that read one key-value head act as that many queries, so the cache is not repeated for them.
         grouped = q.reshape(*keys.shape[:2], -1, q.shape[-1])
-        mask = filled[:, None, None].expand(-1, 1, grouped.shape[2], -1)
-        mixed = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        mixed = _mix(layer, grouped, keys, values, visible(layer.window).expand(-1, 1, grouped.shape[2], -1))
         return torch.reshape(mixed, (len(q), 1, q.shape[1], -1))
 
     return attend
+
+
+def attend_within(span: int, is_real: Tensor | None = None) -> Attend:
+    """In both directions, within each run of `span` patches."""
+
+    def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        rows, heads, _, width = q.shape
+        q, k, v = (x.transpose(1, 2).reshape(-1, span, heads, width).transpose(1, 2) for x in (q, k, v))
+        visible = None
+        if is_real is not None:
+            own = is_real.view(-1, 1, 1, span)
+            visible = (own | ~own.any(-1, keepdim=True)).expand(-1, 1, span, -1)  # no key at all would give NaN
+        return _mix(layer, q, k, v, visible).transpose(1, 2).reshape(rows, -1, heads, width)
+
+    return attend
+
+
+def _mix(layer: Layer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+    if not layer.cap:
+        return scaled_dot_product_attention(q, k, v, visible, scale=layer.scale)
+    assert visible is not None
+    scores = layer.cap * torch.tanh((q @ k.mT).float() * (layer.scale / layer.cap))
+    return torch.where(visible, scores, MASKED).softmax(-1).to(v.dtype) @ v

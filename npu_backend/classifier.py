@@ -12,12 +12,12 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import logging
 
-from converters.architecture import SCORE, SCORE_BIAS
 from converters.errors import InputError
+from converters.names import SCORE, SCORE_BIAS
 from converters.tensors import model_file_names
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward, ModelReward
-from jaxrl.data.layouts import Dialogue
+from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.messages import Message
 from jaxrl.data.scored_text import ScoreEncoder
 from jaxrl.data.tokenizer import Tokenizer
@@ -33,6 +33,8 @@ Inputs = dict[str, list[int]]
 
 class Classifier:
     """The methods are those of `jaxrl.rewards.model.Scorer`."""
+
+    sees = False
 
     def __init__(self, model: Model, settings: LearnedReward, config: Config, is_engines_device: bool) -> None:
         self._model, self._has_warned, base = model, False, model.base

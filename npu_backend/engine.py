@@ -9,25 +9,30 @@ import numpy as np
 import torch
 
 from converters.errors import InputError
+from converters.names import TOWER
 from converters.training_state import TORCH, open_state, write_torch_rows
-from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Samples, Setup, TokenOutputs
+from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Samples, Scene, Setup, TokenOutputs
 from jaxrl.planning.memory import WEIGHT_SHARE, Budget
 from jaxrl.planning.mesh import mesh_shape
-from jaxrl.planning.packing import MicroBatch, bucket, in_batch_order, micro_batches, rounds, share_of
+from jaxrl.planning.packing import MicroBatch, Packed, bucket, in_batch_order, micro_batches, rounds, share_of
 from jaxrl.planning.roles import cast_roles
+from jaxrl.planning.scenery import Scenery
+from jaxrl.planning.sight import Sight, View
+from jaxrl.planning.tiles import Tiles
 from npu_backend import devices
+from npu_backend.any_family import AnyDecoder
 from npu_backend.forward import PassSettings, token_outputs
-from npu_backend.generation import Decoding, decode
+from npu_backend.generation import Answers, decode, decode_unpacked
 from npu_backend.optimiser import Optimiser, Trained
 from npu_backend.ranks import Mesh, Ranks
-from npu_backend.weights import load_roles
+from npu_backend.roles import load_roles
 
 SIZES_PER_DOUBLING = 32  # nothing is compiled, so there is next to no filler
 KEPT_PER_PROJECTION = 3  # autograd keeps the inputs of norms, gates and attention too
 
 
 class TorchEngine:
-    """The methods are described in `jaxrl.engine.Engine`. Building one involves no other rank."""
+    """The methods are those of `jaxrl.engine.Engine` and `jaxrl.planning.sight.Towers`. Building one involves no other rank."""
 
     backend = TORCH
 
@@ -37,7 +42,7 @@ class TorchEngine:
         if mesh.tensor not in ("auto", 1):
             raise InputError("mesh.tensor: the torch engine has no tensor parallelism. Use mesh.fsdp, or backend=jax.")
         self._cast = cast_roles(setup, dtype)
-        # The float32 weight, gradient and two moments, and the tower's own weight and gradient.
+        # The float32 weight, gradient and two moments, and the model's own weight and gradient.
         resident = self._cast.resident_bytes(16 + 2 * dtype.itemsize)
         capacity = ranks.capacity
         self._shape = mesh_shape(
@@ -53,13 +58,14 @@ class TorchEngine:
             wanted = policy.network.bytes_of() if self._is_sharded else layers
         self._copy_bytes = wanted if self._budget.can_spare(wanted) else 0
         self._gathers_per_token = self._is_sharded and not self._copy_bytes
+        self._sight = Sight(self._cast, self, self._budget, ranks.size, has_pixels=ranks.rank == 0)
         self._samples = setup.task == "generate" or (setup.task == "train" and self._config.is_online)
 
     def load(self) -> None:
         self._mesh = Mesh.over(self._ranks, self._shape["fsdp"])
-        self.roles, towers = load_roles(self._cast, self._mesh)
+        self.roles, find = load_roles(self._cast, self._mesh)
         if self._cast.trained:
-            self.optimiser = Optimiser(self._cast.trained, towers, self._config.train, self._mesh)
+            self.optimiser = Optimiser(self._cast.trained, find, self._config.train, self._mesh)
         self._ranks.gather("loaded")  # or a slow disk would run out the first collective's time to connect
 
     def describe(self) -> str:
@@ -69,38 +75,51 @@ class TorchEngine:
         return line
 
     @torch.no_grad()
-    def generate(self, role: str, prompts: Sequence[Ints], uniforms: Floats, stop_ids: Sequence[int]) -> Samples:
+    def generate(
+        self,
+        role: str,
+        prompts: Sequence[Ints],
+        uniforms: Floats,
+        stop_ids: Sequence[int],
+        scenes: Sequence[Scene] = (),
+    ) -> Samples:
         sampler, ranks, per_token = self.roles[role], self._ranks, self._gathers_per_token
         length, network = bucket(max(map(len, prompts)), SIZES_PER_DOUBLING), self._cast.roles[role].network
         most_rows = self._budget.rollout_batch(network, length, uniforms.shape[1], self._copy_bytes)
-        copy = sampler.tower.gathered() if self._is_sharded else sampler.tower.merged(sampler.parts)
+        copy = sampler.decoder.gathered() if self._is_sharded else sampler.decoder.merged(sampler.parts)
+        view, replay = self._sight.look([role], scenes), ranks.device.type == "cuda" and not self._is_sharded
 
         def is_finished(here: bool) -> bool:
             return all(ranks.gather(here)) if per_token else here
 
         own = []
         with copy if self._copy_bytes else nullcontext():
-            for each in rounds(prompts, uniforms, ranks.size, most_rows, length, SIZES_PER_DOUBLING):
+            for each in rounds(prompts, view.scenery, uniforms, ranks.size, most_rows, length, SIZES_PER_DOUBLING):
                 share = share_of(each, ranks.rank, ranks.size)
-                decoding = Decoding(sampler, share, self._config.rollout, stop_ids, ranks.device)
-                own.append(decode(decoding, is_finished, replay=ranks.device.type == "cuda" and not self._is_sharded))
-                del decoding  # its cache, before the next is made
+                answers = Answers(share, self._config.rollout, stop_ids, ranks.device)
+                if isinstance(sampler.decoder, AnyDecoder):
+                    own.append(decode_unpacked(sampler, answers, is_finished))
+                else:
+                    own.append(decode(sampler, answers, self._features(view, share.packed)[0], is_finished, replay))
         parts = [part for by_rank in zip(*ranks.gather(own), strict=True) for part in by_rank]
         return Samples(*(np.concatenate(arrays)[: len(prompts)] for arrays in zip(*parts, strict=True)))
 
     @torch.no_grad()
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
-        roles = [self.roles[name] for name in self._cast.behind(role)]
-        settings, parts = self._split(role, batch)
+        view = self._sight.look(self._cast.behind(role), batch.scenes)
+        roles = [self.roles[name] for name in view.roles]
+        settings, parts = self._split(role, batch, view.scenery)
         own = []
         for part in parts:
-            outputs = token_outputs(roles, part, settings)._asdict()
+            outputs = token_outputs(roles, part, self._features(view, part.packed), settings)._asdict()
             own.append((part.rows, {name: devices.to_host(x) for name, x in outputs.items() if x is not None}))
         rows, results = zip(*(result for by_rank in self._ranks.gather(own) for result in by_rank), strict=True)
         return TokenOutputs(**{name: in_batch_order(rows, [each[name] for each in results]) for name in results[0]})
 
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
-        return self._accumulate(objective) | self.optimiser.step(learning_rate)
+        metrics = self._accumulate(objective) | self.optimiser.step(learning_rate)
+        self._sight.forget_trained()
+        return metrics
 
     def gradients(self, objective: Objective) -> dict[str, Floats]:
         self._accumulate(objective)
@@ -116,29 +135,60 @@ class TorchEngine:
 
     def restore(self, folder: Path) -> None:
         self.optimiser.restore(open_state(folder))
+        self._sight.forget_trained()
         self._ranks.gather("read")
 
-    def _split(self, role: str, batch: Batch) -> tuple[PassSettings, list[MicroBatch]]:
+    @torch.no_grad()
+    def encode_tiles(self, role: str, tiles: Tiles | None) -> Floats:
+        features = self.roles[role].run(TOWER, self._own_tiles(tiles))
+        return np.concatenate(self._ranks.gather(devices.to_host(features.float())))
+
+    @torch.enable_grad()
+    def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
+        features, ranks = self.roles[role].run(TOWER, self._own_tiles(tiles), remat=True), self._ranks
+        features.backward(
+            devices.to_device(share_of(gradients, ranks.rank, ranks.size), ranks.device).to(features.dtype)
+        )
+        self.optimiser.accumulate()
+
+    def _own_tiles(self, tiles: Tiles | None) -> Tiles:
+        ranks = self._ranks
+        own = ranks.scatter(tiles and [share_of(tiles, rank, ranks.size) for rank in range(ranks.size)])
+        return Tiles(*(devices.to_device(array, ranks.device) for array in own))
+
+    def _features(self, view: View, packed: Packed) -> list[torch.Tensor | None]:
+        return [None if own is None else devices.to_device(own, self._ranks.device) for own in view.features(packed)]
+
+    def _split(self, role: str, batch: Batch, scenery: Scenery) -> tuple[PassSettings, list[MicroBatch]]:
         """This rank's micro-batches. Every rank has as many."""
         ranks, length = self._ranks, bucket(batch.longest_input, SIZES_PER_DOUBLING)
         size, remat = self._budget.split(self._config.train, self._cast.sizing(role), length, batch.lengths.shape[1])
         settings = PassSettings(ranks.device, self._config.rollout.temperature, self._budget.head_chunk, remat)
-        parts = micro_batches(batch, ranks.size, size, length, SIZES_PER_DOUBLING)
+        parts = micro_batches(batch, scenery, ranks.size, size, length, SIZES_PER_DOUBLING)
         return settings, [share_of(part, ranks.rank, ranks.size) for part in parts]
 
     @torch.enable_grad()
     def _accumulate(self, objective: Objective) -> Metrics:
-        roles, device = [self.roles[name] for name in self._cast.behind(POLICY)], self._ranks.device
-        settings, parts = self._split(POLICY, objective.batch)
+        view, device = self._sight.look(self._cast.behind(POLICY), objective.batch.scenes), self._ranks.device
+        roles = [self.roles[name] for name in view.roles]
+        settings, parts = self._split(POLICY, objective.batch, view.scenery)
         scalars = {name: devices.to_device(float(value), device) for name, value in objective.scalars.items()}
         self.optimiser.clear()
         own = []
         for part in parts:
             targets = type(objective.targets)(*(devices.to_device(x, device) for x in part.take(objective.targets)))
-            loss, metrics = objective.loss(xp, token_outputs(roles, part, settings), targets, scalars)
+            features = self._features(view, part.packed)
+            seen = {
+                n: own.requires_grad_() for n, own in enumerate(features) if own is not None and n in view.gradients
+            }
+            loss, metrics = objective.loss(xp, token_outputs(roles, part, features, settings), targets, scalars)
             loss.backward()
+            view.collect(part.packed, {n: devices.to_host(own.grad) for n, own in seen.items() if own.grad is not None})
             self.optimiser.accumulate()
             own.append({name: float(value.detach()) for name, value in {"loss": loss, **metrics}.items()})
+        for gradients in view.gradients.values():
+            self._ranks.sum_in_place(gradients)
+        self._sight.backward(view)
         self.optimiser.sum_over_replicas()
         results = [metrics for by_rank in self._ranks.gather(own) for metrics in by_rank]
         return {name: sum(metrics[name] for metrics in results) for name in results[0]}

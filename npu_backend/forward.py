@@ -1,20 +1,22 @@
 """The pass over whole sequences: log-probs, entropy and values for the response tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
+from converters.names import LANGUAGE
 from jaxrl.engine import TokenOutputs
 from jaxrl.planning.packing import MicroBatch, Packed
+from npu_backend.any_family import AnyDecoder
 from npu_backend.attention import attend_packed
 from npu_backend.devices import to_device
-from npu_backend.tower import Role
+from npu_backend.roles import Role
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,9 @@ class PassSettings:
     remat: bool
 
 
-def tempered_logprobs(hidden: Tensor, head: Tensor, temperature: float) -> Tensor:
-    """The one distribution that is both sampled from and trained: float32 [..., vocabulary]."""
-    logits = linear(hidden, head).float()
-    return torch.log_softmax(logits if temperature == 1 else logits / temperature, dim=-1)
-
-
-def token_outputs(roles: Sequence[Role], part: MicroBatch, settings: PassSettings) -> TokenOutputs:
+def token_outputs(
+    roles: Sequence[Role], part: MicroBatch, features: Sequence[Tensor | None], settings: PassSettings
+) -> TokenOutputs:
     """What the heads of `roles` give for a micro-batch of one shard, each [prompts, samples, tokens]."""
     put, mask = partial(to_device, device=settings.device), part.responses.mask[0]
     packed = Packed(*map(put, part.packed))
@@ -40,30 +38,51 @@ def token_outputs(roles: Sequence[Role], part: MicroBatch, settings: PassSetting
     readers, ids = put(part.responses.readers[0, :slots]), put(part.responses.ids[0, :slots])
 
     outputs: dict[str, Tensor] = {}
-    for role in roles:
-        read = partial(_heads, role, readers, ids, settings)
-        outputs |= role(packed.ids, packed.positions, attend_packed(packed), read, settings.remat)
+    for role, own in zip(roles, features, strict=True):
+        if isinstance(role.decoder, AnyDecoder):
+            inputs: tuple[Any, ...] = (partial(_read_unpacked, role, packed, readers, ids, settings),)
+        else:
+            read = partial(_read_packed, role, readers, ids, settings)
+            inputs = (packed.ids, packed.positions, role.pictures(own), attend_packed(packed, role.has_prefix), read)
+        outputs |= role.run(LANGUAGE, *inputs, remat=settings.remat)
     slot_of, is_real = put(np.maximum(mask.cumsum() - 1, 0)), put(mask)
     laid_out = {name: x.index_select(0, slot_of).view(mask.shape) for name, x in outputs.items()}
     return TokenOutputs(**{name: torch.where(is_real, x, 0.0) for name, x in laid_out.items()})
 
 
-def _heads(role: Role, readers: Tensor, ids: Tensor, settings: PassSettings, hidden: Tensor) -> dict[str, Tensor]:
-    hidden, outputs = hidden.squeeze(0).index_select(0, readers), {}
-    if role.has_tokens:
-        # The logits of one chunk are alive at a time, in either direction.
-        read = partial(_read_chunk, head=role.tower.token_head, temperature=settings.temperature)
-        chunks = [
-            checkpoint(read, *chunk, use_reentrant=False, preserve_rng_state=False)
-            for chunk in zip(hidden.split(settings.head_chunk), ids.split(settings.head_chunk), strict=True)
-        ]
-        outputs["logprobs"], outputs["entropy"] = (torch.cat(pieces) for pieces in zip(*chunks, strict=True))
-    if role.score is not None:
-        outputs["values"] = role.score(hidden.float())[:, 0]
-    return outputs
+def _read_packed(role: Role, readers: Tensor, ids: Tensor, settings: PassSettings, hidden: Tensor) -> dict[str, Tensor]:
+    hidden = hidden.squeeze(0).index_select(0, readers)
+    outputs = _tokens(role.decoder.logprobs(settings.temperature), hidden, ids, settings) if role.has_tokens else {}
+    return outputs | _values(role, hidden)
 
 
-def _read_chunk(hidden: Tensor, ids: Tensor, head: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    logprobs = tempered_logprobs(hidden, head, temperature)
-    chosen, every = logprobs.gather(1, ids[:, None])[:, 0], logprobs.detach()
-    return chosen, -every.exp().mul_(every).sum(-1)
+def _read_unpacked(
+    role: Role, packed: Packed, readers: Tensor, ids: Tensor, settings: PassSettings
+) -> dict[str, Tensor]:
+    rows, places = packed.ids[0][packed.sequences[0]], packed.places[0].index_select(0, readers)
+    hidden, logits = role.decoder.read(rows, places, role.has_tokens)
+    outputs = (
+        {} if logits is None else _tokens(lambda x: (x / settings.temperature).log_softmax(-1), logits, ids, settings)
+    )
+    return outputs | _values(role, hidden)
+
+
+def _values(role: Role, hidden: Tensor) -> dict[str, Tensor]:
+    return {} if role.score is None else {"values": role.score(hidden.float())[:, 0]}
+
+
+def _tokens(
+    logprobs_of: Callable[[Tensor], Tensor], inputs: Tensor, ids: Tensor, settings: PassSettings
+) -> dict[str, Tensor]:
+    """The log-probs of one chunk are alive at a time, in either direction."""
+
+    def read(inputs: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = logprobs_of(inputs)
+        chosen, every = logprobs.gather(1, ids[:, None])[:, 0], logprobs.detach()
+        return chosen, -every.exp().mul_(every).sum(-1)
+
+    chunks = [
+        checkpoint(read, *chunk, use_reentrant=False, preserve_rng_state=False)
+        for chunk in zip(inputs.split(settings.head_chunk), ids.split(settings.head_chunk), strict=True)
+    ]
+    return dict(zip(("logprobs", "entropy"), map(torch.cat, zip(*chunks, strict=True)), strict=True))

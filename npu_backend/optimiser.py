@@ -1,4 +1,4 @@
-"""AdamW on float32 copies of this rank's rows of the trained weights. The towers hold them in the compute dtype."""
+"""AdamW on float32 copies of this rank's rows of the trained weights. The models hold them in the compute dtype."""
 
 import math
 from collections.abc import Mapping
@@ -16,25 +16,24 @@ from jaxrl.engine import Metrics
 from jaxrl.planning.roles import Part, decays, norm_metric
 from npu_backend.devices import to_host
 from npu_backend.ranks import Mesh
-from npu_backend.tower import Tower
-from npu_backend.weights import fill, local
+from npu_backend.roles import Find, fill, local
 
 
 @dataclass(frozen=True)
 class Trained:
-    parameter: nn.Parameter  # in the tower
+    parameter: nn.Parameter  # in the model
     rows: slice
     exact: Tensor
     gradient: Tensor
 
 
 class Optimiser:
-    def __init__(self, parts: Mapping[str, Part], towers: Mapping[str, Tower], train: TrainConfig, mesh: Mesh) -> None:
+    def __init__(self, parts: Mapping[str, Part], find: Find, train: TrainConfig, mesh: Mesh) -> None:
         self._mesh, self._max_norm = mesh, train.max_grad_norm
         self.trained: dict[str, Trained] = {}  # by `<role>/<Hugging Face name>`
         self._gradients: dict[str, Tensor] = {}  # each role's in one piece, for one exchange between replicas
         for owner, part in parts.items():
-            self._add(owner, part, towers[owner])
+            self._add(owner, part, find)
         groups = [
             {"params": [x.exact for name, x in self.trained.items() if decays(name) == does], "weight_decay": decay}
             for does, decay in ((True, train.weight_decay), (False, 0.0))
@@ -50,7 +49,7 @@ class Optimiser:
             gradients.zero_()
 
     def accumulate(self) -> None:
-        """Moves a backward pass's gradients out of the towers, into the float32 sums."""
+        """Moves a backward pass's gradients out of the models, into the float32 sums."""
         for each in self.trained.values():
             if each.parameter.grad is not None:
                 each.gradient.add_(local(each.parameter.grad))
@@ -91,8 +90,8 @@ class Optimiser:
             own["step"].fill_(state.adam_count)
         self._publish()
 
-    def _add(self, owner: str, part: Part, tower: Tower) -> None:
-        parameters = {name: tower.parameter(owner, name) for name in part.shapes}
+    def _add(self, owner: str, part: Part, find: Find) -> None:
+        parameters = {name: find(owner, name) for name in part.shapes}
         sizes = [local(parameter).numel() for parameter in parameters.values()]
         self._gradients[owner] = torch.zeros(sum(sizes), dtype=torch.float32, device=self._mesh.ranks.device)
         for (name, parameter), gradient in zip(parameters.items(), self._gradients[owner].split(sizes), strict=True):

@@ -45,6 +45,17 @@ class Ranks:
             dist.all_gather_object(values, own, self.hosts)
         return values
 
+    def scatter(self, shares: list[T] | None) -> T:
+        """This rank's, of those that rank 0 has."""
+        box: list[Any] = (shares or [None])[:1]
+        if self.size > 1:
+            dist.scatter_object_list(box, shares, 0, self.hosts)
+        return box[0]
+
+    def sum_in_place(self, array: np.ndarray[Any, Any]) -> None:
+        if self.size > 1:
+            dist.all_reduce(torch.from_numpy(array), group=self.hosts)
+
     def from_leader(self, value: Any = None) -> Any:
         box = [value]
         dist.broadcast_object_list(box, 0, self.hosts)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from converters.architecture import SCORE
 from converters.commands.sources import Source, open_source
+from converters.names import SCORE, from_file
 from converters.tensors import Stored
 from converters.value_head import open_value_head
 from jaxrl.run.folder import RunFolder
@@ -26,6 +26,8 @@ def diff(first: str, second: str, tolerance: float) -> int:
     ours, theirs = (
         each.tensors if one.checkpoint and other.checkpoint else each.policy.tensors for each in (one, other)
     )
+    for family in (each.checkpoint.job.base_config for each in (one, other) if each.checkpoint):
+        ours, theirs = from_file(family, ours), from_file(family, theirs)  # an adapter's file does not say its family
     names, differing = ours.keys() | theirs.keys(), 0
     for name in sorted(names):
         if name not in ours or name not in theirs:

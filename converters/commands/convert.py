@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError
 
-from converters.architecture import SCORE, SCORE_BIAS
 from converters.commands.sources import ORBAX_FOLDER, Source, open_source
 from converters.errors import InputError
 from converters.files import copy_files, read_json_object, whole_folder, write_json, write_text
 from converters.huggingface import CONFIG_FILE as MODEL_CONFIG
 from converters.huggingface import prefer_tokenizer, write_description
+from converters.names import SCORE, SCORE_BIAS, from_file
 from converters.orbax import write_orbax
 from converters.tensors import require_shapes
 from converters.value_head import open_value_head
@@ -44,7 +44,7 @@ def to_classifier(source: str, output: str, base: str | None, dtype: str | None,
     policy, model = _policy_and_base(opened, bool(opened.policy.lora), base, None)
     if head:
         require_shapes(source, {SCORE: head[SCORE].shape}, {SCORE: (1, model.architecture.width)})
-        policy = policy.with_score(head[SCORE])
+        policy = policy.with_score(head[SCORE], model)
     # transformers passes over a final pad id. LLaMA-Factory reads there, and the text may end with EOS.
     skips_eos = bool(head) and model.config.get("pad_token_id") in model.eos_ids()
     with _new_folder(output, opened.folder, model.folder) as folder:
@@ -105,6 +105,7 @@ def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str |
     else:
         model = _find_base(source, base, needs_weights=merge or base is not None)
     if policy.lora:
+        policy = Policy.of_adapter(from_file(model.config, policy.tensors), policy.lora.rank, policy.lora.alpha)
         policy.require_adapts(source.folder, model)
     if merge:
         policy = policy.merged(model)

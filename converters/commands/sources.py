@@ -8,6 +8,7 @@ from converters import peft, pickled
 from converters.errors import InputError
 from converters.files import read_json_object
 from converters.huggingface import CONFIG_FILE
+from converters.names import from_file
 from converters.orbax import open_orbax
 from converters.tensors import Stored, model_file_names
 from jaxrl.hub import ModelFiles, download, find_folder, find_model
@@ -69,8 +70,13 @@ def open_source(name: str) -> Source:
     if not has_safetensors and (folder / ORBAX_FOLDER).is_dir():
         return Source("a model in Orbax's format", folder, Policy(open_orbax(folder / ORBAX_FOLDER)), model)
     if not has_safetensors and any(file.exists() for file in pickles):
-        return Source("a pickled Hugging Face model", folder, Policy(pickled.open_pickles(*pickles)), model)
-    return Source("a Hugging Face model", folder, Policy(model.weights), model)
+        return Source(
+            "a pickled Hugging Face model",
+            folder,
+            Policy(from_file(model.config, pickled.open_pickles(*pickles))),
+            model,
+        )
+    return Source("a Hugging Face model", folder, Policy(model.open_files()), model)
 
 
 def _open_checkpoint(kind: str, folder: Path, checkpoint: Checkpoint) -> Source:

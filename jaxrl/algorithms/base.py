@@ -27,8 +27,8 @@ class Experience:
 
 
 class Algorithm:
-    def __init__(self, settings: Any, sampler: Sampler) -> None:
-        self.settings, self.sampler, self.engine = settings, sampler, sampler.engine
+    def __init__(self, settings: Any, sampler: Sampler, data: Sequence[Example] = ()) -> None:
+        self.settings, self.sampler, self.engine, self.data = settings, sampler, sampler.engine, data
         self.state: AlgorithmState = {}
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
@@ -68,4 +68,4 @@ def given_answers(examples: Sequence[Example]) -> Batch:
     responses, wanted = np.zeros(shape, np.int32), np.zeros(shape, bool)
     for (row, sample), length in np.ndenumerate(lengths):
         responses[row, sample, :length], wanted[row, sample, :length] = examples[row].answers[sample]
-    return Batch([example.ids for example in examples], responses, lengths, wanted)
+    return Batch([example.ids for example in examples], responses, lengths, wanted, [each.scene for each in examples])

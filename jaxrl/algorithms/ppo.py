@@ -44,8 +44,8 @@ def ppo_loss(
 class Ppo(Algorithm):
     settings: PpoConfig
 
-    def __init__(self, settings: PpoConfig, sampler: Sampler) -> None:
-        super().__init__(settings, sampler)
+    def __init__(self, settings: PpoConfig, sampler: Sampler, data: Sequence[Example] = ()) -> None:
+        super().__init__(settings, sampler, data)
         self.state = {"beta": np.array(settings.beta), "score_moments": np.array(Moments())}
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:

@@ -1,27 +1,26 @@
 """Every batch so far with its targets, as named arrays that go into a checkpoint as they are."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxrl.data.examples import Example
 from jaxrl.engine import AlgorithmState, Batch
 
 
-def remember(memory: AlgorithmState, batch: Batch, targets: Any) -> AlgorithmState:
-    new = {
-        "prompt_ids": np.concatenate(batch.prompts),
-        "prompt_lengths": np.array([len(prompt) for prompt in batch.prompts]),
-        "responses": batch.responses,
-        "lengths": batch.lengths,
-        **targets._asdict(),
-    }
+def remember(memory: AlgorithmState, examples: Sequence[Example], batch: Batch, targets: Any) -> AlgorithmState:
+    """A prompt, with its pictures, is kept as its place in the training data."""
+    places = np.array([example.place for example in examples])
+    new = {"places": places, "responses": batch.responses, "lengths": batch.lengths, **targets._asdict()}
     return {name: np.concatenate([memory[name], array]) if memory else array for name, array in new.items()}
 
 
-def draw_from(memory: AlgorithmState, count: int, draws: np.random.Generator, targets_type: Any) -> tuple[Batch, Any]:
+def draw_from(
+    memory: AlgorithmState, data: Sequence[Example], count: int, draws: np.random.Generator, targets_type: Any
+) -> tuple[Batch, Any]:
     """`count` different rows, each as likely as any other."""
-    ends = np.cumsum(memory["prompt_lengths"])
-    rows = draws.choice(len(ends), count, replace=False)
-    prompts = [memory["prompt_ids"][ends[row] - memory["prompt_lengths"][row] : ends[row]] for row in rows]
-    batch = Batch(prompts, memory["responses"][rows], memory["lengths"][rows])
+    rows = draws.choice(len(memory["places"]), count, replace=False)
+    prompts, scenes = zip(*((data[place].ids, data[place].scene) for place in memory["places"][rows]), strict=True)
+    batch = Batch(prompts, memory["responses"][rows], memory["lengths"][rows], scenes=scenes)
     return batch, targets_type(*(memory[name][rows] for name in targets_type._fields))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxrl.config import Config
+from jaxrl.data.encoding import PolicyEncoder
 from jaxrl.data.examples import Example
-from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import POLICY, Batch, Bools, Engine, Floats, Ints, Metrics, Samples
+from jaxrl.engine import POLICY, Batch, Bools, Engine, Floats, Metrics, Samples
 from jaxrl.randomness import token_uniforms
 from jaxrl.rewards.base import Answer, Feedback, Reward, total_reward
 from jaxrl.schedules import Clock
@@ -59,6 +59,8 @@ class Rollout:
         for index in range(0, len(self.answers), self.rewards.shape[1]):
             answer = self.answers[index]
             record = {"prompt": answer.example.prompt, "completion": answer.text, "reward": self.rewards.flat[index]}
+            if images := answer.example.dialogue.images:
+                record["images"] = [image.name for image in images]
             records.append(record | {f"logged/{name}": values[index] for name, values in self.feedback.columns.items()})
         return records
 
@@ -67,9 +69,8 @@ class Rollout:
 class Sampler:
     config: Config
     engine: Engine
-    tokenizer: Tokenizer
+    encoder: PolicyEncoder
     rewards: Sequence[Reward]
-    stop_ids: Sequence[int]
 
     def sample(self, examples: Sequence[Example], roles: Sequence[str], clock: Clock) -> Rollout:
         """An answer from each role to each example."""
@@ -82,23 +83,23 @@ class Sampler:
 
     def sample_with(self, examples: Sequence[Example], draws: Sequence[tuple[str, Floats]], clock: Clock) -> Rollout:
         """An answer to each example for each pair of a role and its uniforms."""
-        prompts = [example.ids for example in examples]
-        by_role = [self._generate(role, prompts, [x for _, x in own]) for role, own in groupby(draws, itemgetter(0))]
+        by_role = [self._generate(role, examples, [x for _, x in own]) for role, own in groupby(draws, itemgetter(0))]
         samples = Samples(*(np.concatenate(arrays, axis=1) for arrays in zip(*by_role, strict=True)))
         answers = []
         for index in np.ndindex(samples.lengths.shape):
             ids = samples.tokens[index][: samples.lengths[index]].tolist()
-            text = self.tokenizer.decode(ids[:-1] if samples.stopped[index] else ids)
+            text = self.encoder.text_of(examples[index[0]].dialogue, ids[:-1] if samples.stopped[index] else ids)
             answers.append(Answer(examples[index[0]], ids, text))
         feedback = Feedback(clock)
         rewards = total_reward(self.rewards, answers, feedback).reshape(samples.lengths.shape)
         scores = rewards - self.config.rollout.missing_eos_penalty * ~samples.stopped
-        batch = Batch(prompts, samples.tokens, samples.lengths)
+        batch = Batch([x.ids for x in examples], samples.tokens, samples.lengths, scenes=[x.scene for x in examples])
         own = sum(role == POLICY for role, _ in draws)
         return Rollout(batch, answers, samples.stopped, samples.logprobs, rewards, scores, feedback, own)
 
-    def _generate(self, role: str, prompts: Sequence[Ints], uniforms: Sequence[Floats]) -> Samples:
+    def _generate(self, role: str, examples: Sequence[Example], uniforms: Sequence[Floats]) -> Samples:
         """[prompts, samples] in one call. A prompt's copies lie side by side, so an engine reads it once."""
-        repeated = [prompt for prompt in prompts for _ in uniforms]
-        flat: Any = self.engine.generate(role, repeated, np.concatenate(np.stack(uniforms, axis=1)), self.stop_ids)
-        return Samples(*(array.reshape(len(prompts), len(uniforms), *array.shape[1:]) for array in flat))
+        prompts, scenes = zip(*((example.ids, example.scene) for example in examples for _ in uniforms), strict=True)
+        draws = np.concatenate(np.stack(uniforms, axis=1))
+        flat: Any = self.engine.generate(role, prompts, draws, self.encoder.stop_ids, scenes)
+        return Samples(*(array.reshape(len(examples), len(uniforms), *array.shape[1:]) for array in flat))

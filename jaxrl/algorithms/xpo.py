@@ -50,10 +50,10 @@ class Xpo(OnlineDpo):
 
         replays = []
         if settings.replay_updates:
-            self.state = remember(self.state, batch, targets)
+            self.state = remember(self.state, examples, batch, targets)
             draws = generator(self.sampler.config.train.seed, "replay", clock.step)
             for _ in range(settings.replay_updates):
-                old_batch, old_targets = draw_from(self.state, len(examples), draws, PairTargets)
+                old_batch, old_targets = draw_from(self.state, self.data, len(examples), draws, PairTargets)
                 replays.append(Objective(old_batch, loss, old_targets, scalars))
 
         metrics = strengths | {

@@ -8,6 +8,8 @@ from jaxrl.config.algorithms import AlgorithmConfig, Clipped, Offline, PpoConfig
 from jaxrl.config.fields import Auto, Section, Text, Texts
 from jaxrl.config.rewards import RewardConfig
 
+Training = Literal["auto", "frozen", "lora", "full"]
+
 
 class LoraConfig(Section):
     rank: PositiveInt = 16
@@ -22,6 +24,14 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     quantization: None = None
     lora: LoraConfig | None = LoraConfig()
+    vision_tower: Training = "auto"
+    projector: Training = "auto"
+
+    @model_validator(mode="after")
+    def _adapters_need_a_rank(self) -> Self:
+        if not self.lora and "lora" in (self.vision_tower, self.projector):
+            raise ValueError("vision_tower and projector can be `lora` only where model.lora is on")
+        return self
 
 
 class DataConfig(Section):
@@ -30,7 +40,9 @@ class DataConfig(Section):
     eval_size: NonNegativeInt = 0
     chat_template: Text = "auto"
     max_prompt_tokens: PositiveInt | Auto = "auto"
-    max_tokens: PositiveInt = 2048
+    max_tokens: PositiveInt | Auto = "auto"
+    image_dir: Text | None = None
+    max_image_pixels: PositiveInt | Auto = "auto"
     on_bad_row: Literal["skip", "error"] = "skip"
 
     @model_validator(mode="after")

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.core.models.layers import einsum
+from converters.architecture import Architecture
+from jaxrl.core.models.layers import MASKED, capped, einsum
 from jaxrl.core.sharding import Layout
 from jaxrl.planning.packing import Packed
 
-MASKED = -1e30
 FLOAT32 = jnp.dtype("float32")
 
 
@@ -32,10 +32,12 @@ def take_each(x: Array, indices: Array, is_real: Array | None = None) -> Array:
     return jax.vmap(lambda own, index: own.at[index].get(mode="fill", fill_value=0))(x, indices)
 
 
-def attend_packed(packed: Packed, layout: Layout, q: Array, k: Array, v: Array, _: None) -> tuple[Array, KeyValues]:
+def attend_packed(
+    packed: Packed, arch: Architecture, layout: Layout, q: Array, k: Array, v: Array, window: Array | None, _: None
+) -> tuple[Array, KeyValues]:
     """Sequences are filled up on the right, so the causal mask alone keeps real tokens from seeing filler."""
     shards, rows, length = packed.sequences.shape
-    is_place = take_each(packed.positions, packed.sequences) == jnp.arange(length)
+    is_place = take_each(packed.places % length, packed.sequences) == jnp.arange(length)
     is_token = take_each(packed.sequences.reshape(shards, -1), packed.places) == jnp.arange(packed.places.shape[1])
 
     def unpack(x: Array) -> Array:
@@ -43,25 +45,41 @@ def attend_packed(packed: Packed, layout: Layout, q: Array, k: Array, v: Array, 
         return layout.constrain(x.swapaxes(1, 2), ("rows", "heads"))
 
     q, k, v = unpack(q), unpack(k), unpack(v)
-    scores = einsum("bkgqd,bksd->bkgqs", _grouped(q, k), k, FLOAT32)
-    weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, MASKED))
+    ages = jnp.arange(length)[:, None] - jnp.arange(length)
+    visible = ages >= 0 if window is None else (ages >= 0) & (ages < window)
+    if arch.vision and arch.vision.has_prefix:
+        in_prefix = jnp.arange(length) < packed.prefixes.reshape(-1, 1, 1, 1)
+        visible = visible | (in_prefix[..., None] & in_prefix[..., None, :])
+    scores = capped(einsum("bkgqd,bksd->bkgqs", _grouped(q, k), k, FLOAT32), arch.score_cap)
+    weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
     mixed = einsum("bkgqs,bksd->bkgqd", weights.astype(v.dtype), v).reshape(q.shape).swapaxes(1, 2)
     return take_each(mixed.reshape(shards, rows * length, *mixed.shape[2:]), packed.places, is_token), KeyValues(k, v)
 
 
 def attend_cached(
-    filled: Array, layout: Layout, q: Array, k: Array, v: Array, cache: KeyValues
+    ages: Array,
+    arch: Architecture,
+    layout: Layout,
+    q: Array,
+    k: Array,
+    v: Array,
+    window: Array | None,
+    cache: KeyValues,
 ) -> tuple[Array, KeyValues]:
-    """`filled` [rows, length] marks the cache's real entries. The new entry is returned, so the cache is only read."""
+    """`ages` [rows, slots] is how far back each entry lies, and 0 where there is none.
+
+    The new entry is returned, so the cache is only read.
+    """
+    filled = ages > 0 if window is None else (ages > 0) & (ages < window)
     q, k, v = (layout.constrain(x[:, :, None], ("rows", "heads")) for x in (q, k, v))
     grouped = _grouped(q, k)[:, :, :, 0]
-    past = einsum("bkgd,bksd->bkgs", grouped, cache.keys, FLOAT32)
-    own = jnp.sum(grouped.astype(jnp.float32) * k, axis=-1, keepdims=True)
+    past = capped(einsum("bkgd,bksd->bkgs", grouped, cache.keys, FLOAT32), arch.score_cap)
+    own = capped(jnp.sum(grouped.astype(jnp.float32) * k, axis=-1, keepdims=True), arch.score_cap)
     weights = jax.nn.softmax(jnp.concatenate([jnp.where(filled[:, None, None], past, MASKED), own], axis=-1))
     mixed = einsum("bkgs,bksd->bkgd", weights[..., :-1].astype(v.dtype), cache.values) + weights[..., -1:] * v
     return layout.constrain(mixed.astype(v.dtype).reshape(q[:, :, 0].shape), ("rows", "heads")), KeyValues(k, v)
 
 
 def _grouped(q: Array, k: Array) -> Array:
-    """Scaled queries, grouped by the key-value head that they read: [rows, key-value heads, group, length, width]."""
-    return (q * q.shape[-1] ** -0.5).reshape(*k.shape[:2], -1, *q.shape[2:])
+    """Queries, grouped by the key-value head that they read: [rows, key-value heads, group, length, width]."""
+    return q.reshape(*k.shape[:2], -1, *q.shape[2:])

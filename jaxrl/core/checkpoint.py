@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from converters.orbax import STACKED
+from converters.names import is_stacked
 from converters.training_state import JAX
 from jaxrl.core.update import TrainState
 
@@ -29,4 +29,4 @@ def restore_state(checkpoint: Path, like: TrainState) -> TrainState:
 
 def _chunking(path: tuple[Any, ...], _: jax.Array) -> ocp.SaveArgs:
     """Each layer apart, so that the converter can read one without the others."""
-    return ocp.SaveArgs(shard_axes=(0,) if path[-1].key.startswith(STACKED) else ())
+    return ocp.SaveArgs(shard_axes=(0,) if is_stacked(path[-1].key) else ())

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from converters.training_state import JAX
 from jaxrl.core import devices
@@ -14,20 +15,24 @@ from jaxrl.core.forward import PassSettings, forward
 from jaxrl.core.generation import DecodeSettings, decode, decode_weights, prefill
 from jaxrl.core.models.network import Role, Trained
 from jaxrl.core.sharding import Layout, build_mesh
+from jaxrl.core.tower import add_tower_gradients, encode
 from jaxrl.core.update import OptimiserSettings, TrainState, add_gradients, apply_gradients, zeros_like
 from jaxrl.core.weights import load_part, named_tensors
-from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Samples, Setup, TokenOutputs
+from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Samples, Scene, Setup, TokenOutputs
 from jaxrl.machine import release_freed_memory
 from jaxrl.planning.memory import WEIGHT_SHARE, Budget
 from jaxrl.planning.mesh import mesh_shape
 from jaxrl.planning.packing import MicroBatch, bucket, in_batch_order, micro_batches, rounds
 from jaxrl.planning.roles import cast_roles
+from jaxrl.planning.scenery import Scenery
+from jaxrl.planning.sight import Sight
+from jaxrl.planning.tiles import Tiles
 
 TRAINED_BYTES = 16  # a float32 weight, its gradient and two Adam moments
 
 
 class JaxEngine:
-    """The methods are described in `jaxrl.engine.Engine`."""
+    """The methods are described in `jaxrl.engine.Engine` and `jaxrl.planning.sight.Towers`."""
 
     backend = JAX
 
@@ -40,12 +45,18 @@ class JaxEngine:
         self.layout = Layout(build_mesh(shape, found))
         self._weight_shards = len(found) // shape["data"]
         self._budget = Budget.after_weights(capacity, resident / self._weight_shards, self.layout.platform)
+        self._sight = Sight(self._cast, self, self._budget, self.layout.row_shards)
 
     def load(self) -> None:
         devices.use_compile_cache()
         frozen = {key: load_part(part, self.layout) for key, part in self._cast.frozen.items()}
         self.roles = {
-            role: Role({name: x for key in plan.frozen for name, x in frozen[key].items()}, plan.network, plan.trains)
+            role: Role(
+                {name: x for key in plan.frozen for name, x in frozen[key].items()},
+                plan.network,
+                plan.trains,
+                self._cast.trains_tower(role),
+            )
             for role, plan in self._cast.roles.items()
         }
         weights = {owner: load_part(part, self.layout) for owner, part in self._cast.trained.items()}
@@ -58,7 +69,10 @@ class JaxEngine:
             add_gradients,
             static_argnames=("loss", "settings"),
             donate_argnames="total",
-            out_shardings=(shardings.weights, None),
+            out_shardings=(shardings.weights, None, None),
+        )
+        self._add_tower_gradients = jax.jit(
+            add_tower_gradients, static_argnames="layout", donate_argnames="total", out_shardings=shardings.weights
         )
         self._apply_gradients = jax.jit(
             apply_gradients, static_argnames="settings", donate_argnames="state", out_shardings=(shardings, None)
@@ -68,7 +82,14 @@ class JaxEngine:
         mesh = self.layout.mesh
         return self._cast.describe("JAX", mesh.devices.flat[0].device_kind, mesh.shape)
 
-    def generate(self, role: str, prompts: Sequence[Ints], uniforms: Floats, stop_ids: Sequence[int]) -> Samples:
+    def generate(
+        self,
+        role: str,
+        prompts: Sequence[Ints],
+        uniforms: Floats,
+        stop_ids: Sequence[int],
+        scenes: Sequence[Scene] = (),
+    ) -> Samples:
         sampler, shards, rollout = self.roles[role], self.layout.row_shards, self._config.rollout
         # Unrolled decoding is faster, and holds a second copy of the layers.
         copy_bytes = sampler.network.bytes_of("model.layers.") / self._weight_shards
@@ -79,25 +100,29 @@ class JaxEngine:
         length = bucket(max(map(len, prompts)), smallest=32)
         slots = bucket(length, smallest=128)  # fewer sizes still: of all programs, this loop is the slowest to compile
         most_rows = self._budget.rollout_batch(sampler.network, slots, uniforms.shape[1], unroll * copy_bytes)
+        view = self._sight.look([role], scenes)
         self._release_memory()
         model = decode_weights(sampler, self.state.weights, self.layout, unroll)
         parts = []
-        for each in rounds(prompts, uniforms, shards, most_rows, length, self._budget.sizes_per_doubling // 2):
-            packed, lengths, draws = self.layout.put_rows(each)
-            hidden, cache = prefill(sampler, self.state.weights, packed, lengths, slots, self.layout.during("packed"))
-            end = decode(model, hidden, cache, lengths, draws, settings)
+        for each in rounds(
+            prompts, view.scenery, uniforms, shards, most_rows, length, self._budget.sizes_per_doubling // 2
+        ):
+            (packed, lengths, *rest), (features,) = self.layout.put_rows((each, view.features(each.packed)))
+            packing = self.layout.during("packed")
+            hidden, cache = prefill(sampler, self.state.weights, packed, features, lengths, slots, packing)
+            end = decode(model, hidden, cache, lengths, *rest, settings)
             parts.append(jax.device_get((end.tokens, end.lengths, end.stopped, end.logprobs)))
         del model, cache
         self._release_memory()
         return Samples(*(np.concatenate(arrays)[: len(prompts)] for arrays in zip(*parts, strict=True)))
 
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
-        roles = self._roles_behind(role)
-        settings, parts = self._split(role, batch)
-        results = [
-            forward(roles, self.state.weights, *self.layout.put_rows((part.packed, part.responses)), settings)
-            for part in parts
-        ]
+        roles, view = self._roles_behind(role), self._sight.look(self._cast.behind(role), batch.scenes)
+        settings, parts = self._split(role, batch, view.scenery)
+        results = []
+        for part in parts:
+            inputs = self.layout.put_rows((part.packed, part.responses, view.features(part.packed)))
+            results.append(forward(roles, self.state.weights, *inputs, settings))
         return jax.tree.map(lambda *arrays: in_batch_order([part.rows for part in parts], arrays), *results)
 
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
@@ -105,6 +130,7 @@ class JaxEngine:
         train = self._config.train
         settings = OptimiserSettings(train.adam_eps, train.weight_decay, train.max_grad_norm)
         self.state, norms = self._apply_gradients(self.state, gradients, np.float32(learning_rate), settings)
+        self._sight.forget_trained()
         return metrics | {name: float(norm) for name, norm in norms.items()}
 
     def gradients(self, objective: Objective) -> dict[str, Floats]:
@@ -118,6 +144,18 @@ class JaxEngine:
 
     def restore(self, folder: Path) -> None:
         self.state = restore_state(folder, self.state)
+        self._sight.forget_trained()
+
+    def encode_tiles(self, role: str, tiles: Tiles | None) -> NDArray[Any]:
+        layout = self.layout.during("packed")
+        return np.asarray(encode(self.roles[role], self.state.weights, layout.put_rows(tiles), layout))
+
+    def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
+        layout = self.layout.during("packed")
+        inputs = layout.put_rows((tiles, gradients))
+        self._total: Trained = self._add_tower_gradients(
+            self._total, self.state.weights, self.roles[role], *inputs, layout
+        )
 
     def _release_memory(self) -> None:
         if self.layout.platform == "cpu":
@@ -126,25 +164,28 @@ class JaxEngine:
     def _roles_behind(self, role: str) -> list[Role]:
         return [self.roles[name] for name in self._cast.behind(role)]
 
-    def _split(self, role: str, batch: Batch) -> tuple[PassSettings, list[MicroBatch]]:
+    def _split(self, role: str, batch: Batch, scenery: Scenery) -> tuple[PassSettings, list[MicroBatch]]:
         per_doubling = self._budget.sizes_per_doubling
         length = bucket(batch.longest_input, min(per_doubling // 2, 2))
         size, remat = self._budget.split(self._config.train, self._cast.sizing(role), length, batch.lengths.shape[1])
         layout = self.layout.during("packed")
         settings = PassSettings(layout, self._config.rollout.temperature, self._budget.head_chunk, remat)
-        return settings, micro_batches(batch, layout.row_shards, size, length, per_doubling)
+        return settings, micro_batches(batch, scenery, layout.row_shards, size, length, per_doubling)
 
     def _accumulate(self, objective: Objective) -> tuple[Trained, Metrics]:
-        roles = self._roles_behind(POLICY)
-        settings, parts = self._split(POLICY, objective.batch)
+        roles, view = self._roles_behind(POLICY), self._sight.look(self._cast.behind(POLICY), objective.batch.scenes)
+        settings, parts = self._split(POLICY, objective.batch, view.scenery)
         scalars = {name: np.float32(value) for name, value in objective.scalars.items()}
-        total, results = zeros_like(self.state.weights), []
+        self._total, results = zeros_like(self.state.weights), []
         for part in parts:
-            inputs = self.layout.put_rows((part.packed, part.responses, part.take(objective.targets)))
-            total, metrics = self._add_gradients(
-                total, self.state.weights, roles, *inputs, scalars, objective.loss, settings
+            inputs = (part.packed, part.responses, view.features(part.packed), part.take(objective.targets))
+            self._total, metrics, for_features = self._add_gradients(
+                self._total, self.state.weights, roles, *self.layout.put_rows(inputs), scalars, objective.loss, settings
             )
+            view.collect(part.packed, jax.device_get(for_features))
             results.append(metrics)
+        self._sight.backward(view)
+        total, self._total = self._total, {}
         return total, {name: sum(float(metrics[name]) for metrics in results) for name in results[0]}
 
     def _named(self, trained: Trained) -> Iterator[tuple[str, Any]]:

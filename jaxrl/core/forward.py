@@ -7,11 +7,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from converters.architecture import Architecture
 from jaxrl.core.attention import KeyValues, attend_packed, take_each
 from jaxrl.core.models.decoder import Decoder
-from jaxrl.core.models.layers import project
+from jaxrl.core.models.layers import MASKED, capped, project
 from jaxrl.core.models.network import Role, Trained
 from jaxrl.core.sharding import Layout
 from jaxrl.engine import TokenOutputs
@@ -27,30 +29,45 @@ class PassSettings:
 
 
 def hidden_states(
-    decoder: Decoder, dtype: jnp.dtype, packed: Packed, layout: Layout, remat: bool = False
+    decoder: Decoder, dtype: jnp.dtype, packed: Packed, features: Array | None, layout: Layout, remat: bool = False
 ) -> tuple[Array, KeyValues]:
     """[shards, tokens, width], and every layer's keys and values. The compiler drops those where nothing reads them."""
-    x = decoder.model.embed(packed.ids, dtype, layout)
-    return decoder.model(x, packed.positions, partial(attend_packed, packed, layout), layout, remat=remat)
+    x = decoder.model.embed(jnp.maximum(packed.ids, 0), dtype, layout)
+    if features is not None:
+        assert decoder.projector
+        x = jnp.where(packed.ids[..., None] < 0, decoder.projector(features.astype(dtype), layout), x)
+    attend = partial(attend_packed, packed, decoder.model.arch, layout)
+    return decoder.model(x, packed.positions, attend, layout, remat=remat)
 
 
-def tempered_logprobs(hidden: Array, head: Array, temperature: float, layout: Layout) -> Array:
+def tempered_logprobs(hidden: Array, head: Array, arch: Architecture, temperature: float, layout: Layout) -> Array:
     """The one distribution that is both sampled from and trained: float32 [..., vocabulary]."""
-    logits = layout.constrain_tokens(project(hidden, head, layout, jnp.dtype("float32")), "vocab")
+    logits = capped(
+        layout.constrain_tokens(project(hidden, head, layout, jnp.dtype("float32")), "vocab"), arch.logit_cap
+    )
+    if arch.vision:
+        logits = jnp.where(np.isin(np.arange(arch.vocabulary), arch.vision.token_ids), MASKED, logits)
     return jax.nn.log_softmax(logits / temperature)
 
 
 def token_outputs(
-    roles: Sequence[Role], trained: Trained, packed: Packed, responses: Responses, settings: PassSettings
+    roles: Sequence[Role],
+    trained: Trained,
+    packed: Packed,
+    responses: Responses,
+    features: Sequence[Array | None],
+    settings: PassSettings,
 ) -> TokenOutputs:
-    """What the heads of `roles` give, each [shards * prompts, samples, tokens]."""
+    """What the heads of `roles` give, each [shards * prompts, samples, tokens]. Each role has its `features`."""
     layout, outputs = settings.layout, {}
-    for role in roles:
+    for role, own in zip(roles, features, strict=True):
         decoder = role.bind(trained)
-        hidden, _ = hidden_states(decoder, role.network.dtype, packed, layout, settings.remat)
+        hidden, _ = hidden_states(decoder, role.network.dtype, packed, own, layout, settings.remat)
         if "tokens" in role.network.heads:
             head = decoder.token_head.placed(layout, hidden.dtype)
-            outputs["logprobs"], outputs["entropy"] = _chunked_head(hidden, head, responses, settings)
+            outputs["logprobs"], outputs["entropy"] = _chunked_head(
+                hidden, head, role.network.arch, responses, settings
+            )
         if decoder.score is not None:
             outputs["values"] = take_each(decoder.score(hidden, layout), responses.readers)
 
@@ -63,7 +80,9 @@ def token_outputs(
 forward = jax.jit(token_outputs, static_argnames="settings")
 
 
-def _chunked_head(hidden: Array, head: Array, responses: Responses, settings: PassSettings) -> tuple[Array, Array]:
+def _chunked_head(
+    hidden: Array, head: Array, arch: Architecture, responses: Responses, settings: PassSettings
+) -> tuple[Array, Array]:
     """Log-probs and entropy [shards, slots], with the logits of one chunk alive at a time in either direction."""
     shards, slots = responses.ids.shape
     size = min(settings.head_chunk, slots)
@@ -74,7 +93,7 @@ def _chunked_head(hidden: Array, head: Array, responses: Responses, settings: Pa
         return jnp.pad(x, ((0, 0), (0, count * size - slots))).reshape(shards, count, size).swapaxes(0, 1)
 
     def read(hidden: Array, ids: Array) -> Array:
-        logprobs = tempered_logprobs(hidden, head, settings.temperature, settings.layout)
+        logprobs = tempered_logprobs(hidden, head, arch, settings.temperature, settings.layout)
         # A masked sum, not a gather: it needs no exchange where the vocabulary is sharded.
         chosen = jnp.sum(jnp.where(jnp.arange(head.shape[0]) == ids[..., None], logprobs, 0), axis=-1)
         logprobs = jax.lax.stop_gradient(logprobs)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from converters.orbax import STACKED
 from jaxrl.algorithms.sampling import pick_tokens
 from jaxrl.core.attention import KeyValues, attend_cached, take_each
 from jaxrl.core.forward import hidden_states, tempered_logprobs
@@ -57,10 +56,11 @@ def decode_weights(role: Role, trained: Trained, layout: Layout, unroll: bool) -
     weights = role.weights(trained)
     if not unroll:
         return DecodeWeights(role.network, weights, [])
-    stacked = {name: weight for name, weight in weights.items() if name.startswith(STACKED)}
+    stacked = {name: weight for name, weight in weights.items() if name.startswith("model.layers.")}
     layers = [_merged_layer(stacked, index, role.network, layout) for index in range(role.network.arch.layers)]
     plain = replace(role.network, heads=("tokens",), lora=None)
-    return DecodeWeights(plain, {name: weight for name, weight in weights.items() if name in plain.shapes}, layers)
+    others = {each.name: weights[each.name] for each in parameters(plain) if each.name not in stacked}
+    return DecodeWeights(plain, others, layers)
 
 
 @partial(jax.jit, static_argnames=("network", "layout"))
@@ -78,10 +78,10 @@ def _merged_layer(stacked: Weights, index: Array, network: Network, layout: Layo
 
 @partial(jax.jit, static_argnames=("slots", "layout"))
 def prefill(
-    role: Role, trained: Trained, packed: Packed, lengths: Array, slots: int, layout: Layout
+    role: Role, trained: Trained, packed: Packed, features: Array | None, lengths: Array, slots: int, layout: Layout
 ) -> tuple[Array, KeyValues]:
     """The hidden state at the end of each prompt, and the prompts' keys and values in that many `slots`."""
-    hidden, cache = hidden_states(role.bind(trained), role.network.dtype, packed, layout)
+    hidden, cache = hidden_states(role.bind(trained), role.network.dtype, packed, features, layout)
     ends = jnp.maximum(lengths - 1, 0).reshape(*packed.sequences.shape[:2], 1)
     last = take_each(hidden, jnp.take_along_axis(packed.sequences, ends, axis=-1)).reshape(len(lengths), -1)
     return layout.constrain(last, ("rows",)), _with_slots(cache, slots, layout)
@@ -98,11 +98,12 @@ def decode(
     hidden: Array,
     prompt_cache: KeyValues,
     prompt_lengths: Array,
+    next_positions: Array,
     uniforms: Array,
     settings: DecodeSettings,
 ) -> Decoding:
     """A row whose prompt is empty is filler. Prompts fill the cache from its start, and answers from a common slot."""
-    layout, dtype = settings.layout, model.network.dtype
+    layout, dtype, arch = settings.layout, model.network.dtype, model.network.arch
     rows, limit, _ = uniforms.shape
     first_slot = prompt_cache.keys.shape[-2]
     slots = jnp.arange(first_slot + limit)
@@ -119,14 +120,18 @@ def decode(
 
     def step(state: Decoding) -> Decoding:
         t, running = state.steps, ~state.stopped
-        logprobs = layout.constrain(tempered_logprobs(state.hidden, head, settings.temperature, layout), ("rows",))
+        logprobs = layout.constrain(
+            tempered_logprobs(state.hidden, head, arch, settings.temperature, layout), ("rows",)
+        )
         tokens = pick_tokens(jnp, logprobs, uniforms[:, t], settings.top_k, settings.top_p)
         chosen = jnp.take_along_axis(logprobs, tokens[:, None], axis=-1)[:, 0]
 
-        filled = (slots < prompt_lengths[:, None]) | ((first_slot <= slots) & (slots < first_slot + t))
+        in_prompt = jnp.where(slots < prompt_lengths[:, None], prompt_lengths[:, None] + t - slots, 0)
+        ages = jnp.where(slots < first_slot, in_prompt, first_slot + t - slots)
+        positions = (next_positions + t)[:, None].repeat(3 if arch.rope.axes else 1, axis=1)
         x = decoder.model.embed(layout.constrain(tokens, ("tokens",)), dtype, layout)
-        attend = partial(attend_cached, filled, layout)
-        hidden, new = decoder.model(x, prompt_lengths + t, attend, layout, caches=state.caches, unrolled=unrolled)
+        attend = partial(attend_cached, ages, arch, layout)
+        hidden, new = decoder.model(x, positions, attend, layout, caches=state.caches, unrolled=unrolled)
         write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=first_slot + t, axis=-2)
         return Decoding(
             steps=t + 1,

@@ -43,16 +43,21 @@ def add_gradients(
     roles: Sequence[Role],
     packed: Packed,
     responses: Responses,
+    features: Sequence[Array | None],
     targets: Any,
     scalars: Mapping[str, Array],
     loss: Loss,
     settings: PassSettings,
-) -> tuple[Trained, dict[str, Array]]:
-    def objective(trained: Trained) -> tuple[Array, dict[str, Array]]:
-        return loss(jnp, token_outputs(roles, trained, packed, responses, settings), targets, scalars)
+) -> tuple[Trained, dict[str, Array], dict[int, Array]]:
+    """Also returns the gradients for the features of each role that trains its tower, by the role's index."""
 
-    (value, metrics), gradients = jax.value_and_grad(objective, has_aux=True)(trained)
-    return jax.tree.map(jnp.add, total, gradients), {"loss": value, **metrics}
+    def objective(trained: Trained, seen: dict[int, Array]) -> tuple[Array, dict[str, Array]]:
+        every = [seen.get(index, own) for index, own in enumerate(features)]
+        return loss(jnp, token_outputs(roles, trained, packed, responses, every, settings), targets, scalars)
+
+    seen = {index: own for index, own in enumerate(features) if own is not None and roles[index].trains_tower}
+    (value, metrics), (gradients, for_seen) = jax.value_and_grad(objective, (0, 1), has_aux=True)(trained, seen)
+    return jax.tree.map(jnp.add, total, gradients), {"loss": value, **metrics}, for_seen
 
 
 def apply_gradients(

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.orbax import STACKED
+from converters.names import is_stacked
 from jaxrl.core.models.network import Parameter, Weights, parameters
 from jaxrl.core.sharding import Layout
 from jaxrl.planning.roles import Part
@@ -29,14 +29,14 @@ def _parameters(part: Part) -> list[Parameter]:
 
 
 def _read_shard(part: Part, parameter: Parameter, index: tuple[slice, ...]) -> NDArray[Any]:
-    is_stacked = parameter.name.startswith(STACKED)
-    within = index[1:] if is_stacked else index
+    has_layers = is_stacked(parameter.name)
+    within = index[1:] if has_layers else index
     tensors = [part.read(name, within) for name in parameter.tensors()]
-    return np.stack(tensors, dtype=part.dtype, casting="unsafe") if is_stacked else tensors[0].astype(part.dtype)
+    return np.stack(tensors, dtype=part.dtype, casting="unsafe") if has_layers else tensors[0].astype(part.dtype)
 
 
 def named_tensors(part: Part, weights: Weights) -> Iterator[tuple[str, NDArray[Any]]]:
     """The way back, one weight at a time. Copies, because a view would keep the buffer from being donated."""
     for parameter in _parameters(part):
         weight = np.array(weights[parameter.name])
-        yield from zip(parameter.tensors(), weight if parameter.name.startswith(STACKED) else [weight], strict=True)
+        yield from zip(parameter.tensors(), weight if is_stacked(parameter.name) else [weight], strict=True)

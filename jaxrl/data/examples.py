@@ -2,8 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,16 +14,19 @@ import numpy as np
 
 from converters.errors import InputError
 from jaxrl.config import DataConfig
+from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.encoding import PolicyEncoder, Text
-from jaxrl.data.layouts import Dialogue, read_dialogue
+from jaxrl.data.layouts import read_dialogue
 from jaxrl.data.messages import Message
+from jaxrl.data.pictures import IMAGE_COLUMNS, PictureFinder
+from jaxrl.data.scored_text import ScoreEncoder
 from jaxrl.data.sources import Row, read_rows
-from jaxrl.engine import Ints, common_prefix
+from jaxrl.engine import Ints, Scene, common_prefix
 
 Item = TypeVar("Item")
 
 MAX_BAD_SHARE = 0.25
-SAMPLED_PROMPT_TOKENS = 512  # data.max_prompt_tokens on auto
+AUTO_TOKENS = {"max_prompt_tokens": 512, "max_tokens": 2048}  # beside the pictures'
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class Example:
     dialogue: Dialogue
     ids: Ints  # the prompt, or all that the answers share and the loss does not read
     answers: tuple[Text, ...] = ()  # what follows `ids`
+    scene: Scene = Scene()
+    place: int = 0  # in the training data, once a step has drawn it
 
     @property
     def prompt(self) -> str | list[Message]:
@@ -53,7 +61,10 @@ class Dataset:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for example in self.examples:
-            digest.update(example.ids.tobytes() + json.dumps(example.columns, sort_keys=True).encode())
+            # Pictures go by their content, so that they may move.
+            columns = {name: value for name, value in example.columns.items() if name not in IMAGE_COLUMNS}
+            digest.update(example.ids.tobytes() + json.dumps(columns, sort_keys=True, default=repr).encode())
+            digest.update("".join(image.digest for image in example.dialogue.images).encode())
             digest.update(b"".join(array.tobytes() for answer in example.answers for array in answer))
         return digest.hexdigest()
 
@@ -69,20 +80,20 @@ class Dataset:
         return Dataset(train, self.bad_rows), Dataset(rest, [])
 
 
-def read_dataset(key: str, files: Sequence[Path], config: DataConfig, encode: Encode) -> Dataset:
-    return Dataset(*read_usable(key, files, config, encode))
+def read_dataset(key: str, files: Sequence[Path], config: DataConfig, encode: Encode, sees: bool = False) -> Dataset:
+    return Dataset(*read_usable(key, files, config, encode, sees))
 
 
 def read_usable(
-    key: str, files: Sequence[Path], config: DataConfig, encode: Callable[[Row, Dialogue], Item]
+    key: str, files: Sequence[Path], config: DataConfig, encode: Callable[[Row, Dialogue], Item], sees: bool
 ) -> tuple[list[Item], list[Row]]:
-    """What `encode` makes of each row, and the bad rows."""
+    """What `encode` makes of each row, and the bad rows. `sees` is whether the model takes pictures."""
     usable, bad = [], []
-    for row in (row for file in files for row in read_rows(file)):
+    for row, dialogue in _dialogues(files, PictureFinder(sees, config.image_dir)):
         try:
-            if row.problem:
+            if not dialogue:
                 raise InputError(row.problem)
-            usable.append(encode(row, read_dialogue(row.content)))
+            usable.append(encode(row, dialogue))
         except InputError as error:
             if config.on_bad_row == "error":
                 raise InputError(f"{row}: {error}. Mend the row, or set data.on_bad_row=skip.") from None
@@ -106,9 +117,9 @@ def as_prompt(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Di
     ids = encoder.prompt(dialogue)
     if not len(ids):
         raise InputError("its prompt has no tokens")
-    limit = config.max_prompt_tokens
-    _require_within(len(ids), "max_prompt_tokens", SAMPLED_PROMPT_TOKENS if limit == "auto" else limit)
-    return Example(row, dialogue, ids)
+    scene = encoder.scene(dialogue)
+    _require_within(len(ids), scene, config, "max_prompt_tokens")
+    return Example(row, dialogue, ids, scene=scene)
 
 
 def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Dialogue) -> Example:
@@ -119,35 +130,59 @@ def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialo
         raise InputError("it has no answer to learn: no `completion`, `output` or turn of the assistant with text")
     if row.content.get("label") is False:
         raise InputError("it has no answer to learn: its `label` marks this one as bad")
-    return _answered(config, row, dialogue, [encoder.answer(dialogue, answer, dialogue.teaches_history)])
+    text = encoder.answer(dialogue, answer, dialogue.teaches_history)
+    return _answered(config, row, dialogue, [text], encoder.scene(dialogue))
 
 
-def as_pair(
-    config: DataConfig, encode: Callable[[Dialogue, list[Message]], Text], row: Row, dialogue: Dialogue
-) -> Example:
+def as_pair(config: DataConfig, encoder: PolicyEncoder | ScoreEncoder, row: Row, dialogue: Dialogue) -> Example:
     if len(dialogue.answers) != 2:
         raise InputError("it has no `chosen` and `rejected` answers")
-    chosen, rejected = (encode(dialogue, answer) for answer in dialogue.answers)
+    chosen, rejected = (encoder.answer(dialogue, answer) for answer in dialogue.answers)
     if np.array_equal(chosen.ids, rejected.ids):
         raise InputError("its chosen and rejected answers are the same")
-    return _answered(config, row, dialogue, [chosen, rejected])
+    return _answered(config, row, dialogue, [chosen, rejected], encoder.scene(dialogue))
+
+
+def _dialogues(files: Sequence[Path], finder: PictureFinder) -> Iterator[tuple[Row, Dialogue | None]]:
+    """A row with no dialogue says why. Every picture is decoded here once, so that none can fail at step 500."""
+    rows = (row for file in files for row in read_rows(file))
+    if not finder.sees:
+        yield from map(partial(_dialogue, finder), rows)
+        return
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    try:
+        yield from pool.map(partial(_dialogue, finder), rows)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _dialogue(finder: PictureFinder, row: Row) -> tuple[Row, Dialogue | None]:
+    try:
+        return row, None if row.problem else finder.add_pictures(row, read_dialogue(row.content))
+    except InputError as error:
+        return replace(row, problem=str(error)), None
 
 
 def _question(dialogue: Dialogue) -> str:
     """Plain text has no prompt, and goes by all of itself."""
-    return json.dumps(dialogue.prompt if dialogue.prompt[-1]["content"] else [dialogue.prompt, dialogue.answers])
+    text = json.dumps(dialogue.prompt if dialogue.prompt[-1]["content"] else [dialogue.prompt, dialogue.answers])
+    return text + "".join(image.digest for image in dialogue.images)
 
 
-def _answered(config: DataConfig, row: Row, dialogue: Dialogue, texts: Sequence[Text]) -> Example:
-    _require_within(max(len(text.ids) for text in texts), "max_tokens", config.max_tokens)
+def _answered(config: DataConfig, row: Row, dialogue: Dialogue, texts: Sequence[Text], scene: Scene) -> Example:
+    _require_within(max(len(text.ids) for text in texts), scene, config, "max_tokens")
     start = min(common_prefix(texts[0].ids, texts[-1].ids), *(int(text.wanted.argmax()) for text in texts))
     if not start:
         raise InputError("it has no prompt: its answers do not follow any token that they share")
     if config.max_prompt_tokens != "auto":
-        _require_within(start, "max_prompt_tokens", config.max_prompt_tokens)
-    return Example(row, dialogue, texts[0].ids[:start], tuple(Text(x.ids[start:], x.wanted[start:]) for x in texts))
+        _require_within(start, scene, config, "max_prompt_tokens")
+    answers = tuple(Text(text.ids[start:], text.wanted[start:]) for text in texts)
+    return Example(row, dialogue, texts[0].ids[:start], answers, scene._replace(prefix=min(scene.prefix, start)))
 
 
-def _require_within(tokens: int, key: str, limit: int) -> None:
+def _require_within(tokens: int, scene: Scene, config: DataConfig, key: str) -> None:
+    seen, limit = sum(picture.tokens for picture in scene.pictures), getattr(config, key)
+    limit = AUTO_TOKENS[key] + seen if limit == "auto" else limit
     if tokens > limit:
-        raise InputError(f"{tokens} tokens is above data.{key} ({limit})")
+        hint = f". Its pictures take {seen}, which data.max_image_pixels can lower" if seen else ""
+        raise InputError(f"{tokens} tokens is above data.{key} ({limit}){hint}")

@@ -3,15 +3,17 @@
 import json
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from converters.errors import InputError
-from jaxrl.data.messages import Message, as_text, assistant, read_messages, user
+from jaxrl.data.dialogue import Dialogue
+from jaxrl.data.messages import PICTURES, Message, as_text, assistant, read_messages, user
+from jaxrl.data.pictures import IMAGE_COLUMNS, column_cells
 
 Content = dict[str, Any]
 
-MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 # The key of the prompt in each layout, and the keys that may hold its answer.
 LAYOUTS = {
     "prompt": ("completion", "response"),
@@ -19,17 +21,8 @@ LAYOUTS = {
     "messages": (),
     "conversations": (),
     "question": ("answer", "response"),
+    "problem": ("solution", "answer"),
 }
-
-
-@dataclass(frozen=True)
-class Dialogue:
-    prompt: list[Message]  # it ends before the assistant's turn
-    answers: tuple[list[Message], ...] = ()  # none, one, or the chosen and the rejected
-    teaches_history: bool = False  # whether SFT learns the assistant's turns in the prompt too
-    is_raw: bool = False  # text with no turns, which takes no template
-    tools: list[Any] | None = None
-    margin: float | None = None
 
 
 def read_dialogue(row: object) -> Dialogue:
@@ -37,7 +30,7 @@ def read_dialogue(row: object) -> Dialogue:
         raise InputError('a row should be an object such as {"prompt": "Hello"}')
     for column in MEDIA_COLUMNS:
         if row.get(column):
-            raise InputError(f"it has `{column}`, which a text model would not see")
+            raise InputError(f"it has `{column}`, and only text and pictures can be read")
     # A table that joins several sets fills the others' columns with null.
     content = {key: value for key, value in row.items() if value is not None}
     key = next((key for key in LAYOUTS if key in content), None)
@@ -51,15 +44,18 @@ def read_dialogue(row: object) -> Dialogue:
         found = ", ".join(content) or "none"
         raise InputError(f"it has none of the keys {', '.join(LAYOUTS)}, text or chosen (found: {found})")
     if not dialogue.is_raw:
-        dialogue = replace(dialogue, prompt=_checked(_with_system(dialogue.prompt, content), key or "chosen"))
+        prompt = _with_system(dialogue.prompt, content)
+        _check(prompt, key or "chosen", has_pictures=bool(column_cells(content)))
+        dialogue = replace(dialogue, prompt=prompt)
     return replace(dialogue, tools=_tools(content))
 
 
 def with_completion(row: Content, dialogue: Dialogue, text: str) -> Content:
     """The row with `text` as its answer, in the layout that is looked for first. A pair gives way to it."""
     is_text = len(dialogue.prompt) == 1 and not isinstance(row.get("prompt"), list)
-    own = {"prompt": dialogue.prompt[0]["content"] if is_text else dialogue.prompt, "completion": text}
-    return own | {key: value for key, value in row.items() if key not in (*own, "chosen", "rejected")}
+    own: Content = {"prompt": dialogue.prompt[0]["content"] if is_text else dialogue.prompt, "completion": text}
+    own |= {"images": [image.as_cell() for image in dialogue.images]} if dialogue.images else {}
+    return own | {key: x for key, x in row.items() if key not in (*own, *IMAGE_COLUMNS, "chosen", "rejected")}
 
 
 def _single(content: Content, key: str) -> Dialogue:
@@ -103,6 +99,8 @@ def _pair(content: Content, key: str | None) -> Dialogue:
     shared = 0
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
+    if chosen[shared].get(PICTURES) != rejected[shared].get(PICTURES):
+        raise InputError("its two sides have different pictures. A pair shares its prompt, and the pictures in that")
     answers = (_answer(chosen[shared:], "chosen"), _answer(rejected[shared:], "rejected"))
     return Dialogue(chosen[:shared], answers, margin=margin)
 
@@ -148,12 +146,15 @@ def _with_system(prompt: list[Message], content: Content) -> list[Message]:
     return [{"role": "system", "content": system}, *prompt] if system and not has_own else prompt
 
 
-def _checked(prompt: list[Message], key: str) -> list[Message]:
-    if not any(turn["content"].strip() for turn in prompt if turn["role"] != "assistant"):
+def _check(prompt: list[Message], key: str, has_pictures: bool) -> None:
+    if not any(
+        turn["content"].strip() or (has_pictures and turn["role"] == "user")
+        for turn in prompt
+        if turn["role"] != "assistant"
+    ):
         raise InputError(f"the prompt in `{key}` is empty")
     if prompt[-1]["role"] == "assistant":
         raise InputError(f"the prompt in `{key}` ends with the assistant's turn, so there is nothing to answer")
-    return prompt
 
 
 def _tools(content: Content) -> list[Any] | None:

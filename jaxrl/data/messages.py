@@ -10,6 +10,9 @@ Message = dict[str, Any]
 # Some templates, Qwen's among them, silently leave out a message of any other role.
 ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+MARK = "<image>"  # where a picture stands in a message's text
+PICTURE_PARTS = ("image", "image_url", "input_image")
+PICTURES = "pictures"  # the key of those that a message holds itself, until the row's are gathered
 
 
 def user(text: str) -> Message:
@@ -46,13 +49,51 @@ def _message(turn: object, key: str) -> Message:
         return assistant("") | {"tool_calls": _calls(_content(message))}
     if role not in ROLES:
         raise InputError(f"the role {role!r} is not one of {', '.join(ROLES)}")
-    return message | {"role": role, "content": _content(message)}
+    held = [cell for part in _parts(message) if _is_picture(part) and (cell := _cell(part)) is not None]
+    return message | {"role": role, "content": _content(message)} | ({PICTURES: held} if held else {})
+
+
+def as_parts(turns: list[Message], pictures: int) -> list[Message]:
+    """As a vision model's template takes them. Marks beyond the row's `pictures`, and an assistant's, are text."""
+    messages = []
+    for turn in turns:
+        first, *rest = turn["content"].split(MARK, pictures if turn["role"] != "assistant" else 0)
+        pictures -= len(rest)
+        parts = [{"type": "text", "text": first}]
+        for text in rest:
+            parts += [{"type": "image"}, {"type": "text", "text": text}]
+        messages.append(turn | {"content": [part for part in parts if part.get("text") != ""] or parts})
+    return messages
+
+
+def without_marks(turns: list[Message], pictures: int) -> list[Message]:
+    parted = as_parts(turns, pictures)
+    return [turn | {"content": "".join(part.get("text", "") for part in turn["content"])} for turn in parted]
+
+
+def _parts(message: Message) -> list[Any]:
+    content = message.get("content", "" if message.get("tool_calls") else None)
+    return content if isinstance(content, list) else [content]
+
+
+def _is_picture(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in PICTURE_PARTS
+
+
+def _cell(part: dict[str, Any]) -> object:
+    return next((part[key] for key in ("image", "image_url", "path", "url") if part.get(key) is not None), None)
 
 
 def _content(message: Message) -> str:
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    parts = content if isinstance(content, list) else [content]
-    return "".join(as_text(part.get("text") if isinstance(part, dict) else part, "content") for part in parts)
+    return "".join(map(_text_of, _parts(message)))
+
+
+def _text_of(part: object) -> str:
+    if _is_picture(part):
+        return MARK
+    if isinstance(part, dict) and part.get("text") is None:
+        raise InputError(f"a message has a part of type {part.get('type')!r}, which is neither text nor a picture")
+    return as_text(part["text"] if isinstance(part, dict) else part, "content")
 
 
 def _calls(text: str) -> list[dict[str, Any]]:

@@ -4,11 +4,13 @@ import numpy as np
 
 from converters.errors import InputError
 from jaxrl.config.rewards import LearnedReward
+from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.encoding import Text
-from jaxrl.data.layouts import Dialogue
-from jaxrl.data.messages import Message
+from jaxrl.data.messages import Message, without_marks
+from jaxrl.data.processors import open_processor
+from jaxrl.data.rendering import Renderer
 from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import Ints
+from jaxrl.engine import Ints, Scene
 from jaxrl.hub import Model
 
 
@@ -22,15 +24,24 @@ class ScoreEncoder:
             self.reads = "chat" if tokenizer.has_template and not self._is_raw else "plain"
         if self.reads == "chat" and not tokenizer.has_template:
             raise InputError(f"{model} has no chat template. Set its `reads` to plain.")
-        self._template = tokenizer.template("auto" if self._is_raw else chat_template) if self.reads == "chat" else None
+        template = tokenizer.template("auto" if self._is_raw else chat_template) if self.reads == "chat" else None
+        self._renderer = Renderer(tokenizer, template, open_processor(model) if self.reads != "completion" else None)
         self._stop_ids = tokenizer.stop_ids()
         # transformers trains and reads a head at the last token that is not the pad id. LLaMA-Factory does not.
         self._skipped_id = None if model.has_value_head else model.base.config.get("pad_token_id")
 
+    @property
+    def sees(self) -> bool:
+        return self._renderer.processor is not None
+
+    def scene(self, dialogue: Dialogue) -> Scene:
+        return self._renderer.scene(dialogue)
+
     def texts(self, dialogue: Dialogue, answer: list[Message]) -> list[str]:
         """For a model that reads no template: one text, or with `pair` two."""
         joint = "" if self._is_raw or dialogue.is_raw else "\n\n"
-        prompt, reply = ("\n\n".join(turn["content"] for turn in turns) for turns in (dialogue.prompt, answer))
+        asked = dialogue.prompt if self.sees else without_marks(dialogue.prompt, len(dialogue.images))
+        prompt, reply = ("\n\n".join(turn["content"] for turn in turns) for turns in (asked, answer))
         return {"pair": [prompt, reply], "completion": [reply]}.get(self.reads, [prompt + joint + reply])
 
     def has_controls(self, dialogue: Dialogue) -> bool:
@@ -40,17 +51,17 @@ class ScoreEncoder:
     def ids(self, dialogue: Dialogue, answer: list[Message]) -> Ints:
         """For a decoder, whose score is its head's value at the last of them."""
         tokenizer = self._tokenizer
-        if self._template and not dialogue.is_raw:
-            ids = tokenizer.encode_chat([*dialogue.prompt, *answer], self._template, False, dialogue.tools)
+        if self._renderer.is_chat(dialogue):
+            ids = self._renderer.chat(dialogue, [*dialogue.prompt, *answer])
         else:
-            ids = tokenizer.encode_raw("\n\n".join(self.texts(dialogue, answer)), self.has_controls(dialogue))
+            ids = self._renderer.raw(dialogue, "\n\n".join(self.texts(dialogue, answer)), self.has_controls(dialogue))
             # TRL's reward training ends every plain text with EOS.
             if tokenizer.eos_id is not None and tokenizer.eos_id not in ids[-1:]:
                 ids = np.append(ids, np.int32(tokenizer.eos_id))
         ends = np.flatnonzero(np.isin(ids, self._stop_ids) if self._score_at == "eos" else ids != self._skipped_id)
         return ids[: ends[-1] + 1] if ends.size else ids
 
-    def for_training(self, dialogue: Dialogue, answer: list[Message]) -> Text:
-        """The value at the last token is the output for the token that would follow."""
+    def answer(self, dialogue: Dialogue, answer: list[Message]) -> Text:
+        """For training. The value at the last token is the output for the token that would follow."""
         ids = np.append(self.ids(dialogue, answer), np.int32(0))
         return Text(ids, np.arange(len(ids)) == len(ids) - 1)

@@ -1,4 +1,4 @@
-"""Rows from JSON and JSONL files. The standard parser keeps every value as it was typed."""
+"""Rows from JSON, JSONL and Parquet files. The standard parser keeps every value as it was typed."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,8 @@ from typing import Any
 
 from converters.errors import InputError
 
-SUFFIXES = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
+PARQUET_SIGNATURE = b"PAR1"
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,12 @@ def find_files(key: str, sources: Sequence[str]) -> list[Path]:
         if path.is_dir():
             found = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in SUFFIXES)
             if not found:
-                raise InputError(f"{key}: the folder {path} holds no .json or .jsonl file.")
+                raise InputError(f"{key}: the folder {path} holds no .json, .jsonl or .parquet file.")
             files += found
         elif not path.exists():
-            raise InputError(f"{key}: {path} does not exist. Give a JSON or JSONL file, or a folder of them.")
-        elif path.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz", ".xlsx"):
-            raise InputError(f"{key}: {path} is not JSON or JSONL, which are the formats that can be read.")
+            raise InputError(f"{key}: {path} does not exist. Give a JSON, JSONL or Parquet file, or a folder of them.")
+        elif path.suffix.lower() in (".csv", ".tsv", ".arrow", ".gz", ".xlsx"):
+            raise InputError(f"{key}: {path} is not JSON, JSONL or Parquet, which are the formats that can be read.")
         else:
             files.append(path)
     return files
@@ -41,7 +42,14 @@ def find_files(key: str, sources: Sequence[str]) -> list[Path]:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """The content decides the format: files named .json often hold JSON lines, and the reverse."""
-    text = _read_text(path)
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    if content.startswith(PARQUET_SIGNATURE):
+        yield from _read_parquet(path, content)
+        return
+    text = _decoded(path, content)
     try:
         document = _parse(text)
     except ValueError as error:
@@ -54,16 +62,25 @@ def read_rows(path: Path) -> Iterator[Row]:
         else:
             yield from _read_lines(path, text)
     else:
-        for number, content in enumerate(document if isinstance(document, list) else [document], 1):
-            yield Row(str(path), number, content)
+        for number, item in enumerate(document if isinstance(document, list) else [document], 1):
+            yield Row(str(path), number, item)
 
 
-def _read_text(path: Path) -> str:
+def _read_parquet(path: Path, content: bytes) -> Iterator[Row]:
+    import pyarrow  # here, since it takes a while
+    import pyarrow.parquet
+
     try:
-        content = path.read_bytes()
+        batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(256)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield Row(str(path), number, row)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} is a damaged Parquet file ({error}). Download or copy it again.") from None
+
+
+def _decoded(path: Path, content: bytes) -> str:
+    try:
         return content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8.") from None

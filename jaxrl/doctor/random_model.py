@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from converters.architecture import HfConfig, read_architecture
+from converters.families import read_architecture
 from converters.files import write_json
 from converters.huggingface import CONFIG_FILE, write_model
+from converters.names import HfConfig
 from converters.tensors import Index, Shape, Stored
 from jaxrl.randomness import generator
 

@@ -69,7 +69,7 @@ def observe(config: Config, build_engine: Callable[[Setup], Engine]) -> Observed
         objective, when = objectives[step - 1], f"step {step}"
         prompts = objective.batch.prompts
         uniforms = job.sampler.uniforms("doctor", step, range(len(prompts)))
-        own = engine.generate(POLICY, prompts, uniforms, job.sampler.stop_ids)
+        own = engine.generate(POLICY, prompts, uniforms, job.sampler.encoder.stop_ids)
         rescored = engine.forward(POLICY, Batch(prompts, own.tokens[:, None], own.lengths[:, None])).logprobs[:, 0]
         arrays["tokens"][when] = own.tokens[:, :2]
         arrays["decoding"][when] = _relative_error(own.logprobs, rescored)

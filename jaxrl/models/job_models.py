@@ -3,14 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from converters.architecture import SCORE, read_architecture
 from converters.errors import InputError
+from converters.families import Unsupported, is_supported, read_architecture
+from converters.names import LANGUAGE, PROJECTOR, SCORE, TOWER, component_of
+from converters.peft import Adapter
 from converters.value_head import is_critic
 from jaxrl.config import Config, LoraConfig, ModelConfig
 from jaxrl.config.algorithms import PpoConfig
 from jaxrl.config.rewards import AdapterReward, ModelReward
+from jaxrl.data.processors import within_pixels
 from jaxrl.engine import CRITIC, POLICY, Setup, Task
 from jaxrl.hub import Model, ModelFiles
+from jaxrl.machine import choose_backend
 from jaxrl.models.saved import merged, open_model
 from jaxrl.run.terminal import say
 
@@ -21,7 +25,9 @@ def find_models(config: Config, task: Task = "train") -> Setup:
     bases: dict[Path, ModelFiles] = {}
 
     def sharing_its_base(model: Model) -> Model:
-        return replace(model, base=bases.setdefault(model.base.folder.resolve(), model.base))
+        base = bases.setdefault(model.base.folder.resolve(), model.base)
+        settings = within_pixels(model, config.data.max_image_pixels) if is_supported(base.config) else {}
+        return replace(model, base=base, image_settings=settings)
 
     if task != "score":
         settings, policy = _policy(config.model, is_reward_model=config.algorithm.name == "reward")
@@ -35,12 +41,14 @@ def find_models(config: Config, task: Task = "train") -> Setup:
             rewards[index] = reward.model_copy(update={"revision": models[role].revision})
         elif isinstance(reward, AdapterReward):
             base = models[POLICY].base if POLICY in models else open_model("model.path", config.model.path).base
-            models[role] = _scorer(f"{role}.adapter", reward.adapter, base=base)
+            models[role] = sharing_its_base(_scorer(f"{role}.adapter", reward.adapter, base=base))
 
     if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic_from:
         models[CRITIC] = sharing_its_base(_scorer("algorithm.critic_from", config.algorithm.critic_from))
         if not models[CRITIC].head and len(models[CRITIC].base.labels) != 1:
             raise InputError(f"{models[CRITIC]} has several labels. A critic starts from a reward model with one.")
+    if choose_backend(config.backend, config.device) != "torch":
+        _require_jax_families(*(models[role].base for role in (POLICY, CRITIC) if role in models))
     if not config.model.lora:
         models |= {role: merged(models[role]) for role in (POLICY, CRITIC) if role in models}
     foreign = {role: model for role, model in models.items() if role not in (POLICY, CRITIC) and not _is_native(model)}
@@ -67,7 +75,10 @@ def _policy(settings: ModelConfig, is_reward_model: bool) -> tuple[ModelConfig, 
         model = open_model("model.adapter", settings.adapter, base=base)
     if model.adapter and settings.lora:
         lora = model.adapter.lora
-        resolved["lora"] = LoraConfig(rank=lora.rank, alpha=lora.alpha, targets=list(lora.targets))
+        targets = [target for target in lora.targets if component_of(target) == LANGUAGE] or list(lora.targets)
+        resolved["lora"] = LoraConfig(rank=lora.rank, alpha=lora.alpha, targets=targets)
+    for key, component in (("vision_tower", TOWER), ("projector", PROJECTOR)):
+        resolved[key] = _training_of(key, component, settings, model.adapter if settings.lora else None, model.base)
 
     if not is_reward_model:
         # Beside a policy, LLaMA-Factory's value head is PPO's critic.
@@ -76,6 +87,26 @@ def _policy(settings: ModelConfig, is_reward_model: bool) -> tuple[ModelConfig, 
             raise InputError(f"{model} is a reward model, which writes no text. It belongs under rewards.")
     resolved |= {"path": base.name, "revision": base.revision}
     return settings.model_copy(update=resolved), replace(model, has_value_head=False)
+
+
+def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapter | None, base: ModelFiles) -> str:
+    """An adapter goes on training all that it holds, since the one that is exported must hold that too."""
+    wanted, held = getattr(settings, key), None
+    if adapter and any(component_of(name) == component for name in adapter.tensors):
+        held = "full" if component in adapter.whole_components else "lora"
+    if held and wanted not in ("auto", held):
+        raise InputError(f"model.{key} is {wanted}, but the adapter trained it as {held}. Set it to auto.")
+    if wanted in ("lora", "full") and not base.vision:
+        raise InputError(f"model.{key} is {wanted}, but {base} has no vision tower that jaxrl knows.")
+    return held or ("frozen" if wanted == "auto" else wanted)
+
+
+def _require_jax_families(*bases: ModelFiles) -> None:
+    for base in bases:
+        try:
+            read_architecture(base, base.config)
+        except Unsupported as error:
+            raise InputError(f"{error} With backend=torch, any causal LM that transformers has will do.") from None
 
 
 def _scorer(key: str, name: str, revision: str | None = None, base: ModelFiles | None = None) -> Model:
@@ -95,8 +126,4 @@ def _scorer(key: str, name: str, revision: str | None = None, base: ModelFiles |
 
 def _is_native(model: Model) -> bool:
     """Whether the engines compute it themselves."""
-    try:
-        read_architecture(model, model.base.config)
-    except InputError:
-        return False
-    return bool(model.head) or len(model.base.labels) == 1
+    return is_supported(model.base.config) and (bool(model.head) or len(model.base.labels) == 1)

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from converters import peft
-from converters.architecture import SCORE, is_lora, is_score
 from converters.errors import InputError
 from converters.files import read_json_object
-from converters.huggingface import STAMP_FILE
+from converters.huggingface import STAMP_FILE, read_image_settings
+from converters.names import SCORE, is_score
 from converters.tensors import Stored, held
+from converters.tiktoken import RANKS_FILE
 from converters.value_head import open_value_head
 from jaxrl.hub import Model, ModelFiles, find_folder, find_model
 from jaxrl.run.checkpoints import Checkpoint
@@ -28,7 +29,7 @@ def open_model(key: str, name: str, revision: str | None = None, base: ModelFile
     adapter, head, named_base = None, open_value_head(folder), None
     has_value_head = bool(head)
     if checkpoint and (policy := checkpoint.policy()).lora:
-        matrices = {name: tensor.whole() for name, tensor in policy.tensors.items() if is_lora(name)}
+        matrices = {name: tensor.whole() for name, tensor in policy.tensors.items() if not is_score(name)}
         adapter, head = peft.Adapter(policy.lora.rank, policy.lora.alpha, matrices), _head_among(policy.tensors)
         named_base = checkpoint.job.config.model.path, checkpoint.job.config.model.revision
     elif (folder / peft.CONFIG_FILE).is_file():
@@ -44,9 +45,16 @@ def open_model(key: str, name: str, revision: str | None = None, base: ModelFile
 
     own = checkpoint.description if checkpoint else folder
     stamp = read_json_object(own / STAMP_FILE) if (own / STAMP_FILE).is_file() else {}
-    tokenizer_folder = own if (own / "tokenizer.json").is_file() else base.folder
+    is_glm = base.config.get("model_type") == "chatglm"
+    tokenizer_folder = (
+        own if (own / "tokenizer.json").is_file() or (is_glm and (own / RANKS_FILE).is_file()) else base.folder
+    )
     arrays = {name: tensor.whole().astype(np.float32) for name, tensor in head.items()}
-    return Model(key, name, commit, base, tokenizer_folder, adapter, arrays, has_value_head, stamp.get("chat_template"))
+    adapter = adapter and adapter.named_for(f"{key} ({name})", base.config)
+    model = Model(
+        key, name, commit, base, tokenizer_folder, adapter, arrays, has_value_head, stamp.get("chat_template")
+    )
+    return replace(model, image_settings=read_image_settings(own) or read_image_settings(base.folder))
 
 
 def merged(model: Model) -> Model:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from converters.architecture import ListedArchitecture
 from converters.errors import InputError
 from jaxrl.config import TrainConfig
 from jaxrl.planning.roles import Network
@@ -41,6 +42,16 @@ class Budget:
         """The tokens whose logits exist at one time, on each device."""
         return 128 if self.platform == "cpu" else 1024
 
+    @property
+    def patches_at_once(self) -> int:
+        """For a vision tower, on each device. A larger tile goes alone."""
+        return 1024 if self.platform == "cpu" else 8192
+
+    @property
+    def tile_sizes(self) -> int:
+        """For each doubling of a tile's area."""
+        return min(self.sizes_per_doubling, 2)
+
     def split(self, train: TrainConfig, networks: list[Network], length: int, samples: int) -> tuple[int, bool]:
         """The prompts per device in a pass, each with `samples` sequences of `length` tokens, and whether to remat."""
         remat, size = train.remat, train.micro_batch_size
@@ -70,6 +81,8 @@ class Budget:
             projected = (arch.heads + 2 * arch.kv_heads) * arch.head_width + 2 * (arch.width + arch.mlp_width)
             within = 0 if remat else self.kept_per_projection * projected
             kept += arch.layers * (arch.width + within) * network.dtype.itemsize
+        # Such a model's logits are not made in chunks.
+        kept += sum(12 * each.arch.vocabulary for each in networks if isinstance(each.arch, ListedArchitecture))
         return kept + max(_layer_bytes(network, length) for network in networks)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.engine import Array, Batch, Floats, Ints, common_prefix
+from jaxrl.planning.scenery import Line, Scenery
 
 
 def bucket(size: int, per_doubling: int = 1, smallest: int = 16) -> int:
@@ -22,10 +23,11 @@ def bucket(size: int, per_doubling: int = 1, smallest: int = 16) -> int:
 class Packed(NamedTuple):
     """The first axis of each array is the device's share of the batch. Filler points at index 0."""
 
-    ids: Array  # [shards, tokens]
-    positions: Array  # [shards, tokens]
+    ids: Array  # [shards, tokens], negative for a picture's
+    positions: Array  # [shards, tokens, axes]
     sequences: Array  # [shards, rows, length]: where each place of each sequence is among the tokens
     places: Array  # [shards, tokens]: the way back, into rows * length
+    prefixes: Array  # [shards, rows]: how many tokens at each sequence's start all see each other
 
 
 class Responses(NamedTuple):
@@ -52,33 +54,36 @@ class Round(NamedTuple):
 
     packed: Packed
     lengths: Array  # [shards * rows]
+    next_positions: Array  # [shards * rows]: of each answer's first token
     uniforms: Array  # [shards * rows, new tokens, 2]
 
 
-def pack(shards: Sequence[Sequence[Ints]], rows: int, length: int, per_doubling: int = 1) -> Packed:
+def pack(shards: Sequence[Sequence[Line]], rows: int, length: int, per_doubling: int = 1, axes: int = 1) -> Packed:
     """Each shard has at most `rows` sequences, of at most `length` tokens. An empty sequence is filler."""
-    sequences = np.zeros((len(shards), rows, length), np.int32)
+    sequences, prefixes = np.zeros((len(shards), rows, length), np.int32), np.zeros((len(shards), rows), np.int32)
     ids, places = np.zeros((2, len(shards), rows * length), np.int32)
-    most = 1
-    for shard, texts in enumerate(shards):
+    positions, most = np.zeros((*ids.shape, axes), np.int32), 1
+    for shard, lines in enumerate(shards):
         used, previous = 0, None
         # In sorted order, no earlier sequence shares more with this one than its neighbour does.
-        for row in sorted(range(len(texts)), key=lambda row: texts[row].tobytes()):
-            text, shared = texts[row], 0
+        for row in sorted(range(len(lines)), key=lambda row: lines[row].ids.tobytes()):
+            line, shared = lines[row], 0
             if previous is not None:
-                shared = common_prefix(text, texts[previous])
+                shared = _shared_tokens(line, lines[previous])
                 sequences[shard, row, :shared] = sequences[shard, previous, :shared]
-            own = np.arange(used, used + len(text) - shared)
-            sequences[shard, row, shared : len(text)] = own
-            ids[shard, own] = text[shared:]
-            places[shard, own] = row * length + np.arange(shared, len(text))
+            own = np.arange(used, used + len(line.ids) - shared)
+            sequences[shard, row, shared : len(line.ids)], prefixes[shard, row] = own, line.prefix
+            ids[shard, own], positions[shard, own] = line.ids[shared:], line.positions[shared:]
+            places[shard, own] = row * length + np.arange(shared, len(line.ids))
             used, previous = used + len(own), row
         most = max(most, used)
     tokens = min(bucket(most, per_doubling, smallest=64), rows * length)
-    return Packed(ids[:, :tokens], places[:, :tokens] % length, sequences, places[:, :tokens])
+    return Packed(ids[:, :tokens], positions[:, :tokens], sequences, places[:, :tokens], prefixes)
 
 
-def micro_batches(batch: Batch, shards: int, size: int, length: int, per_doubling: int) -> list[MicroBatch]:
+def micro_batches(
+    batch: Batch, scenery: Scenery, shards: int, size: int, length: int, per_doubling: int
+) -> list[MicroBatch]:
     """Splits `batch` into parts of at most `size` prompts per shard, all of one shape and of about equal work."""
     count = math.ceil(len(batch.prompts) / (shards * size))
     work = np.array([len(prompt) for prompt in batch.prompts]) + batch.lengths.sum(-1)
@@ -86,13 +91,13 @@ def micro_batches(batch: Batch, shards: int, size: int, length: int, per_doublin
     samples = batch.responses.shape[1]
     texts = [
         [
-            np.concatenate([batch.prompts[row], response[: end - 1]], dtype=np.int32)
+            scenery.line(row, np.concatenate([batch.prompts[row], response[: end - 1]], dtype=np.int32))
             for row in hand[hand >= 0]
             for response, end in zip(batch.responses[row], batch.lengths[row], strict=True)
         ]
         for hand in rows
     ]
-    packed = pack(texts, rows.shape[1] * samples, length, per_doubling)
+    packed = pack(texts, rows.shape[1] * samples, length, per_doubling, scenery.axes)
 
     mask = batch.mask[rows] & (rows >= 0)[..., None, None]
     readers, ids = np.zeros((2, len(rows), mask[0].size), np.int32)
@@ -123,19 +128,33 @@ def share_of(work: Any, shard: int, shards: int) -> Any:
 
 
 def rounds(
-    prompts: Sequence[Ints], uniforms: Floats, shards: int, most_rows: int, length: int, per_doubling: int
+    prompts: Sequence[Ints],
+    scenery: Scenery,
+    uniforms: Floats,
+    shards: int,
+    most_rows: int,
+    length: int,
+    per_doubling: int,
 ) -> Iterator[Round]:
     """The prompts in order, at most `most_rows` per shard at a time, with filler at the very end."""
     count = math.ceil(len(prompts) / (shards * most_rows))
     rows = math.ceil(len(prompts) / (shards * count))
     filler = count * shards * rows - len(prompts)
-    texts = [*prompts, *[np.zeros(0, np.int32)] * filler]
+    lines = [scenery.line(row, ids) for row, ids in enumerate([*prompts, *[np.zeros(0, np.int32)] * filler])]
     uniforms = np.pad(uniforms, ((0, filler), (0, 0), (0, 0)))
-    for start in range(0, len(texts), shards * rows):
+    lengths, nexts = np.array([(len(x.ids), x.positions.max(initial=-1) + 1) for x in lines], np.int32).T
+    for start in range(0, len(lines), shards * rows):
         part = slice(start, start + shards * rows)
-        by_shard = [texts[part][row : row + rows] for row in range(0, shards * rows, rows)]
-        lengths = np.array([len(text) for text in texts[part]], np.int32)
-        yield Round(pack(by_shard, rows, length, per_doubling), lengths, uniforms[part])
+        by_shard = [lines[part][row : row + rows] for row in range(0, shards * rows, rows)]
+        yield Round(
+            pack(by_shard, rows, length, per_doubling, scenery.axes), lengths[part], nexts[part], uniforms[part]
+        )
+
+
+def _shared_tokens(one: Line, other: Line) -> int:
+    """A token of a prefix has seen all of it, so a prefix is shared whole or not at all."""
+    shared = common_prefix(one.ids, other.ids)
+    return shared if one.prefix == other.prefix <= shared else 0
 
 
 def _deal(work: Ints, hands: int) -> Ints:

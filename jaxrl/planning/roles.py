@@ -1,7 +1,8 @@
 """Which weights each role is made of: a base, an optional adapter and a head. Under LoRA the roles share one base."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,16 +10,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.architecture import EMBEDDING, PROJECTIONS, SCORE_BIAS, Architecture, Lora, is_lora, is_score
+from converters.architecture import Architecture, Lora, Shapes
 from converters.errors import InputError
-from converters.tensors import Index, Shape, require_shapes, shapes_of
-from jaxrl.config import Config
+from converters.names import (
+    CHATGLM_PROJECTIONS,
+    LANGUAGE,
+    PROJECTOR,
+    SCORE_BIAS,
+    TOWER,
+    component_of,
+    is_lora,
+    is_score,
+    target_of,
+)
+from converters.tensors import Index, require_shapes, shapes_of
+from jaxrl.config import Config, ModelConfig
 from jaxrl.config.algorithms import PpoConfig
 from jaxrl.engine import CRITIC, POLICY, REFERENCE, Setup
 from jaxrl.hub import Model, ModelFiles
 from jaxrl.randomness import initial_lora
 
-Shapes = dict[str, Shape]  # by Hugging Face name
 FLOAT32 = np.dtype("float32")
 
 
@@ -32,6 +43,10 @@ class Network:
     @cached_property
     def shapes(self) -> Shapes:
         return self.arch.tensor_shapes(self.heads, self.lora)
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        return (LANGUAGE, TOWER, PROJECTOR) if self.arch.vision else (LANGUAGE,)
 
     def bytes_of(self, prefix: str = "") -> int:
         """Of the weights whose names start with `prefix`, as they are computed with."""
@@ -52,6 +67,16 @@ class Part:
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+    @cached_property
+    def components(self) -> set[str]:
+        """Those that it has any weight of."""
+        return set(map(component_of, self.shapes))
+
+    @cached_property
+    def bodies(self) -> set[str]:
+        """Those that it has whole."""
+        return {component_of(name) for name in self.shapes if not _is_added(name)}
 
 
 @dataclass(frozen=True)
@@ -98,20 +123,31 @@ class Cast:
         )
         return f"{engine} on {count} x {device}{shape} in {self.dtype}{trained}."
 
+    def keys(self, role: str, component: str) -> tuple[str, ...]:
+        """Of the parts that make up that component of a role."""
+        plan, parts = self.roles[role], self.frozen | self.trained
+        return tuple(key for key in plan.frozen + plan.trains if component in parts[key].components)
+
+    def trains_tower(self, role: str) -> bool:
+        return any(key in self.trained for key in self.keys(role, TOWER))
+
     def add_frozen(self, role: str, model: Model, head: str) -> None:
         network = self._network(model, head, model.adapter.lora if model.adapter else None)
-        keys = [self._body(role, model, network)]
-        if added := _added_shapes(network):
+        keys = [self._body(role, model, network, component) for component in network.components]
+        if added := {name: shape for name, shape in network.shapes.items() if _is_added(name)}:
             keys.append(f"{role}.added")
             self.frozen[keys[-1]] = Part(network, model.base, added, FLOAT32, partial(_initial, 0, role, model, added))
         self.roles[role] = RolePlan(network, tuple(keys))
 
     def add_trained(self, role: str, model: Model, head: str, config: Config) -> None:
-        network = self._network(model, head, model.adapter.lora if model.adapter else lora_of(config))
-        shapes = _added_shapes(network) if network.lora else network.shapes
+        network, modes = self._network(model, head, _lora_of(model, config.model)), _vision_modes(config.model)
+        whole = {component for component, mode in modes.items() if mode == "full"}
+        whole |= model.adapter.whole_components if model.adapter else set() if network.lora else {LANGUAGE}
+        shapes = {name: x for name, x in network.shapes.items() if _is_added(name) or component_of(name) in whole}
         read = partial(_initial, config.train.seed, role, model, shapes)
         self.trained[role] = Part(network, model.base, shapes, FLOAT32, read)
-        self.roles[role] = RolePlan(network, (self._body(role, model, network),) if network.lora else (), (role,))
+        frozen = (self._body(role, model, network, each) for each in network.components if each not in whole)
+        self.roles[role] = RolePlan(network, tuple(frozen), (role,))
 
     def add_shared_critic(self, model: Model) -> None:
         policy = self.roles[POLICY]
@@ -123,23 +159,31 @@ class Cast:
     def _network(self, model: Model, head: str, lora: Lora | None) -> Network:
         network = Network(model.base.architecture, self.dtype, (head,), lora)
         if model.adapter:
-            expected = {name: shape for name, shape in network.shapes.items() if is_lora(name)}
-            _require_known_targets(model, model.adapter.lora.targets)
+            arch, own = network.arch, model.adapter
+            _require_known_targets(
+                model, own.lora.targets, [x for each in network.components for x in arch.targets(each)]
+            )
+            shapes = arch.tensor_shapes((), own.lora)
+            expected = {
+                name: x for name, x in shapes.items() if is_lora(name) or component_of(name) in own.whole_components
+            }
             require_shapes(model, shapes_of(model.adapter.tensors), expected)
         require_shapes(
             model, shapes_of(model.head), {name: network.arch.tensor_shapes(("value",))[name] for name in model.head}
         )
         return network
 
-    def _body(self, role: str, model: Model, network: Network) -> str:
-        """The key of the frozen base. The roles that write text come first, so one that is shared has their head."""
-        for key, part in self.frozen.items():
-            if part.base is model.base and EMBEDDING in part.shapes:
-                return key
+    def _body(self, role: str, model: Model, network: Network, component: str) -> str:
+        """The key of a frozen component. The roles that write text come first, so one that is shared has their head."""
+        is_replaced = model.adapter and component in model.adapter.whole_components
+        key = f"{role}.own_{component}" if is_replaced else f"{role}.{component}"
+        for other, part in self.frozen.items():
+            if part.base is model.base and other.endswith(f".{component}") and not is_replaced:
+                return other
         plain = Network(network.arch, self.dtype, tuple({"tokens"} & set(network.heads)))
-        read = partial(_initial, 0, role, model, plain.shapes)
-        self.frozen[f"{role}.base"] = Part(plain, model.base, plain.shapes, self.dtype, read)
-        return f"{role}.base"
+        shapes = {name: shape for name, shape in plain.shapes.items() if component_of(name) == component}
+        self.frozen[key] = Part(plain, model.base, shapes, self.dtype, partial(_initial, 0, role, model, shapes))
+        return key
 
 
 def cast_roles(setup: Setup, dtype: np.dtype[Any]) -> Cast:
@@ -166,39 +210,53 @@ def trained_shapes(setup: Setup) -> dict[str, str]:
     return {f"{role}/{name}": "x".join(map(str, x)) for role, part in parts.items() for name, x in part.shapes.items()}
 
 
-def lora_of(config: Config) -> Lora | None:
-    lora = config.model.lora
-    if not lora:
-        return None
-    targets = PROJECTIONS if lora.targets == "all" else lora.targets
-    _require_known_targets("model.lora.targets", targets)
-    return Lora(lora.rank, lora.alpha, tuple(sorted(set(targets))))
-
-
 def decays(name: str) -> bool:
     """As in transformers' Trainer, biases and norms do not."""
-    return not name.endswith(("bias", "norm.weight"))
+    return not re.search(r"(bias|(norm\d*|\bln_\w+)\.weight)$", name)
 
 
 def norm_metric(owner: str) -> str:
     return "grad_norm" if owner == POLICY else f"{owner}_grad_norm"
 
 
-def _require_known_targets(owner: object, targets: Iterable[str]) -> None:
+def _vision_modes(settings: ModelConfig) -> dict[str, str]:
+    return {TOWER: settings.vision_tower, PROJECTOR: settings.projector}
+
+
+def _lora_of(model: Model, settings: ModelConfig) -> Lora | None:
+    """An adapter's own, or else the config's. Either is widened to the vision components that are to be adapted."""
+    arch = model.base.architecture
+    if model.adapter:
+        lora = model.adapter.lora
+    elif settings.lora:
+        aliases = {target_of(theirs): target_of(ours) for ours, theirs in CHATGLM_PROJECTIONS.items() if arch.fused_qkv}
+        named = arch.targets() if settings.lora.targets == "all" else [aliases.get(x, x) for x in settings.lora.targets]
+        _require_known_targets("model.lora.targets", named, arch.targets())
+        lora = Lora(settings.lora.rank, settings.lora.alpha, tuple(named))
+    else:
+        return None
+    adapted = {each for each, mode in _vision_modes(settings).items() if mode == "lora"}
+    added = [target for each in adapted - set(map(component_of, lora.targets)) for target in arch.targets(each)]
+    return replace(lora, targets=tuple(sorted({*lora.targets, *added})))
+
+
+def _require_known_targets(owner: object, targets: Iterable[str], known: Sequence[str]) -> None:
     for target in targets:
-        if target not in PROJECTIONS:
-            raise InputError(f"{owner}: {target} cannot be adapted. The targets are {', '.join(PROJECTIONS)}, or all.")
+        if target not in known:
+            raise InputError(f"{owner}: {target} cannot be adapted. The targets are {', '.join(known)}, or all.")
 
 
-def _added_shapes(network: Network) -> Shapes:
-    return {name: shape for name, shape in network.shapes.items() if is_lora(name) or is_score(name)}
+def _is_added(name: str) -> bool:
+    return is_lora(name) or is_score(name)
 
 
 def _initial(seed: int, owner: str, model: Model, shapes: Shapes, name: str, index: Index) -> NDArray[Any]:
     if name in model.head:
         return model.head[name][index]
+    if model.adapter and name in model.adapter.tensors:
+        return model.adapter.tensors[name][index]
     if is_lora(name):
-        return (model.adapter.tensors[name] if model.adapter else initial_lora(seed, owner, name, shapes[name]))[index]
+        return initial_lora(seed, owner, name, shapes[name])[index]
     if is_score(name) and name not in model.base.weights:
         return np.zeros(shapes[name], np.float32)[index]  # a random head would add noise to the first advantages
     return model.base.weights[name].read(index)

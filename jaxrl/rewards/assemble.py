@@ -1,11 +1,12 @@
 """From the entries of `rewards` to rewards."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
 from jaxrl.config.rewards import BuiltinReward, FunctionReward, ModelReward, RewardConfig, UrlReward
+from jaxrl.data.examples import Example
 from jaxrl.data.tokenizer import Tokenizer
 from jaxrl.engine import Engine, Setup
 from jaxrl.rewards.base import Reward
@@ -13,10 +14,13 @@ from jaxrl.rewards.builtin import Builtin
 from jaxrl.rewards.function import RewardFunction
 from jaxrl.rewards.model import RewardModel, open_scorer
 from jaxrl.rewards.server import RewardServer
+from jaxrl.run.terminal import say
 
 
-def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, columns: Collection[str]) -> list[Reward]:
-    """`columns` are those that any row of the data has."""
+def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: Sequence[Example]) -> list[Reward]:
+    columns = {name for example in examples for name in example.columns}
+    has_pictures = any(example.dialogue.images for example in examples)
+    columns |= {"images"} if has_pictures else set()
 
     def build(key: str, settings: RewardConfig) -> Reward:
         if isinstance(settings, FunctionReward):
@@ -32,6 +36,9 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, columns: C
     rewards: list[Reward] = []
     for index, settings in enumerate(setup.config.rewards):
         reward = build(f"rewards.{index}", settings)
+        is_blind = isinstance(reward.score, RewardModel) and not reward.score.scorer.sees
+        if has_pictures and (is_blind or isinstance(settings, UrlReward)):
+            say(f"warning: the reward {reward.name} reads text alone, and does not see the pictures.")
         is_taken = any(other.name == reward.name for other in rewards)
         rewards.append(replace(reward, name=f"{reward.name}_{index}") if is_taken else reward)
     return rewards

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.errors import InputError
+from converters.errors import StepError
 from jaxrl.data.examples import Example
 from jaxrl.engine import Floats
 from jaxrl.run.terminal import say
@@ -16,8 +16,8 @@ from jaxrl.schedules import Clock
 ROWS_NAMED = 32
 
 
-class RewardError(InputError):
-    """A reward failed on the answers of a step. The weights are as the step before left them."""
+class RewardError(StepError):
+    """A reward failed on the answers of a step."""
 
 
 @dataclass(frozen=True)

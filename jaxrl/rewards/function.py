@@ -14,6 +14,7 @@ import time
 import traceback
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -21,6 +22,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from converters.errors import InputError
+from jaxrl.data.images import ImageFile
+from jaxrl.data.pictures import IMAGE_COLUMNS
 from jaxrl.rewards.base import Answer, Feedback, RewardError, rows_of
 from jaxrl.rewards.deadline import Overdue, call_within
 
@@ -94,8 +97,19 @@ class RewardFunction:
 
 
 def _column(answers: Sequence[Answer], name: str) -> list[Any]:
+    if name in IMAGE_COLUMNS and any(answer.example.dialogue.images for answer in answers):
+        return _pictures(answers, is_one=name == "image")
     # Copies, so that a function which edits its arguments cannot edit the data.
     return [copy.deepcopy(answer.example.row.content.get(name)) for answer in answers]
+
+
+def _pictures(answers: Sequence[Answer], is_one: bool) -> list[Any]:
+    """As Pillow's images, which is how TRL hands them over."""
+    files = dict.fromkeys(image for answer in answers for image in answer.example.dialogue.images)
+    with ThreadPoolExecutor() as pool:
+        opened = dict(zip(files, pool.map(ImageFile.open, files), strict=True))
+    lists = [[opened[image] for image in answer.example.dialogue.images] for answer in answers]
+    return [next(iter(images), None) for images in lists] if is_one else lists
 
 
 def _supplied(answers: Sequence[Answer], feedback: Feedback) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from converters.errors import InputError
 from jaxrl.config.rewards import LearnedReward, ModelReward
-from jaxrl.data.layouts import Dialogue
+from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.messages import Message, assistant
 from jaxrl.data.scored_text import ScoreEncoder
 from jaxrl.data.tokenizer import Tokenizer
@@ -20,6 +20,8 @@ FOREIGN_SCORER = "npu_backend.plugins:open_classifier"
 
 
 class Scorer(Protocol):
+    sees: bool  # pictures
+
     def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any: ...
 
     def scores(self, encoded: Sequence[Any]) -> Floats: ...
@@ -36,14 +38,16 @@ class EngineScorer:
         if (isinstance(settings, ModelReward) and settings.label) or settings.reads == "pair":
             raise InputError(f"{self._model} is a decoder with one score, so it takes no `label` and reads no pair.")
         self._encoder = ScoreEncoder(self._model, Tokenizer(self._model), settings, setup.config.data.chat_template)
+        self.sees = self._encoder.sees
 
     def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any:
-        return self._encoder.ids(dialogue, answer)
+        return self._encoder.ids(dialogue, answer), self._encoder.scene(dialogue)
 
     def scores(self, encoded: Sequence[Any]) -> Floats:
         # A text's score is the value at its last token, which is read for the token that would follow.
         next_token = np.zeros((len(encoded), 1, 1), np.int32)
-        batch = Batch(encoded, next_token, lengths=np.ones((len(encoded), 1), np.int32))
+        texts, scenes = zip(*encoded, strict=True)
+        batch = Batch(texts, next_token, lengths=np.ones((len(encoded), 1), np.int32), scenes=scenes)
         return self._engine.forward(self._role, batch).values[:, 0, 0]
 
     def fingerprint(self) -> str:

@@ -9,16 +9,25 @@ from typing import Any
 
 from safetensors.numpy import load_file
 
-from converters.architecture import SCORE
+from converters.architecture import ListedArchitecture
 from converters.errors import InputError
 from converters.files import copy_files, read_json_object, whole_folder, write_json
-from converters.huggingface import CONFIG_FILE, GENERATION_FILE, STAMP_FILE, as_classifier, copy_tokenizer
-from converters.tensors import require_shapes, shapes_of, under, write_tensors
+from converters.huggingface import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    PROCESSOR_FILES,
+    STAMP_FILE,
+    TEMPLATE_FILE,
+    as_classifier,
+    copy_tokenizer,
+    write_image_settings,
+)
+from converters.names import LANGUAGE, SCORE, component_of
+from converters.tensors import Stored, open_tensors, require_shapes, shapes_of, under, write_tensors
 from converters.training_state import KINDS, TrainingState, backend_of, open_state, write_state
 from jaxrl.engine import POLICY, AlgorithmState, Engine
 from jaxrl.hub import Model, ModelFiles
 from jaxrl.machine import run_python
-from jaxrl.planning.roles import lora_of
 from jaxrl.run.export import Policy
 from jaxrl.run.identity import Identity
 from jaxrl.run.terminal import say
@@ -26,6 +35,7 @@ from jaxrl.run.terminal import say
 FORMAT = 1
 MANIFEST = "manifest.json"
 ALGORITHM_STATE = "algorithm.safetensors"
+UNTRAINED = "untrained.safetensors"
 DESCRIPTION = "description"
 
 
@@ -78,7 +88,10 @@ class Checkpoint:
         return TrainingState({name: state.tensors[name] for name in expected}, state.adam_count)
 
     def policy(self) -> Policy:
-        return Policy(under(f"weights/{POLICY}/", self.state().tensors), lora_of(self.job.config))
+        tensors, lora = under(f"weights/{POLICY}/", self.state().tensors), self.job.config.model.lora
+        if lora:
+            return Policy.of_adapter(tensors, lora.rank, lora.alpha)
+        return Policy(tensors | open_tensors(*self.folder.glob(UNTRAINED)))
 
     def as_model(self, key: str) -> ModelFiles:
         """For a checkpoint of every weight."""
@@ -91,7 +104,7 @@ class Checkpoint:
     def convert(self, backend: str, folder: Path) -> None:
         """Writes the same checkpoint in the format of `backend`."""
         write_state(folder, backend, self.state())
-        copy_files(self.folder, folder, (ALGORITHM_STATE, f"{DESCRIPTION}/**/*"))
+        copy_files(self.folder, folder, (ALGORITHM_STATE, UNTRAINED, f"{DESCRIPTION}/**/*"))
         _seal(folder, self.manifest["step"], self.job)
 
     def restore(self, engine: Engine) -> AlgorithmState:
@@ -130,10 +143,9 @@ class Checkpoints:
         with whole_folder(self.at(step).folder) as folder:
             engine.save(folder)
             write_tensors(folder / ALGORITHM_STATE, state)
-            description = Checkpoint(folder).description
-            copy_files(policy.base.folder, description, (CONFIG_FILE, GENERATION_FILE))
-            copy_tokenizer(policy.tokenizer_folder, description)
-            write_json(description / STAMP_FILE, {"step": step, "chat_template": policy.chat_template})
+            if untrained := _untrained(job, policy.base):
+                write_tensors(folder / UNTRAINED, {name: tensor.whole() for name, tensor in untrained.items()})
+            _describe(Checkpoint(folder).description, step, policy)
             _seal(folder, step, job)
 
     def newest_whole(self) -> int:
@@ -152,6 +164,24 @@ class Checkpoints:
 def require_known_format(path: Path, found: object, known: int) -> None:
     if found != known:
         raise InputError(f"{path} has format {found}, and this jaxrl reads format {known}. Upgrade jaxrl.")
+
+
+def _untrained(job: Identity, base: ModelFiles) -> dict[str, Stored]:
+    """What a checkpoint of a whole decoder lacks to be a whole model, such as a frozen tower."""
+    if job.config.model.lora:
+        return {}
+    buffers = base.architecture.buffers if isinstance(base.architecture, ListedArchitecture) else ()
+    others = {name: x for name, x in base.weights.items() if component_of(name) != LANGUAGE or name in buffers}
+    return {name: tensor for name, tensor in others.items() if f"{POLICY}/{name}" not in job.shapes}
+
+
+def _describe(folder: Path, step: int, policy: Model) -> None:
+    copy_files(policy.base.folder, folder, (CONFIG_FILE, GENERATION_FILE, *PROCESSOR_FILES))
+    copy_files(policy.template_folder, folder, (TEMPLATE_FILE,))
+    copy_tokenizer(policy.tokenizer_folder, folder)
+    if policy.image_settings:
+        write_image_settings(folder, policy.image_settings)
+    write_json(folder / STAMP_FILE, {"step": step, "chat_template": policy.chat_template})
 
 
 def _seal(folder: Path, step: int, job: Identity) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.architecture import HEAD, SCORE, Lora, is_lora, is_score
+from converters.architecture import ListedArchitecture, Lora
 from converters.errors import InputError
 from converters.huggingface import copy_tokenizer, write_model
-from converters.peft import Adapter, write_adapter
+from converters.names import HEAD, LANGUAGE, SCORE, component_of, is_lora, is_score, module_of
+from converters.peft import Adapter, targets_among, write_adapter
 from converters.tensors import SHARD_BYTES, Index, Stored, require_shapes, shapes_of
 from jaxrl.hub import ModelFiles
 
@@ -22,27 +23,38 @@ class Policy:
     tensors: Mapping[str, Stored]  # a whole model's, or with `lora` an adapter's
     lora: Lora | None = None
 
+    @classmethod
+    def of_adapter(cls, tensors: Mapping[str, Stored], rank: int, alpha: float) -> "Policy":
+        return cls(tensors, Lora(rank, alpha, targets_among(tensors)))
+
     def require_adapts(self, owner: object, base: ModelFiles) -> None:
-        shapes = base.architecture.tensor_shapes(("score",), self.lora)
-        kept = (is_lora, is_score) if SCORE in self.tensors else (is_lora,)
-        expected = {name: shape for name, shape in shapes.items() if any(keeps(name) for keeps in kept)}
+        shapes = base.architecture.tensor_shapes(("score",) * (SCORE in self.tensors), self.lora)
+        whole = {component_of(name) for name in self.tensors if not is_lora(name)} - {LANGUAGE}
+        expected = {
+            name: x for name, x in shapes.items() if is_lora(name) or is_score(name) or component_of(name) in whole
+        }
         require_shapes(owner, shapes_of(self.tensors), expected)
 
     def merged(self, base: ModelFiles) -> "Policy":
         """In float32, since a narrower type would round much of the adapter away."""
         assert self.lora
         base.require_fit()
-        tensors = dict(Policy(base.weights).as_type(np.dtype("float32")).tensors)
-        for name, a in self.tensors.items():
-            if name.endswith(".lora_A.weight"):
-                target, b = name.replace(".lora_A", ""), self.tensors[name.replace(".lora_A", ".lora_B")]
-                read = partial(_read_merged, tensors[target], a, b, self.lora.alpha / self.lora.rank)
-                tensors[target] = replace(tensors[target], read=read)
-        return Policy(tensors).with_score(self.tensors[SCORE]) if SCORE in self.tensors else Policy(tensors)
+        whole = {name: x for name, x in self.tensors.items() if not is_lora(name)}
+        tensors, scale = (
+            dict(Policy({**base.weights, **whole}).as_type(np.dtype("float32")).tensors),
+            self.lora.alpha / self.lora.rank,
+        )
+        for path in {module_of(name) for name in self.tensors if is_lora(name)}:
+            weight, (a, b) = tensors[f"{path}.weight"], (self.tensors[f"{path}.lora_{side}.weight"] for side in "AB")
+            read = partial(_read_merged, weight, a, b, scale, path in _transposed(base))
+            tensors[f"{path}.weight"] = replace(weight, read=read)
+        return Policy(tensors).with_score(tensors[SCORE], base) if SCORE in whole else Policy(tensors)
 
-    def with_score(self, head: Stored) -> "Policy":
+    def with_score(self, head: Stored, base: ModelFiles) -> "Policy":
         """As a sequence classifier."""
-        return Policy({name: x for name, x in self.tensors.items() if name != HEAD} | {SCORE: head}, self.lora)
+        with_head, without = (base.architecture.tensor_shapes(heads).keys() for heads in (("tokens",), ()))
+        dropped = {HEAD, *(with_head - without)}
+        return Policy({name: x for name, x in self.tensors.items() if name not in dropped} | {SCORE: head}, self.lora)
 
     def as_type(self, dtype: np.dtype[Any]) -> "Policy":
         cast = {name: Stored(x.shape, dtype, partial(_read_as, dtype, name, x)) for name, x in self.tensors.items()}
@@ -57,7 +69,8 @@ class Policy:
             write_model(folder, self.tensors, base.folder, shard_bytes)
             return
         tensors = {name: tensor.whole() for name, tensor in self.tensors.items()}
-        write_adapter(folder, Adapter(self.lora.rank, self.lora.alpha, tensors), base.name, base.revision)
+        adapter = Adapter(self.lora.rank, self.lora.alpha, tensors)
+        write_adapter(folder, adapter, base.name, base.revision, base.config, bool(_transposed(base)))
         copy_tokenizer(base.folder, folder)
 
 
@@ -69,5 +82,10 @@ def _read_as(dtype: np.dtype[Any], name: str, tensor: Stored, index: Index) -> N
         raise InputError(f"{name} holds values too large for {dtype}. Choose bfloat16 or float32.") from None
 
 
-def _read_merged(weight: Stored, a: Stored, b: Stored, scale: float, index: Index) -> NDArray[Any]:
-    return weight.read(index) + (scale * b.whole().astype(np.float32) @ a.whole().astype(np.float32))[index]
+def _transposed(base: ModelFiles) -> frozenset[str]:
+    return base.architecture.transposed if isinstance(base.architecture, ListedArchitecture) else frozenset()
+
+
+def _read_merged(weight: Stored, a: Stored, b: Stored, scale: float, transposed: bool, index: Index) -> NDArray[Any]:
+    change = scale * b.whole().astype(np.float32) @ a.whole().astype(np.float32)
+    return weight.read(index) + (change.T if transposed else change)[index]

@@ -26,7 +26,16 @@ MAY_CHANGE = (
     "rewards.*.retries",
 )
 # Files may move, as they do between machines. Their fingerprints are compared instead.
-LOCATIONS = ("model.path", "*.adapter", "*.revision", "*.critic_from", "data.train", "data.eval", "rewards.*.model")
+LOCATIONS = (
+    "model.path",
+    "*.adapter",
+    "*.revision",
+    "*.critic_from",
+    "data.train",
+    "data.eval",
+    "data.image_dir",
+    "rewards.*.model",
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,9 @@ class Identity:
             return [f"algorithm.name was {self.config.algorithm.name}, and is now {config.algorithm.name}"]
         # An adapter brings its own LoRA settings, and is compared by its content.
         continues_adapter = self.config.model.adapter and self.config.model.lora and config.model.lora
-        free = MAY_CHANGE + LOCATIONS + (("model.lora.*",) if continues_adapter else ())
+        # Before the model is opened, `auto` is not yet what it was resolved to.
+        undecided = tuple(key for key in ("model.vision_tower", "model.projector") if new[key] == "auto")
+        free = undecided + MAY_CHANGE + LOCATIONS + (("model.lora.*",) if continues_adapter else ())
         return [
             f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
             for key in old | new

@@ -1,5 +1,6 @@
 """The JSON-lines files of a run folder."""
 
+import base64
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -34,10 +35,14 @@ class Log:
 
 
 def as_lines(records: Iterable[Record]) -> str:
-    return "".join(json.dumps(_plain(record), ensure_ascii=False, default=str) + "\n" for record in records)
+    return "".join(json.dumps(_plain(record), ensure_ascii=False, default=_as_text) + "\n" for record in records)
 
 
 def _plain(record: Record) -> Record:
     """Python's own values in place of NumPy's, and null in place of NaN, which is not JSON."""
     values = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
+
+
+def _as_text(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

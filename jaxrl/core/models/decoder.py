@@ -12,68 +12,60 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from converters.architecture import MLP, Architecture, Lora
-from jaxrl.core.models.layers import PROJECTED, Linear, Matrix, RmsNorm, ScoreHead
+from converters.architecture import Architecture, Lora
+from converters.names import target_of
+from jaxrl.core.models.layers import ACTIVATIONS, PROJECTED, Group, Matrix, RmsNorm, ScoreHead, linear, rotate
+from jaxrl.core.models.vision import Projector, Tower
 from jaxrl.core.sharding import Layout
 
-# (queries, keys, values, the layer's cache) -> (mixed values, what to keep from this layer).
+# (scaled queries, keys, values, the layer's window, its cache) -> (mixed values, what to keep from this layer).
 # Each array is [..., heads, head width].
-Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
+Attend = Callable[[Array, Array, Array, Array | None, Any], tuple[Array, Any]]
+UNLIMITED = 2**30  # the window of a layer that sees all
 
 
-def _linear(name: str, arch: Architecture, lora: Lora | None) -> Linear:
-    inner = "mlp" if name in MLP else "heads"
-    axes = ("embed", inner) if name in ("o_proj", "down_proj") else (inner, "embed")
-    outputs, inputs = zip(axes, arch.projection_shape(name), strict=True)
-    return Linear(outputs, inputs, name in arch.biased, lora if lora and name in lora.targets else None)
-
-
-def _rotate(x: Array, angles: Array) -> Array:
-    cos, sin = jnp.cos(angles)[..., None, :], jnp.sin(angles)[..., None, :]
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
-
-
-class SelfAttention(nnx.Module):
+class Layer(Group):
     def __init__(self, arch: Architecture, lora: Lora | None) -> None:
-        self.q_proj = _linear("q_proj", arch, lora)
-        self.k_proj = _linear("k_proj", arch, lora)
-        self.v_proj = _linear("v_proj", arch, lora)
-        self.o_proj = _linear("o_proj", arch, lora)
-        self.head_width = arch.head_width
+        blocks: dict[str, dict[str, object]] = {"self_attn": {}, "mlp": {}}
+        for path, shape in arch.projections.items():
+            block, name = path.split(".")
+            blocks[block][name] = linear(path, shape, target_of(path) in arch.biased, lora)
+        if arch.head_norms:
+            blocks["self_attn"] |= {f"{x}_norm": RmsNorm(arch.head_width, arch.norm_eps, axis=None) for x in "qk"}
+        norms = {name: RmsNorm(arch.width, arch.norm_eps, arch.norm_offset) for name in arch.norms if name}
+        super().__init__(**norms, **{block: Group(**members) for block, members in blocks.items()})
+        self.arch = arch
 
-    def __call__(self, x: Array, angles: Array, attend: Attend, cache: Any, layout: Layout) -> tuple[Array, Any]:
-        tokens = x.shape[:-1]
-        q, k, v = (
-            projection(x, layout).reshape(*tokens, -1, self.head_width)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        mixed, kept = attend(_rotate(q, angles), _rotate(k, angles), v, cache)
+    def __call__(self, x: Array, angles: Array, attend: Callable[..., Any], layout: Layout) -> tuple[Array, Any]:
+        def normed(name: str | None, x: Array) -> Array:
+            return self[name](x, layout) if name else x
+
+        norms = self.arch.norms
+        attended, kept = self._attention(normed(norms.before_attention, x), angles, attend, layout)
+        x += normed(norms.after_attention, attended)
+        return x + normed(norms.after_mlp, self._mlp(normed(norms.before_mlp, x), layout)), kept
+
+    def _attention(self, x: Array, angles: Array, attend: Callable[..., Any], layout: Layout) -> tuple[Array, Any]:
+        arch, block, tokens = self.arch, self["self_attn"], x.shape[:-1]
+        if arch.fused_qkv:
+            heads = block.qkv_proj(x, layout).reshape(*tokens, -1, arch.head_width)
+            q, k, v = jnp.split(heads, [arch.heads, arch.heads + arch.kv_heads], axis=-2)
+        else:
+            q, k, v = (block[f"{name}_proj"](x, layout).reshape(*tokens, -1, arch.head_width) for name in "qkv")
+        if arch.head_norms:
+            q, k = block.q_norm(q, layout), block.k_norm(k, layout)
+        q, k = (rotate(each, angles, arch.rope.scale, arch.rope.interleaved) for each in (q, k))
+        mixed, kept = attend(q * (arch.query_scale or arch.head_width**-0.5), k, v)
         mixed = checkpoint_name(layout.constrain_tokens(mixed.reshape(*tokens, -1), "heads"), PROJECTED)
-        return self.o_proj(mixed, layout), kept
+        return block.o_proj(mixed, layout), kept
 
-
-class Mlp(nnx.Module):
-    def __init__(self, arch: Architecture, lora: Lora | None) -> None:
-        self.gate_proj = _linear("gate_proj", arch, lora)
-        self.up_proj = _linear("up_proj", arch, lora)
-        self.down_proj = _linear("down_proj", arch, lora)
-
-    def __call__(self, x: Array, layout: Layout) -> Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x, layout)) * self.up_proj(x, layout), layout)
-
-
-class Layer(nnx.Module):
-    def __init__(self, arch: Architecture, lora: Lora | None) -> None:
-        self.input_layernorm = RmsNorm(arch.width, arch.norm_eps)
-        self.self_attn = SelfAttention(arch, lora)
-        self.post_attention_layernorm = RmsNorm(arch.width, arch.norm_eps)
-        self.mlp = Mlp(arch, lora)
-
-    def __call__(self, x: Array, angles: Array, attend: Attend, cache: Any, layout: Layout) -> tuple[Array, Any]:
-        attended, kept = self.self_attn(self.input_layernorm(x, layout), angles, attend, cache, layout)
-        x += attended
-        return x + self.mlp(self.post_attention_layernorm(x, layout), layout), kept
+    def _mlp(self, x: Array, layout: Layout) -> Array:
+        block = self["mlp"]
+        if self.arch.fused_gate:
+            gate, up = jnp.split(block.gate_up_proj(x, layout), 2, axis=-1)
+        else:
+            gate, up = block.gate_proj(x, layout), block.up_proj(x, layout)
+        return block.down_proj(ACTIVATIONS[self.arch.activation](gate) * up, layout)
 
 
 class Trunk(nnx.Module):
@@ -81,12 +73,12 @@ class Trunk(nnx.Module):
         self.embed_tokens = Matrix(("vocab", arch.vocabulary), ("embed", arch.width))
         # All layers as one, whose weights have a leading layer axis: it compiles once, at any depth.
         self.layers = Layer(arch, lora)
-        self.norm = RmsNorm(arch.width, arch.norm_eps)
-        self.rope_frequencies = arch.rope_frequencies
+        self.norm = RmsNorm(arch.width, arch.norm_eps, arch.norm_offset)
+        self.arch = arch
 
     def embed(self, ids: Array, dtype: jnp.dtype, layout: Layout) -> Array:
         table = self.embed_tokens.placed(layout, self.embed_tokens.weight.dtype)
-        return layout.constrain_tokens(table[ids].astype(dtype), "embed")
+        return layout.constrain_tokens(table[ids].astype(dtype) * self.arch.embedding_scale, "embed")
 
     def __call__(
         self,
@@ -101,23 +93,27 @@ class Trunk(nnx.Module):
     ) -> tuple[Array, Any]:
         """Returns the final hidden states, and what `attend` kept from each layer.
 
+        `positions` are [..., axes].
         With `unrolled`, the layers one by one, `caches` and the result are lists. Otherwise both have a layer axis.
         The backward pass recomputes attention's weights either way, and with `remat` all of the layer.
         """
-        angles = positions[..., None] * jnp.array(self.rope_frequencies, jnp.float32)
+        rope = self.arch.rope
+        angles = (positions[..., rope.axes] if rope.axes else positions) * jnp.array(rope.frequencies, jnp.float32)
+        windows = jnp.array([window or UNLIMITED for window in self.arch.windows]) if self.arch.windows else None
 
-        def step(x: Array, layer_and_cache: tuple[Layer, Any]) -> tuple[Array, Any]:
-            layer, cache = layer_and_cache
-            return layer(x, angles, attend, cache, layout)
+        def step(x: Array, own: tuple[Layer, Array | None, Any]) -> tuple[Array, Any]:
+            layer, window, cache = own
+            return layer(x, angles, lambda q, k, v: attend(q, k, v, window, cache), layout)
 
         if unrolled:
             kept = []
-            for layer_and_cache in zip(unrolled, caches, strict=True):
-                x, layer_kept = step(x, layer_and_cache)
+            for index, (layer, cache) in enumerate(zip(unrolled, caches, strict=True)):
+                x, layer_kept = step(x, (layer, None if windows is None else windows[index], cache))
                 kept.append(layer_kept)
         else:
             policy = None if remat else jax.checkpoint_policies.save_only_these_names(PROJECTED)
-            x, kept = jax.lax.scan(jax.checkpoint(step, prevent_cse=False, policy=policy), x, (self.layers, caches))
+            body = jax.checkpoint(step, prevent_cse=False, policy=policy)
+            x, kept = jax.lax.scan(body, x, (self.layers, windows, caches))
         return self.norm(x, layout), kept
 
 
@@ -127,6 +123,8 @@ class Decoder(nnx.Module):
         has_own_head = "tokens" in heads and not arch.tied_head
         self.lm_head = Matrix(("vocab", arch.vocabulary), ("embed", arch.width)) if has_own_head else None
         self.score = ScoreHead(arch.width, bias="value" in heads) if {"value", "score"} & set(heads) else None
+        self.tower = Tower(arch.vision, lora) if arch.vision else None
+        self.projector = Projector(arch.vision, lora) if arch.vision else None
 
     @property
     def token_head(self) -> Matrix:

@@ -1,6 +1,8 @@
 """The modules that hold weights. They declare shapes and logical axes; values are bound later."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +11,19 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from converters.architecture import Lora
+from converters.names import target_of
 from jaxrl.core.sharding import Layout
 
+MASKED = -1e30
 PROJECTED = "projected"  # the activations that cost a matmul to recompute
 
 barrier = jax.lax.optimization_barrier
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+}
 
 
 def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | None = None) -> Array:
@@ -22,10 +32,34 @@ def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | None = None) -> Arr
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
 
 
+def capped(x: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
+def rotate(x: Array, angles: Array, scale: float = 1, interleaved: bool = False) -> Array:
+    """RoPE on [..., heads, width], with `angles` [..., pairs of channels]."""
+    cos, sin = (scale * wave(angles)[..., None, :] for wave in (jnp.cos, jnp.sin))
+    turned, rest = jnp.split(x, [2 * angles.shape[-1]], axis=-1)
+    # Attention is the same for any order of the channels, so interleaved ones are not put back.
+    first, second = (turned[..., ::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
+
+
 def declare(*axes: tuple[str | None, int]) -> nnx.Param[jax.ShapeDtypeStruct]:
     """A weight, from the logical name and the size of each axis."""
     names, shape = zip(*axes, strict=True)
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names)
+
+
+class Group(nnx.Module):
+    """Modules and weights under the names that a checkpoint gives them."""
+
+    def __init__(self, **members: object) -> None:
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
 
 
 class Matrix(nnx.Module):
@@ -87,15 +121,36 @@ class Linear(Matrix):
         return checkpoint_name(y, PROJECTED)
 
 
+def linear(path: str, shape: tuple[int, int], bias: bool, lora: Lora | None) -> Linear:
+    """A block's first projections are split over their outputs, and its last over its inputs."""
+    inner = "mlp" if "mlp" in path else "heads"
+    is_last = path.endswith((".o_proj", ".out_proj", ".proj", ".down_proj", ".fc2", ".2", ".linear"))
+    outputs, inputs = zip(("embed", inner) if is_last else (inner, "embed"), shape, strict=True)
+    return Linear(outputs, inputs, bias, lora if lora and target_of(path) in lora.targets else None)
+
+
 class RmsNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, offset: float = 0, axis: str | None = "embed") -> None:
+        self.weight = declare((axis, width))
+        self.eps, self.offset, self.axis = eps, offset, axis
+
+    def __call__(self, x: Array, layout: Layout) -> Array:
+        exact, weight = x.astype(jnp.float32), layout.constrain(self.weight[...].astype(x.dtype), (self.axis,))
+        normed = exact * jax.lax.rsqrt(jnp.mean(exact**2, axis=-1, keepdims=True) + self.eps)
+        if self.offset:  # in bfloat16, the sum would lose most of the weight
+            return (normed * (self.offset + weight.astype(jnp.float32))).astype(x.dtype)
+        return normed.astype(x.dtype) * weight
+
+
+class LayerNorm(nnx.Module):
     def __init__(self, width: int, eps: float) -> None:
-        self.weight = declare(("embed", width))
+        self.weight, self.bias = declare((None, width)), declare((None, width))
         self.eps = eps
 
     def __call__(self, x: Array, layout: Layout) -> Array:
-        exact = x.astype(jnp.float32)
-        normed = exact * jax.lax.rsqrt(jnp.mean(exact**2, axis=-1, keepdims=True) + self.eps)
-        return normed.astype(x.dtype) * layout.constrain(self.weight[...].astype(x.dtype), ("embed",))
+        centred = x - jnp.mean(x, axis=-1, keepdims=True, dtype=jnp.float32)
+        normed = centred * jax.lax.rsqrt(jnp.mean(centred**2, axis=-1, keepdims=True) + self.eps)
+        return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
 class ScoreHead(nnx.Module):

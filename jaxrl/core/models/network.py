@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from jax import Array
 
-from converters.orbax import STACKED
+from converters.names import TOWER, component_of, is_stacked
 from jaxrl.core.models.decoder import Decoder
 from jaxrl.planning.roles import Network
 
@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """Its names and shapes in a Hugging Face file, in order."""
-        if not self.name.startswith(STACKED):
+        if not is_stacked(self.name):
             return {self.name: self.shape}
         return {self.name.replace("*", str(layer)): self.shape[1:] for layer in range(self.shape[0])}
 
@@ -39,6 +39,7 @@ class Role:
     frozen: Weights
     network: Network = field(metadata={"static": True})
     trains: tuple[str, ...] = field(metadata={"static": True})  # the owners of its trained weights
+    trains_tower: bool = field(default=False, metadata={"static": True})
 
     def weights(self, trained: Trained) -> Weights:
         return self.frozen | {name: weight for owner in self.trains for name, weight in trained[owner].items()}
@@ -57,9 +58,11 @@ def _split(network: Network) -> tuple[nnx.GraphDef[Decoder], list[tuple[Any, Par
     structure, state = nnx.split(Decoder(network.arch, network.lora, network.heads))
     paths = []
     for path, declared in nnx.to_flat_state(state):
-        name = ".".join(map(str, path)).replace("model.layers.", STACKED)
+        name = ".".join(map(str, path)).replace(".layers.", ".layers.*.")
         shape, axes = declared.get_value().shape, declared.get_metadata("axes")
-        if name.startswith(STACKED):
-            shape, axes = (network.arch.layers, *shape), (None, *axes)
+        if is_stacked(name):
+            stack = network.arch.vision if component_of(name) == TOWER else network.arch
+            assert stack
+            shape, axes = (stack.layers, *shape), (None, *axes)
         paths.append((path, Parameter(name, shape, axes)))
     return structure, paths

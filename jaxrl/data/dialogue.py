@@ -1,0 +1,18 @@
+"""A row, whatever its layout was."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxrl.data.images import ImageFile
+from jaxrl.data.messages import Message
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    prompt: list[Message]  # it ends before the assistant's turn
+    answers: tuple[list[Message], ...] = ()  # none, one, or the chosen and the rejected
+    teaches_history: bool = False  # whether SFT learns the assistant's turns in the prompt too
+    is_raw: bool = False  # text with no turns, which takes no template
+    tools: list[Any] | None = None
+    margin: float | None = None
+    images: tuple[ImageFile, ...] = ()  # the prompt has a mark for each

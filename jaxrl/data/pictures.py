@@ -1,0 +1,59 @@
+"""Finds the pictures of a row, and where in its prompt each one stands."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from converters.errors import InputError
+from jaxrl.data.dialogue import Dialogue
+from jaxrl.data.images import ImageFile, inspect_image, locate_image
+from jaxrl.data.messages import MARK, PICTURES
+from jaxrl.data.sources import Row
+
+IMAGE_COLUMNS = ("images", "image")
+SIDED_COLUMNS = tuple(f"{side}_{column}" for side in ("chosen", "rejected") for column in IMAGE_COLUMNS)
+
+
+class PictureFinder:
+    def __init__(self, sees: bool, image_dir: str | None) -> None:
+        """`sees` is whether the model has a vision tower."""
+        self.sees, self._image_dir = sees, image_dir
+        self._inspect: Callable[[str, Path | bytes], ImageFile] = cache(inspect_image)
+
+    def add_pictures(self, row: Row, dialogue: Dialogue) -> Dialogue:
+        cells = _cells(row.content, dialogue)
+        if not self.sees:
+            if cells:
+                raise InputError("it has pictures, which a text model would not see")
+            return dialogue
+        turns = [{key: value for key, value in turn.items() if key != PICTURES} for turn in dialogue.prompt]
+        marks = sum(turn["content"].count(MARK) for turn in turns if turn["role"] != "assistant")
+        if not marks and any(MARK in turn["content"] for answer in dialogue.answers for turn in answer) and cells:
+            raise InputError(f"its {MARK} marks are in an answer. Pictures belong to the prompt")
+        if not marks:
+            first = next(turn for turn in turns if turn["role"] != "system")
+            first["content"] = MARK * len(cells) + first["content"]
+        elif marks != len(cells):
+            raise InputError(f"its prompt marks {marks} pictures, and it has {len(cells)}")
+        folders = (
+            [Path(self._image_dir)] if self._image_dir else list(dict.fromkeys((Path(row.file).parent, Path.cwd())))
+        )
+        images = tuple(self._inspect(*locate_image(cell, folders)) for cell in cells)
+        return replace(dialogue, prompt=turns, images=images)
+
+
+def column_cells(content: dict[str, Any]) -> list[Any]:
+    """Null, an empty list and empty text all mean no picture."""
+    value = next((content[name] for name in IMAGE_COLUMNS if content.get(name)), [])
+    return value if isinstance(value, list) else [value]
+
+
+def _cells(content: dict[str, Any], dialogue: Dialogue) -> list[Any]:
+    if any(map(content.get, SIDED_COLUMNS)) or any(PICTURES in turn for answer in dialogue.answers for turn in answer):
+        raise InputError("an answer has pictures of its own. Pictures belong to the prompt, which a pair shares")
+    held, listed = [cell for turn in dialogue.prompt for cell in turn.get(PICTURES, ())], column_cells(content)
+    if held and listed and len(held) != len(listed):
+        raise InputError(f"its messages hold {len(held)} pictures, and its column {len(listed)}")
+    return listed or held

@@ -1,0 +1,81 @@
+"""transformers' decoder of a family that jaxrl knows, which reads packed tokens through our attention."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import AutoConfig, AutoModel
+
+from converters.architecture import Architecture
+from converters.families import transformers_config
+from converters.names import EMBEDDING, HEAD
+from jaxrl.hub import ModelFiles
+from jaxrl.planning.roles import Part
+from npu_backend.attention import IMPLEMENTATION, MASKED, Attend
+from npu_backend.component import Component
+
+
+def empty_model(base: ModelFiles) -> Any:
+    """All of it but its head."""
+    settings = AutoConfig.for_model(**copy.deepcopy(transformers_config(base, base.config)))
+    # With a pad id, the embedding would drop that token's gradient, and it is often the EOS token too.
+    settings.get_text_config().pad_token_id = None
+    model = AutoModel.from_config(settings, attn_implementation="eager")
+    for module in model.modules():
+        if hasattr(module, "config"):  # not as an argument: some models refuse attention that they do not know
+            module.config._attn_implementation = IMPLEMENTATION
+    return model
+
+
+class Decoder(Component):
+    def logprobs(self, temperature: float) -> Callable[[Tensor], Tensor]:
+        """From hidden states to the one distribution that is both sampled from and trained, in float32."""
+        arch, head = self.arch, self.get_parameter(HEAD if hasattr(self, "lm_head") else EMBEDDING)
+
+        def read(hidden: Tensor) -> Tensor:
+            logits = linear(hidden, head).float()
+            logits = arch.logit_cap * torch.tanh(logits / arch.logit_cap) if arch.logit_cap else logits
+            for placeholder in arch.vision.token_ids if arch.vision else ():
+                logits[..., placeholder : placeholder + 1].fill_(MASKED)
+            return torch.log_softmax(logits if temperature == 1 else logits / temperature, dim=-1)
+
+        return read
+
+    def _build(self, body: Part) -> list[nn.Module]:
+        whole = empty_model(body.base)
+        self.model = getattr(whole, "language_model", None) or getattr(whole, "text_model", whole)
+        if HEAD in body.shapes:
+            self.lm_head = nn.Linear(self.arch.width, self.arch.vocabulary, bias=False)
+        for layer in self.model.layers if self.arch.fused_qkv else ():
+            _fuse_qkv(layer.self_attn, self.arch)
+        return list(self.model.layers)
+
+    def _compute(  # type: ignore[override]
+        self, ids: Tensor, positions: Tensor, pictures: Tensor | None, attend: Attend, read: Callable[[Tensor], Any]
+    ) -> Any:
+        """Returns `read(hidden states)`. `pictures` has an embedding for each token, of which the pictures' count."""
+        x = self.model.embed_tokens(ids.clamp(min=0))
+        x = x if pictures is None else torch.where(ids[..., None] < 0, pictures, x)
+        positions = positions.permute(2, 0, 1) if self.arch.rope.axes else positions[..., 0]
+        return read(self.model(inputs_embeds=x, position_ids=positions, use_cache=False, attend=attend)[0])
+
+
+def _fuse_qkv(attention: Any, arch: Architecture) -> None:
+    """transformers calls three projections in turn. The first now computes them all, and the others hand theirs on."""
+    outputs, inputs = arch.projections["self_attn.qkv_proj"]
+    attention.qkv_proj = nn.Linear(inputs, outputs, bias="qkv_proj" in arch.biased)
+    sizes, waiting = [count * arch.head_width for count in (arch.heads, arch.kv_heads, arch.kv_heads)], {}
+
+    def queries(x: Tensor) -> Tensor:
+        q, waiting["k"], waiting["v"] = attention.qkv_proj(x).split(sizes, dim=-1)
+        return q
+
+    del attention.q_proj, attention.k_proj, attention.v_proj
+    attention.q_proj, attention.k_proj, attention.v_proj = (
+        queries,
+        lambda _: waiting.pop("k"),
+        lambda _: waiting.pop("v"),
+    )

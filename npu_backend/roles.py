@@ -1,0 +1,90 @@
+"""From the plan of the roles to loaded components. Each rank reads its own rows of a weight, and no others."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from converters.architecture import ListedArchitecture
+from converters.names import LANGUAGE, PROJECTOR, TOWER, component_of
+from converters.tensors import Index
+from jaxrl.planning.roles import Cast
+from npu_backend.any_family import AnyDecoder
+from npu_backend.component import Component, label
+from npu_backend.decoder import Decoder
+from npu_backend.devices import to_device
+from npu_backend.ranks import Mesh
+from npu_backend.vision import Projector, Tower
+
+Find = Callable[[str, str], nn.Parameter]  # by its part's key and its name
+COMPONENTS: dict[str, type[Component]] = {LANGUAGE: Decoder, TOWER: Tower, PROJECTOR: Projector}
+
+
+@dataclass(frozen=True)
+class Role:
+    components: Mapping[str, Any]
+    parts: list[str]  # labels
+    has_tokens: bool
+
+    @property
+    def decoder(self) -> Any:
+        return self.components[LANGUAGE]
+
+    @property
+    def has_prefix(self) -> bool:
+        vision = self.decoder.arch.vision
+        return bool(vision and vision.has_prefix)
+
+    @property
+    def score(self) -> nn.Module | None:
+        return next((self.decoder.scores[part] for part in self.parts if part in self.decoder.scores), None)
+
+    def run(self, component: str, *inputs: Any, remat: bool = False) -> Any:
+        return self.components[component](self.parts, remat, *inputs)
+
+    def pictures(self, features: Tensor | None) -> Tensor | None:
+        return None if features is None else self.run(PROJECTOR, features)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows, outside autograd."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def fill(own: Tensor, rows: slice, read: Callable[[Index], NDArray[Any]]) -> None:
+    if own.numel():
+        own.copy_(to_device(read((rows,)), torch.device("cpu")))
+
+
+def load_roles(cast: Cast, mesh: Mesh) -> tuple[dict[str, Role], Find]:
+    """Frozen parts get their values here, trained ones do not."""
+    parts, homes = cast.frozen | cast.trained, dict[tuple[str, str], Component]()
+    for kind, build in COMPONENTS.items():
+        keys = [cast.keys(role, kind) for role in cast.roles]
+        for body in (key for key, part in parts.items() if kind in part.bodies):
+            own = {key: parts[key] for together in keys if body in together for key in together}
+            is_listed = isinstance(parts[body].network.arch, ListedArchitecture)
+            component = (AnyDecoder if is_listed else build)(parts[body], own, set(cast.trained), mesh)
+            homes |= {(key, kind): component for key in own}
+
+    def find(key: str, name: str) -> nn.Parameter:
+        return homes[key, component_of(name)].parameter(key, name)
+
+    for key, part in cast.frozen.items():
+        for name, shape in part.shapes.items():
+            fill(local(find(key, name)), mesh.own_rows(shape[0]), partial(part.read, name))
+    roles = {
+        role: Role(
+            {kind: homes[cast.keys(role, kind)[0], kind] for kind in plan.network.components},
+            [label(key) for key in plan.frozen + plan.trains],
+            "tokens" in plan.network.heads,
+        )
+        for role, plan in cast.roles.items()
+    }
+    return roles, find

@@ -1,0 +1,72 @@
+"""transformers' vision towers and projectors, on the tiles that both engines are given."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from converters.names import PROJECTOR, TOWER
+from jaxrl.planning.roles import Part
+from jaxrl.planning.tiles import Tiles
+from npu_backend.attention import attend_within
+from npu_backend.component import Component
+from npu_backend.decoder import empty_model
+
+
+class Tower(Component):
+    kind = TOWER
+
+    def _build(self, body: Part) -> list[nn.Module]:
+        whole = empty_model(body.base)
+        self.tower: Any = nn.Module()
+        if visual := getattr(whole, "visual", None):
+            self.tower.patch_embed, self.tower.layers, self.rope = visual.patch_embed, visual.blocks, visual.rotary_emb
+        else:
+            siglip = getattr(whole, "vision_tower", None) or whole.vision_model
+            self.tower.embeddings, self.tower.layers = siglip.embeddings, siglip.encoder.layers
+            self.tower.post_layernorm = siglip.post_layernorm
+        return list(self.tower.layers)
+
+    def _compute(self, tiles: Tiles) -> Tensor:  # type: ignore[override]
+        """[tiles, tokens, feature width]. A convolution whose stride is its size is a matmul."""
+        vision, tower = self.arch.vision, self.tower
+        assert vision
+        count, patches = tiles.is_real.shape
+        if vision.family != "qwen":
+            patch, places = tower.embeddings.patch_embedding, tiles.positions[..., 0] * (vision.tile // vision.patch)
+            x = linear(tiles.patches.to(patch.weight.dtype), patch.weight.flatten(1), patch.bias)
+            x = x + tower.embeddings.position_embedding(places + tiles.positions[..., 1])
+            for layer in tower.layers:
+                x = layer(x, None, attend=attend_within(patches))
+            return tower.post_layernorm(x).reshape(count, -1, vision.feature_width)
+
+        weight = tower.patch_embed.proj.weight
+        over_frames = weight.float().sum(2).flatten(1).to(weight.dtype)
+        x = linear(tiles.patches.flatten(0, 1).to(weight.dtype), over_frames)
+        # As one sequence, which the attention that it is given splits again.
+        whole = {
+            "cu_seqlens": torch.tensor([0, len(x)]),
+            "position_embeddings": self.rope(x, tiles.positions.flatten(0, 1)),
+        }
+        for index, layer in enumerate(tower.layers):
+            span = (vision.window * vision.merge) ** 2 if vision.windowed and vision.windowed[index] else patches
+            x = layer(x, **whole, attend=attend_within(span, tiles.is_real))
+        return x.reshape(count, -1, vision.feature_width)
+
+
+class Projector(Component):
+    kind = PROJECTOR
+
+    def _build(self, body: Part) -> list[nn.Module]:
+        whole = empty_model(body.base)
+        own = getattr(whole, "multi_modal_projector", None) or getattr(whole, "connector", None)
+        self.projector: Any = own or whole.visual.merger
+        return []
+
+    def _compute(self, features: Tensor) -> Tensor:  # type: ignore[override]
+        vision, features = self.arch.vision, features.to(next(self.projector.parameters()).dtype)
+        assert vision
+        if vision.family == "idefics3":  # its pixel shuffle is done: a token's patches lie side by side
+            return self.projector.modality_projection(features)
+        return self.projector(features.reshape(-1, vision.width)).unflatten(0, features.shape[:2])
