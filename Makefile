@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo demo-xpo chain test test-newest lint benchmark frontier
+.PHONY: demo demo-xpo demo-vision chain test test-newest lint benchmark frontier
 
-demo demo-xpo: $(VENV)/.core
+demo demo-xpo demo-vision: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch $@ $(ARGS)
 
 # DATA is the data folder of a LLaMA-Factory checkout.

@@ -130,19 +130,18 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
             return [anchor(item) for item in value]
         if not isinstance(value, str) or not value:
             return value
+        if ".py:" in value:
+            file, _, function = value.rpartition(":")
+            return f"{anchor(file)}:{function}"
         path = folder / os.path.expanduser(value)  # noqa: PTH111  (Path.expanduser raises on an unknown ~name)
         return str(path.resolve()) if os.path.exists(path) else value  # noqa: PTH110  (Path.exists can raise too)
 
     rewards = raw["rewards"] if isinstance(raw.get("rewards"), list) else []
     sections = [(raw.get("model"), ("path", "adapter")), (raw.get("data"), ("train", "eval", "image_dir"))]
-    sections += [(reward, ("model", "adapter")) for reward in rewards]
+    sections += [(reward, ("model", "adapter", "function")) for reward in rewards]
     for section, keys in [*sections, (raw.get("algorithm"), ("critic_from",))]:
         if isinstance(section, dict):
             section.update({key: anchor(section[key]) for key in keys if key in section})
-    for reward in rewards:
-        if isinstance(reward, dict) and ".py:" in str(reward.get("function")):
-            file, _, function = str(reward["function"]).rpartition(":")
-            reward["function"] = f"{anchor(file)}:{function}"
 
 
 def _explain(error: ValidationError, raw: dict[str, Any]) -> Iterator[str]:

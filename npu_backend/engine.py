@@ -32,7 +32,7 @@ KEPT_PER_PROJECTION = 3  # autograd keeps the inputs of norms, gates and attenti
 
 
 class TorchEngine:
-    """The methods are those of `jaxrl.engine.Engine` and `jaxrl.planning.sight.Towers`. Building one involves no other rank."""
+    """An `Engine`, and the `Towers` of its `Sight`. Building one involves no other rank."""
 
     backend = TORCH
 

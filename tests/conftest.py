@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -22,6 +23,7 @@ import pytest
 from jaxrl.core import devices
 from jaxrl.core.devices import find_devices
 from tests import tiny
+from tests.families import small
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +76,20 @@ def configure(llama, tmp_path, request):
     """Makes the config of a small job from overrides, written as on the command line."""
     backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "jax"
     return tiny.Configure(tiny.save_job(tmp_path, llama, backend))
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The folder of a family's small model."""
+    return cache(lambda name: small.save(tmp_path_factory.mktemp("family"), name))
+
+
+@pytest.fixture
+def on(family, tmp_path):
+    """The overrides for a job on a family's model, with pictures if it takes them."""
+
+    def on(name):
+        rows = small.save_rows(tmp_path, name in small.VISION_FAMILIES)
+        return [f"model.path={family(name)}", f"data.train={rows}", "train.batch_size=4"]
+
+    return on

@@ -13,19 +13,12 @@ from jaxrl.core.generation import DecodeSettings, decode, decode_weights, prefil
 from jaxrl.engine import POLICY, REFERENCE, Batch
 from jaxrl.planning import memory
 from jaxrl.planning.packing import pack
+from jaxrl.planning.scenery import Line
 from tests import tiny
 
 pytestmark = pytest.mark.torch
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 
 
 @pytest.fixture
@@ -51,39 +44,6 @@ def their_outputs(model, batch, temperature=1.0):
         logprobs[row, sample, :length] = every[np.arange(length), response]
         entropy[row, sample, :length] = -(np.exp(every) * every).sum(-1)
     return logprobs, entropy
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rope_parameters": LLAMA3_ROPE}),
-        ("llama", {"num_key_value_heads": 4, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
-        ("qwen2", {"tie_word_embeddings": True, "vocab_size": 300}),
-    ],
-)
-def test_small_models_match_in_the_forward_pass_and_while_decoding(
-    transformers, configure, backend, tmp_path, monkeypatch, family, settings
-):
-    import torch
-
-    sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": tiny.EOS}
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **sizes | heads | settings)
-    )
-    for name, weight in model.named_parameters():
-        weight.data.normal_(1 if "norm" in name else 0, 0.2)
-    model.save_pretrained(tmp_path / "model", max_shard_size="30KB")
-    tiny.save_tokenizer(tmp_path / "model")
-    monkeypatch.setattr(memory.Budget, "head_chunk", 20)  # several chunks: full, partly filled and skipped
-    job = configure.job(f"model.path={tmp_path / 'model'}", "rollout.temperature=0.7")
-
-    batch = tiny.random_batch()
-    ours = job.engine.forward(POLICY, batch)
-    np.testing.assert_allclose(ours[:2], their_outputs(model, batch, 0.7), atol=1e-4)
-    rollout = job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
-    np.testing.assert_allclose(rollout.sampler_logprobs, their_outputs(model, rollout.batch, 0.7)[0], atol=1e-4)
 
 
 @pytest.mark.parametrize("lora", [True, False])
@@ -180,16 +140,19 @@ def test_smollm2_logits_match_cached_or_not_and_alone_or_in_a_batch(transformers
 
     errors = {}
     for name, texts in {"alone": prompts[:1], "in a batch": prompts}.items():
-        packed, lengths = pack([texts], len(texts), 64), np.array([len(text) for text in texts], np.int32)
-        hidden, _ = hidden_states(decoder, jnp.float32, packed, layout.during("packed"))
+        packed, lengths = (
+            pack([list(map(Line.of_text, texts))], len(texts), 64),
+            np.array([len(text) for text in texts], np.int32),
+        )
+        hidden, _ = hidden_states(decoder, jnp.float32, packed, None, layout.during("packed"))
         errors[f"uncached, {name}"] = max(
             worst_error(hidden[0, packed.sequences[0, row, : len(text)]], text, slice(None))
             for row, text in enumerate(texts)
         )
         settings = DecodeSettings(layout.during("decoding"), 1.0, 0, 1.0, ())
-        start = prefill(role, {}, packed, lengths, 128, layout.during("packed"))
+        start = prefill(role, {}, packed, None, lengths, 128, layout.during("packed"))
         weights = decode_weights(role, {}, layout, unroll=name != "alone")
-        end = decode(weights, *start, lengths, job.sampler.uniforms("test", 1, range(len(texts))), settings)
+        end = decode(weights, *start, lengths, lengths, job.sampler.uniforms("test", 1, range(len(texts))), settings)
         errors[f"cached, {name}"] = max(
             worst_error(end.hidden[row], [*text, *end.tokens[row]], -1) for row, text in enumerate(texts)
         )

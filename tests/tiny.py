@@ -109,7 +109,7 @@ def save_adapter(folder, base, rank=4):
         tensors[f"{name}.lora_A.weight"] = random.normal(0, 0.1, (rank, inputs)).astype(np.float32)
         tensors[f"{name}.lora_B.weight"] = random.normal(0, 0.1, (outputs, rank)).astype(np.float32)
     folder.mkdir()
-    write_adapter(folder, Adapter(rank, 2 * rank, tensors), str(base), None)
+    write_adapter(folder, Adapter(rank, 2 * rank, tensors), str(base), None, {})
     return folder
 
 

@@ -57,6 +57,9 @@ def locate_image(cell: object, folders: Sequence[Path]) -> tuple[str, Path | byt
         if not embedded:
             return locate_image(path, folders)
         return str(path or "in the row"), embedded if isinstance(embedded, bytes) else _from_base64(embedded)
+    if isinstance(cell, Image.Image):
+        _as_rgb(_upright(cell)).save(file := io.BytesIO(), "PNG")
+        return "in the row", file.getvalue()
     if isinstance(cell, bytes):
         return "in the row", cell
     if not isinstance(cell, str) or not cell:

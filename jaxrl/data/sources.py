@@ -1,4 +1,4 @@
-"""Rows from JSON, JSONL and Parquet files. The standard parser keeps every value as it was typed."""
+"""Rows from JSON, JSONL and Parquet files, or from a function. The standard parser keeps every value as it was typed."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import InputError
+from jaxrl.user_code import describe, import_code
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 PARQUET_SIGNATURE = b"PAR1"
@@ -26,7 +27,9 @@ class Row:
 def find_files(key: str, sources: Sequence[str]) -> list[Path]:
     files = []
     for path in map(Path, sources):
-        if path.is_dir():
+        if ".py:" in path.name:
+            files.append(path)
+        elif path.is_dir():
             found = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in SUFFIXES)
             if not found:
                 raise InputError(f"{key}: the folder {path} holds no .json, .jsonl or .parquet file.")
@@ -42,6 +45,9 @@ def find_files(key: str, sources: Sequence[str]) -> list[Path]:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """The content decides the format: files named .json often hold JSON lines, and the reverse."""
+    if ".py:" in path.name:
+        yield from _read_function(path)
+        return
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -64,6 +70,17 @@ def read_rows(path: Path) -> Iterator[Row]:
     else:
         for number, item in enumerate(document if isinstance(document, list) else [document], 1):
             yield Row(str(path), number, item)
+
+
+def _read_function(path: Path) -> list[Row]:
+    source, _, name = str(path).rpartition(":")
+    function = getattr(import_code("data", source), name, None)
+    if not callable(function):
+        raise InputError(f"data: {source} has no function {name}.")
+    try:
+        return [Row(str(path), number, content) for number, content in enumerate(function(), 1)]
+    except Exception as error:
+        raise InputError(f"data: {name} raised {describe(error)}") from error
 
 
 def _read_parquet(path: Path, content: bytes) -> Iterator[Row]:

@@ -3,22 +3,16 @@
 import asyncio
 import copy
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import os
-import sys
-import sysconfig
 import threading
 import time
-import traceback
-import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import groupby
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from converters.errors import InputError
@@ -26,6 +20,7 @@ from jaxrl.data.images import ImageFile
 from jaxrl.data.pictures import IMAGE_COLUMNS
 from jaxrl.rewards.base import Answer, Feedback, RewardError, rows_of
 from jaxrl.rewards.deadline import Overdue, call_within
+from jaxrl.user_code import describe, import_code, place_of
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
@@ -34,7 +29,7 @@ class RewardFunction:
     def __init__(self, key: str, reference: str, columns: Iterable[str], timeout: float) -> None:
         """`reference` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
         source, _, self.name = reference.rpartition(":")
-        module = _import(key, source)
+        module = import_code(key, source)
         function = getattr(module, self.name, None)
         if not callable(function):
             raise InputError(f"{key}: {source} has no function {self.name}.")
@@ -59,14 +54,14 @@ class RewardFunction:
             return self._call(answers, feedback, self._timeout)
         except Overdue as error:
             failure = RewardError(
-                f"The reward {self.name} did not return within its timeout of {self._timeout:g} s{_place(error)}, "
+                f"The reward {self.name} did not return within its timeout of {self._timeout:g} s{place_of(error)}, "
                 f"for {self._culprit(answers, feedback, Overdue)}."
             )
             failure.leaves_threads = True
             raise failure from None
         except (Exception, SystemExit) as error:
             rows = self._culprit(answers, feedback, type(error))
-            raise RewardError(f"The reward {self.name} raised {_describe(error)}, for {rows}.") from error
+            raise RewardError(f"The reward {self.name} raised {describe(error)}, for {rows}.") from error
 
     def _call(self, answers: Sequence[Answer], feedback: Feedback, timeout: float) -> Any:
         supplied = _supplied(answers, feedback)
@@ -152,39 +147,3 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
-
-
-def _import(key: str, source: str) -> ModuleType:
-    is_file = source.endswith(".py")
-    if is_file and not Path(source).is_file():
-        raise InputError(f"{key}: {source} does not exist.")
-    # As for a script or `python -m`, the code's neighbours can be imported.
-    folder = str(Path(source).parent if is_file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.append(folder)
-    try:
-        return _import_file(Path(source)) if is_file else importlib.import_module(source)
-    except Exception as error:
-        raise InputError(f"{key}: importing {source} raised {_describe(error)}") from error
-
-
-def _import_file(path: Path) -> ModuleType:
-    # Under a name of its own: users call their files math.py and utils.py.
-    name = f"_jaxrl_reward_{zlib.crc32(bytes(path)):x}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _describe(error: BaseException) -> str:
-    """The error and the line that raised it, in place of a traceback."""
-    return f"{type(error).__name__}: {error}{_place(error)}"
-
-
-def _place(error: BaseException) -> str:
-    """The innermost line that is neither jaxrl's nor a library's."""
-    others = ("<", str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)]
-    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

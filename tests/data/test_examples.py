@@ -8,6 +8,7 @@ from jaxrl.config import DataConfig
 from jaxrl.data.encoding import PolicyEncoder
 from jaxrl.data.examples import as_prompt, read_dataset
 from jaxrl.data.order import rows_of_step
+from jaxrl.data.rendering import Renderer
 from jaxrl.data.sources import find_files
 from jaxrl.data.tokenizer import TEMPLATE_DATE, Tokenizer
 from jaxrl.models.saved import open_model
@@ -26,7 +27,7 @@ def read(llama, tmp_path):
         path = tmp_path / "rows[1].json"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         config = DataConfig(train=str(path), **settings)
-        encoder = PolicyEncoder(tokenizer, tokenizer.template(config.chat_template), [END])
+        encoder = PolicyEncoder(Renderer(tokenizer, tokenizer.template(config.chat_template)), [END])
         return read_dataset("data.train", [path], config, partial(as_prompt, config, encoder))
 
     return read

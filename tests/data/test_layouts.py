@@ -10,6 +10,7 @@ from jaxrl.config import DataConfig
 from jaxrl.data.encoding import PolicyEncoder
 from jaxrl.data.examples import Dataset, as_demonstration, as_pair, as_prompt
 from jaxrl.data.layouts import read_dialogue
+from jaxrl.data.rendering import Renderer
 from jaxrl.data.sources import Row
 from jaxrl.data.tokenizer import Tokenizer
 from jaxrl.models.saved import open_model
@@ -30,7 +31,7 @@ def sharegpt(*turns):
 
 @pytest.fixture
 def encoder(llama):
-    return PolicyEncoder(Tokenizer(open_model("model.path", str(llama))), TEMPLATE, [tiny.EOS])
+    return PolicyEncoder(Renderer(Tokenizer(open_model("model.path", str(llama))), TEMPLATE), [tiny.EOS])
 
 
 def shown(encoder, make, row):
@@ -107,7 +108,7 @@ def test_prompts_and_demonstrations(encoder, row, prompt, demonstration):
     ],
 )
 def test_pairs(encoder, row, expected):
-    assert shown(encoder, partial(as_pair, CONFIG, encoder.answer), row) == expected
+    assert shown(encoder, partial(as_pair, CONFIG, encoder), row) == expected
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_pairs(encoder, row, expected):
     ids=["raw", "text after the end of a turn", "no end of turn"],
 )
 def test_an_answer_ends_with_one_stop_token_under_any_template(encoder, template, expected):
-    make = partial(as_demonstration, CONFIG, replace(encoder, template=template))
+    make = partial(as_demonstration, CONFIG, replace(encoder, renderer=Renderer(encoder.tokenizer, template)))
     assert shown(encoder, make, {"prompt": "a", "completion": " b"}) == expected
 
 
@@ -140,7 +141,7 @@ def test_an_answer_ends_with_one_stop_token_under_any_template(encoder, template
 )
 def test_a_bad_pair_says_why(encoder, row, reason):
     with pytest.raises(InputError, match=reason):
-        shown(encoder, partial(as_pair, CONFIG, encoder.answer), row)
+        shown(encoder, partial(as_pair, CONFIG, encoder), row)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +160,7 @@ def test_sft_learns_nothing_from_a_row_without_a_good_answer(encoder, row):
 
 def test_a_template_that_rewrites_earlier_turns_is_not_guessed_at(encoder):
     forgetful = TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' else '' }}")
-    make = partial(as_demonstration, CONFIG, replace(encoder, template=forgetful))
+    make = partial(as_demonstration, CONFIG, replace(encoder, renderer=Renderer(encoder.tokenizer, forgetful)))
     with pytest.raises(InputError, match="writes a turn differently"):
         shown(encoder, make, {"messages": openai("Ua", "Ab c d", "Ue", "Af")})
 
