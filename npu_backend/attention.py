@@ -94,24 +94,21 @@ def attend_cached(cache: Cache, slot: Tensor, ages: Tensor) -> Attend:
     return attend
 
 
-def attend_within(span: int, is_real: Tensor | None = None) -> Attend:
+def attend_within(span: int, is_real: Tensor) -> Attend:
     """In both directions, within each run of `span` patches."""
 
     def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rows, heads, _, width = q.shape
         q, k, v = (x.transpose(1, 2).reshape(-1, span, heads, width).transpose(1, 2) for x in (q, k, v))
-        visible = None
-        if is_real is not None:
-            own = is_real.view(-1, 1, 1, span)
-            visible = (own | ~own.any(-1, keepdim=True)).expand(-1, 1, span, -1)  # no key at all would give NaN
+        own = is_real.view(-1, 1, 1, span)
+        visible = (own | ~own.any(-1, keepdim=True)).expand(-1, 1, span, -1)  # no key at all would give NaN
         return _mix(layer, q, k, v, visible).transpose(1, 2).reshape(rows, -1, heads, width)
 
     return attend
 
 
-def _mix(layer: Layer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+def _mix(layer: Layer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     if not layer.cap:
         return scaled_dot_product_attention(q, k, v, visible, scale=layer.scale)
-    assert visible is not None
     scores = layer.cap * torch.tanh((q @ k.mT).float() * (layer.scale / layer.cap))
     return torch.where(visible, scores, MASKED).softmax(-1).to(v.dtype) @ v

@@ -26,6 +26,7 @@ class Tower(Component):
             siglip = getattr(whole, "vision_tower", None) or whole.vision_model
             self.tower.embeddings, self.tower.layers = siglip.embeddings, siglip.encoder.layers
             self.tower.post_layernorm = siglip.post_layernorm
+            siglip.config._attn_implementation = "sdpa"  # its tiles have no filler
         return list(self.tower.layers)
 
     def _compute(self, tiles: Tiles) -> Tensor:  # type: ignore[override]
@@ -38,7 +39,7 @@ class Tower(Component):
             x = linear(tiles.patches.to(patch.weight.dtype), patch.weight.flatten(1), patch.bias)
             x = x + tower.embeddings.position_embedding(places + tiles.positions[..., 1])
             for layer in tower.layers:
-                x = layer(x, None, attend=attend_within(patches))
+                x = layer(x, None)
             return tower.post_layernorm(x).reshape(count, -1, vision.feature_width)
 
         weight = tower.patch_embed.proj.weight

@@ -23,7 +23,7 @@ import pytest
 from jaxrl.core import devices
 from jaxrl.core.devices import find_devices
 from tests import tiny
-from tests.families import small
+from tests.families import chatglm, small
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +81,13 @@ def configure(llama, tmp_path, request):
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """The folder of a family's small model."""
-    return cache(lambda name: small.save(tmp_path_factory.mktemp("family"), name))
+
+    @cache
+    def family(name):
+        folder = tmp_path_factory.mktemp("family")
+        return chatglm.save(folder) if name == "chatglm" else small.save(folder, name)
+
+    return family
 
 
 @pytest.fixture

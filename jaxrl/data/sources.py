@@ -1,4 +1,4 @@
-"""Rows from JSON, JSONL and Parquet files, or from a function. Every value stays as it was typed."""
+"""Rows from JSON, JSONL and Parquet files, or from a function. Values stay as typed."""
 
 import json
 from collections.abc import Iterator, Sequence

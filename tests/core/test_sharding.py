@@ -109,3 +109,31 @@ def test_the_compiled_decode_loop_gathers_no_weights(
     sizes = [math.prod(map(int, dims.split(","))) for each in exchanges for dims in re.findall(r"\[([\d,]+)\]", each)]
     assert exchanges, "the rows must at least agree on when to stop"
     assert max(sizes, default=0) <= rows * 256 < smallest_matrix
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("name", "tower", "count", "mesh"),
+    [
+        ("Qwen2.5-VL", "full", 2, "mesh.fsdp=2"),
+        ("PaliGemma", "frozen", 2, "mesh.data=2"),
+        ("Idefics3", "lora", 8, MIXED),
+    ],
+)
+def test_a_device_that_gets_only_text_changes_no_sample_loss_or_gradient(
+    configure, on, tmp_path, use_devices, name, tower, count, mesh
+):
+    settings = [*on(name), "algorithm.name=xpo", "train.batch_size=2", f"model.vision_tower={tower}"]
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.read_rows(tmp_path / "rows.jsonl")[:2])
+
+    def observe(job):
+        experience = job.algorithm.collect(job.examples(1), job.clock(1))
+        objective = tiny.likelihood(experience.rollout.batch)
+        # Softmax cancels the bias of SigLIP's keys, and the rest of its gradient is rounding.
+        found = {key: x for key, x in job.engine.gradients(objective).items() if not key.endswith("k_proj.bias")}
+        return found | {"tokens": objective.batch.responses, "loss": job.engine.update(objective, 0.0)["loss"]}
+
+    expected = observe(configure.job(*settings))
+    use_devices(count)
+    tiny.assert_same_tensors(observe(configure.job(*settings, mesh)), expected, ROUNDING)

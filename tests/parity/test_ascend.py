@@ -16,6 +16,7 @@ from filelock import FileLock
 
 import jaxrl
 from tests import tiny
+from tests.families import small
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
@@ -26,6 +27,16 @@ JOBS = {
     "ppo": ["algorithm.critic=separate", "train.remat=true", "rollout.top_k=12", "rollout.temperature=0.8"],
     "xpo": ["algorithm.name=xpo", "model.lora=null", "train.learning_rate=1e-3", "train.weight_decay=0.1"],
 }
+FAMILIES = [
+    ("chatglm", "ppo"),
+    ("GLM-4", "{name: grpo, variant: gspo, group_size: 2, beta: 0.1}"),
+    ("Qwen2.5-VL", "ppo", "model.vision_tower=full", "model.projector=lora", "train.learning_rate=1e-3"),
+    ("PaliGemma", "sft", "model.lora=null", "train.learning_rate=1e-3"),
+    ("PaliGemma 2", "online_dpo", "model.vision_tower=lora"),
+    ("Qwen2-VL", "{name: rloo, group_size: 2}"),
+    ("Idefics3", "reward"),
+    ("Qwen3", "{name: dpo, loss: hinge}"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -70,15 +81,25 @@ def fallbacks(ops, calls, wheel):
     return sorted(op for op in ops if not is_native(op))
 
 
-def test_ppo_and_xpo_run_save_and_resume_with_native_ops_and_real_names(configure, reward_model, tmp_path, wheel):
+def test_every_algorithm_runs_with_native_ops_and_real_names(configure, reward_model, on, tmp_path, wheel):
     def train(job, *settings):
         return ["train", str(configure.path), *COMMON, *JOBS[job], *settings]
 
     scored = f"rewards=[{{model: {reward_model}}}]"
     resumed = [train(job, scored, f"output_dir={tmp_path / job}", f"train.steps={n}") for job in JOBS for n in (2, 4)]
     narrow = train("ppo", "model.dtype=auto", "algorithm.critic=shared", "train.remat=false")
-    trace, printed = simulate(tmp_path, "Ascend910B3", *resumed, narrow, ["doctor"])
-    assert trace["statuses"] == [0] * 6, printed
+    others = {}
+    for number, (name, algorithm, *training) in enumerate(FAMILIES):
+        (folder := tmp_path / f"family{number}").mkdir()
+        rows = small.save_rows(folder, name in small.VISION_FAMILIES)
+        others[folder / "run"] = [*COMMON, *configure.using(algorithm), *on(name), f"data.train={rows}", *training]
+    commands = [["train", str(configure.path), *settings, f"output_dir={run}"] for run, settings in others.items()]
+    trace, printed = simulate(tmp_path, "Ascend910B3", *resumed, narrow, ["doctor"], *commands)
+    assert trace["statuses"] == [0] * (6 + len(FAMILIES)), printed
+    for run, settings in others.items():
+        tiny.assert_same_run(
+            run, jaxrl.train(configure(*settings, "backend=torch", "device=cpu", f"output_dir={run}-cpu"))
+        )
     assert printed.count("Resuming from the checkpoint of step 2") == 2
     assert "torch on 1 x Ascend910B3 in bfloat16" in printed and printed.count("  ok  ") == 4
     assert not trace["missed"] and not trace["imports_jax"]

@@ -130,3 +130,14 @@ def test_a_run_under_nohup_survives_a_hangup_and_no_process_outlives_its_end(con
         assert launcher.wait(60) == status
     _, left = psutil.wait_procs(ranks, timeout=5)
     assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in left)
+
+
+@pytest.mark.parametrize(
+    ("name", "tower"), [("Qwen2.5-VL", "full"), ("PaliGemma", "frozen"), ("GPT-2", "frozen")], ids=lambda value: value
+)
+def test_a_rank_that_gets_only_text_keeps_step_with_one_that_gets_pictures(configure, on, tmp_path, name, tower):
+    """GPT-2 has no pictures at all, and decodes through transformers' own loop."""
+    settings = [*on(name), "train.batch_size=2", "train.steps=2", f"model.vision_tower={tower}"]
+    settings += [f"model.projector={tower}", "train.learning_rate=1e-3", "train.remat=true"]
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.read_rows(tmp_path / "rows.jsonl")[:2])
+    assert_same_as_one_process(configure, jaxrl.train(configure(*COMMON, *settings, "mesh.fsdp=2")), *settings)

@@ -75,3 +75,26 @@ def test_each_other_algorithm_runs_alike_and_changes_engine_midway(train, config
     whole = train("torch", *settings, "backend=torch", "train.steps=10")
     train("mixed", *settings, "backend=jax", "train.steps=5")
     tiny.assert_same_run(train("mixed", *settings, "backend=torch", "train.steps=10"), whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "algorithm", "training"),
+    [
+        ("chatglm", "ppo", []),
+        ("GLM-4", "online_dpo", ["model.lora=null", "train.learning_rate=1e-3"]),
+        ("Qwen2.5-VL", "{name: ppo, critic: separate}", ["model.vision_tower=lora", "model.projector=lora"]),
+        ("Qwen2-VL", "{name: grpo, group_size: 2}", []),
+        ("PaliGemma", "{name: xpo, replay_updates: 1}", ["model.projector=full"]),
+        ("PaliGemma 2", "sft", ["model.lora=null", "train.learning_rate=1e-3"]),
+        ("Idefics3", "{name: rloo, group_size: 2}", []),
+        ("Idefics3", "reward", ["model.vision_tower=full", "train.learning_rate=1e-3"]),
+    ],
+)
+def test_each_family_runs_alike_and_changes_engine_midway(train, configure, on, tmp_path, name, algorithm, training):
+    settings = [*configure.using(algorithm), *on(name), *training, f"data.eval={tmp_path / 'rows.jsonl'}"]
+    settings += ["train.schedule=constant"]
+    whole = train("torch", *settings, "backend=torch", "train.steps=6")
+    train("mixed", *settings, "backend=jax", "train.steps=3")
+    mixed = train("mixed", *settings, "backend=torch", "train.steps=6")
+    tiny.assert_same_run(mixed, whole)
+    assert main(["convert", "diff", str(mixed), str(whole), "--tolerance", "1e-3"]) == 0
