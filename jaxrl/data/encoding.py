@@ -86,7 +86,7 @@ class PolicyEncoder:
         )
         start, shared = common_prefix(before, ids), common_prefix(through, ids)
         # One further: GLM ends a turn with the next one's header.
-        stops = np.flatnonzero(np.isin(ids[start : shared + 1], self.stop_ids))
+        stops = np.flatnonzero(np.isin(ids[start : shared + (shared == len(through))], self.stop_ids))
         if len(before) - start > MERGED_TOKENS or (not stops.size and len(through) - shared > MERGED_TOKENS):
             raise InputError(
                 "the chat template writes a turn differently once more follows, so its answer is not found"

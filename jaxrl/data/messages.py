@@ -12,7 +12,7 @@ ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 MARK = "<image>"  # where a picture stands in a message's text
 PICTURE_PARTS = ("image", "image_url", "input_image")
-PICTURES = "pictures"  # the key of those that a message holds itself, until the row's are gathered
+PICTURES = "pictures"  # a message's own, until the row's are gathered. None stands for one in the row's column
 
 
 def user(text: str) -> Message:
@@ -49,7 +49,7 @@ def _message(turn: object, key: str) -> Message:
         return assistant("") | {"tool_calls": _calls(_content(message))}
     if role not in ROLES:
         raise InputError(f"the role {role!r} is not one of {', '.join(ROLES)}")
-    held = [cell for part in _parts(message) if _is_picture(part) and (cell := _cell(part)) is not None]
+    held = [_cell(part) for part in _parts(message) if _is_picture(part)]
     return message | {"role": role, "content": _content(message)} | ({PICTURES: held} if held else {})
 
 

@@ -54,6 +54,6 @@ def _cells(content: dict[str, Any], dialogue: Dialogue) -> list[Any]:
     if any(map(content.get, SIDED_COLUMNS)) or any(PICTURES in turn for answer in dialogue.answers for turn in answer):
         raise InputError("an answer has pictures of its own. Pictures belong to the prompt, which a pair shares")
     held, listed = [cell for turn in dialogue.prompt for cell in turn.get(PICTURES, ())], column_cells(content)
-    if held and listed and len(held) != len(listed):
-        raise InputError(f"its messages hold {len(held)} pictures, and its column {len(listed)}")
+    if held and len(held) != len(listed) and (listed or None in held):
+        raise InputError(f"its messages have {len(held)} pictures, and its `images` {len(listed)}")
     return listed or held

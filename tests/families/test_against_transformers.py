@@ -52,7 +52,8 @@ def test_torch_trains_and_exports_any_other_causal_lm(configure, on, family, tmp
     with pytest.raises(InputError, match="With backend=torch"):
         configure.job(*on(name))
     for lora in ("{rank: 4}", "null"):
-        config = configure(*on(name), "backend=torch", f"model.lora={lora}", f"output_dir={tmp_path / lora[-2]}")
+        settings = ["backend=torch", "rewards=[{builtin: regex, pattern: '[a-l]'}]", f"model.lora={lora}"]
+        config = configure(*on(name), *settings, f"output_dir={tmp_path / lora[-2]}")
         run, job = jaxrl.train(config), tiny.loaded_job(config, step=2)
         assert tiny.metrics_of(run)[-1]["kl"] != 0
         assert_same_distribution(job, small.load(run / "final", name))

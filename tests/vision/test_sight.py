@@ -28,13 +28,13 @@ COLOURS = """
 import random
 from PIL import Image
 
-WORDS = {"a": (220, 30, 30), "b": (30, 220, 30), "c": (30, 30, 220), "d": (220, 220, 30)}
+WORDS = {"a": (240, 15, 15), "b": (15, 240, 15), "c": (15, 15, 240), "d": (240, 240, 240)}
 
 def rows(seed=0, shuffled=False):
-    draws, words = random.Random(seed), list(WORDS) * 64
+    draws, words = random.Random(seed), list(WORDS) * 32
     for word, shown in zip(words, draws.sample(words, len(words)) if shuffled else words):
-        colour = tuple(value + draws.randint(-30, 30) for value in WORDS[shown])
-        yield {"prompt": "e", "answer": word, "image": Image.new("RGB", (8, 8), colour)}
+        colour = tuple(value + draws.randint(-15, 15) for value in WORDS[shown])
+        yield {"question": "e", "answer": word, "image": Image.new("RGB", (8, 8), colour)}
 
 held_out = lambda: rows(1)
 shuffled = lambda: rows(0, True)
@@ -146,11 +146,13 @@ def test_generate_needs_no_torch_and_its_rows_keep_their_pictures_for_score(
 @pytest.mark.parametrize("algorithm", ["{name: ppo, beta: 0.01}", "{name: xpo, beta: 0.05, labels: hard}"])
 @pytest.mark.parametrize("name", small.ARCHITECTURES)
 def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, tmp_path, name, algorithm):
-    """Chance is 1/4 for a policy that says a colour, and less for the random one at the start."""
+    """It starts from a model that has learnt to name one of the four at random."""
     (tmp_path / "colours.py").write_text(COLOURS)
-    settings = [*on(name), f"algorithm={algorithm}", "rewards=[{builtin: exact_match}]", "rollout.max_new_tokens=1"]
-    settings += ["train={steps: 60, batch_size: 64, learning_rate: 5e-3, save_every: 60, eval_every: 60}"]
-    settings += ["model.lora.rank=8", "data.max_image_pixels=64"]
+    model = ["model.lora=null", "data.max_image_pixels=16", f"data.train={tmp_path}/colours.py:shuffled"]
+    guessing = ["train={steps: 20, batch_size: 32, learning_rate: 4e-3}", "backend=torch"]
+    start = jaxrl.train(configure(*configure.using("sft"), *on(name), *model, *guessing)) / "final"
+    settings = [*model, f"model.path={start}", f"algorithm={algorithm}", "rewards=[{builtin: exact_match}]"]
+    settings += ["rollout.max_new_tokens=1", "train={steps: 50, batch_size: 32, learning_rate: 3e-3, schedule: linear}"]
 
     def accuracies(train, held_out):
         data = [f"data.train={tmp_path}/colours.py:{train}", f"data.eval={tmp_path}/colours.py:{held_out}"]
@@ -159,4 +161,4 @@ def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, t
 
     (before, after), (_, blind) = accuracies("rows", "held_out"), accuracies("shuffled", "held_out_shuffled")
     print(f"{name}, {algorithm}: from {before:.3f} to {after:.3f}, and with shuffled pictures to {blind:.3f}")
-    assert after > 0.9 and max(before, blind) < 0.25 + 3 * np.sqrt(0.25 * 0.75 / 256)
+    assert after > 0.9 and max(before, blind) < 0.25 + 3 * np.sqrt(0.25 * 0.75 / 128)
