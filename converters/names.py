@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 Value = TypeVar("Value")
 HfConfig = dict[str, Any]
-Prefixes = Mapping[str, str]  # from ours to a file's. The first that fits is used
+Prefixes = dict[str, str]  # from ours to a file's. The first that fits is used
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 SCORE, SCORE_BIAS = "score.weight", "score.bias"

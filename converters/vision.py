@@ -109,7 +109,7 @@ def read_siglip_vision(config: HfConfig, text_width: int) -> Vision:
     width, heads, patch, token = (768, 12, 16, 256000) if is_paligemma else (1152, 16, 32, 128257)  # the defaults
     return Vision(
         family="paligemma" if is_paligemma else "idefics3",
-        token_ids=(config.get("image_token_index", config.get("image_token_id", token)),),
+        token_ids=(config.get("image_token_index") or config.get("image_token_id", token),),
         text_width=text_width,
         width=tower.get("hidden_size", width),
         mlp_width=tower.get("intermediate_size", 3072),

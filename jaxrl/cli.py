@@ -31,7 +31,15 @@ ENGINE_KEYS = (
     "train.batch_size",
 )
 INFERENCE_KEYS = {
-    "generate": (*ENGINE_KEYS, "model.adapter", "model.revision", "data.max_prompt_tokens", "rollout.", "train.seed"),
+    "generate": (
+        *ENGINE_KEYS,
+        "model.adapter",
+        "model.revision",
+        "data.max_prompt_tokens",
+        "data.enable_thinking",
+        "rollout.",
+        "train.seed",
+    ),
     "score": (*ENGINE_KEYS, "model.path", *(f"rewards.0.{key}" for key in ("label", "reads", "score_at", "revision"))),
 }
 

@@ -134,7 +134,7 @@ class AnyDecoder(Component):
             path, _, leaf = copied.rpartition(".")
             setattr(self._whole[0].get_submodule(path), leaf, self._whole[0].get_parameter(source))
 
-    def _compute(self, call: Callable[[], Any]) -> Any:  # type: ignore[override]
+    def _compute(self, call: Callable[[], Any]) -> Any:
         return call()
 
 

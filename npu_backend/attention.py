@@ -88,7 +88,7 @@ def attend_cached(cache: Cache, slot: Tensor, ages: Tensor) -> Attend:
         keys, values = (held.index_copy_(2, slot, new) for held, new in zip(cache[layer.number], (k, v), strict=True))
         # The heads that read one key-value head act as that many queries, so the cache is not repeated for them.
         grouped = q.reshape(*keys.shape[:2], -1, q.shape[-1])
-        mixed = _mix(layer, grouped, keys, values, visible(layer.window).expand(-1, 1, grouped.shape[2], -1))
+        mixed = _mix(layer, grouped, keys, values, visible(layer.window))
         return torch.reshape(mixed, (len(q), 1, q.shape[1], -1))
 
     return attend
@@ -101,13 +101,15 @@ def attend_within(span: int, is_real: Tensor) -> Attend:
         rows, heads, _, width = q.shape
         q, k, v = (x.transpose(1, 2).reshape(-1, span, heads, width).transpose(1, 2) for x in (q, k, v))
         own = is_real.view(-1, 1, 1, span)
-        visible = (own | ~own.any(-1, keepdim=True)).expand(-1, 1, span, -1)  # no key at all would give NaN
+        visible = own | ~own.any(-1, keepdim=True)  # no key at all would give NaN
         return _mix(layer, q, k, v, visible).transpose(1, 2).reshape(rows, -1, heads, width)
 
     return attend
 
 
 def _mix(layer: Layer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    if q.device.type == "npu":  # its kernel wants a row for each query. Elsewhere they would all be stored
+        visible = visible.expand(*visible.shape[:-2], q.shape[2], -1)
     if not layer.cap:
         return scaled_dot_product_attention(q, k, v, visible, scale=layer.scale)
     scores = layer.cap * torch.tanh((q @ k.mT).float() * (layer.scale / layer.cap))

@@ -53,7 +53,7 @@ class Decoder(Component):
             _fuse_qkv(layer.self_attn, self.arch)
         return list(self.model.layers)
 
-    def _compute(  # type: ignore[override]
+    def _compute(
         self, ids: Tensor, positions: Tensor, pictures: Tensor | None, attend: Attend, read: Callable[[Tensor], Any]
     ) -> Any:
         """Returns `read(hidden states)`. `pictures` has an embedding for each token, of which the pictures' count."""

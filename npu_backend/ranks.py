@@ -47,7 +47,7 @@ class Ranks:
 
     def scatter(self, shares: list[T] | None) -> T:
         """This rank's, of those that rank 0 has."""
-        box: list[Any] = (shares or [None])[:1]
+        box: list[Any] = [shares[0] if shares else None]
         if self.size > 1:
             dist.scatter_object_list(box, shares, 0, self.hosts)
         return box[0]

@@ -29,7 +29,7 @@ class Tower(Component):
             siglip.config._attn_implementation = "sdpa"  # its tiles have no filler
         return list(self.tower.layers)
 
-    def _compute(self, tiles: Tiles) -> Tensor:  # type: ignore[override]
+    def _compute(self, tiles: Tiles) -> Tensor:
         """[tiles, tokens, feature width]. A convolution whose stride is its size is a matmul."""
         vision, tower = self.arch.vision, self.tower
         assert vision
@@ -65,7 +65,7 @@ class Projector(Component):
         self.projector: Any = own or whole.visual.merger
         return []
 
-    def _compute(self, features: Tensor) -> Tensor:  # type: ignore[override]
+    def _compute(self, features: Tensor) -> Tensor:
         vision, features = self.arch.vision, features.to(next(self.projector.parameters()).dtype)
         assert vision
         if vision.family == "idefics3":  # its pixel shuffle is done: a token's patches lie side by side

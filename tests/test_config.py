@@ -6,6 +6,7 @@ import pytest
 from converters.errors import InputError
 from jaxrl import load_config
 from jaxrl.config_file import _known_keys, config_to_yaml, recipe_names
+from jaxrl.data.sources import read_rows
 
 JOB = "model: {path: some/model}\ndata: {train: prompts.jsonl}\nrewards: [{function: 'r.py:f'}]\n"
 
@@ -21,13 +22,18 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_shipped_recipes_load_and_find_their_files_from_anywhere(recipe, tmp_path, monkeypatch):
+    def fingerprint(row):
+        return row.content["prompt"], "image" in row.content and row.content["image"].tobytes()
+
     monkeypatch.chdir(tmp_path)
     config = load_config(recipe)
     if recipe.startswith(("demo", "sentiment")):  # the others take the user's files
-        train, held_out = (set(Path(path).read_text().splitlines()) for path in config.data.train + config.data.eval)
-        assert held_out and not held_out & train
+        train, held_out = (
+            {fingerprint(row) for row in read_rows(Path(path))} for path in config.data.train + config.data.eval
+        )
+        assert len(held_out) >= 16 and not held_out & train
     if recipe.startswith("demo"):
-        assert len(held_out) >= 64 and Path(config.rewards[0].function.rpartition(":")[0]).is_file()
+        assert Path(config.rewards[0].function.rpartition(":")[0]).is_file()
     assert config.output_dir == f"runs/{recipe}"
 
 

@@ -59,8 +59,8 @@ class Rollout:
         for index in range(0, len(self.answers), self.rewards.shape[1]):
             answer = self.answers[index]
             record = {"prompt": answer.example.prompt, "completion": answer.text, "reward": self.rewards.flat[index]}
-            if images := answer.example.dialogue.images:
-                record["images"] = [image.name for image in images]
+            names = [image.name for image in answer.example.dialogue.images]
+            record |= {"images": names} if names else {}
             records.append(record | {f"logged/{name}": values[index] for name, values in self.feedback.columns.items()})
         return records
 

@@ -39,6 +39,7 @@ class DataConfig(Section):
     eval: Texts | None = None
     eval_size: NonNegativeInt = 0
     chat_template: Text = "auto"
+    enable_thinking: bool | None = None
     max_prompt_tokens: PositiveInt | Auto = "auto"
     max_tokens: PositiveInt | Auto = "auto"
     image_dir: Text | None = None

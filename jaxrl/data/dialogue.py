@@ -15,4 +15,5 @@ class Dialogue:
     is_raw: bool = False  # text with no turns, which takes no template
     tools: list[Any] | None = None
     margin: float | None = None
+    enable_thinking: bool | None = None
     images: tuple[ImageFile, ...] = ()  # the prompt has a mark for each

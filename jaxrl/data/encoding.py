@@ -1,7 +1,9 @@
 """From a dialogue to the tokens that a policy reads and learns."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +36,8 @@ class PolicyEncoder:
     @classmethod
     def of(cls, model: Model, config: Config) -> "PolicyEncoder":
         tokenizer = Tokenizer(model)
-        renderer = Renderer(tokenizer, tokenizer.template(config.data.chat_template), open_processor(model))
+        template = tokenizer.template(config.data.chat_template)
+        renderer = Renderer(tokenizer, template, open_processor(model), config.data.enable_thinking)
         return cls(renderer, tokenizer.stop_ids(config.rollout.stop_ids))
 
     @property
@@ -67,7 +70,7 @@ class PolicyEncoder:
         taught = [
             n for n in range(first, len(turns)) if turns[n]["role"] == "assistant" and turns[n].get("weight") != 0
         ]
-        spans = [self._span(dialogue, turns[: n + 1], ids) for n in taught]
+        spans = [self._span(dialogue, turns, n, ids) for n in taught]
         if not spans:
             raise InputError("every answer in it has weight 0")
         if taught[-1] == len(turns) - 1:
@@ -78,20 +81,29 @@ class PolicyEncoder:
             wanted[span] = True
         return Text(ids[: len(wanted)], wanted)
 
-    def _span(self, dialogue: Dialogue, turns: list[Message], ids: Ints) -> slice:
-        """Where the last of `turns` lies in `ids`, which may go on beyond it."""
-        before, through = (
-            self.renderer.chat(dialogue, turns[:-1], add_generation_prompt=True),
-            self.renderer.chat(dialogue, turns),
-        )
+    def _span(self, dialogue: Dialogue, turns: list[Message], number: int, ids: Ints) -> slice:
+        """Where that turn lies in `ids`, which are those of all the `turns`."""
+        chat = partial(self.renderer.chat, dialogue)
+        before, through = chat(turns[:number], True), chat(turns[: number + 1])
         start, shared = common_prefix(before, ids), common_prefix(through, ids)
-        # One further: GLM ends a turn with the next one's header.
-        stops = np.flatnonzero(np.isin(ids[start : shared + (shared == len(through))], self.stop_ids))
-        if len(before) - start > MERGED_TOKENS or (not stops.size and len(through) - shared > MERGED_TOKENS):
+        # One further: GLM ends a turn with the next one's header. Qwen3 writes a last turn unlike the rest.
+        stops = np.flatnonzero(
+            np.isin(ids[start : shared + 1 if len(through) - shared <= MERGED_TOKENS else None], self.stop_ids)
+        )
+        span = slice(start, start + int(stops[0]) + 1 if stops.size else shared)
+        # Models that think are meant to forget the thoughts of earlier turns.
+        text = (
+            turns[number]["content"] if number == len(turns) - 1 else turns[number]["content"].rpartition("</think>")[2]
+        )
+        written, taught = (
+            _bare(self.tokenizer.decode(x)) for x in (self.tokenizer.encode_raw(text, controls=False), ids[span])
+        )
+        is_moved = len(before) - start > MERGED_TOKENS and len(chat(turns[:number])) - start > MERGED_TOKENS
+        if is_moved or written not in taught:
             raise InputError(
-                "the chat template writes a turn differently once more follows, so its answer is not found"
+                "the chat template leaves out part of an answer, or writes a turn differently once more follows"
             )
-        return slice(start, start + int(stops[0]) + 1 if stops.size else shared)
+        return span
 
     def _stopped(self, ids: Ints, start: int) -> Ints:
         """A model that is never shown a stop token never learns to stop."""
@@ -101,6 +113,10 @@ class PolicyEncoder:
             raise InputError("the model has no EOS token to end the answer with. Set rollout.stop_ids")
         eos = self.tokenizer.eos_id
         return np.append(ids, np.int32(min(self.stop_ids) if eos is None else eos))
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"\s|</?think>", "", text)
 
 
 def _raw_text(turns: list[Message]) -> str:

@@ -22,6 +22,8 @@ LAYOUTS = {
     "conversations": (),
     "question": ("answer", "response"),
     "problem": ("solution", "answer"),
+    "query": ("response", "answer"),
+    "input": ("output", "response"),
 }
 
 
@@ -47,7 +49,7 @@ def read_dialogue(row: object) -> Dialogue:
         prompt = _with_system(dialogue.prompt, content)
         _check(prompt, key or "chosen", has_pictures=bool(column_cells(content)))
         dialogue = replace(dialogue, prompt=prompt)
-    return replace(dialogue, tools=_tools(content))
+    return replace(dialogue, tools=_tools(content), enable_thinking=_thinking(content))
 
 
 def with_completion(row: Content, dialogue: Dialogue, text: str) -> Content:
@@ -109,6 +111,8 @@ def _split_texts(chosen: str, rejected: str) -> Dialogue:
     """The prompt is what they share, up to the last whole word."""
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are not paths)
     end = max((index for index, character in enumerate(shared) if character.isspace()), default=0)
+    if not end:
+        raise InputError("it has no `prompt`, and its two texts do not start with one")
     return Dialogue([user(shared[:end])], ([assistant(chosen[end:])], [assistant(rejected[end:])]), is_raw=True)
 
 
@@ -166,3 +170,13 @@ def _tools(content: Content) -> list[Any] | None:
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise InputError("`tools` should be a list of objects")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+
+
+def _thinking(content: Content) -> bool | None:
+    """From TRL's column."""
+    given = content.get("chat_template_kwargs") or {}
+    if isinstance(given, dict) and all(
+        x is None or (key == "enable_thinking" and type(x) is bool) for key, x in given.items()
+    ):
+        return given.get("enable_thinking")
+    raise InputError("`chat_template_kwargs` may hold only `enable_thinking`, as true or false")

@@ -33,7 +33,7 @@ class PictureFinder:
         if not marks and any(MARK in turn["content"] for answer in dialogue.answers for turn in answer) and cells:
             raise InputError(f"its {MARK} marks are in an answer. Pictures belong to the prompt")
         if not marks:
-            first = next(turn for turn in turns if turn["role"] != "system")
+            first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
             first["content"] = MARK * len(cells) + first["content"]
         elif marks != len(cells):
             raise InputError(f"its prompt marks {marks} pictures, and it has {len(cells)}")
@@ -46,7 +46,7 @@ class PictureFinder:
 
 def column_cells(content: dict[str, Any]) -> list[Any]:
     """Null, an empty list and empty text all mean no picture."""
-    value = next((content[name] for name in IMAGE_COLUMNS if content.get(name)), [])
+    value: Any = next((content[name] for name in IMAGE_COLUMNS if content.get(name)), [])
     return value if isinstance(value, list) else [value]
 
 

@@ -45,6 +45,10 @@ class Processor:
         """The settings that would keep what the tower gets of a picture within that."""
         return {}
 
+    def usual_limit(self) -> int | None:
+        """What data.max_image_pixels is on `auto`."""
+        return None
+
     def cut(self, size: Size) -> Cut:
         return Cut(((self.vision.tile,) * 2,))
 
@@ -89,6 +93,10 @@ class QwenProcessor(Processor):
         given = self.settings.get("size", {}) | self.settings
         fewest = given.get("min_pixels") or given.get("shortest_edge") or 56 * 56
         return fewest, given.get("max_pixels") or given.get("longest_edge") or 28 * 28 * 1280
+
+    def usual_limit(self) -> int | None:
+        """Its makers allow 16,384 tokens a picture. LLaMA-Factory's adapters were trained at 768 x 768."""
+        return 768 * 768 if self._limits[1] >= 16_384 * 28 * 28 else None
 
     def within(self, pixels: int) -> HfConfig:
         fewest, most = (min(limit, pixels) for limit in self._limits)
@@ -153,8 +161,9 @@ def open_processor(model: Model) -> Processor | None:
 
 def within_pixels(model: Model, pixels: int | str) -> dict[str, Any]:
     """Its image settings, under data.max_image_pixels."""
-    processor = open_processor(model) if isinstance(pixels, int) else None
-    return model.image_settings | (processor.within(int(pixels)) if processor else {})
+    processor = open_processor(model)
+    limit = pixels if isinstance(pixels, int) else processor.usual_limit() if processor else None
+    return model.image_settings | (processor.within(limit) if processor and limit else {})
 
 
 def _with_longer_side(size: Size, length: int, rounded: Callable[[int], int]) -> Size:

@@ -10,6 +10,7 @@ from converters.errors import InputError
 from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.messages import MARK, Message, as_parts, without_marks
 from jaxrl.data.processors import Processor
+from jaxrl.data.templates import answer_start, keeps_system
 from jaxrl.data.tokenizer import Tokenizer
 from jaxrl.engine import Ints, Scene
 
@@ -21,10 +22,15 @@ class Renderer:
     tokenizer: Tokenizer
     template: str | None
     processor: Processor | None = None
+    enable_thinking: bool | None = None
 
     @cached_property
     def answer_start(self) -> str:
-        return self.tokenizer.answer_start(self.template) if self.template else ""
+        return answer_start(self.tokenizer.inner, self.template, bool(self.processor)) if self.template else ""
+
+    @cached_property
+    def _keeps_system(self) -> bool:
+        return bool(self.template and keeps_system(self.tokenizer.inner, self.template, bool(self.processor)))
 
     def is_chat(self, dialogue: Dialogue) -> bool:
         return bool(self.template) and not dialogue.is_raw
@@ -33,11 +39,15 @@ class Renderer:
         """`turns` are the dialogue's from its start, and may end before some of its pictures."""
         assert self.template
         turns, count = list(turns), len(dialogue.images)
+        if [turn["role"] for turn in turns[:2]] == ["system", "user"] and not self._keeps_system:
+            turns[:2] = [turns[1] | {"content": "\n\n".join(turn["content"] for turn in turns[:2])}]
         if self.processor and self.processor.vision.has_prefix:  # there all pictures lead, wherever they stood
             first, *rest = without_marks(turns, count)
             turns = [first | {"content": MARK * count + first["content"]}, *rest]
         turns = as_parts(turns, count) if self.processor else without_marks(turns, count)
-        ids = self.tokenizer.encode_chat(turns, self.template, add_generation_prompt, dialogue.tools)
+        thinking = self.enable_thinking if dialogue.enable_thinking is None else dialogue.enable_thinking
+        variables = {"tools": dialogue.tools} | ({} if thinking is None else {"enable_thinking": thinking})
+        ids = self.tokenizer.encode_chat(turns, self.template, add_generation_prompt, variables)
         parts = [part for turn in turns for part in turn["content"]] if self.processor else []
         return self._with_pictures(ids, dialogue, parts.count({"type": "image"}))
 

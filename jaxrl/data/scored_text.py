@@ -10,7 +10,7 @@ from jaxrl.data.messages import Message, without_marks
 from jaxrl.data.processors import open_processor
 from jaxrl.data.rendering import Renderer
 from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import Ints, Scene
+from jaxrl.engine import Ints, Scene, common_prefix
 from jaxrl.hub import Model
 
 
@@ -26,7 +26,7 @@ class ScoreEncoder:
             raise InputError(f"{model} has no chat template. Set its `reads` to plain.")
         template = tokenizer.template("auto" if self._is_raw else chat_template) if self.reads == "chat" else None
         self._renderer = Renderer(tokenizer, template, open_processor(model) if self.reads != "completion" else None)
-        self._stop_ids = tokenizer.stop_ids()
+        self._stop_ids, self._needs_ending = tokenizer.stop_ids(), model.has_value_head or settings.score_at == "eos"
         # transformers trains and reads a head at the last token that is not the pad id. LLaMA-Factory does not.
         self._skipped_id = None if model.has_value_head else model.base.config.get("pad_token_id")
 
@@ -53,6 +53,10 @@ class ScoreEncoder:
         tokenizer = self._tokenizer
         if self._renderer.is_chat(dialogue):
             ids = self._renderer.chat(dialogue, [*dialogue.prompt, *answer])
+            # GLM's template ends no turn. Its stop token is then the user's header, in the prompt.
+            asked = self._renderer.chat(dialogue, dialogue.prompt, True) if self._needs_ending else None
+            if asked is not None and not np.isin(ids[common_prefix(asked, ids) :], self._stop_ids).any():
+                ids = ids if tokenizer.eos_id is None else np.append(ids, np.int32(tokenizer.eos_id))
         else:
             ids = self._renderer.raw(dialogue, "\n\n".join(self.texts(dialogue, answer)), self.has_controls(dialogue))
             # TRL's reward training ends every plain text with EOS.

@@ -1,7 +1,6 @@
 """A model's tokenizer and chat template."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +10,17 @@ from transformers import PreTrainedTokenizerFast
 
 from converters.errors import InputError
 from converters.files import read_json_object
-from converters.huggingface import TEMPLATE_FILE
 from converters.tiktoken import RANKS_FILE, read_glm_tokenizer
-from jaxrl.data.messages import Message, as_parts, assistant, user
+from jaxrl.data.messages import Message
+from jaxrl.data.templates import picture_template
 from jaxrl.engine import Ints
 from jaxrl.hub import Model
 
 # Llama 3.2's template writes today's date unless it is given one, so no run would resume after midnight.
 # This is the date that Llama 3.1's has.
 TEMPLATE_DATE = "26 Jul 2024"
-# It ships none. The pictures, BOS, the prompt and a line break are what it was trained on.
-PALIGEMMA_TEMPLATE = (
-    "{% for m in messages %}{% for part in m.content if part.type == 'image' %}<image>{% endfor %}{% endfor %}"
-    "{{ bos_token }}{% for m in messages %}{% for part in m.content if part.type == 'text' %}{{ part.text }}"
-    "{% endfor %}{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
-)
+# A model writes these itself, and its template looks for them in a message.
+WRITTEN_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 class Tokenizer:
@@ -39,16 +34,21 @@ class Tokenizer:
             self.inner = _open_glm(folder) if is_glm else loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the Rust parser raises nothing narrower
             raise InputError(f"{model}: its tokenizer files are damaged ({error}).") from error
-        if vision := model.base.vision:
-            # The tokenizer's own template may know text only.
-            file = model.template_folder / TEMPLATE_FILE
-            own = read_json_object(file).get("chat_template") if file.is_file() else self.inner.chat_template
-            self.inner.chat_template = own or (PALIGEMMA_TEMPLATE if vision.family == "paligemma" else None)
+        if model.base.vision:
+            self.inner.chat_template = picture_template(model, self.inner)
+        added, templates = self.inner.added_tokens_decoder, str(self.inner.chat_template)
+        in_template = {
+            token.content for token in added.values() if token.content.strip() and token.content in templates
+        }
+        self.inner.chat_control_tokens = sorted(in_template - set(WRITTEN_TOKENS))
         self._model = model
-        self.size = len(self.inner)
-        embedded = (config.get("text_config") or config).get("vocab_size", self.size)
-        if self.size > embedded:
-            raise InputError(f"{model} embeds {embedded} ids, but its tokenizer has {self.size}. They do not match.")
+        embedded = (config.get("text_config") or config).get("vocab_size", len(self.inner))
+        self.size = min(len(self.inner), embedded)
+        # Gemma 3's text models have no place for their tokenizer's image token.
+        if not all(number in added and added[number].special for number in range(self.size, len(self.inner))):
+            raise InputError(
+                f"{model} embeds {embedded} ids, but its tokenizer has {len(self.inner)}. They do not match."
+            )
         self.eos_id: int | None = self.inner.eos_token_id
 
     @property
@@ -76,49 +76,40 @@ class Tokenizer:
 
     def encode_raw(self, text: str, controls: bool = True) -> Ints:
         """With whatever the tokenizer puts around a text. Without `controls`, a typed control token stays text."""
-        return np.array(self.inner.encode(text, split_special_tokens=not controls, verbose=False), np.int32)
-
-    def encode_chat(
-        self, messages: Sequence[Message], template: str, add_generation_prompt: bool, tools: list[Any] | None = None
-    ) -> Ints:
-        """Only the template makes control tokens: one that is typed in a message stays text."""
-        ids = self._apply(messages, template, add_generation_prompt, tools)
-        if (tools and np.array_equal(ids, self._apply(messages, template, add_generation_prompt, None))) or (
-            any(x.get("tool_calls") for x in messages) and "tool_calls" not in template
-        ):
-            raise InputError(f"the chat template of {self._model} would leave out its tools")
+        ids = np.array(self.inner.encode(text, split_special_tokens=not controls, verbose=False), np.int32)
+        if ids.max(initial=0) >= self.size:
+            raise InputError(
+                f"it holds {self.inner.convert_ids_to_tokens(int(ids.max()))}, which the model cannot read"
+            )
         return ids
 
-    def answer_start(self, template: str) -> str:
-        """The space that a template puts before an answer, and leaves to the model to write. GLM's is a line break."""
-        turns = [user("Question"), assistant("Answer")]
-        turns = as_parts(turns, 0) if self._model.base.vision else turns
-        render = partial(self.inner.apply_chat_template, chat_template=template, tokenize=False)
-        try:
-            between = render(turns).removeprefix(render(turns[:1], add_generation_prompt=True)).partition("Answer")[0]
-        except (TemplateError, TypeError, ValueError):
-            return ""
-        return between if between.isspace() else ""
-
-    def _apply(
-        self, messages: Sequence[Message], template: str, add_generation_prompt: bool, tools: list[Any] | None
+    def encode_chat(
+        self, messages: Sequence[Message], template: str, add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> Ints:
-        try:
-            ids = self.inner.apply_chat_template(
+        """Only the template makes control tokens: one that is typed in a message stays text."""
+
+        def apply(**changes: None) -> list[int]:
+            return self.inner.apply_chat_template(
                 list(messages),
-                tools=tools,
                 chat_template=template,
                 add_generation_prompt=add_generation_prompt,
                 sanitize_control_tokens=True,
                 return_dict=False,
                 date_string=TEMPLATE_DATE,
                 tokenizer_kwargs={"verbose": False},
+                **{**variables, **changes},
             )
+
+        try:
+            ids = apply()
+            drops_tools = variables.get("tools") and ids == apply(tools=None)
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template of {self._model} refuses it: {error}") from error
+        if drops_tools or (any(turn.get("tool_calls") for turn in messages) and "tool_calls" not in template):
+            raise InputError(f"the chat template of {self._model} would leave out its tools")
         return np.array(ids, np.int32)
 
-    def decode(self, ids: Sequence[int], controls: bool = False) -> str:
+    def decode(self, ids: Sequence[int] | Ints, controls: bool = False) -> str:
         return self.inner.decode(ids, skip_special_tokens=not controls, clean_up_tokenization_spaces=False)
 
 

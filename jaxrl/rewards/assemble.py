@@ -24,14 +24,17 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
 
     def build(key: str, settings: RewardConfig) -> Reward:
         if isinstance(settings, FunctionReward):
-            function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout)
+            function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout, has_pictures)
             return Reward(function.name, settings.weight, function)
         if isinstance(settings, BuiltinReward):
             return Reward(settings.builtin, settings.weight, Builtin(key, settings, columns))
         if isinstance(settings, UrlReward):
             return Reward("server", settings.weight, RewardServer(key, settings, tokenizer))
         name = _short_name(settings.model if isinstance(settings, ModelReward) else settings.adapter)
-        return Reward(name, settings.weight, RewardModel(name, open_scorer(setup, key, settings, engine)))
+        model = RewardModel(name, open_scorer(setup, key, settings, engine))
+        for example in examples:  # its template may refuse a row that the policy's takes
+            model.encode(example, "An answer")
+        return Reward(name, settings.weight, model)
 
     rewards: list[Reward] = []
     for index, settings in enumerate(setup.config.rewards):

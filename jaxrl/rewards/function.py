@@ -26,7 +26,9 @@ SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_me
 
 
 class RewardFunction:
-    def __init__(self, key: str, reference: str, columns: Iterable[str], timeout: float) -> None:
+    def __init__(
+        self, key: str, reference: str, columns: Iterable[str], timeout: float, has_pictures: bool = False
+    ) -> None:
         """`reference` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
         source, _, self.name = reference.rpartition(":")
         module = import_code(key, source)
@@ -34,7 +36,7 @@ class RewardFunction:
         if not callable(function):
             raise InputError(f"{key}: {source} has no function {self.name}.")
         self._function: Callable[..., Any] = function
-        self._timeout = timeout
+        self._timeout, self._has_pictures = timeout, has_pictures
         self.key, self.fingerprint = key, hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
 
         offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
@@ -66,7 +68,7 @@ class RewardFunction:
     def _call(self, answers: Sequence[Answer], feedback: Feedback, timeout: float) -> Any:
         supplied = _supplied(answers, feedback)
         arguments = {
-            keyword: supplied[keyword] if keyword in supplied else _column(answers, keyword)
+            keyword: supplied[keyword] if keyword in supplied else _column(answers, keyword, self._has_pictures)
             for keyword in self._keywords
         }
 
@@ -91,8 +93,8 @@ class RewardFunction:
         return rows_of(answers)
 
 
-def _column(answers: Sequence[Answer], name: str) -> list[Any]:
-    if name in IMAGE_COLUMNS and any(answer.example.dialogue.images for answer in answers):
+def _column(answers: Sequence[Answer], name: str, has_pictures: bool) -> list[Any]:
+    if name in IMAGE_COLUMNS and has_pictures:
         return _pictures(answers, is_one=name == "image")
     # Copies, so that a function which edits its arguments cannot edit the data.
     return [copy.deepcopy(answer.example.row.content.get(name)) for answer in answers]

@@ -9,6 +9,7 @@ import numpy as np
 from converters.errors import InputError
 from jaxrl.config.rewards import LearnedReward, ModelReward
 from jaxrl.data.dialogue import Dialogue
+from jaxrl.data.examples import Example
 from jaxrl.data.messages import Message, assistant
 from jaxrl.data.scored_text import ScoreEncoder
 from jaxrl.data.tokenizer import Tokenizer
@@ -66,10 +67,10 @@ class RewardModel:
         self._name, self.scorer = name, scorer
 
     def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> Floats:
-        return self.scorer.scores([self._encode(answer) for answer in answers])
+        return self.scorer.scores([self.encode(answer.example, answer.text) for answer in answers])
 
-    def _encode(self, answer: Answer) -> Any:
+    def encode(self, example: Example, text: str) -> Any:
         try:
-            return self.scorer.encode(answer.example.dialogue, [assistant(answer.text)])
+            return self.scorer.encode(example.dialogue, [assistant(text)])
         except InputError as error:
-            raise RewardError(f"The reward {self._name} cannot read {answer.example.row}: {error}.") from error
+            raise RewardError(f"The reward {self._name} cannot read {example.row}: {error}.") from error

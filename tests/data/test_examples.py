@@ -56,7 +56,7 @@ def test_files_as_people_save_them_give_the_same_rows(read, text, encoding):
         ('{"prompt": "a"', "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
         ('"a"', "should be an object"),
-        ('{"query": "a"}', "(found: query)"),
+        ('{"title": "a"}', "(found: title)"),
         ('{"prompt": " "}', "empty"),
         ('{"prompt": true}', "should be text"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
@@ -118,6 +118,6 @@ def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():
 def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(llama):
     template = "{{ date_string if date_string is defined else strftime_now('%d') }}"
     ids = Tokenizer(open_model("model.path", str(llama))).encode_chat(
-        [{"role": "user", "content": "a"}], template, True
+        [{"role": "user", "content": "a"}], template, True, {}
     )
     assert len(ids) == len(TEMPLATE_DATE.split())

@@ -133,7 +133,7 @@ def test_an_answer_ends_with_one_stop_token_under_any_template(encoder, template
         ({"prompt": "a", "completion": "b"}, "no `chosen` and `rejected`"),
         ({"prompt": "a", "chosen": "b", "rejected": "c", "margin": "wide"}, "`margin`"),
         ({"chosen": openai("Ua", "Ab"), "rejected": openai("Uc", "Ab")}, "should start and end with the assistant"),
-        ({"chosen": "a", "rejected": "b"}, "it has no prompt"),
+        ({"chosen": "a", "rejected": "b"}, "it has no `prompt`"),
         ({"prompt": "a", "chosen": "b " * 30, "rejected": "c"}, r"35 tokens is above data.max_tokens \(30\)"),
         ({"instruction": "a", "history": ["b"], "chosen": "b", "rejected": "c"}, "`history`"),
         ({"prompt": "a", "chosen": "b", "rejected": "c", "tools": '[{"name": "f"}]'}, "would leave out its tools"),

@@ -142,11 +142,12 @@ def run(op, *args, **kwargs):
     return return_and_correct_aliasing(op, args, kwargs, result) if is_view else result
 
 
-def fusable_attention(q, k, v, mask=None, is_causal=False, **others):
+def fusable_attention(q, k, v, attn_mask=None, is_causal=False, **others):
     """torch-npu has a kernel of its own for this, which falls back to slow maths unless these hold."""
     assert q.dim() == k.dim() == v.dim() == 4 and q.shape[-1] % 4 == 0
-    assert mask is None or (mask.dtype == torch.bool and not is_causal and mask.shape[-2:] == (q.shape[2], k.shape[2]))
-    return plain_attention(q, k, v, mask, is_causal=is_causal, **others)
+    if attn_mask is not None:
+        assert attn_mask.dtype == torch.bool and not is_causal and attn_mask.shape[-2:] == (q.shape[2], k.shape[2])
+    return plain_attention(q, k, v, attn_mask, is_causal=is_causal, **others)
 
 
 plain_attention = torch.nn.functional.scaled_dot_product_attention

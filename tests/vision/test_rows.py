@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from functools import partial
 
 import pyarrow
@@ -131,3 +132,18 @@ def test_a_bad_picture_is_named_and_so_is_one_that_changes_later(configure, on, 
     with pytest.raises(InputError, match=r"the content of data\.train differs"):
         jaxrl.train(configure(*settings))
     assert json.loads((run / "final" / "preprocessor_config.json").read_text())["size"] == {"height": 8, "width": 8}
+
+
+def test_a_template_that_knows_only_text_gives_way_to_one_that_takes_pictures(read, family, tmp_path):
+    """LLaMA-Factory saves such a one with every PaliGemma."""
+    folder = shutil.copytree(family("PaliGemma"), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content + ' ' }}{% endfor %}")
+    assert read({"prompt": "a", "image": "tall.png"}, f"model.path={folder}") == "####<bos>a"
+
+
+def test_qwens_huge_default_is_lowered_unless_the_job_asks_for_it(configure, on, family, tmp_path):
+    folder = shutil.copytree(family("Qwen2-VL"), tmp_path / "model")
+    (folder / "preprocessor_config.json").write_text('{"min_pixels": 3136, "max_pixels": 12845056}')
+    for limit, expected in (("auto", 768 * 768), (10**6, 10**6)):
+        config = configure(f"model.path={folder}", f"data.max_image_pixels={limit}")
+        assert find_models(config).policy.image_settings["max_pixels"] == expected
