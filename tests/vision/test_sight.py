@@ -162,3 +162,21 @@ def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, t
     (before, after), (_, blind) = accuracies("rows", "held_out"), accuracies("shuffled", "held_out_shuffled")
     print(f"{name}, {algorithm}: from {before:.3f} to {after:.3f}, and with shuffled pictures to {blind:.3f}")
     assert after > 0.9 and max(before, blind) < 0.25 + 3 * np.sqrt(0.25 * 0.75 / 128)
+
+
+@pytest.mark.parametrize("name", ["Qwen2.5-VL", "PaliGemma 2"])
+def test_bfloat16_stays_near_float32(configure, backend, on, name):
+    """It keeps 8 bits, so a pass through a few layers is good to about a hundredth."""
+    settings = [*on(name), "algorithm.name=xpo", "model.vision_tower=full", "model.projector=lora"]
+    narrow, exact = (configure.job(*settings, *x) for x in (["model.dtype=bfloat16"], ["backend=torch", "device=cpu"]))
+    rollout = narrow.sampler.sample(narrow.train.examples, [POLICY], narrow.clock(1))
+    expected = exact.engine.forward(POLICY, rollout.batch).logprobs
+    assert np.abs(rollout.sampler_logprobs - expected)[rollout.batch.mask].mean() < 0.03
+    found, wanted = (
+        np.concatenate(
+            [x for key, x in sorted(job.engine.gradients(tiny.likelihood(rollout.batch)).items()) if "/tower." in key],
+            axis=None,
+        )
+        for job in (narrow, exact)
+    )
+    assert np.linalg.norm(found - wanted) < 0.2 * np.linalg.norm(wanted)
