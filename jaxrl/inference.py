@@ -1,6 +1,7 @@
 """`jaxrl generate` and `jaxrl score`: the rows of a file come back as JSON lines, with answers or scores added."""
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from jaxrl.data.sources import Row, find_files
 from jaxrl.engine import POLICY, Engine, Setup
 from jaxrl.models.job_models import check_weights, find_models
 from jaxrl.rewards.model import open_scorer
-from jaxrl.run.logs import as_lines
+from jaxrl.run.logs import Record, as_lines
 from jaxrl.run.terminal import say
 from jaxrl.schedules import Clock
 
@@ -39,7 +40,7 @@ def generate(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
             with_completion(answer.example.row.content, answer.example.dialogue, answer.text) | {"eos": stopped}
             for answer, stopped in zip(rollout.answers, rollout.stopped[:, 0], strict=True)
         )
-        print(as_lines(records), end="", flush=True)
+        _write(records)
 
 
 def score(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
@@ -60,7 +61,7 @@ def score(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     for _, part in _batches(rows, config.train.batch_size):
         scores = iter(scorer.scores([text for _, texts in part for text in texts]))
         records = (row.content | {name: next(scores) for name in SCORE_COLUMNS[len(texts)]} for row, texts in part)
-        print(as_lines(records), end="", flush=True)
+        _write(records)
 
 
 def _read(config: Config, encode: Callable[[Row, Dialogue], Item], sees: bool) -> list[Item]:
@@ -68,6 +69,12 @@ def _read(config: Config, encode: Callable[[Row, Dialogue], Item], sees: bool) -
     for row in bad_rows:
         say(f"warning: skipped {row}: {row.problem}.")
     return items
+
+
+def _write(records: Iterable[Record]) -> None:
+    """JSON is UTF-8, whatever the terminal's encoding."""
+    sys.stdout.buffer.write(as_lines(records).encode())
+    sys.stdout.buffer.flush()
 
 
 def _batches(items: Sequence[Item], size: int) -> Iterator[tuple[int, Sequence[Item]]]:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -86,9 +87,7 @@ def _pair(content: Content, key: str | None) -> Dialogue:
     for side in ("chosen", "rejected"):
         if side not in content:
             raise InputError(f"it is half of a pair, with no `{side}`")
-    margin = content.get("margin")
-    if margin is not None and (type(margin) not in (int, float) or not math.isfinite(margin)):
-        raise InputError("`margin` should be a number")
+    margin = _margin(content["margin"]) if "margin" in content else None
     if not key and isinstance(content["chosen"], str):
         return replace(_split_texts(*(as_text(content[side], side) for side in ("chosen", "rejected"))), margin=margin)
 
@@ -105,6 +104,13 @@ def _pair(content: Content, key: str | None) -> Dialogue:
         raise InputError("its two sides have different pictures. A pair shares its prompt, and the pictures in that")
     answers = (_answer(chosen[shared:], "chosen"), _answer(rejected[shared:], "rejected"))
     return Dialogue(chosen[:shared], answers, margin=margin)
+
+
+def _margin(value: object) -> float:
+    with suppress(ValueError):
+        if math.isfinite(margin := float(as_text(value, "margin"))):
+            return margin
+    raise InputError("`margin` should be a number")
 
 
 def _split_texts(chosen: str, rejected: str) -> Dialogue:
@@ -151,11 +157,8 @@ def _with_system(prompt: list[Message], content: Content) -> list[Message]:
 
 
 def _check(prompt: list[Message], key: str, has_pictures: bool) -> None:
-    if not any(
-        turn["content"].strip() or (has_pictures and turn["role"] == "user")
-        for turn in prompt
-        if turn["role"] != "assistant"
-    ):
+    asked = [turn for turn in prompt if turn["role"] == "user"] or prompt
+    if not any(turn["content"].strip() or has_pictures for turn in asked if turn["role"] != "assistant"):
         raise InputError(f"the prompt in `{key}` is empty")
     if prompt[-1]["role"] == "assistant":
         raise InputError(f"the prompt in `{key}` ends with the assistant's turn, so there is nothing to answer")

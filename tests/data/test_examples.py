@@ -56,6 +56,7 @@ def test_files_as_people_save_them_give_the_same_rows(read, text, encoding):
         ('{"prompt": "a"', "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
         ('"a"', "should be an object"),
+        ('{"system": "a", "input": "", "output": "b"}', "is empty"),
         ('{"title": "a"}', "(found: title)"),
         ('{"prompt": " "}', "empty"),
         ('{"prompt": true}', "should be text"),

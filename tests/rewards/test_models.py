@@ -129,7 +129,7 @@ def test_an_adapter_goes_on_the_policys_base_wherever_its_own_was(configure, bac
     assert "whose value head is its critic" in capsys.readouterr().err
     policy, reward = job.engine.roles[POLICY], job.engine.roles["rewards.0"]
     name = "model.embed_tokens.weight"
-    assert policy.frozen[name] is reward.frozen[name] if backend == "jax" else policy.tower is reward.tower
+    assert policy.frozen[name] is reward.frozen[name] if backend == "jax" else policy.decoder is reward.decoder
 
     rollout = job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
     alone = score(folder, f"model.path={llama}", f"backend={backend}", rows=rollout.records())
