@@ -80,9 +80,9 @@ class Batch:
         return is_real if self.wanted is None else is_real & self.wanted
 
     @property
-    def longest_input(self) -> int:
-        """The last token of a response is predicted and never read, so it takes no place."""
-        return int((self.lengths.max(-1) + [len(prompt) for prompt in self.prompts]).max()) - 1
+    def input_lengths(self) -> Ints:
+        """Each row's longest. The last token of a response is predicted and never read, so it takes no place."""
+        return self.lengths.max(-1) + [len(prompt) - 1 for prompt in self.prompts]
 
     def take(self, rows: NDArray[np.integer[Any]]) -> "Batch":
         wanted = None if self.wanted is None else self.wanted[rows]

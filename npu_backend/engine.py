@@ -1,6 +1,6 @@
 """The Engine protocol in torch. Every rank gets each call with the whole batch, and works on its own share of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -14,7 +14,8 @@ from converters.training_state import TORCH, open_state, write_torch_rows
 from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Samples, Scene, Setup, TokenOutputs
 from jaxrl.planning.memory import WEIGHT_SHARE, Budget
 from jaxrl.planning.mesh import mesh_shape
-from jaxrl.planning.packing import MicroBatch, Packed, bucket, in_batch_order, micro_batches, rounds, share_of
+from jaxrl.planning.packing import MicroBatch, Packed, bucket, in_batch_order, rounds, share_of
+from jaxrl.planning.passes import Fineness, plan_pass
 from jaxrl.planning.roles import cast_roles
 from jaxrl.planning.scenery import Scenery
 from jaxrl.planning.sight import Sight, View
@@ -28,6 +29,7 @@ from npu_backend.ranks import Mesh, Ranks
 from npu_backend.roles import load_roles
 
 SIZES_PER_DOUBLING = 32  # nothing is compiled, so there is next to no filler
+FINENESS = Fineness(8, SIZES_PER_DOUBLING, SIZES_PER_DOUBLING)
 KEPT_PER_PROJECTION = 3  # autograd keeps the inputs of norms, gates and attention too
 
 
@@ -108,9 +110,8 @@ class TorchEngine:
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
         view = self._sight.look(self._cast.behind(role), batch.scenes)
         roles = [self.roles[name] for name in view.roles]
-        settings, parts = self._split(role, batch, view.scenery)
         own = []
-        for part in parts:
+        for part, settings in self._split(role, batch, view.scenery):
             outputs = token_outputs(roles, part, self._features(view, part.packed), settings)._asdict()
             own.append((part.rows, {name: devices.to_host(x) for name, x in outputs.items() if x is not None}))
         rows, results = zip(*(result for by_rank in self._ranks.gather(own) for result in by_rank), strict=True)
@@ -159,23 +160,23 @@ class TorchEngine:
     def _features(self, view: View, packed: Packed) -> list[torch.Tensor | None]:
         return [None if own is None else devices.to_device(own, self._ranks.device) for own in view.features(packed)]
 
-    def _split(self, role: str, batch: Batch, scenery: Scenery) -> tuple[PassSettings, list[MicroBatch]]:
+    def _split(self, role: str, batch: Batch, scenery: Scenery) -> Iterator[tuple[MicroBatch, PassSettings]]:
         """This rank's micro-batches. Every rank has as many."""
-        ranks, length = self._ranks, bucket(batch.longest_input, SIZES_PER_DOUBLING)
-        size, remat = self._budget.split(self._config.train, self._cast.sizing(role), length, batch.lengths.shape[1])
-        settings = PassSettings(ranks.device, self._config.rollout.temperature, self._budget.head_chunk, remat)
-        parts = micro_batches(batch, scenery, ranks.size, size, length, SIZES_PER_DOUBLING)
-        return settings, [share_of(part, ranks.rank, ranks.size) for part in parts]
+        config, budget, ranks = self._config, self._budget, self._ranks
+        for part, remat in plan_pass(
+            batch, scenery, self._cast.sizing(role), config.train, budget, ranks.size, FINENESS
+        ):
+            settings = PassSettings(ranks.device, config.rollout.temperature, budget.head_chunk, remat)
+            yield share_of(part, ranks.rank, ranks.size), settings
 
     @torch.enable_grad()
     def _accumulate(self, objective: Objective) -> Metrics:
         view, device = self._sight.look(self._cast.behind(POLICY), objective.batch.scenes), self._ranks.device
         roles = [self.roles[name] for name in view.roles]
-        settings, parts = self._split(POLICY, objective.batch, view.scenery)
         scalars = {name: devices.to_device(float(value), device) for name, value in objective.scalars.items()}
         self.optimiser.clear()
         own = []
-        for part in parts:
+        for part, settings in self._split(POLICY, objective.batch, view.scenery):
             targets = type(objective.targets)(*(devices.to_device(x, device) for x in part.take(objective.targets)))
             features = self._features(view, part.packed)
             seen = {

@@ -91,3 +91,11 @@ def test_updates_too_small_for_bfloat16_still_add_up(configure, backend):
         engine.update(tiny.likelihood(batch), 1e-4)  # next to 1, bfloat16's steps are 4e-3 and 8e-3
     assert np.median(np.abs(engine.weights()[name] - before)) == pytest.approx(5e-4, rel=0.05)
     assert engine.forward(POLICY, batch).logprobs.sum() > start.sum()
+
+
+def test_rows_of_very_different_lengths_come_back_in_their_order(configure, backend):
+    engine, batch = configure.job("algorithm.name=xpo", "train.micro_batch_size=2").engine, tiny.random_batch(prompts=5)
+    expected = engine.forward(POLICY, batch).logprobs
+    found = engine.forward(POLICY, replace(batch, prompts=[*batch.prompts[:3], np.arange(300) % 16, batch.prompts[4]]))
+    np.testing.assert_allclose(found.logprobs[[0, 1, 2, 4]], expected[[0, 1, 2, 4]], atol=1e-5)
+    assert ((found.logprobs < 0) == batch.mask).all()

@@ -22,7 +22,8 @@ from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Sample
 from jaxrl.machine import release_freed_memory
 from jaxrl.planning.memory import WEIGHT_SHARE, Budget
 from jaxrl.planning.mesh import mesh_shape
-from jaxrl.planning.packing import MicroBatch, bucket, in_batch_order, micro_batches, rounds
+from jaxrl.planning.packing import MicroBatch, bucket, in_batch_order, rounds
+from jaxrl.planning.passes import Fineness, plan_pass
 from jaxrl.planning.roles import cast_roles
 from jaxrl.planning.scenery import Scenery
 from jaxrl.planning.sight import Sight
@@ -118,12 +119,12 @@ class JaxEngine:
 
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
         roles, view = self._roles_behind(role), self._sight.look(self._cast.behind(role), batch.scenes)
-        settings, parts = self._split(role, batch, view.scenery)
-        results = []
-        for part in parts:
+        rows, results = [], []
+        for part, settings in self._split(role, batch, view.scenery):
+            rows.append(part.rows)
             inputs = self.layout.put_rows((part.packed, part.responses, view.features(part.packed)))
             results.append(forward(roles, self.state.weights, *inputs, settings))
-        return jax.tree.map(lambda *arrays: in_batch_order([part.rows for part in parts], arrays), *results)
+        return jax.tree.map(lambda *arrays: in_batch_order(rows, arrays), *results)
 
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
         gradients, metrics = self._accumulate(objective)
@@ -164,20 +165,19 @@ class JaxEngine:
     def _roles_behind(self, role: str) -> list[Role]:
         return [self.roles[name] for name in self._cast.behind(role)]
 
-    def _split(self, role: str, batch: Batch, scenery: Scenery) -> tuple[PassSettings, list[MicroBatch]]:
-        per_doubling = self._budget.sizes_per_doubling
-        length = bucket(batch.longest_input, min(per_doubling // 2, 2))
-        size, remat = self._budget.split(self._config.train, self._cast.sizing(role), length, batch.lengths.shape[1])
-        layout = self.layout.during("packed")
-        settings = PassSettings(layout, self._config.rollout.temperature, self._budget.head_chunk, remat)
-        return settings, micro_batches(batch, scenery, layout.row_shards, size, length, per_doubling)
+    def _split(self, role: str, batch: Batch, scenery: Scenery) -> Iterator[tuple[MicroBatch, PassSettings]]:
+        config, budget, layout = self._config, self._budget, self.layout.during("packed")
+        fineness = Fineness(1, min(budget.sizes_per_doubling // 2, 2), budget.sizes_per_doubling)
+        for part, remat in plan_pass(
+            batch, scenery, self._cast.sizing(role), config.train, budget, layout.row_shards, fineness
+        ):
+            yield part, PassSettings(layout, config.rollout.temperature, budget.head_chunk, remat)
 
     def _accumulate(self, objective: Objective) -> tuple[Trained, Metrics]:
         roles, view = self._roles_behind(POLICY), self._sight.look(self._cast.behind(POLICY), objective.batch.scenes)
-        settings, parts = self._split(POLICY, objective.batch, view.scenery)
         scalars = {name: np.float32(value) for name, value in objective.scalars.items()}
         self._total, results = zeros_like(self.state.weights), []
-        for part in parts:
+        for part, settings in self._split(POLICY, objective.batch, view.scenery):
             inputs = (part.packed, part.responses, view.features(part.packed), part.take(objective.targets))
             self._total, metrics, for_features = self._add_gradients(
                 self._total, self.state.weights, roles, *self.layout.put_rows(inputs), scalars, objective.loss, settings

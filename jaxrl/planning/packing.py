@@ -5,7 +5,7 @@ no padding between sequences, and holds a prefix that several of them share (a s
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,13 +81,29 @@ def pack(shards: Sequence[Sequence[Line]], rows: int, length: int, per_doubling:
     return Packed(ids[:, :tokens], positions[:, :tokens], sequences, places[:, :tokens], prefixes)
 
 
+def length_classes(batch: Batch, rows_at_once: Callable[[int], int], per_doubling: int) -> Iterator[tuple[Ints, int]]:
+    """Rows of about one length, and their longest input. Each class has a shape of its own.
+
+    Otherwise every micro-batch would be filled up to the longest row's size. Shorter rows top up a class's last one.
+    """
+    lengths = batch.input_lengths
+    waiting = np.argsort(-lengths, kind="stable").astype(np.int32)
+    classes = np.array([bucket(int(length), per_doubling, smallest=256) for length in lengths])
+    while len(waiting):
+        longest = int(lengths[waiting[0]])
+        at_once = rows_at_once(longest)
+        count = math.ceil(np.count_nonzero(classes[waiting] == classes[waiting[0]]) / at_once) * at_once
+        yield np.sort(waiting[:count]), longest
+        waiting = waiting[count:]
+
+
 def micro_batches(
-    batch: Batch, scenery: Scenery, shards: int, size: int, length: int, per_doubling: int
+    batch: Batch, chosen: Ints, scenery: Scenery, shards: int, size: int, length: int, per_doubling: int
 ) -> list[MicroBatch]:
-    """Splits `batch` into parts of at most `size` prompts per shard, all of one shape and of about equal work."""
-    count = math.ceil(len(batch.prompts) / (shards * size))
+    """Splits the `chosen` rows into parts of at most `size` prompts per shard, of one shape and about equal work."""
+    count = math.ceil(len(chosen) / (shards * size))
     work = np.array([len(prompt) for prompt in batch.prompts]) + batch.lengths.sum(-1)
-    rows = _deal(work, count * shards)
+    rows = np.append(chosen, np.int32(-1))[_deal(work[chosen], count * shards)]
     samples = batch.responses.shape[1]
     texts = [
         [
@@ -116,7 +132,7 @@ def micro_batches(
 
 def in_batch_order(rows: Sequence[Ints], results: Sequence[Array]) -> Array:
     """Joins the results of micro-batches with these `rows`, and drops the filler."""
-    joined = np.concatenate(rows, axis=None)
+    joined = np.concatenate([each.ravel() for each in rows])
     return np.concatenate(results)[np.argsort(joined)[np.count_nonzero(joined < 0) :]]
 
 
