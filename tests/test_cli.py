@@ -59,9 +59,9 @@ def test_a_bad_setting_is_named(refusal, override, named):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "model_type gpt2, which is not supported"),
-        ({"rope_scaling": {"type": "yarn"}}, "yarn"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": "homemade"}, "homemade"),
+        ({"rope_scaling": {"type": "yarn"}}, "lacks 'max_position_embeddings'"),
+        ({"hidden_size": "wide"}, "a value of the wrong kind"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
         ({"num_hidden_layers": 1}, "holds the tensor model.layers.1."),

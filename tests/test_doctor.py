@@ -24,12 +24,12 @@ def test_the_report_covers_both_engines_with_no_download_and_nothing_private(mon
 @pytest.mark.torch
 def test_a_wrong_backward_pass_fails_and_names_the_tensor(monkeypatch, capsys):
     """The forward pass stays right. Only the side under test uses remat."""
-    from npu_backend import tower
+    from npu_backend import component
 
     def leaky(function, hidden, **_):
         return function(0.9 * hidden + 0.1 * hidden.detach())
 
-    monkeypatch.setattr(tower, "checkpoint", leaky)
+    monkeypatch.setattr(component, "checkpoint", leaky)
     assert self_test.self_test("torch", "cpu") == self_test.FAILED
     printed = capsys.readouterr().out
     assert "gradients: above the limit of 0.001 in policy/model." in printed
