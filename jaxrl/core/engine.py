@@ -30,6 +30,7 @@ from jaxrl.planning.sight import Sight
 from jaxrl.planning.tiles import Tiles
 
 TRAINED_BYTES = 16  # a float32 weight, its gradient and two Adam moments
+WORTH_RELEASING = 2**26  # for a smaller model, the walk through the heap takes longer than a step
 
 
 class JaxEngine:
@@ -159,7 +160,7 @@ class JaxEngine:
         )
 
     def _release_memory(self) -> None:
-        if self.layout.platform == "cpu":
+        if self.layout.platform == "cpu" and self._cast.resident_bytes(TRAINED_BYTES) > WORTH_RELEASING:
             release_freed_memory()
 
     def _roles_behind(self, role: str) -> list[Role]:
