@@ -158,6 +158,7 @@ def transformers_config(model: object, config: HfConfig) -> HfConfig:
         "attention_bias": config.get("add_qkv_bias", False),
         "rope_theta": 10_000.0 * config.get("rope_ratio", 1),
         "eos_token_id": config.get("eos_token_id"),
+        "pad_token_id": None,
     }
 
 
