@@ -9,7 +9,7 @@ from jaxrl.algorithms.advantages import leave_one_out
 from jaxrl.algorithms.grpo import Grpo
 from jaxrl.algorithms.rollout import Rollout
 from jaxrl.config.algorithms import GrpoConfig
-from jaxrl.engine import Batch, TokenOutputs
+from jaxrl.engine import POLICY, REFERENCE, Batch, TokenOutputs
 from jaxrl.schedules import Clock
 
 # The first group's scores differ, and the second's tie. The last answer was cut off.
@@ -69,3 +69,14 @@ def test_a_groups_answers_differ_and_all_count_in_the_metrics(configure, backend
     assert rollout.metrics()["length"] == rollout.batch.lengths.mean()
     assert experience.metrics["sampler_gap"] < 1e-4
     assert [objective.targets.weight.sum() for objective in experience.objectives] == pytest.approx([1] * 4)
+
+
+def test_rloo_judges_each_answers_return_against_the_others(configure):
+    job = configure.job("algorithm={name: rloo, group_size: 2, beta: 0.5}")
+    job.engine.update(job.algorithm.collect(job.examples(1), job.clock(1)).objectives[0], 0.01)
+    experience = job.algorithm.collect(job.examples(2), job.clock(2))
+    objective, rollout = experience.objectives[0], experience.rollout
+    log_ratio = np.subtract(*(job.engine.forward(role, rollout.batch).logprobs for role in (POLICY, REFERENCE))).sum(-1)
+    gaps = np.subtract(*(rollout.scores - 0.5 * log_ratio).T)
+    assert np.abs(log_ratio).max() > 0.1
+    np.testing.assert_allclose(np.sort(objective.targets.advantages[:, 0]), np.sort(gaps), atol=1e-5)
