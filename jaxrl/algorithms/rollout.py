@@ -56,6 +56,7 @@ class Rollout:
 
     def records(self) -> list[dict[str, Any]]:
         records = []
+        record: dict[str, Any]
         for index in range(0, len(self.answers), self.rewards.shape[1]):
             answer = self.answers[index]
             record = {"prompt": answer.example.prompt, "completion": answer.text, "reward": self.rewards.flat[index]}
