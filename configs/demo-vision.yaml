@@ -1,4 +1,4 @@
-# GRPO teaches a small vision model to say which colour and shape it sees. It takes minutes on two CPU cores.
+# GRPO teaches a small vision model to say which colour and shape it sees. Its settings are not tuned yet.
 algorithm:
   name: grpo
   group_size: 8

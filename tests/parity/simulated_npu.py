@@ -145,7 +145,7 @@ def run(op, *args, **kwargs):
 def fusable_attention(q, k, v, attn_mask=None, is_causal=False, **others):
     """torch-npu has a kernel of its own for this, which falls back to slow maths unless these hold."""
     assert q.dim() == k.dim() == v.dim() == 4 and q.shape[-1] % 4 == 0
-    if attn_mask is not None:
+    if attn_mask is not None and q.device.type == "npu":
         assert attn_mask.dtype == torch.bool and not is_causal and attn_mask.shape[-2:] == (q.shape[2], k.shape[2])
     return plain_attention(q, k, v, attn_mask, is_causal=is_causal, **others)
 
