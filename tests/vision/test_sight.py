@@ -152,7 +152,11 @@ def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, t
     guessing = ["train={steps: 20, batch_size: 32, learning_rate: 4e-3}", "backend=torch"]
     start = jaxrl.train(configure(*configure.using("sft"), *on(name), *model, *guessing)) / "final"
     settings = [*model, f"model.path={start}", f"algorithm={algorithm}", "rewards=[{builtin: exact_match}]"]
-    settings += ["rollout.max_new_tokens=1", "train={steps: 60, batch_size: 48, learning_rate: 2.5e-3, schedule: linear}"]
+    settings += [
+        "rollout.max_new_tokens=1",
+        "train={steps: 60, batch_size: 48, learning_rate: 2.5e-3, schedule: linear}",
+        "train.eval_every=60",
+    ]
 
     def accuracies(train, held_out):
         data = [f"data.train={tmp_path}/colours.py:{train}", f"data.eval={tmp_path}/colours.py:{held_out}"]
