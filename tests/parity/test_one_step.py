@@ -27,7 +27,6 @@ ALGORITHMS = {
     "GSPO": "{name: grpo, variant: gspo, group_size: 2, beta: 0.1}",
     "RLOO": "{name: rloo, group_size: 2}",
 }
-OWN_ROLES = ("PPO, shared critic", "PPO, separate critic", "XPO", "SFT", "reward")  # the others have XPO's
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +36,8 @@ def qwen(tmp_path_factory):
     return tiny.save_model(folder, model_type="qwen2", tie_word_embeddings=True, pad_token_id=tiny.EOS)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "lora"),
-    [(name, "{rank: 4, alpha: 8}") for name in ALGORITHMS] + [(name, "null") for name in OWN_ROLES],
-)
+@pytest.mark.parametrize("lora", ["{rank: 4, alpha: 8}", "null"], ids=["LoRA", "every weight"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_logprobs_loss_and_every_gradient_agree(configure, qwen, reward_model, tmp_path, algorithm, lora):
     settings = [
         f"rewards=[{{model: {reward_model}}}]",
