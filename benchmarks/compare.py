@@ -10,9 +10,10 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from random_inputs import SHAPES, write_inputs
+from random_inputs import write_inputs
 from workload import Workload
 
+SHAPES = ("qwen2.5-0.5b", "qwen2.5-7b")
 HERE = Path(__file__).parent
 # jaxrl has glibc keep freed memory when it runs on a CPU. These give TRL the same.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
@@ -82,7 +83,8 @@ def agreement(folder: Path, algorithm: str) -> str:
     gap, name = max(
         (abs(ours[name] - theirs[name]), name)
         for ours, theirs in rows("metrics.jsonl")
-        for name in ours.keys() - {"seconds", "tokens_per_second"}
+        for name in ours
+        if "second" not in name
     )
     answers = f"{sum(same)} of {len(same)} logged answers are the same"
     return f"{algorithm.upper()} on the two engines: {answers}, and metrics differ by at most {gap:.1e} ({name})."

@@ -1,5 +1,7 @@
 """The error that blames the input, kept in the lowest layer so that every reader can raise it."""
 
+BAD_INPUT = 2  # the exit status
+
 
 class InputError(ValueError):
     """The user's input is at fault. The message names the file, row or key, and the fix."""

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +43,12 @@ def whole_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
-        for file in partial.rglob("*"):
-            if file.is_file():
-                flush_to_disk(file)
+        for entry in (*partial.rglob("*"), partial):
+            (flush_to_disk if entry.is_file() else _flush_names)(entry)
         if path.exists():
             path.rename(replaced)
         partial.rename(path)
+        _flush_names(path.parent)
         shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -66,6 +66,15 @@ def copy_files(source: Path, folder: Path, patterns: Iterable[str]) -> None:
 def flush_to_disk(path: Path) -> None:
     with path.open("ab") as file:
         os.fsync(file.fileno())
+
+
+def _flush_names(folder: Path) -> None:
+    with suppress(OSError):  # some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _beside(path: Path, suffix: str) -> Path:

@@ -1,11 +1,12 @@
 """Chooses the engine, and imports that one only."""
 
+import os
 import pkgutil
 from typing import Any
 
 from converters.errors import InputError
 from jaxrl.config import Config
-from jaxrl.machine import choose_backend, is_under_torchrun, keep_freed_memory
+from jaxrl.machine import USABLE_SHARE, choose_backend, is_under_torchrun, keep_freed_memory
 
 
 def run_on_backend(config: Config, task: str) -> Any:
@@ -22,7 +23,13 @@ def run_on_backend(config: Config, task: str) -> Any:
 
         return run_task(config, task)
     if is_under_torchrun():
-        raise InputError("backend: one JAX process uses every device. Start it without torchrun, or set backend=torch.")
+        raise InputError("backend: torchrun starts the torch engine. Start JAX without it, or set backend=torch.")
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU idle, and refuses both names
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
+    from jaxrl.cluster.leader import run_as_rank
     from jaxrl.core.engine import JaxEngine
+    from jaxrl.core.processes import join, processes
 
+    if join(config.cluster):
+        return run_as_rank(config, task, processes(), processes(), JaxEngine)
     return pkgutil.resolve_name(task)(config, JaxEngine)

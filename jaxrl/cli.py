@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from converters.commands.parser import add_commands
-from converters.errors import InputError
+from converters.errors import BAD_INPUT, InputError
 from jaxrl.api import load_config, train
 from jaxrl.backends import run_on_backend
 from jaxrl.config_file import build_config, recipe_names
 from jaxrl.machine import exit_now
+from jaxrl.plan.devices import read_devices
 
-BAD_INPUT = 2
 INTERRUPTED = 130
 CLOSED_PIPE = 141
 ENGINE_KEYS = (
@@ -24,6 +24,7 @@ ENGINE_KEYS = (
     "device",
     "mesh.",
     "model.dtype",
+    "model.fused_attention",
     "data.chat_template",
     "data.on_bad_row",
     "data.image_dir",
@@ -35,12 +36,17 @@ INFERENCE_KEYS = {
         *ENGINE_KEYS,
         "model.adapter",
         "model.revision",
+        "model.quantization",
         "data.max_prompt_tokens",
         "data.enable_thinking",
         "rollout.",
         "train.seed",
     ),
-    "score": (*ENGINE_KEYS, "model.path", *(f"rewards.0.{key}" for key in ("label", "reads", "score_at", "revision"))),
+    "score": (
+        *ENGINE_KEYS,
+        "model.path",
+        *(f"rewards.0.{key}" for key in ("label", "reads", "score_at", "revision", "quantization")),
+    ),
 }
 
 
@@ -59,13 +65,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`
         exit_now(CLOSED_PIPE)
     except KeyboardInterrupt:
-        advice = " The same command resumes from the newest checkpoint." if function is _train else ""
-        print(f"Interrupted.{advice}", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
 
 
 def _train(config: str, overrides: list[str]) -> None:
     train(load_config(config, overrides))
+
+
+def _plan(config: str, overrides: list[str], devices: str | None) -> int:
+    job, hardware = load_config(config, overrides), read_devices(devices)
+    from jaxrl.plan.command import plan
+
+    return plan(job, hardware)
 
 
 def _infer(task: str, model: str, data: str, overrides: list[str]) -> None:
@@ -95,6 +107,13 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("config", help=f"a YAML file, or a shipped recipe: {', '.join(recipe_names())}")
     command.add_argument("overrides", nargs="*", default=[], metavar="key.sub=value", help="settings to change")
 
+    summary = "Print a job's counts and its memory on each device. It loads no weights."
+    command = commands.add_parser("plan", help=summary, description=summary)
+    command.set_defaults(function="jaxrl.cli:_plan")
+    command.add_argument("config")
+    command.add_argument("overrides", nargs="*", default=[], metavar="key.sub=value", help="settings to change")
+    command.add_argument("--devices")
+
     for task, summary in (
         ("generate", "Print each row with a model's answer to its prompt, as JSON lines."),
         ("score", "Print each row with a reward model's score for its answer, or for both of a pair, as JSON lines."),
@@ -106,6 +125,12 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="key.sub=value", help=", ".join(INFERENCE_KEYS[task])
         )
+
+    summary = "Write the HTML report of a run, or of several laid over each other."
+    command = commands.add_parser("report", help=summary, description=summary)
+    command.set_defaults(function="jaxrl.report.page:report")
+    command.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
+    command.add_argument("-o", "--output", help="default: the run's report.html, or for several comparison.html")
 
     summary = "List versions and devices, and test the accelerator against the CPU. It downloads nothing."
     command = commands.add_parser("doctor", help=summary, description=summary)

@@ -5,6 +5,7 @@ an engine sees which responses share a prompt. They cover the whole step, whatev
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -141,6 +142,7 @@ class Engine(Protocol):
     """Building one checks the devices and the models' configs. Weights wait for `load`."""
 
     backend: str  # its name in a config, and that of its folder in a checkpoint
+    budget: Any  # its jaxrl.planning.memory.Budget
 
     def load(self) -> None:
         """Puts every role on the devices, as it is before step 1."""
@@ -162,7 +164,10 @@ class Engine(Protocol):
         """No gradient. The policy's outputs include the critic's values; a reward model's hold values alone."""
 
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
-        """Accumulates over micro-batches, clips, and steps. Returns the loss, its metrics and the gradient norms."""
+        """Accumulates over micro-batches, clips, and steps. Returns the loss, its metrics and the gradient norms.
+
+        If the loss or a norm is not finite, nothing changes.
+        """
 
     def gradients(self, objective: Objective) -> dict[str, Floats]:
         """What `update` would clip and apply, named as in `weights`. For comparing engines and meshes."""
@@ -170,8 +175,8 @@ class Engine(Protocol):
     def weights(self) -> dict[str, Floats]:
         """Every trained tensor, as `<role>/<Hugging Face name>`."""
 
-    def save(self, folder: Path) -> None:
-        """Writes the trained weights and the optimiser's state into `folder`, and returns once they are there."""
+    def save(self, folder: Path) -> Future[None]:
+        """Copies the trained weights and the optimiser's state to the host, and starts to write them into `folder`."""
 
     def restore(self, folder: Path) -> None:
         """Reads what `save` wrote, on any mesh."""

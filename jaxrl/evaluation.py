@@ -12,7 +12,7 @@ from jaxrl.job import Job
 from jaxrl.run.logs import Record
 from jaxrl.run.summary import HEADLINES, mean_and_error
 
-NOT_AVERAGED = ("prompt", "completion", "images", "weight")
+NOT_AVERAGED = ("prompt", "completion", "images", "thumbnails", "weight")
 
 
 def evaluate(job: Job, step: int) -> tuple[Metrics, list[Record]]:

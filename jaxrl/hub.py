@@ -64,6 +64,7 @@ class ModelFiles:
     folder: Path
     config: dict[str, Any]
     own_weights: Mapping[str, Stored] | None = None  # a checkpoint's or a merge's, in place of those in `folder`
+    quantization: str | None = None  # of its layers' projections, as they load
 
     def __str__(self) -> str:
         return f"{self.key} ({self.name})"
@@ -156,12 +157,14 @@ class Model:
         return hashlib.sha256((self.base.fingerprint() + adapter).encode() + head).hexdigest()
 
 
-def find_folder(key: str, name: str, revision: str | None = None) -> tuple[Path, str | None]:
+def find_folder(
+    key: str, name: str, revision: str | None = None, with_adapter_weights: bool = True
+) -> tuple[Path, str | None]:
     """The folder, with all but the weights, and its commit if it is from the hub."""
     if Path(name).is_dir():
         return Path(name), None
     folder = download(key, name, revision, DESCRIPTION_FILES)
-    if (folder / peft.CONFIG_FILE).is_file():
+    if with_adapter_weights and (folder / peft.CONFIG_FILE).is_file():
         download(key, name, folder.name, (peft.WEIGHTS_FILE, peft.PICKLED_FILE))
     if (folder / CONFIG_FILE).is_file() and read_json_object(folder / CONFIG_FILE).get("model_type") == "chatglm":
         download(key, name, folder.name, (RANKS_FILE, CHATGLM_CODE))

@@ -1,6 +1,5 @@
 """From a config to all the parts of a run. Whatever can be wrong with the input is found here, before weights load."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -32,7 +31,7 @@ from jaxrl.models.job_models import check_weights, find_models
 from jaxrl.planning.roles import trained_shapes
 from jaxrl.rewards.assemble import build_rewards, fingerprints_of
 from jaxrl.run.identity import Identity
-from jaxrl.schedules import Clock
+from jaxrl.schedules import Clock, count_steps
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "sft": Sft,
@@ -63,9 +62,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        settings = self.config.train
-        # Rounded first: 0.1 * 3 is a hair above 0.3.
-        return settings.steps or math.ceil(round(settings.epochs * len(self.train.examples) / settings.batch_size, 9))
+        return count_steps(self.config.train, len(self.train.examples))
 
     def clock(self, step: int) -> Clock:
         return Clock(step, self.steps, max(step - 1, 0) * self.config.train.batch_size / len(self.train.examples))
@@ -130,9 +127,7 @@ def _require_positions(setup: Setup, examples: Sequence[Example]) -> None:
     arch, config = setup.policy.base.architecture, setup.config
     if isinstance(arch, ListedArchitecture) and arch.longest:
         for example in examples:
-            length = len(example.ids) + max(
-                (len(x.ids) for x in example.answers), default=config.rollout.max_new_tokens
-            )
+            length = example.tokens + config.rollout.max_new_tokens * config.is_online
             if length > arch.longest:
                 keys = "data.max_prompt_tokens or rollout.max_new_tokens" if config.is_online else "data.max_tokens"
                 raise InputError(

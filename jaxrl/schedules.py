@@ -14,6 +14,11 @@ class Clock:
     epoch: float  # passes over the data made before this step
 
 
+def count_steps(train: TrainConfig, rows: int) -> int:
+    # Rounded first: 0.1 * 3 is a hair above 0.3.
+    return train.steps or math.ceil(round(train.epochs * rows / train.batch_size, 9))
+
+
 def learning_rate(train: TrainConfig, clock: Clock) -> float:
     """transformers' schedules, advanced once per rollout. As there, a warm-up starts from zero."""
     done = clock.step - 1

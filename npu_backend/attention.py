@@ -6,17 +6,22 @@ scores has no such kernel.
 
 from collections.abc import Callable
 from functools import cache as remembered
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from jaxrl.planning.footprint import QUERIES_AT_ONCE
 from jaxrl.planning.packing import Packed
 
 IMPLEMENTATION = "jaxrl"
 MASKED = -1e30
+
+recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class Layer(NamedTuple):
@@ -55,23 +60,28 @@ def attend_packed(packed: Packed, has_prefix: bool, cache: Cache | None = None, 
         tokens = x.transpose(1, 2).squeeze(0)
         return tokens.index_select(0, packed.sequences.flatten()).unflatten(0, (rows, length)).transpose(1, 2)
 
-    @remembered
-    def visible(window: int) -> Tensor:
-        places = torch.arange(length, device=packed.ids.device)
-        ages, in_prefix = places[:, None] - places, places < packed.prefixes.view(rows, 1, 1)
-        causal = (ages >= 0) & (ages < window)
-        return causal | (in_prefix[..., None] & in_prefix[..., None, :]) if has_prefix else causal
+    def read(layer: Layer, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
+        places = torch.arange(length, device=q.device)
+        own = places[start : start + q.shape[2], None]
+        visible = (own >= places) & (own - places < (layer.window or length))
+        if has_prefix:
+            visible = visible | (torch.maximum(own, places) < packed.prefixes.view(rows, 1, 1, 1))
+        return _mix(layer, q, k, v, visible)
 
     def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = unpack(q), unpack(k), unpack(v)
         if cache is not None:
             cache[layer.number] = pad(k, (0, 0, 0, room)).contiguous(), pad(v, (0, 0, 0, room)).contiguous()
-        window = min(layer.window or length, length)
-        if has_prefix or window < length or layer.cap:
+        is_causal = not (has_prefix or (layer.window or length) < length or layer.cap)
+        # In float32, CUDA's fused kernel takes no grouped heads, and the plain one would hold every score.
+        if not is_causal or (q.is_cuda and q.dtype == torch.float32):
             k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
-            mixed = _mix(layer, q, k, v, visible(window))
-        else:
-            mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True)
+        if is_causal:
+            is_grouped = k.shape[1] < q.shape[1]
+            mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=is_grouped)
+        else:  # one block's mask and scores are alive at a time, in either direction
+            blocks = zip(q.split(QUERIES_AT_ONCE, dim=2), range(0, length, QUERIES_AT_ONCE), strict=True)
+            mixed = torch.cat([recomputed(read, layer, block, k, v, start) for block, start in blocks], dim=2)
         return mixed.transpose(1, 2).flatten(0, 1).index_select(0, packed.places[0])[None]
 
     return attend

@@ -26,16 +26,14 @@ def main(folder: Path) -> None:
     keep_freed_memory(config.device)
     threading.Thread(target=end_with, args=(parent,), daemon=True).start()
     import_torch()
-    from npu_backend.launch import run_as_rank
+    from npu_backend.launch import join_and_run
 
     try:
-        outcome = run_as_rank(config, task, (folder / STORE_FILE).as_uri())
-    except InputError as error:
+        outcome = join_and_run(config, task, (folder / STORE_FILE).as_uri())
+    except (InputError, KeyboardInterrupt, SystemExit) as error:
         if os.environ["RANK"] != "0":
             raise
         outcome = error
-    except KeyboardInterrupt:
-        return  # the launcher passed it on, and reports it
     if os.environ["RANK"] == "0":
         (folder / OUTCOME_FILE).write_bytes(pickle.dumps(outcome))
     if isinstance(outcome, InputError) and outcome.leaves_threads:

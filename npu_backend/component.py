@@ -11,12 +11,13 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint
 
 from converters.architecture import ListedArchitecture
 from converters.names import LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score
 from converters.peft import module_pattern
 from jaxrl.planning.roles import Part
+from npu_backend.attention import recomputed
+from npu_backend.quantised import packed_weight
 from npu_backend.ranks import Mesh
 
 
@@ -38,6 +39,8 @@ class Component(nn.Module):
             for name in filter(self.holds, part.shapes):
                 dtype = torch.float32 if is_score(name) else getattr(torch, part.network.dtype.name)
                 weight = torch.empty(part.shapes[name], dtype=dtype, device="meta")
+                if pieces := part.network.pieces(name):
+                    weight = packed_weight(self._place(key, name)[0], pieces, dtype)
                 setattr(*self._place(key, name), nn.Parameter(weight, requires_grad=key in trained))
         self._tie()
         for layer in layers:
@@ -127,7 +130,7 @@ class Component(nn.Module):
             self._active[:] = adapters  # another role has run by the time that this is recomputed
             return forward(*inputs, **others)
 
-        return checkpoint(with_own_adapters, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return recomputed(with_own_adapters, *inputs)
 
     def _place(self, key: str, name: str) -> tuple[nn.Module, str]:
         path, _, leaf = name.rpartition(".")

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from converters.errors import InputError
-from jaxrl.machine import installed_accelerator
+from jaxrl.machine import USABLE_SHARE, installed_accelerator
 from npu_backend import ascend
 
 KINDS = {"npu": "npu", "gpu": "cuda"}  # from the config's names to torch's
@@ -53,7 +53,7 @@ def memory_of(device: torch.device, processes: int) -> int:
     """The capacity and not what is free, so that a resumed run splits its batches as the first one did."""
     if device.type == "cpu":
         return psutil.virtual_memory().total // processes
-    return int(getattr(torch, device.type).get_device_properties(device.index).total_memory)
+    return int(USABLE_SHARE * getattr(torch, device.type).get_device_properties(device.index).total_memory)
 
 
 def has_bfloat16(device: torch.device) -> bool:

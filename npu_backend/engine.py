@@ -1,6 +1,8 @@
 """The Engine protocol in torch. Every rank gets each call with the whole batch, and works on its own share of it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -8,18 +10,17 @@ import array_api_compat.torch as xp
 import numpy as np
 import torch
 
-from converters.errors import InputError
 from converters.names import TOWER
 from converters.training_state import TORCH, open_state, write_torch_rows
 from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Samples, Scene, Setup, TokenOutputs
-from jaxrl.planning.memory import WEIGHT_SHARE, Budget
-from jaxrl.planning.mesh import mesh_shape
-from jaxrl.planning.packing import MicroBatch, Packed, bucket, in_batch_order, rounds, share_of
-from jaxrl.planning.passes import Fineness, plan_pass
-from jaxrl.planning.roles import cast_roles
+from jaxrl.phases import phase
+from jaxrl.planning.memory import Budget, Hardware
+from jaxrl.planning.packing import MicroBatch, Packed, in_batch_order, rounds, share_of
+from jaxrl.planning.passes import plan_pass
 from jaxrl.planning.scenery import Scenery
 from jaxrl.planning.sight import Sight, View
 from jaxrl.planning.tiles import Tiles
+from jaxrl.pools import writer
 from npu_backend import devices
 from npu_backend.any_family import AnyDecoder
 from npu_backend.forward import PassSettings, token_outputs
@@ -27,10 +28,6 @@ from npu_backend.generation import Answers, decode, decode_unpacked
 from npu_backend.optimiser import Optimiser, Trained
 from npu_backend.ranks import Mesh, Ranks
 from npu_backend.roles import load_roles
-
-SIZES_PER_DOUBLING = 32  # nothing is compiled, so there is next to no filler
-FINENESS = Fineness(8, SIZES_PER_DOUBLING, SIZES_PER_DOUBLING)
-KEPT_PER_PROJECTION = 3  # autograd keeps the inputs of norms, gates and attention too
 
 
 class TorchEngine:
@@ -40,35 +37,24 @@ class TorchEngine:
 
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
         self._config, self._ranks = setup.config, ranks
-        mesh, dtype = self._config.mesh, ranks.compute_dtype(self._config.model.dtype)
-        if mesh.tensor not in ("auto", 1):
-            raise InputError("mesh.tensor: the torch engine has no tensor parallelism. Use mesh.fsdp, or backend=jax.")
-        self._cast = cast_roles(setup, dtype)
-        # The float32 weight, gradient and two moments, and the model's own weight and gradient.
-        resident = self._cast.resident_bytes(16 + 2 * dtype.itemsize)
-        capacity = ranks.capacity
-        self._shape = mesh_shape(
-            mesh.model_copy(update={"tensor": 1}), ranks.size, resident / (WEIGHT_SHARE * capacity)
-        )
-        held = resident / self._shape["fsdp"]
-        self._budget = Budget.after_weights(capacity, held, ranks.device.type, KEPT_PER_PROJECTION)
-        self._is_sharded = self._shape["fsdp"] > 1
+        hardware = Hardware(TORCH, ranks.device.type.replace("cuda", "gpu"), ranks.size, ranks.capacity)
+        self.budget = Budget.of(setup, hardware, ranks.compute_dtype(self._config.model.dtype))
+        self.budget.require_room_for_weights()
+        self._cast, self._shape = self.budget.footprint.cast, self.budget.footprint.mesh
+        self._is_sharded, policy = self._shape["fsdp"] > 1, self._cast.roles.get(POLICY)
         # Decoding is faster on a copy: of the whole policy where it is sharded, or else with LoRA merged in.
-        wanted = 0
-        if policy := self._cast.roles.get(POLICY):
-            layers = policy.network.bytes_of("model.layers.") if policy.network.lora else 0
-            wanted = policy.network.bytes_of() if self._is_sharded else layers
-        self._copy_bytes = wanted if self._budget.can_spare(wanted) else 0
-        self._gathers_per_token = self._is_sharded and not self._copy_bytes
-        self._sight = Sight(self._cast, self, self._budget, ranks.size, has_pixels=ranks.rank == 0)
+        self._has_copy = bool(policy and self.budget.decoding_copy(policy.network))
+        self._gathers_per_token = self._is_sharded and not self._has_copy
+        self._sight = Sight(self, self.budget, has_pixels=ranks.rank == 0)
         self._samples = setup.task == "generate" or (setup.task == "train" and self._config.is_online)
 
+    @phase("loading")
     def load(self) -> None:
         self._mesh = Mesh.over(self._ranks, self._shape["fsdp"])
         self.roles, find = load_roles(self._cast, self._mesh)
         if self._cast.trained:
             self.optimiser = Optimiser(self._cast.trained, find, self._config.train, self._mesh)
-        self._ranks.gather("loaded")  # or a slow disk would run out the first collective's time to connect
+        self._ranks.meet()  # or a slow disk would run out the first collective's time to connect
 
     def describe(self) -> str:
         line = self._cast.describe("torch", devices.name_of(self._ranks.device), self._shape)
@@ -76,6 +62,7 @@ class TorchEngine:
             line += "\nwarning: one device cannot hold the policy, so decoding gathers its weights for every token."
         return line
 
+    @phase("rollout")
     @torch.no_grad()
     def generate(
         self,
@@ -86,8 +73,8 @@ class TorchEngine:
         scenes: Sequence[Scene] = (),
     ) -> Samples:
         sampler, ranks, per_token = self.roles[role], self._ranks, self._gathers_per_token
-        length, network = bucket(max(map(len, prompts)), SIZES_PER_DOUBLING), self._cast.roles[role].network
-        most_rows = self._budget.rollout_batch(network, length, uniforms.shape[1], self._copy_bytes)
+        length, slots = self.budget.prompt_sizes(max(map(len, prompts)))
+        most_rows = self.budget.rollout_batch(self._cast.roles[role].network, slots, uniforms.shape[1])
         copy = sampler.decoder.gathered() if self._is_sharded else sampler.decoder.merged(sampler.parts)
         view, replay = self._sight.look([role], scenes), ranks.device.type == "cuda" and not self._is_sharded
 
@@ -95,8 +82,10 @@ class TorchEngine:
             return all(ranks.gather(here)) if per_token else here
 
         own = []
-        with copy if self._copy_bytes else nullcontext():
-            for each in rounds(prompts, view.scenery, uniforms, ranks.size, most_rows, length, SIZES_PER_DOUBLING):
+        with copy if self._has_copy else nullcontext():
+            for each in rounds(
+                prompts, view.scenery, uniforms, ranks.size, most_rows, length, self.budget.fineness.tokens
+            ):
                 share = share_of(each, ranks.rank, ranks.size)
                 answers = Answers(share, self._config.rollout, stop_ids, ranks.device)
                 if isinstance(sampler.decoder, AnyDecoder):
@@ -106,6 +95,7 @@ class TorchEngine:
         parts = [part for by_rank in zip(*ranks.gather(own), strict=True) for part in by_rank]
         return Samples(*(np.concatenate(arrays)[: len(prompts)] for arrays in zip(*parts, strict=True)))
 
+    @phase("forward")
     @torch.no_grad()
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
         view = self._sight.look(self._cast.behind(role), batch.scenes)
@@ -117,8 +107,10 @@ class TorchEngine:
         rows, results = zip(*(result for by_rank in self._ranks.gather(own) for result in by_rank), strict=True)
         return TokenOutputs(**{name: in_batch_order(rows, [each[name] for each in results]) for name in results[0]})
 
+    @phase("update")
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
-        metrics = self._accumulate(objective) | self.optimiser.step(learning_rate)
+        metrics = self._accumulate(objective)
+        metrics |= self.optimiser.step(learning_rate) if math.isfinite(metrics["loss"]) else {}
         self._sight.forget_trained()
         return metrics
 
@@ -129,15 +121,19 @@ class TorchEngine:
     def weights(self) -> dict[str, Floats]:
         return self._whole(lambda trained: trained.exact)
 
-    def save(self, folder: Path) -> None:
-        if self._mesh.is_first_replica:
-            write_torch_rows(folder, self.optimiser.state(), self._ranks.rank)
-        self._ranks.gather("written")
+    def save(self, folder: Path) -> Future[None]:
+        state = self.optimiser.state() if self._mesh.is_first_replica else None
+
+        def write() -> None:
+            if state:
+                write_torch_rows(folder, state, self._ranks.rank)
+
+        return writer().submit(self._ranks.all_succeed, write)
 
     def restore(self, folder: Path) -> None:
         self.optimiser.restore(open_state(folder))
         self._sight.forget_trained()
-        self._ranks.gather("read")
+        self._ranks.meet()
 
     @torch.no_grad()
     def encode_tiles(self, role: str, tiles: Tiles | None) -> Floats:
@@ -162,17 +158,15 @@ class TorchEngine:
 
     def _split(self, role: str, batch: Batch, scenery: Scenery) -> Iterator[tuple[MicroBatch, PassSettings]]:
         """This rank's micro-batches. Every rank has as many."""
-        config, budget, ranks = self._config, self._budget, self._ranks
-        for part, remat in plan_pass(
-            batch, scenery, self._cast.sizing(role), config.train, budget, ranks.size, FINENESS
-        ):
-            settings = PassSettings(ranks.device, config.rollout.temperature, budget.head_chunk, remat)
+        ranks, temperature = self._ranks, self._config.rollout.temperature
+        for part, remat in plan_pass(role, batch, scenery, self.budget):
+            settings = PassSettings(ranks.device, temperature, self.budget.footprint.head_chunk, remat)
             yield share_of(part, ranks.rank, ranks.size), settings
 
     @torch.enable_grad()
     def _accumulate(self, objective: Objective) -> Metrics:
-        view, device = self._sight.look(self._cast.behind(POLICY), objective.batch.scenes), self._ranks.device
-        roles = [self.roles[name] for name in view.roles]
+        view = self._sight.look(self._cast.behind(POLICY), objective.batch.scenes, for_update=True)
+        roles, device = [self.roles[name] for name in view.roles], self._ranks.device
         scalars = {name: devices.to_device(float(value), device) for name, value in objective.scalars.items()}
         self.optimiser.clear()
         own = []

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from converters.names import LANGUAGE
 from jaxrl.engine import TokenOutputs
 from jaxrl.planning.packing import MicroBatch, Packed
 from npu_backend.any_family import AnyDecoder
-from npu_backend.attention import attend_packed
+from npu_backend.attention import attend_packed, recomputed
 from npu_backend.devices import to_device
 from npu_backend.roles import Role
 
@@ -82,7 +81,7 @@ def _tokens(
         return chosen, -every.exp().mul_(every).sum(-1)
 
     chunks = [
-        checkpoint(read, *chunk, use_reentrant=False, preserve_rng_state=False)
+        recomputed(read, *chunk)
         for chunk in zip(inputs.split(settings.head_chunk), ids.split(settings.head_chunk), strict=True)
     ]
     return dict(zip(("logprobs", "entropy"), map(torch.cat, zip(*chunks, strict=True)), strict=True))

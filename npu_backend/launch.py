@@ -8,26 +8,27 @@ import pkgutil
 import signal
 import sys
 import tempfile
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
 
-from converters.errors import InputError
+from converters.errors import BAD_INPUT, InputError
+from jaxrl import stopping
+from jaxrl.cluster.leader import run_as_rank
 from jaxrl.config import Config
-from jaxrl.machine import exit_now, is_under_torchrun, python_path
+from jaxrl.machine import is_under_torchrun, python_path
 from npu_backend import devices
 from npu_backend.child import OUTCOME_FILE, TASK_FILE
-from npu_backend.ranks import Ranks
+from npu_backend.ranks import Ranks, SharedStore
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
-# Ranks wait this long for the leader's downloads, rewards and files. They notice at once if it dies.
+# Ranks wait this long for the leader's downloads, rewards and files. The watchdog notices if it dies.
 PATIENCE = timedelta(days=7)
 
 
@@ -35,7 +36,9 @@ def run_task(config: Config, task: str) -> Any:
     """Returns `task(config, build_engine)`, or None on a rank of torchrun's that is not the first."""
     kind = devices.find_kind(config.device)
     if is_under_torchrun():
-        return run_as_rank(config, task, "env://")
+        return join_and_run(config, task, "env://")
+    if config.cluster.coordinator or config.cluster.processes not in ("auto", 1):
+        raise InputError("cluster: torchrun starts the torch engine on several hosts. See docs/clusters.md.")
     # A CPU is one device, unless the mesh asks for several processes on it.
     sizes = [size for size in (config.mesh.data, config.mesh.fsdp) if size != "auto"]
     count = math.prod(sizes) if kind == "cpu" else devices.visible(kind)
@@ -46,32 +49,17 @@ def run_task(config: Config, task: str) -> Any:
     return pkgutil.resolve_name(task)(config, partial(TorchEngine, ranks=Ranks.on(devices.select(kind, 0))))
 
 
-def run_as_rank(config: Config, task: str, meeting_point: str) -> Any:
-    from npu_backend.leader import Leader, follow
+def join_and_run(config: Config, task: str, meeting_point: str) -> Any:
+    from npu_backend.engine import TorchEngine
 
     kind, rank, size = devices.find_kind(config.device), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = devices.select(kind, int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():  # a script may train twice, or have a group of its own
-        dist.init_process_group(BACKENDS[kind], meeting_point, rank=rank, world_size=size)
+        limit = timedelta(seconds=config.cluster.timeout + 300)  # after the watchdog, which says more
+        dist.init_process_group(BACKENDS[kind], meeting_point, limit, size, rank)
         atexit.register(dist.destroy_process_group)
-    ranks = Ranks.on(device, rank, size, dist.new_group(backend="gloo", timeout=PATIENCE))
-    leader = Leader(ranks)
-    try:
-        return follow(ranks) if rank else pkgutil.resolve_name(task)(config, leader.build_engine)
-    except BaseException as error:
-        if rank or leader.is_in_call:
-            _abandon(error)
-        raise
-    finally:
-        if not rank:
-            leader.dismiss()
-
-
-def _abandon(error: BaseException) -> NoReturn:
-    """The other ranks may be inside a collective. A clean exit would wait for them there, and they for this one."""
-    if not isinstance(error, KeyboardInterrupt):
-        traceback.print_exception(error)
-    exit_now(1)
+    ranks = Ranks.on(device, rank, size, *(dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2)))
+    return run_as_rank(config, task, ranks, SharedStore(ranks.hosts), partial(TorchEngine, ranks=ranks))
 
 
 def _run_in_children(config: Config, task: str, count: int) -> Any:
@@ -94,17 +82,22 @@ def _run_in_children(config: Config, task: str, count: int) -> Any:
         try:
             for number in ignored:  # as nohup ignores SIGHUP
                 signal.signal(number, signal.SIG_IGN)
-            result = children.wait(period=0.1)
+            with stopping.handled(partial(os.kill, children.pids()[0])):  # rank 0 saves, and dismisses the others
+                result = children.wait(period=0.1)
         except SignalException as stop:
-            raise KeyboardInterrupt if stop.sigval == signal.SIGINT else SystemExit(128 + stop.sigval) from None
+            raise stopping.as_exception(stop.sigval) from None
         finally:
-            children.close()
+            children.close(signal.SIGKILL)
         if not (folder / OUTCOME_FILE).exists():
             assert result
             first = min(result.failures.values(), key=lambda failure: failure.exitcode == -signal.SIGTERM)
+            if first.exitcode == BAD_INPUT:
+                raise InputError(f"Rank {first.local_rank} has stopped, and says why above.")
+            if first.local_rank == 0 and -first.exitcode in stopping.SIGNALS:  # before its first step
+                raise stopping.as_exception(-first.exitcode)
             raise RuntimeError(f"Rank {first.local_rank} ended with status {first.exitcode}. Its own error is above.")
         outcome = pickle.loads((folder / OUTCOME_FILE).read_bytes())
-    if isinstance(outcome, InputError):
+    if isinstance(outcome, BaseException):
         raise outcome
     return outcome
 

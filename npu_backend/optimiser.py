@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from converters.tensors import Stored
+from converters.tensors import held
 from converters.training_state import KINDS, TrainingState
 from jaxrl.config import TrainConfig
 from jaxrl.engine import Metrics
@@ -68,6 +67,8 @@ class Optimiser:
             norm = norms[norm_metric(owner)] = math.sqrt(sum(self._mesh.gather_shards(float(own))))
             if self._max_norm and norm > self._max_norm:
                 gradients.mul_(self._max_norm / norm)
+        if not math.isfinite(sum(norms.values())):
+            return norms
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
         self._adam.step()
@@ -75,11 +76,8 @@ class Optimiser:
         return norms
 
     def state(self) -> TrainingState:
-        """This rank's rows."""
-        tensors = {
-            name: Stored(tuple(x.shape), np.dtype("float32"), partial(lambda x, index: to_host(x[index]), x))
-            for name, (_, x) in self._tensors().items()
-        }
+        """A copy of this rank's rows, on the host."""
+        tensors = {name: held(to_host(x)) for name, (_, x) in self._tensors().items()}
         return TrainingState(tensors, int(next(iter(self._adam.state.values()))["step"]))
 
     def restore(self, state: TrainingState) -> None:

@@ -1,5 +1,6 @@
 """The processes of a run, one for each device, and how they exchange what is on the host."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -21,13 +22,14 @@ class Ranks:
     rank: int
     size: int
     hosts: Any  # a gloo group of all the ranks
+    writers: Any  # another, for the threads that write checkpoints
     # Those of the weakest device: ranks that planned from their own would split one batch in different ways.
     capacity: int
     has_bfloat16: bool
 
     @classmethod
-    def on(cls, device: torch.device, rank: int = 0, size: int = 1, hosts: Any = None) -> "Ranks":
-        own = cls(device, rank, size, hosts, devices.memory_of(device, size), devices.has_bfloat16(device))
+    def on(cls, device: torch.device, rank: int = 0, size: int = 1, hosts: Any = None, writers: Any = None) -> "Ranks":
+        own = cls(device, rank, size, hosts, writers, devices.memory_of(device, size), devices.has_bfloat16(device))
         return replace(own, capacity=min(own.gather(own.capacity)), has_bfloat16=all(own.gather(own.has_bfloat16)))
 
     def compute_dtype(self, dtype: str) -> np.dtype[Any]:
@@ -38,12 +40,25 @@ class Ranks:
         is_faster = self.has_bfloat16 and self.device.type != "cpu"
         return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" or (dtype == "auto" and is_faster) else np.float32)
 
-    def gather(self, own: T) -> list[T]:
+    def gather(self, own: T, group: Any = None) -> list[T]:
         """Every rank's value, on every rank."""
         values = [own] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, own, self.hosts)
+            dist.all_gather_object(values, own, group or self.hosts)
         return values
+
+    def meet(self) -> None:
+        self.gather(None)
+
+    def all_succeed(self, write: Callable[[], None]) -> None:
+        """Returns once every rank's `write` has, and raises on every rank if any has failed."""
+        problem = None
+        try:
+            write()
+        except Exception as error:  # safetensors has a kind of its own
+            problem = f"rank {self.rank}: {error}" if self.size > 1 else str(error)
+        if problems := list(filter(None, self.gather(problem, self.writers))):
+            raise OSError(problems[0])
 
     def scatter(self, shares: list[T] | None) -> T:
         """This rank's, of those that rank 0 has."""
@@ -60,6 +75,19 @@ class Ranks:
         box = [value]
         dist.broadcast_object_list(box, 0, self.hosts)
         return box[0]
+
+
+class SharedStore:
+    """The watchdog's. It has a connection of its own, since the main thread may be waiting on the group's."""
+
+    def __init__(self, group: Any) -> None:
+        self._store = group.get_group_store().clone()
+
+    def put(self, key: str, value: str) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> str | None:
+        return self._store.get(key).decode() if self._store.check([key]) else None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from npu_backend.any_family import AnyDecoder
 from npu_backend.component import Component, label
 from npu_backend.decoder import Decoder
 from npu_backend.devices import to_device
+from npu_backend.quantised import pack
 from npu_backend.ranks import Mesh
 from npu_backend.vision import Projector, Tower
 
@@ -77,8 +78,12 @@ def load_roles(cast: Cast, mesh: Mesh) -> tuple[dict[str, Role], Find]:
         return homes[key, component_of(name)].parameter(key, name)
 
     for key, part in cast.frozen.items():
-        for name, shape in part.shapes.items():
-            fill(local(find(key, name)), mesh.own_rows(shape[0]), partial(part.read, name))
+        for name in part.shapes:
+            weight = find(key, name)
+            if part.network.pieces(name):
+                local(weight).copy_(pack(part.quantised(name), weight.dtype)[mesh.own_rows(len(weight))])
+            else:
+                fill(local(weight), mesh.own_rows(len(weight)), partial(part.read, name))
     roles = {
         role: Role(
             {kind: homes[cast.keys(role, kind)[0], kind] for kind in plan.network.components},

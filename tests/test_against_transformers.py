@@ -63,7 +63,7 @@ def test_gradients_match_torch(transformers, configure, backend, llama, tmp_path
         for name, weight in model.named_parameters()
         if weight.requires_grad
     }
-    monkeypatch.setattr(memory.Budget, "head_chunk", 20)
+    monkeypatch.setattr(memory.Footprint, "head_chunk", 20)
     job = configure.job("algorithm.name=xpo", f"model.adapter={tmp_path / 'adapter'}" if lora else "model.lora=null")
     tiny.assert_same_tensors(job.engine.gradients(tiny.likelihood(batch)), theirs, 1e-4)
 

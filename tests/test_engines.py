@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from jaxrl.engine import POLICY, REFERENCE, Batch
-from jaxrl.loop import take_step
 from jaxrl.planning import memory
 from jaxrl.randomness import token_uniforms
+from jaxrl.step import take_step
 from tests import tiny
 
 PROMPTS = tiny.random_batch().prompts
@@ -49,7 +49,7 @@ def test_a_row_ends_at_its_first_stop_id(engine):
 def test_a_device_with_little_memory_samples_the_same_in_rounds(configure, settings, engine, monkeypatch):
     expected = engine.generate(POLICY, PROMPTS[:5], UNIFORMS[:5], [tiny.EOS])
     monkeypatch.setattr(memory.Budget, "rollout_batch", lambda *_: 2)
-    monkeypatch.setattr(memory.Budget, "can_spare", lambda *_: False)
+    monkeypatch.setattr(memory, "COPY_SHARE", 0)
     found = configure.job(*settings).engine.generate(POLICY, PROMPTS[:5], UNIFORMS[:5], [tiny.EOS])
     np.testing.assert_equal(found[:3], expected[:3])
     np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-5)
@@ -74,7 +74,7 @@ def test_gradients_do_not_depend_on_micro_batches_or_remat(configure, backend, l
         configure.job(*settings, "train.micro_batch_size=3", f"train.remat={remat}"),
     )
     take_step(whole, 1)
-    whole.engine.save(tmp_path)
+    whole.engine.save(tmp_path).result()
     split.engine.restore(tmp_path)
     objective = whole.algorithm.collect(whole.examples(2), whole.clock(2)).objectives[0]
     expected = whole.engine.gradients(objective)

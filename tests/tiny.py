@@ -37,7 +37,6 @@ PAIRS = [
 ]
 OFFLINE = ("sft", "reward", "dpo")
 ONE_DEVICE = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}  # for a child process
-TIMINGS = ("seconds", "tokens_per_second")
 REWARDS = """
 def count_a(completions):
     return [text.split().count("a") for text in completions]
@@ -123,7 +122,7 @@ def save_job(folder, model, backend="jax"):
         "data": {"train": "prompts.jsonl"},
         "rewards": [{"function": "rewards.py:count_a"}],
         "rollout": {"max_new_tokens": 8},
-        "train": {"steps": 2, "batch_size": 8, "learning_rate": 1e-2},
+        "train": {"steps": 2, "batch_size": 8, "learning_rate": 1e-2, "rehearse": False},
         "output_dir": str(folder / "run"),
     }
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
@@ -205,7 +204,7 @@ def assert_same_tensors(found, expected, tolerance):
 
 
 def metrics_of(run):
-    return [{name: row[name] for name in row if name not in TIMINGS} for row in read_rows(run / "metrics.jsonl")]
+    return [{name: row[name] for name in row if "second" not in name} for row in read_rows(run / "metrics.jsonl")]
 
 
 def assert_same_run(found, expected, tolerance=1e-3):

@@ -60,8 +60,8 @@ class Rollout:
         for index in range(0, len(self.answers), self.rewards.shape[1]):
             answer = self.answers[index]
             record = {"prompt": answer.example.prompt, "completion": answer.text, "reward": self.rewards.flat[index]}
-            names = [image.name for image in answer.example.dialogue.images]
-            record |= {"images": names} if names else {}
+            if images := answer.example.dialogue.images:
+                record |= {"images": [image.name for image in images], "thumbnails": images}
             records.append(record | {f"logged/{name}": values[index] for name, values in self.feedback.columns.items()})
         return records
 
@@ -72,6 +72,7 @@ class Sampler:
     engine: Engine
     encoder: PolicyEncoder
     rewards: Sequence[Reward]
+    heeds_stops: bool = True  # a rehearsal takes every answer to its full length
 
     def sample(self, examples: Sequence[Example], roles: Sequence[str], clock: Clock) -> Rollout:
         """An answer from each role to each example."""
@@ -102,5 +103,6 @@ class Sampler:
         """[prompts, samples] in one call. A prompt's copies lie side by side, so an engine reads it once."""
         prompts, scenes = zip(*((example.ids, example.scene) for example in examples for _ in uniforms), strict=True)
         draws = np.concatenate(np.stack(uniforms, axis=1))
-        flat: Any = self.engine.generate(role, prompts, draws, self.encoder.stop_ids, scenes)
+        stop_ids = [each if self.heeds_stops else -1 for each in self.encoder.stop_ids]
+        flat: Any = self.engine.generate(role, prompts, draws, stop_ids, scenes)
         return Samples(*(array.reshape(len(examples), len(uniforms), *array.shape[1:]) for array in flat))

@@ -58,6 +58,10 @@ class Xpo(OnlineDpo):
 
         metrics = strengths | {
             "reference_reward": float(rollout.rewards[:, 1].mean()),
+            # On the reference's answers, whose log-probs are at hand from both.
+            "sampler_gap": float(
+                abs(targets.reference_logprobs - rollout.sampler_logprobs)[:, 1][batch.mask[:, 1]].mean()
+            ),
             "win_rate": float(first_wins(rollout.scores, "hard").mean()),
         }
         return Experience([Objective(batch, loss, targets, scalars)], metrics, rollout, replays)

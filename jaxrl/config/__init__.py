@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxrl.config.algorithms import AlgorithmConfig, Clipped, Offline, PpoConfig
-from jaxrl.config.fields import Auto, Section, Text, Texts
+from jaxrl.config.fields import Auto, OneOrMany, Quantization, Section, Text, Texts
 from jaxrl.config.rewards import RewardConfig
 
 Training = Literal["auto", "frozen", "lora", "full"]
@@ -22,15 +22,18 @@ class ModelConfig(Section):
     revision: Text | None = None
     adapter: Text | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    quantization: None = None
+    quantization: Quantization | None = None
     lora: LoraConfig | None = LoraConfig()
     vision_tower: Training = "auto"
     projector: Training = "auto"
+    fused_attention: bool = True
 
     @model_validator(mode="after")
     def _adapters_need_a_rank(self) -> Self:
         if not self.lora and "lora" in (self.vision_tower, self.projector):
             raise ValueError("vision_tower and projector can be `lora` only where model.lora is on")
+        if not self.lora and self.quantization:
+            raise ValueError("quantised weights cannot be trained, so quantization needs model.lora")
         return self
 
 
@@ -60,6 +63,7 @@ class RolloutConfig(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     stop_ids: list[NonNegativeInt] = []
     missing_eos_penalty: NonNegativeFloat = 0.0
+    batch_size: PositiveInt | Auto = "auto"
 
 
 class TrainConfig(Section):
@@ -77,12 +81,27 @@ class TrainConfig(Section):
     seed: NonNegativeInt = 0
     save_every: PositiveInt = 50
     eval_every: PositiveInt = 50
+    keep_checkpoints: PositiveInt | Literal["all"] = 3
+    rehearse: bool = True
 
 
 class MeshConfig(Section):
     data: PositiveInt | Auto = "auto"
     fsdp: PositiveInt | Auto = "auto"
     tensor: PositiveInt | Auto = "auto"
+
+
+class ClusterConfig(Section):
+    coordinator: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
+    processes: PositiveInt | Auto = "auto"
+    process: NonNegativeInt | Auto = "auto"
+    timeout: PositiveFloat = 1800.0
+
+    @model_validator(mode="after")
+    def _numbers_agree(self) -> Self:
+        if self.process != "auto" and self.processes != "auto" and self.process >= self.processes:
+            raise ValueError(f"process counts from 0, so it must be below processes ({self.processes})")
+        return self
 
 
 class Config(Section):
@@ -95,7 +114,9 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
     mesh: MeshConfig = MeshConfig()
+    cluster: ClusterConfig = ClusterConfig()
     output_dir: Text
+    report_to: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
 
     @property
     def is_online(self) -> bool:

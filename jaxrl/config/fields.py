@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat
 
 Auto = Literal["auto"]
+Quantization = Literal["nf4", "int8"]
 Text = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+Texts = Annotated[list[Text], OneOrMany]
 
 
 class Section(BaseModel):

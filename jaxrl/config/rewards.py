@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Discriminator, NonNegativeInt, PositiveFloat, PositiveInt, Tag, field_validator, model_validator
 
-from jaxrl.config.fields import Section, Text
+from jaxrl.config.fields import Quantization, Section, Text
 
 SECRET_IN_QUERY = re.compile(r"(key|token|secret|password|sig|signature|code|auth)=", re.IGNORECASE)
 
@@ -63,6 +63,7 @@ class ModelReward(LearnedReward):
     model: Text
     revision: Text | None = None
     label: Text | None = None
+    quantization: Quantization | None = None
 
 
 class AdapterReward(LearnedReward):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from converters.architecture import Architecture
+from jaxrl.core.kernels import Pattern, attend
 from jaxrl.core.models.layers import MASKED, capped, einsum
 from jaxrl.core.sharding import Layout
 from jaxrl.planning.packing import Packed
@@ -45,14 +46,8 @@ def attend_packed(
         return layout.constrain(x.swapaxes(1, 2), ("rows", "heads"))
 
     q, k, v = unpack(q), unpack(k), unpack(v)
-    ages = jnp.arange(length)[:, None] - jnp.arange(length)
-    visible = ages >= 0 if window is None else (ages >= 0) & (ages < window)
-    if arch.vision and arch.vision.has_prefix:
-        in_prefix = jnp.arange(length) < packed.prefixes.reshape(-1, 1, 1, 1)
-        visible = visible | (in_prefix[..., None] & in_prefix[..., None, :])
-    scores = capped(einsum("bkgqd,bksd->bkgqs", _grouped(q, k), k, FLOAT32), arch.score_cap)
-    weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
-    mixed = einsum("bkgqs,bksd->bkgqd", weights.astype(v.dtype), v).reshape(q.shape).swapaxes(1, 2)
+    prefixes = packed.prefixes.reshape(-1) if arch.vision and arch.vision.has_prefix else None
+    mixed = attend(q, k, v, Pattern(window, prefixes, arch.score_cap), arch, layout).swapaxes(1, 2)
     return take_each(mixed.reshape(shards, rows * length, *mixed.shape[2:]), packed.places, is_token), KeyValues(k, v)
 
 
@@ -72,14 +67,9 @@ def attend_cached(
     """
     filled = ages > 0 if window is None else (ages > 0) & (ages < window)
     q, k, v = (layout.constrain(x[:, :, None], ("rows", "heads")) for x in (q, k, v))
-    grouped = _grouped(q, k)[:, :, :, 0]
+    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])  # by the key-value head that they read
     past = capped(einsum("bkgd,bksd->bkgs", grouped, cache.keys, FLOAT32), arch.score_cap)
     own = capped(jnp.sum(grouped.astype(jnp.float32) * k, axis=-1, keepdims=True), arch.score_cap)
     weights = jax.nn.softmax(jnp.concatenate([jnp.where(filled[:, None, None], past, MASKED), own], axis=-1))
     mixed = einsum("bkgs,bksd->bkgd", weights[..., :-1].astype(v.dtype), cache.values) + weights[..., -1:] * v
     return layout.constrain(mixed.astype(v.dtype).reshape(q[:, :, 0].shape), ("rows", "heads")), KeyValues(k, v)
-
-
-def _grouped(q: Array, k: Array) -> Array:
-    """Queries, grouped by the key-value head that they read: [rows, key-value heads, group, length, width]."""
-    return q.reshape(*k.shape[:2], -1, *q.shape[2:])

@@ -1,5 +1,6 @@
 """The training state in Orbax's format."""
 
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,21 @@ import orbax.checkpoint as ocp
 from converters.names import is_stacked
 from converters.training_state import JAX
 from jaxrl.core.update import TrainState
+from jaxrl.pools import writer
+
+DAY = 24 * 3600
 
 
-def save_state(checkpoint: Path, state: TrainState) -> None:
-    tree = state._asdict()
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(checkpoint.absolute() / JAX, tree, save_args=jax.tree.map_with_path(_chunking, tree))
-        checkpointer.wait_until_finished()  # a failed write is raised here, and nowhere else
+def save_state(checkpoint: Path, state: TrainState) -> Future[None]:
+    """Returns once the host has a copy."""
+    tree, checkpointer = state._asdict(), ocp.StandardCheckpointer(async_options=ocp.AsyncOptions(timeout_secs=DAY))
+
+    def finish() -> None:
+        with checkpointer:
+            checkpointer.wait_until_finished()  # a failed write is raised here, and nowhere else
+
+    checkpointer.save(checkpoint.absolute() / JAX, tree, save_args=jax.tree.map_with_path(_chunking, tree))
+    return writer().submit(finish)
 
 
 def restore_state(checkpoint: Path, like: TrainState) -> TrainState:

@@ -39,8 +39,9 @@ def compute_dtype(dtype: str, device: Any) -> jnp.dtype:
 
 def memory_per_device(devices: list[Any]) -> int:
     """The capacity and not what is free, so that a resumed run splits its batches as the first one did."""
-    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
-    return limit or psutil.virtual_memory().total // len(devices)
+    local = [device for device in devices if device.process_index == jax.process_index()]
+    limit = (local[0].memory_stats() or {}).get("bytes_limit")
+    return limit or psutil.virtual_memory().total // len(local)
 
 
 def use_compile_cache() -> None:

@@ -27,7 +27,6 @@ class DecodeSettings:
     temperature: float
     top_k: int
     top_p: float
-    stop_ids: tuple[int, ...]
 
 
 @jax.tree_util.register_dataclass
@@ -100,6 +99,7 @@ def decode(
     prompt_lengths: Array,
     next_positions: Array,
     uniforms: Array,
+    stop_ids: Array,
     settings: DecodeSettings,
 ) -> Decoding:
     """A row whose prompt is empty is filler. Prompts fill the cache from its start, and answers from a common slot."""
@@ -109,7 +109,7 @@ def decode(
     slots = jnp.arange(first_slot + limit)
 
     # All that does not depend on the token happens once, before the loop.
-    weights = jax.tree.map(lambda weight: weight.astype(dtype), model.weights)
+    weights = {name: x if ".weight." in name else x.astype(dtype) for name, x in model.weights.items()}
     decoders = [bind(model.network, weights | layer) for layer in model.unrolled or [{}]]
     decoder, head = decoders[0], decoders[0].token_head.placed(layout, dtype)
     caches: Any = _with_slots(prompt_cache, len(slots), layout)
@@ -140,7 +140,7 @@ def decode(
             tokens=state.tokens.at[:, t].set(jnp.where(running, tokens, 0)),
             logprobs=state.logprobs.at[:, t].set(jnp.where(running, chosen, 0)),
             lengths=state.lengths + running,
-            stopped=state.stopped | jnp.isin(tokens, jnp.array(settings.stop_ids, jnp.int32)),
+            stopped=state.stopped | jnp.isin(tokens, stop_ids),
         )
 
     start = Decoding(

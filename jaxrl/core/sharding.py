@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 Phase = Literal["stored", "packed", "decoding"]
@@ -32,6 +34,7 @@ RULES: dict[str | None, tuple[tuple[str, ...], ...]] = {
 class Layout:
     mesh: Mesh
     phase: Phase = "stored"
+    fused_attention: bool = False
 
     @property
     def platform(self) -> str:
@@ -40,11 +43,6 @@ class Layout:
     @property
     def decoding(self) -> bool:
         return self.phase == "decoding"
-
-    @property
-    def row_shards(self) -> int:
-        """The number of parts that a batch is split into."""
-        return self.mesh.shape["data"] * self.mesh.shape["fsdp"]
 
     def during(self, phase: Phase) -> "Layout":
         return replace(self, phase=phase)
@@ -65,9 +63,30 @@ class Layout:
         return self.constrain(x, ("tokens", *[None] * (x.ndim - 2), features))
 
     def put_rows(self, tree: Any) -> Any:
-        """Host arrays onto the devices, split along their first axis."""
-        return jax.device_put(tree, jax.tree.map(lambda x: self.sharding(x.shape, ("rows",)), tree))
+        """Host arrays onto the devices, split along their first axis. Each process takes its own rows."""
+        return jax.tree.map(lambda x: self.put(x, ("rows",)), tree)
+
+    def rows_by_process(self, count: int) -> list[list[int]]:
+        """Of that many rows, those that lie on each process's devices."""
+        rows: list[set[int]] = [set() for _ in range(jax.process_count())]
+        for device, (own,) in self.sharding((count,), ("rows",)).devices_indices_map((count,)).items():
+            rows[device.process_index].update(range(count)[own])
+        return list(map(sorted, rows))
+
+    def put(self, array: Any, axes: Sequence[str | None] = ()) -> Array:
+        return jax.make_array_from_callback(array.shape, self.sharding(array.shape, axes), array.__getitem__)
+
+
+def to_host(tree: Any) -> Any:
+    """Whole, in every process."""
+    if jax.process_count() == 1:
+        return jax.device_get(tree)
+    return multihost_utils.process_allgather(tree, tiled=True)
 
 
 def build_mesh(shape: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
-    return jax.make_mesh(tuple(shape.values()), tuple(shape), (AxisType.Auto,) * 3, devices=devices)
+    sizes, names, types = tuple(shape.values()), tuple(shape), (AxisType.Auto,) * 3
+    if devices[0].platform == "tpu":
+        return jax.make_mesh(sizes, names, types, devices=devices)
+    # In order, so that the last axes, which talk most, stay within a host. make_mesh refuses several hosts of GPUs.
+    return Mesh(np.reshape(devices, sizes), names, types)

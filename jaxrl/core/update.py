@@ -74,8 +74,10 @@ def apply_gradients(
     decay = optax.add_decayed_weights(settings.weight_decay, partial(jax.tree.map_with_path, _decays))
     updates, _ = decay.update(updates, decay.init(state.weights), state.weights)
     weights = optax.tree.add_scale(state.weights, -learning_rate, updates)
-    metrics = {norm_metric(owner): norm for owner, norm in norms.items()}
-    return TrainState(weights, adam.mu, adam.nu, adam.count), metrics
+    # A gradient that is not finite leaves the state as it was.
+    stepped = TrainState(weights, adam.mu, adam.nu, adam.count)
+    state = optax.tree.where(jnp.isfinite(sum(norms.values())), stepped, state)
+    return state, {norm_metric(owner): norm for owner, norm in norms.items()}
 
 
 def _decays(path: tuple[Any, ...], _: Array) -> bool:

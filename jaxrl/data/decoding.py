@@ -1,24 +1,17 @@
-"""Decodes and resizes pictures in the background. Pillow lets other threads run while it works."""
+"""Decodes and resizes pictures in the background."""
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
 
 from converters.errors import InputError, StepError
 from jaxrl.data.examples import Example
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "pictures")
+from jaxrl.pools import picture_pool
 
 
 def start_decoding(examples: Sequence[Example]) -> list[Example]:
     """The same examples, which keep their pixels for as long as they live."""
     pictures = dict.fromkeys(picture for example in examples for picture in example.scene.pictures)
-    started = {picture: replace(picture, tiles=_pool().submit(picture.tiles).result) for picture in pictures}
+    started = {picture: replace(picture, tiles=picture_pool().submit(picture.tiles).result) for picture in pictures}
     return [
         replace(each, scene=each.scene._replace(pictures=tuple(map(started.__getitem__, each.scene.pictures))))
         for each in examples

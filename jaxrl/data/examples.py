@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,14 @@ class Example:
         """The rest of the row, for reward functions."""
         return {name: value for name, value in self.row.content.items() if name != "prompt"}
 
+    @property
+    def tokens(self) -> int:
+        return len(self.ids) + max((len(answer.ids) for answer in self.answers), default=0)
+
+    @property
+    def largest_tile(self) -> tuple[int, int]:
+        return max((grid for picture in self.scene.pictures for grid in picture.grids), key=math.prod, default=(0, 0))
+
 
 Encode = Callable[[Row, Dialogue], Example]
 
@@ -67,6 +76,15 @@ class Dataset:
             digest.update("".join(image.digest for image in example.dialogue.images).encode())
             digest.update(b"".join(array.tobytes() for answer in example.answers for array in answer))
         return digest.hexdigest()
+
+    def longest(self, count: int) -> list[Example]:
+        """A batch of the longest rows, and the one with the largest picture."""
+        examples = self.examples
+        places = sorted(range(len(examples)), key=lambda place: -examples[place].tokens)[:count]
+        widest = max(range(len(examples)), key=lambda place: math.prod(examples[place].largest_tile))
+        if examples[widest].scene.pictures and widest not in places and count > 1:
+            places[-1] = widest
+        return [replace(examples[place], place=place) for place in (places * count)[:count]]
 
     def split(self, held_out: int) -> tuple["Dataset", "Dataset"]:
         """By a hash of the prompt: jobs on the same file hold out the same rows, and no prompt is on both sides."""

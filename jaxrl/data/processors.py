@@ -52,6 +52,10 @@ class Processor:
     def cut(self, size: Size) -> Cut:
         return Cut(((self.vision.tile,) * 2,))
 
+    def largest(self) -> Picture:
+        """The one with the most tokens."""
+        return self.picture(ImageFile("", b"", "", (2**14, 2**14)))
+
     def ids(self, image: ImageFile, encode: Callable[[str], list[int]]) -> list[int]:
         """What takes the place of its one placeholder."""
         return [self.vision.token_ids[0]] * self.picture(image).tokens
@@ -101,6 +105,10 @@ class QwenProcessor(Processor):
     def within(self, pixels: int) -> HfConfig:
         fewest, most = (min(limit, pixels) for limit in self._limits)
         return {"min_pixels": fewest, "max_pixels": most, "size": {"shortest_edge": fewest, "longest_edge": most}}
+
+    def largest(self) -> Picture:
+        tokens = self._limits[1] // (self.vision.patch * self.vision.merge) ** 2
+        return Picture("", "", ((math.isqrt(tokens), math.ceil(tokens / math.isqrt(tokens))),))
 
     def cut(self, size: Size) -> Cut:
         unit, (fewest, most), area = self.vision.patch * self.vision.merge, self._limits, math.prod(size)

@@ -1,5 +1,6 @@
 """Every model of a job, by its role."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from converters.errors import InputError
 from converters.families import Unsupported, is_supported, read_architecture
 from converters.names import LANGUAGE, PROJECTOR, SCORE, TOWER, component_of
 from converters.peft import Adapter
+from converters.quantised import BLOCK
 from converters.value_head import is_critic
 from jaxrl.config import Config, LoraConfig, ModelConfig
 from jaxrl.config.algorithms import PpoConfig
@@ -15,42 +17,49 @@ from jaxrl.data.processors import within_pixels
 from jaxrl.engine import CRITIC, POLICY, Setup, Task
 from jaxrl.hub import Model, ModelFiles
 from jaxrl.machine import choose_backend
-from jaxrl.models.saved import merged, open_model
+from jaxrl.models import saved
 from jaxrl.run.terminal import say
 
+Opener = Callable[..., Model]  # (key, name, revision, base)
 
-def find_models(config: Config, task: Task = "train") -> Setup:
+
+def find_models(config: Config, task: Task = "train", open_model: Opener = saved.open_model) -> Setup:
     """Its config is resolved: revisions are commits, and an adapter is apart from its base, with its own settings."""
     models: dict[str, Model] = {}
-    bases: dict[Path, ModelFiles] = {}
+    bases: dict[tuple[Path, str | None], ModelFiles] = {}
 
-    def sharing_its_base(model: Model) -> Model:
-        base = bases.setdefault(model.base.folder.resolve(), model.base)
+    def sharing_its_base(model: Model, quantization: str | None = config.model.quantization) -> Model:
+        own = _quantised(model.base, quantization) if quantization else model.base
+        base = bases.setdefault((model.base.folder.resolve(), quantization), own)
         settings = within_pixels(model, config.data.max_image_pixels) if is_supported(base.config) else {}
         return replace(model, base=base, image_settings=settings)
 
     if task != "score":
-        settings, policy = _policy(config.model, is_reward_model=config.algorithm.name == "reward")
+        settings, policy = _policy(open_model, config.model, is_reward_model=config.algorithm.name == "reward")
         models[POLICY], config = sharing_its_base(policy), config.model_copy(update={"model": settings})
 
     rewards = list(config.rewards)
     for index, reward in enumerate(rewards):
         role = f"rewards.{index}"
         if isinstance(reward, ModelReward):
-            models[role] = sharing_its_base(_scorer(f"{role}.model", reward.model, reward.revision))
+            models[role] = sharing_its_base(
+                _scorer(open_model, f"{role}.model", reward.model, reward.revision), reward.quantization
+            )
             rewards[index] = reward.model_copy(update={"revision": models[role].revision})
         elif isinstance(reward, AdapterReward):
             base = models[POLICY].base if POLICY in models else open_model("model.path", config.model.path).base
-            models[role] = sharing_its_base(_scorer(f"{role}.adapter", reward.adapter, base=base))
+            models[role] = sharing_its_base(_scorer(open_model, f"{role}.adapter", reward.adapter, base=base))
 
     if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic_from:
-        models[CRITIC] = sharing_its_base(_scorer("algorithm.critic_from", config.algorithm.critic_from))
+        models[CRITIC] = sharing_its_base(_scorer(open_model, "algorithm.critic_from", config.algorithm.critic_from))
         if not models[CRITIC].head and len(models[CRITIC].base.labels) != 1:
             raise InputError(f"{models[CRITIC]} has several labels. A critic starts from a reward model with one.")
     if choose_backend(config.backend, config.device) != "torch":
         _require_jax_families(*(models[role].base for role in (POLICY, CRITIC) if role in models))
-    if not config.model.lora:
-        models |= {role: merged(models[role]) for role in (POLICY, CRITIC) if role in models}
+    if not config.model.lora and open_model is not saved.open_model:  # an outline has no values to merge
+        models |= {role: replace(models[role], adapter=None) for role in (POLICY, CRITIC) if role in models}
+    elif not config.model.lora:
+        models |= {role: saved.merged(models[role]) for role in (POLICY, CRITIC) if role in models}
     foreign = {role: model for role, model in models.items() if role not in (POLICY, CRITIC) and not _is_native(model)}
     native = {role: model for role, model in models.items() if role not in foreign}
     return Setup(config.model_copy(update={"rewards": rewards}), task, native, foreign)
@@ -62,7 +71,7 @@ def check_weights(setup: Setup) -> None:
         model.base.require_fit()
 
 
-def _policy(settings: ModelConfig, is_reward_model: bool) -> tuple[ModelConfig, Model]:
+def _policy(open_model: Opener, settings: ModelConfig, is_reward_model: bool) -> tuple[ModelConfig, Model]:
     model = open_model("model.path", settings.path, settings.revision)
     base, resolved = replace(model.base, key="model.path"), dict[str, object]()
     if model.adapter:
@@ -101,6 +110,15 @@ def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapt
     return held or ("frozen" if wanted == "auto" else wanted)
 
 
+def _quantised(base: ModelFiles, kind: str) -> ModelFiles:
+    if not is_supported(base.config) or (base.is_classifier and len(base.labels) != 1):
+        raise InputError(f"{base} runs through transformers as it is, and cannot be quantised. Remove quantization.")
+    for path, (_, inputs) in base.architecture.projections.items():
+        if inputs % BLOCK:
+            raise InputError(f"{base} cannot be quantised: its {path} has {inputs} inputs, no multiple of {BLOCK}.")
+    return replace(base, quantization=kind)
+
+
 def _require_jax_families(*bases: ModelFiles) -> None:
     for base in bases:
         try:
@@ -109,7 +127,9 @@ def _require_jax_families(*bases: ModelFiles) -> None:
             raise InputError(f"{error} With backend=torch, any causal LM that transformers has will do.") from None
 
 
-def _scorer(key: str, name: str, revision: str | None = None, base: ModelFiles | None = None) -> Model:
+def _scorer(
+    open_model: Opener, key: str, name: str, revision: str | None = None, base: ModelFiles | None = None
+) -> Model:
     model = open_model(key, name, revision, base)
     if not model.has_head:
         kind = "an adapter" if model.adapter else f"a {(model.base.config.get('architectures') or ['model'])[0]}"

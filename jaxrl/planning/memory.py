@@ -1,92 +1,131 @@
-"""The `auto` settings: how much work goes to a device at once. The estimates are rough, and leave wide margins."""
+"""The `auto` settings: the mesh, and how much work goes to a device at once. A run and `jaxrl plan` share them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from converters.architecture import ListedArchitecture
+import numpy as np
+from numpy.typing import DTypeLike
+
 from converters.errors import InputError
-from jaxrl.config import TrainConfig
-from jaxrl.planning.roles import Network
+from converters.training_state import TORCH
+from jaxrl.config import Config
+from jaxrl.engine import POLICY, Setup
+from jaxrl.planning.footprint import Footprint
+from jaxrl.planning.mesh import mesh_shape
+from jaxrl.planning.packing import bucket
+from jaxrl.planning.roles import Network, cast_roles
 
+GIB = 2**30
 WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights
-WORKING_SHARE = 0.5  # of what the weights leave, for activations or the KV cache
+WORKING_SHARE = 0.8  # of what the weights leave. The rest is lost between blocks
+COPY_SHARE = 0.5  # of that, for a copy of the weights that decodes faster
+
+
+class Hardware(NamedTuple):
+    backend: str
+    platform: str  # cpu, gpu, tpu or npu
+    count: int  # type: ignore[assignment]
+    capacity: int  # the bytes that a program can use on each device
+
+
+class Fineness(NamedTuple):
+    """How many sizes there are for each doubling. More of them waste less, and cost more compiling."""
+
+    classes: int
+    lengths: int
+    tokens: int
 
 
 @dataclass(frozen=True)
 class Budget:
-    working_bytes: float  # on each device
-    platform: str
-    kept_per_projection: int  # how many values a pass without remat keeps for each output of a matmul
+    config: Config
+    footprint: Footprint
+    capacity: int
 
     @classmethod
-    def after_weights(cls, capacity: int, held: float, platform: str, kept_per_projection: int = 1) -> "Budget":
-        """Of a device's `capacity` in bytes, the weights and the optimiser's state take `held`."""
-        if held >= capacity:
+    def of(cls, setup: Setup, hardware: Hardware, dtype: DTypeLike) -> "Budget":
+        cast, mesh, is_torch = cast_roles(setup, np.dtype(dtype)), setup.config.mesh, hardware.backend == TORCH
+        if is_torch and mesh.tensor not in ("auto", 1):
+            raise InputError("mesh.tensor: the torch engine has no tensor parallelism. Use mesh.fsdp, or backend=jax.")
+        whole = Footprint(cast, hardware.backend, hardware.platform, {"fsdp": 1, "tensor": 1})
+        needed = sum(whole.held_by_role.values()) / (WEIGHT_SHARE * hardware.capacity)
+        mesh = mesh.model_copy(update={"tensor": 1}) if is_torch else mesh
+        shape = mesh_shape(mesh, hardware.count, needed, None if is_torch else cast.width)
+        return cls(setup.config, Footprint(cast, hardware.backend, hardware.platform, shape), hardware.capacity)
+
+    def require_room_for_weights(self) -> None:
+        if (held := sum(self.footprint.held_by_role.values())) >= self.capacity:
             raise InputError(
-                f"The weights and optimiser state need {held / 2**30:.1f} GiB on each device, which has "
-                f"{capacity / 2**30:.1f}. Use model.lora, model.dtype=bfloat16, or more devices along mesh.fsdp."
+                f"The weights and optimiser state need {held / GIB:.1f} GiB on each device, which has "
+                f"{self.capacity / GIB:.1f}. `jaxrl plan` names the smallest change that fits."
             )
-        return cls(WORKING_SHARE * (capacity - held), platform, kept_per_projection)
 
     @property
-    def sizes_per_doubling(self) -> int:
-        """Of the token count. Filler costs a CPU more than compiling does, and an accelerator less."""
-        return 8 if self.platform == "cpu" else 2
+    def room(self) -> float:
+        """For activations or the KV cache."""
+        return WORKING_SHARE * (self.capacity - self.footprint.held)
+
+    @property
+    def row_shards(self) -> int:
+        return self.footprint.mesh["data"] * self.footprint.mesh["fsdp"]
+
+    @property
+    def fineness(self) -> Fineness:
+        """torch compiles nothing. In JAX, filler costs a CPU more than compiling does, and an accelerator less."""
+        if self.footprint.backend == TORCH:
+            return Fineness(8, 32, 32)
+        return Fineness(1, 2, 8) if self._is_cpu else Fineness(1, 1, 2)
 
     @property
     def useful_tokens(self) -> int:
         """A larger micro-batch than this gains too little speed for the memory that it takes."""
-        return 16_384 if self.platform != "cpu" else 2560 if self.kept_per_projection == 1 else 1536
-
-    @property
-    def head_chunk(self) -> int:
-        """The tokens whose logits exist at one time, on each device."""
-        return 128 if self.platform == "cpu" else 1024
+        return 16_384 if not self._is_cpu else 1536 if self.footprint.backend == TORCH else 2560
 
     @property
     def patches_at_once(self) -> int:
         """For a vision tower, on each device. A larger tile goes alone."""
-        return 1024 if self.platform == "cpu" else 8192
+        return 1024 if self._is_cpu else 8192
 
     @property
     def tile_sizes(self) -> int:
         """For each doubling of a tile's area."""
-        return min(self.sizes_per_doubling, 2)
+        return min(self.fineness.tokens, 2)
 
-    def split(self, train: TrainConfig, networks: list[Network], length: int, samples: int) -> tuple[int, bool]:
-        """The prompts per device in a pass, each with `samples` sequences of `length` tokens, and whether to remat."""
-        remat, size = train.remat, train.micro_batch_size
+    def split(self, role: str, longest: int, samples: int) -> tuple[int, bool]:
+        """The prompts per device in a pass, each with `samples` sequences, and whether to remat."""
+        cast, length = self.footprint.cast, bucket(longest, self.fineness.lengths)
+        networks, remat, size = cast.sizing(role), self.config.train.remat, self.config.train.micro_batch_size
         if remat == "auto":
-            tokens = max(self.useful_tokens // 4, length * samples)
-            remat = tokens * self._bytes_per_token(networks, length, remat=False) > self.working_bytes
+            rows = max(self.useful_tokens // 4 // length, samples) if size == "auto" else size * samples
+            remat = self.footprint.update(networks, length, remat=False).of(rows) > self.room
         if size == "auto":
-            fitting = self.working_bytes / self._bytes_per_token(networks, length, remat)
-            size = max(int(min(self.useful_tokens, fitting) // (length * samples)), 1)
+            is_trained = POLICY in cast.trained and networks == cast.sizing(POLICY)
+            cost = (
+                self.footprint.update(networks, length, remat)
+                if is_trained
+                else self.footprint.forward(networks, length)
+            )
+            size = max(min(self.useful_tokens // length, cost.rows_within(self.room)) // samples, 1)
         return size, remat
 
-    def rollout_batch(self, network: Network, prompt_length: int, new_tokens: int, reserved_bytes: float) -> int:
-        """Rows per device. The cache counts twice: the prompt's part is copied into the whole."""
-        arch = network.arch
-        cache = 2 * arch.layers * arch.kv_heads * arch.head_width * network.dtype.itemsize
-        row = 2 * cache * (prompt_length + new_tokens) + prompt_length * _layer_bytes(network, prompt_length)
-        return max(int((self.working_bytes - reserved_bytes) // (row + 16 * arch.vocabulary)), 1)
+    def prompt_sizes(self, longest: int) -> tuple[int, int]:
+        """The length to which a rollout fills up its prompts, and their slots in the cache."""
+        if self.footprint.backend == TORCH:
+            return (bucket(longest, self.fineness.lengths),) * 2
+        # Fewer slots still: of all programs, the decode loop is the slowest to compile.
+        return bucket(longest, smallest=32), bucket(longest, smallest=128)
 
-    def can_spare(self, copy_bytes: float) -> bool:
-        """Whether a rollout has room for a copy of the weights that decodes faster."""
-        return copy_bytes <= 0.7 * self.working_bytes
+    def rollout_batch(self, network: Network, slots: int, new_tokens: int) -> int:
+        """Answers per device."""
+        if self.config.rollout.batch_size != "auto":
+            return self.config.rollout.batch_size
+        return self.footprint.rollout(network, slots, new_tokens, self.decoding_copy(network)).rows_within(self.room)
 
-    def _bytes_per_token(self, networks: list[Network], length: int, remat: bool) -> int:
-        kept = 0
-        for network in networks:
-            arch = network.arch
-            projected = (arch.heads + 2 * arch.kv_heads) * arch.head_width + 2 * (arch.width + arch.mlp_width)
-            within = 0 if remat else self.kept_per_projection * projected
-            kept += arch.layers * (arch.width + within) * network.dtype.itemsize
-        # Such a model's logits are not made in chunks.
-        kept += sum(12 * each.arch.vocabulary for each in networks if isinstance(each.arch, ListedArchitecture))
-        return kept + max(_layer_bytes(network, length) for network in networks)
+    def decoding_copy(self, network: Network) -> float:
+        """Its bytes, or 0 where none is made."""
+        wanted = self.footprint.decoding_copy(network)
+        return wanted if wanted <= COPY_SHARE * self.room else 0
 
-
-def _layer_bytes(network: Network, length: int) -> int:
-    """Per token, inside the one layer that is being computed."""
-    arch = network.arch
-    return 8 * (arch.width + arch.mlp_width) * network.dtype.itemsize + 16 * arch.heads * length
+    @property
+    def _is_cpu(self) -> bool:
+        return self.footprint.platform == "cpu"

@@ -23,6 +23,7 @@ from converters.names import (
     is_score,
     target_of,
 )
+from converters.quantised import Arrays, Piece, pieces_of, quantise
 from converters.tensors import Index, require_shapes, shapes_of
 from jaxrl.config import Config, ModelConfig
 from jaxrl.config.algorithms import PpoConfig
@@ -39,6 +40,7 @@ class Network:
     dtype: np.dtype[Any]  # of the activations
     heads: tuple[str, ...]
     lora: Lora | None = None
+    quantization: str | None = None
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -48,10 +50,23 @@ class Network:
     def components(self) -> tuple[str, ...]:
         return (LANGUAGE, TOWER, PROJECTOR) if self.arch.vision else (LANGUAGE,)
 
-    def bytes_of(self, prefix: str = "") -> int:
-        """Of the weights whose names start with `prefix`, as they are computed with."""
-        values = sum(math.prod(shape) for name, shape in self.shapes.items() if name.startswith(prefix))
-        return values * self.dtype.itemsize
+    def pieces(self, name: str) -> dict[str, Piece]:
+        """What stands for a quantised weight, and nothing for any other."""
+        path = name.removesuffix(".weight")
+        is_quantised = component_of(name) == LANGUAGE and path in self.arch.linears
+        return pieces_of(self.quantization, self.shapes[name]) if self.quantization and is_quantised else {}
+
+    def bytes_of(self, names: Iterable[str], dtype: np.dtype[Any] | None = None) -> int:
+        return sum(
+            sum(piece.size for piece in self.pieces(name).values())
+            or math.prod(self.shapes[name]) * (dtype or self.dtype).itemsize
+            for name in names
+        )
+
+    @cached_property
+    def layer_bytes(self) -> int:
+        """Of all the decoder's layers, without their adapters."""
+        return self.bytes_of(x for x in self.shapes if x.startswith("model.layers.") and not is_lora(x))
 
 
 @dataclass(frozen=True)
@@ -64,9 +79,18 @@ class Part:
     dtype: np.dtype[Any]
     read: Callable[[str, Index], NDArray[Any]]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.network.bytes_of(self.shapes, self.dtype)
+
+    def quantised(self, name: str) -> Arrays:
+        """It reads the whole tensor, since NF4's scales are quantised around their mean."""
+        assert self.network.quantization
+        return quantise(self.network.quantization, self.read(name, ()))
 
     @cached_property
     def components(self) -> set[str]:
@@ -100,10 +124,6 @@ class Cast:
         """What divides this divides the width of every model."""
         return math.gcd(*(plan.network.arch.width for plan in self.roles.values()))
 
-    def resident_bytes(self, per_trained_value: int) -> int:
-        frozen = sum(part.size * part.dtype.itemsize for part in self.frozen.values())
-        return frozen + per_trained_value * sum(part.size for part in self.trained.values())
-
     def behind(self, role: str) -> list[str]:
         """The roles that give the outputs of `role`. The policy's include the critic's values."""
         return [name for name in ((POLICY, CRITIC) if role == POLICY else (role,)) if name in self.roles]
@@ -121,7 +141,8 @@ class Cast:
         trained = (
             f", training {values:,} values{' with LoRA' if self.roles[POLICY].network.lora else ''}" if values else ""
         )
-        return f"{engine} on {count} x {device}{shape} in {self.dtype}{trained}."
+        kinds = sorted({plan.network.quantization or "" for plan in self.roles.values()} - {""})
+        return f"{engine} on {count} x {device}{shape} in {' and '.join([str(self.dtype), *kinds])}{trained}."
 
     def keys(self, role: str, component: str) -> tuple[str, ...]:
         """Of the parts that make up that component of a role."""
@@ -157,7 +178,7 @@ class Cast:
         self.roles[POLICY] = RolePlan(network, policy.frozen, (POLICY, CRITIC))
 
     def _network(self, model: Model, head: str, lora: Lora | None) -> Network:
-        network = Network(model.base.architecture, self.dtype, (head,), lora)
+        network = Network(model.base.architecture, self.dtype, (head,), lora, model.base.quantization)
         if model.adapter:
             arch, own = network.arch, model.adapter
             _require_known_targets(
@@ -180,7 +201,7 @@ class Cast:
         for other, part in self.frozen.items():
             if part.base is model.base and other.endswith(f".{component}") and not is_replaced:
                 return other
-        plain = Network(network.arch, self.dtype, tuple({"tokens"} & set(network.heads)))
+        plain = Network(network.arch, self.dtype, tuple({"tokens"} & set(network.heads)), None, network.quantization)
         shapes = {name: shape for name, shape in plain.shapes.items() if component_of(name) == component}
         self.frozen[key] = Part(plain, model.base, shapes, self.dtype, partial(_initial, 0, role, model, shapes))
         return key

@@ -5,7 +5,6 @@ features are summed here, and go back through the tower once.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,9 +15,9 @@ from converters.names import TOWER
 from jaxrl.engine import Floats, Ints, Picture, Scene
 from jaxrl.planning.memory import Budget
 from jaxrl.planning.packing import Packed
-from jaxrl.planning.roles import Cast
 from jaxrl.planning.scenery import Scenery
 from jaxrl.planning.tiles import Tiles, lay_out, tile_batches, token_places
+from jaxrl.pools import picture_pool
 
 Features = NDArray[Any]  # [tokens, feature width]
 
@@ -57,21 +56,16 @@ class View:
 
 
 class Sight:
-    def __init__(self, cast: Cast, towers: Towers, budget: Budget, shards: int, has_pixels: bool = True) -> None:
-        self._cast, self._towers, self._budget, self._shards, self._has_pixels = (
-            cast,
-            towers,
-            budget,
-            shards,
-            has_pixels,
-        )
+    def __init__(self, towers: Towers, budget: Budget, has_pixels: bool) -> None:
+        self._towers, self._budget, self._has_pixels, self._cast = towers, budget, has_pixels, budget.footprint.cast
         self._kept: dict[tuple[tuple[str, ...], str], dict[Picture, Features]] = {}  # by the tower's parts, and sizing
 
-    def look(self, roles: Sequence[str], scenes: Sequence[Scene]) -> View:
+    def look(self, roles: Sequence[str], scenes: Sequence[Scene], for_update: bool = False) -> View:
         scenery = Scenery(self._cast.roles[roles[0]].network.arch, scenes)
         tables = [self._features(role, scenery.pictures) for role in roles]
-        trained = [(n, x) for n, x in enumerate(tables) if x is not None and self._cast.trains_tower(roles[n])]
-        return View(scenery, roles, tables, {index: np.zeros(table.shape, np.float32) for index, table in trained})
+        trained = [n for n, role in enumerate(roles) if for_update and self._cast.trains_tower(role)]
+        gradients = {n: np.zeros(x.shape, np.float32) for n, x in enumerate(tables) if n in trained and x is not None}
+        return View(scenery, roles, tables, gradients)
 
     def backward(self, view: View) -> None:
         for index, gradients in view.gradients.items():
@@ -113,9 +107,9 @@ class Sight:
         vision, budget = self._cast.roles[role].network.arch.vision, self._budget
         assert vision
         grids = [grid for picture in pictures for grid in picture.grids]
-        with ThreadPoolExecutor(8) as pool:  # a step's own are decoded already, but not those of another processor
-            pixels = [tile for tiles in pool.map(lambda picture: picture.tiles(), pictures) for tile in tiles]
-        for indices, shape in tile_batches(vision, grids, self._shards, budget.patches_at_once, budget.tile_sizes):
+        # A step's own are decoded already, but not those of another processor.
+        pixels = [tile for tiles in picture_pool().map(lambda picture: picture.tiles(), pictures) for tile in tiles]
+        for indices, shape in tile_batches(vision, grids, budget.row_shards, budget.patches_at_once, budget.tile_sizes):
             batch = lay_out(vision, [pixels[index] for index in indices], shape) if self._has_pixels else None
             places = [token_places(vision.window, grids[index]) for index in indices]
             yield indices, places, batch, (shape[0], shape[1] // vision.merge**2)

@@ -10,6 +10,7 @@ import numpy as np
 from converters.errors import StepError
 from jaxrl.data.examples import Example
 from jaxrl.engine import Floats
+from jaxrl.phases import phase
 from jaxrl.run.terminal import say
 from jaxrl.schedules import Clock
 
@@ -56,6 +57,7 @@ def rows_of(answers: Sequence[Answer]) -> str:
     )
 
 
+@phase("rewards")
 def total_reward(rewards: Sequence[Reward], answers: Sequence[Answer], feedback: Feedback) -> Floats:
     total = np.zeros(len(answers))
     for reward in rewards:

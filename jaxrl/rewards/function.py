@@ -8,7 +8,6 @@ import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import Any
 from converters.errors import InputError
 from jaxrl.data.images import ImageFile
 from jaxrl.data.pictures import IMAGE_COLUMNS
+from jaxrl.pools import picture_pool
 from jaxrl.rewards.base import Answer, Feedback, RewardError, rows_of
 from jaxrl.rewards.deadline import Overdue, call_within
 from jaxrl.user_code import describe, import_code, place_of
@@ -103,8 +103,7 @@ def _column(answers: Sequence[Answer], name: str, has_pictures: bool) -> list[An
 def _pictures(answers: Sequence[Answer], is_one: bool) -> list[Any]:
     """As Pillow's images, which is how TRL hands them over."""
     files = dict.fromkeys(image for answer in answers for image in answer.example.dialogue.images)
-    with ThreadPoolExecutor() as pool:
-        opened = dict(zip(files, pool.map(ImageFile.open, files), strict=True))
+    opened = dict(zip(files, picture_pool().map(ImageFile.open, files), strict=True))
     lists = [[opened[image] for image in answer.example.dialogue.images] for answer in answers]
     return [next(iter(images), None) for images in lists] if is_one else lists
 

@@ -1,12 +1,18 @@
 """checkpoints/<step>/: the engine's files, the algorithm's state, and a manifest that vouches for both."""
 
+import json
+import re
 import shutil
 import zlib
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from converters.architecture import ListedArchitecture
@@ -28,6 +34,7 @@ from converters.training_state import KINDS, TrainingState, backend_of, open_sta
 from jaxrl.engine import POLICY, AlgorithmState, Engine
 from jaxrl.hub import Model, ModelFiles
 from jaxrl.machine import run_python
+from jaxrl.pools import writer
 from jaxrl.run.export import Policy
 from jaxrl.run.identity import Identity
 from jaxrl.run.terminal import say
@@ -37,6 +44,10 @@ MANIFEST = "manifest.json"
 ALGORITHM_STATE = "algorithm.safetensors"
 UNTRAINED = "untrained.safetensors"
 DESCRIPTION = "description"
+
+
+class WriteFailed(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -71,10 +82,13 @@ class Checkpoint:
 
     def damaged_file(self) -> Path | None:
         try:
-            found = self.manifest.get("format")
+            manifest = dict(self.manifest)
         except InputError:
             return self.folder / MANIFEST
-        require_known_format(self.folder / MANIFEST, found, FORMAT)
+        # One without a checksum is from before there were any. A flipped bit in that key leaves a fifth.
+        if manifest.pop("own_crc32", None) != _own_checksum(manifest) and len(self.manifest) > 4:
+            return self.folder / MANIFEST
+        require_known_format(self.folder / MANIFEST, manifest.get("format"), FORMAT)
         for name, checksum in self.manifest["crc32"].items():
             if not (self.folder / name).is_file() or _checksum(self.folder / name) != checksum:
                 return self.folder / name
@@ -139,14 +153,42 @@ class Checkpoints:
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.folder / str(step))
 
-    def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> None:
-        with whole_folder(self.at(step).folder) as folder:
-            engine.save(folder)
-            write_tensors(folder / ALGORITHM_STATE, state)
-            if untrained := _untrained(job, policy.base):
-                write_tensors(folder / UNTRAINED, {name: tensor.whole() for name, tensor in untrained.items()})
-            _describe(Checkpoint(folder).description, step, policy)
-            _seal(folder, step, job)
+    def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> Future[None]:
+        """Training may go on at once. The folder gets its name when all of it is on the disk."""
+
+        def finish(unfinished: ExitStack, state: AlgorithmState) -> None:
+            with self._as_one_error(step), unfinished:
+                written.result()
+                write_tensors(folder / ALGORITHM_STATE, state)
+                if untrained := _untrained(job, policy.base):
+                    write_tensors(folder / UNTRAINED, {name: tensor.whole() for name, tensor in untrained.items()})
+                _describe(Checkpoint(folder).description, step, policy)
+                _seal(folder, step, job)
+
+        with self._as_one_error(step), ExitStack() as unfinished:
+            folder = unfinished.enter_context(whole_folder(self.at(step).folder))
+            written = engine.save(folder)
+            return writer().submit(finish, unfinished.pop_all(), dict(state))
+
+    def remove(self, step: int) -> None:
+        """It loses its name first, so that a kill cannot leave half of it looking like a checkpoint."""
+        shutil.rmtree(self.at(step).folder.rename(self.folder / f".{step}.removed"), ignore_errors=True)
+
+    def remove_leftovers(self) -> None:
+        """Of a run that was killed."""
+        for suffix in ("partial", "replaced", "removed"):
+            for path in self.folder.glob(f".*.{suffix}"):
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextmanager
+    def _as_one_error(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:  # Orbax's store raises the second
+            cause = getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*=.*", "", str(error), flags=re.DOTALL)
+            raise WriteFailed(
+                f"The checkpoint of step {step} could not be written to {self.folder} ({cause})."
+            ) from error
 
     def newest_whole(self) -> int:
         """The step to resume from, or 0 for a run that has saved nothing."""
@@ -187,7 +229,13 @@ def _describe(folder: Path, step: int, policy: Model) -> None:
 def _seal(folder: Path, step: int, job: Identity) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
-    write_json(folder / MANIFEST, {"format": FORMAT, "step": step, "job": job.record(), "crc32": checksums})
+    manifest = {"format": FORMAT, "step": step, "job": job.record(), "crc32": checksums}
+    write_json(folder / MANIFEST, manifest | {"own_crc32": _own_checksum(manifest)})
+
+
+def _own_checksum(manifest: dict[str, Any]) -> int:
+    """Every format keeps this rule, so that a flipped bit is never taken for a newer format."""
+    return zlib.crc32(json.dumps(manifest).encode())
 
 
 def _checksum(path: Path) -> int:

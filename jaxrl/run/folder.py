@@ -1,10 +1,13 @@
 """The run folder. It belongs to one job, and to one process at a time."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from converters.errors import InputError
 from converters.files import read_json_object, whole_folder, write_json, write_text
@@ -20,6 +23,9 @@ from jaxrl.run.terminal import say
 
 FORMAT = 1
 IDENTITY_FILE, CONFIG_FILE = "run.json", "config.yaml"
+THUMBNAILS, THUMBNAIL_SIDE = "thumbnails", 256
+SAMPLES_LOGGED = 4  # of each step
+ANSWERS_SHOWN = 8  # of an evaluation, in the report
 
 
 class RunFolder:
@@ -31,6 +37,7 @@ class RunFolder:
         self.bad_rows = Log(self.path / "bad_rows.jsonl")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.final = self.path / "final"
+        self.report = self.path / "report.html"
         self._config_file = self.path / CONFIG_FILE
         self._identity_file = self.path / IDENTITY_FILE  # apart from config.yaml, which people edit and run again
         self._step_logs = (self.metrics, self.samples, self.eval_samples)
@@ -60,47 +67,79 @@ class RunFolder:
             if done > steps:
                 raise InputError(f"{self.path} is at step {done} already. train.steps cannot be lowered to {steps}.")
 
-            write_json(self._identity_file, {"format": FORMAT, **job.record()})
-            write_text(self._config_file, config_to_yaml(job.config))
-            for log in self._step_logs:
-                log.replace(record for record in log.read() if done and record["step"] <= done)
+            self.checkpoints.remove_leftovers()
+            with self._writing():
+                write_json(self._identity_file, {"format": FORMAT, **job.record()})
+                write_text(self._config_file, config_to_yaml(job.config))
+                for log in self._step_logs:
+                    log.replace(record for record in log.read() if done and record["step"] <= done)
             yield done
+
+    def record_step(self, metrics: Metrics, samples: list[Record]) -> None:
+        with self._writing():
+            self.samples.append({"step": metrics["step"], **self._logged(x)} for x in samples[:SAMPLES_LOGGED])
+            self.metrics.append([metrics])
 
     def is_evaluated(self, step: int) -> bool:
         return any(row["step"] == step and any(name.startswith("eval/") for name in row) for row in self.metrics.read())
 
     def record_evaluation(self, step: int, metrics: Metrics, samples: list[Record]) -> None:
         """The metrics join the step's own line. A second try, after a kill between the two writes, does no harm."""
-        self.eval_samples.replace([*(row for row in self.eval_samples.read() if row["step"] < step), *samples])
-        self.metrics.replace(row | metrics if row["step"] == step else row for row in self.metrics.read())
+        with self._writing():
+            samples = [self._logged(sample, is_shown=row < ANSWERS_SHOWN) for row, sample in enumerate(samples)]
+            self.eval_samples.replace(chain((row for row in self.eval_samples.read() if row["step"] < step), samples))
+            self.metrics.replace(row | metrics if row["step"] == step else row for row in self.metrics.read())
 
-    def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> None:
-        # First the logs, so that no power cut leaves a checkpoint ahead of them.
-        for log in self._step_logs:
-            log.sync()
-        self.checkpoints.save(step, job, policy, engine, state)
+    def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> Future[None]:
+        with self._writing():  # first the logs, so that no power cut leaves a checkpoint ahead of them
+            for log in self._step_logs:
+                log.sync()
+        return self.checkpoints.save(step, job, policy, engine, state)
 
     def export(self, step: int, base: ModelFiles) -> None:
         stamp = self.final / STAMP_FILE
         if not stamp.exists() or read_json_object(stamp).get("step") != step:
-            with whole_folder(self.final) as folder:
+            with self._writing(), whole_folder(self.final) as folder:
                 checkpoint = self.checkpoints.at(step)
                 checkpoint.policy().write(folder, base)
                 prefer_tokenizer(checkpoint.description, folder)
+
+    def job(self) -> Identity:
+        record = read_json_object(self._identity_file)
+        require_known_format(self._identity_file, record.get("format"), FORMAT)
+        return Identity.from_record(record)
+
+    def _logged(self, sample: Record, is_shown: bool = True) -> Record:
+        """With the files of its thumbnails in place of its pictures."""
+        files = {f"{THUMBNAILS}/{image.digest[:16]}.jpg": image for image in sample.get(THUMBNAILS, ()) if is_shown}
+        for name, image in files.items():
+            if not (self.path / name).exists():
+                (self.path / THUMBNAILS).mkdir(exist_ok=True)
+                (small := image.open()).thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+                small.save(self.path / THUMBNAILS / ".partial", "JPEG")
+                (self.path / THUMBNAILS / ".partial").rename(self.path / name)
+        return {key: x for key, x in sample.items() if key != THUMBNAILS} | ({THUMBNAILS: list(files)} if files else {})
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(
+                f"Cannot write to {self.path} ({cause}). Make room there. The same command then resumes."
+            ) from None
 
     def _earlier_job(self) -> Identity | None:
         """None also for a job that never finished a step: it left nothing to protect."""
         if not self._identity_file.is_file():
             logs = [log.path for log in (*self._step_logs, self.bad_rows)]
-            for path in (self._config_file, self.checkpoints.folder, self.final, *logs):
+            for path in (self._config_file, self.checkpoints.folder, self.final, self.report, *logs):
                 if path.exists():
                     raise InputError(f"{self.path} is not a run folder, and holds {path.name}. Change output_dir.")
             return None
-        record = read_json_object(self._identity_file)
-        require_known_format(self._identity_file, record.get("format"), FORMAT)
-        if not (self.checkpoints.steps() or self.final.exists() or any(self.metrics.read())):
-            return None
-        return Identity.from_record(record)
+        job = self.job()
+        return job if self.checkpoints.steps() or self.final.exists() or any(self.metrics.read()) else None
 
     def _require_same(self, earlier: Identity, job: Identity) -> None:
         changed = earlier.changed_contents(job.fingerprints)

@@ -12,7 +12,13 @@ MAY_CHANGE = (
     "backend",
     "device",
     "mesh.*",
+    "cluster.*",
+    "model.fused_attention",
+    "rollout.batch_size",
+    "train.keep_checkpoints",
+    "train.rehearse",
     "output_dir",
+    "report_to",
     "data.on_bad_row",
     "train.steps",
     "train.epochs",
@@ -69,7 +75,7 @@ class Identity:
         return config.model_copy(update={"model": model, "rewards": rewards})
 
     def changed_settings(self, config: Config) -> list[str]:
-        old, new = (dict(_flatten(each.model_dump(mode="json"))) for each in (self.config, config))
+        old, new = (dict(flatten(each.model_dump(mode="json"))) for each in (self.config, config))
         if self.config.algorithm.name != config.algorithm.name:
             return [f"algorithm.name was {self.config.algorithm.name}, and is now {config.algorithm.name}"]
         # An adapter brings its own LoRA settings, and is compared by its content.
@@ -89,10 +95,10 @@ class Identity:
         return [key for key in keys if self.fingerprints.get(key) != fingerprints.get(key)]
 
 
-def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict) or key == "rewards":
         for name, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flatten(child, f"{key}.{name}".lstrip("."))
+            yield from flatten(child, f"{key}.{name}".lstrip("."))
     elif key.endswith(".function"):
         # The file may move, or be mended after it failed.
         yield key, value.rpartition(":")[2]

@@ -24,7 +24,7 @@ def mean_and_error(records: Sequence[Record], field: str) -> tuple[float, float]
 def summarise(eval_samples: Iterable[Record]) -> str:
     by_step: dict[int, list[Record]] = defaultdict(list)
     for record in eval_samples:
-        by_step[record["step"]].append(record)
+        by_step[record["step"]].append({name: np.nan if x is None else x for name, x in record.items()})
     if len(by_step) < 2:
         return ""
     first = by_step[min(by_step)]

@@ -1,6 +1,8 @@
 """Notes and progress, on standard error."""
 
+import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,16 +15,21 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
+def say_now(message: str) -> None:
+    """For a signal handler, which may have interrupted another write."""
+    os.write(2, f"\n{message}\n".encode())
+
+
 @contextmanager
 def progress(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
     """Yields the function to call after each step. A terminal gets a bar, and a log file a line per step."""
     layout = "step {n}/{total} |{bar}| {desc}"
     with tqdm(total=steps, initial=done, bar_format=layout, disable=None, dynamic_ncols=True, mininterval=0) as bar:
-        seconds: list[float] = []
+        seconds: deque[float] = deque(maxlen=9)
 
         def show(metrics: Metrics) -> None:
             seconds.append(metrics["seconds"])
-            recent = sorted(seconds[-9:])  # their median, because a step that compiles is no guide
+            recent = sorted(seconds)  # their median, because a step that compiles is no guide
             left = tqdm.format_interval((steps - metrics["step"]) * recent[(len(recent) - 1) // 2])
             shown = [
                 name for name in (("reward", "kl") if "reward" in metrics else ("loss", "accuracy")) if name in metrics

@@ -3,7 +3,7 @@ import pytest
 
 from jaxrl.algorithms.ppo import PpoTargets, ppo_loss
 from jaxrl.engine import POLICY, REFERENCE, TokenOutputs
-from jaxrl.loop import take_step
+from jaxrl.step import take_step
 from tests import tiny
 
 SCALARS = {"clip_range": 0.2, "value_clip_range": 0.1, "value_weight": 0.5}

@@ -5,7 +5,7 @@ from jaxrl.algorithms.losses import PREFERENCE_LOSSES
 from jaxrl.algorithms.online_dpo import PairTargets, first_wins
 from jaxrl.algorithms.xpo import xpo_loss
 from jaxrl.engine import TokenOutputs
-from jaxrl.loop import take_step
+from jaxrl.step import take_step
 
 XPO = "algorithm.name=xpo"
 

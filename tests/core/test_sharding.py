@@ -9,7 +9,7 @@ import pytest
 
 from jaxrl.core import devices, engine, generation
 from jaxrl.engine import POLICY
-from jaxrl.loop import take_step
+from jaxrl.step import take_step
 from tests import tiny
 
 ROUNDING = 2e-5  # of each gradient's largest value
@@ -52,7 +52,7 @@ def test_samples_and_gradients_are_those_of_one_device(
     if name not in on_one_device:
         job = configure.job(*settings)
         take_step(job, 1)
-        job.engine.save(tmp_path)
+        job.engine.save(tmp_path).result()
         on_one_device[name] = (tmp_path, *second_step(job))
     checkpoint, expected_rollout, expected = on_one_device[name]
 

@@ -41,8 +41,8 @@ def assert_same_distribution(job, model):
 
 @pytest.mark.parametrize("name", KNOWN)
 def test_each_family_gives_transformers_distribution(configure, backend, on, family, monkeypatch, name):
-    monkeypatch.setattr(memory.Budget, "head_chunk", 50)  # several chunks: full, partly filled and skipped
-    monkeypatch.setattr(memory.Budget, "can_spare", lambda *_: name != "Gemma 2")  # both ways of decoding
+    monkeypatch.setattr(memory.Footprint, "head_chunk", 50)  # several chunks: full, partly filled and skipped
+    monkeypatch.setattr(memory, "COPY_SHARE", 0.5 * (name != "Gemma 2"))  # both ways of decoding
     job = configure.job(*on(name), "rollout.temperature=0.7", "algorithm.name=xpo", "model.lora=null")
     assert_same_distribution(job, small.load(family(name), name))
 

@@ -7,9 +7,9 @@ import pytest
 from jaxrl.core.models.network import parameters
 from jaxrl.core.update import OptimiserSettings, apply_gradients
 from jaxrl.engine import POLICY, REFERENCE
-from jaxrl.loop import take_step
 from jaxrl.run.checkpoints import Checkpoints
 from jaxrl.schedules import learning_rate
+from jaxrl.step import take_step
 from tests import tiny
 
 pytestmark = pytest.mark.torch
@@ -50,7 +50,7 @@ def test_logprobs_loss_and_every_gradient_agree(configure, qwen, reward_model, t
     take_step(theirs, 1)
     objective = theirs.algorithm.collect(theirs.examples(1), theirs.clock(1)).objectives[0]
     take_step(theirs, 2)
-    Checkpoints(tmp_path).save(2, theirs.identity, theirs.policy, theirs.engine, {})
+    Checkpoints(tmp_path).save(2, theirs.identity, theirs.policy, theirs.engine, {}).result()
     (tmp_path / "converted").mkdir()
     Checkpoints(tmp_path).at(2).convert("torch", tmp_path / "converted")
     ours.engine.restore(tmp_path / "converted")

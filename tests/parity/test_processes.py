@@ -25,10 +25,10 @@ ONE_ANSWER_EACH = ["train.batch_size=2", "rollout.max_new_tokens=16", "rollout.s
 LITTLE_MEMORY = """
 import os, sys
 from jaxrl.cli import main
-from jaxrl.planning.memory import Budget
+from jaxrl.planning import memory
 from npu_backend import devices
 
-Budget.can_spare = lambda *_: False
+memory.COPY_SHARE = 0
 # Alone, the second rank would take smaller micro-batches than the first.
 devices.memory_of = lambda *_: 2**20 if int(os.environ["RANK"]) else 2**34
 status = main(["train", *sys.argv[1:]])

@@ -15,9 +15,9 @@ from safetensors.numpy import load_file
 import jaxrl
 from jaxrl.cli import main
 from jaxrl.engine import POLICY, REFERENCE
-from jaxrl.loop import take_step
 from jaxrl.machine import run_python
 from jaxrl.rewards.base import Feedback
+from jaxrl.step import take_step
 from tests import tiny
 from tests.families import small
 

@@ -25,11 +25,11 @@ UNLIMITED = 2**30  # the window of a layer that sees all
 
 
 class Layer(Group):
-    def __init__(self, arch: Architecture, lora: Lora | None) -> None:
+    def __init__(self, arch: Architecture, lora: Lora | None, quantization: str | None) -> None:
         blocks: dict[str, dict[str, object]] = {"self_attn": {}, "mlp": {}}
         for path, shape in arch.projections.items():
             block, name = path.split(".")
-            blocks[block][name] = linear(path, shape, target_of(path) in arch.biased, lora)
+            blocks[block][name] = linear(path, shape, target_of(path) in arch.biased, lora, quantization)
         if arch.head_norms:
             blocks["self_attn"] |= {f"{x}_norm": RmsNorm(arch.head_width, arch.norm_eps, axis=None) for x in "qk"}
         norms = {name: RmsNorm(arch.width, arch.norm_eps, arch.norm_offset) for name in arch.norms if name}
@@ -69,10 +69,10 @@ class Layer(Group):
 
 
 class Trunk(nnx.Module):
-    def __init__(self, arch: Architecture, lora: Lora | None) -> None:
+    def __init__(self, arch: Architecture, lora: Lora | None, quantization: str | None) -> None:
         self.embed_tokens = Matrix(("vocab", arch.vocabulary), ("embed", arch.width))
         # All layers as one, whose weights have a leading layer axis: it compiles once, at any depth.
-        self.layers = Layer(arch, lora)
+        self.layers = Layer(arch, lora, quantization)
         self.norm = RmsNorm(arch.width, arch.norm_eps, arch.norm_offset)
         self.arch = arch
 
@@ -118,8 +118,8 @@ class Trunk(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    def __init__(self, arch: Architecture, lora: Lora | None, heads: tuple[str, ...]) -> None:
-        self.model = Trunk(arch, lora)
+    def __init__(self, arch: Architecture, lora: Lora | None, heads: tuple[str, ...], quantization: str | None) -> None:
+        self.model = Trunk(arch, lora, quantization)
         has_own_head = "tokens" in heads and not arch.tied_head
         self.lm_head = Matrix(("vocab", arch.vocabulary), ("embed", arch.width)) if has_own_head else None
         self.score = ScoreHead(arch.width, bias="value" in heads) if {"value", "score"} & set(heads) else None

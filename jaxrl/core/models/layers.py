@@ -9,10 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from numpy.typing import NDArray
 
 from converters.architecture import Lora
 from converters.names import target_of
+from converters.quantised import expand, pieces_of
 from jaxrl.core.sharding import Layout
+
+Axis = tuple[str | None, int]  # its logical name and its size
 
 MASKED = -1e30
 PROJECTED = "projected"  # the activations that cost a matmul to recompute
@@ -45,10 +49,10 @@ def rotate(x: Array, angles: Array, scale: float = 1, interleaved: bool = False)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
 
 
-def declare(*axes: tuple[str | None, int]) -> nnx.Param[jax.ShapeDtypeStruct]:
+def declare(*axes: Axis, dtype: Any = jnp.float32) -> nnx.Param[jax.ShapeDtypeStruct]:
     """A weight, from the logical name and the size of each axis."""
     names, shape = zip(*axes, strict=True)
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names)
+    return nnx.Param(jax.ShapeDtypeStruct(shape, dtype), axes=names)
 
 
 class Group(nnx.Module):
@@ -62,16 +66,42 @@ class Group(nnx.Module):
         return getattr(self, name)
 
 
+class Quantised(Group):
+    """Its pieces are gathered as they are, and expanded where they are used: in the backward pass, again."""
+
+    def __init__(self, kind: str, shape: tuple[int, ...], axes: tuple[str | None, ...]) -> None:
+        pieces = pieces_of(kind, shape)
+        own = {name: tuple(None if n is None else axes[n] for n in piece.follows) for name, piece in pieces.items()}
+        super().__init__(**{n: declare(*zip(own[n], x.shape, strict=True), dtype=x.dtype) for n, x in pieces.items()})
+        self.axes = tuple(own.items())
+
+    def expanded(self, layout: Layout, dtype: jnp.dtype) -> Array:
+        pieces = {name: layout.constrain(self[name][...], axes) for name, axes in self.axes}
+        return expand(jnp, pieces, _look_up, dtype)
+
+
+def _look_up(levels: NDArray[Any], codes: Array) -> Array:
+    """A few levels are picked bit by bit, which fuses with its neighbours on any device. A TPU's gather does not."""
+    if len(levels) > 16:
+        return jnp.asarray(levels).at[codes].get(mode="promise_in_bounds")
+    if len(levels) == 1:
+        return levels[0]
+    half = len(levels) // 2
+    return jnp.where(codes & half, _look_up(levels[half:], codes), _look_up(levels[:half], codes))
+
+
 class Matrix(nnx.Module):
     """[outputs, inputs], as in Hugging Face files."""
 
-    def __init__(self, outputs: tuple[str | None, int], inputs: tuple[str | None, int]) -> None:
-        self.weight = declare(outputs, inputs)
-        self.axes = (outputs[0], inputs[0])
+    def __init__(self, outputs: Axis, inputs: Axis, quantization: str | None = None) -> None:
+        self.axes, shape = zip(outputs, inputs, strict=True)
+        self.weight: Any = Quantised(quantization, shape, self.axes) if quantization else declare(outputs, inputs)
 
     def placed(self, layout: Layout, dtype: jnp.dtype) -> Array:
         """The weight as a matmul wants it. Under FSDP this is where it is gathered."""
-        return layout.constrain(self.weight[...].astype(dtype), self.axes)
+        is_quantised = isinstance(self.weight, Quantised)
+        weight = self.weight.expanded(layout, dtype) if is_quantised else self.weight[...].astype(dtype)
+        return layout.constrain(weight, self.axes)
 
     def __call__(self, x: Array, layout: Layout) -> Array:
         return layout.constrain_tokens(project(x, self.placed(layout, x.dtype), layout), self.axes[0])
@@ -102,8 +132,8 @@ def _widen(x: Array, weight: Array) -> tuple[Array, Callable[[Array], tuple[Arra
 
 
 class Linear(Matrix):
-    def __init__(self, outputs: tuple[str, int], inputs: tuple[str, int], bias: bool, lora: Lora | None) -> None:
-        super().__init__(outputs, inputs)
+    def __init__(self, outputs: Axis, inputs: Axis, bias: bool, lora: Lora | None, quantization: str | None) -> None:
+        super().__init__(outputs, inputs, quantization)
         self.bias = declare(outputs) if bias else None
         self.lora_scale = lora.alpha / lora.rank if lora else None
         if lora:
@@ -121,12 +151,12 @@ class Linear(Matrix):
         return checkpoint_name(y, PROJECTED)
 
 
-def linear(path: str, shape: tuple[int, int], bias: bool, lora: Lora | None) -> Linear:
+def linear(path: str, shape: tuple[int, int], bias: bool, lora: Lora | None, quantization: str | None = None) -> Linear:
     """A block's first projections are split over their outputs, and its last over its inputs."""
     inner = "mlp" if "mlp" in path else "heads"
     is_last = path.endswith((".o_proj", ".out_proj", ".proj", ".down_proj", ".fc2", ".2", ".linear"))
     outputs, inputs = zip(("embed", inner) if is_last else (inner, "embed"), shape, strict=True)
-    return Linear(outputs, inputs, bias, lora if lora and target_of(path) in lora.targets else None)
+    return Linear(outputs, inputs, bias, lora if lora and target_of(path) in lora.targets else None, quantization)
 
 
 class RmsNorm(nnx.Module):

@@ -22,11 +22,17 @@ class Parameter(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
 
+    @property
+    def piece(self) -> str:
+        """Which piece of a quantised weight it is, if any."""
+        return self.name.partition(".weight.")[2]
+
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """Its names and shapes in a Hugging Face file, in order."""
         if not is_stacked(self.name):
             return {self.name: self.shape}
-        return {self.name.replace("*", str(layer)): self.shape[1:] for layer in range(self.shape[0])}
+        name = self.name.removesuffix(f".{self.piece}")
+        return {name.replace("*", str(layer)): self.shape[1:] for layer in range(self.shape[0])}
 
 
 def parameters(network: Network) -> list[Parameter]:
@@ -55,7 +61,7 @@ def bind(network: Network, weights: Weights) -> Decoder:
 
 @cache
 def _split(network: Network) -> tuple[nnx.GraphDef[Decoder], list[tuple[Any, Parameter]]]:
-    structure, state = nnx.split(Decoder(network.arch, network.lora, network.heads))
+    structure, state = nnx.split(Decoder(network.arch, network.lora, network.heads, network.quantization))
     paths = []
     for path, declared in nnx.to_flat_state(state):
         name = ".".join(map(str, path)).replace(".layers.", ".layers.*.")

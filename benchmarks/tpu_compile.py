@@ -1,0 +1,159 @@
+"""Compiles the engine's programs at full size with the real TPU compiler, and holds `jaxrl plan` against its figures.
+
+It needs libtpu, and neither a TPU nor weights. With --cuda it only lowers the same programs for an NVIDIA GPU.
+"""
+
+import os
+
+# Before JAX is imported: libtpu would ask a cloud's metadata server what machine this is.
+os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_WORKER_HOSTNAMES": "localhost"}
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "16", "TPU_LOG_DIR": "disabled"}
+
+import argparse
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from shapes import write_shape
+from without_devices import Programs, engine_on
+
+from jaxrl.algorithms import online_dpo, ppo, sft, xpo
+from jaxrl.config_file import build_config
+from jaxrl.core.sharding import Layout
+from jaxrl.engine import POLICY, REFERENCE, Batch, Objective, Picture, Scene
+from jaxrl.plan.devices import read_devices
+from jaxrl.plan.planner import Plan
+
+GIB = 2**30
+MOST_ABOVE = 1.3
+
+
+class Case(NamedTuple):
+    policy: str
+    reward: str | None
+    topology: str
+    settings: str
+
+
+PPO = "train.batch_size=64 data.max_prompt_tokens=1024 rollout.max_new_tokens=512"
+XPO = "algorithm.name=xpo model.quantization=nf4 rewards.0.quantization=nf4 train.batch_size=16"
+CASES = {
+    "ppo-7b": Case("qwen2.5-7b", "qwen2.5-72b", "v5p:2x2x1", PPO),
+    "ppo-glm": Case("glm-4-9b", "qwen2.5-72b", "v5e:4x4", f"{PPO} rewards.0.quantization=nf4"),
+    "ppo-vl": Case(
+        "qwen2.5-vl-7b", "qwen2.5-72b", "v6e:2x4", f"{PPO} rewards.0.quantization=int8 data.max_image_pixels=589824"
+    ),
+    "xpo-14b": Case("qwen2.5-14b", "qwen2.5-72b", "v5e:2x4", XPO),
+    "xpo-72b": Case("qwen2.5-72b", "qwen2.5-72b", "v6e:2x4", XPO),
+    "small": Case("qwen2.5-0.5b", None, "v5e:2x2", "algorithm.name=xpo model.quantization=nf4 mesh.fsdp=4"),
+}
+
+
+def plan_of(case: Case, folder: Path) -> Plan:
+    kind, _, sides = case.topology.partition(":")
+    reward = {"model": write_shape(folder, case.reward, True)} if case.reward else {"builtin": "length", "tokens": 1}
+    job = {"model": {"path": write_shape(folder, case.policy), "dtype": "bfloat16"}, "data": {"train": "unread"}}
+    config = build_config("case", job | {"rewards": [reward], "output_dir": "unused"}, case.settings.split())
+    return Plan.of(config, read_devices(f"{np.prod(list(map(int, sides.split('x'))))}x{kind}"))
+
+
+def take_longest_step(plan: Plan, engine: Any, programs: Programs) -> None:
+    """No two prompts share a token, and no answer ends early."""
+    config, (length, new, tile), vision = plan.setup.config, plan.limits, plan.setup.policy.base.vision
+    rows, name, draws = config.train.batch_size, config.algorithm.name, np.random.default_rng(0)
+    length, new = (length, new) if new else (length // 2, length // 2)
+    prompts, scenes = draws.integers(100_000, size=(rows, length), dtype=np.int32), []
+    if vision and tile:
+        pixels = [np.zeros((*(side * vision.patch * vision.merge for side in tile), 3), np.float32)]
+        scenes = [Scene((Picture(str(row), "", (tile,), lambda: pixels),)) for row in range(rows)]
+        prompts[:, 1 : 1 + np.prod(tile)] = vision.token_ids[0]
+    samples = 2 if name == "xpo" else 1
+    responses = draws.integers(100_000, size=(rows, samples, new), dtype=np.int32)
+    batch, zeros = (
+        Batch(list(prompts), responses, np.full((rows, samples), new, np.int32), None, scenes),
+        np.zeros(responses.shape, np.float32),
+    )
+    loss, targets = {
+        "ppo": (ppo.ppo_loss, ppo.PpoTargets(*[zeros] * 5)),
+        "xpo": (xpo.LOSSES["sigmoid"], online_dpo.PairTargets(zeros[:, 0, 0], zeros, zeros[:, 0, 0])),
+        "sft": (sft.sft_loss, sft.SftTargets(zeros)),
+    }[name]
+    scalars = dict.fromkeys(("clip_range", "value_clip_range", "value_weight", "alpha", "beta", "mean_length"), 1.0)
+
+    calls = []
+    if config.is_online:
+        uniforms = np.zeros((rows, new, 2), np.float32)
+        calls += [
+            (role, engine.generate, (role, batch.prompts, uniforms, [0], scenes))
+            for role in (POLICY, REFERENCE)[:samples]
+        ]
+        calls += [(role, engine.forward, (role, batch)) for role in (REFERENCE, POLICY)[: 3 - samples]]
+    if "rewards.0" in engine.roles:
+        texts = list(draws.integers(100_000, size=(rows * samples, length + new), dtype=np.int32))
+        ends = np.ones((len(texts), 1), np.int32)
+        calls.append(("reward", engine.forward, ("rewards.0", Batch(texts, ends[..., None], ends))))
+    held = programs.held
+    for label, call, arguments in (*calls, (POLICY, engine.update, (Objective(batch, loss, targets, scalars), 0.0))):
+        programs.label, programs.held = label, list(held)
+        call(*arguments)
+
+
+def compile_for_tpu(name: str, case: Case, plan: Plan) -> bool:
+    found, programs = topologies.get_topology_desc(case.topology, "tpu").devices, Programs(None)
+    with engine_on(found, plan.devices.capacity, plan.setup, programs) as engine:
+        take_longest_step(plan, engine, programs)
+    estimate, peak = plan.estimate(), max(programs.peaks.values())
+    for phase in estimate.phases:
+        planned = (estimate.budget.footprint.held + phase.bytes) / GIB
+        print(f"  planned  {phase.name:10}{phase.work:32}{planned:6.2f} GiB", file=sys.stderr)
+    print(f"  held {estimate.budget.footprint.held / GIB:.2f} GiB", file=sys.stderr)
+    mesh = " x ".join(map(str, engine.layout.mesh.shape.values()))
+    figures = f"{peak / GIB:.2f} | {estimate.peak / GIB:.2f} | {estimate.peak / peak:.2f} | {programs.largest_gather / 1e9:.2f}"
+    print(f"| {name} | {case.topology} | {mesh} | {figures} |", flush=True)
+    arch = max((role.network.arch for role in engine.roles.values()), key=lambda arch: arch.width * arch.vocabulary)
+    is_fused = any("tpu_custom_call" in text for text in programs.texts.values())
+    return (
+        is_fused
+        and peak <= estimate.peak <= MOST_ABOVE * peak
+        and programs.largest_gather <= arch.vocabulary * arch.width
+    )
+
+
+def lower_for_cuda(name: str, case: Case, plan: Plan) -> bool:
+    """On simulated devices. JAX's check of cuDNN's version is the one thing that needs the real library."""
+    programs = Programs("cuda")
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Layout, "platform", "gpu"))
+        stack.enter_context(mock.patch("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91_000))
+        devices = jax.devices()[: plan.devices.number]
+        take_longest_step(
+            plan, stack.enter_context(engine_on(devices, plan.devices.capacity, plan.setup, programs)), programs
+        )
+    fused = sum("__cudnn$fmha" in text for text in programs.texts.values())
+    print(f"{name}: {len(programs.texts)} programs lower for CUDA, {fused} of them with cuDNN's attention", flush=True)
+    return fused > 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)} (default: all)")
+    parser.add_argument("--cuda", action="store_true")
+    arguments = parser.parse_args()
+    if not arguments.cuda:
+        print("| Case | Topology | Mesh | Compiled, GiB | Planned, GiB | Ratio | Largest gather, billion values |")
+    check = lower_for_cuda if arguments.cuda else compile_for_tpu
+    with tempfile.TemporaryDirectory() as folder:
+        failed = [name for name in arguments.cases if not check(name, CASES[name], plan_of(CASES[name], Path(folder)))]
+    if failed:
+        print(f"Failed: {', '.join(failed)}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

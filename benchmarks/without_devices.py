@@ -1,0 +1,117 @@
+"""The JAX engine on devices that are not there. Its own methods run, but each program is compiled and not executed."""
+
+import math
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+
+from jaxrl.core import devices, engine, generation
+from jaxrl.core.sharding import Layout
+from jaxrl.core.weights import parameters_of
+from jaxrl.engine import Setup
+
+GATHER = re.compile(r"= \(?(.+?)\)? all-gather(?:-start|-done)?\(")
+
+
+@dataclass
+class Programs:
+    """By the label that was current, and the program's name."""
+
+    platform: str | None  # only lower for this one, in place of compiling
+    label: str = ""
+    held: list[Any] = field(default_factory=list)
+    peaks: dict[str, int] = field(default_factory=dict)  # on one device, with all that the engine holds meanwhile
+    texts: dict[str, str] = field(default_factory=dict)
+    _outputs: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def largest_gather(self) -> int:
+        """In values."""
+        results = [result for text in self.texts.values() for result in GATHER.findall(text)]
+        sizes = [dims for result in results for dims in re.findall(r"\[([\d,]+)\]", result)]
+        return max((math.prod(map(int, dims.split(","))) for dims in sizes), default=0)
+
+    def call(self, program: Any, *arguments: Any) -> Any:
+        name = f"{self.label}: {program.__name__}"
+        if name not in self._outputs:
+            self._outputs[name] = self._compile(name, program.trace(*arguments))
+        outputs = jax.tree.map(lambda x: shaped(x.shape, x.dtype, x.sharding), self._outputs[name])
+        if program.__name__ == "_merged_layer":  # the copy lives until the rollout ends
+            self.held += jax.tree.leaves(outputs)
+        return outputs
+
+    def _compile(self, name: str, traced: Any) -> Any:
+        if self.platform:
+            lowered = traced.lower(lowering_platforms=(self.platform,))
+            self.texts[name] = lowered.as_text()
+            return lowered.out_info
+        started, compiled = time.perf_counter(), traced.lower().compile()
+        memory, self.texts[name] = compiled.memory_analysis(), compiled.as_text()
+        # The compiler counts the program's own arguments. Those that it has dropped have no sharding.
+        leaves = partial(jax.tree.leaves, is_leaf=lambda x: x is None)
+        inputs = zip(leaves(traced.args_info), leaves(compiled.input_shardings), strict=True)
+        others = [(x.shape, x.dtype, size_of(x)) for x in self.held]
+        for x in (shaped(x.shape, x.dtype, sharding) for x, sharding in inputs if sharding):
+            if (x.shape, x.dtype, size_of(x)) in others:
+                others.remove((x.shape, x.dtype, size_of(x)))
+        own = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        self.peaks[name] = own + memory.temp_size_in_bytes + sum(size for *_, size in others)
+        print(
+            f"  compiled {name:32}{self.peaks[name] / 2**30:6.2f} GiB, in {time.perf_counter() - started:.0f} s",
+            file=sys.stderr,
+        )
+        return jax.tree.map(lambda x, own: shaped(x.shape, x.dtype, own), compiled.out_info, compiled.output_shardings)
+
+
+def shaped(shape: Any, dtype: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def size_of(x: Any) -> int:
+    return math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+
+
+@contextmanager
+def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs) -> Iterator[engine.JaxEngine]:
+    def load_part(part: Any, layout: Layout) -> Any:
+        weights = {}
+        for each in parameters_of(part):
+            piece = part.network.pieces(next(iter(each.tensors()))).get(each.piece)
+            weights[each.name] = shaped(each.shape, (piece or part).dtype, layout.sharding(each.shape, each.axes))
+        programs.held += weights.values()
+        return weights
+
+    def zeros_like(tree: Any) -> Any:
+        programs.held += jax.tree.leaves(tree)
+        return tree
+
+    replacements = {
+        (devices, "find_devices"): lambda _: found,
+        (devices, "memory_per_device"): lambda _: capacity,
+        (devices, "use_compile_cache"): lambda: None,
+        (Layout, "put"): lambda layout, x, axes=(): shaped(x.shape, x.dtype, layout.sharding(x.shape, axes)),
+        (engine, "to_host"): partial(jax.tree.map, lambda x: np.zeros(x.shape, x.dtype)),
+        (engine, "disagreement"): lambda *_: None,
+        (engine, "load_part"): load_part,
+        (engine, "zeros_like"): zeros_like,
+        (generation, "_merged_layer"): partial(programs.call, generation._merged_layer),
+    }
+    for name in ("prefill", "decode", "forward", "encode"):
+        replacements[engine, name] = partial(programs.call, getattr(engine, name))
+    with ExitStack() as stack:
+        for (owner, name), replacement in replacements.items():
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        built = engine.JaxEngine(setup)
+        built.load()
+        for name in ("_add_gradients", "_add_tower_gradients", "_apply_gradients"):
+            setattr(built, name, partial(programs.call, getattr(built, name)))
+        yield built

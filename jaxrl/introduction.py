@@ -1,0 +1,45 @@
+"""What a run says about its input and its memory, before any weight loads."""
+
+import math
+
+from jaxrl.job import Job
+from jaxrl.planning.estimate import Limits, estimate
+from jaxrl.planning.memory import GIB
+from jaxrl.run.folder import RunFolder
+from jaxrl.run.terminal import say
+
+
+def introduce(job: Job, folder: RunFolder) -> None:
+    config, bad_rows = job.config, job.train.bad_rows + job.eval.bad_rows
+    folder.bad_rows.replace({"file": row.file, "row": row.number, "reason": row.problem} for row in bad_rows)
+    say(
+        f"{config.algorithm.name.upper()} on {config.model.path}: {job.steps} steps of {config.train.batch_size} "
+        f"rows, out of {len(job.train.examples):,}.\n{job.engine.describe()}\n{_memory(job)}"
+    )
+    if config.model.adapter:
+        how = "goes on training, with its own rank, alpha and targets" if config.model.lora else "is merged in first"
+        say(f"The adapter {config.model.adapter} {how}.")
+    if bad_rows:
+        say(
+            f"warning: skipped {len(bad_rows)} of the rows, all listed in {folder.bad_rows.path}. "
+            f"The first is {bad_rows[0]}: {bad_rows[0].problem}."
+        )
+    if animated := [x for example in job.train.examples for x in example.dialogue.images if x.is_animated]:
+        say(f"warning: only the first frame of an animated picture is read. One is {animated[0].name}.")
+    if config.rollout.top_k or config.rollout.top_p < 1:
+        say("warning: top_k and top_p narrow what is sampled but not the log-probs, so the KL estimate is biased.")
+
+
+def _memory(job: Job) -> str:
+    config, longest = job.config, job.train.longest(2)
+    tile = max((example.largest_tile for example in longest), key=math.prod)
+    limits = Limits(
+        max(x.tokens for x in longest), config.rollout.max_new_tokens * config.is_online, tile if all(tile) else None
+    )
+    needed = estimate(job.engine.budget, limits)
+    line = f"about {needed.peak / GIB:.1f} of each device's {needed.budget.capacity / GIB:.1f} GiB, in the {needed.largest.name} phase."
+    return (
+        f"The longest rows need {line}"
+        if needed.fits
+        else f"warning: the longest rows need {line} `jaxrl plan` names a change that fits."
+    )

@@ -1,0 +1,131 @@
+"""The bytes on one device: what a job holds all along, and what each phase adds.
+
+The factors count the arrays that are alive at once. benchmarks/tpu_compile.py and benchmarks/peak_memory.py hold them
+against a compiler's figures and measured ones.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from converters.architecture import ListedArchitecture
+from converters.names import LANGUAGE, component_of
+from converters.training_state import TORCH
+from jaxrl.planning.roles import Cast, Network
+
+QUERIES_AT_ONCE = 256  # where attention has no fused kernel
+PROCESS_BYTES = 2**30  # on a CPU, the libraries and the compiler share the memory
+
+
+class Cost(NamedTuple):
+    fixed: float
+    each: float  # row
+
+    def of(self, rows: int) -> float:
+        return self.fixed + rows * self.each
+
+    def rows_within(self, room: float) -> int:
+        return max(int((room - self.fixed) // self.each), 1)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    cast: Cast
+    backend: str
+    platform: str  # cpu, gpu, tpu or npu
+    mesh: Mapping[str, int]
+
+    @property
+    def shards(self) -> int:
+        return self.mesh["fsdp"] * self.mesh["tensor"]
+
+    @property
+    def head_chunk(self) -> int:
+        """The tokens whose logits exist at one time."""
+        return 128 if self.platform == "cpu" else 512
+
+    @cached_property
+    def held_by_role(self) -> dict[str, float]:
+        """A base that roles share counts for the first of them."""
+        # The float32 weight, gradient and two moments. In torch, the model's own weight as well.
+        per_value = 16 + self.cast.dtype.itemsize * (self.backend == TORCH)
+        held = dict.fromkeys(self.cast.roles, 0.0)
+        for key, part in self.cast.frozen.items():
+            held[next(role for role, plan in self.cast.roles.items() if key in plan.frozen)] += part.bytes / self.shards
+        for role, part in self.cast.trained.items():
+            held[role] = held.get(role, 0) + per_value * part.size / self.shards
+        return held
+
+    @cached_property
+    def held(self) -> float:
+        return sum(self.held_by_role.values()) + PROCESS_BYTES * (self.platform == "cpu")
+
+    def decoding_copy(self, network: Network) -> float:
+        """Of the weights, in a form that decodes faster. It is made if there is room, and 0 means that none helps."""
+        if self.backend == TORCH and self.shards > 1:
+            return network.bytes_of(name for name in network.shapes if component_of(name) == LANGUAGE)
+        is_faster = not network.quantization and (network.lora or self.backend != TORCH)
+        return network.layer_bytes / self.shards if is_faster else 0
+
+    def rollout(self, network: Network, prompt: int, new_tokens: int, copy: float) -> Cost:
+        """A row is one answer."""
+        arch, tensor = network.arch, self.mesh["tensor"]
+        heads = arch.kv_heads / (tensor if arch.kv_heads % tensor == 0 else 1)
+        cache = 2 * arch.layers * heads * arch.head_width * network.dtype.itemsize
+        reading = prompt * self._within_layer(network, prompt)
+        if self.backend == TORCH:
+            each = cache * (prompt + new_tokens) + reading
+        else:  # the prompt's cache is copied into the whole one, which the loop holds twice
+            each = max(2 * cache * prompt + reading, cache * (3 * prompt + 2 * new_tokens))
+        return Cost(copy + self._gathered(network), each + 24 * arch.vocabulary)
+
+    def forward(self, networks: Sequence[Network], length: int) -> Cost:
+        """A row is one sequence."""
+        fixed = max(self._gathered(network) + 2 * self._logits(network) for network in networks)
+        return Cost(fixed, length * max(self._within_layer(network, length) for network in networks))
+
+    def update(self, networks: Sequence[Network], length: int, remat: bool) -> Cost:
+        trained, tensor = self.cast.trained.values(), self.mesh["tensor"]
+        fixed = max(2 * self._gathered(network) + 4 * self._logits(network) for network in networks)
+        fixed += (4 + self.cast.dtype.itemsize) * sum(part.size for part in trained) / self.shards  # one micro-batch's
+        if any(LANGUAGE in part.bodies for part in trained):  # the head's and the embedding's, before they are split
+            fixed += 8 * max(network.arch.vocabulary * network.arch.width for network in networks) / tensor
+        kept = sum(self._kept(network, remat) for network in networks)
+        return Cost(fixed, length * (kept + 2.5 * max(self._within_layer(network, length) for network in networks)))
+
+    def tower(self, network: Network, patches: int, tile_patches: int, is_trained: bool) -> float:
+        vision, size = network.arch.vision, network.dtype.itemsize
+        assert vision
+        each = size * (8 * vision.width + 3 * vision.mlp_width) + 8 * vision.heads * min(tile_patches, 1024)
+        return patches * (2.5 * each + vision.layers * vision.width * size if is_trained else each)
+
+    def _within_layer(self, network: Network, length: int) -> float:
+        """For a token, in the one layer that is being computed."""
+        arch, tensor = network.arch, self.mesh["tensor"]
+        values = 6 * arch.width + 3 * arch.mlp_width / tensor
+        scores = 8 * arch.heads * min(length, QUERIES_AT_ONCE) / tensor
+        # Such a model's logits are not made in chunks.
+        logits = 6 * arch.vocabulary * isinstance(arch, ListedArchitecture)
+        return values * network.dtype.itemsize + scores + logits
+
+    def _kept(self, network: Network, remat: bool) -> float:
+        """For a token, from the forward pass to the backward pass."""
+        arch = network.arch
+        within = (2 * (arch.heads + arch.kv_heads) * arch.head_width + 2 * arch.mlp_width) / self.mesh["tensor"]
+        if self.backend == TORCH:  # autograd keeps the inputs of norms, gates and adapters too
+            within += 2 * arch.mlp_width + 3 * arch.width
+        return arch.layers * (arch.width + (0 if remat else arch.width + within)) * network.dtype.itemsize
+
+    def _logits(self, network: Network) -> float:
+        return 4 * self.head_chunk * network.arch.vocabulary / self.mesh["tensor"] * ("tokens" in network.heads)
+
+    def _gathered(self, network: Network) -> float:
+        """The weights that are whole and at full width while they are in use."""
+        arch, size = network.arch, network.dtype.itemsize / self.mesh["tensor"]
+        layer = sum(map(math.prod, arch.projections.values())) * size
+        if self.mesh["fsdp"] == 1:
+            return layer
+        tables = arch.vocabulary * arch.width * size
+        return 2 * layer + 2 * tables if self.backend == TORCH else max(2 * layer, tables)

@@ -1,0 +1,1 @@
+"""What a run shows of itself: warnings, report.html and the optional trackers."""

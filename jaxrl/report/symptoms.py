@@ -1,0 +1,103 @@
+"""The ways in which a run fails quietly, as its metrics show them."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from jaxrl.config import Config
+from jaxrl.run.logs import Record
+
+FEWEST_STEPS = 3
+
+
+class Finding(NamedTuple):
+    step: int
+    text: str
+
+
+class Symptom(NamedTuple):
+    steps: int  # in a row, that must all show it
+    shows: Callable[[Record], bool]
+    text: str
+
+
+class Examiner:
+    """It names each symptom once, at the step where it first holds."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._first_entropies = config, list[float]()
+        self._waiting = list(self._symptoms())
+        self._recent: deque[Record] = deque(maxlen=max(symptom.steps for symptom in self._waiting))
+
+    def observe(self, row: Record) -> list[Finding]:
+        if not row.get("skipped_updates"):
+            self._recent.append(row)
+            if len(self._first_entropies) < FEWEST_STEPS and row.get("entropy"):
+                self._first_entropies.append(row["entropy"])
+        return self._findings([symptom for symptom in self._waiting if symptom.steps <= len(self._recent)])
+
+    def conclude(self) -> list[Finding]:
+        """A short run is judged on the steps that it had."""
+        return self._findings(self._waiting if len(self._recent) >= FEWEST_STEPS else [])
+
+    def _findings(self, symptoms: Sequence[Symptom]) -> list[Finding]:
+        found = [each for each in symptoms if all(map(each.shows, list(self._recent)[-each.steps :]))]
+        self._waiting = [symptom for symptom in self._waiting if symptom not in found]
+        return [Finding(self._recent[-1]["step"], symptom.text) for symptom in found]
+
+    def _symptoms(self) -> Iterator[Symptom]:
+        config = self._config
+        yield Symptom(
+            20,
+            self._is_at_ln_2,
+            "The loss stays at ln 2, so the model prefers neither answer of a pair and is learning nothing. "
+            "Try a train.learning_rate ten times as high.",
+        )
+        if not config.is_online:
+            return
+        yield Symptom(
+            3,
+            lambda row: row["eos_rate"] == 0 and config.rollout.max_new_tokens > 1,
+            f"No answer reaches EOS within {config.rollout.max_new_tokens} tokens, so every reward is for a cut answer. "
+            "Raise rollout.max_new_tokens, or add the model's stop token to rollout.stop_ids.",
+        )
+        yield Symptom(
+            3,
+            self._has_one_reward,
+            "The rewards do not vary between answers, so nothing is being learnt. "
+            "Read samples.jsonl to check the reward, or raise rollout.temperature.",
+        )
+        yield Symptom(
+            3,
+            self._has_run_away,
+            "The KL from the reference is running away, which often means that the reward is being gamed. "
+            "Raise algorithm.beta, or lower train.learning_rate.",
+        )
+        yield Symptom(
+            5,
+            lambda row: (row["entropy"] or 0) < fmean(self._first_entropies or [0]) / 10,
+            "The entropy has collapsed to under a tenth of its start, so the policy no longer explores. "
+            "Raise algorithm.beta, or lower train.learning_rate.",
+        )
+        yield Symptom(
+            3,
+            lambda row: (row.get("sampler_gap") or 0) > 0.1,
+            "The sampler and the trainer disagree on the log-probs by over 0.1 a token, so the updates are off-policy. "
+            "Run `jaxrl doctor`, and try model.fused_attention=false or model.dtype=float32.",
+        )
+
+    def _is_at_ln_2(self, row: Record) -> bool:
+        algorithm = self._config.algorithm
+        is_sigmoid = algorithm.name == "reward" or getattr(algorithm, "loss", None) == "sigmoid"
+        is_warm = self._recent[-1]["step"] >= self._config.train.warmup_steps + len(self._recent) / 2
+        return is_sigmoid and is_warm and abs(row.get("preference_loss", row["loss"]) - math.log(2)) < 0.005
+
+    def _has_one_reward(self, row: Record) -> bool:
+        rewards = {row["reward"], row.get("reference_reward", row["reward"]), self._recent[-1]["reward"]}
+        return row.get("tied_groups") == 1 or (row["reward_std"] == 0 and len(rewards) == 1)
+
+    def _has_run_away(self, row: Record) -> bool:
+        kl, target = row["kl"] or 0, getattr(self._config.algorithm, "target_kl", None)
+        return kl > min(2 * row["length"], max(50, 10 * (target or 0), row["length"] / 5))

@@ -1,0 +1,80 @@
+"""The checkpoints of a run that is under way: one is written at a time, and only then are old ones removed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
+from statistics import fmean
+
+from jaxrl.run.checkpoints import WriteFailed
+from jaxrl.run.folder import RunFolder
+from jaxrl.run.logs import Record
+from jaxrl.run.terminal import say
+
+# By which the best checkpoint is chosen: the first that a run logs, and 1 where higher is better.
+MEASURES = {"eval/reward": 1, "eval/loss": -1, "reward": 1, "loss": -1}
+AVERAGED_STEPS = 10  # a training metric is that noisy
+
+
+class Saver:
+    """One failed write is a warning, since the disk may be cleared in time. A second in a row ends the run."""
+
+    def __init__(self, folder: RunFolder, save: Callable[[int], Future[None]], saved: int, keep: int | str) -> None:
+        self._folder, self._save, self._saved, self._keep = folder, save, saved, keep
+        self._pending: tuple[int, Future[None]] | None = None
+        self._has_failed = False
+
+    def start(self, step: int) -> None:
+        self._finish()
+        try:
+            written = self._save(step)
+        except WriteFailed as error:
+            (written := Future[None]()).set_exception(error)
+        written.add_done_callback(lambda own: own.exception() and say(f"warning: {own.exception()}"))
+        self._pending = step, written
+
+    def check(self) -> None:
+        if self._pending and self._pending[1].done():
+            self._finish()
+
+    def secure(self, step: int) -> None:
+        """Returns once `step` is on the disk."""
+        self._finish()
+        while self._saved < step:
+            self.start(step)
+            self._finish()
+
+    def close(self) -> None:
+        if self._pending:
+            wait([self._pending[1]])
+
+    def _finish(self) -> None:
+        if not self._pending:
+            return
+        (step, written), self._pending = self._pending, None
+        try:
+            written.result()
+        except WriteFailed as error:
+            if self._has_failed:
+                kept = f"from step {self._saved}" if self._saved else "from the start"
+                raise WriteFailed(f"{error} Make room there. The same command then goes on {kept}.") from None
+            self._has_failed = True
+        else:
+            self._saved, self._has_failed = step, False
+            self._remove_old()
+
+    def _remove_old(self) -> None:
+        checkpoints = self._folder.checkpoints
+        steps = [step for step in checkpoints.steps() if step <= self._saved]  # any later ones are damaged
+        if isinstance(self._keep, int) and len(steps) > self._keep:
+            for step in set(steps[: -self._keep]) - {best_step(self._folder.metrics.read(), steps)}:
+                checkpoints.remove(step)
+
+
+def best_step(metrics: Iterable[Record], steps: Sequence[int]) -> int | None:
+    rows = {row["step"]: row for row in metrics if any(0 <= step - row["step"] < AVERAGED_STEPS for step in steps)}
+    for name, sign in MEASURES.items():
+        span = 1 if name.startswith("eval/") else AVERAGED_STEPS
+        recent = {step: [rows.get(step - back, {}).get(name) for back in range(span)] for step in steps}
+        means = {step: fmean(x for x in own if x is not None) for step, own in recent.items() if own[0] is not None}
+        if means:
+            return max((sign * mean, step) for step, mean in means.items())[1]
+    return None

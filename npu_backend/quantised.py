@@ -1,0 +1,57 @@
+"""A linear layer with a quantised weight, in plain ops that an NPU has. Autograd keeps the weight packed."""
+
+from functools import cache, partial
+from typing import Any
+
+import array_api_compat.torch as xp
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from converters.quantised import Arrays, Piece, expand
+
+
+def packed_weight(layer: nn.Module, pieces: dict[str, Piece], dtype: torch.dtype) -> Tensor:
+    """Makes `layer` read its weight as the pieces' bytes end to end, and returns an empty one.
+
+    It has the type of its neighbours, so FSDP2 shards and gathers it like any of them.
+    """
+    layer.forward = lambda x: _Linear.apply(x, layer.weight, layer.bias, pieces)
+    return torch.empty(sum(piece.size for piece in pieces.values()) // dtype.itemsize, dtype=dtype, device="meta")
+
+
+def pack(arrays: Arrays, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(np.concatenate([array.ravel().view(np.uint8) for array in arrays.values()])).view(dtype)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, packed: Tensor, bias: Tensor | None, pieces: dict[str, Piece]) -> Tensor:
+        context.pieces = pieces
+        context.save_for_backward(packed)
+        return nn.functional.linear(x, _expanded(packed, pieces), bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+        return gradient @ _expanded(*context.saved_tensors, context.pieces), None, None, None
+
+
+def _expanded(packed: Tensor, pieces: dict[str, Piece]) -> Tensor:
+    parts = packed.detach().view(torch.uint8).split([piece.size for piece in pieces.values()])
+    arrays = {
+        name: (part.clone() if piece.dtype.itemsize > 1 else part)
+        .view(getattr(torch, piece.dtype.name))
+        .view(piece.shape)
+        for (name, piece), part in zip(pieces.items(), parts, strict=True)  # floats are copied, to be aligned
+    }
+    return expand(xp, arrays, partial(_look_up, packed.device), packed.dtype)
+
+
+def _look_up(device: torch.device, levels: NDArray[Any], codes: Tensor) -> Tensor:
+    return _on_device(levels.tobytes(), device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+@cache
+def _on_device(levels: bytes, device: torch.device) -> Tensor:
+    return torch.frombuffer(bytearray(levels), dtype=torch.float32).to(device)
