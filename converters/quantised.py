@@ -31,9 +31,14 @@ NF4_LEVELS = np.array(
     ],
     np.float32,
 )
-# Seven decades, each cut into twice as many equal parts as the one below it.
-_MAGNITUDES = np.concatenate([10.0 ** (n - 6) * (0.1 + 0.9 * (np.arange(2**n) + 0.5) / 2**n) for n in range(7)])
-SCALE_LEVELS = np.sort([*-_MAGNITUDES, 0, *_MAGNITUDES, 1]).astype(np.float32)
+# A scale's 256 levels are 0, 1, and in each sign seven decades, each cut into twice as many parts as the one below.
+# So the mth from zero is slope * m + intercept, both by the number of bits in m. A TPU is slow to read a long table.
+_DECADES = 10.0 ** np.arange(-6, 1)
+SLOPES = np.array([0, *(0.9 * _DECADES / 2 ** np.arange(7)), *[0] * 8], np.float32)
+INTERCEPTS = np.array([0, *(SLOPES[1:8] / 2 - 0.8 * _DECADES), *[1] * 8], np.float32)
+ZERO = 127
+
+LookUp = Callable[[NDArray[Any], Any], Any]  # (16 levels, codes) -> levels[codes], on an engine's device
 
 
 class Piece(NamedTuple):
@@ -72,7 +77,9 @@ def quantise(kind: str, weight: NDArray[Any]) -> Arrays:
     mean = np.float32(scales.mean(dtype=np.float64))
     grouped = np.pad(scales.ravel() - mean, (0, -scales.size % SCALES_PER_GROUP)).reshape(-1, SCALES_PER_GROUP)
     within, largest = _within_one(grouped)
-    levels = np.searchsorted(_midpoints(SCALE_LEVELS), within.ravel()[: scales.size]).astype(np.uint8)
+    levels = np.searchsorted(
+        _midpoints(_scale_levels(np, np.arange(256), np.take)), within.ravel()[: scales.size]
+    ).astype(np.uint8)
     return {
         "groups": np.append(largest, mean),
         "scales": levels.reshape(scales.shape).T,
@@ -80,16 +87,22 @@ def quantise(kind: str, weight: NDArray[Any]) -> Arrays:
     }
 
 
-def expand(xp: ModuleType, pieces: Mapping[str, Any], look_up: Callable[[NDArray[Any], Any], Any], dtype: Any) -> Any:
-    """The weight, [outputs, inputs], on an engine's device. `look_up(levels, codes)` is `levels[codes]` there."""
+def expand(xp: ModuleType, pieces: Mapping[str, Any], look_up: LookUp, dtype: Any) -> Any:
+    """The weight, [outputs, inputs]."""
     codes, scales = pieces["codes"], pieces["scales"]
     if "groups" not in pieces:
         return xp.astype(xp.astype(codes, xp.float32) * scales[:, None], dtype)
     (blocks, outputs), largest, mean = scales.shape, pieces["groups"][:-1], pieces["groups"][-1]
     of_each = xp.reshape(xp.broadcast_to(largest[:, None], (largest.shape[0], SCALES_PER_GROUP)), (-1,))
-    scales = look_up(SCALE_LEVELS, scales) * xp.reshape(of_each[: blocks * outputs], (outputs, blocks)).T + mean
+    scales = _scale_levels(xp, scales, look_up) * xp.reshape(of_each[: blocks * outputs], (outputs, blocks)).T + mean
     values = look_up(NF4_LEVELS, xp.concat([codes >> 4, codes & 15], axis=1)) * scales[:, None]
     return xp.reshape(xp.astype(values, dtype), (-1, outputs)).T
+
+
+def _scale_levels(xp: ModuleType, codes: Any, look_up: LookUp) -> Any:
+    signed = xp.astype(codes, xp.float32) - ZERO
+    bits = xp.astype(xp.log2(2 * xp.abs(signed) + 1.5), xp.int32)
+    return look_up(SLOPES, bits) * signed + look_up(INTERCEPTS, bits) * xp.sign(signed)
 
 
 def _nf4_rows(rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -22,7 +22,7 @@ import pytest
 
 from jaxrl.core import devices
 from jaxrl.core.devices import find_devices
-from tests import tiny
+from tests import tiny, warm
 from tests.families import chatglm, small
 
 
@@ -35,6 +35,13 @@ def use_devices(monkeypatch):
 
     use(1)
     return use
+
+
+@pytest.fixture(autouse=True)
+def end_processes():
+    yield
+    while warm.started:
+        warm.started.pop().kill()
 
 
 @pytest.fixture(autouse=True, scope="module")

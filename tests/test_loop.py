@@ -1,7 +1,6 @@
 import pytest
 
 import jaxrl
-from converters.errors import InputError
 from jaxrl.run.summary import summarise
 from tests import tiny
 
@@ -39,12 +38,6 @@ def test_evaluation_changes_nothing_and_repeats_its_draws(configure, tmp_path):
     still = jaxrl.train(configure(*held_out, "train.learning_rate=0", f"output_dir={tmp_path / 'still'}"))
     completions = [row["completion"] for row in tiny.read_rows(still / "eval_samples.jsonl")]
     assert completions == completions[:12] * 3
-
-
-def test_a_run_that_blows_up_stops_before_it_saves(configure, backend, tmp_path):
-    with pytest.raises(InputError, match="Step 1 gave a loss or gradient that is not finite"):
-        jaxrl.train(configure("rewards.0.weight=1e30", "train.save_every=1"))
-    assert not (tmp_path / "run" / "checkpoints").exists()
 
 
 def test_the_summary_pairs_the_gain_and_prints_no_escape_codes():

@@ -37,6 +37,7 @@ PAIRS = [
 ]
 OFFLINE = ("sft", "reward", "dpo")
 ONE_DEVICE = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}  # for a child process
+ENGINES = {"jax": "jaxrl.core.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
 REWARDS = """
 def count_a(completions):
     return [text.split().count("a") for text in completions]
@@ -221,3 +222,9 @@ def assert_same_run(found, expected, tolerance=1e-3):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def outcome(run):
+    """All that must be the same, bit for bit, in a run that was disturbed."""
+    files = [*run.glob("*samples.jsonl"), *run.glob("final/*.safetensors")]
+    return metrics_of(run), {file.name: file.read_bytes() for file in files}

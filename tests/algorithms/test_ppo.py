@@ -90,7 +90,7 @@ def test_a_continued_adapter_starts_with_no_kl_and_a_ratio_of_one(configure, bac
     adapter = tiny.save_adapter(tmp_path / "adapter", llama)
     sampling = ["rollout.temperature=0.6", "rollout.top_p=0.9"]
     job = configure.job(f"model.adapter={adapter}", f"model.dtype={dtype}", "algorithm.epochs=1", *sampling)
-    metrics, _ = take_step(job, 1)
+    metrics = take_step(job, 1).metrics
     assert metrics["kl"] == 0
     assert metrics["update_kl"] < 1e-10
     assert metrics["sampler_gap"] < (1e-5 if dtype == "float32" else 0.05)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,10 +12,11 @@ from safetensors.numpy import load_file
 
 import jaxrl
 from jaxrl.cli import main
-from tests import tiny
+from tests import tiny, warm
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
+LONG = pytest.mark.long
 COMMON = ["backend=torch", "device=cpu", "train.adam_eps=1e-4", "train.schedule=constant", "train.steps=4"]
 PPO = ["algorithm.critic=separate", "train.remat=true", "train.batch_size=5", "train.micro_batch_size=1"]
 XPO = ["algorithm={name: xpo, alpha: 0.01}", "model.lora=null", "train.learning_rate=1e-3"]
@@ -25,12 +25,12 @@ ONE_ANSWER_EACH = ["train.batch_size=2", "rollout.max_new_tokens=16", "rollout.s
 LITTLE_MEMORY = """
 import os, sys
 from jaxrl.cli import main
-from jaxrl.planning import memory
+from jaxrl.planning import footprint, memory
 from npu_backend import devices
 
-memory.COPY_SHARE = 0
+memory.COPY_SHARE = footprint.PROCESS_BYTES = 0
 # Alone, the second rank would take smaller micro-batches than the first.
-devices.memory_of = lambda *_: 2**20 if int(os.environ["RANK"]) else 2**34
+devices.memory_of = lambda *_: 2**21 if int(os.environ["RANK"]) else 2**34
 status = main(["train", *sys.argv[1:]])
 assert "jax" not in sys.modules
 sys.exit(status)
@@ -48,10 +48,15 @@ def assert_same_as_one_process(configure, run, *settings):
     assert main(["convert", "diff", str(run), str(alone), "--tolerance", "1e-4"]) == 0
 
 
+def on_ranks(configure, count, *settings):
+    assert warm.statuses(*warm.start_ranks("torch", count, "train", configure.path, *COMMON, *settings)) == [0] * count
+    return configure.path.parent / "run"
+
+
 def test_fsdp_matches_one_process_with_uneven_batches_and_resumes_on_other_meshes(configure, reward_model, tmp_path):
     settings = [*PPO, "model.lora.rank=3", f"rewards=[{{model: {reward_model}}}]"]
     jaxrl.train(configure(*COMMON, *settings, "train.steps=1"))
-    run = jaxrl.train(configure(*COMMON, *settings, "train.steps=3", "mesh.fsdp=2"))
+    run = on_ranks(configure, 2, *settings, "train.steps=3", "mesh.fsdp=2")
     shards = [load_file(file) for file in sorted(run.glob("checkpoints/3/torch/*.safetensors"))]
     name = "adam_mu/policy/model.layers.0.mlp.up_proj.lora_A.weight"
     assert [shard[name].shape for shard in shards] == [(2, 32), (1, 32)]
@@ -60,15 +65,13 @@ def test_fsdp_matches_one_process_with_uneven_batches_and_resumes_on_other_meshe
 
 
 def test_replicas_of_shards_match_one_process_when_answers_end_early(configure):
-    run = jaxrl.train(configure(*COMMON, *XPO, *ONE_ANSWER_EACH, "train.batch_size=3", "mesh={data: 2, fsdp: 2}"))
+    run = on_ranks(configure, 4, *XPO, *ONE_ANSWER_EACH, "train.batch_size=3", "mesh={data: 2, fsdp: 2}")
     assert len(list(run.glob("checkpoints/4/torch/*.safetensors"))) == 2
     assert_same_as_one_process(configure, run, *XPO, *ONE_ANSWER_EACH, "train.batch_size=3")
 
 
 def test_under_torchrun_a_rank_that_ends_early_goes_on_lending_its_shards(configure, tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = warm.free_port()
     (tmp_path / "little_memory.py").write_text(LITTLE_MEMORY)
     settings = [*ONE_ANSWER_EACH, "model.lora=null", "train.learning_rate=1e-3"]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
@@ -102,7 +105,11 @@ def test_a_failing_reward_is_one_message_and_leaves_a_checkpoint(configure, tmp_
 
 @pytest.mark.parametrize(
     ("victim", "sent", "status"),
-    [("launcher", signal.SIGKILL, -9), ("rank", signal.SIGKILL, 1), ("launcher", signal.SIGINT, 130)],
+    [
+        pytest.param("launcher", signal.SIGKILL, -9, marks=LONG),
+        pytest.param("rank", signal.SIGKILL, 1, marks=LONG),
+        ("launcher", signal.SIGINT, 130),
+    ],
 )
 def test_a_run_under_nohup_survives_a_hangup_and_no_process_outlives_its_end(configure, tmp_path, victim, sent, status):
     command = [
@@ -128,6 +135,7 @@ def test_a_run_under_nohup_survives_a_hangup_and_no_process_outlives_its_end(con
             launcher.wait(1)
         os.kill(launcher.pid if victim == "launcher" else ranks[1].pid, sent)
         assert launcher.wait(60) == status
+    assert (tmp_path / "run" / "checkpoints" / str(len(tiny.read_rows(metrics)))).is_dir() or sent != signal.SIGINT
     _, left = psutil.wait_procs(ranks, timeout=5)
     assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in left)
 
@@ -140,4 +148,4 @@ def test_a_rank_that_gets_only_text_keeps_step_with_one_that_gets_pictures(confi
     settings = [*on(name), "train.batch_size=2", "train.steps=2", f"model.vision_tower={tower}"]
     settings += [f"model.projector={tower}", "train.learning_rate=1e-3", "train.remat=true"]
     tiny.write_rows(tmp_path / "rows.jsonl", tiny.read_rows(tmp_path / "rows.jsonl")[:2])
-    assert_same_as_one_process(configure, jaxrl.train(configure(*COMMON, *settings, "mesh.fsdp=2")), *settings)
+    assert_same_as_one_process(configure, on_ranks(configure, 2, *settings, "mesh.fsdp=2"), *settings)

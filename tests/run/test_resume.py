@@ -1,45 +1,22 @@
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
+import zlib
+from functools import partial
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
 import jaxrl
 from converters.errors import InputError
-from tests import tiny
+from tests import tiny, warm
+from tests.tiny import ENGINES, outcome
 
-# Runs the command line, and kills itself without warning at the nth call of a method.
-KILLED_RUN = """
-import os, pkgutil, signal, sys
-from jaxrl.cli import main
-
-owner, name = pkgutil.resolve_name(sys.argv[1].rpartition(".")[0]), sys.argv[1].rpartition(".")[2]
-method, calls_left = getattr(owner, name), int(sys.argv[2])
-
-def dying(*arguments):
-    global calls_left
-    result, calls_left = method(*arguments), calls_left - 1
-    if not calls_left:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return result
-
-setattr(owner, name, dying)
-status = main(["train", *sys.argv[3:]])
-assert len({"jax", "torch"} & sys.modules.keys()) == 1
-sys.exit(status)
-"""
-ENGINES = {"jax": "jaxrl.core.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
 PPO = ["algorithm={critic: separate, target_kl: 0.1, kl_horizon: 16, normalize_scores: true, minibatches: 2}"]
 XPO = ["algorithm={name: xpo, replay_updates: 1, alpha: {start: 0.1, end: 0}}", "model.lora=null"]
-
-
-def outcome(run):
-    files = [*run.glob("*samples.jsonl"), *run.glob("final/*.safetensors")]
-    return tiny.metrics_of(run), {file.name: file.read_bytes() for file in files}
 
 
 @pytest.mark.slow
@@ -49,17 +26,22 @@ def outcome(run):
     ids=["PPO", "XPO under FSDP", "PPO in torch"],
 )
 def test_a_killed_run_ends_bit_for_bit_like_an_undisturbed_one(configure, tmp_path, backend, devices, settings):
-    save, update, export = f"{ENGINES[backend]}.save", f"{ENGINES[backend]}.update", "jaxrl.run.export:Policy.write"
+    save, update, export = (
+        "jaxrl.run.checkpoints._describe",
+        f"{ENGINES[backend]}.update",
+        "jaxrl.run.export:Policy.write",
+    )
 
     def launch(folder, method=update, call=0):
         job = [configure.path, "train.steps=7", "train.save_every=3", "train.eval_every=2", *settings]
         paths = [f"data.eval={tmp_path / 'prompts.jsonl'}", f"output_dir={tmp_path / folder}"]
-        command = [sys.executable, "-c", KILLED_RUN, method, str(call), *job, *paths]
-        return subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}).returncode
+        return warm.statuses(
+            warm.start("train", *job, *paths, devices=devices, before=partial(warm.die_at, method, call))
+        )[0]
 
     assert launch("undisturbed") == 0
-    # In the middle of the second save, with the logs three steps ahead of the first; in a step; in the export.
-    for method, call, saved in ((save, 2, ["3"]), (update, 3, ["3"]), (export, 1, ["3", "6", "7"])):
+    # In the middle of the second save, with the logs ahead of the first; in a step; in the export.
+    for method, call, saved in ((save, 2, ["3"]), (update, 2, ["3"]), (export, 1, ["3", "6", "7"])):
         assert launch("killed", method, call) == -signal.SIGKILL
         assert sorted(path.name for path in (tmp_path / "killed").glob("checkpoints/[!.]*")) == saved
         assert not (tmp_path / "killed" / "final").exists()
@@ -80,7 +62,7 @@ def test_more_steps_may_follow_from_moved_files_and_the_runs_own_config(configur
     assert outcome(run) == expected
 
 
-@pytest.mark.parametrize("damage", ["flip a bit", "cut", "delete"])
+@pytest.mark.parametrize("damage", ["flip a bit", "cut", "delete", "flip a bit of the manifest"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(configure, backend, capsys, damage):
     config = configure("train.save_every=1")
     run = jaxrl.train(config)
@@ -89,9 +71,12 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(configure, 
     file = max(
         (path for path in run.glob("checkpoints/2/**/*") if path.is_file()), key=lambda path: path.stat().st_size
     )
+    file = run / "checkpoints/2/manifest.json" if "manifest" in damage else file
     content = file.read_bytes()
     file.unlink()
-    if damage != "delete":
+    if "manifest" in damage:
+        file.write_bytes(content.replace(b'"format": 1', b'"format": 3'))
+    elif damage != "delete":
         file.write_bytes(content[:-1] if damage == "cut" else content[:-1] + bytes([content[-1] ^ 1]))
     jaxrl.train(config)
     assert str(file) in capsys.readouterr().err
@@ -119,7 +104,7 @@ def test_another_job_is_refused_and_changes_nothing(configure, tmp_path):
     with FileLock(run / ".lock"), pytest.raises(InputError, match="Another job is running"):
         jaxrl.train(configure())
     manifest = run / "checkpoints" / "2" / "manifest.json"
-    manifest.write_text(json.dumps({"format": 99}))
+    manifest.write_text(json.dumps({"format": 99, "own_crc32": zlib.crc32(b'{"format": 99}')}))
     with pytest.raises(InputError, match="has format 99"):
         jaxrl.train(configure())
     manifest.unlink()
@@ -154,3 +139,10 @@ def test_a_run_from_an_adapter_resumes_with_the_same_command(configure, backend,
     expected = outcome(jaxrl.train(configure(*job, f"output_dir={tmp_path / 'whole'}")))
     jaxrl.train(configure(*job, "train.steps=1"))
     assert outcome(jaxrl.train(configure(*job))) == expected
+
+
+@pytest.mark.slow
+def test_a_short_soak_ends_bit_for_bit(backend):
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "soak.py", "kills", backend, "4"]
+    result = subprocess.run(command, env=tiny.ONE_DEVICE, capture_output=True, text=True)
+    assert result.returncode == 0 and "4 kills" in result.stdout, result.stdout + result.stderr

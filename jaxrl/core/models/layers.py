@@ -81,9 +81,7 @@ class Quantised(Group):
 
 
 def _look_up(levels: NDArray[Any], codes: Array) -> Array:
-    """A few levels are picked bit by bit, which fuses with its neighbours on any device. A TPU's gather does not."""
-    if len(levels) > 16:
-        return jnp.asarray(levels).at[codes].get(mode="promise_in_bounds")
+    """Bit by bit, which fuses with its neighbours on any device. A TPU's gather does not."""
     if len(levels) == 1:
         return levels[0]
     half = len(levels) // 2

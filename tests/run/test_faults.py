@@ -1,0 +1,153 @@
+"""What goes wrong during a run costs as little as it can."""
+
+import resource
+import signal
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+
+import jaxrl
+from converters.errors import InputError
+from jaxrl import loop
+from jaxrl.pools import writer
+from jaxrl.run import checkpoints
+from jaxrl.run.saver import best_step
+from tests import tiny, warm
+from tests.tiny import outcome
+
+
+def saved(run):
+    return sorted(int(path.name) for path in (run / "checkpoints").iterdir())
+
+
+def after_step(monkeypatch, action):
+    take_step = loop.take_step
+    monkeypatch.setattr(loop, "take_step", lambda job, step: (take_step(job, step), action(step))[0])
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["{target_kl: 0.1, normalize_scores: true}", "{name: xpo, replay_updates: 1}", "sft"]
+)
+def test_the_rehearsal_leaves_the_result_unchanged(configure, backend, tmp_path, algorithm):
+    expected = outcome(jaxrl.train(configure(*configure.using(algorithm), f"output_dir={tmp_path / 'plain'}")))
+    run = jaxrl.train(configure(*configure.using(algorithm), "train.rehearse=true"))
+    assert outcome(run) == expected and not (run / ".rehearsal").exists()
+
+
+def test_the_rehearsal_takes_the_longest_rows_to_their_full_length(configure, backend, tmp_path):
+    (tmp_path / "rewards.py").write_text(
+        "def count_a(prompts, completion_ids):\n    raise ValueError(prompts, [len(x) for x in completion_ids])"
+    )
+    with pytest.raises(InputError, match=r"\['g h i j k l a b', 'j i h g f'\], \[40, 40\]"):
+        jaxrl.train(configure("train.rehearse=true", "train.batch_size=2", "rollout.max_new_tokens=40"))
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "jaxrl.run.export.Policy.write",
+        "jaxrl.run.checkpoints._seal",
+        "jaxrl.run.folder.RunFolder.record_step",
+        "jaxrl.loop.evaluate",
+    ],
+)
+def test_what_would_fail_later_fails_before_step_1(configure, tmp_path, monkeypatch, later):
+    monkeypatch.setattr(later, lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        jaxrl.train(configure("train.rehearse=true", f"data.eval={tmp_path / 'prompts.jsonl'}"))
+    assert not tiny.read_rows(tmp_path / "run" / "metrics.jsonl")
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(
+    configure, backend, tmp_path, monkeypatch
+):
+    expected = jaxrl.train(configure("train.steps=1", "train.schedule=constant", f"output_dir={tmp_path / 'short'}"))
+    second_step, describe = threading.Event(), checkpoints._describe
+    after_step(monkeypatch, lambda step: step == 2 and second_step.set())
+    monkeypatch.setattr(checkpoints, "_describe", lambda *own: describe(*own) if second_step.wait(60) else 1 / 0)
+    run = jaxrl.train(configure("train.save_every=1", "train.schedule=constant"))
+    found, wanted = (checkpoints.Checkpoint(each / "checkpoints/1").state().tensors for each in (run, expected))
+    assert all(np.array_equal(found[name].whole(), tensor.whole()) for name, tensor in wanted.items())
+
+
+def test_the_last_checkpoints_and_the_best_are_kept(configure, tmp_path):
+    (tmp_path / "rewards.py").write_text(
+        "def count_a(prompts, trainer_state):\n    return [trainer_state.global_step == 1] * len(prompts)"
+    )
+    settings = ["train.steps=6", "train.save_every=1", "train.eval_every=1", "train.keep_checkpoints=2"]
+    run = jaxrl.train(configure(*settings, f"data.eval={tmp_path / 'prompts.jsonl'}"))
+    (best,) = [row["step"] for row in tiny.read_rows(run / "metrics.jsonl") if row["eval/reward"]]
+    assert best < 4 and saved(run) == [best, 5, 6]
+    losses = [{"step": step, "loss": abs(step - 16) - 20 * (step == 40)} for step in range(1, 41)]
+    assert best_step(losses, [10, 20, 30, 40]) == 20
+
+
+@pytest.fixture
+def limit_files():
+    """A write past the limit fails as it does on a full disk, in any library."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size or soft, hard))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+
+def test_a_full_disk_is_reported_at_once_and_costs_no_checkpoint(
+    configure, backend, tmp_path, monkeypatch, capsys, limit_files
+):
+    settings = ["train.steps=8", "train.save_every=2", "train.keep_checkpoints=1", "model.lora=null"]
+    expected = outcome(jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'whole'}")))
+    with monkeypatch.context() as patches, pytest.raises(InputError, match="step 6 could not be written.*from step 2"):
+        after_step(patches, lambda step: step == 3 and writer().submit(limit_files, 12_000).result())
+        jaxrl.train(configure(*settings))
+    limit_files(None)
+    assert "warning: The checkpoint of step 4 could not be written" in capsys.readouterr().err
+    assert saved(tmp_path / "run") == [2]
+    assert outcome(jaxrl.train(configure(*settings))) == expected
+
+
+def test_a_full_disk_under_the_logs_is_one_message(configure, tmp_path, monkeypatch):
+    def fill(_):
+        (tmp_path / "run" / "samples.jsonl").unlink()
+        (tmp_path / "run" / "samples.jsonl").symlink_to("/dev/full")
+
+    after_step(monkeypatch, fill)
+    with pytest.raises(InputError, match="No space left on device.*Make room"):
+        jaxrl.train(configure())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_stops_and_the_run_goes_on_as_if_undisturbed(configure, backend, tmp_path, sent):
+    settings = [*configure.using("sft"), "train.steps=5"]
+    before = partial(warm.die_at, f"{tiny.ENGINES[backend]}.update", 2, sent)
+    assert warm.statuses(warm.start("train", configure.path, *settings, before=before)) == [128 + sent]
+    assert saved(tmp_path / "run") == [2] and (tmp_path / "run" / "report.html").exists()
+    whole = jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'whole'}"))
+    assert outcome(jaxrl.train(configure(*settings))) == outcome(whole)
+
+
+def steep(xp, out, targets, scalars):
+    """Finite, with a gradient that is not."""
+    return xp.sum(xp.sqrt(out.logprobs * 0)), {}
+
+
+def test_an_update_that_is_not_finite_changes_nothing(configure, backend, tmp_path):
+    engines = [configure.job("algorithm.name=xpo").engine for _ in range(2)]
+    good = tiny.likelihood(tiny.random_batch())
+    assert np.isnan(engines[0].update(tiny.likelihood(good.batch, np.nan), 0.1)["loss"])
+    metrics = engines[0].update(type(good)(good.batch, steep, good.targets, {}), 0.1)
+    assert metrics["loss"] == 0 and not np.isfinite(metrics["grad_norm"])
+    for engine in engines:
+        engine.update(good, 0.1)
+    np.testing.assert_equal(*(engine.weights() for engine in engines))
+
+
+def test_one_lost_step_is_named_and_three_in_a_row_stop_the_run(configure, backend, tmp_path, capsys):
+    reward = "(completions, trainer_state):\n    if trainer_state.global_step in (1, 3, 4, 5): return [1e30] * len(completions)"
+    (tmp_path / "rewards.py").write_text(tiny.REWARDS.replace("(completions):", reward))
+    with pytest.raises(InputError, match="For 3 steps in a row"):
+        jaxrl.train(configure("train.steps=9", "train.save_every=1"))
+    metrics = tiny.read_rows(tmp_path / "run" / "metrics.jsonl")
+    assert [row.get("skipped_updates", 0) for row in metrics] == [0, 2, 0, 2, 2, 2]
+    assert "step 2 skipped 2 of its updates" in capsys.readouterr().err and saved(tmp_path / "run") == [1, 3]

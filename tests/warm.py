@@ -1,0 +1,109 @@
+"""Runs the command line in other processes, which are forked from one that has done the slow imports."""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import time
+
+import jax
+
+from jaxrl.cli import main
+from jaxrl.cluster.watchdog import Watchdog
+
+CONTEXT = multiprocessing.get_context("forkserver")
+TORCH_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2")]
+CONTEXT.set_forkserver_preload(["tests.warm", "jaxrl.core.engine", "jaxrl.loop", "npu_backend.engine", *TORCH_MODELS])
+started = []
+
+
+def start(*arguments, devices=1, variables=(), before=None, log=None):
+    """`before` is called there first. Standard error goes to the file `log`."""
+    process = CONTEXT.Process(target=_run, args=(list(map(str, arguments)), devices, dict(variables), before, log))
+    process.start()
+    started.append(process)
+    return process
+
+
+def start_ranks(backend, count, *arguments, devices=1, before=None, logs=None):
+    """As torchrun starts them, or as people do on each JAX host."""
+    port, ranks = free_port(), []
+    for rank in range(count):
+        cluster = f"cluster.coordinator=127.0.0.1:{port} cluster.processes={count} cluster.process={rank}".split()
+        torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1"}
+        torchrun |= {"MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+        own, variables = (cluster, {}) if backend == "jax" else ([], torchrun)
+        log = logs and logs / f"rank{rank}.log"
+        ranks.append(start(*arguments, *own, devices=devices, variables=variables, before=before, log=log))
+    return ranks
+
+
+def statuses(*processes, seconds=300):
+    """None for one that is still running."""
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+    return [process.exitcode for process in processes]
+
+
+def await_step(run, *processes):
+    while not ((run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text()):
+        assert all(process.is_alive() for process in processes)
+        time.sleep(0.05)
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def _run(arguments, devices, variables, before, log):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in a background job
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    jax.config.update("jax_num_cpu_devices", devices)
+    if log:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    if before:
+        before()
+    status = main(arguments)
+    if jax.distributed.is_initialized():  # a forked process runs no exit handlers
+        jax.distributed.shutdown()
+    sys.exit(status)
+
+
+def set_value(name, value):
+    owner, _, attribute = name.rpartition(".")
+    setattr(pkgutil.resolve_name(owner), attribute, value)
+
+
+def after_call(method, call, action):
+    own, calls = pkgutil.resolve_name(method), itertools.count(1)
+
+    def counting(*arguments):
+        result = own(*arguments)
+        if next(calls) == call:
+            action()
+        return result
+
+    set_value(method, counting)
+
+
+def die_at(method, call, sent=signal.SIGKILL):
+    after_call(method, call, lambda: os.kill(os.getpid(), sent))
+
+
+def stall_in(method):
+    """The second rank hangs in its third call, and its other threads live on. By then nothing is left to compile."""
+
+    def stall():
+        for each in gc.get_objects():
+            if type(each) is Watchdog:
+                each._timeout = 2
+        time.sleep(3600 * int(os.environ.get("RANK") or jax.process_index()))
+
+    after_call(method, 3, stall)
