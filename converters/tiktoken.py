@@ -44,3 +44,9 @@ def _byte_letters() -> dict[int, str]:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = iter(letter for letter in alphabet if ord(letter) > 255)
     return {byte: chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)}
+
+
+def tokenizer_file(folder: Path, config: dict[str, Any]) -> str | None:
+    """The one that is read, if the folder has any. Other families give chatglm's name to a SentencePiece file."""
+    names = ("tokenizer.json", *[RANKS_FILE] * (config.get("model_type") == "chatglm"))
+    return next((name for name in names if (folder / name).is_file()), None)

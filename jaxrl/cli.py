@@ -6,19 +6,23 @@ import pkgutil
 import sys
 import tempfile
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from converters.commands.parser import add_commands
 from converters.errors import BAD_INPUT, InputError
-from jaxrl.api import load_config, train
+from jaxrl.api import train
 from jaxrl.backends import run_on_backend
-from jaxrl.config_file import build_config, recipe_names
+from jaxrl.command_line import read_command_line
+from jaxrl.config import Config
+from jaxrl.config_file import build_config, config_to_yaml, recipe_names
 from jaxrl.machine import exit_now
-from jaxrl.plan.devices import read_devices
+from jaxrl.plan.devices import KINDS, read_devices
 
 INTERRUPTED = 130
 CLOSED_PIPE = 141
+JOB_COMMANDS = ("train", "check", "plan", "convert recipe")
 ENGINE_KEYS = (
     "backend",
     "device",
@@ -27,6 +31,9 @@ ENGINE_KEYS = (
     "model.fused_attention",
     "data.chat_template",
     "data.on_bad_row",
+    "data.encoding",
+    "data.delimiter",
+    "data.raw_strings",
     "data.image_dir",
     "data.max_image_pixels",
     "train.batch_size",
@@ -45,13 +52,13 @@ INFERENCE_KEYS = {
     "score": (
         *ENGINE_KEYS,
         "model.path",
-        *(f"rewards.0.{key}" for key in ("label", "reads", "score_at", "revision", "quantization")),
+        *(f"rewards.0.{key}" for key in ("label", "reads", "score_at", "revision", "base", "quantization")),
     ),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
+    arguments = vars(_parser().parse_args(_with_job_marked(list(sys.argv[1:] if argv is None else argv))))
     function = pkgutil.resolve_name(arguments.pop("function"))
     # Without torch, transformers announces that it cannot load models. A JAX run uses only its tokenizers.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -69,15 +76,61 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
 
 
-def _train(config: str, overrides: list[str]) -> None:
-    train(load_config(config, overrides))
+def _job_of(words: Sequence[str], devices: int | None = None) -> Config:
+    config, account = read_command_line(words, devices)
+    if account and os.environ.get("RANK", "0") == "0":
+        print(account, end="\n\n", file=sys.stderr)
+    return config
 
 
-def _plan(config: str, overrides: list[str], devices: str | None) -> int:
-    job, hardware = load_config(config, overrides), read_devices(devices)
+def _train(job: list[str]) -> None:
+    train(_job_of(job))
+
+
+def _check(job: list[str]) -> int:
+    config = _job_of(job)
+    from jaxrl.check import check
+
+    return check(config)
+
+
+def _plan(job: list[str], devices: str | None) -> int:
+    hardware = read_devices(devices)
+    config = _job_of(job, hardware.number)
     from jaxrl.plan.command import plan
 
-    return plan(job, hardware)
+    return plan(config, hardware)
+
+
+def _recipe(job: list[str], devices: str | None) -> None:
+    print(config_to_yaml(_job_of(job, read_devices(devices).number if devices else None), leave_defaults=True), end="")
+
+
+def _with_job_marked(words: list[str]) -> list[str]:
+    """argparse is to leave another tool's flags alone, so they go after a `--`, and our own before it."""
+    start = 1 + (words[:1] == ["convert"])
+    if " ".join(words[:start]) not in JOB_COMMANDS or {"-h", "--help"} & set(words):
+        return words
+    own, job = words[:start], []
+    remaining = iter(words[start:])
+    for word in remaining:
+        if word.partition("=")[0] == "--devices":
+            own += [word, *islice(remaining, int("=" not in word))]
+        else:
+            job.append(word)
+    return [*own, "--", *job]
+
+
+def _add_job(command: argparse.ArgumentParser, function: str) -> None:
+    command.set_defaults(function=f"jaxrl.cli:{function}")
+    recipes = ", ".join(recipe_names())
+    command.add_argument(
+        "job",
+        nargs="+",
+        metavar="JOB",
+        help=f"a YAML file or a shipped recipe ({recipes}); or LLaMA-Factory's flags or YAML; or an algorithm's name "
+        "and TRL's flags. Then any settings to change, as key.sub=value",
+    )
 
 
 def _infer(task: str, model: str, data: str, overrides: list[str]) -> None:
@@ -103,16 +156,14 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "Train a model. The same command run again resumes from the newest checkpoint."
     command = commands.add_parser("train", help=summary, description=summary)
-    command.set_defaults(function="jaxrl.cli:_train")
-    command.add_argument("config", help=f"a YAML file, or a shipped recipe: {', '.join(recipe_names())}")
-    command.add_argument("overrides", nargs="*", default=[], metavar="key.sub=value", help="settings to change")
+    _add_job(command, "_train")
+
+    summary = "Read every row and picture of a job, list the bad ones, and show the tokens of a few."
+    _add_job(commands.add_parser("check", help=summary, description=summary), "_check")
 
     summary = "Print a job's counts and its memory on each device. It loads no weights."
-    command = commands.add_parser("plan", help=summary, description=summary)
-    command.set_defaults(function="jaxrl.cli:_plan")
-    command.add_argument("config")
-    command.add_argument("overrides", nargs="*", default=[], metavar="key.sub=value", help="settings to change")
-    command.add_argument("--devices")
+    _add_job(command := commands.add_parser("plan", help=summary, description=summary), "_plan")
+    command.add_argument("--devices", help=f"such as 8xa100-80gb, or 8x48gb. The kinds are {', '.join(KINDS)} and cpu")
 
     for task, summary in (
         ("generate", "Print each row with a model's answer to its prompt, as JSON lines."),
@@ -121,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(task, help=summary, description=summary)
         command.set_defaults(function="jaxrl.cli:_infer", task=task)
         command.add_argument("model", help="a hub id or folder, an adapter, or a run's final folder or checkpoint")
-        command.add_argument("data", help="a JSON or JSONL file, or - for standard input")
+        command.add_argument("data", help="a data file, or - for standard input")
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="key.sub=value", help=", ".join(INFERENCE_KEYS[task])
         )
@@ -139,5 +190,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--device", choices=["auto", "cpu", "gpu", "tpu", "npu"], default="auto")
 
     summary = "Move weights between the engines and Hugging Face files."
-    add_commands(commands.add_parser("convert", help=summary, description=summary))
+    conversions = add_commands(commands.add_parser("convert", help=summary, description=summary))
+    summary = "Print another tool's job as a native YAML file."
+    _add_job(command := conversions.add_parser("recipe", help=summary, description=summary), "_recipe")
+    command.add_argument("--devices", help="such as 8xa100-80gb, for the batch size (default: the visible ones)")
     return parser

@@ -46,20 +46,15 @@ def recipe_names() -> list[str]:
 
 
 def read_config(name: str, overrides: Sequence[str] | Mapping[str, object]) -> Config:
-    path = _find(name)
-    try:
-        raw = _parse_yaml(path.read_bytes(), name)
-    except OSError as error:
-        raise InputError(f"{name}: {error.strerror}.") from error
-    if not isinstance(raw, dict):
-        raise InputError(f"{name} should hold `key: value` settings, such as model, data and rewards.")
+    path = find_config(name)
+    raw = read_yaml(path)
     raw.setdefault("output_dir", f"runs/{path.stem}")
     _anchor_paths(raw, path.parent)
     return build_config(name, raw, overrides)
 
 
 def build_config(origin: str, raw: dict[str, Any], overrides: Sequence[str] | Mapping[str, object]) -> Config:
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides):
         if key == "train.epochs":
             _assign(raw, "train.steps", None)  # the file's would win otherwise
         _assign(raw, key, os.fspath(value) if isinstance(value, os.PathLike) else value)
@@ -70,19 +65,33 @@ def build_config(origin: str, raw: dict[str, Any], overrides: Sequence[str] | Ma
         raise InputError(f"{origin}: " + "\n  ".join(_explain(error, raw))) from None
 
 
-def config_to_yaml(config: Config) -> str:
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def config_to_yaml(config: Config, leave_defaults: bool = False) -> str:
+    settings = config.model_dump(mode="json", exclude_defaults=leave_defaults)
+    settings = (
+        {"algorithm": None} | settings | {"algorithm": {"name": config.algorithm.name} | settings.get("algorithm", {})}
+    )
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _recipes() -> Path:
     return Path(str(resources.files("jaxrl.recipes")))
 
 
-def _find(name: str) -> Path:
-    path = Path(name).expanduser()
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        raw = _parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    if not isinstance(raw, dict):
+        raise InputError(f"{path} should hold `key: value` settings, such as model, data and rewards.")
+    return raw
+
+
+def find_config(name: str) -> Path:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
     if name in recipe_names() and not path.is_file():
         return _recipes() / f"{name}.yaml"
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{name} is neither a file nor a shipped recipe ({', '.join(recipe_names())}).")
     return path
 
@@ -94,11 +103,13 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = " Use spaces, not tabs." if r"'\t'" in str(error.problem) else ""
         raise InputError(f"{origin}{line}: {error.problem}.{advice}") from None
+    except RecursionError:
+        raise InputError(f"{origin} is nested too deeply.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{origin} is not UTF-8 text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
+def parse_override(override: str) -> tuple[str, Any]:
     key, equals, value = override.partition("=")
     if not equals:
         raise InputError(f"{override}: a setting on the command line looks like train.steps=10.")
@@ -128,6 +139,8 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     def anchor(value: Any) -> Any:
         if isinstance(value, list):
             return [anchor(item) for item in value]
+        if isinstance(value, dict) and "path" in value:
+            return value | {"path": anchor(value["path"])}
         if not isinstance(value, str) or not value:
             return value
         if ".py:" in value:
@@ -137,8 +150,10 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
         return str(path.resolve()) if os.path.exists(path) else value  # noqa: PTH110  (Path.exists can raise too)
 
     rewards = raw["rewards"] if isinstance(raw.get("rewards"), list) else []
-    sections = [(raw.get("model"), ("path", "adapter")), (raw.get("data"), ("train", "eval", "image_dir"))]
-    sections += [(reward, ("model", "adapter", "function")) for reward in rewards]
+    has_names = isinstance(raw.get("data"), dict) and raw["data"].get("dataset_info")  # which are not paths
+    data_keys = ("dataset_info", "image_dir", *(() if has_names else ("train", "eval")))
+    sections = [(raw.get("model"), ("path", "adapter")), (raw.get("data"), data_keys)]
+    sections += [(reward, ("model", "base", "adapter", "function")) for reward in rewards]
     for section, keys in [*sections, (raw.get("algorithm"), ("critic_from",))]:
         if isinstance(section, dict):
             section.update({key: anchor(section[key]) for key in keys if key in section})

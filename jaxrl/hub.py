@@ -5,10 +5,12 @@ huggingface_hub does the fetching, so HF_TOKEN, HF_HUB_OFFLINE, HF_ENDPOINT and 
 
 import hashlib
 import json
+import os
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -164,11 +166,12 @@ def find_folder(
     if Path(name).is_dir():
         return Path(name), None
     folder = download(key, name, revision, DESCRIPTION_FILES)
+    commit = (revision or "master") if prefers_modelscope() else folder.name
     if with_adapter_weights and (folder / peft.CONFIG_FILE).is_file():
-        download(key, name, folder.name, (peft.WEIGHTS_FILE, peft.PICKLED_FILE))
+        download(key, name, commit, (peft.WEIGHTS_FILE, peft.PICKLED_FILE))
     if (folder / CONFIG_FILE).is_file() and read_json_object(folder / CONFIG_FILE).get("model_type") == "chatglm":
-        download(key, name, folder.name, (RANKS_FILE, CHATGLM_CODE))
-    return folder, folder.name
+        download(key, name, commit, (RANKS_FILE, CHATGLM_CODE))
+    return folder, commit
 
 
 def find_model(key: str, name: str, revision: str | None = None) -> ModelFiles:
@@ -190,6 +193,8 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str])
     """The snapshot's folder, which is named after its commit."""
     if Path(name).is_file():
         raise InputError(f"{key} ({name}) is a file. Give the folder that holds it.")
+    if prefers_modelscope():
+        return from_modelscope(key, name, revision=revision, allow_patterns=list(patterns))
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=_SlowOnly))
     except errors.IncompleteSnapshotError as error:
@@ -207,4 +212,23 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str])
         # The library's own text is left out: it quotes the mirror's URL, which may hold a password.
         cause = "HF_HUB_OFFLINE is set" if is_offline_mode() else "the hub did not serve it"
         problem = f"is not a folder or in the cache, and {cause}. Check the name, the network and HF_ENDPOINT"
-    raise InputError(f"{key} ({name}) {problem}.")
+    advice = " For an id on ModelScope, set USE_MODELSCOPE_HUB=1." * ("hub" in problem and "gated" not in problem)
+    raise InputError(f"{key} ({name}) {problem}.{advice}")
+
+
+def prefers_modelscope() -> bool:
+    """By LLaMA-Factory's switch."""
+    return os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("1", "true", "y")
+
+
+def from_modelscope(key: str, name: str, **options: Any) -> Path:
+    try:
+        library = import_module("modelscope")
+    except ImportError:
+        raise InputError(f"{key} ({name}) is to come from ModelScope. Run `pip install modelscope`.") from None
+    try:
+        return Path(library.snapshot_download(name, **options))
+    except Exception as error:  # its own kinds, and those of requests
+        raise InputError(
+            f"{key} ({name}) is not a folder, and ModelScope did not serve it ({type(error).__name__})."
+        ) from None

@@ -11,15 +11,17 @@ from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.encoding import PolicyEncoder
-from jaxrl.data.examples import as_prompt, read_usable
+from jaxrl.data.examples import as_prompt
 from jaxrl.data.layouts import with_completion
-from jaxrl.data.sources import Row, find_files
+from jaxrl.data.reading import Reader
+from jaxrl.data.row import Row
+from jaxrl.data.sources import stream_rows
 from jaxrl.engine import POLICY, Engine, Setup
 from jaxrl.models.job_models import check_weights, find_models
 from jaxrl.rewards.model import open_scorer
 from jaxrl.run.logs import Record, as_lines
-from jaxrl.run.terminal import say
 from jaxrl.schedules import Clock
+from jaxrl.terminal import say
 
 Item = TypeVar("Item")
 SCORE_COLUMNS = {1: ("score",), 2: ("chosen_score", "rejected_score")}
@@ -65,7 +67,7 @@ def score(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
 
 
 def _read(config: Config, encode: Callable[[Row, Dialogue], Item], sees: bool) -> list[Item]:
-    items, bad_rows = read_usable("the data", find_files("the data", config.data.train), config.data, encode, sees)
+    items, bad_rows = Reader(config.data, encode, sees).usable("the data", stream_rows("data.train", config.data))
     for row in bad_rows:
         say(f"warning: skipped {row}: {row.problem}.")
     return items

@@ -2,20 +2,26 @@
 
 import math
 
+from jaxrl.data.datasets import LargeDataset
 from jaxrl.job import Job
 from jaxrl.planning.estimate import Limits, estimate
 from jaxrl.planning.memory import GIB
 from jaxrl.run.folder import RunFolder
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 
 def introduce(job: Job, folder: RunFolder) -> None:
     config, bad_rows = job.config, job.train.bad_rows + job.eval.bad_rows
-    folder.bad_rows.replace({"file": row.file, "row": row.number, "reason": row.problem} for row in bad_rows)
+    folder.record_bad_rows(bad_rows)
+    size = f"out of {job.train.size:,}" if job.train.size else "from a stream"
     say(
-        f"{config.algorithm.name.upper()} on {config.model.path}: {job.steps} steps of {config.train.batch_size} "
-        f"rows, out of {len(job.train.examples):,}.\n{job.engine.describe()}\n{_memory(job)}"
+        f"{config.algorithm.name.upper()} on {config.model.path}: {job.steps} steps of {config.train.batch_size} rows, {size}."
     )
+    say(f"{job.engine.describe()}\n{_memory(job)}")
+    if isinstance(job.train, LargeDataset):
+        say(
+            "Only a sample of the rows was checked, and bad ones are skipped as they come. `jaxrl check` reads them all."
+        )
     if config.model.adapter:
         how = "goes on training, with its own rank, alpha and targets" if config.model.lora else "is merged in first"
         say(f"The adapter {config.model.adapter} {how}.")
@@ -37,9 +43,6 @@ def _memory(job: Job) -> str:
         max(x.tokens for x in longest), config.rollout.max_new_tokens * config.is_online, tile if all(tile) else None
     )
     needed = estimate(job.engine.budget, limits)
-    line = f"about {needed.peak / GIB:.1f} of each device's {needed.budget.capacity / GIB:.1f} GiB, in the {needed.largest.name} phase."
-    return (
-        f"The longest rows need {line}"
-        if needed.fits
-        else f"warning: the longest rows need {line} `jaxrl plan` names a change that fits."
-    )
+    amount = f"{needed.peak / GIB:.1f} of each device's {needed.budget.capacity / GIB:.1f} GiB"
+    line = f"longest rows need about {amount}, in the {needed.largest.name} phase."
+    return f"The {line}" if needed.fits else f"warning: the {line} `jaxrl plan` names a change that fits."

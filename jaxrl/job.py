@@ -1,5 +1,6 @@
 """From a config to all the parts of a run. Whatever can be wrong with the input is found here, before weights load."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,12 +19,13 @@ from jaxrl.algorithms.sft import Sft
 from jaxrl.algorithms.xpo import Xpo
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
+from jaxrl.data.datasets import Dataset, read_datasets
 from jaxrl.data.decoding import finish_decoding, start_decoding
 from jaxrl.data.encoding import PolicyEncoder
-from jaxrl.data.examples import Dataset, Encode, Example, as_demonstration, as_pair, as_prompt, read_dataset
-from jaxrl.data.order import rows_of_step
+from jaxrl.data.examples import Encode, Example, as_demonstration, as_pair, as_prompt
+from jaxrl.data.reading import Reader
 from jaxrl.data.scored_text import ScoreEncoder
-from jaxrl.data.sources import find_files
+from jaxrl.data.sources import find_sources
 from jaxrl.data.tokenizer import Tokenizer
 from jaxrl.engine import CRITIC, Engine, Setup
 from jaxrl.hub import Model
@@ -62,10 +64,10 @@ class Job:
 
     @property
     def steps(self) -> int:
-        return count_steps(self.config.train, len(self.train.examples))
+        return count_steps(self.config.train, self.train.size or 0)
 
     def clock(self, step: int) -> Clock:
-        return Clock(step, self.steps, max(step - 1, 0) * self.config.train.batch_size / len(self.train.examples))
+        return Clock(step, self.steps, max(step - 1, 0) * self.config.train.batch_size / (self.train.size or math.inf))
 
     def examples(self, step: int) -> Sequence[Example]:
         """The next step's pictures are decoded while this one's are in use."""
@@ -76,33 +78,29 @@ class Job:
         return finish_decoding(examples)
 
     def _start(self, step: int) -> list[Example]:
-        settings, examples = self.config.train, self.train.examples
-        places = rows_of_step(settings.seed, step, settings.batch_size, len(examples))
-        return start_decoding([replace(examples[place], place=int(place)) for place in places])
+        places = partial(self.train.places, self.config.train.seed, batch_size=self.config.train.batch_size)
+        examples = start_decoding([self.train[place] for place in places(step)])
+        self.train.expect(places(step + 1) if step < self.steps else ())
+        return examples
 
 
 def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
-    files = {"data.train": find_files("data.train", config.data.train)}
-    if config.data.eval:
-        files["data.eval"] = find_files("data.eval", config.data.eval)
+    for key in data_keys(config):  # a mistyped path comes back before a model is fetched
+        find_sources(key, config.data)
     setup = find_models(config)
     engine, config = build_engine(setup), setup.config
 
-    encoder, sees = PolicyEncoder.of(setup.policy, config), bool(setup.policy.base.vision)
+    encoder = PolicyEncoder.of(setup.policy, config)
     if CRITIC in setup.models:
         _require_same_inputs(setup.models[CRITIC], setup.policy, encoder.tokenizer)
-    encode = _encoder(setup, encoder)
-    datasets = {key: read_dataset(key, paths, config.data, encode, sees) for key, paths in files.items()}
-    train, held_out = datasets["data.train"], datasets.get("data.eval", Dataset([], []))
-    if config.data.eval_size:
-        train, held_out = train.split(config.data.eval_size)
-    _require_positions(setup, train.examples + held_out.examples)
+    train, held_out = read_datasets(reader_for(setup, encoder))
+    _require_positions(setup, train.longest(1) + held_out.examples)
     rewards = build_rewards(setup, engine, encoder.tokenizer, train.examples + held_out.examples)
     sampler = Sampler(config, engine, encoder, rewards)
 
     # Last, because it is where the weights are downloaded.
     check_weights(setup)
-    fingerprints = {key: dataset.fingerprint() for key, dataset in datasets.items()} | fingerprints_of(rewards)
+    fingerprints = {"data.train": train.fingerprint(), "data.eval": held_out.fingerprint()} | fingerprints_of(rewards)
     fingerprints["model.path"] = setup.policy.base.fingerprint()
     if setup.policy.adapter:
         fingerprints["model.adapter"] = setup.policy.fingerprint()
@@ -110,8 +108,16 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
         fingerprints["algorithm.critic_from"] = setup.models[CRITIC].fingerprint()
     identity = Identity(config, fingerprints, setup.policy.base.config, trained_shapes(setup))
     policy = replace(setup.policy, chat_template=_reward_template(config, train))
-    algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, sampler, train.examples)
+    algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, sampler, train)
     return Job(identity, policy, engine, sampler, algorithm, train, held_out)
+
+
+def data_keys(config: Config) -> list[str]:
+    return ["data.train", *["data.eval"] * bool(config.data.eval)]
+
+
+def reader_for(setup: Setup, encoder: PolicyEncoder) -> Reader[Example]:
+    return Reader(setup.config.data, _encoder(setup, encoder), sees=bool(setup.policy.base.vision))
 
 
 def _require_same_inputs(critic: Model, policy: Model, tokenizer: Tokenizer) -> None:

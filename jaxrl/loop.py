@@ -18,15 +18,19 @@ from jaxrl.report.monitor import Monitor
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.saver import Saver
 from jaxrl.run.summary import HEADLINES, summarise
-from jaxrl.run.terminal import progress, say, say_now
 from jaxrl.step import take_step
+from jaxrl.terminal import progress, say, say_now
 
 MOST_LOST_STEPS = 3  # in a row
 
 
 def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     folder = RunFolder(config.output_dir)
-    job = prepare(folder.continuing(config), build_engine)
+    job = prepare(
+        config.model_copy(update={"overwrite": False}) if config.overwrite else folder.continuing(config), build_engine
+    )
+    if config.overwrite:  # once the new job is known to be sound. Its own config.yaml then resumes it
+        folder.move_aside(job.config)
     with folder.claim(job.identity, job.steps) as done, closing(Monitor(job.config, folder)) as monitor:
         introduce(job, folder)
         job.engine.load()
@@ -46,9 +50,8 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
             _train(job, folder, monitor, done)
         folder.export(job.steps, job.policy.base)
         monitor.conclude()
-        print(
-            f"{summarise(folder.eval_samples.read())}\nThe trained model is in {folder.final}\nIts report is {folder.report}"
-        )
+        print(summarise(folder.eval_samples.read()))
+        print(f"The trained model is in {folder.final}\nIts report is {folder.report}")
 
 
 def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
@@ -67,6 +70,11 @@ def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
                 done, lost = done + 1, lost + 1 if is_lost else 0
                 show(metrics)
                 _report_skipped(metrics, lost)
+                if new := folder.record_bad_rows(job.train.bad_rows):
+                    say(
+                        f"warning: skipped {new} more of the rows. One is {job.train.bad_rows[-1]}: {job.train.bad_rows[-1].problem}."
+                    )
+                job.train.bad_rows.clear()
                 saver.check()
                 # After a lost step the weights are suspect, and must not push out a good checkpoint.
                 if done == job.steps or (done % job.config.train.save_every == 0 and not lost):

@@ -18,11 +18,28 @@ def installed_accelerator(root: Path = Path("/")) -> str | None:
     """By the machine's device files, unless the environment hides it on purpose."""
     if any(root.glob("dev/nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         return "gpu"
-    for pci in root.glob("sys/bus/pci/devices/*"):
-        vendor, product = ((pci / name).read_text().strip() for name in ("vendor", "device"))
-        if vendor == GOOGLE_PCI_VENDOR and product in TPU_PCI_DEVICES:
-            return "tpu"
-    return "npu" if any(root.glob("dev/davinci[0-9]*")) else None
+    return "tpu" if _tpu_chips(root) else "npu" if any(root.glob("dev/davinci[0-9]*")) else None
+
+
+def visible_devices(root: Path = Path("/")) -> int:
+    """Of the whole job, as far as its launcher and this host's device files say."""
+    variables = os.environ
+    if (ranks := int(variables.get("WORLD_SIZE") or variables.get("SLURM_STEP_NUM_TASKS") or 1)) > 1:
+        return ranks  # one for each device
+    kind = installed_accelerator(root)
+    if kind == "tpu":
+        return _tpu_chips(root) * len(variables.get("TPU_WORKER_HOSTNAMES", "").split(","))
+    listed = variables.get("CUDA_VISIBLE_DEVICES" if kind == "gpu" else "ASCEND_RT_VISIBLE_DEVICES")
+    files = root.glob("dev/nvidia[0-9]*" if kind == "gpu" else "dev/davinci[0-9]*")
+    return len(listed.split(",") if listed else list(files)) if kind else 1
+
+
+def _tpu_chips(root: Path) -> int:
+    found = (
+        [(pci / name).read_text().strip() for name in ("vendor", "device")]
+        for pci in root.glob("sys/bus/pci/devices/*")
+    )
+    return sum(vendor == GOOGLE_PCI_VENDOR and product in TPU_PCI_DEVICES for vendor, product in found)
 
 
 def choose_backend(backend: str, device: str) -> str:

@@ -15,9 +15,7 @@ def rehearse(job: Job, folder: RunFolder) -> None:
     scratch = RunFolder(str(folder.path / ".rehearsal"))
     shutil.rmtree(scratch.path, ignore_errors=True)
     sampler = replace(job.sampler, heeds_stops=False)
-    stand_in = replace(
-        job, sampler=sampler, algorithm=type(job.algorithm)(job.algorithm.settings, sampler, job.train.examples)
-    )
+    stand_in = replace(job, sampler=sampler, algorithm=type(job.algorithm)(job.algorithm.settings, sampler, job.train))
     try:
         with scratch.claim(job.identity, job.steps):
             scratch.save(0, job.identity, job.policy, job.engine, job.algorithm.state).result()

@@ -14,6 +14,11 @@ class Clock:
     epoch: float  # passes over the data made before this step
 
 
+def count_of(amount: float, whole: int) -> int:
+    """A setting that is a count, or below 1 a share."""
+    return math.ceil(round(amount * whole, 9) if amount < 1 else amount)
+
+
 def count_steps(train: TrainConfig, rows: int) -> int:
     # Rounded first: 0.1 * 3 is a hair above 0.3.
     return train.steps or math.ceil(round(train.epochs * rows / train.batch_size, 9))
@@ -21,10 +26,10 @@ def count_steps(train: TrainConfig, rows: int) -> int:
 
 def learning_rate(train: TrainConfig, clock: Clock) -> float:
     """transformers' schedules, advanced once per rollout. As there, a warm-up starts from zero."""
-    done = clock.step - 1
-    if done < train.warmup_steps:
-        return train.learning_rate * done / train.warmup_steps
-    progress = (done - train.warmup_steps) / (clock.steps - train.warmup_steps)
+    done, warmup = clock.step - 1, count_of(train.warmup_steps, clock.steps)
+    if done < warmup:
+        return train.learning_rate * done / warmup
+    progress = (done - warmup) / (clock.steps - warmup)
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return train.learning_rate * factors[train.schedule]
 

@@ -23,7 +23,7 @@ from jaxrl.data.scored_text import ScoreEncoder
 from jaxrl.data.tokenizer import Tokenizer
 from jaxrl.engine import Floats
 from jaxrl.hub import Model, download
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 from npu_backend import devices
 
 VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "added_tokens.json")

@@ -6,7 +6,7 @@ import pytest
 from converters.errors import InputError
 from jaxrl import load_config
 from jaxrl.config_file import _known_keys, config_to_yaml, recipe_names
-from jaxrl.data.sources import read_rows
+from jaxrl.data.files import read_rows
 
 JOB = "model: {path: some/model}\ndata: {train: prompts.jsonl}\nrewards: [{function: 'r.py:f'}]\n"
 
@@ -29,7 +29,8 @@ def test_shipped_recipes_load_and_find_their_files_from_anywhere(recipe, tmp_pat
     config = load_config(recipe)
     if recipe.startswith(("demo", "sentiment")):  # the others take the user's files
         train, held_out = (
-            {fingerprint(row) for row in read_rows(Path(path))} for path in config.data.train + config.data.eval
+            {fingerprint(row) for row in read_rows(Path(path), config.data, ())}
+            for path in config.data.train + config.data.eval
         )
         assert len(held_out) >= 16 and not held_out & train
     if recipe.startswith("demo"):

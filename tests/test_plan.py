@@ -30,8 +30,8 @@ def test_counts_and_weights_are_those_worked_out_by_hand(plan):
     status, printed = plan("qwen2.5-7b", "model.lora.rank=8", "--devices", "8xa100-80gb", reward="qwen2.5-72b")
     assert status == 0 and "3 steps of 8 rows, out of 12. That is 6 updates" in printed
     # PEFT reports 20,185,088 for this model at rank 8. The critic adds a row and a bias.
-    assert f"(data=2, fsdp=4, tensor=1) in bfloat16, training {20_185_088 + 3585:,} values" in printed
-    assert re.search(r"rewards\.0 +33\.3\n", printed)  # 71.46 billion values without the token head, over 4 devices
+    assert f"(data=1, fsdp=8, tensor=1) in bfloat16, training {20_185_088 + 3585:,} values" in printed
+    assert re.search(r"rewards\.0 +16\.6\n", printed)  # 71.46 billion values without the token head, over 8 devices
 
 
 @pytest.mark.parametrize(

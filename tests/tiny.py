@@ -17,7 +17,7 @@ from jaxrl import load_config
 from jaxrl.backends import run_on_backend
 from jaxrl.data.examples import Example
 from jaxrl.data.layouts import read_dialogue
-from jaxrl.data.sources import Row
+from jaxrl.data.row import Row
 from jaxrl.engine import Batch, Objective
 from jaxrl.rewards.base import Answer
 from jaxrl.run.folder import RunFolder

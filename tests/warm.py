@@ -70,10 +70,11 @@ def _run(arguments, devices, variables, before, log):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     if before:
         before()
-    status = main(arguments)
-    if jax.distributed.is_initialized():  # a forked process runs no exit handlers
-        jax.distributed.shutdown()
-    sys.exit(status)
+    try:
+        sys.exit(main(arguments))
+    finally:
+        if jax.distributed.is_initialized():  # a forked process runs no exit handlers
+            jax.distributed.shutdown()
 
 
 def set_value(name, value):

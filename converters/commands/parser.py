@@ -2,13 +2,15 @@
 
 import argparse
 import re
+from typing import Any
 
 UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 SOURCE = "a run folder, a checkpoint, a Hugging Face model or hub id, a PEFT adapter, or what to-orbax wrote"
 OUTPUT = "a folder that does not exist yet, or is empty"
 
 
-def add_commands(parser: argparse.ArgumentParser) -> None:
+def add_commands(parser: argparse.ArgumentParser) -> Any:
+    """Returns them, for more to be added."""
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, function: str, summary: str) -> argparse.ArgumentParser:
@@ -44,6 +46,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     command.add_argument("first", help=SOURCE)
     command.add_argument("second")
     command.add_argument("--tolerance", type=float, default=0, help="the absolute difference that counts as none")
+    return commands
 
 
 def byte_count(text: str) -> int:

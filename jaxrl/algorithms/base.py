@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from jaxrl.algorithms.rollout import Rollout, Sampler
 from jaxrl.config.algorithms import Clipped
+from jaxrl.data.datasets import NO_DATA, Dataset
 from jaxrl.data.examples import Example
 from jaxrl.engine import POLICY, REFERENCE, AlgorithmState, Batch, Floats, Metrics, Objective, TokenOutputs
 from jaxrl.planning.packing import bucket
@@ -27,7 +28,7 @@ class Experience:
 
 
 class Algorithm:
-    def __init__(self, settings: Any, sampler: Sampler, data: Sequence[Example] = ()) -> None:
+    def __init__(self, settings: Any, sampler: Sampler, data: Dataset = NO_DATA) -> None:
         self.settings, self.sampler, self.engine, self.data = settings, sampler, sampler.engine, data
         self.state: AlgorithmState = {}
 

@@ -10,6 +10,7 @@ from jaxrl.algorithms.base import Algorithm, Experience, rows_of
 from jaxrl.algorithms.losses import clipped_policy_loss, clipped_value_loss, is_clipped
 from jaxrl.algorithms.rollout import Sampler
 from jaxrl.config.algorithms import PpoConfig
+from jaxrl.data.datasets import NO_DATA, Dataset
 from jaxrl.data.examples import Example
 from jaxrl.engine import POLICY, Array, Batch, Floats, Namespace, Objective, TokenOutputs
 from jaxrl.schedules import Clock
@@ -44,7 +45,7 @@ def ppo_loss(
 class Ppo(Algorithm):
     settings: PpoConfig
 
-    def __init__(self, settings: PpoConfig, sampler: Sampler, data: Sequence[Example] = ()) -> None:
+    def __init__(self, settings: PpoConfig, sampler: Sampler, data: Dataset = NO_DATA) -> None:
         super().__init__(settings, sampler, data)
         self.state = {"beta": np.array(settings.beta), "score_moments": np.array(Moments())}
 

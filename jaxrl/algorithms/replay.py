@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import Example
 from jaxrl.engine import AlgorithmState, Batch
 
@@ -17,10 +18,12 @@ def remember(memory: AlgorithmState, examples: Sequence[Example], batch: Batch, 
 
 
 def draw_from(
-    memory: AlgorithmState, data: Sequence[Example], count: int, draws: np.random.Generator, targets_type: Any
+    memory: AlgorithmState, data: Dataset, count: int, draws: np.random.Generator, targets_type: Any
 ) -> tuple[Batch, Any]:
     """`count` different rows, each as likely as any other."""
     rows = draws.choice(len(memory["places"]), count, replace=False)
-    prompts, scenes = zip(*((data[place].ids, data[place].scene) for place in memory["places"][rows]), strict=True)
+    prompts, scenes = zip(
+        *((x.ids, x.scene) for x in map(data.__getitem__, memory["places"][rows].tolist())), strict=True
+    )
     batch = Batch(prompts, memory["responses"][rows], memory["lengths"][rows], scenes=scenes)
     return batch, targets_type(*(memory[name][rows] for name in targets_type._fields))

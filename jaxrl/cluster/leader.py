@@ -18,7 +18,7 @@ from jaxrl.config import Config
 from jaxrl.engine import Engine, Setup
 from jaxrl.machine import exit_now
 from jaxrl.models.job_models import check_weights, find_models
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 LOCAL = ("backend", "budget", "describe")
 UNTIMED = ("load", "restore")  # they take as long as the disk does

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from jaxrl import stopping
 from jaxrl.machine import exit_now
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 SILENCE = 100.0  # seconds without a heartbeat, after which a rank counts as lost
 BEAT = 0.5

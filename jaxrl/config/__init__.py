@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxrl.config.algorithms import AlgorithmConfig, Clipped, Offline, PpoConfig
-from jaxrl.config.fields import Auto, OneOrMany, Quantization, Section, Text, Texts
+from jaxrl.config.data import DataConfig
+from jaxrl.config.fields import Auto, OneOrMany, Quantization, Section, Share, Text, Texts
 from jaxrl.config.rewards import RewardConfig
 
 Training = Literal["auto", "frozen", "lora", "full"]
@@ -37,25 +38,6 @@ class ModelConfig(Section):
         return self
 
 
-class DataConfig(Section):
-    train: Annotated[Texts, Field(min_length=1)]
-    eval: Texts | None = None
-    eval_size: NonNegativeInt = 0
-    chat_template: Text = "auto"
-    enable_thinking: bool | None = None
-    max_prompt_tokens: PositiveInt | Auto = "auto"
-    max_tokens: PositiveInt | Auto = "auto"
-    image_dir: Text | None = None
-    max_image_pixels: PositiveInt | Auto = "auto"
-    on_bad_row: Literal["skip", "error"] = "skip"
-
-    @model_validator(mode="after")
-    def _one_held_out_set(self) -> Self:
-        if self.eval and self.eval_size:
-            raise ValueError("give eval or eval_size, not both")
-        return self
-
-
 class RolloutConfig(Section):
     max_new_tokens: PositiveInt = 64
     temperature: PositiveFloat = 1.0
@@ -74,7 +56,7 @@ class TrainConfig(Section):
     remat: bool | Auto = "auto"
     learning_rate: NonNegativeFloat = 1e-5
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: NonNegativeInt | Share = 0
     adam_eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat | None = 1.0
@@ -116,6 +98,7 @@ class Config(Section):
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
     output_dir: Text
+    overwrite: bool = False
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
 
     @property
@@ -129,6 +112,14 @@ class Config(Section):
             raise ValueError(f"algorithm.minibatches ({settings.minibatches}) is above train.batch_size ({batch_size})")
         if isinstance(settings, PpoConfig) and settings.target_kl and settings.kl_horizon < batch_size:
             raise ValueError(f"algorithm.kl_horizon ({settings.kl_horizon}) is below train.batch_size ({batch_size})")
+        return self
+
+    @model_validator(mode="after")
+    def _a_stream_only_goes_forward(self) -> Self:
+        if self.data.streaming and not self.train.steps:
+            raise ValueError("data.streaming needs train.steps, since the length of a stream is not known")
+        if self.data.streaming and getattr(self.algorithm, "replay_updates", 0):
+            raise ValueError("algorithm.replay_updates goes back to earlier rows, which data.streaming does not keep")
         return self
 
     @model_validator(mode="after")

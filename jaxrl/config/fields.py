@@ -8,6 +8,7 @@ Auto = Literal["auto"]
 Quantization = Literal["nf4", "int8"]
 Text = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 Texts = Annotated[list[Text], OneOrMany]
 

@@ -61,6 +61,7 @@ class LearnedReward(Weighted):
 
 class ModelReward(LearnedReward):
     model: Text
+    base: Text | None = None
     revision: Text | None = None
     label: Text | None = None
     quantization: Quantization | None = None

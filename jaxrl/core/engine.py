@@ -32,7 +32,7 @@ from jaxrl.planning.passes import plan_pass
 from jaxrl.planning.scenery import Scenery
 from jaxrl.planning.sight import Sight
 from jaxrl.planning.tiles import Tiles
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 WORTH_RELEASING = 2**26  # for a smaller model, the walk through the heap takes longer than a step
 

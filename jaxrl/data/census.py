@@ -1,12 +1,25 @@
 """Counts the rows of a job, with no tokenizer."""
 
+import re
+from itertools import islice
+
 from jaxrl.config import DataConfig
+from jaxrl.data.datasets import CHECKED_WHOLE, SAMPLE
 from jaxrl.data.pictures import column_cells
-from jaxrl.data.sources import find_files, read_rows
+from jaxrl.data.sources import open_rows, stream_rows
+from jaxrl.schedules import count_of
+
+IN_A_MESSAGE = re.compile(r"'type': '(?:input_)?image")
 
 
 def count_rows(config: DataConfig, sees: bool) -> tuple[int, int]:
-    """Those to train on, bad ones included, and the most pictures in one."""
-    rows = [row for file in find_files("data.train", config.train) for row in read_rows(file)]
-    pictures = max(len(column_cells(row.content)) for row in rows) if sees else 0
-    return len(rows) - config.eval_size, pictures
+    """Those to train on, bad ones included, or 0 for a stream. And the most pictures in one of those looked at."""
+    if config.streaming:
+        count, some = 0, islice(stream_rows("data.train", config), SAMPLE)
+    else:
+        rows = open_rows("data.train", config)
+        count = max(len(rows) - count_of(config.eval_size, len(rows)), 0)
+        some = islice(map(rows.__getitem__, range(0, len(rows), len(rows) // CHECKED_WHOLE + 1)), None)
+    fields = (row.fields for row in some if isinstance(row.fields, dict)) if sees else ()
+    # A picture may also lie in a message of its own row.
+    return count, max((len(column_cells(x)) or len(IN_A_MESSAGE.findall(repr(x))) for x in fields), default=0)

@@ -17,3 +17,8 @@ class Dialogue:
     margin: float | None = None
     enable_thinking: bool | None = None
     images: tuple[ImageFile, ...] = ()  # the prompt has a mark for each
+
+    @property
+    def has_tools(self) -> bool:
+        turns = (turn for own in (self.prompt, *self.answers) for turn in own)
+        return bool(self.tools) or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)

@@ -38,7 +38,7 @@ class PolicyEncoder:
         tokenizer = Tokenizer(model)
         template = tokenizer.template(config.data.chat_template)
         renderer = Renderer(tokenizer, template, open_processor(model), config.data.enable_thinking)
-        return cls(renderer, tokenizer.stop_ids(config.rollout.stop_ids))
+        return cls(renderer, tokenizer.stop_ids(config.rollout.stop_ids, template))
 
     @property
     def tokenizer(self) -> Tokenizer:

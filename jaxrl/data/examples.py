@@ -1,15 +1,9 @@
 """From rows to tokenised examples. A row that cannot be one is named and counted, never cut or guessed at."""
 
-import hashlib
-import json
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,17 +11,14 @@ from converters.errors import InputError
 from jaxrl.config import DataConfig
 from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.encoding import PolicyEncoder, Text
-from jaxrl.data.layouts import read_dialogue
 from jaxrl.data.messages import Message
-from jaxrl.data.pictures import IMAGE_COLUMNS, PictureFinder
+from jaxrl.data.row import Row
 from jaxrl.data.scored_text import ScoreEncoder
-from jaxrl.data.sources import Row, read_rows
 from jaxrl.engine import Ints, Scene, common_prefix
 
-Item = TypeVar("Item")
-
-MAX_BAD_SHARE = 0.25
 AUTO_TOKENS = {"max_prompt_tokens": 512, "max_tokens": 2048}  # beside the pictures'
+# Past these, a row is refused before it is tokenised.
+MOST_CHARACTERS_PER_TOKEN, MOST_TURNS = 200, 1000
 
 
 @dataclass(frozen=True)
@@ -62,76 +53,11 @@ class Example:
 Encode = Callable[[Row, Dialogue], Example]
 
 
-@dataclass(frozen=True)
-class Dataset:
-    examples: list[Example]
-    bad_rows: list[Row]
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for example in self.examples:
-            # Pictures go by their content, so that they may move.
-            columns = {name: value for name, value in example.columns.items() if name not in IMAGE_COLUMNS}
-            digest.update(example.ids.tobytes() + json.dumps(columns, sort_keys=True, default=repr).encode())
-            digest.update("".join(image.digest for image in example.dialogue.images).encode())
-            digest.update(b"".join(array.tobytes() for answer in example.answers for array in answer))
-        return digest.hexdigest()
-
-    def longest(self, count: int) -> list[Example]:
-        """A batch of the longest rows, and the one with the largest picture."""
-        examples = self.examples
-        places = sorted(range(len(examples)), key=lambda place: -examples[place].tokens)[:count]
-        widest = max(range(len(examples)), key=lambda place: math.prod(examples[place].largest_tile))
-        if examples[widest].scene.pictures and widest not in places and count > 1:
-            places[-1] = widest
-        return [replace(examples[place], place=place) for place in (places * count)[:count]]
-
-    def split(self, held_out: int) -> tuple["Dataset", "Dataset"]:
-        """By a hash of the prompt: jobs on the same file hold out the same rows, and no prompt is on both sides."""
-        keys = [hashlib.sha256(_question(example.dialogue).encode()).digest() for example in self.examples]
-        held = set(sorted(keys)[:held_out])
-        train, rest = (
-            [x for key, x in zip(keys, self.examples, strict=True) if (key in held) == side] for side in (0, 1)
-        )
-        if not train:
-            raise InputError(f"data.eval_size: holding out {held_out} of {len(keys)} rows leaves none to train on.")
-        return Dataset(train, self.bad_rows), Dataset(rest, [])
-
-
-def read_dataset(key: str, files: Sequence[Path], config: DataConfig, encode: Encode, sees: bool = False) -> Dataset:
-    return Dataset(*read_usable(key, files, config, encode, sees))
-
-
-def read_usable(
-    key: str, files: Sequence[Path], config: DataConfig, encode: Callable[[Row, Dialogue], Item], sees: bool
-) -> tuple[list[Item], list[Row]]:
-    """What `encode` makes of each row, and the bad rows. `sees` is whether the model takes pictures."""
-    usable, bad = [], []
-    for row, dialogue in _dialogues(files, PictureFinder(sees, config.image_dir)):
-        try:
-            if not dialogue:
-                raise InputError(row.problem)
-            usable.append(encode(row, dialogue))
-        except InputError as error:
-            if config.on_bad_row == "error":
-                raise InputError(f"{row}: {error}. Mend the row, or set data.on_bad_row=skip.") from None
-            bad.append(replace(row, content=None, problem=str(error)))
-
-    total = len(bad) + len(usable)
-    if not total:
-        raise InputError(f"{key}: there are no rows in {', '.join(map(str, files))}.")
-    if len(bad) > MAX_BAD_SHARE * total:
-        first = "".join(f"\n  {row}: {row.problem}" for row in bad[:3])
-        raise InputError(
-            f"{key}: {len(bad)} of {total} rows are bad; at most {MAX_BAD_SHARE:.0%} may be skipped.{first}"
-        )
-    return usable, bad
-
-
 def as_prompt(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Dialogue) -> Example:
     """To sample from. The row's own answer is left aside."""
     if dialogue.is_raw and not dialogue.prompt[0]["content"]:
         raise InputError("it is plain text, with no prompt")
+    _require_short(dialogue.prompt, config, "max_prompt_tokens")
     ids = encoder.prompt(dialogue)
     if not len(ids):
         raise InputError("its prompt has no tokens")
@@ -146,8 +72,11 @@ def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialo
     taught = [*dialogue.prompt, *answer] if dialogue.teaches_history and not answer else answer
     if not any(turn["content"].strip() or "tool_calls" in turn for turn in taught if turn["role"] == "assistant"):
         raise InputError("it has no answer to learn: no `completion`, `output` or turn of the assistant with text")
-    if row.content.get("label") is False:
+    if row.fields.get("label") is False:
         raise InputError("it has no answer to learn: its `label` marks this one as bad")
+    _require_short([*dialogue.prompt, *answer], config, "max_tokens")
+    if len(dialogue.prompt) > 16:  # finding each turn's tokens takes time that grows with the square of their number
+        _require_within(len(encoder.prompt(dialogue)), encoder.scene(dialogue), config, "max_tokens")
     text = encoder.answer(dialogue, answer, dialogue.teaches_history)
     return _answered(config, row, dialogue, [text], encoder.scene(dialogue))
 
@@ -155,36 +84,11 @@ def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialo
 def as_pair(config: DataConfig, encoder: PolicyEncoder | ScoreEncoder, row: Row, dialogue: Dialogue) -> Example:
     if len(dialogue.answers) != 2:
         raise InputError("it has no `chosen` and `rejected` answers")
+    _require_short([*dialogue.prompt, *dialogue.answers[0], *dialogue.answers[1]], config, "max_tokens")
     chosen, rejected = (encoder.answer(dialogue, answer) for answer in dialogue.answers)
     if np.array_equal(chosen.ids, rejected.ids):
         raise InputError("its chosen and rejected answers are the same")
     return _answered(config, row, dialogue, [chosen, rejected], encoder.scene(dialogue))
-
-
-def _dialogues(files: Sequence[Path], finder: PictureFinder) -> Iterator[tuple[Row, Dialogue | None]]:
-    """A row with no dialogue says why. Every picture is decoded here once, so that none can fail at step 500."""
-    rows = (row for file in files for row in read_rows(file))
-    if not finder.sees:
-        yield from map(partial(_dialogue, finder), rows)
-        return
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
-    try:
-        yield from pool.map(partial(_dialogue, finder), rows)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _dialogue(finder: PictureFinder, row: Row) -> tuple[Row, Dialogue | None]:
-    try:
-        return row, None if row.problem else finder.add_pictures(row, read_dialogue(row.content))
-    except InputError as error:
-        return replace(row, problem=str(error)), None
-
-
-def _question(dialogue: Dialogue) -> str:
-    """Plain text has no prompt, and goes by all of itself."""
-    text = json.dumps(dialogue.prompt if dialogue.prompt[-1]["content"] else [dialogue.prompt, dialogue.answers])
-    return text + "".join(image.digest for image in dialogue.images)
 
 
 def _answered(config: DataConfig, row: Row, dialogue: Dialogue, texts: Sequence[Text], scene: Scene) -> Example:
@@ -196,6 +100,15 @@ def _answered(config: DataConfig, row: Row, dialogue: Dialogue, texts: Sequence[
         _require_within(start, scene, config, "max_prompt_tokens")
     answers = tuple(Text(text.ids[start:], text.wanted[start:]) for text in texts)
     return Example(row, dialogue, texts[0].ids[:start], answers, scene._replace(prefix=min(scene.prefix, start)))
+
+
+def _require_short(turns: list[Message], config: DataConfig, key: str) -> None:
+    limit, characters = getattr(config, key), sum(len(turn["content"]) for turn in turns)
+    limit = AUTO_TOKENS[key] if limit == "auto" else limit
+    if len(turns) > MOST_TURNS:
+        raise InputError(f"it has {len(turns):,} messages, and at most {MOST_TURNS:,} are read")
+    if characters > MOST_CHARACTERS_PER_TOKEN * limit:
+        raise InputError(f"{characters:,} characters is far above data.{key} ({limit})")
 
 
 def _require_within(tokens: int, scene: Scene, config: DataConfig, key: str) -> None:

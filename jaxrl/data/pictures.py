@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from converters.errors import InputError
 from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.images import ImageFile, inspect_image, locate_image
 from jaxrl.data.messages import MARK, PICTURES
-from jaxrl.data.sources import Row
+from jaxrl.data.row import Row
 
 IMAGE_COLUMNS = ("images", "image")
 SIDED_COLUMNS = tuple(f"{side}_{column}" for side in ("chosen", "rejected") for column in IMAGE_COLUMNS)
@@ -20,10 +20,10 @@ class PictureFinder:
     def __init__(self, sees: bool, image_dir: str | None) -> None:
         """`sees` is whether the model has a vision tower."""
         self.sees, self._image_dir = sees, image_dir
-        self._inspect: Callable[[str, Path | bytes], ImageFile] = cache(inspect_image)
+        self._inspect: Callable[[str, Path | bytes], ImageFile] = lru_cache(256)(inspect_image)
 
     def add_pictures(self, row: Row, dialogue: Dialogue) -> Dialogue:
-        cells = _cells(row.content, dialogue)
+        cells = _cells(row.fields, dialogue)
         if not self.sees:
             if cells:
                 raise InputError("it has pictures, which a text model would not see")

@@ -23,11 +23,13 @@ from jaxrl.engine import Floats, Picture
 from jaxrl.hub import Model
 
 Size = tuple[int, int]  # width and height, as in Pillow
+FIRST_LIMIT = "image_max_pixels"  # LLaMA-Factory's name for it
 
 
 class Cut(NamedTuple):
     sizes: tuple[Size, ...]  # it is resized to each in turn
     split: Size = (0, 0)  # the columns and rows of tiles that come before the whole picture, if any do
+    first: Size | None = None  # before those, with a filter of its own
 
 
 class Processor:
@@ -61,13 +63,21 @@ class Processor:
         return [self.vision.token_ids[0]] * self.picture(image).tokens
 
     def picture(self, image: ImageFile) -> Picture:
-        cut, unit = self.cut(image.size), self.vision.patch * self.vision.merge
+        cut, unit = self._whole_cut(image.size), self.vision.patch * self.vision.merge
         sides = [(self.vision.tile,) * 2] * (math.prod(cut.split) + 1) if self.vision.tile else cut.sizes[-1:]
         grids = tuple((height // unit, width // unit) for width, height in sides)
         return Picture(image.digest, self._sizing, grids, partial(self._tiles, image, cut))
 
+    def _whole_cut(self, size: Size) -> Cut:
+        """LLaMA-Factory first scales a picture's area into a range of its own."""
+        area, most = math.prod(size), self.settings.get(FIRST_LIMIT)
+        factor = math.sqrt(max(min(area, most), 32 * 32) / area) if most else 1
+        first = max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
+        return self.cut(first)._replace(first=first)
+
     def _tiles(self, file: ImageFile, cut: Cut) -> list[Floats]:
         image, side, resample = file.open(), self.vision.tile, self.settings["resample"]
+        image = image.resize(cut.first or image.size)
         for size in cut.sizes:
             image = image.resize(size, resample)
         corners = [(x * side, y * side) for y in range(cut.split[1]) for x in range(cut.split[0])]
@@ -107,7 +117,11 @@ class QwenProcessor(Processor):
         return {"min_pixels": fewest, "max_pixels": most, "size": {"shortest_edge": fewest, "longest_edge": most}}
 
     def largest(self) -> Picture:
-        tokens = self._limits[1] // (self.vision.patch * self.vision.merge) ** 2
+        # Each side is rounded after the first limit, and may grow by half a token.
+        tokens = (
+            int(min(self._limits[1], 1.1 * self.settings.get(FIRST_LIMIT, math.inf)))
+            // (self.vision.patch * self.vision.merge) ** 2
+        )
         return Picture("", "", ((math.isqrt(tokens), math.ceil(tokens / math.isqrt(tokens))),))
 
     def cut(self, size: Size) -> Cut:
@@ -151,7 +165,7 @@ class IdeficsProcessor(Processor):
         return Cut((*sizes, size), (size[0] // tile, size[1] // tile) if max(size) > tile else (0, 0))
 
     def ids(self, image: ImageFile, encode: Callable[[str], list[int]]) -> list[int]:
-        (columns, rows), edge = self.cut(image.size).split, "<fake_token_around_image>"
+        (columns, rows), edge = self._whole_cut(image.size).split, "<fake_token_around_image>"
         tile = self.mark * math.prod(self.picture(image).grids[0])
         lines = ["".join(f"{edge}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(columns)) + "\n" for y in range(rows)]
         return encode("".join(lines) + "\n" * bool(lines) + f"{edge}<global-img>{tile}{edge}")
@@ -167,9 +181,12 @@ def open_processor(model: Model) -> Processor | None:
     return PROCESSORS[vision.family](vision, model.image_settings) if vision else None
 
 
-def within_pixels(model: Model, pixels: int | str) -> dict[str, Any]:
+def within_pixels(model: Model, pixels: int | str, as_llama_factory: bool = False) -> dict[str, Any]:
     """Its image settings, under data.max_image_pixels."""
     processor = open_processor(model)
+    if processor and (as_llama_factory or FIRST_LIMIT in model.image_settings):
+        limit = pixels if isinstance(pixels, int) else model.image_settings.get(FIRST_LIMIT, 768 * 768)
+        return model.image_settings | {FIRST_LIMIT: limit}
     limit = pixels if isinstance(pixels, int) else processor.usual_limit() if processor else None
     return model.image_settings | (processor.within(limit) if processor and limit else {})
 

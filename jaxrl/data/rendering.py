@@ -1,13 +1,14 @@
 """A conversation as one model's tokens, with its pictures' among them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from converters.errors import InputError
 from jaxrl.data.dialogue import Dialogue
+from jaxrl.data.fixed_templates import FixedTemplate
 from jaxrl.data.messages import MARK, Message, as_parts, without_marks
 from jaxrl.data.processors import Processor
 from jaxrl.data.templates import answer_start, keeps_system
@@ -20,17 +21,25 @@ class Renderer:
     """With no processor, the pictures are left out."""
 
     tokenizer: Tokenizer
-    template: str | None
+    template: str | FixedTemplate | None
     processor: Processor | None = None
     enable_thinking: bool | None = None
 
     @cached_property
     def answer_start(self) -> str:
+        if isinstance(self.template, FixedTemplate):
+            return self.template.answer_start
         return answer_start(self.tokenizer.inner, self.template, bool(self.processor)) if self.template else ""
 
     @cached_property
     def _keeps_system(self) -> bool:
-        return bool(self.template and keeps_system(self.tokenizer.inner, self.template, bool(self.processor)))
+        return not isinstance(self.template, str) or (
+            keeps_system(self.tokenizer.inner, self.template, bool(self.processor))
+        )
+
+    @cached_property
+    def _own(self) -> "Renderer":
+        return replace(self, template=self.tokenizer.template())
 
     def is_chat(self, dialogue: Dialogue) -> bool:
         return bool(self.template) and not dialogue.is_raw
@@ -38,6 +47,8 @@ class Renderer:
     def chat(self, dialogue: Dialogue, turns: Sequence[Message], add_generation_prompt: bool = False) -> Ints:
         """`turns` are the dialogue's from its start, and may end before some of its pictures."""
         assert self.template
+        if isinstance(self.template, FixedTemplate) and dialogue.has_tools:  # which only the model's own template knows
+            return self._own.chat(dialogue, turns, add_generation_prompt)
         turns, count = list(turns), len(dialogue.images)
         if [turn["role"] for turn in turns[:2]] == ["system", "user"] and not self._keeps_system:
             turns[:2] = [turns[1] | {"content": "\n\n".join(turn["content"] for turn in turns[:2])}]
@@ -47,7 +58,12 @@ class Renderer:
         turns = as_parts(turns, count) if self.processor else without_marks(turns, count)
         thinking = self.enable_thinking if dialogue.enable_thinking is None else dialogue.enable_thinking
         variables = {"tools": dialogue.tools} | ({} if thinking is None else {"enable_thinking": thinking})
-        ids = self.tokenizer.encode_chat(turns, self.template, add_generation_prompt, variables)
+        if isinstance(self.template, FixedTemplate):
+            ids = self.tokenizer.encode_pieces(
+                self.template.pieces(turns, self.processor.mark if self.processor else "")
+            )
+        else:
+            ids = self.tokenizer.encode_chat(turns, self.template, add_generation_prompt, variables)
         parts = [part for turn in turns for part in turn["content"]] if self.processor else []
         return self._with_pictures(ids, dialogue, parts.count({"type": "image"}))
 

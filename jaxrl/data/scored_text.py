@@ -6,6 +6,7 @@ from converters.errors import InputError
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.encoding import Text
+from jaxrl.data.fixed_templates import FIXED_TEMPLATES
 from jaxrl.data.messages import Message, without_marks
 from jaxrl.data.processors import open_processor
 from jaxrl.data.rendering import Renderer
@@ -17,16 +18,22 @@ from jaxrl.hub import Model
 class ScoreEncoder:
     def __init__(self, model: Model, tokenizer: Tokenizer, settings: LearnedReward, chat_template: str) -> None:
         """The job's `chat_template` says whether its text is raw. What the model was trained with wins over that."""
-        chat_template = model.chat_template or ("none" if chat_template == "none" else "auto")
+        # LLaMA-Factory's reward models do not record their template, and share the policy's.
+        is_shared = chat_template == "none" or (chat_template in FIXED_TEMPLATES and model.has_value_head)
+        chat_template = model.chat_template or (chat_template if is_shared else "auto")
+        has_template = tokenizer.has_template or chat_template in FIXED_TEMPLATES
         self._tokenizer, self._is_raw, self._score_at = tokenizer, chat_template == "none", settings.score_at
         self.reads: str = settings.reads
         if self.reads == "auto":
-            self.reads = "chat" if tokenizer.has_template and not self._is_raw else "plain"
-        if self.reads == "chat" and not tokenizer.has_template:
+            self.reads = "chat" if has_template and not self._is_raw else "plain"
+        if self.reads == "chat" and not has_template:
             raise InputError(f"{model} has no chat template. Set its `reads` to plain.")
         template = tokenizer.template("auto" if self._is_raw else chat_template) if self.reads == "chat" else None
         self._renderer = Renderer(tokenizer, template, open_processor(model) if self.reads != "completion" else None)
-        self._stop_ids, self._needs_ending = tokenizer.stop_ids(), model.has_value_head or settings.score_at == "eos"
+        self._stop_ids, self._needs_ending = (
+            tokenizer.stop_ids((), template),
+            model.has_value_head or settings.score_at == "eos",
+        )
         # transformers trains and reads a head at the last token that is not the pad id. LLaMA-Factory does not.
         self._skipped_id = None if model.has_value_head else model.base.config.get("pad_token_id")
 

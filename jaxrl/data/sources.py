@@ -1,136 +1,214 @@
-"""Rows from JSON, JSONL and Parquet files, or from a function. Values stay as typed."""
+"""From the entries of data.train or data.eval to their rows: found, capped, and joined or interleaved."""
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import hashlib
+import os
+import pickle
+import re
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from converters.dataset_info import MODELSCOPE, read_entry
 from converters.errors import InputError
-from jaxrl.user_code import describe, import_code
+from jaxrl.config import DataConfig
+from jaxrl.config.data import Source
+from jaxrl.data.columns import Columns
+from jaxrl.data.files import read_rows
+from jaxrl.data.hub_sets import HubRows, stream_hub_rows
+from jaxrl.data.row import Row
+from jaxrl.hub import prefers_modelscope
+from jaxrl.randomness import generator
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
-PARQUET_SIGNATURE = b"PAR1"
+Item = TypeVar("Item")
+
+DATA_FILE = re.compile(r"\.((nd)?jsonl?|[ct]sv|parquet|arrow)(\.gz)?$", re.IGNORECASE)
+NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+HUB_ID = re.compile(rf"({MODELSCOPE})?\w[\w.-]*/\w[\w.-]*")
+HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
+IN_MEMORY = 2**26  # bytes of one set's rows
+
+
+def find_sources(key: str, config: DataConfig) -> list[Source]:
+    """It refuses a missing file, and reads no rows."""
+    sources = [
+        Source(path=each) if isinstance(each, str) else each for each in getattr(config, key.removeprefix("data."))
+    ]
+    if config.dataset_info:
+        sources = [_registered(Path(config.dataset_info), source) for source in sources]
+    for source in sources:
+        if not _is_on_hub(source):
+            find_files(key, source)
+    return sources
+
+
+def find_files(key: str, source: Source) -> list[Path]:
+    path = Path(source.path, source.folder or "")
+    if ".py:" in path.name or os.path.isfile(path):  # noqa: PTH113  (Path.is_file can raise)
+        return [path]
+    if not os.path.isdir(path):  # noqa: PTH112
+        raise InputError(f"{key}: {path} does not exist. Give a data file, a folder of them, or a hub id.")
+    path = path / source.subset if source.subset else path
+    for pattern in ("[!.]*", "[!.]*/[!.]*"):  # the hub and `save_to_disk` keep them one folder down
+        if files := sorted(x for x in path.glob(pattern) if DATA_FILE.search(x.name) and x.name not in NOT_DATA):
+            return _of_split(key, path, files, source.split)
+    raise InputError(f"{key}: the folder {path} holds no JSON, JSONL, CSV, TSV, Parquet or Arrow file.")
 
 
 @dataclass(frozen=True)
-class Row:
-    file: str
-    number: int  # from 1: the line in JSONL, the item in a JSON array
-    content: Any = None
-    problem: str | None = None  # why it is a bad row
+class Rows(Sequence[Row]):
+    """Any of them can be read at any time, and few are in memory."""
 
-    def __str__(self) -> str:
-        return f"{self.file}, row {self.number}"
+    sets: Sequence[tuple[Sequence[Row], Columns]]
+    places: NDArray[Any]  # [rows, 2]: each one's set, and its place there
 
+    def __len__(self) -> int:
+        return len(self.places)
 
-def find_files(key: str, sources: Sequence[str]) -> list[Path]:
-    files = []
-    for path in map(Path, sources):
-        if ".py:" in path.name:
-            files.append(path)
-        elif path.is_dir():
-            found = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in SUFFIXES)
-            if not found:
-                raise InputError(f"{key}: the folder {path} holds no .json, .jsonl or .parquet file.")
-            files += found
-        elif not path.exists():
-            raise InputError(f"{key}: {path} does not exist. Give a JSON, JSONL or Parquet file, or a folder of them.")
-        elif path.suffix.lower() in (".csv", ".tsv", ".arrow", ".gz", ".xlsx"):
-            raise InputError(f"{key}: {path} is not JSON, JSONL or Parquet, which are the formats that can be read.")
-        else:
-            files.append(path)
-    return files
+    def __getitem__(self, index: Any) -> Any:
+        which, place = self.places[index].tolist()
+        rows, columns = self.sets[which]
+        return columns.read(rows[place])
 
+    def fingerprint(self) -> str:
+        digests = "".join(rows.digest for rows, _ in self.sets if isinstance(rows, _Spool))
+        return hashlib.sha256(digests.encode() + self.places.tobytes()).hexdigest()
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """The content decides the format: files named .json often hold JSON lines, and the reverse."""
-    if ".py:" in path.name:
-        yield from _read_function(path)
-        return
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    if content.startswith(PARQUET_SIGNATURE):
-        yield from _read_parquet(path, content)
-        return
-    text = _decoded(path, content)
-    try:
-        document = _parse(text)
-    except ValueError as error:
-        # A first line that is only the start of a value means one document, and a broken one.
-        first_line = text.lstrip().partition("\n")[0].strip()
-        if first_line == "{":
-            yield from _read_concatenated(path, text)
-        elif first_line.startswith("[") and getattr(error, "msg", "") != "Extra data":
-            raise InputError(f"{path} is not valid JSON: {error}.") from None
-        else:
-            yield from _read_lines(path, text)
-    else:
-        for number, item in enumerate(document if isinstance(document, list) else [document], 1):
-            yield Row(str(path), number, item)
+    def split(self, held_out: int) -> tuple["Rows", "Rows"]:
+        """A row that the mix repeats stays on one side."""
+        keys = self.places[:, 0] << 40 | self.places[:, 1]
+        distinct, first = np.unique(keys, return_index=True)
+        chosen = np.sort(generator(0, "held out").permutation(len(distinct))[:held_out])
+        return replace(self, places=self.places[~np.isin(keys, distinct[chosen])]), replace(
+            self, places=self.places[first[chosen]]
+        )
 
 
-def _read_function(path: Path) -> list[Row]:
-    source, _, name = str(path).rpartition(":")
-    function = getattr(import_code("data", source), name, None)
-    if not callable(function):
-        raise InputError(f"data: {source} has no function {name}.")
-    try:
-        return [Row(str(path), number, content) for number, content in enumerate(function(), 1)]
-    except Exception as error:
-        raise InputError(f"data: {name} raised {describe(error)}") from error
+def open_rows(key: str, config: DataConfig) -> Rows:
+    sources, sets, places = find_sources(key, config), [], []
+    for which, source in enumerate(sources):
+        columns, most = Columns(source), None if source.sample_rows else source.max_rows
+        rows = (
+            HubRows(key, source)
+            if _is_on_hub(source)
+            else _Spool(islice(_file_rows(key, source, config, columns), most))
+        )
+        if not len(rows):
+            raise InputError(f"{key}: there are no rows in {source.path}.")
+        own = (
+            np.resize(generator(0, "sample").permutation(len(rows)), source.sample_rows)
+            if source.sample_rows
+            else np.arange(len(rows))
+        )
+        sets.append((rows, columns))
+        places.append(np.stack([np.full(len(own), which), own], axis=1)[: source.max_rows])
+    if config.mix == "join" or key == "data.eval":
+        return Rows(sets, np.concatenate(places))
+    mixed = _interleave([own.__iter__ for own in places], sources, config.mix)
+    return Rows(sets, np.fromiter(mixed, (np.int64, 2)))
 
 
-def _read_parquet(path: Path, content: bytes) -> Iterator[Row]:
-    import pyarrow  # here, since it takes a while
-    import pyarrow.parquet
+def stream_rows(key: str, config: DataConfig) -> Iterator[Row]:
+    """One pass, with nothing kept."""
+    sources = find_sources(key, config)
+    if any(source.sample_rows for source in sources):
+        raise InputError(
+            f"{key}: sample_rows draws from a whole set, which data.streaming does not have. Use max_rows."
+        )
 
-    try:
-        batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(256)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Row(str(path), number, row)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is a damaged Parquet file ({error}). Download or copy it again.") from None
+    def rows_of(source: Source) -> Iterator[Row]:
+        columns = Columns(source)
+        rows = stream_hub_rows(key, source) if _is_on_hub(source) else _file_rows(key, source, config, columns)
+        return map(columns.read, islice(rows, source.max_rows))
 
-
-def _decoded(path: Path, content: bytes) -> str:
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
+    if config.mix == "join" or key == "data.eval":
+        return chain.from_iterable(map(rows_of, sources))
+    return _interleave([partial(rows_of, source) for source in sources], sources, config.mix)
 
 
-def _parse(text: str) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+def _interleave(starts: Sequence[Callable[[], Iterator[Item]]], sources: Sequence[Source], mix: str) -> Iterator[Item]:
+    """Each item is from a set that is drawn by weight, until one has run out, or with `over` until each has."""
+    weights, draws = np.array([source.weight for source in sources]), generator(0, "interleave")
+    running, ended = [start() for start in starts], set()
+    upcoming = [next(items, None) for items in running]
+    while all(item is not None for item in upcoming):
+        for which in draws.choice(len(starts), 1024, p=weights / weights.sum()):
+            yield upcoming[which]  # type: ignore[misc]
+            upcoming[which] = next(running[which], None)
+            if upcoming[which] is None:
+                ended.add(which)
+                if mix == "interleave_under" or len(ended) == len(starts):
+                    return
+                running[which] = starts[which]()
+                upcoming[which] = next(running[which], None)
 
 
-def _read_lines(path: Path, text: str) -> Iterator[Row]:
-    # Not splitlines(), which also splits at characters that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n" if "\n" in text else "\r"), 1):
-        line = line.strip().removeprefix("\ufeff")  # joining files leaves their marks in the middle
-        if line:
+class _Spool(Sequence[Row]):
+    """Rows that were read once. A large set goes to a temporary file, where later edits to its own cannot reach it."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._file, self._ends, digest = tempfile.SpooledTemporaryFile(IN_MEMORY), array("q", [0]), hashlib.sha256()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for row in rows:
+            digest.update(ascii(row.content).encode())
             try:
-                yield Row(str(path), number, _parse(line))
-            except ValueError as error:
-                yield Row(str(path), number, problem=f"not valid JSON: {getattr(error, 'msg', error)}")
+                packed = pickle.dumps((row.file, row.number, row.content, row.problem))
+            except (pickle.PicklingError, TypeError, AttributeError) as error:  # from a function
+                packed = pickle.dumps((row.file, row.number, None, f"it holds a value that cannot be stored ({error})"))
+            try:
+                self._ends.append(self._ends[-1] + self._file.write(packed))
+            except OSError as error:
+                raise InputError(
+                    f"{row.file} cannot be indexed ({error.strerror}). Set TMPDIR, or data.streaming=true."
+                ) from None
+        self.digest = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        self._file.seek(self._ends[index])
+        return Row(*pickle.loads(self._file.read(self._ends[index + 1] - self._ends[index])))
 
 
-def _read_concatenated(path: Path, text: str) -> Iterator[Row]:
-    """Indented objects one after another, as jq prints them."""
-    decoder, start, number = json.JSONDecoder(strict=False), 0, 0
-    while start < len(text):
-        if text[start].isspace():
-            start += 1
-            continue
-        try:
-            content, start = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid JSON: {error}.") from None
-        number += 1
-        yield Row(str(path), number, content)
+def _file_rows(key: str, source: Source, config: DataConfig, columns: Columns) -> Iterator[Row]:
+    return (row for file in find_files(key, source) for row in read_rows(file, config, columns.known))
+
+
+def _is_on_hub(source: Source) -> bool:
+    path = source.path
+    return bool(HUB_ID.fullmatch(path)) and not DATA_FILE.search(path) and not os.path.exists(path)  # noqa: PTH110
+
+
+def _registered(registry: Path, source: Source) -> Source:
+    """What the config gives beside the name wins."""
+    own = source.model_dump(exclude={"path"}, exclude_defaults=True)
+    try:
+        return Source.model_validate(read_entry(registry, source.path, prefers_modelscope()) | own)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{registry}: in {source.path}, {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+
+
+def _of_split(key: str, folder: Path, files: list[Path], split: str | None) -> list[Path]:
+    def named(*splits: str) -> list[Path]:
+        pattern = rf"(?<![a-z])({'|'.join(map(re.escape, splits))})(?![a-z])"
+        return [file for file in files if re.search(pattern, str(file.relative_to(folder)), re.IGNORECASE)]
+
+    if not split and named("train") and named(*HELD_OUT_SPLITS):
+        raise InputError(f"{key}: {folder} holds several splits. Name one: {key}={{path: {folder}, split: train}}")
+    found = named(split) if split else files
+    if not found and split == "train" and not named(*HELD_OUT_SPLITS):
+        return files
+    if not found:
+        raise InputError(f"{key}: no file in {folder} is named after the split {split}.")
+    return found

@@ -1,6 +1,6 @@
 """A model's tokenizer and chat template."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ from transformers import PreTrainedTokenizerFast
 
 from converters.errors import InputError
 from converters.files import read_json_object
-from converters.tiktoken import RANKS_FILE, read_glm_tokenizer
-from jaxrl.data.messages import Message
+from converters.tiktoken import RANKS_FILE, read_glm_tokenizer, tokenizer_file
+from jaxrl.data.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
+from jaxrl.data.messages import Message, assistant, user
 from jaxrl.data.templates import picture_template
 from jaxrl.engine import Ints
 from jaxrl.hub import Model
@@ -27,8 +28,9 @@ class Tokenizer:
     def __init__(self, model: Model, loader: Any = PreTrainedTokenizerFast) -> None:
         """The `loader` is not AutoTokenizer: that imports torch, and may override the model's own tokenizer.json."""
         folder, config = model.tokenizer_folder, model.base.config
-        is_glm = config.get("model_type") == "chatglm" and not (folder / "tokenizer.json").exists()
-        if loader is PreTrainedTokenizerFast and not (folder / (RANKS_FILE if is_glm else "tokenizer.json")).exists():
+        file = tokenizer_file(folder, config)
+        is_glm = file == RANKS_FILE
+        if loader is PreTrainedTokenizerFast and not file:
             raise InputError(f"{model} has no tokenizer.json. Save its tokenizer there with transformers.")
         try:
             self.inner = _open_glm(folder) if is_glm else loader.from_pretrained(folder, trust_remote_code=False)
@@ -55,8 +57,13 @@ class Tokenizer:
     def has_template(self) -> bool:
         return bool(self.inner.chat_template)
 
-    def template(self, name: str = "auto") -> str | None:
-        """The text of the tokenizer's chat template, or of one of its named ones."""
+    def template(self, name: str = "auto") -> str | FixedTemplate | None:
+        """The text of the tokenizer's chat template or of one of its named ones, or one of LLaMA-Factory's."""
+        if fixed := FIXED_TEMPLATES.get(name):
+            for piece in fixed.pieces([user(""), assistant("")], ""):
+                if isinstance(piece, Control) and self._control_id(piece) is None:
+                    raise InputError(f"data.chat_template: {name} needs the token {piece}, which {self._model} lacks.")
+            return fixed
         if name == "none":
             return None
         found = self.inner.chat_template
@@ -65,14 +72,17 @@ class Tokenizer:
             raise InputError(f"{self._model} has no chat template. Set data.chat_template=none to train on raw text.")
         template = templates.get("default" if name == "auto" else name)
         if template is None:
-            choices = ", ".join("auto" if known == "default" else known for known in templates)
+            choices = ", ".join("auto" if known == "default" else known for known in (*templates, *FIXED_TEMPLATES))
             raise InputError(f"data.chat_template: {self._model} has no template {name}. Use none or {choices}.")
         return template
 
-    def stop_ids(self, extra: Sequence[int] = ()) -> tuple[int, ...]:
+    def stop_ids(self, extra: Sequence[int] = (), template: object = None) -> tuple[int, ...]:
+        own = map(self._control_id, template.stops if isinstance(template, FixedTemplate) else ())
         if max(extra, default=0) >= self.size:
             raise InputError(f"rollout.stop_ids: {max(extra)} is not among the {self.size} ids of {self._model}.")
-        return tuple(sorted(each for each in {*self._model.base.eos_ids(), self.eos_id, *extra} if each is not None))
+        return tuple(
+            sorted(each for each in {*self._model.base.eos_ids(), self.eos_id, *extra, *own} if each is not None)
+        )
 
     def encode_raw(self, text: str, controls: bool = True) -> Ints:
         """With whatever the tokenizer puts around a text. Without `controls`, a typed control token stays text."""
@@ -108,6 +118,21 @@ class Tokenizer:
         if drops_tools or (any(turn.get("tool_calls") for turn in messages) and "tool_calls" not in template):
             raise InputError(f"the chat template of {self._model} would leave out its tools")
         return np.array(ids, np.int32)
+
+    def encode_pieces(self, pieces: Iterable[str]) -> Ints:
+        ids: list[int | None] = []
+        for piece in pieces:
+            if isinstance(piece, Control):
+                ids.append(self._control_id(piece))
+            else:
+                ids += self.inner.encode(piece, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        if None in ids:
+            raise InputError(f"the tokenizer of {self._model} lacks the tokens that stand for a picture")
+        return np.array(ids, np.int32)
+
+    def _control_id(self, token: str) -> int | None:
+        named = {BOS: self.inner.bos_token_id, EOS: self.eos_id}
+        return named[token] if token in named else self.inner.backend_tokenizer.token_to_id(token)
 
     def decode(self, ids: Sequence[int] | Ints, controls: bool = False) -> str:
         return self.inner.decode(ids, skip_special_tokens=not controls, clean_up_tokenization_spaces=False)

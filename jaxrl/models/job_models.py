@@ -13,12 +13,13 @@ from converters.value_head import is_critic
 from jaxrl.config import Config, LoraConfig, ModelConfig
 from jaxrl.config.algorithms import PpoConfig
 from jaxrl.config.rewards import AdapterReward, ModelReward
+from jaxrl.data.fixed_templates import FIXED_TEMPLATES
 from jaxrl.data.processors import within_pixels
 from jaxrl.engine import CRITIC, POLICY, Setup, Task
 from jaxrl.hub import Model, ModelFiles
 from jaxrl.machine import choose_backend
 from jaxrl.models import saved
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 Opener = Callable[..., Model]  # (key, name, revision, base)
 
@@ -31,7 +32,11 @@ def find_models(config: Config, task: Task = "train", open_model: Opener = saved
     def sharing_its_base(model: Model, quantization: str | None = config.model.quantization) -> Model:
         own = _quantised(model.base, quantization) if quantization else model.base
         base = bases.setdefault((model.base.folder.resolve(), quantization), own)
-        settings = within_pixels(model, config.data.max_image_pixels) if is_supported(base.config) else {}
+        settings = (
+            within_pixels(model, config.data.max_image_pixels, config.data.chat_template in FIXED_TEMPLATES)
+            if is_supported(base.config)
+            else {}
+        )
         return replace(model, base=base, image_settings=settings)
 
     if task != "score":
@@ -42,9 +47,9 @@ def find_models(config: Config, task: Task = "train", open_model: Opener = saved
     for index, reward in enumerate(rewards):
         role = f"rewards.{index}"
         if isinstance(reward, ModelReward):
-            models[role] = sharing_its_base(
-                _scorer(open_model, f"{role}.model", reward.model, reward.revision), reward.quantization
-            )
+            own = open_model(f"{role}.base", reward.base).base if reward.base else None
+            scorer = _scorer(open_model, f"{role}.model", reward.model, reward.revision, own)
+            models[role] = sharing_its_base(scorer, reward.quantization)
             rewards[index] = reward.model_copy(update={"revision": models[role].revision})
         elif isinstance(reward, AdapterReward):
             base = models[POLICY].base if POLICY in models else open_model("model.path", config.model.path).base

@@ -12,7 +12,7 @@ from converters.files import read_json_object
 from converters.huggingface import STAMP_FILE, read_image_settings
 from converters.names import SCORE, is_score
 from converters.tensors import Stored, held
-from converters.tiktoken import RANKS_FILE
+from converters.tiktoken import tokenizer_file
 from converters.value_head import open_value_head
 from jaxrl.hub import Model, ModelFiles, find_folder, find_model
 from jaxrl.run.checkpoints import Checkpoint
@@ -45,10 +45,7 @@ def open_model(key: str, name: str, revision: str | None = None, base: ModelFile
 
     own = checkpoint.description if checkpoint else folder
     stamp = read_json_object(own / STAMP_FILE) if (own / STAMP_FILE).is_file() else {}
-    is_glm = base.config.get("model_type") == "chatglm"
-    tokenizer_folder = (
-        own if (own / "tokenizer.json").is_file() or (is_glm and (own / RANKS_FILE).is_file()) else base.folder
-    )
+    tokenizer_folder = own if tokenizer_file(own, base.config) else base.folder
     arrays = {name: tensor.whole().astype(np.float32) for name, tensor in head.items()}
     adapter = adapter and adapter.named_for(f"{key} ({name})", base.config)
     model = Model(
@@ -73,7 +70,7 @@ def _head_among(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 def _base_of(key: str, adapter: str, name: str, revision: str | None) -> ModelFiles:
     advice = "Give it as model.adapter, and its base as model.path."
     if key.startswith("rewards"):
-        advice = "To put it on the policy's base, give it as `adapter` in place of `model`."
+        advice = "Name its base in `base`. To put it on the policy's, give it as `adapter` in place of `model`."
     if not name:
         raise InputError(f"{key} ({adapter}) is an adapter that does not name its base. {advice}")
     try:

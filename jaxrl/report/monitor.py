@@ -10,7 +10,7 @@ from jaxrl.report.symptoms import Examiner, Finding
 from jaxrl.report.trackers import TRACKERS
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.logs import Record
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 REFRESH_SECONDS = 30
 TIME_SHARE = 0.02  # of a long run's, at most, for its report

@@ -91,7 +91,7 @@ class Examiner:
     def _is_at_ln_2(self, row: Record) -> bool:
         algorithm = self._config.algorithm
         is_sigmoid = algorithm.name == "reward" or getattr(algorithm, "loss", None) == "sigmoid"
-        is_warm = self._recent[-1]["step"] >= self._config.train.warmup_steps + len(self._recent) / 2
+        is_warm = self._recent[-1]["learning_rate"] <= self._recent[len(self._recent) // 2]["learning_rate"]
         return is_sigmoid and is_warm and abs(row.get("preference_loss", row["loss"]) - math.log(2)) < 0.005
 
     def _has_one_reward(self, row: Record) -> bool:

@@ -14,7 +14,7 @@ from jaxrl.rewards.builtin import Builtin
 from jaxrl.rewards.function import RewardFunction
 from jaxrl.rewards.model import RewardModel, open_scorer
 from jaxrl.rewards.server import RewardServer
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 
 def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: Sequence[Example]) -> list[Reward]:

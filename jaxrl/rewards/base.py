@@ -11,8 +11,8 @@ from converters.errors import StepError
 from jaxrl.data.examples import Example
 from jaxrl.engine import Floats
 from jaxrl.phases import phase
-from jaxrl.run.terminal import say
 from jaxrl.schedules import Clock
+from jaxrl.terminal import say
 
 ROWS_NAMED = 32
 

@@ -14,7 +14,7 @@ from jaxrl.config.rewards import UrlReward
 from jaxrl.data.tokenizer import Tokenizer
 from jaxrl.rewards.base import Answer, Feedback, RewardError, rows_of
 from jaxrl.rewards.deadline import Overdue, call_within
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 TEXTS_PER_REQUEST = 32  # LLaMA-Factory's server runs each request as one batch
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds

@@ -37,7 +37,7 @@ from jaxrl.machine import run_python
 from jaxrl.pools import writer
 from jaxrl.run.export import Policy
 from jaxrl.run.identity import Identity
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -1,9 +1,9 @@
 """The run folder. It belongs to one job, and to one process at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,12 +14,13 @@ from converters.files import read_json_object, whole_folder, write_json, write_t
 from converters.huggingface import STAMP_FILE, prefer_tokenizer
 from jaxrl.config import Config
 from jaxrl.config_file import config_to_yaml
+from jaxrl.data.row import Row
 from jaxrl.engine import AlgorithmState, Engine, Metrics
 from jaxrl.hub import Model, ModelFiles
 from jaxrl.run.checkpoints import Checkpoints, require_known_format
-from jaxrl.run.identity import Identity
+from jaxrl.run.identity import Identity, flatten
 from jaxrl.run.logs import Log, Record
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 FORMAT = 1
 IDENTITY_FILE, CONFIG_FILE = "run.json", "config.yaml"
@@ -53,14 +54,7 @@ class RunFolder:
     @contextmanager
     def claim(self, job: Identity, steps: int) -> Iterator[int]:
         """Holds the folder for `job`. Yields the step of the checkpoint to resume from, with the logs cut to it."""
-        with ExitStack() as held:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(self.path / ".lock", blocking=False))
-            except Timeout:
-                raise InputError(f"Another job is running in {self.path}. Wait, or change output_dir.") from None
-            except OSError as error:
-                raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
+        with self._locked():
             if earlier := self._earlier_job():
                 self._require_same(earlier, job)
             done = self.checkpoints.newest_whole()
@@ -73,7 +67,31 @@ class RunFolder:
                 write_text(self._config_file, config_to_yaml(job.config))
                 for log in self._step_logs:
                     log.replace(record for record in log.read() if done and record["step"] <= done)
+                self.bad_rows.replace(list(self.bad_rows.read()) if done else ())
+            self._listed = {(row["file"], row["row"]) for row in self.bad_rows.read()}
             yield done
+
+    def record_bad_rows(self, rows: Iterable[Row]) -> int:
+        """Each is listed once, however often it is met. Returns how many are new."""
+        new = {(row.file, row.number): row.problem for row in rows if (row.file, row.number) not in self._listed}
+        with self._writing():
+            self.bad_rows.append({"file": file, "row": row, "reason": reason} for (file, row), reason in new.items())
+        self._listed |= new.keys()
+        return len(new)
+
+    def move_aside(self, config: Config) -> None:
+        """For `overwrite`. Nothing is deleted."""
+        if not self.path.is_dir() or not any(self.path.iterdir()):
+            return
+        given = (value for key, value in flatten(config.model_dump(mode="json")) if key != "output_dir")
+        for path in (Path.cwd(), *(Path(text) for text in given if isinstance(text, str) and text.startswith("/"))):
+            if path.resolve().is_relative_to(self.path.resolve()):
+                raise InputError(
+                    f"overwrite would move {self.path} aside, and {path} is in use there. Change output_dir."
+                )
+        names = (self.path.with_name(f"{self.path.name}.old-{number}") for number in count(1))
+        with self._locked(), self._writing():
+            say(f"What was in {self.path} is now in {self.path.rename(next(x for x in names if not x.exists()))}.")
 
     def record_step(self, metrics: Metrics, samples: list[Record]) -> None:
         with self._writing():
@@ -119,6 +137,18 @@ class RunFolder:
                 small.save(self.path / THUMBNAILS / ".partial", "JPEG")
                 (self.path / THUMBNAILS / ".partial").rename(self.path / name)
         return {key: x for key, x in sample.items() if key != THUMBNAILS} | ({THUMBNAILS: list(files)} if files else {})
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with ExitStack() as held:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(self.path / ".lock", blocking=False))
+            except Timeout:
+                raise InputError(f"Another job is running in {self.path}. Wait, or change output_dir.") from None
+            except OSError as error:
+                raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
+            yield
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

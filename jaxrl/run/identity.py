@@ -18,6 +18,7 @@ MAY_CHANGE = (
     "train.keep_checkpoints",
     "train.rehearse",
     "output_dir",
+    "overwrite",
     "report_to",
     "data.on_bad_row",
     "train.steps",
@@ -37,10 +38,13 @@ LOCATIONS = (
     "*.adapter",
     "*.revision",
     "*.critic_from",
-    "data.train",
+    "data.train.*",
     "data.eval",
+    "data.eval.*",
+    "data.dataset_info",
     "data.image_dir",
     "rewards.*.model",
+    "rewards.*.base",
 )
 
 
@@ -96,7 +100,7 @@ class Identity:
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) or key == "rewards":
+    if isinstance(value, dict) or (key in ("rewards", "data.train", "data.eval") and value):
         for name, child in value.items() if isinstance(value, dict) else enumerate(value):
             yield from flatten(child, f"{key}.{name}".lstrip("."))
     elif key.endswith(".function"):

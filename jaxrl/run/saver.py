@@ -7,7 +7,7 @@ from statistics import fmean
 from jaxrl.run.checkpoints import WriteFailed
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.logs import Record
-from jaxrl.run.terminal import say
+from jaxrl.terminal import say
 
 # By which the best checkpoint is chosen: the first that a run logs, and 1 where higher is better.
 MEASURES = {"eval/reward": 1, "eval/loss": -1, "reward": 1, "loss": -1}

@@ -5,9 +5,12 @@ import pytest
 
 from converters.errors import InputError
 from jaxrl.config import DataConfig
+from jaxrl.config.data import Source
+from jaxrl.data.datasets import read_datasets
 from jaxrl.data.encoding import PolicyEncoder
-from jaxrl.data.examples import as_prompt, read_dataset
+from jaxrl.data.examples import as_prompt
 from jaxrl.data.order import rows_of_step
+from jaxrl.data.reading import Reader
 from jaxrl.data.rendering import Renderer
 from jaxrl.data.sources import find_files
 from jaxrl.data.tokenizer import TEMPLATE_DATE, Tokenizer
@@ -28,7 +31,7 @@ def read(llama, tmp_path):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         config = DataConfig(train=str(path), **settings)
         encoder = PolicyEncoder(Renderer(tokenizer, tokenizer.template(config.chat_template)), [END])
-        return read_dataset("data.train", [path], config, partial(as_prompt, config, encoder))
+        return read_datasets(Reader(config, partial(as_prompt, config, encoder)))[0]
 
     return read
 
@@ -107,7 +110,7 @@ def test_a_control_token_is_text_unless_the_prompt_is_raw(read):
 def test_a_folder_gives_its_json_files_in_order(tmp_path):
     for name in ("b.jsonl", "a.JSON", "notes.txt", "._b.jsonl"):
         tiny.write_rows(tmp_path / name, ROWS)
-    assert [path.name for path in find_files("data.train", [str(tmp_path)])] == ["a.JSON", "b.jsonl"]
+    assert [path.name for path in find_files("data.train", Source(path=str(tmp_path)))] == ["a.JSON", "b.jsonl"]
 
 
 def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():

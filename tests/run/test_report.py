@@ -15,7 +15,16 @@ from jaxrl.report.symptoms import Examiner
 from tests import tiny
 
 HOSTILE = '</div><script>document.title = "run"</script><img src=x onerror="document.title = 1">{{ 7 * 7 }}'
-HEALTHY = {"loss": 0.5, "reward_std": 1, "kl": 3, "length": 20, "eos_rate": 0.5, "entropy": 2, "sampler_gap": 0.01}
+HEALTHY = {
+    "learning_rate": 1e-5,
+    "loss": 0.5,
+    "reward_std": 1,
+    "kl": 3,
+    "length": 20,
+    "eos_rate": 0.5,
+    "entropy": 2,
+    "sampler_gap": 0.01,
+}
 # It opens the report in a frame, and writes down what the browser made of it.
 PROBE = """<iframe src="report.html" width="1200" height="900" onload="
   const page = this.contentDocument, all = name => [...page.querySelectorAll(name)];

@@ -14,7 +14,9 @@ import jaxrl
 from converters.errors import InputError
 from jaxrl.backends import run_on_backend
 from jaxrl.data import examples
+from jaxrl.data.datasets import read_datasets
 from jaxrl.data.encoding import PolicyEncoder
+from jaxrl.data.reading import Reader
 from jaxrl.models.job_models import find_models
 from tests import tiny
 
@@ -43,7 +45,11 @@ def read(configure, on, tmp_path, monkeypatch):
         config = configure(*on(name), *overrides)
         encoder = PolicyEncoder.of(find_models(config).policy, config)
         path = row if isinstance(row, type(tmp_path)) else tiny.write_rows(tmp_path / "row.jsonl", [row])
-        data = examples.read_dataset("data", [path], config.data, partial(make, config.data, encoder), sees=True)
+        data = read_datasets(
+            Reader(
+                config.data.model_copy(update={"train": [str(path)]}), partial(make, config.data, encoder), sees=True
+            )
+        )[0]
         if data.bad_rows:
             return data.bad_rows[0].problem
         example, tokens = data.examples[0], encoder.tokenizer.inner.convert_ids_to_tokens

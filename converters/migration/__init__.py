@@ -1,0 +1,1 @@
+"""LLaMA-Factory's and TRL's flags, as a native config."""

@@ -1,0 +1,165 @@
+"""The flags of transformers' Trainer, which both tools take."""
+
+import math
+from pathlib import Path
+
+from converters.errors import InputError
+from converters.files import read_json_object
+from converters.migration.ledger import NOTHING, OFF, Fixed, Ledger, Vocabulary, each, off
+
+NEVER = 10**9  # steps
+ADAMW = (
+    "adamw_torch",
+    "adamw_torch_fused",
+    "adamw_hf",
+    "adamw_torch_npu_fused",
+    "adamw_apex_fused",
+    "paged_adamw_32bit",
+)
+TRAINER = Vocabulary(
+    mapped={
+        "model_name_or_path": "`model.path`",
+        "model_revision": "`model.revision`",
+        "output_dir": "`output_dir`",
+        "overwrite_output_dir": "`overwrite`: the old run is moved aside, and nothing is deleted",
+        **each("per_device_train_batch_size gradient_accumulation_steps", "`train.batch_size`, times the devices"),
+        **each("num_gpus nproc_per_node", "The devices in that product, in place of the visible ones"),
+        **each("num_train_epochs max_steps", "`train.epochs` or `train.steps`"),
+        "learning_rate": "`train.learning_rate`",
+        "lr_scheduler_type": "`train.schedule`: linear, cosine, constant or constant_with_warmup",
+        **each("warmup_steps warmup_ratio", "`train.warmup_steps`"),
+        "weight_decay": "`train.weight_decay`",
+        "adam_epsilon": "`train.adam_eps`",
+        "max_grad_norm": "`train.max_grad_norm`",
+        "seed": "`train.seed`",
+        **each(
+            "save_strategy save_steps",
+            "`train.save_every`. `epoch` keeps our default, and the last step is always saved",
+        ),
+        "save_total_limit": "`train.keep_checkpoints`, beside the best",
+        **each("eval_strategy evaluation_strategy eval_steps", "`train.eval_every`"),
+        **each("bf16 fp16", "`model.dtype: auto`, which is bfloat16 where the device has it"),
+        "use_cpu": "`device`",
+        "report_to": "`report_to`",
+        "deepspeed": "`mesh`: ZeRO 3 shards over all devices, 1 and 2 are `auto`, and 0 replicates",
+    },
+    idle={
+        **each(
+            "logging_steps logging_strategy logging_first_step logging_dir log_level disable_tqdm",
+            "every step is logged",
+        ),
+        **each("include_num_input_tokens_seen include_tokens_per_second", "tokens are always counted"),
+        **each("run_name project", "a run is named after its folder, or by WANDB_NAME and WANDB_PROJECT"),
+        **each(
+            "do_eval eval_on_start per_device_eval_batch_size eval_accumulation_steps",
+            "held-out rows are evaluated at the start and the end too, in training's batches",
+        ),
+        **each("gradient_checkpointing gradient_checkpointing_kwargs", "layers are recomputed when memory demands it"),
+        **each(
+            "use_liger_kernel torch_compile tf32 attn_implementation auto_find_batch_size torch_empty_cache_steps",
+            "the engine picks its own kernels and micro-batches",
+        ),
+        "use_cache": "rollouts always use a KV cache",
+        **each(
+            "dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor dataloader_persistent_workers",
+            "there is no data loader",
+        ),
+        **each("remove_unused_columns label_names", "every column is kept"),
+        **each("dataloader_drop_last group_by_length", "every batch is full, and padding takes next to no work"),
+        "data_seed": "train.seed orders the data",
+        **each(
+            "ddp_timeout ddp_backend ddp_find_unused_parameters local_rank master_port",
+            "ranks take one path, and cluster.timeout ends a stall",
+        ),
+        **each("save_only_model save_safetensors", "a checkpoint always holds all that a resume needs"),
+        "trust_remote_code": "no remote code is run, and the families that need it elsewhere are built in",
+        "hub_token": "set HF_TOKEN instead",
+    },
+    fixed={
+        "do_train": Fixed(("true",), "this command only trains"),
+        "do_predict": off("use `jaxrl generate` or `jaxrl score`"),
+        "optim": Fixed(ADAMW, "the optimiser is AdamW with float32 state"),
+        "adam_beta1": Fixed(("0.9",), "Adam's betas are 0.9 and 0.999"),
+        "adam_beta2": Fixed(("0.999",), "Adam's betas are 0.9 and 0.999"),
+        "resume_from_checkpoint": Fixed(
+            ("true", "false", *NOTHING),
+            "a run resumes by itself. Give another tool's checkpoint as the model or adapter",
+        ),
+        "load_best_model_at_end": off("final/ is the last step, and the best checkpoint is kept beside it"),
+        "push_to_hub": off("upload final/ with `hf upload`"),
+        **each("fsdp fsdp_config", off("set mesh.fsdp")),
+        **each("use_dora use_rslora", off("new adapters are plain LoRA")),
+        **each("neftune_noise_alpha label_smoothing_factor lr_scheduler_kwargs", off()),
+        "repetition_penalty": Fixed(("1",), "answers are sampled from the policy as it is"),
+    },
+)
+
+
+def rows_per_update(flags: Ledger) -> tuple[int, str]:
+    """And its arithmetic."""
+    devices = flags.count("num_gpus") or flags.count("nproc_per_node", flags.devices)
+    factors = flags.count("per_device_train_batch_size", 8), flags.count("gradient_accumulation_steps", 1), devices
+    return math.prod(factors), "{} a device x {} accumulated x {} devices".format(*factors)
+
+
+def translate_trainer(flags: Ledger, rate: float, is_narrow: bool, has_eval: bool, updates_a_step: int = 1) -> None:
+    """`rate` and `is_narrow` are the tool's own defaults. Where it counts updates, a step of ours may hold several."""
+
+    def in_steps(count: float | None) -> float | None:
+        return math.ceil(count / updates_a_step) if count and count >= 1 else count
+
+    flags.put("model.path", flags.required("model_name_or_path"))
+    flags.put("model.revision", flags.text("model_revision"))
+    is_narrow = any([flags.switch("bf16", is_narrow), flags.switch("fp16")])
+    flags.put("model.dtype", "auto" if is_narrow else "float32", "bfloat16 where the device has it" * is_narrow)
+    flags.put("device", "cpu" if flags.switch("use_cpu") else None)
+    if (steps := flags.number("max_steps", -1)) > 0:
+        flags.put("train.steps", in_steps(steps))
+    else:
+        flags.put("train.epochs", flags.number("num_train_epochs", 3))
+    flags.put("train.learning_rate", flags.number("learning_rate", rate))
+    schedules = {name: name for name in ("linear", "cosine", "constant", "constant_with_warmup")}
+    schedule = flags.choice("lr_scheduler_type", schedules, "linear")
+    flags.put("train.schedule", schedule.removesuffix("_with_warmup"))
+    if schedule != "constant":  # which ignores a warm-up there too
+        flags.put("train.warmup_steps", in_steps(flags.number("warmup_steps")) or flags.number("warmup_ratio"))
+    flags.put("train.weight_decay", flags.number("weight_decay"))
+    flags.put("train.adam_eps", flags.number("adam_epsilon"))
+    flags.put("train.max_grad_norm", flags.number("max_grad_norm", 1) or OFF)
+    flags.put("train.seed", flags.number("seed", 42))
+
+    strategies = {name: name for name in ("no", "steps", "epoch")}
+    saving = flags.choice("save_strategy", strategies, "steps")
+    flags.put(
+        "train.save_every", in_steps(flags.count("save_steps", 500)) if saving == "steps" else {"no": NEVER}.get(saving)
+    )
+    flags.put("train.keep_checkpoints", flags.count("save_total_limit", "all"))
+    if has_eval:
+        is_regular = "steps" in [flags.choice(flag, strategies) for flag in ("eval_strategy", "evaluation_strategy")]
+        flags.put("train.eval_every", in_steps(flags.count("eval_steps", 500)) if is_regular else NEVER)
+    flags.put("output_dir", flags.text("output_dir", "trainer_output"))
+    flags.put("overwrite", flags.switch("overwrite_output_dir") or None, "the old run is moved aside")
+    flags.put("report_to", [name for name in flags.texts("report_to") if name != "none"] or None)
+    if path := flags.text("deepspeed"):
+        _translate_deepspeed(flags, Path(path))
+    flags.departures.append(
+        "A row that is too long is skipped and listed, and never cut. No batch is short or dropped."
+    )
+
+
+def note_dropout(flags: Ledger, default: float) -> None:
+    if flags.number("lora_dropout", default):
+        flags.departures.append("There is no dropout, so that the sampler and the trainer agree and a resume is exact.")
+    flags.note("there is no dropout")
+
+
+def _translate_deepspeed(flags: Ledger, path: Path) -> None:
+    settings = read_json_object(path)
+    zero, optimiser = (settings.get(key) or {} for key in ("zero_optimization", "optimizer"))
+    if not isinstance(zero, dict) or zero.get("stage", 0) not in (0, 1, 2, 3) or not isinstance(optimiser, dict):
+        raise InputError(f"{path} is not a DeepSpeed config with a ZeRO stage from 0 to 3.")
+    if "scheduler" in settings or str(optimiser.get("type", "adamw")).lower() not in ("adam", "adamw"):
+        raise InputError(f"{path} has a scheduler or optimizer of its own, which would change the result. Remove it.")
+    stage = zero.get("stage", 0)
+    how = f"ZeRO stage {stage}. The file's other settings have no effect, and nothing is offloaded"
+    flags.put("mesh", {3: {"data": 1}, 0: {"fsdp": 1}}.get(stage, {}), how)

@@ -1,0 +1,186 @@
+"""The examples of a job. A small set is checked whole before the run. Of a large one or a stream, a sample is."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import numpy as np
+
+from converters.errors import InputError, StepError
+from jaxrl.config import DataConfig
+from jaxrl.data.dialogue import Dialogue
+from jaxrl.data.examples import AUTO_TOKENS, Example
+from jaxrl.data.order import STREAM_BLOCK, rows_of_step, stream_rows_of_step
+from jaxrl.data.pictures import IMAGE_COLUMNS
+from jaxrl.data.reading import Reader
+from jaxrl.data.row import Row
+from jaxrl.data.sources import open_rows, stream_rows
+from jaxrl.schedules import count_of
+
+CHECKED_WHOLE, SAMPLE = 10_000, 1000  # rows
+MOST_BAD_IN_A_ROW = 200
+
+
+@dataclass(frozen=True)
+class Dataset:
+    examples: list[Example]  # those that were checked before the run
+    bad_rows: list[Row]  # those that have been met so far
+
+    @property
+    def size(self) -> int | None:
+        """The rows of an epoch. A stream has none."""
+        return len(self.examples)
+
+    def __getitem__(self, place: int) -> Example:
+        return replace(self.examples[place], place=place)
+
+    def places(self, seed: int, step: int, batch_size: int) -> list[int]:
+        return (
+            rows_of_step(seed, step, batch_size, self.size)
+            if self.size
+            else stream_rows_of_step(seed, step, batch_size)
+        )
+
+    def expect(self, places: Sequence[int]) -> None:
+        """These will be asked for soon."""
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for example in self.examples:
+            # Pictures go by their content, so that they may move.
+            columns = {name: value for name, value in example.columns.items() if name not in IMAGE_COLUMNS}
+            digest.update(example.ids.tobytes() + json.dumps(columns, sort_keys=True, default=repr).encode())
+            digest.update("".join(image.digest for image in example.dialogue.images).encode())
+            digest.update(b"".join(array.tobytes() for answer in example.answers for array in answer))
+        return digest.hexdigest()
+
+    def longest(self, count: int) -> list[Example]:
+        """A batch of the longest rows, and the one with the largest picture."""
+        examples = sorted(self.examples, key=lambda example: -example.tokens)
+        widest = max(range(len(examples)), key=lambda place: math.prod(examples[place].largest_tile))
+        if widest >= count > 1:
+            examples[count - 1] = examples[widest]
+        return (examples[:count] * count)[:count]
+
+    def split(self, held_out: int) -> tuple["Dataset", "Dataset"]:
+        """By a hash of the prompt: jobs on the same file hold out the same rows, and no prompt is on both sides."""
+        keys = [hashlib.sha256(_question(example.dialogue).encode()).digest() for example in self.examples]
+        held = set(sorted(keys)[:held_out])
+        train, rest = (
+            [x for key, x in zip(keys, self.examples, strict=True) if (key in held) == side] for side in (0, 1)
+        )
+        _require_some(len(train), held_out, len(keys))
+        return Dataset(train, self.bad_rows), Dataset(rest, [])
+
+
+@dataclass(frozen=True)
+class LargeDataset(Dataset):
+    """A row is checked when a step draws it. If it is bad, the next usable one takes its place."""
+
+    reader: Reader[Example]
+    row_at: Callable[[int], Row]
+    length: int | None
+    content: str = ""  # a digest of the rows that are not in the sample
+    _started: dict[int, Callable[[], Example | Row]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int | None:
+        return self.length
+
+    def __getitem__(self, place: int) -> Example:
+        for later in range(place, place + MOST_BAD_IN_A_ROW):
+            outcome = (
+                self._started.pop(later, None) or self.reader.start(self.row_at(later % (self.length or later + 1)))
+            )()
+            if isinstance(outcome, Example):
+                return replace(outcome, place=place)
+            self.bad_rows.append(self.reader.skipped(outcome))
+        raise StepError(f"{MOST_BAD_IN_A_ROW} rows in a row are bad, up to {outcome}: {outcome.problem}.")
+
+    def expect(self, places: Sequence[int]) -> None:
+        self._started.update({place: self.reader.start(self.row_at(place)) for place in places})
+
+    def fingerprint(self) -> str:
+        return super().fingerprint() + self.content
+
+    def longest(self, count: int) -> list[Example]:
+        """Drawn out to the config's limit, since any row that is still to come may reach it."""
+        return [_drawn_out(example, self.reader.config) for example in super().longest(count)]
+
+
+NO_DATA = Dataset([], [])
+
+
+def read_datasets(reader: Reader[Example]) -> tuple[Dataset, Dataset]:
+    """The training rows and the held-out ones."""
+    config = reader.config
+    held_out = Dataset(*reader.usable("data.eval", stream_rows("data.eval", config))) if config.eval else NO_DATA
+    if config.streaming:
+        count = int(config.eval_size)
+        if count:
+            held_out = Dataset(*reader.usable("data.eval_size", islice(stream_rows("data.train", config), count)))
+        stream = _Stream(lambda: islice(stream_rows("data.train", config), count, None))
+        return LargeDataset(*reader.usable("data.train", stream.first(SAMPLE)), reader, stream.row_at, None), held_out
+
+    rows = open_rows("data.train", config)
+    count = count_of(config.eval_size, len(rows))
+    if len(rows) <= CHECKED_WHOLE:
+        train = Dataset(*reader.usable("data.train", rows))
+        return train.split(count) if count else (train, held_out)
+    if count:
+        (rows, rest), whole = rows.split(count), len(rows)
+        _require_some(len(rows), count, whole)
+        held_out = Dataset(*reader.usable("data.eval_size", rest))
+    sample = map(rows.__getitem__, np.unique(np.linspace(0, len(rows) - 1, SAMPLE, dtype=int)))
+    return LargeDataset(
+        *reader.usable("data.train", sample), reader, rows.__getitem__, len(rows), rows.fingerprint()
+    ), held_out
+
+
+class _Stream:
+    """It starts again where it ends. A place is a count of rows, so a resume reads its way back there."""
+
+    def __init__(self, start: Callable[[], Iterator[Row]]) -> None:
+        self._start, self._rows, self._read = start, self._endless(), 0
+        self._kept: dict[int, Row] = {}
+
+    def first(self, count: int) -> Iterator[Row]:
+        return islice(self._start(), count)
+
+    def row_at(self, place: int) -> Row:
+        if place < self._read and place not in self._kept:
+            self._rows, self._read, self._kept = self._endless(), 0, {}
+        while self._read <= place:
+            self._kept[self._read] = next(self._rows)
+            self._kept.pop(self._read - 3 * STREAM_BLOCK, None)
+            self._read += 1
+        return self._kept[place]
+
+    def _endless(self) -> Iterator[Row]:
+        while True:
+            rows = self._start()
+            if (first := next(rows, None)) is None:
+                raise StepError("data.train: the stream has no rows any more.")
+            yield first
+            yield from rows
+
+
+def _drawn_out(example: Example, config: DataConfig) -> Example:
+    key = "max_tokens" if example.answers else "max_prompt_tokens"
+    limit = getattr(config, key)
+    limit = AUTO_TOKENS[key] + sum(picture.tokens for picture in example.scene.pictures) if limit == "auto" else limit
+    return replace(example, ids=np.pad(example.ids, (0, max(limit - example.tokens, 0))))
+
+
+def _require_some(left: int, held_out: int, rows: int) -> None:
+    if not left:
+        raise InputError(f"data.eval_size: holding out {held_out} of {rows} rows leaves none to train on.")
+
+
+def _question(dialogue: Dialogue) -> str:
+    """Plain text has no prompt, and goes by all of itself."""
+    turns = dialogue.prompt if dialogue.prompt[-1]["content"] else [dialogue.prompt, dialogue.answers]
+    return json.dumps(turns, default=repr) + "".join(image.digest for image in dialogue.images)
