@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo demo-xpo demo-vision chain test test-newest lint benchmark frontier
+.PHONY: demo demo-xpo demo-vision chain test test-long test-browser test-install test-newest lint docs soak tpu-compile benchmark frontier
 
 demo demo-xpo demo-vision: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch $@ $(ARGS)
@@ -16,7 +17,27 @@ chain: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch chain-xpo "data.train=$(DATA)/alpaca_en_demo.json" $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not long and not browser" $(ARGS)
+
+test-long: $(VENV)/.dev
+	$(PYTEST) -m long $(ARGS)
+
+# It needs Chromium on PATH, as `chromium`.
+test-browser: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/run/test_report.py -m browser
+
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh
+
+docs: $(VENV)/.core
+	$(BIN)/python docs/generate.py
+
+soak: $(VENV)/.dev
+	for trial in kills endurance; do for backend in jax torch; do $(BIN)/python benchmarks/soak.py $$trial $$backend || exit; done; done
+
+tpu-compile: .venv-tpu/.ready
+	.venv-tpu/bin/python benchmarks/tpu_compile.py $(ARGS)
+	.venv-tpu/bin/python benchmarks/tpu_compile.py --cuda $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,7 +49,7 @@ lint: $(VENV)/.dev
 test-newest:
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
-	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not torch"
+	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not torch and not browser"
 
 benchmark: $(VENV)/.dev .venv-trl/.ready
 	$(BIN)/python benchmarks/compare.py --trl-python .venv-trl/bin/python "$(DATA)" $(ARGS)
@@ -44,10 +65,15 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.core tests/requirements.txt
-	$(BIN)/python $(INSTALL) --editable ".[torch,test,lint]" --requirement tests/requirements.txt
+	$(BIN)/python $(INSTALL) --editable ".[torch,datasets,tensorboard,wandb,test,lint]" --requirement tests/requirements.txt
 	@touch $@
 
 .venv-trl/.ready: benchmarks/requirements.txt constraints.txt
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/python $(INSTALL) --requirement benchmarks/requirements.txt
+	@touch $@
+
+.venv-tpu/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/python -m pip install --quiet --no-compile --editable ".[tpu]"
 	@touch $@

@@ -108,9 +108,8 @@ def kills(folder: Path, backend: str, count: int) -> bool:
         in_saves += number % 4 != 2 and any(run.glob("checkpoints/.*.partial"))
     start("killed").join()
     is_same = result_of(run) == result_of(folder / "undisturbed")
-    print(
-        f"{backend}: {count} kills, {in_saves} of them in a save. Weights and logs are {'the same, bit for bit' if is_same else 'DIFFERENT'}."
-    )
+    verdict = "the same, bit for bit" if is_same else "DIFFERENT"
+    print(f"{backend}: {count} kills, {in_saves} of them in a save. Weights and logs are {verdict}.")
     return is_same and in_saves > 0
 
 
@@ -126,8 +125,8 @@ def endurance(folder: Path, backend: str, steps: int) -> bool:
     warm = int(WARM_SHARE * len(memory))
     early, late, last = max(memory[:warm]), max(memory[warm:]), max(compiled, default=0)
     print(
-        f"{backend}: {steps} steps. Peak memory was {early / 2**20:.0f} MiB in the first fifth and {late / 2**20:.0f} after it. "
-        f"The last compilation followed rollout {last} of {len(memory)}.",
+        f"{backend}: {steps} steps. Peak memory was {early / 2**20:.0f} MiB in the first fifth, "
+        f"and {late / 2**20:.0f} after it. The last compilation followed rollout {last} of {len(memory)}.",
         file=sys.__stdout__,
     )
     return late <= (1 + MOST_GROWTH) * early and last < warm

@@ -68,59 +68,68 @@ def plan_of(case: Case, folder: Path) -> Plan:
     return Plan.of(config, read_devices(f"{np.prod(list(map(int, sides.split('x'))))}x{kind}"))
 
 
-def take_longest_step(plan: Plan, engine: Any, programs: Programs) -> None:
+def batch_of(plan: Plan, length: int, new: int) -> Batch:
     """No two prompts share a token, and no answer ends early."""
-    config, (length, new, tile), vision = plan.setup.config, plan.limits, plan.setup.policy.base.vision
-    rows, name, draws = config.train.batch_size, config.algorithm.name, np.random.default_rng(0)
-    length, new = (length, new) if new else (length // 2, length // 2)
-    prompts, scenes = draws.integers(100_000, size=(rows, length), dtype=np.int32), []
-    if vision and tile:
+    config, tile, vision = plan.setup.config, plan.limits.tile, plan.setup.policy.base.vision
+    rows, samples, draws = config.train.batch_size, 1 + (config.algorithm.name == "xpo"), np.random.default_rng(0)
+    prompts, scenes = draws.integers(10_000, size=(rows, length), dtype=np.int32), []
+    if vision and tile and np.prod(tile) < length:
         pixels = [np.zeros((*(side * vision.patch * vision.merge for side in tile), 3), np.float32)]
         scenes = [Scene((Picture(str(row), "", (tile,), lambda: pixels),)) for row in range(rows)]
         prompts[:, 1 : 1 + np.prod(tile)] = vision.token_ids[0]
-    samples = 2 if name == "xpo" else 1
-    responses = draws.integers(100_000, size=(rows, samples, new), dtype=np.int32)
-    batch, zeros = (
-        Batch(list(prompts), responses, np.full((rows, samples), new, np.int32), None, scenes),
-        np.zeros(responses.shape, np.float32),
-    )
+    responses = draws.integers(10_000, size=(rows, samples, new), dtype=np.int32)
+    return Batch(list(prompts), responses, np.full((rows, samples), new, np.int32), None, scenes)
+
+
+def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
+    """Each phase at the length at which the plan expects it to need most."""
+    config, (prompt, new, _), held = plan.setup.config, plan.limits, programs.held
+    lengths = {phase.name: phase.length for phase in plan.estimate().phases}
+
+    def call(label: str, method: Any, *arguments: Any) -> None:
+        programs.label, programs.held = label, list(held)
+        method(*arguments)
+
+    def batch_for(phase: str) -> Batch:
+        answer = min(new or prompt, lengths[phase] // 8)
+        return batch_of(plan, lengths[phase] + 1 - answer, answer)
+
+    samples = (batch := batch_for("update")).lengths.shape[1]
+    if config.is_online:
+        asked, uniforms = batch_of(plan, prompt, new), np.zeros((config.train.batch_size, new, 2), np.float32)
+        for role in (POLICY, REFERENCE)[:samples]:
+            call(role, engine.generate, role, asked.prompts, uniforms, [0], asked.scenes)
+        for role in (REFERENCE, POLICY)[: 3 - samples]:
+            call(role, engine.forward, role, batch_for("forward"))
+    if "rewards.0" in lengths:
+        texts = np.random.default_rng(0).integers(
+            10_000, size=(batch.lengths.size, lengths["rewards.0"]), dtype=np.int32
+        )
+        ends = np.ones((len(texts), 1), np.int32)
+        call("reward", engine.forward, "rewards.0", Batch(list(texts), ends[..., None], ends))
+
+    zeros = np.zeros(batch.responses.shape, np.float32)
     loss, targets = {
         "ppo": (ppo.ppo_loss, ppo.PpoTargets(*[zeros] * 5)),
         "xpo": (xpo.LOSSES["sigmoid"], online_dpo.PairTargets(zeros[:, 0, 0], zeros, zeros[:, 0, 0])),
         "sft": (sft.sft_loss, sft.SftTargets(zeros)),
-    }[name]
+    }[config.algorithm.name]
     scalars = dict.fromkeys(("clip_range", "value_clip_range", "value_weight", "alpha", "beta", "mean_length"), 1.0)
-
-    calls = []
-    if config.is_online:
-        uniforms = np.zeros((rows, new, 2), np.float32)
-        calls += [
-            (role, engine.generate, (role, batch.prompts, uniforms, [0], scenes))
-            for role in (POLICY, REFERENCE)[:samples]
-        ]
-        calls += [(role, engine.forward, (role, batch)) for role in (REFERENCE, POLICY)[: 3 - samples]]
-    if "rewards.0" in engine.roles:
-        texts = list(draws.integers(100_000, size=(rows * samples, length + new), dtype=np.int32))
-        ends = np.ones((len(texts), 1), np.int32)
-        calls.append(("reward", engine.forward, ("rewards.0", Batch(texts, ends[..., None], ends))))
-    held = programs.held
-    for label, call, arguments in (*calls, (POLICY, engine.update, (Objective(batch, loss, targets, scalars), 0.0))):
-        programs.label, programs.held = label, list(held)
-        call(*arguments)
+    call(POLICY, engine.update, Objective(batch, loss, targets, scalars), 0.0)
 
 
 def compile_for_tpu(name: str, case: Case, plan: Plan) -> bool:
     found, programs = topologies.get_topology_desc(case.topology, "tpu").devices, Programs(None)
     with engine_on(found, plan.devices.capacity, plan.setup, programs) as engine:
-        take_longest_step(plan, engine, programs)
+        take_largest_step(plan, engine, programs)
     estimate, peak = plan.estimate(), max(programs.peaks.values())
     for phase in estimate.phases:
         planned = (estimate.budget.footprint.held + phase.bytes) / GIB
         print(f"  planned  {phase.name:10}{phase.work:32}{planned:6.2f} GiB", file=sys.stderr)
     print(f"  held {estimate.budget.footprint.held / GIB:.2f} GiB", file=sys.stderr)
     mesh = " x ".join(map(str, engine.layout.mesh.shape.values()))
-    figures = f"{peak / GIB:.2f} | {estimate.peak / GIB:.2f} | {estimate.peak / peak:.2f} | {programs.largest_gather / 1e9:.2f}"
-    print(f"| {name} | {case.topology} | {mesh} | {figures} |", flush=True)
+    figures = (peak / GIB, estimate.peak / GIB, estimate.peak / peak, programs.largest_gather / 1e9)
+    print(f"| {name} | {case.topology} | {mesh} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
     arch = max((role.network.arch for role in engine.roles.values()), key=lambda arch: arch.width * arch.vocabulary)
     is_fused = any("tpu_custom_call" in text for text in programs.texts.values())
     return (
@@ -137,7 +146,7 @@ def lower_for_cuda(name: str, case: Case, plan: Plan) -> bool:
         stack.enter_context(mock.patch.object(Layout, "platform", "gpu"))
         stack.enter_context(mock.patch("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91_000))
         devices = jax.devices()[: plan.devices.number]
-        take_longest_step(
+        take_largest_step(
             plan, stack.enter_context(engine_on(devices, plan.devices.capacity, plan.setup, programs)), programs
         )
     fused = sum("__cudnn$fmha" in text for text in programs.texts.values())

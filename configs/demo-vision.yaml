@@ -1,4 +1,4 @@
-# GRPO teaches a small vision model to say which colour and shape it sees. Its settings are not tuned yet.
+# GRPO teaches a small vision model to say which colour and shape it sees.
 algorithm:
   name: grpo
   group_size: 8

@@ -1,4 +1,4 @@
-"""From the words after a command to a config: a native file or recipe, LLaMA-Factory's flags or YAML, or TRL's flags."""
+"""From the words after a command to a config: a native file or recipe, or a job of LLaMA-Factory or TRL."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -14,14 +14,11 @@ def introduce(job: Job, folder: RunFolder) -> None:
     config, bad_rows = job.config, job.train.bad_rows + job.eval.bad_rows
     folder.record_bad_rows(bad_rows)
     size = f"out of {job.train.size:,}" if job.train.size else "from a stream"
-    say(
-        f"{config.algorithm.name.upper()} on {config.model.path}: {job.steps} steps of {config.train.batch_size} rows, {size}."
-    )
+    steps = f"{job.steps} steps of {config.train.batch_size} rows"
+    say(f"{config.algorithm.name.upper()} on {config.model.path}: {steps}, {size}.")
     say(f"{job.engine.describe()}\n{_memory(job)}")
     if isinstance(job.train, LargeDataset):
-        say(
-            "Only a sample of the rows was checked, and bad ones are skipped as they come. `jaxrl check` reads them all."
-        )
+        say("Only a sample of the rows was checked. Bad ones are skipped as they come, and `jaxrl check` reads all.")
     if config.model.adapter:
         how = "goes on training, with its own rank, alpha and targets" if config.model.lora else "is merged in first"
         say(f"The adapter {config.model.adapter} {how}.")

@@ -9,6 +9,7 @@ from contextlib import closing
 from converters.errors import InputError, StepError
 from jaxrl import stopping
 from jaxrl.config import Config
+from jaxrl.data.row import Row
 from jaxrl.engine import Engine, Metrics, Setup
 from jaxrl.evaluation import evaluate
 from jaxrl.introduction import introduce
@@ -70,11 +71,7 @@ def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
                 done, lost = done + 1, lost + 1 if is_lost else 0
                 show(metrics)
                 _report_skipped(metrics, lost)
-                if new := folder.record_bad_rows(job.train.bad_rows):
-                    say(
-                        f"warning: skipped {new} more of the rows. One is {job.train.bad_rows[-1]}: {job.train.bad_rows[-1].problem}."
-                    )
-                job.train.bad_rows.clear()
+                _report_bad_rows(job.train.bad_rows, folder)
                 saver.check()
                 # After a lost step the weights are suspect, and must not push out a good checkpoint.
                 if done == job.steps or (done % job.config.train.save_every == 0 and not lost):
@@ -102,6 +99,12 @@ def _ask_to_stop() -> Callable[[int], None]:
         )
 
     return handle
+
+
+def _report_bad_rows(met: list[Row], folder: RunFolder) -> None:
+    if new := folder.record_bad_rows(met):
+        say(f"warning: skipped {new} more of the rows. One is {met[-1]}: {met[-1].problem}.")
+    met.clear()
 
 
 def _report_skipped(metrics: Metrics, lost: int) -> None:

@@ -40,8 +40,8 @@ def test_shipped_recipes_load_and_find_their_files_from_anywhere(recipe, tmp_pat
 
 def test_the_reference_page_lists_exactly_the_keys_of_the_schema():
     page = (Path(__file__).parents[1] / "docs" / "config.md").read_text().partition("## Job")[2]
-    keys = {key.replace(".0.", ".N.") for key in _known_keys() if not key.endswith((".start", ".end"))}
-    sections = {"algorithm", "model", "data", "rewards", "rollout", "train", "mesh"}
+    keys = {key.replace(".0.", ".N.") for key in _known_keys() if not re.search(r"\.(start|end)$|^data\.eval\.", key)}
+    sections = {"algorithm", "model", "data", "rewards", "rollout", "train", "mesh", "cluster"}
     assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == keys - sections
 
 

@@ -46,7 +46,7 @@ def test_counts_and_weights_are_those_worked_out_by_hand(plan):
         ("qwen2.5-14b", "qwen2.5-72b", "mesh.fsdp=1 --devices 8x910b2", "'mesh={fsdp: 4}'"),
         ("qwen2.5-14b", "qwen2.5-72b", "--devices 2x80GB", "rewards.0.quantization=int8"),
         ("qwen2.5-14b", "qwen2.5-72b", "--devices 1xa100-80gb", "rewards.0.quantization=nf4"),
-        ("qwen2.5-72b", "qwen2.5-72b", "--devices 8xv5e", "rewards.0.quantization=nf4 model.quantization=nf4"),
+        ("qwen2.5-72b", "qwen2.5-72b", "--devices 4xv6e", "rewards.0.quantization=nf4 model.quantization=nf4"),
         ("qwen2.5-7b", None, "model.lora=null --devices a100-40gb", "'model.lora={}'"),
     ],
 )

@@ -37,8 +37,11 @@ class Clipped(Section):
 
     name: str
     epochs: PositiveInt = 1
+    """Passes over each rollout."""
     minibatches: PositiveInt = 1
+    """Updates in each pass."""
     clip_range: PositiveFloat = 0.2
+    """Of the ratio to the policy that sampled."""
 
 
 class SftConfig(Offline):
@@ -48,14 +51,19 @@ class SftConfig(Offline):
 class RewardModellingConfig(Offline):
     name: Literal["reward"] = "reward"
     margin: NonNegativeFloat = 0.0
+    """By which the chosen answer should win. A row's own `margin` replaces it."""
     centering: NonNegativeFloat = 0.01
+    """The weight of the term that keeps scores near zero."""
 
 
 class DpoConfig(Offline):
     name: Literal["dpo"] = "dpo"
     beta: PreferenceBeta = 0.1
+    """The KL weight. In DPO, online DPO and XPO it may be a [schedule](xpo.md#schedules)."""
     loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
+    """Or `ipo`, and in DPO `hinge`."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The share of labels that are taken to be wrong."""
 
 
 class OnlinePairs(Section):
@@ -63,6 +71,7 @@ class OnlinePairs(Section):
     beta: PreferenceBeta = 0.1
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
     labels: Literal["hard", "bradley_terry"] = "bradley_terry"
+    """Or `hard`."""
 
 
 class OnlineDpoConfig(OnlinePairs):
@@ -72,7 +81,9 @@ class OnlineDpoConfig(OnlinePairs):
 class XpoConfig(OnlinePairs):
     name: Literal["xpo"] = "xpo"
     alpha: Schedule = 1e-5
+    """The weight of optimism, or a schedule."""
     replay_updates: NonNegativeInt = 0
+    """Further updates in each step, on pairs drawn from the whole run."""
 
 
 class PpoConfig(Clipped):
@@ -80,15 +91,25 @@ class PpoConfig(Clipped):
     epochs: PositiveInt = 2
     beta: NonNegativeFloat = 0.05
     target_kl: PositiveFloat | None = None
+    """If set, beta adapts towards this KL per answer."""
     kl_horizon: PositiveInt = 10_000
+    """The number of answers over which it adapts."""
     critic: Literal["shared", "separate"] = "shared"
+    """A head on the policy, or `separate`: a head on an adapter of its own, or without LoRA on a copy of the model."""
     critic_from: Text | None = None
+    """A reward model for a separate critic to start from."""
     gamma: Fraction = 1.0
+    """The discount."""
     gae_lambda: Fraction = 0.95
+    """GAE's lambda."""
     value_clip_range: PositiveFloat = 0.2
+    """In units of the reward."""
     value_weight: NonNegativeFloat = 0.1
+    """Of the value loss."""
     normalize_scores: bool = False
+    """By the mean and deviation of all scores so far. In effect it multiplies beta by that deviation."""
     whiten_rewards: bool = False
+    """Scales per-token rewards to unit variance and keeps their mean. It acts as a length bonus or penalty."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -109,15 +130,24 @@ GRPO_VARIANTS: dict[str, dict[str, Any]] = {
 class GrpoConfig(Clipped):
     name: Literal["grpo"] = "grpo"
     variant: Literal["grpo", "dr_grpo", "dapo", "gspo"] = "grpo"
+    """`dr_grpo`, `dapo` or `gspo` set other defaults."""
     group_size: GroupSize = 8
+    """Answers to each prompt."""
     beta: NonNegativeFloat = 0.04
     kl_correction: bool = True
+    """Makes the KL term's gradient that of KL(policy, reference)."""
     scale_advantages: bool = True
+    """Divides by the group's deviation."""
     average: Literal["sequence", "token", "constant"] = "sequence"
+    """Or `token` or `constant`."""
     ratio: Literal["token", "sequence"] = "token"
+    """Or `sequence`."""
     clip_range_high: PositiveFloat | None = None
+    """Above 1. `null` is `clip_range`."""
     skip_truncated: bool = False
+    """Leaves out answers that the length limit cut."""
     skip_tied_groups: bool = False
+    """Leaves out prompts whose answers all have one score."""
 
     @model_validator(mode="before")
     @classmethod

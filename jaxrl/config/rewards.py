@@ -13,11 +13,14 @@ SECRET_IN_QUERY = re.compile(r"(key|token|secret|password|sig|signature|code|aut
 
 class Weighted(Section):
     weight: float = 1.0
+    """The rewards are summed by weight."""
 
 
 class FunctionReward(Weighted):
     function: Text
+    """`file.py:name` or `package.module:name`."""
     timeout: PositiveFloat = 600.0
+    """Seconds, for a function's call and for a server's request."""
 
     @field_validator("function")
     @classmethod
@@ -30,9 +33,13 @@ class FunctionReward(Weighted):
 
 class BuiltinReward(Weighted):
     builtin: Literal["exact_match", "final_number", "regex", "length"]
+    """`exact_match`, `final_number`, `regex` or `length`."""
     column: Text | None = None
+    """For `exact_match` and `final_number`."""
     pattern: Text | None = None
+    """For `regex`."""
     tokens: PositiveInt | None = None
+    """For `length`."""
 
     @field_validator("pattern")
     @classmethod
@@ -56,27 +63,39 @@ class BuiltinReward(Weighted):
 
 class LearnedReward(Weighted):
     reads: Literal["auto", "chat", "plain", "pair", "completion"] = "auto"
+    """For a model or adapter: `chat`, `plain`, `pair` or `completion`."""
     score_at: Literal["last", "eos"] = "last"
+    """Or `eos`."""
 
 
 class ModelReward(LearnedReward):
     model: Text
+    """A reward model's hub id or folder."""
     base: Text | None = None
+    """Where `model` is an adapter: its base, in place of the one that it names."""
     revision: Text | None = None
+    """A model's hub revision."""
     label: Text | None = None
+    """For a model with several labels."""
     quantization: Quantization | None = None
+    """`nf4` or `int8`, for a model of a known family. An adapter has its base's."""
 
 
 class AdapterReward(LearnedReward):
     adapter: Text
+    """A reward adapter for the policy's base."""
 
 
 class UrlReward(Weighted):
     url: Text
+    """A reward server."""
     token_env: Text | None = None
+    """The environment variable with a server's bearer token."""
     timeout: PositiveFloat = 120.0
     retries: NonNegativeInt = 5
+    """For each request."""
     special_tokens: bool = True
+    """Whether a server's texts have control tokens."""
 
     @field_validator("url")
     @classmethod

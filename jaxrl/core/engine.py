@@ -59,7 +59,7 @@ class JaxEngine:
         own = self.budget.capacity, self._config.model.fused_attention and self._is_fused_attention_right()
         capacity, is_fused = self._peers.from_leader(own) if self._peers.size > 1 else own
         self.budget, self.layout = (
-            replace(self.budget, capacity=capacity),
+            replace(self.budget, capacity=capacity, footprint=replace(self.budget.footprint, fused_attention=is_fused)),
             replace(self.layout, fused_attention=is_fused),
         )
         frozen = {key: load_part(part, self.layout) for key, part in self._cast.frozen.items()}

@@ -15,7 +15,7 @@ from jax import Array
 from converters.architecture import Architecture
 from jaxrl.core.models.layers import MASKED, capped, einsum
 from jaxrl.core.sharding import Layout
-from jaxrl.planning.footprint import QUERIES_AT_ONCE
+from jaxrl.planning.footprint import QUERIES_AT_ONCE, has_fused_kernel
 
 TPU_TILE = 128
 FUSED_TOLERANCE = 0.05  # of the largest value; bfloat16 is good to about 0.01
@@ -54,11 +54,7 @@ def attend(q: Array, k: Array, v: Array, pattern: Pattern, arch: Architecture, l
 
 
 def fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> Kernel | None:
-    if dtype != jnp.bfloat16:
-        return None
-    if platform == "gpu" and arch.head_width <= 128 and arch.head_width % 8 == 0 and not arch.score_cap:
-        return cudnn
-    return splash if platform == "tpu" else None
+    return {"gpu": cudnn, "tpu": splash}[platform] if has_fused_kernel(arch, dtype, platform) else None
 
 
 def disagreement(arch: Architecture, dtype: np.dtype[Any], platform: str) -> str | None:

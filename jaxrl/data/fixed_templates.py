@@ -68,7 +68,8 @@ def _filled(form: str, content: list[str]) -> Iterator[str]:
         for side in form.partition(TEXT)[::2]
     )
     for is_control, run in groupby((*before, *content, *after), lambda piece: isinstance(piece, Control)):
-        yield from run if is_control else filter(None, ["".join(run)])
+        pieces = list(run)
+        yield from pieces if is_control else filter(None, ["".join(pieces)])
 
 
 def _chatml(name: str, default_system: str) -> FixedTemplate:

@@ -46,9 +46,8 @@ class Reader(Generic[Item]):
             raise InputError(f"{key}: there are no rows.")
         if len(bad) > MAX_BAD_SHARE * (len(bad) + len(usable)):
             first = "".join(f"\n  {row}: {row.problem}" for row in bad[:3])
-            raise InputError(
-                f"{key}: {len(bad)} of {len(bad) + len(usable)} rows are bad; at most {MAX_BAD_SHARE:.0%} may be skipped.{first}"
-            )
+            share = f"{len(bad)} of {len(bad) + len(usable)} rows are bad"
+            raise InputError(f"{key}: {share}; at most {MAX_BAD_SHARE:.0%} may be skipped.{first}")
         return usable, bad
 
     def skipped(self, row: Row) -> Row:

@@ -41,7 +41,7 @@ def plan(config: Config, devices: Devices) -> int:
         lines.append(_line(role, "shares the policy's base" * (role == REFERENCE and not held), held))
     if devices.platform == "cpu":
         lines.append(_line("libraries", "", PROCESS_BYTES))
-    lines += ["Added by one phase at a time", *(_line(*phase) for phase in estimate.phases), ""]
+    lines += ["Added by one phase at a time", *(_line(*phase[:3]) for phase in estimate.phases), ""]
     lines += [f"{model} runs through transformers, and is not counted." for model in plan.setup.foreign.values()]
     verdict = "It fits." if estimate.fits else "It does not fit."
     lines.append(

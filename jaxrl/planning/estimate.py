@@ -22,6 +22,7 @@ class Phase(NamedTuple):
     name: str
     work: str
     bytes: float
+    length: int = 0  # of a pass's sequences
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,6 @@ def estimate(budget: Budget, limits: Limits) -> Estimate:
     config, footprint, cast = budget.config, budget.footprint, budget.footprint.cast
     samples = getattr(config.algorithm, "group_size", ANSWERS.get(config.algorithm.name, 2))
     longest, phases = limits.prompt + limits.answer, []
-    length = bucket(longest - 1, budget.fineness.lengths)
 
     def on_a_device(rows: int, most: int) -> int:
         """They are dealt evenly into as few turns as will hold them."""
@@ -58,18 +58,27 @@ def estimate(budget: Budget, limits: Limits) -> Estimate:
         rows = on_a_device(own, budget.rollout_batch(network, slots, limits.answer))
         cost = footprint.rollout(network, slots, limits.answer, budget.decoding_copy(network))
         phases.append(Phase("rollout", _rows(rows, "answer"), cost.of(rows)))
-    for role in (role for role in cast.roles if role.startswith("rewards")):
-        rows = on_a_device(config.train.batch_size * samples, budget.split(role, longest, 1)[0])
-        cost = footprint.forward(cast.sizing(role), bucket(longest, budget.fineness.lengths))
-        phases.append(Phase(role, _rows(rows, "text"), cost.of(rows)))
 
-    (size, remat), networks = budget.split(POLICY, longest - 1, samples), cast.sizing(POLICY)
+    def worst_pass(name: str, role: str, rows: int, samples: int, longest: int) -> Phase:
+        """Shorter rows go in larger numbers, and may add up to more."""
+        networks, fineness, candidates = cast.sizing(role), budget.fineness, []
+        for own in {longest, *(min(2**power, longest) for power in range(4, longest.bit_length()))}:
+            (size, remat), length = budget.split(role, own, samples), bucket(own, fineness.lengths)
+            count = on_a_device(rows, size)
+            tokens = min(bucket(count * samples * own, fineness.tokens, smallest=64), count * samples * length)
+            cost = (
+                footprint.update(networks, length, remat) if name == "update" else footprint.forward(networks, length)
+            )
+            work = f"{count * samples} x {own:,} tokens" + ", with remat" * (remat and name == "update")
+            candidates.append(Phase(name, work, cost.of(tokens), own))
+        return max(candidates, key=lambda phase: (phase.bytes, phase.length))
+
+    rows, networks = config.train.batch_size, cast.sizing(POLICY)
+    phases += [worst_pass(role, role, rows * samples, 1, longest) for role in cast.roles if role.startswith("rewards")]
     if REFERENCE in cast.roles:
-        rows = on_a_device(config.train.batch_size, size)
-        phases.append(Phase("forward", _rows(rows, "row"), footprint.forward(networks, length).of(rows * samples)))
-    rows = on_a_device(math.ceil(config.train.batch_size / getattr(config.algorithm, "minibatches", 1)), size)
-    cost = footprint.update(networks, length, remat)
-    phases.append(Phase("update", _rows(rows, "row") + ", with remat" * remat, cost.of(rows * samples)))
+        phases.append(worst_pass("forward", POLICY, rows, samples, longest - 1))
+    rows = math.ceil(rows / getattr(config.algorithm, "minibatches", 1))
+    phases.append(worst_pass("update", POLICY, rows, samples, longest - 1))
 
     if limits.tile and (vision := networks[0].arch.vision):
         _, (tiles, patches) = next(tile_batches(vision, [limits.tile], 1, budget.patches_at_once, budget.tile_sizes))

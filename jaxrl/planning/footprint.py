@@ -8,9 +8,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from converters.architecture import ListedArchitecture
+import numpy as np
+
+from converters.architecture import Architecture, ListedArchitecture
 from converters.names import LANGUAGE, component_of
 from converters.training_state import TORCH
 from jaxrl.planning.roles import Cast, Network
@@ -19,14 +21,20 @@ QUERIES_AT_ONCE = 256  # where attention has no fused kernel
 PROCESS_BYTES = 2**30  # on a CPU, the libraries and the compiler share the memory
 
 
+def has_fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> bool:
+    """In the JAX engine."""
+    suits_cudnn = arch.head_width <= 128 and arch.head_width % 8 == 0 and not arch.score_cap
+    return dtype.name == "bfloat16" and (platform == "tpu" or (platform == "gpu" and suits_cudnn))
+
+
 class Cost(NamedTuple):
     fixed: float
-    each: float  # row
+    each: float  # answer of a rollout, or token of a pass
 
-    def of(self, rows: int) -> float:
-        return self.fixed + rows * self.each
+    def of(self, count: int) -> float:
+        return self.fixed + count * self.each
 
-    def rows_within(self, room: float) -> int:
+    def most_within(self, room: float) -> int:
         return max(int((room - self.fixed) // self.each), 1)
 
 
@@ -36,6 +44,7 @@ class Footprint:
     backend: str
     platform: str  # cpu, gpu, tpu or npu
     mesh: Mapping[str, int]
+    fused_attention: bool = True
 
     @property
     def shards(self) -> int:
@@ -70,30 +79,27 @@ class Footprint:
         return network.layer_bytes / self.shards if is_faster else 0
 
     def rollout(self, network: Network, prompt: int, new_tokens: int, copy: float) -> Cost:
-        """A row is one answer."""
         arch, tensor = network.arch, self.mesh["tensor"]
         heads = arch.kv_heads / (tensor if arch.kv_heads % tensor == 0 else 1)
         cache = 2 * arch.layers * heads * arch.head_width * network.dtype.itemsize
         reading = prompt * self._within_layer(network, prompt)
-        if self.backend == TORCH:
-            each = cache * (prompt + new_tokens) + reading
-        else:  # the prompt's cache is copied into the whole one, which the loop holds twice
-            each = max(2 * cache * prompt + reading, cache * (3 * prompt + 2 * new_tokens))
-        return Cost(copy + self._gathered(network), each + 24 * arch.vocabulary)
+        each = cache * (prompt + new_tokens) + reading
+        if self.backend != TORCH:  # the prompt's cache is copied into the whole one
+            each = max(cache * prompt + reading, cache * (2 * prompt + new_tokens))
+        return Cost(copy + 2 * self._gathered(network), each + 24 * arch.vocabulary)
 
     def forward(self, networks: Sequence[Network], length: int) -> Cost:
-        """A row is one sequence."""
-        fixed = max(self._gathered(network) + 2 * self._logits(network) for network in networks)
-        return Cost(fixed, length * max(self._within_layer(network, length) for network in networks))
+        fixed = max(self._weights_and_logits(network, chunks=2) for network in networks)
+        return Cost(fixed, max(self._within_layer(network, length) for network in networks))
 
     def update(self, networks: Sequence[Network], length: int, remat: bool) -> Cost:
         trained, tensor = self.cast.trained.values(), self.mesh["tensor"]
-        fixed = max(2 * self._gathered(network) + 4 * self._logits(network) for network in networks)
+        fixed = max(self._weights_and_logits(network, chunks=4) for network in networks)
         fixed += (4 + self.cast.dtype.itemsize) * sum(part.size for part in trained) / self.shards  # one micro-batch's
         if any(LANGUAGE in part.bodies for part in trained):  # the head's and the embedding's, before they are split
-            fixed += 8 * max(network.arch.vocabulary * network.arch.width for network in networks) / tensor
+            fixed += 4 * max(network.arch.vocabulary * network.arch.width for network in networks) / tensor
         kept = sum(self._kept(network, remat) for network in networks)
-        return Cost(fixed, length * (kept + 2.5 * max(self._within_layer(network, length) for network in networks)))
+        return Cost(fixed, kept + 2.5 * max(self._within_layer(network, length) for network in networks))
 
     def tower(self, network: Network, patches: int, tile_patches: int, is_trained: bool) -> float:
         vision, size = network.arch.vision, network.dtype.itemsize
@@ -104,8 +110,12 @@ class Footprint:
     def _within_layer(self, network: Network, length: int) -> float:
         """For a token, in the one layer that is being computed."""
         arch, tensor = network.arch, self.mesh["tensor"]
-        values = 6 * arch.width + 3 * arch.mlp_width / tensor
-        scores = 8 * arch.heads * min(length, QUERIES_AT_ONCE) / tensor
+        values = 4 * arch.width + 2 * arch.mlp_width / tensor
+        if self.backend == TORCH:
+            is_fused = not arch.score_cap
+        else:
+            is_fused = self.fused_attention and has_fused_kernel(arch, network.dtype, self.platform)
+        scores = 0 if is_fused else 8 * arch.heads * min(length, QUERIES_AT_ONCE) / tensor
         # Such a model's logits are not made in chunks.
         logits = 6 * arch.vocabulary * isinstance(arch, ListedArchitecture)
         return values * network.dtype.itemsize + scores + logits
@@ -118,8 +128,12 @@ class Footprint:
             within += 2 * arch.mlp_width + 3 * arch.width
         return arch.layers * (arch.width + (0 if remat else arch.width + within)) * network.dtype.itemsize
 
-    def _logits(self, network: Network) -> float:
-        return 4 * self.head_chunk * network.arch.vocabulary / self.mesh["tensor"] * ("tokens" in network.heads)
+    def _weights_and_logits(self, network: Network, chunks: int) -> float:
+        """The head may be gathered while a layer still is, but not beside all of its chunks of logits."""
+        if "tokens" not in network.heads:
+            return self._gathered(network)
+        gathered, chunk = self._gathered(network), 4 * self.head_chunk * network.arch.vocabulary / self.mesh["tensor"]
+        return max(2 * gathered + chunk, gathered + chunks * chunk)
 
     def _gathered(self, network: Network) -> float:
         """The weights that are whole and at full width while they are in use."""
@@ -128,4 +142,4 @@ class Footprint:
         if self.mesh["fsdp"] == 1:
             return layer
         tables = arch.vocabulary * arch.width * size
-        return 2 * layer + 2 * tables if self.backend == TORCH else max(2 * layer, tables)
+        return 2 * layer + 2 * tables if self.backend == TORCH else max(layer, tables)

@@ -51,7 +51,11 @@ class Budget:
         needed = sum(whole.held_by_role.values()) / (WEIGHT_SHARE * hardware.capacity)
         mesh = mesh.model_copy(update={"tensor": 1}) if is_torch else mesh
         shape = mesh_shape(mesh, hardware.count, needed, None if is_torch else cast.width)
-        return cls(setup.config, Footprint(cast, hardware.backend, hardware.platform, shape), hardware.capacity)
+        return cls(
+            setup.config,
+            Footprint(cast, hardware.backend, hardware.platform, shape, setup.config.model.fused_attention),
+            hardware.capacity,
+        )
 
     def require_room_for_weights(self) -> None:
         if (held := sum(self.footprint.held_by_role.values())) >= self.capacity:
@@ -97,7 +101,7 @@ class Budget:
         networks, remat, size = cast.sizing(role), self.config.train.remat, self.config.train.micro_batch_size
         if remat == "auto":
             rows = max(self.useful_tokens // 4 // length, samples) if size == "auto" else size * samples
-            remat = self.footprint.update(networks, length, remat=False).of(rows) > self.room
+            remat = self.footprint.update(networks, length, remat=False).of(rows * length) > self.room
         if size == "auto":
             is_trained = POLICY in cast.trained and networks == cast.sizing(POLICY)
             cost = (
@@ -105,7 +109,7 @@ class Budget:
                 if is_trained
                 else self.footprint.forward(networks, length)
             )
-            size = max(min(self.useful_tokens // length, cost.rows_within(self.room)) // samples, 1)
+            size = max(min(self.useful_tokens, cost.most_within(self.room)) // (length * samples), 1)
         return size, remat
 
     def prompt_sizes(self, longest: int) -> tuple[int, int]:
@@ -119,7 +123,7 @@ class Budget:
         """Answers per device."""
         if self.config.rollout.batch_size != "auto":
             return self.config.rollout.batch_size
-        return self.footprint.rollout(network, slots, new_tokens, self.decoding_copy(network)).rows_within(self.room)
+        return self.footprint.rollout(network, slots, new_tokens, self.decoding_copy(network)).most_within(self.room)
 
     def decoding_copy(self, network: Network) -> float:
         """Its bytes, or 0 where none is made."""

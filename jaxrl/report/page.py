@@ -55,7 +55,7 @@ class Run:
         examiner = Examiner(self.config)
         found = [finding for row in self.rows for finding in examiner.observe(row)]
         if skipped := [row["step"] for row in self.rows if row.get("skipped_updates")]:
-            text = f"Updates were skipped in {len(skipped)} of the steps: a loss or gradient was not finite. Lower train.learning_rate."
+            text = f"In {len(skipped)} of the steps a loss or gradient was not finite. Lower train.learning_rate."
             found.append(Finding(skipped[0], text))
         return found + (examiner.conclude() if self.folder.final.exists() else [])
 

@@ -60,7 +60,7 @@ class Examiner:
         yield Symptom(
             3,
             lambda row: row["eos_rate"] == 0 and config.rollout.max_new_tokens > 1,
-            f"No answer reaches EOS within {config.rollout.max_new_tokens} tokens, so every reward is for a cut answer. "
+            f"No answer reaches EOS within {config.rollout.max_new_tokens} tokens, so each reward is for a cut one. "
             "Raise rollout.max_new_tokens, or add the model's stop token to rollout.stop_ids.",
         )
         yield Symptom(

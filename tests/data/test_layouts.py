@@ -7,8 +7,9 @@ import pytest
 
 from converters.errors import InputError
 from jaxrl.config import DataConfig
+from jaxrl.data.datasets import Dataset
 from jaxrl.data.encoding import PolicyEncoder
-from jaxrl.data.examples import Dataset, as_demonstration, as_pair, as_prompt
+from jaxrl.data.examples import as_demonstration, as_pair, as_prompt
 from jaxrl.data.layouts import read_dialogue
 from jaxrl.data.rendering import Renderer
 from jaxrl.data.sources import Row

@@ -97,7 +97,7 @@ def test_a_full_disk_is_reported_at_once_and_costs_no_checkpoint(
 ):
     settings = ["train.steps=8", "train.save_every=2", "train.keep_checkpoints=1", "model.lora=null"]
     expected = outcome(jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'whole'}")))
-    with monkeypatch.context() as patches, pytest.raises(InputError, match="step 6 could not be written.*from step 2"):
+    with monkeypatch.context() as patches, pytest.raises(InputError, match=r"step 6 could not be written.*from step 2"):
         after_step(patches, lambda step: step == 3 and writer().submit(limit_files, 12_000).result())
         jaxrl.train(configure(*settings))
     limit_files(None)
@@ -112,7 +112,7 @@ def test_a_full_disk_under_the_logs_is_one_message(configure, tmp_path, monkeypa
         (tmp_path / "run" / "samples.jsonl").symlink_to("/dev/full")
 
     after_step(monkeypatch, fill)
-    with pytest.raises(InputError, match="No space left on device.*Make room"):
+    with pytest.raises(InputError, match=r"No space left on device.*Make room"):
         jaxrl.train(configure())
 
 
@@ -144,7 +144,7 @@ def test_an_update_that_is_not_finite_changes_nothing(configure, backend, tmp_pa
 
 
 def test_one_lost_step_is_named_and_three_in_a_row_stop_the_run(configure, backend, tmp_path, capsys):
-    reward = "(completions, trainer_state):\n    if trainer_state.global_step in (1, 3, 4, 5): return [1e30] * len(completions)"
+    reward = "(completions, trainer_state):\n    if trainer_state.global_step in (1, 3, 4, 5): return [1e30] * 8"
     (tmp_path / "rewards.py").write_text(tiny.REWARDS.replace("(completions):", reward))
     with pytest.raises(InputError, match="For 3 steps in a row"):
         jaxrl.train(configure("train.steps=9", "train.save_every=1"))

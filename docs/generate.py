@@ -1,0 +1,111 @@
+"""Writes the tables between a page's `<!-- name -->` and `<!-- end -->` marks, from the schema and the flags."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from converters.migration import llama_factory, trl
+from converters.migration.ledger import Vocabulary
+from converters.migration.trainer import TRAINER
+from jaxrl import config
+from jaxrl.config.algorithms import AlgorithmConfig
+from jaxrl.config.data import Source
+from jaxrl.config.rewards import RewardConfig
+
+SECTIONS = ("algorithm", "model", "data", "rewards", "rollout", "train", "mesh", "cluster")
+UNLIKE_THE_SCHEMA = {"output_dir": "`runs/<config name>`", "model.lora": "on"}
+
+
+def table(header: str, rows: Iterable[Iterable[str]]) -> str:
+    return "\n".join([header, "|---" * (header.count("|") - 1) + "|", *(f"| {' | '.join(row)} |" for row in rows)])
+
+
+def default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value: Any = field.default
+    text = {type(None): "null", bool: str(value).lower()}.get(
+        type(value), f"{value:g}" if isinstance(value, float) else value
+    )
+    return f"`{text}`".replace("e-0", "e-")
+
+
+def meaning_of(fields: Iterable[FieldInfo]) -> str:
+    return " ".join(next(field.description for field in fields if field.description).split())
+
+
+def rows_of(prefix: str, *classes: type[BaseModel]) -> Iterator[tuple[str, str, str]]:
+    for name in dict.fromkeys(name for each in classes for name in each.model_fields if prefix or name not in SECTIONS):
+        fields = [each.model_fields[name] for each in classes if name in each.model_fields]
+        defaults = ", ".join(dict.fromkeys(map(default_of, fields))).replace(
+            "required", "required" * (len(classes) == 1)
+        )
+        yield f"`{prefix}{name}`", UNLIKE_THE_SCHEMA.get(prefix + name, defaults), meaning_of(fields)
+
+
+def algorithm_rows() -> Iterator[tuple[str, str, str]]:
+    classes = {each.model_fields["name"].default: each for each in get_args(get_args(AlgorithmConfig)[0])}
+    yield "`algorithm.name`", "`ppo`", ", ".join(f"[`{name}`]({name.replace('_', '-')}.md)" for name in classes) + "."
+    every = [field for each in classes.values() for field in each.model_fields.items()]
+    for key in dict.fromkeys(key for key, _ in every if key != "name"):
+        users: dict[str, list[str]] = {}
+        for name, each in classes.items():
+            if key in each.model_fields:
+                users.setdefault(default_of(each.model_fields[key]), []).append(name)
+        defaults = "; ".join(f"{', '.join(names)}: {default}" for default, names in users.items())
+        yield f"`algorithm.{key}`", defaults, meaning_of(field for own, field in every if own == key)
+
+
+def flag_tables(vocabulary: Vocabulary, without: Vocabulary) -> str:
+    allowed = {flag: f"`{own.values[0]}`: {own.advice}" for flag, own in vocabulary.fixed.items()}
+    tables = []
+    for header, meanings, shared in (
+        ("| Flag | Becomes |", vocabulary.mapped, without.mapped),
+        ("| Flag | Has no effect, because |", vocabulary.idle, without.idle),
+        ("| Flag | Is refused unless it is |", allowed, without.fixed),
+    ):
+        flags: dict[str, list[str]] = {}
+        for flag in (flag for flag in meanings if flag not in shared):
+            flags.setdefault(meanings[flag], []).append(f"`{flag}`")
+        tables.append(table(header, ((", ".join(own), f"{meaning}.") for meaning, own in flags.items())))
+    return "\n\n".join(tables)
+
+
+def tables() -> dict[str, str]:
+    keys = {
+        "job": [
+            *rows_of("", config.Config),
+            *rows_of("mesh.", config.MeshConfig),
+            *rows_of("cluster.", config.ClusterConfig),
+        ],
+        "model": [*rows_of("model.", config.ModelConfig), *rows_of("model.lora.", config.LoraConfig)],
+        "data": rows_of("data.", config.DataConfig),
+        "set": rows_of("data.train.N.", Source),
+        "rewards": rows_of("rewards.N.", *(get_args(kind)[0] for kind in get_args(get_args(RewardConfig)[0]))),
+        "rollout": rows_of("rollout.", config.RolloutConfig),
+        "train": rows_of("train.", config.TrainConfig),
+        "algorithm": algorithm_rows(),
+    }
+    return {name: table("| Key | Default | Meaning |", rows) for name, rows in keys.items()} | {
+        "llama-factory": flag_tables(llama_factory.VOCABULARY, TRAINER),
+        "trl": flag_tables(trl.VOCABULARY, TRAINER),
+        "trainer": flag_tables(TRAINER, Vocabulary()),
+    }
+
+
+def pages() -> dict[Path, str]:
+    """Each as it should be."""
+    made, marks = tables(), re.compile(r"<!-- (?!end)([\w-]+) -->.*?<!-- end -->", re.DOTALL)
+    return {
+        page: marks.sub(lambda mark: f"<!-- {mark[1]} -->\n{made[mark[1]]}\n<!-- end -->", page.read_text())
+        for page in Path(__file__).parent.glob("*.md")
+    }
+
+
+if __name__ == "__main__":
+    for page, text in pages().items():
+        page.write_text(text)
