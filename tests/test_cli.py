@@ -118,4 +118,4 @@ def test_weights_that_cannot_fit_are_refused(refusal, model):
 def test_jax_is_not_started_once_for_each_of_torchruns_ranks(refusal, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "without torchrun" in refusal("backend=jax")
+    assert "Start JAX without it" in refusal("backend=jax")

@@ -18,6 +18,7 @@ from jaxrl.data.pictures import IMAGE_COLUMNS
 from jaxrl.data.reading import Reader
 from jaxrl.data.row import Row
 from jaxrl.data.sources import open_rows, stream_rows
+from jaxrl.randomness import generator
 from jaxrl.schedules import count_of
 
 CHECKED_WHOLE, SAMPLE = 10_000, 1000  # rows
@@ -134,7 +135,7 @@ def read_datasets(reader: Reader[Example]) -> tuple[Dataset, Dataset]:
         (rows, rest), whole = rows.split(count), len(rows)
         _require_some(len(rows), count, whole)
         held_out = Dataset(*reader.usable("data.eval_size", rest))
-    sample = map(rows.__getitem__, np.unique(np.linspace(0, len(rows) - 1, SAMPLE, dtype=int)))
+    sample = map(rows.__getitem__, np.sort(generator(0, "checked").choice(len(rows), SAMPLE, replace=False)))
     return LargeDataset(
         *reader.usable("data.train", sample), reader, rows.__getitem__, len(rows), rows.fingerprint()
     ), held_out

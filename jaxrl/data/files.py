@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO, Any, TextIO
 
 from converters.errors import InputError
 from jaxrl.config import DataConfig
@@ -103,10 +103,14 @@ def _read_columns(path: Path, start: bytes) -> Iterator[Row]:
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(file)
-            rows = (
-                row for batch in batches for n in range(0, len(batch), 256) for row in batch[n : n + 256].to_pylist()
-            )
+            rows = (row for batch in batches for row in _unpacked(batch))
             yield from (Row(str(path), number, row) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         kind = "Parquet" if start.startswith(PARQUET) else "Arrow"
         raise InputError(f"{path} is a damaged {kind} file ({error}). Download or copy it again.") from None
+
+
+def _unpacked(batch: Any) -> Iterator[dict[str, Any]]:
+    batch.validate(full=True)  # or a damaged offset would crash the process
+    for start in range(0, len(batch), 256):
+        yield from batch[start : start + 256].to_pylist()

@@ -216,14 +216,20 @@ def test_a_large_set_skips_bad_rows_as_they_come_and_resumes_exactly(
     configure, numbered, tmp_path, monkeypatch, origin, streaming
 ):
     monkeypatch.setattr(datasets, "CHECKED_WHOLE", 10)
-    monkeypatch.setattr(datasets, "SAMPLE", 5)
+    monkeypatch.setattr(datasets, "SAMPLE", 20)
     if origin == "hub":  # the real library, with a folder in place of the hub
         import datasets as library
 
         load = partial(library.load_dataset, str(numbered.parent), cache_dir=str(tmp_path / "cache"))
         monkeypatch.setattr(library, "load_dataset", lambda path, *own, **options: load(*own, **options))
     job = [*configure.using("sft"), f"data.train={numbered if origin == 'file' else 'owner/set'}", "data.eval_size=4"]
-    job += [f"data.streaming={streaming}", "train.schedule=constant", "train.steps=9", "train.rehearse=true"]
+    job += [
+        f"data.streaming={streaming}",
+        "train.schedule=constant",
+        "train.steps=9",
+        "train.eval_every=4",
+        "train.rehearse=true",
+    ]
     whole = jaxrl.train(configure(*job, f"output_dir={tmp_path / 'whole'}"))
     jaxrl.train(configure(*job, "train.steps=4"))
     run = jaxrl.train(configure(*job))

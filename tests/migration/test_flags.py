@@ -90,7 +90,7 @@ def test_flags_are_written_as_people_write_them():
         ),
         (
             f"rloo {TRL} --reward_funcs accuracy_reward my.pkg.f --reward_weights 1 2 3",
-            "rewards.1.function=trl.rewards:accuracy_reward rewards.2.weight=3 algorithm.group_size=2",
+            "rewards.1.function=accuracy_reward rewards.2.weight=3 algorithm.group_size=2",
         ),
         (
             f"reward {TRL} --eval_strategy steps --eval_steps 9",

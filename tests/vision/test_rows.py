@@ -39,7 +39,7 @@ def user(*parts):
 @pytest.fixture
 def read(configure, on, tmp_path, monkeypatch):
     """A row's tokens in short, or why it is bad. Those that the loss reads are in capitals."""
-    monkeypatch.setattr(examples, "MAX_BAD_SHARE", 1)
+    monkeypatch.setattr("jaxrl.data.reading.MAX_BAD_SHARE", 1)
 
     def read(row, *overrides, name="Qwen2.5-VL", make=examples.as_prompt):
         config = configure(*on(name), *overrides)
