@@ -43,7 +43,7 @@ def check(config: Config) -> int:
 
         sizes, bad = array("q"), 0
         outcomes = _measure_all(config, reader, every_row())
-        for outcome in tqdm(outcomes, key, rows and len(rows), unit=" rows", disable=None, leave=False):
+        for outcome in tqdm(outcomes, key, len(rows) if rows else None, unit=" rows", disable=None, leave=False):
             if isinstance(outcome, Row):
                 bad += 1
                 tqdm.write(_printable(f"{outcome}: {outcome.problem}"))

@@ -64,7 +64,7 @@ def _finished(ledger: Ledger, overrides: Overrides) -> tuple[Config, str]:
     whole, brief = (config.model_dump(mode="json", exclude_defaults=is_brief) for is_brief in (False, True))
 
     def show(key: str) -> str:
-        values = [reduce(lambda node, name: (node or {}).get(name), key.split("."), each) for each in (whole, brief)]
+        values = [reduce(lambda node, name: node.get(name, {}), key.split("."), each) for each in (whole, brief)]
         value = values[1] if isinstance(values[0], list) and values[1] else values[0]
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
 

@@ -33,8 +33,8 @@ class _Linear(torch.autograd.Function):
         return nn.functional.linear(x, _expanded(packed, pieces), bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
-        return gradient @ _expanded(*context.saved_tensors, context.pieces), None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient @ _expanded(context.saved_tensors[0], context.pieces), None, None, None
 
 
 def _expanded(packed: Tensor, pieces: dict[str, Piece]) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from jaxrl.config.algorithms import AlgorithmConfig, Clipped, Offline, PpoConfig
+from jaxrl.config.algorithms import AlgorithmConfig, Clipped, Offline, PpoConfig, XpoConfig
 from jaxrl.config.data import DataConfig
 from jaxrl.config.fields import Auto, OneOrMany, Quantization, Section, Share, Text, Texts
 from jaxrl.config.rewards import RewardConfig
@@ -171,7 +171,7 @@ class Config(Section):
     def _a_stream_only_goes_forward(self) -> Self:
         if self.data.streaming and not self.train.steps:
             raise ValueError("data.streaming needs train.steps, since the length of a stream is not known")
-        if self.data.streaming and getattr(self.algorithm, "replay_updates", 0):
+        if self.data.streaming and isinstance(self.algorithm, XpoConfig) and self.algorithm.replay_updates:
             raise ValueError("algorithm.replay_updates goes back to earlier rows, which data.streaming does not keep")
         return self
 

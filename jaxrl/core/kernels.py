@@ -44,7 +44,7 @@ def attend(q: Array, k: Array, v: Array, pattern: Pattern, arch: Architecture, l
         def own(q: Array, k: Array, v: Array, prefixes: Array | None) -> Array:
             return kernel(q, k, v, Pattern(window if 0 < window < q.shape[2] else None, prefixes, pattern.cap))
 
-        specs = {"in_specs": (by_head, by_head, by_head, by_row), "out_specs": by_head}
+        specs: Any = {"in_specs": (by_head, by_head, by_head, by_row), "out_specs": by_head}
         return jax.shard_map(own, mesh=layout.mesh, **specs, check_vma=False)(q, k, v, pattern.prefixes)
 
     windows = sorted(set(arch.windows or (0,)))
@@ -62,7 +62,7 @@ def disagreement(arch: Architecture, dtype: np.dtype[Any], platform: str) -> str
     kernel = fused_kernel(arch, dtype, platform)
     if not kernel:
         return None
-    draws, prefixes = np.random.default_rng(0), np.int32([0, 37]) if arch.vision and arch.vision.has_prefix else None
+    draws, prefixes = np.random.default_rng(0), jnp.array([0, 37]) if arch.vision and arch.vision.has_prefix else None
     q, k, v, weights = (draws.normal(size=(2, n, 160, arch.head_width)).astype(dtype) for n in (4, 2, 2, 4))
 
     def both_ways(kernel: Kernel, pattern: Pattern) -> list[Array]:
@@ -119,7 +119,8 @@ def splash(q: Array, k: Array, v: Array, pattern: Pattern, interpret: bool = Fal
     _, heads, length, _ = q.shape
     q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, -length % TPU_TILE), (0, 0))) for x in (q, k, v))
     square, block = (q.shape[2],) * 2, next(size for size in (512, 256, TPU_TILE) if q.shape[2] % size == 0)
-    sizes = pallas.BlockSizes(*[block] * 8)
+    every: Any = [block] * 8  # the queries' and the keys', in the three kernels
+    sizes = pallas.BlockSizes(*every)
 
     def run(mask: Any, segments: Any = None) -> Array:
         masks = pallas.MultiHeadMask([mask] * heads)

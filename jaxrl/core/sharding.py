@@ -69,6 +69,7 @@ class Layout:
     def rows_by_process(self, count: int) -> list[list[int]]:
         """Of that many rows, those that lie on each process's devices."""
         rows: list[set[int]] = [set() for _ in range(jax.process_count())]
+        device: Any
         for device, (own,) in self.sharding((count,), ("rows",)).devices_indices_map((count,)).items():
             rows[device.process_index].update(range(count)[own])
         return list(map(sorted, rows))

@@ -18,7 +18,7 @@ from jaxrl.planning.roles import Part
 
 def load_part(part: Part, layout: Layout) -> Weights:
     """Each device's shard is read by itself, so that the host never holds a whole sharded weight at full width."""
-    weights = {}
+    weights: Weights = {}
     for names, same in groupby(parameters_of(part), lambda each: list(each.tensors())):
         pieces = _quantised_stack(part, names) if part.network.pieces(names[0]) else {}
         for each in same:

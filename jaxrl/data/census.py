@@ -3,7 +3,7 @@
 import re
 from itertools import islice
 
-from jaxrl.config import DataConfig
+from jaxrl.config.data import DataConfig
 from jaxrl.data.datasets import CHECKED_WHOLE, SAMPLE
 from jaxrl.data.pictures import column_cells
 from jaxrl.data.sources import open_rows, stream_rows

@@ -10,7 +10,7 @@ from jaxrl.terminal import say
 
 SHARED = ("system", "tools", "images", "chosen", "rejected")
 # Each layout's columns, and the key that each has in a row that declares nothing.
-DEFAULTS: dict[str, dict[Any, str]] = {
+DEFAULTS: dict[str, dict[str, str]] = {
     "alpaca": {"prompt": "instruction", "query": "input", "response": "output", "history": "history"},
     "sharegpt": {"messages": "conversations"},
 }
@@ -30,7 +30,8 @@ ROLE_TAGS = {
 class Columns:
     def __init__(self, source: Source) -> None:
         self._source, self._warned = source, set[str]()
-        given = {name: own for name, own in source.columns.items() if own}
+        declared, tags = ({str(key): own for key, own in each.items()} for each in (source.columns, source.tags))
+        given = {name: own for name, own in declared.items() if own}
         self._spellings = {name: name for name in KNOWN} | {own.lower(): own for own in given.values()}
         layout = source.layout
         if layout == "auto" and (source.tags or given.keys() & {"prompt", "messages"}):
@@ -40,8 +41,8 @@ class Columns:
             x: x for x in SHARED
         }
         # Our key for each column, and the set's own. None leaves it out.
-        self._keys = {key: source.columns.get(name, key) for name, key in ours.items()}  # type: ignore[call-overload]
-        self._roles = {own: role for tag, role in ROLE_TAGS.items() if (own := source.tags.get(f"{tag}_tag"))}  # type: ignore[call-overload]
+        self._keys = {key: declared.get(name, key) for name, key in ours.items()}
+        self._roles = {own: role for tag, role in ROLE_TAGS.items() if (own := tags.get(f"{tag}_tag"))}
 
     @property
     def known(self) -> set[str]:

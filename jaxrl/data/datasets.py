@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 
 from converters.errors import InputError, StepError
-from jaxrl.config import DataConfig
+from jaxrl.config.data import DataConfig
 from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.examples import AUTO_TOKENS, Example
 from jaxrl.data.order import STREAM_BLOCK, rows_of_step, stream_rows_of_step
@@ -98,8 +98,8 @@ class LargeDataset(Dataset):
             )()
             if isinstance(outcome, Example):
                 return replace(outcome, place=place)
-            self.bad_rows.append(self.reader.skipped(outcome))
-        raise StepError(f"{MOST_BAD_IN_A_ROW} rows in a row are bad, up to {outcome}: {outcome.problem}.")
+            self.bad_rows.append(bad := self.reader.skipped(outcome))
+        raise StepError(f"{MOST_BAD_IN_A_ROW} rows in a row are bad, up to {bad}: {bad.problem}.")
 
     def expect(self, places: Sequence[int]) -> None:
         self._started.update({place: self.reader.start(self.row_at(place)) for place in places})

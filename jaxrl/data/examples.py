@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from converters.errors import InputError
-from jaxrl.config import DataConfig
+from jaxrl.config.data import DataConfig
 from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.encoding import PolicyEncoder, Text
 from jaxrl.data.messages import Message

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from converters.errors import InputError
-from jaxrl.config import DataConfig
+from jaxrl.config.data import DataConfig
 from jaxrl.data.json_rows import read_json
 from jaxrl.data.row import MAX_DEPTH, Row, is_too_deep
 from jaxrl.data.table_rows import read_table
@@ -56,7 +56,7 @@ def _read_file(path: Path, config: DataConfig, known: Collection[str]) -> Iterat
         return
     if kind := next((kind for signature, kind in OTHER_FORMATS.items() if start.startswith(signature)), None):
         raise InputError(f"{path} is {kind}. Give JSON, JSONL, CSV, TSV, Parquet or Arrow, with gzip or without.")
-    encoding = json.detect_encoding(start)
+    encoding: str = json.detect_encoding(start)
     if encoding == "utf-8" and config.encoding != "auto":  # a mark in the file wins, so that sets may differ
         encoding = config.encoding
     reopen = partial(_open_text, path, encoding)

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from converters.errors import InputError, StepError
-from jaxrl.config import DataConfig
+from jaxrl.config.data import DataConfig
 from jaxrl.data.dialogue import Dialogue
 from jaxrl.data.layouts import read_dialogue
 from jaxrl.data.pictures import PictureFinder

@@ -20,8 +20,7 @@ from pydantic import ValidationError
 
 from converters.dataset_info import MODELSCOPE, read_entry
 from converters.errors import InputError
-from jaxrl.config import DataConfig
-from jaxrl.config.data import Source
+from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.columns import Columns
 from jaxrl.data.files import read_rows
 from jaxrl.data.hub_sets import HubRows, stream_hub_rows
@@ -142,7 +141,7 @@ def _interleave(starts: Sequence[Callable[[], Iterator[Item]]], sources: Sequenc
     upcoming = [next(items, None) for items in running]
     while all(item is not None for item in upcoming):
         for which in draws.choice(len(starts), 1024, p=weights / weights.sum()):
-            yield upcoming[which]  # type: ignore[misc]
+            yield upcoming[which]
             upcoming[which] = next(running[which], None)
             if upcoming[which] is None:
                 ended.add(which)

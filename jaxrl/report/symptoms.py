@@ -92,7 +92,11 @@ class Examiner:
         algorithm = self._config.algorithm
         is_sigmoid = algorithm.name == "reward" or getattr(algorithm, "loss", None) == "sigmoid"
         is_warm = self._recent[-1]["learning_rate"] <= self._recent[len(self._recent) // 2]["learning_rate"]
-        return is_sigmoid and is_warm and abs(row.get("preference_loss", row["loss"]) - math.log(2)) < 0.005
+        return (
+            is_sigmoid
+            and is_warm
+            and abs(row["preference_loss" if "preference_loss" in row else "loss"] - math.log(2)) < 0.005
+        )
 
     def _has_one_reward(self, row: Record) -> bool:
         rewards = {row["reward"], row.get("reference_reward", row["reward"]), self._recent[-1]["reward"]}

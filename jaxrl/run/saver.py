@@ -28,7 +28,7 @@ class Saver:
             written = self._save(step)
         except WriteFailed as error:
             (written := Future[None]()).set_exception(error)
-        written.add_done_callback(lambda own: own.exception() and say(f"warning: {own.exception()}"))
+        written.add_done_callback(_warn_of_failure)
         self._pending = step, written
 
     def check(self) -> None:
@@ -67,6 +67,11 @@ class Saver:
         if isinstance(self._keep, int) and len(steps) > self._keep:
             for step in set(steps[: -self._keep]) - {best_step(self._folder.metrics.read(), steps)}:
                 checkpoints.remove(step)
+
+
+def _warn_of_failure(written: Future[None]) -> None:
+    if error := written.exception():
+        say(f"warning: {error}")
 
 
 def best_step(metrics: Iterable[Record], steps: Sequence[int]) -> int | None:

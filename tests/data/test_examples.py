@@ -4,8 +4,7 @@ from functools import partial
 import pytest
 
 from converters.errors import InputError
-from jaxrl.config import DataConfig
-from jaxrl.config.data import Source
+from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.datasets import read_datasets
 from jaxrl.data.encoding import PolicyEncoder
 from jaxrl.data.examples import as_prompt

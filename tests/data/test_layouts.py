@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from converters.errors import InputError
-from jaxrl.config import DataConfig
+from jaxrl.config.data import DataConfig
 from jaxrl.data.datasets import Dataset
 from jaxrl.data.encoding import PolicyEncoder
 from jaxrl.data.examples import as_demonstration, as_pair, as_prompt

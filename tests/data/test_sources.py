@@ -20,7 +20,7 @@ import jaxrl
 from converters.errors import InputError
 from jaxrl import check
 from jaxrl.cli import main
-from jaxrl.config import DataConfig
+from jaxrl.config.data import DataConfig
 from jaxrl.data import datasets, json_rows
 from jaxrl.data.columns import KNOWN
 from jaxrl.data.encoding import PolicyEncoder

@@ -92,7 +92,7 @@ class Matrix(nnx.Module):
     """[outputs, inputs], as in Hugging Face files."""
 
     def __init__(self, outputs: Axis, inputs: Axis, quantization: str | None = None) -> None:
-        self.axes, shape = zip(outputs, inputs, strict=True)
+        self.axes, shape = (outputs[0], inputs[0]), (outputs[1], inputs[1])
         self.weight: Any = Quantised(quantization, shape, self.axes) if quantization else declare(outputs, inputs)
 
     def placed(self, layout: Layout, dtype: jnp.dtype) -> Array:
