@@ -56,7 +56,7 @@ CASES = {
     ),
     "xpo-14b": Case("qwen2.5-14b", "qwen2.5-72b", "v5e:2x4", XPO),
     "xpo-72b": Case("qwen2.5-72b", "qwen2.5-72b", "v6e:2x4", XPO),
-    "small": Case("qwen2.5-0.5b", None, "v5e:2x2", "algorithm.name=xpo model.quantization=nf4 mesh.fsdp=4"),
+    "small": Case("qwen2.5-0.5b", None, "v5e:2x2", "model.lora.targets=v_proj model.quantization=nf4 mesh.fsdp=4"),
 }
 
 

@@ -33,11 +33,18 @@ def read_entry(registry: Path, name: str, prefers_modelscope: bool) -> dict[str,
         raise InputError(f"{registry}: {name} needs a file_name, hf_hub_url or ms_hub_url, and no other source.")
     # As there, once an entry has `columns`, one that it leaves out is not read.
     columns = entry.get("columns", DEFAULT_COLUMNS)
+    if columns.get("videos") or columns.get("audios"):
+        raise InputError(f"{registry}: {name} has videos or audio, and only text and pictures can be read.")
     formatting = entry.get("formatting", "alpaca")
     return {
         "path": path,
+        "split": None if Path(path).is_absolute() else "train",
         "layout": "sharegpt" if formatting == "openai" else formatting,
         "columns": {column: columns.get(column) or None for column in COLUMNS},
         "tags": {tag: own for tag, own in entry.get("tags", {}).items() if own and tag.endswith("_tag")},
-        **{ours: entry[theirs] for theirs, ours in RENAMED.items() if theirs in entry},
+        **{
+            ours: entry[theirs]
+            for theirs, ours in RENAMED.items()
+            if theirs in entry and (ours == "sample_rows" or not Path(path).is_absolute())
+        },
     }

@@ -33,7 +33,7 @@ from jaxrl.models.job_models import check_weights, find_models
 from jaxrl.planning.roles import trained_shapes
 from jaxrl.rewards.assemble import build_rewards, fingerprints_of
 from jaxrl.run.identity import Identity
-from jaxrl.schedules import Clock, count_steps
+from jaxrl.schedules import Clock, count_of, count_steps
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "sft": Sft,
@@ -65,6 +65,14 @@ class Job:
     @property
     def steps(self) -> int:
         return count_steps(self.config.train, self.train.size or 0)
+
+    def is_due(self, every: float | str, step: int) -> bool:
+        """By train.save_every or train.eval_every. The start and the end always are."""
+        if step in (0, self.steps):
+            return True
+        if isinstance(every, str):
+            return int(self.clock(step + 1).epoch) > int(self.clock(step).epoch)
+        return step % count_of(every, self.steps) == 0
 
     def clock(self, step: int) -> Clock:
         return Clock(step, self.steps, max(step - 1, 0) * self.config.train.batch_size / (self.train.size or math.inf))

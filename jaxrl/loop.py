@@ -74,7 +74,7 @@ def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
                 _report_bad_rows(job.train.bad_rows, folder)
                 saver.check()
                 # After a lost step the weights are suspect, and must not push out a good checkpoint.
-                if done == job.steps or (done % job.config.train.save_every == 0 and not lost):
+                if done == job.steps or (job.is_due(job.config.train.save_every, done) and not lost):
                     saver.start(done)
                 monitor.observe(metrics | ({} if stopping.requested() else _evaluate_if_due(job, folder, done)))
         except StepError:
@@ -118,7 +118,7 @@ def _report_skipped(metrics: Metrics, lost: int) -> None:
 
 
 def _evaluate_if_due(job: Job, folder: RunFolder, step: int) -> Metrics:
-    if not job.eval.examples or (step != job.steps and step % job.config.train.eval_every):
+    if not job.eval.examples or not job.is_due(job.config.train.eval_every, step):
         return {}
     started = time.perf_counter()
     metrics, samples = evaluate(job, step)

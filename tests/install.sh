@@ -24,7 +24,5 @@ try() (
   test -s merged/model.safetensors && test -s runs/demo/report.html
 )
 
-try wheel &
-first=$!
+try wheel
 try git
-wait "$first"

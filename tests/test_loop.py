@@ -49,3 +49,9 @@ def test_the_summary_pairs_the_gain_and_prints_no_escape_codes():
     )
     assert "gain     2.000 +/- 1.000" in text and "highest at step 5" in text
     assert "\x1b" not in text and "clear" in text
+
+
+@pytest.mark.parametrize(("every", "steps"), [("epoch", [2, 3, 5, 6, 7]), ("0.4", [3, 6, 7]), ("5", [5, 7])])
+def test_saves_come_after_so_many_steps_a_share_of_them_or_each_epoch(configure, every, steps):
+    job = configure.job("train.steps=7", f"train.save_every={every}")  # 12 rows, 8 at a time
+    assert [step for step in range(1, 8) if job.is_due(job.config.train.save_every, step)] == steps

@@ -43,23 +43,29 @@ class Vocabulary:
 class Ledger:
     def __init__(self, tool: str, vocabulary: Vocabulary, given: Mapping[str, Any], devices: int) -> None:
         self.tool, self.devices, self._vocabulary = tool, devices, vocabulary
+        given = dict(map(_negated, given.items()))
         self.settings: dict[str, Any] = {}  # by dotted key
         self.departures: list[str] = []
         self._lines, self._unread, self._sources = list[str](), dict(given), list[str]()
-        self._given = {name: value for name, value in given.items() if value is not None}
+        self._given = dict(given)
         self._require_known()
 
     def text(self, flag: str, default: Any = None) -> Any:
         """The next setting is put down to the flags that were read for it."""
         assert flag in self._vocabulary.mapped, flag
         self._unread.pop(flag, None)
-        value = self._given.get(flag)
-        if value is None or value in ("None", "null", ""):
+        self._sources += [flag] * (flag in self._given)
+        if self.is_none(flag) or flag not in self._given:
             return default
-        if not isinstance(value, str):
+        if not isinstance(self._given[flag], str):
             raise InputError(f"{flag} takes one value.")
-        self._sources.append(flag)
-        return value
+        return self._given[flag]
+
+    def is_empty(self, flag: str) -> bool:
+        return self._given.get(flag) == ""
+
+    def is_none(self, flag: str) -> bool:
+        return self._given.get(flag, True) in (None, "None", "null", "")
 
     def texts(self, flag: str) -> list[str]:
         """Given with commas, as several words, or as a list."""
@@ -134,6 +140,12 @@ class Ledger:
                 problems.append(f"{flag} would change the result: {fixed.advice}. Remove it.")
         if problems:
             raise InputError(f"Of {self.tool}'s flags, " + "\n  ".join(problems))
+
+
+def _negated(pair: tuple[str, Any]) -> tuple[str, Any]:
+    """transformers' parser switches a flag off as `--no_flag`."""
+    flag, value = pair
+    return (flag.removeprefix("no_"), "false") if flag.startswith("no_") and value == "true" else pair
 
 
 def _plain(value: object) -> object:

@@ -35,7 +35,7 @@ VOCABULARY = TRAINER | Vocabulary(
         "cutoff_len": "`data.max_tokens`, or in PPO `data.max_prompt_tokens`",
         **each("media_dir image_dir", "`data.image_dir`"),
         "image_max_pixels": "`data.max_image_pixels`",
-        **each("pref_beta pref_loss dpo_label_smoothing", "DPO's `beta`, `loss` and `label_smoothing`"),
+        **each("pref_beta dpo_beta pref_loss dpo_label_smoothing", "DPO's `beta`, `loss` and `label_smoothing`"),
         **each(
             "reward_model reward_model_type reward_model_adapters reward_model_quantization_bit",
             "`rewards`: an adapter, a model or a url",
@@ -68,7 +68,7 @@ VOCABULARY = TRAINER | Vocabulary(
         ),
         "double_quantization": "NF4's scales are always quantised too",
         **each("upcast_layernorm upcast_lmhead_output", "norms and log-probs are always computed in float32"),
-        **each("low_cpu_mem_usage use_fast_tokenizer", "it is always so"),
+        **each("low_cpu_mem_usage use_fast_tokenizer visual_inputs", "it is always so"),
         "cache_dir": "set HF_HOME instead",
         **each("hf_hub_token ms_hub_token", "set HF_TOKEN or MODELSCOPE_API_TOKEN instead"),
         **each("video_max_pixels video_min_pixels video_fps video_maxlen", "a row with a video is skipped"),
@@ -106,7 +106,7 @@ def translate(given: Mapping[str, Any], devices: int) -> Ledger:
     if name == "ppo":
         _ppo(flags, buffer)
     elif name == "dpo":
-        flags.put("algorithm.beta", flags.number("pref_beta", 0.1))
+        flags.put("algorithm.beta", flags.number("pref_beta", flags.number("dpo_beta", 0.1)))
         flags.put("algorithm.loss", flags.choice("pref_loss", {loss: loss for loss in ("sigmoid", "hinge", "ipo")}))
         flags.put("algorithm.label_smoothing", flags.number("dpo_label_smoothing"))
     elif name == "reward":
@@ -142,6 +142,8 @@ def _data(flags: Ledger, name: str) -> bool:
             f"template is {template}, and jaxrl has {', '.join(TEMPLATES)}. Remove it to use the tokenizer's own."
         )
     flags.put("data.chat_template", template)
+    if flags.is_empty("default_system"):
+        raise InputError("default_system is empty, and a template's own system turn cannot be removed. Give a text.")
     flags.put("data.system", flags.text("default_system"))
     if not template:
         flags.put("data.enable_thinking", flags.switch("enable_thinking", True))

@@ -7,6 +7,7 @@ from converters.errors import InputError
 from converters.files import read_json_object
 from converters.migration.ledger import NOTHING, OFF, Fixed, Ledger, Vocabulary, each, off
 
+TRACKERS = ("tensorboard", "wandb")
 NEVER = 10**9  # steps
 ADAMW = (
     "adamw_torch",
@@ -34,10 +35,11 @@ TRAINER = Vocabulary(
         "seed": "`train.seed`",
         **each(
             "save_strategy save_steps",
-            "`train.save_every`. `epoch` keeps our default, and the last step is always saved",
+            "`train.save_every`. The last step is always saved",
         ),
         "save_total_limit": "`train.keep_checkpoints`, beside the best",
         **each("eval_strategy evaluation_strategy eval_steps", "`train.eval_every`"),
+        "logging_steps": "The default of `eval_steps`. Every step is logged",
         **each("bf16 fp16", "`model.dtype: auto`, which is bfloat16 where the device has it"),
         "use_cpu": "`device`",
         "report_to": "`report_to`",
@@ -45,7 +47,7 @@ TRAINER = Vocabulary(
     },
     idle={
         **each(
-            "logging_steps logging_strategy logging_first_step logging_dir log_level disable_tqdm",
+            "logging_strategy logging_first_step logging_dir log_level disable_tqdm",
             "every step is logged",
         ),
         **each("include_num_input_tokens_seen include_tokens_per_second", "tokens are always counted"),
@@ -59,6 +61,7 @@ TRAINER = Vocabulary(
             "use_liger_kernel torch_compile tf32 attn_implementation auto_find_batch_size torch_empty_cache_steps",
             "the engine picks its own kernels and micro-batches",
         ),
+        "logging_steps": "every step is logged",
         "use_cache": "rollouts always use a KV cache",
         **each(
             "dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor dataloader_persistent_workers",
@@ -73,11 +76,14 @@ TRAINER = Vocabulary(
         ),
         **each("save_only_model save_safetensors", "a checkpoint always holds all that a resume needs"),
         "trust_remote_code": "no remote code is run, and the families that need it elsewhere are built in",
+        **each(
+            "push_to_hub hub_model_id hub_private_repo hub_strategy", "nothing is uploaded. Use `hf upload` on final/"
+        ),
         "hub_token": "set HF_TOKEN instead",
     },
     fixed={
         "do_train": Fixed(("true",), "this command only trains"),
-        "do_predict": off("use `jaxrl generate` or `jaxrl score`"),
+        **each("do_predict predict_with_generate", off("use `jaxrl generate` or `jaxrl score`")),
         "optim": Fixed(ADAMW, "the optimiser is AdamW with float32 state"),
         "adam_beta1": Fixed(("0.9",), "Adam's betas are 0.9 and 0.999"),
         "adam_beta2": Fixed(("0.999",), "Adam's betas are 0.9 and 0.999"),
@@ -86,7 +92,6 @@ TRAINER = Vocabulary(
             "a run resumes by itself. Give another tool's checkpoint as the model or adapter",
         ),
         "load_best_model_at_end": off("final/ is the last step, and the best checkpoint is kept beside it"),
-        "push_to_hub": off("upload final/ with `hf upload`"),
         **each("fsdp fsdp_config", off("set mesh.fsdp")),
         **each("use_dora use_rslora", off("new adapters are plain LoRA")),
         **each("neftune_noise_alpha label_smoothing_factor lr_scheduler_kwargs", off()),
@@ -128,18 +133,24 @@ def translate_trainer(flags: Ledger, rate: float, is_narrow: bool, has_eval: boo
     flags.put("train.max_grad_norm", flags.number("max_grad_norm", 1) or OFF)
     flags.put("train.seed", flags.number("seed", 42))
 
+    def every(strategy: str, *intervals: str) -> float | str | None:
+        if strategy != "steps":
+            return {"no": NEVER, "epoch": "epoch"}[strategy]
+        return in_steps(next(filter(None, map(flags.number, intervals)), 500))
+
     strategies = {name: name for name in ("no", "steps", "epoch")}
-    saving = flags.choice("save_strategy", strategies, "steps")
-    flags.put(
-        "train.save_every", in_steps(flags.count("save_steps", 500)) if saving == "steps" else {"no": NEVER}.get(saving)
-    )
-    flags.put("train.keep_checkpoints", flags.count("save_total_limit", "all"))
+    flags.put("train.save_every", every(flags.choice("save_strategy", strategies, "steps"), "save_steps"))
+    flags.put("train.keep_checkpoints", max(flags.number("save_total_limit", 0), 0) or "all")
     if has_eval:
-        is_regular = "steps" in [flags.choice(flag, strategies) for flag in ("eval_strategy", "evaluation_strategy")]
-        flags.put("train.eval_every", in_steps(flags.count("eval_steps", 500)) if is_regular else NEVER)
+        strategy = flags.choice("eval_strategy", strategies) or flags.choice("evaluation_strategy", strategies, "no")
+        flags.put("train.eval_every", every(strategy, "eval_steps", "logging_steps"))
     flags.put("output_dir", flags.text("output_dir", "trainer_output"))
     flags.put("overwrite", flags.switch("overwrite_output_dir") or None, "the old run is moved aside")
-    flags.put("report_to", [name for name in flags.texts("report_to") if name != "none"] or None)
+    flags.put(
+        "report_to",
+        [x for x in flags.texts("report_to") if x in TRACKERS] or None,
+        f"jaxrl has {' and '.join(TRACKERS)}",
+    )
     if path := flags.text("deepspeed"):
         _translate_deepspeed(flags, Path(path))
     flags.departures.append(

@@ -17,6 +17,7 @@ RATES = {
     "grpo": 1e-6,
     "rloo": 1e-6,
 }
+NO_LIMIT = 8192  # tokens
 AVERAGES = {"grpo": "sequence", "dapo": "token", "dr_grpo": "constant"}
 PPO_KEYS = {
     "kl_coef": "beta",
@@ -34,7 +35,11 @@ VOCABULARY = TRAINER | Vocabulary(
             "`data.train`, and with an `eval_strategy` `data.eval`",
         ),
         "dataset_streaming": "`data.streaming`",
-        "max_length": "`data.max_tokens`, or in online DPO and XPO `data.max_prompt_tokens`",
+        **each(
+            "max_length max_seq_length",
+            "`data.max_tokens`, or in online DPO and XPO `data.max_prompt_tokens`. `None` is 8,192",
+        ),
+        "dataset_text_field": "The set's `layout: text`, and that column",
         "max_prompt_length": "`data.max_prompt_tokens`",
         **each("use_peft lora_r lora_alpha lora_target_modules", "`model.lora`"),
         "lora_dropout": "Nothing: there is no dropout",
@@ -74,7 +79,8 @@ VOCABULARY = TRAINER | Vocabulary(
             "the reference runs in each step, with the same result",
         ),
         **each(
-            "use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size ds3_gather_for_generation",
+            "use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size vllm_max_model_length "
+            "vllm_server_host vllm_server_port vllm_server_base_url vllm_enable_sleep_mode ds3_gather_for_generation",
             "the engine samples by itself",
         ),
         **each(
@@ -86,7 +92,7 @@ VOCABULARY = TRAINER | Vocabulary(
     fixed={
         "packing": off("rows never see each other, and a batch is counted in rows"),
         **each("assistant_only_loss completion_only_loss", Fixed(("true", *NOTHING), "only answers are trained")),
-        "dataset_text_field": Fixed(("text",), "plain text is read from `text`"),
+        "eos_token": off("the model's own EOS ids end an answer, and rollout.stop_ids adds more"),
         "bnb_4bit_quant_type": Fixed(("nf4",), "4 bits are NF4"),
         "stop_token": Fixed(("eos",), "answers end at EOS"),
         "kl_estimator": Fixed(("k1",), "PPO's KL is the log-ratio"),
@@ -94,7 +100,7 @@ VOCABULARY = TRAINER | Vocabulary(
         "judge": off("give a reward model, or a function as rewards=[{function: file.py:name}]"),
         "sync_ref_model": off("the reference is the starting policy"),
         **each(
-            "lora_modules_to_save chat_template_path eos_token min_p delta ld_alpha use_weighting normalize_advantages",
+            "lora_modules_to_save chat_template_path min_p delta ld_alpha use_weighting normalize_advantages",
             off(),
         ),
     },
@@ -140,17 +146,23 @@ def translate(name: str, given: Mapping[str, Any], devices: int) -> Ledger:
 def _data(flags: Ledger, name: str) -> bool:
     """Returns whether any rows are held out."""
     source = {"path": flags.required("dataset_name"), "subset": flags.text("dataset_config")}
+    if name == "sft" and (column := flags.text("dataset_text_field")):
+        source |= {"layout": "text", "columns": {"response": column}}
     flags.put("data.train", [source | {"split": flags.text("dataset_train_split", "train")}])
     has_eval = any(flags.text(flag, "no") != "no" for flag in ("eval_strategy", "evaluation_strategy"))
     flags.put("data.eval", [source | {"split": flags.text("dataset_test_split", "test")}] if has_eval else None)
     flags.put("data.streaming", flags.switch("dataset_streaming") or None)
     flags.put("data.raw_strings", True, "only messages take the chat template")
+    how = "jaxrl plans its memory by a limit, so it always has one"
     if name in ("sft", "reward", "dpo"):
-        flags.put("data.max_tokens", flags.count("max_length", 1024))
-    flags.put(
-        "data.max_prompt_tokens",
-        flags.count("max_prompt_length") or (flags.count("max_length") if name in ("online_dpo", "xpo") else None),
-    )
+        limit = flags.count("max_seq_length") or flags.count(
+            "max_length", NO_LIMIT if flags.is_none("max_length") else 1024
+        )
+        flags.put("data.max_tokens", limit, how * (limit == NO_LIMIT))
+        flags.put("data.max_prompt_tokens", flags.count("max_prompt_length"))
+    else:
+        default = flags.count("max_length", 512) if name in ("online_dpo", "xpo") else NO_LIMIT // 4
+        flags.put("data.max_prompt_tokens", flags.count("max_prompt_length", default), how)
     return has_eval
 
 
@@ -177,6 +189,8 @@ def _rewards(flags: Ledger, quantization: str | None) -> None:
     rewards = [{"model": model, "quantization": quantization} for model in models if model]
     for function in flags.texts("reward_funcs"):
         module, _, name = function.rpartition(".")
+        if name.startswith("get_") and not module:
+            raise InputError(f"reward_funcs: {name} makes a reward. Call it in a file of yours, and name the result.")
         rewards.append({"function": f"{module or 'trl.rewards'}:{name}"})
     if weights := flags.texts("reward_weights"):
         if len(weights) != len(rewards):
@@ -193,8 +207,9 @@ def _offline(flags: Ledger, name: str) -> None:
     elif name == "reward":
         flags.put("algorithm.centering", flags.number("center_rewards_coefficient", 0))
     else:
-        flags.choice("loss_type", {"nll": None})
+        flags.choice("loss_type", {"nll": None, "chunked_nll": None})
         flags.note("that is the loss here")
+        flags.departures.append("A row's prompt and answer come before its `text`, unless dataset_text_field names it.")
         flags.departures.append(
             "Of a conversation, only the assistant's turns are trained, as with assistant_only_loss."
         )

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from jaxrl.config.algorithms import AlgorithmConfig, Clipped, Offline, PpoConfig, XpoConfig
 from jaxrl.config.data import DataConfig
-from jaxrl.config.fields import Auto, OneOrMany, Quantization, Section, Share, Text, Texts
+from jaxrl.config.fields import Auto, Every, OneOrMany, Quantization, Section, Share, Text, Texts
 from jaxrl.config.rewards import RewardConfig
 
 Training = Literal["auto", "frozen", "lora", "full"]
@@ -97,10 +97,10 @@ class TrainConfig(Section):
     """The policy and the critic are clipped apart. `null` is off."""
     seed: NonNegativeInt = 0
     """Of the data's order, new adapters and every sample."""
-    save_every: PositiveInt = 50
-    """Steps. The last step is saved too."""
-    eval_every: PositiveInt = 50
-    """Steps. There is also an evaluation before the first step and after the last."""
+    save_every: Every = 50
+    """Steps, a share of them below 1, or `epoch`. The last step is saved too."""
+    eval_every: Every = 50
+    """The same. There is also an evaluation before the first step and after the last."""
     keep_checkpoints: PositiveInt | Literal["all"] = 3
     """The newest so many are kept, and the [best](runs.md#checkpoints). Or `all`."""
     rehearse: bool = True

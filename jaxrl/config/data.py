@@ -42,8 +42,8 @@ class Source(Section):
     `test`."""
     folder: Text | None = None
     """A folder within the set."""
-    layout: Literal["auto", "alpaca", "sharegpt"] = "auto"
-    """`alpaca` or `sharegpt` reads that layout's columns only."""
+    layout: Literal["auto", "alpaca", "sharegpt", "text"] = "auto"
+    """`alpaca`, `sharegpt` or `text` reads that layout's columns only. Plain text is in `response`."""
     columns: dict[Column, Text | None] = {}
     """From `prompt`, `query`, `response`, `history`, `messages`, `system`, `tools`, `images`, `chosen` and `rejected`
     to the set's own names. `null` leaves one out."""
@@ -56,6 +56,16 @@ class Source(Section):
     """So many at random, repeating rows if the set has fewer. It comes before `max_rows`."""
     weight: PositiveFloat = 1.0
     """Its share when sets are interleaved."""
+
+    @model_validator(mode="after")
+    def _columns_have_a_layout(self) -> Self:
+        if (
+            self.layout == "auto"
+            and "prompt" not in self.columns
+            and self.columns.keys() & {"query", "response", "history"}
+        ):
+            raise ValueError("columns must name `prompt` too, or give a `layout`")
+        return self
 
 
 def _form(entry: Any) -> str:

@@ -2,13 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt
 
 Auto = Literal["auto"]
 Quantization = Literal["nf4", "int8"]
 Text = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+Every = PositiveInt | Share | Literal["epoch"]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 Texts = Annotated[list[Text], OneOrMany]
 

@@ -6,6 +6,7 @@ from typing import Any
 from jaxrl.config.data import Source
 from jaxrl.data.layouts import LAYOUTS, MEDIA_COLUMNS
 from jaxrl.data.row import Row
+from jaxrl.data.table_rows import LIST_COLUMNS, as_list
 from jaxrl.terminal import say
 
 SHARED = ("system", "tools", "images", "chosen", "rejected")
@@ -13,6 +14,7 @@ SHARED = ("system", "tools", "images", "chosen", "rejected")
 DEFAULTS: dict[str, dict[str, str]] = {
     "alpaca": {"prompt": "instruction", "query": "input", "response": "output", "history": "history"},
     "sharegpt": {"messages": "conversations"},
+    "text": {"response": "text"},
 }
 ALWAYS_READ = ("image", "margin", "label", "chat_template_kwargs", *MEDIA_COLUMNS)
 KNOWN = frozenset(
@@ -37,9 +39,9 @@ class Columns:
         if layout == "auto" and (source.tags or given.keys() & {"prompt", "messages"}):
             layout = "alpaca" if "prompt" in given else "sharegpt"
         self._is_declared = layout != "auto"
-        ours = DEFAULTS.get(layout, {"query": "input", "response": "response", "history": "history"}) | {
-            x: x for x in SHARED
-        }
+        ours = DEFAULTS.get(layout, {}) | {name: name for name in SHARED}
+        # dataset_info.json names every column that is read.
+        self._others = () if declared.keys() >= set(SHARED) else ALWAYS_READ
         # Our key for each column, and the set's own. None leaves it out.
         self._keys = {key: declared.get(name, key) for name, key in ours.items()}
         self._roles = {own: role for tag, role in ROLE_TAGS.items() if (own := tags.get(f"{tag}_tag"))}
@@ -55,8 +57,9 @@ class Columns:
         content = {self._spelt(str(key), content): value for key, value in content.items()}
         if not self._is_declared and not self._source.columns:
             return replace(row, content=content)
-        fields = {key: x for key, x in content.items() if key in ALWAYS_READ or not self._is_declared}
-        fields |= {key: self._turns(content.get(own)) if own else None for key, own in self._keys.items()}
+        fields = {key: x for key, x in content.items() if key in self._others or not self._is_declared}
+        cells = {key: content.get(own) if own else None for key, own in self._keys.items()}
+        fields |= {key: self._turns(as_list(cell) if key in LIST_COLUMNS else cell) for key, cell in cells.items()}
         main = next(iter(self._keys))
         if self._is_declared and fields[main] is None and "conversations" in fields and "messages" in content:
             fields[main] = self._turns(content["messages"])
@@ -85,7 +88,7 @@ class Columns:
         return rest | {"role": self._roles.get(value[role], value[role]), "content": value.get(text)}
 
     def _warn_of_unread(self, row: Row, content: dict[str, Any]) -> None:
-        for key, own in self._keys.items():
+        for key, own in (self._keys | {"image": self._keys["images"]}).items():
             if not own and content.get(key) and key not in (*self._keys.values(), *self._warned):
                 self._warned.add(key)
                 say(f"warning: {row.file} has `{key}`, which is not read, because its set's `columns` leave it out.")

@@ -79,7 +79,7 @@ class Dataset:
 
 @dataclass(frozen=True)
 class LargeDataset(Dataset):
-    """A row is checked when a step draws it. If it is bad, the next usable one takes its place."""
+    """A row is checked when a step draws it. If it is bad, a random other takes its place."""
 
     reader: Reader[Example]
     row_at: Callable[[int], Row]
@@ -92,14 +92,16 @@ class LargeDataset(Dataset):
         return self.length
 
     def __getitem__(self, place: int) -> Example:
-        for later in range(place, place + MOST_BAD_IN_A_ROW):
-            outcome = (
-                self._started.pop(later, None) or self.reader.start(self.row_at(later % (self.length or later + 1)))
-            )()
+        first, count = (0, self.length) if self.length else (place - place % STREAM_BLOCK, STREAM_BLOCK)
+        for own in (
+            place,
+            *(first + generator(0, "in place of", place).integers(count, size=MOST_BAD_IN_A_ROW)).tolist(),
+        ):
+            outcome = (self._started.pop(own, None) or self.reader.start(self.row_at(own)))()
             if isinstance(outcome, Example):
                 return replace(outcome, place=place)
             self.bad_rows.append(bad := self.reader.skipped(outcome))
-        raise StepError(f"{MOST_BAD_IN_A_ROW} rows in a row are bad, up to {bad}: {bad.problem}.")
+        raise StepError(f"{MOST_BAD_IN_A_ROW} rows that were drawn in a row are bad. One is {bad}: {bad.problem}.")
 
     def expect(self, places: Sequence[int]) -> None:
         self._started.update({place: self.reader.start(self.row_at(place)) for place in places})
@@ -118,7 +120,11 @@ NO_DATA = Dataset([], [])
 def read_datasets(reader: Reader[Example]) -> tuple[Dataset, Dataset]:
     """The training rows and the held-out ones."""
     config = reader.config
-    held_out = Dataset(*reader.usable("data.eval", stream_rows("data.eval", config))) if config.eval else NO_DATA
+    held_out = NO_DATA
+    if config.eval:
+        held_out = Dataset(
+            *reader.usable("data.eval", (stream_rows if config.streaming else open_rows)("data.eval", config))
+        )
     if config.streaming:
         count = int(config.eval_size)
         if count:

@@ -10,9 +10,26 @@ from converters.errors import InputError
 from jaxrl.data.row import MAX_ROW_CHARACTERS, Row
 
 CHUNK = 2**20
-DECODER = json.JSONDecoder(strict=False)
 GAP = re.compile(r"[\s\ufeff]*")  # joining files leaves their marks in the middle
 TOO_LONG = f"over {MAX_ROW_CHARACTERS:,} characters"
+
+
+class _Spelt(float):
+    """A number that, as text, is what the file has: 1.50 and not 1.5."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _number(text: str) -> float:
+    if repr(number := float(text)) != text:
+        (number := _Spelt(text)).text = text
+    return number
+
+
+DECODER = json.JSONDecoder(strict=False, parse_float=_number)
 
 
 def read_json(name: str, text: TextIO, head: str) -> Iterator[Row]:

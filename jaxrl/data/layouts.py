@@ -34,8 +34,8 @@ def read_dialogue(row: object) -> Dialogue:
     for column in MEDIA_COLUMNS:
         if row.get(column):
             raise InputError(f"it has `{column}`, and only text and pictures can be read")
-    # A table that joins several sets fills the others' columns with null.
-    content = {key: value for key, value in row.items() if value is not None}
+    # A table that joins several sets fills the others' columns with null, and pandas with NaN.
+    content = {key: x for key, x in row.items() if x is not None and not (isinstance(x, float) and math.isnan(x))}
     key = next((key for key in LAYOUTS if key in content), None)
     if "chosen" in content or "rejected" in content:
         dialogue = _pair(content, key)

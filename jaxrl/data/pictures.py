@@ -37,9 +37,7 @@ class PictureFinder:
             first["content"] = MARK * len(cells) + first["content"]
         elif marks != len(cells):
             raise InputError(f"its prompt marks {marks} pictures, and it has {len(cells)}")
-        folders = (
-            [Path(self._image_dir)] if self._image_dir else list(dict.fromkeys((Path(row.file).parent, Path.cwd())))
-        )
+        folders = list(dict.fromkeys((Path(self._image_dir or Path(row.file).parent), Path.cwd())))
         images = tuple(self._inspect(*locate_image(cell, folders)) for cell in cells)
         return replace(dialogue, prompt=turns, images=images)
 

@@ -65,7 +65,10 @@ class Reader(Generic[Item]):
         if row.problem:
             raise InputError(row.problem)
         dialogue = read_dialogue(row.fields)
-        if self.config.raw_strings and isinstance(row.fields.get("prompt"), str) and len(dialogue.prompt) == 1:
+        # Beside whole conversations, a `prompt` only repeats their first turn.
+        has_turns = any(isinstance(row.fields.get(key), list | dict) for key in ("messages", "chosen", "completion"))
+        is_string = isinstance(row.fields.get("prompt"), str) and len(dialogue.prompt) == 1 and not has_turns
+        if self.config.raw_strings and is_string:
             dialogue = replace(dialogue, is_raw=True)
         if self.config.system and not dialogue.is_raw and dialogue.prompt[0]["role"] != "system":
             dialogue = replace(dialogue, prompt=[{"role": "system", "content": self.config.system}, *dialogue.prompt])

@@ -53,6 +53,10 @@ def find_sources(key: str, config: DataConfig) -> list[Source]:
 def find_files(key: str, source: Source) -> list[Path]:
     path = Path(source.path, source.folder or "")
     if ".py:" in path.name or os.path.isfile(path):  # noqa: PTH113  (Path.is_file can raise)
+        if source.split not in (None, "train"):
+            raise InputError(
+                f"{key}: {path} is one file, with no split {source.split}. Hold rows out with data.eval_size."
+            )
         return [path]
     if not os.path.isdir(path):  # noqa: PTH112
         raise InputError(f"{key}: {path} does not exist. Give a data file, a folder of them, or a hub id.")

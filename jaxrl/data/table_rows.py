@@ -27,7 +27,9 @@ def read_table(
     """The header is the line that names most of the `known` columns, which are in lower case."""
     header_line, header, mark = _find_header(name, head, delimiter, known)
     # Spreadsheets quote the cells of a TSV file, and other programs leave its quotes as text.
-    quoting: Any = csv.QUOTE_NONE if mark == "\t" and not _is_quoted(reopen, header_line) else csv.QUOTE_MINIMAL
+    quoting: Any = (
+        csv.QUOTE_NONE if mark == "\t" and not _is_quoted(reopen, header_line, len(header)) else csv.QUOTE_MINIMAL
+    )
     with reopen() as text:
         is_spaced = any(column.startswith(" ") for column in header[1:]) and all(x[:1] == " " for x in header[1:])
         records = csv.reader(
@@ -66,11 +68,11 @@ def _find_header(name: str, head: str, delimiter: str, known: Collection[str]) -
     return number, header, mark
 
 
-def _is_quoted(reopen: Callable[[], TextIO], header_line: int) -> bool:
+def _is_quoted(reopen: Callable[[], TextIO], header_line: int, columns: int) -> bool:
     with reopen() as text, suppress(csv.Error):
-        for _ in csv.reader(islice(text, header_line, None), delimiter="\t", strict=True):
-            pass
-        return True
+        records = csv.reader(islice(text, header_line, None), delimiter="\t", strict=True)
+        # A cell that has swallowed whole rows began with a quote that was only text.
+        return not any("\n" in cell and cell.count("\t") >= max(columns - 1, 1) for cells in records for cell in cells)
     return False
 
 
@@ -84,8 +86,19 @@ def _row(name: str, number: int, header: list[str], cells: list[str]) -> Row:
 def _value(column: str, cell: str) -> Any:
     if column == "label" and cell.lower() in ("true", "false"):
         return cell.lower() == "true"
-    if (column in LIST_COLUMNS and cell.startswith("[")) or MESSAGES.match(cell):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return json.loads(json.dumps(parse(cell)))
-    return cell or None
+    if column in LIST_COLUMNS:
+        return as_list(cell) or None
+    value = as_list(cell) if MESSAGES.match(cell) else cell
+    turns = value if isinstance(value, list) else [value]
+    is_messages = all(
+        isinstance(x, dict) and (x.keys() >= {"role", "content"} or x.keys() >= {"from", "value"}) for x in turns
+    )
+    return value if is_messages else cell or None
+
+
+def as_list(cell: Any) -> Any:
+    """The list or object that a cell spells, or else the cell."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(cell, str) and cell.startswith(("[", "{")) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(json.dumps(parse(cell)))
+    return cell

@@ -1,5 +1,6 @@
 """The rewards that need no code. Each gives a number for an answer, or None where its row has nothing to compare."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from fractions import Fraction
@@ -50,7 +51,10 @@ class Builtin:
         accepted = expected if isinstance(expected, list) else [expected]
         if settings.builtin == "exact_match":
             return answer.text.strip() in [str(each).strip() for each in accepted]
-        numbers = {Fraction(str(x)) if type(x) in (int, float) else final_number(str(x)) for x in accepted} - {None}
+        numbers = {
+            Fraction(str(x)) if type(x) is int or (isinstance(x, float) and math.isfinite(x)) else final_number(str(x))
+            for x in accepted
+        } - {None}
         return final_number(answer.text) in numbers if numbers else None
 
     def _matches(self, pattern: str, answer: Answer) -> bool:

@@ -105,6 +105,28 @@ def test_quotes_in_a_plain_tsv_are_text_and_lists_in_cells_are_lists(read):
     ] * 2
 
 
+def test_cells_that_only_look_special_stay_as_they_are(read):
+    assert len(read("a.tsv", 'prompt\tanswer\n"a\tb\nc\td"\n')) == 2
+    assert read("a.csv", table([{1: "a", 2: '{"from": "Paris"}'}]))[0].content["answer"] == '{"from": "Paris"}'
+    dialogue = read_dialogue(
+        read("a.json", '{"instruction": "a", "input": NaN, "system": NaN, "output": 1.50}')[0].fields
+    )
+    assert [turn["content"] for turn in dialogue.prompt + dialogue.answers[0]] == ["a", "1.50"]
+    row = read(
+        "a.csv", table([{1: "a", 2: '[["b", "c"]]'}], ["q", "past"]), {"columns": {"prompt": "q", "history": "past"}}
+    )[0]
+    assert len(read_dialogue(row.fields).prompt) == 3
+    with pytest.raises(InputError, match="one file, with no split test"):
+        read("a.csv", table(), {"split": "test"})
+
+
+def test_only_a_string_that_is_the_prompt_is_raw(read):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    reader = Reader(DataConfig(train="unread", raw_strings=True), lambda _, dialogue: dialogue.is_raw)
+    rows = [{"prompt": "a"} | rest for rest in ({}, {"messages": turns}, {"chosen": turns, "rejected": turns})]
+    assert list(reader.each(read("a.json", json.dumps(rows)))) == [True, False, False]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -228,6 +250,7 @@ def test_a_large_set_skips_bad_rows_as_they_come_and_resumes_exactly(
         "train.schedule=constant",
         "train.steps=9",
         "train.eval_every=4",
+        "data.max_tokens=16",
         "train.rehearse=true",
     ]
     whole = jaxrl.train(configure(*job, f"output_dir={tmp_path / 'whole'}"))

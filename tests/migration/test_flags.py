@@ -93,6 +93,11 @@ def test_flags_are_written_as_people_write_them():
             "rewards.1.function=accuracy_reward rewards.2.weight=3 algorithm.group_size=2",
         ),
         (
+            f"dpo {TRL} --no_bf16 --max_length None --save_strategy epoch --eval_strategy steps --logging_steps 0.1",
+            "model.dtype=float32 data.max_tokens=8192 train.save_every=epoch train.eval_every=0.1",
+        ),
+        (f"sft {TRL} --dataset_text_field body", "data.train.0.layout=text data.train.0.columns.response=body"),
+        (
             f"reward {TRL} --eval_strategy steps --eval_steps 9",
             "data.eval.0.split=test train.eval_every=9 algorithm.centering=0 data.max_tokens=1024",
         ),
@@ -129,7 +134,7 @@ def test_what_would_change_the_result_is_refused(words, message):
 def test_no_flag_is_dropped_in_silence(start):
     known = (llama_factory if start.startswith("--") else trl).VOCABULARY
     for flag in (*known.mapped, *known.idle, *known.fixed):
-        for value in known.fixed[flag].values[:1] if flag in known.fixed else ("2", "false"):
+        for value in known.fixed[flag].values[:1] if flag in known.fixed else ("2", "false", "None"):
             with contextlib.suppress(InputError):
                 assert re.search(rf"(<-  |, |^  ){flag}\b", translated(f"{start} --{flag} {value}")[1], re.MULTILINE), (
                     flag
