@@ -30,6 +30,6 @@ def run_on_backend(config: Config, task: str) -> Any:
     from jaxrl.core.engine import JaxEngine
     from jaxrl.core.processes import join, processes
 
-    if join(config.cluster):
+    if join(config.cluster, config.device):
         return run_as_rank(config, task, processes(), processes(), JaxEngine)
     return pkgutil.resolve_name(task)(config, JaxEngine)

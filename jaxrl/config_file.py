@@ -114,7 +114,10 @@ def parse_override(override: str) -> tuple[str, Any]:
     if not equals:
         raise InputError(f"{override}: a setting on the command line looks like train.steps=10.")
     is_yaml = value.startswith(("[", "{", '"', "'")) or NULL.match(value)
-    return key, _parse_yaml(value, override) if is_yaml else value
+    try:
+        return key, _parse_yaml(value, override) if is_yaml else value
+    except InputError as error:
+        raise InputError(f"{error} If it is meant as text, put it in quotes: \"{key}='...'\".") from None
 
 
 def _assign(raw: dict[str, Any], key: str, value: object) -> None:

@@ -27,10 +27,11 @@ MOST_LOST_STEPS = 3  # in a row
 
 def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     folder = RunFolder(config.output_dir)
+    # The config.yaml that a run records resumes it.
     job = prepare(
         config.model_copy(update={"overwrite": False}) if config.overwrite else folder.continuing(config), build_engine
     )
-    if config.overwrite:  # once the new job is known to be sound. Its own config.yaml then resumes it
+    if config.overwrite and not folder.holds_unfinished(job.identity):  # once the new job is known to be sound
         folder.move_aside(job.config)
     with folder.claim(job.identity, job.steps) as done, closing(Monitor(job.config, folder)) as monitor:
         introduce(job, folder)
@@ -42,11 +43,11 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
                 else f"Resuming from the checkpoint of step {done}."
             )
             job.algorithm.state = folder.checkpoints.at(done).restore(job.engine)
-        elif job.config.train.rehearse:
+        if job.config.train.rehearse and done < job.steps:  # a resume too, which may be on other devices
             say("Rehearsing the longest rows, a checkpoint and the export.")
             rehearse(job, folder)
-        if not folder.is_evaluated(done):
-            _evaluate_if_due(job, folder, done)
+        if not folder.is_evaluated(done) and (evaluation := _evaluate_if_due(job, folder, done)):
+            monitor.track({"step": done} | evaluation)
         with stopping.handled(_ask_to_stop()):
             _train(job, folder, monitor, done)
         folder.export(job.steps, job.policy.base)
@@ -78,11 +79,12 @@ def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
                     saver.start(done)
                 monitor.observe(metrics | ({} if stopping.requested() else _evaluate_if_due(job, folder, done)))
         except StepError:
-            saver.secure(done)
+            saver.secure(0 if lost else done)
             raise
-        saver.secure(done)
+        saver.secure(0 if lost and done < job.steps else done)
     if number := stopping.requested():
-        say(f"Stopped by {signal.Signals(number).name} after step {done}, which is saved. The same command resumes.")
+        saved = "was lost" if lost else "is saved"
+        say(f"Stopped by {signal.Signals(number).name} after step {done}, which {saved}. The same command resumes.")
         raise stopping.as_exception(number)
 
 

@@ -1,4 +1,4 @@
-"""Before step 1, all that a run will do later, at the largest shapes that it can meet. It changes nothing."""
+"""Before its first step, all that a run will do later, at the largest shapes that it can meet. It changes nothing."""
 
 import shutil
 from dataclasses import replace
@@ -20,7 +20,8 @@ def rehearse(job: Job, folder: RunFolder) -> None:
         with scratch.claim(job.identity, job.steps):
             scratch.save(0, job.identity, job.policy, job.engine, job.algorithm.state).result()
             examples = finish_decoding(start_decoding(job.train.longest(job.config.train.batch_size)))
-            metrics, samples, _ = take_step(stand_in, 1, examples, most_updates=1)
+            one_epoch = getattr(job.config.algorithm, "minibatches", 1)
+            metrics, samples, _ = take_step(stand_in, 1, examples, most_updates=one_epoch)
             scratch.record_step(metrics, samples)
             scratch.checkpoints.at(0).restore(job.engine)  # which undoes the update
             scratch.export(0, job.policy.base)

@@ -71,3 +71,10 @@ def test_sigterm_to_any_rank_saves_and_stops_them_all(ranks, tmp_path):
     assert warm.statuses(*processes, seconds=60) == [128 + signal.SIGTERM, 0]
     steps = tiny.read_rows(tmp_path / "run" / "metrics.jsonl")
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [str(len(steps))]
+
+
+def test_a_jax_rank_that_cannot_write_stops_them_all(configure, tmp_path):
+    command = ["train", configure.path, *configure.using("sft"), *ENDLESS, "train.save_every=1"]
+    ranks = warm.start_ranks("jax", 2, *command, "mesh.fsdp=2", before=warm.fill_second_disk, logs=tmp_path)
+    assert all(warm.statuses(*ranks, seconds=90))
+    assert "rank 1 cannot write its part of a checkpoint" in (tmp_path / "rank1.log").read_text()

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import pkgutil
+import resource
 import signal
 import socket
 import sys
@@ -108,3 +109,12 @@ def stall_in(method):
         time.sleep(3600 * int(os.environ.get("RANK") or jax.process_index()))
 
     after_call(method, 3, stall)
+
+
+def fill_second_disk():
+    def fill():
+        if jax.process_index():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+
+    set_value("jaxrl.cluster.watchdog.SILENCE", 6)
+    after_call("jaxrl.core.engine:JaxEngine.update", 1, fill)

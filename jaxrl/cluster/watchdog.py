@@ -75,5 +75,8 @@ class Watchdog:
             if now - when > self._silence:
                 return f"rank {rank} has been silent for {self._silence:g} s: it has died or is frozen"
         if call and now - call[1] > self._timeout + 4 * BEAT:
-            return f"`{call[0]}` has taken over cluster.timeout ({self._timeout:g} s): a device or a link has stalled"
+            return (
+                f"`{call[0]}` has taken over cluster.timeout ({self._timeout:g} s). A device or a link has stalled, "
+                "or the limit is too low: compiling counts too"
+            )
         return ""

@@ -150,7 +150,8 @@ class Config(Section):
     output_dir: Text
     """The [run folder](runs.md)."""
     overwrite: bool = False
-    """Moves what is in `output_dir` to `<output_dir>.old-N`, and starts anew. Nothing is deleted."""
+    """Moves what is in `output_dir` to `<output_dir>.old-N`, and starts anew. Nothing is deleted. An unfinished run of
+    the very same job is resumed instead."""
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
     """`tensorboard`, `wandb` or both; see [the report](report.md#trackers)."""
 

@@ -1,6 +1,8 @@
 """The training state in Orbax's format."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,9 @@ import orbax.checkpoint as ocp
 from converters.names import is_stacked
 from converters.training_state import JAX
 from jaxrl.core.update import TrainState
+from jaxrl.machine import exit_now
 from jaxrl.pools import writer
+from jaxrl.terminal import say
 
 DAY = 24 * 3600
 
@@ -20,10 +24,11 @@ def save_state(checkpoint: Path, state: TrainState) -> Future[None]:
     tree, checkpointer = state._asdict(), ocp.StandardCheckpointer(async_options=ocp.AsyncOptions(timeout_secs=DAY))
 
     def finish() -> None:
-        with checkpointer:
+        with checkpointer, _fatal_among_processes():
             checkpointer.wait_until_finished()  # a failed write is raised here, and nowhere else
 
-    checkpointer.save(checkpoint.absolute() / JAX, tree, save_args=jax.tree.map_with_path(_chunking, tree))
+    with _fatal_among_processes():
+        checkpointer.save(checkpoint.absolute() / JAX, tree, save_args=jax.tree.map_with_path(_chunking, tree))
     return writer().submit(finish)
 
 
@@ -34,6 +39,19 @@ def restore_state(checkpoint: Path, like: TrainState) -> TrainState:
         array.delete()
     with ocp.StandardCheckpointer() as checkpointer:
         return TrainState(**checkpointer.restore(checkpoint.absolute() / JAX, target))
+
+
+@contextmanager
+def _fatal_among_processes() -> Iterator[None]:
+    """The others would wait at Orbax's next barrier, and never learn of the failure."""
+    try:
+        yield
+    except Exception as error:
+        if jax.process_count() == 1:
+            raise
+        say(f"error: rank {jax.process_index()} cannot write its part of a checkpoint ({error}).")
+        say("Make room there. The same command then resumes.")
+        exit_now(1)
 
 
 def _chunking(path: tuple[Any, ...], _: jax.Array) -> ocp.SaveArgs:

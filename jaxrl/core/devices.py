@@ -45,8 +45,11 @@ def memory_per_device(devices: list[Any]) -> int:
 
 
 def use_compile_cache() -> None:
-    """In the user's cache folder, unless JAX_COMPILATION_CACHE_DIR names another."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
+    """In the user's cache folder, unless JAX_COMPILATION_CACHE_DIR names another.
+
+    Not for several processes: only the first writes to a cache, and one that compiles alone may wait for the others.
+    """
+    if not jax.config.values["jax_compilation_cache_dir"] and jax.process_count() == 1:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl" / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -13,30 +13,40 @@ from jax._src.distributed import global_state  # its store has no public name. O
 from converters.errors import InputError
 from jaxrl.cluster.watchdog import SILENCE
 from jaxrl.config import ClusterConfig
+from jaxrl.machine import installed_accelerator
 
 PATIENCE_MS = 7 * 24 * 3600 * 1000
 
 
-def join(cluster: ClusterConfig) -> bool:
+def join(cluster: ClusterConfig, device: str) -> bool:
     """Whether this process is one of several. Call it before JAX looks at any device."""
-    if not jax.distributed.is_initialized() and _is_one_of_several(cluster):
-        processes, process = (None if x == "auto" else x for x in (cluster.processes, cluster.process))
-        is_explicit = cluster.coordinator and None not in (processes, process)
-        is_local = (cluster.coordinator or "").startswith(("127.", "localhost:"))
+    is_expected = _is_one_of_several(cluster)
+    # On a TPU VM only the cloud knows whether there are other hosts.
+    may_be_pod = cluster.processes == "auto" and device in ("auto", "tpu") and installed_accelerator() == "tpu"
+    if not jax.distributed.is_initialized() and (is_expected or may_be_pod):
         try:
-            jax.distributed.initialize(
-                cluster.coordinator,
-                processes,
-                process,
-                cluster_detection_method="deactivate" if is_explicit else None,
-                coordinator_bind_address=cluster.coordinator if is_local else None,
-                heartbeat_timeout_seconds=2 * int(SILENCE),  # after the watchdog, which says more
-            )
+            _initialize(cluster)
         except ValueError as error:
-            raise InputError(
-                f"cluster: {error} Give cluster.coordinator, cluster.processes and cluster.process."
-            ) from None
+            if is_expected:
+                raise InputError(
+                    f"cluster: {error} Give cluster.coordinator, cluster.processes and cluster.process."
+                ) from None
     return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def _initialize(cluster: ClusterConfig) -> None:
+    processes, process = (None if x == "auto" else x for x in (cluster.processes, cluster.process))
+    is_explicit = cluster.coordinator and None not in (processes, process)
+    is_local = (cluster.coordinator or "").startswith(("127.", "localhost:"))
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    jax.distributed.initialize(
+        cluster.coordinator,
+        processes,
+        process,
+        cluster_detection_method="deactivate" if is_explicit else None,
+        coordinator_bind_address=cluster.coordinator if is_local else None,
+        heartbeat_timeout_seconds=2 * int(SILENCE),  # after the watchdog, which says more
+    )
 
 
 def _is_one_of_several(cluster: ClusterConfig) -> bool:
@@ -53,6 +63,8 @@ class Processes:
         self.rank, self.size = jax.process_index(), jax.process_count()
         self._client: Any = global_state.client
         self._numbers = count()
+        if self.size > 1 and not self._client:
+            raise InputError(f"cluster: these devices span {self.size} hosts. Start the job on each; see clusters.md.")
 
     def from_leader(self, value: Any = None) -> Any:
         return self._send({"all": value}, "all")

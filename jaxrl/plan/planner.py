@@ -76,7 +76,7 @@ class Plan:
 
     def fewest_devices(self) -> int | None:
         """With the mesh on auto."""
-        plan, number = self._with({"mesh": {}}), 2 * self.devices.number
+        plan, number = self._with({"mesh": {}}), self.devices.number
         while plan and number <= MOST_DEVICES and self.devices.platform != "cpu":
             if replace(plan, devices=self.devices._replace(number=number)).estimate().fits:
                 return number

@@ -27,11 +27,14 @@ class Monitor:
 
     def observe(self, row: Record) -> None:
         _warn(self._examiner.observe(row))
+        self.track(row)
+        if time.monotonic() >= self._due:
+            self._refresh()
+
+    def track(self, row: Record) -> None:
         for name, tracker in list(self._trackers.items()):
             if not _attempt(f"{name} is off for the rest of this run", partial(tracker.log, row)):
                 del self._trackers[name]
-        if time.monotonic() >= self._due:
-            self._refresh()
 
     def conclude(self) -> None:
         _warn(self._examiner.conclude())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from converters.errors import InputError
 from converters.files import read_json_object, whole_folder, write_json, write_text
 from converters.huggingface import STAMP_FILE, prefer_tokenizer
-from jaxrl.config import Config
+from jaxrl.config import ClusterConfig, Config
 from jaxrl.config_file import config_to_yaml
 from jaxrl.data.row import Row
 from jaxrl.engine import AlgorithmState, Engine, Metrics
@@ -64,7 +64,7 @@ class RunFolder:
             self.checkpoints.remove_leftovers()
             with self._writing():
                 write_json(self._identity_file, {"format": FORMAT, **job.record()})
-                write_text(self._config_file, config_to_yaml(job.config))
+                write_text(self._config_file, config_to_yaml(_portable(job.config)))
                 for log in self._step_logs:
                     log.replace(record for record in log.read() if done and record["step"] <= done)
                 self.bad_rows.replace(list(self.bad_rows.read()) if done else ())
@@ -78,6 +78,14 @@ class RunFolder:
             self.bad_rows.append({"file": file, "row": row, "reason": reason} for (file, row), reason in new.items())
         self._listed |= new.keys()
         return len(new)
+
+    def holds_unfinished(self, job: Identity) -> bool:
+        """This very job, cut short. A scheduler that starts its command again does not mean to overwrite it."""
+        with suppress(InputError):
+            if self.checkpoints.steps() and not self.final.exists():
+                earlier = self.job()
+                return earlier.fingerprints == job.fingerprints and _portable(earlier.config) == _portable(job.config)
+        return False
 
     def move_aside(self, config: Config) -> None:
         """For `overwrite`. Nothing is deleted."""
@@ -183,3 +191,8 @@ class RunFolder:
         if differences:
             listed = "".join(f"\n  {difference}" for difference in differences)
             raise InputError(f"{self.path} holds another job. Undo these changes, or change output_dir:{listed}")
+
+
+def _portable(config: Config) -> Config:
+    """Without this process's place in a cluster, which is another on each host and at each start."""
+    return config.model_copy(update={"cluster": ClusterConfig(timeout=config.cluster.timeout)})

@@ -127,6 +127,17 @@ def test_a_signal_saves_and_stops_and_the_run_goes_on_as_if_undisturbed(configur
     assert outcome(jaxrl.train(configure(*settings))) == outcome(whole)
 
 
+def test_a_requeued_command_resumes_although_it_says_overwrite(configure, tmp_path, monkeypatch, capsys):
+    settings = [*configure.using("sft"), "overwrite=true", "train.steps=3"]
+    for changed in (["train.seed=1"], []):
+        with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+            after_step(patches, lambda _: signal.raise_signal(signal.SIGINT))
+            jaxrl.train(configure(*settings, *changed))
+    jaxrl.train(configure(*settings))
+    assert "Resuming from the checkpoint of step 1" in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.glob("run*")) == ["run", "run.old-1"]
+
+
 def steep(xp, out, targets, scalars):
     """Finite, with a gradient that is not."""
     return xp.sum(xp.sqrt(out.logprobs * 0)), {}
