@@ -1,23 +1,20 @@
-"""Runs one workload in TRL and in each of jaxrl's engines, one process after another, and prints their ratios."""
+"""Runs each work in its peer and in jaxrl's engines, one process after another, and prints their ratios."""
 
 import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import mean
-from typing import Any
 
 from random_inputs import write_inputs
-from workload import Workload
+from tables import agreement, phases, ratios
+from workload import WORKS, Workload
 
 SHAPES = ("qwen2.5-0.5b", "qwen2.5-7b")
 HERE = Path(__file__).parent
 # jaxrl has glibc keep freed memory when it runs on a CPU. These give TRL the same.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
-COLUMNS = ("Work", "Trainer", "Step, s", "Tokens a step", "Peak GiB", "Speed", "Memory", "Compiling, s")
 
 
 def run(python: str, script: str, *arguments: object, **variables: str) -> None:
@@ -30,10 +27,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     shapes = " or ".join(SHAPES)
     parser.add_argument("data", help=f"a JSON array of alpaca rows for SmolLM2, or {shapes} for random weights")
-    parser.add_argument("--trl-python", required=True, help="the Python of an environment with trl==1.12.0")
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="one device of this kind")
+    parser.add_argument("--trl-python", help="the Python of an environment with trl==1.12.0, for PPO and XPO")
+    parser.add_argument("--jax-python", default=sys.executable, help="one with jaxrl and a newer JAX")
+    parser.add_argument("--no-peer", action="store_true", help="jaxrl's own figures alone, as on a TPU")
+    parser.add_argument("--device", choices=["cpu", "gpu", "tpu"], default="cpu", help="one device of this kind")
     parser.add_argument("--engines", nargs="+", choices=["jax", "torch"], default=["jax", "torch"])
-    parser.add_argument("--algorithms", nargs="+", choices=["ppo", "xpo"], default=["ppo", "xpo"])
+    parser.add_argument("--works", nargs="+", choices=list(WORKS), default=list(WORKS))
     parser.add_argument("--steps", type=int, default=4, help="the first is a warm-up (default: 4)")
     parser.add_argument("--prompts", type=int, default=Workload.prompts_per_step, help="in each step")
     parser.add_argument("--new-tokens", type=int, default=Workload.new_tokens)
@@ -44,67 +43,38 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("give an existing data file or a known shape, and at least 2 steps")
     if arguments.prompts % arguments.trl_micro_batch:
         parser.error("--trl-micro-batch must divide --prompts")
+    if not (arguments.no_peer or arguments.trl_python) and {"ppo", "xpo"} & {WORKS[x] for x in arguments.works}:
+        parser.error("PPO and XPO need --trl-python, or --no-peer")
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
-    lines, notes = [row(*COLUMNS), row(*["---"] * len(COLUMNS))], []
-    with tempfile.TemporaryDirectory() as name:
-        folder, is_random = Path(name), arguments.data in SHAPES
+    pythons, malloc = {"jax": arguments.jax_python}, KEEP_FREED_MEMORY if arguments.tune_trl_malloc else {}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, is_random = Path(temporary), arguments.data in SHAPES
         sizes = (arguments.prompts, arguments.new_tokens, arguments.trl_micro_batch)
         work = Workload(arguments.steps, arguments.device, f"{folder}/policy" if is_random else Workload.model, *sizes)
         work.save(folder)
         if is_random:
             write_inputs(arguments.data, work, folder)
         else:
-            run(arguments.trl_python, "make_inputs.py", arguments.data, folder)
-        for algorithm in arguments.algorithms:
-            malloc = KEEP_FREED_MEMORY if arguments.tune_trl_malloc else {}
-            run(arguments.trl_python, "trl_side.py", "trl", algorithm, folder, **malloc)
+            run(sys.executable, "make_inputs.py", arguments.data, folder)
+        for engine in arguments.engines:
+            run(pythons.get(engine, sys.executable), "limits.py", engine, folder)
+        for name in arguments.works:
+            if not (arguments.no_peer or (folder / f"peer-{WORKS[name]}.json").exists()):
+                python = arguments.trl_python if WORKS[name] in ("ppo", "xpo") else sys.executable
+                run(python, "peer_side.py", "peer", WORKS[name], folder, **malloc)
             for engine in arguments.engines:
-                cache = f"{folder}/compiled-{algorithm}"  # an empty one, so that compiling is measured
-                run(sys.executable, "jaxrl_side.py", engine, algorithm, folder, JAX_COMPILATION_CACHE_DIR=cache)
-            lines += table_rows(folder, algorithm, ["trl", *arguments.engines])
-            if len(arguments.engines) == 2 and work.dtype == "float32":
-                notes.append(agreement(folder, algorithm))
-    print("\n".join([*lines, "", *notes]))
-
-
-def agreement(folder: Path, algorithm: str) -> str:
-    """Both engines ran one config from one seed."""
-
-    def rows(log: str) -> list[tuple[dict[str, Any], ...]]:
-        texts = [(folder / f"{engine}-{algorithm}" / log).read_text() for engine in ("jax", "torch")]
-        return list(zip(*(map(json.loads, text.splitlines()) for text in texts), strict=True))
-
-    same = [ours["completion"] == theirs["completion"] for ours, theirs in rows("samples.jsonl")]
-    gap, name = max(
-        (abs(ours[name] - theirs[name]), name)
-        for ours, theirs in rows("metrics.jsonl")
-        for name in ours
-        if "second" not in name
-    )
-    answers = f"{sum(same)} of {len(same)} logged answers are the same"
-    return f"{algorithm.upper()} on the two engines: {answers}, and metrics differ by at most {gap:.1e} ({name})."
-
-
-def table_rows(folder: Path, algorithm: str, sides: list[str]) -> list[str]:
-    """The ratios are to the first side."""
-    results = [json.loads((folder / f"{side}-{algorithm}.json").read_text()) for side in sides]
-    rows, peer = [], results[0]
-    for side, result in zip(sides, results, strict=True):
-        later, peak = mean(result["seconds"][1:]), result["peak_gib"]
-        figures = (f"{later:.3g}", f"{mean(result['tokens'][1:]):.0f}", f"{peak:.1f}")
-        ratios = (f"{mean(peer['seconds'][1:]) / later:.1f}x", f"{peak / peer['peak_gib']:.0%}")
-        compiling = f"{result['compiling']:.0f}" if side == "jax" else ""
-        rows.append(row(algorithm.upper(), "TRL" if side == "trl" else f"jaxrl, {side}", *figures, *ratios, compiling))
-    return rows
-
-
-def row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
+                cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled-{name}"}  # empty, so compiling is measured
+                run(pythons.get(engine, sys.executable), "jaxrl_side.py", engine, name, folder, **cache)
+            print(ratios(folder, [name], arguments.engines), file=sys.stderr)
+        sections = [table(folder, arguments.works, arguments.engines) for table in (ratios, phases)]
+        if len(arguments.engines) == 2 and work.dtype == "float32":
+            sections += ["\n".join(agreement(folder, name) for name in arguments.works if name != "decoding")]
+    print("\n\n".join(sections))
 
 
 if __name__ == "__main__":

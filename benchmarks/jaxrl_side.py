@@ -1,58 +1,83 @@
-"""The workload in jaxrl, through its public interface and with its defaults."""
+"""The workload in jaxrl, with its defaults. Training goes through the public interface."""
 
 import json
+import time
+from importlib.metadata import version
 from pathlib import Path
 
 import workload
+from meter import Meter
 
 import jaxrl
+from jaxrl.backends import run_on_backend
+from jaxrl.config import Config
+from jaxrl.engine import POLICY
+from jaxrl.machine import keep_freed_memory
+
+PPO = {"name": "ppo", "epochs": workload.PPO_EPOCHS}
+ALGORITHMS = {
+    "ppo": PPO | {"critic": "separate"},
+    "ppo-shared": PPO,
+    "xpo": {"name": "xpo", "labels": "hard"},
+    "grpo": {"name": "grpo", "group_size": workload.GROUP_SIZE, "beta": workload.GRPO_BETA},
+    "dpo": {"name": "dpo"},
+    "sft": {"name": "sft"},
+    "decoding": PPO,
+}
+
+
+def config_of(folder: Path, side: str, name: str) -> Config:
+    work = workload.Workload.load(folder)
+    job = {
+        "algorithm": ALGORITHMS[name],
+        "backend": side,
+        "device": work.device,
+        "model": {"path": work.model, "lora": {"rank": workload.LORA_RANK, "alpha": workload.LORA_ALPHA}},
+        "data": {"train": workload.rows_file(folder, name).name},
+        "train": {
+            "steps": work.steps,
+            "batch_size": work.groups if name == "grpo" else work.prompts_per_step,
+            "learning_rate": workload.LEARNING_RATE,
+            "rehearse": False,
+        },
+    }
+    if name not in ("sft", "dpo"):
+        reward = {"builtin": "length", "tokens": 1} if name == "decoding" else {"model": "reward"}
+        job |= {"rewards": [reward], "rollout": {"max_new_tokens": work.new_tokens}}
+    (folder / "job.yaml").write_text(json.dumps(job))
+    return jaxrl.load_config(folder / "job.yaml", {"output_dir": folder / f"{side}-{name}"})
+
+
+def decode(config: Config, metrics: Path) -> None:
+    """Every answer runs to its full length."""
+    job = run_on_backend(config, "jaxrl.job:prepare")
+    job.engine.load()
+    metrics.parent.mkdir()
+    with metrics.open("w", buffering=1) as file:
+        for step in range(1, job.steps + 1):
+            started, prompts = time.perf_counter(), [example.ids for example in job.examples(step)]
+            samples = job.engine.generate(POLICY, prompts, job.sampler.uniforms("", step, range(len(prompts))), [-1])
+            print(
+                json.dumps({"seconds": time.perf_counter() - started, "tokens": int(samples.lengths.sum())}), file=file
+            )
 
 
 def main() -> None:
     arguments = workload.side_arguments()
-    folder, work = arguments.folder, workload.Workload.load(arguments.folder)
-    algorithms = {
-        "ppo": {"name": "ppo", "epochs": workload.PPO_EPOCHS, "critic": "separate"},
-        "xpo": {"name": "xpo", "labels": "hard"},
-    }
-    job = {
-        "algorithm": algorithms[arguments.algorithm],
-        "backend": arguments.side,
-        "device": work.device,
-        "model": {"path": work.model, "lora": {"rank": workload.LORA_RANK, "alpha": workload.LORA_ALPHA}},
-        "data": {"train": "prompts.jsonl"},
-        "rewards": [{"model": "reward"}],
-        "rollout": {"max_new_tokens": work.new_tokens},
-        "train": {
-            "steps": work.steps,
-            "batch_size": work.prompts_per_step,
-            "learning_rate": workload.LEARNING_RATE,
-        },
-    }
-    (folder / "job.yaml").write_text(json.dumps(job))
-    output = folder / f"{arguments.side}-{arguments.algorithm}"
-    compiling = watch_compiling(output / "metrics.jsonl") if arguments.side == "jax" else {}
-    jaxrl.train(jaxrl.load_config(folder / "job.yaml", {"output_dir": output}))
-    steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    pauses = [sum(end - start for start, end in compiling.get(done, ())) for done in range(len(steps))]
-    seconds = [step["seconds"] - pause for step, pause in zip(steps, pauses, strict=True)]
-    workload.report(arguments, seconds, [step["tokens"] for step in steps], sum(pauses))
-
-
-def watch_compiling(metrics: Path) -> dict[int, list[tuple[float, float]]]:
-    """Fills with the times at which JAX traces, lowers or compiles, by the number of steps done."""
-    import jax
-
-    spans: dict[int, list[tuple[float, float]]] = {}
-
-    def note(event: str, start: float, end: float, **_: object) -> None:
-        if "/compile/" in event:
-            done = len(metrics.read_text().splitlines()) if metrics.exists() else 0
-            # A span ends after those that it holds, and replaces them.
-            spans[done] = [*(span for span in spans.get(done, ()) if span[0] < start), (start, end)]
-
-    jax.monitoring.register_event_time_span_listener(note)
-    return spans
+    config = config_of(arguments.folder, arguments.side, arguments.work)
+    metrics = Path(config.output_dir, "metrics.jsonl")
+    keep_freed_memory(config.device)  # as a run does, before the meter imports the engine
+    meter = Meter(arguments.side, lambda: len(metrics.read_text().splitlines()) if metrics.exists() else 0)
+    decode(config, metrics) if arguments.work == "decoding" else jaxrl.train(config)
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+    workload.report(
+        arguments,
+        f"jaxrl, {arguments.side} {version(arguments.side)}",
+        [step["seconds"] - meter.compiling(number) for number, step in enumerate(steps)],
+        [step["tokens"] for step in steps],
+        compiling=sum(map(meter.compiling, range(len(steps)))),
+        phases=meter.phases,
+    )
 
 
 if __name__ == "__main__":

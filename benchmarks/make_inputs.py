@@ -1,4 +1,4 @@
-"""Writes the prompts and the reward model that all sides use for SmolLM2. It runs in TRL's environment."""
+"""Writes the rows and the reward model that all sides use for SmolLM2. It runs in TRL's environment."""
 
 import json
 import sys
@@ -6,18 +6,21 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
-from workload import MAX_PROMPT_TOKENS, Workload
+from workload import MAX_ANSWER_TOKENS, MAX_PROMPT_TOKENS, Workload, write_rows
 
 
 def main(data: Path, folder: Path) -> None:
     work = Workload.load(folder)
     tokenizer = AutoTokenizer.from_pretrained(work.model)
-    lines = []
+    prompts, answered = [], []
     for row in json.loads(data.read_bytes()):
-        chat = [{"role": "user", "content": f"{row['instruction']}\n{row.get('input', '')}".strip()}]
-        if len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]) <= MAX_PROMPT_TOKENS:
-            lines.append(json.dumps({"prompt": chat}) + "\n")
-    (folder / "prompts.jsonl").write_text("".join(lines[: work.prompts_per_step * work.steps]))
+        prompt = f"{row['instruction']}\n{row.get('input', '')}".strip()
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        if len(chat["input_ids"]) <= MAX_PROMPT_TOKENS:
+            prompts.append(prompt)
+            if len(tokenizer.encode(row["output"])) <= MAX_ANSWER_TOKENS:
+                answered.append((prompt, row["output"]))
+    write_rows(folder, work, prompts, answered)
 
     # The head is random: the work does not depend on what it has learnt.
     torch.manual_seed(0)

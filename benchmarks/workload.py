@@ -5,11 +5,16 @@ import json
 import resource
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-MAX_PROMPT_TOKENS = 128
+MAX_PROMPT_TOKENS = MAX_ANSWER_TOKENS = 128
 LORA_RANK, LORA_ALPHA = 16, 32
 LEARNING_RATE = 1e-5
 PPO_EPOCHS = 2
+GROUP_SIZE, GRPO_BETA = 8, 0.04
+
+# The peer's work that each is held against. A shared critic is less work than TRL's.
+WORKS = {"ppo": "ppo", "ppo-shared": "ppo"} | {name: name for name in ("xpo", "grpo", "dpo", "sft", "decoding")}
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,11 @@ class Workload:
     def dtype(self) -> str:
         return "float32" if self.device == "cpu" else "bfloat16"
 
+    @property
+    def groups(self) -> int:
+        """GRPO samples as many answers as XPO does."""
+        return max(2 * self.prompts_per_step // GROUP_SIZE, 1)
+
     def save(self, folder: Path) -> None:
         (folder / "workload.json").write_text(json.dumps(asdict(self)))
 
@@ -35,11 +45,32 @@ class Workload:
         return cls(**json.loads((folder / "workload.json").read_text()))
 
 
+def write_rows(folder: Path, work: Workload, prompts: list[str], answered: list[tuple[str, str]]) -> None:
+    """SFT and DPO get one batch, over and over, so that every side has the same rows in every step."""
+
+    def turn(role: str, text: str) -> list[dict[str, str]]:
+        return [{"role": role, "content": text}]
+
+    asked = [{"prompt": turn("user", prompt)} for prompt, _ in answered[: work.prompts_per_step]]
+    answers = [turn("assistant", answer) for _, answer in answered]
+    files = {
+        "prompts": [{"prompt": turn("user", prompt)} for prompt in prompts[: work.prompts_per_step * work.steps]],
+        "sft": [row | {"completion": answers[n]} for n, row in enumerate(asked)],
+        "dpo": [row | {"chosen": answers[n], "rejected": answers[-n - 1]} for n, row in enumerate(asked)],
+    }
+    for name, rows in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def rows_file(folder: Path, name: str) -> Path:
+    return folder / f"{name if name in ('sft', 'dpo') else 'prompts'}.jsonl"
+
+
 def side_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
-    parser.add_argument("side", choices=["trl", "jax", "torch"])
-    parser.add_argument("algorithm", choices=["ppo", "xpo"])
-    parser.add_argument("folder", type=Path, help="holds the workload, prompts.jsonl and reward/, and takes the result")
+    parser.add_argument("side", choices=["peer", "jax", "torch"])
+    parser.add_argument("work", choices=list(WORKS))
+    parser.add_argument("folder", type=Path, help="holds the workload, its rows and reward/, and takes the result")
     return parser.parse_args()
 
 
@@ -56,8 +87,8 @@ def peak_gib(side: str, device: str) -> float:
     return torch.accelerator.max_memory_allocated() / 2**30
 
 
-def report(arguments: argparse.Namespace, seconds: list[float], tokens: list[int], compiling: float = 0) -> None:
-    """`tokens` are those sampled in each step, without padding."""
+def report(arguments: argparse.Namespace, version: str, seconds: list[float], tokens: list[int], **more: Any) -> None:
+    """`tokens` are those sampled in each step, or else those in its rows, without padding."""
     peak = peak_gib(arguments.side, Workload.load(arguments.folder).device)
-    result = {"seconds": seconds, "tokens": tokens, "peak_gib": peak, "compiling": compiling}
-    (arguments.folder / f"{arguments.side}-{arguments.algorithm}.json").write_text(json.dumps(result))
+    result = {"version": version, "seconds": seconds, "tokens": tokens, "peak_gib": peak, **more}
+    (arguments.folder / f"{arguments.side}-{arguments.work}.json").write_text(json.dumps(result))

@@ -1,6 +1,7 @@
 """The `jaxrl` command."""
 
 import argparse
+import io
 import os
 import pkgutil
 import sys
@@ -62,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     function = pkgutil.resolve_name(arguments.pop("function"))
     # Without torch, transformers announces that it cannot load models. A JAX run uses only its tokenizers.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":  # a terminal may lack a character
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return function(**arguments) or 0
     except InputError as error:

@@ -93,9 +93,12 @@ def test_every_algorithm_runs_with_native_ops_and_real_names(configure, reward_m
         (folder := tmp_path / f"family{number}").mkdir()
         rows = small.save_rows(folder, name in small.VISION_FAMILIES)
         others[folder / "run"] = [*COMMON, *configure.using(algorithm), *on(name), f"data.train={rows}", *training]
+    wide = tiny.save_model(tmp_path / "wide", hidden_size=64)
+    for kind in ("nf4", "int8"):
+        others[tmp_path / kind] = [*COMMON, *configure.using("sft"), f"model.path={wide}", f"model.quantization={kind}"]
     commands = [["train", str(configure.path), *settings, f"output_dir={run}"] for run, settings in others.items()]
     trace, printed = simulate(tmp_path, "Ascend910B3", *resumed, narrow, ["doctor"], *commands)
-    assert trace["statuses"] == [0] * (6 + len(FAMILIES)), printed
+    assert trace["statuses"] == [0] * (6 + len(others)), printed
     for run, settings in others.items():
         tiny.assert_same_run(
             run, jaxrl.train(configure(*settings, "backend=torch", "device=cpu", f"output_dir={run}-cpu"))

@@ -1,13 +1,14 @@
 import json
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import jaxrl
 from converters.errors import InputError
+from jaxrl import loop
 from jaxrl.engine import POLICY
 from jaxrl.rewards import server as client
 from tests import tiny
@@ -40,18 +41,46 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("SCORER_KEY", TOKEN)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(client, "FIRST_PAUSE", 0.01)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+@contextmanager
+def serving(port=0):
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
         server.requests, server.faults = [], []
         url = f"http://127.0.0.1:{server.server_port}/v1/score/evaluation"
         server.setting = f"rewards=[{{url: '{url}', token_env: SCORER_KEY, retries: 2, timeout: 2}}]"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("SCORER_KEY", TOKEN)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.01)
+    with serving() as server:
+        yield server
+
+
+def test_a_server_that_goes_down_and_comes_back_changes_nothing(server, configure, backend, tmp_path, monkeypatch):
+    expected = tiny.outcome(jaxrl.train(configure(server.setting, f"output_dir={tmp_path / 'steady'}")))
+    take_step, warnings = loop.take_step, []
+
+    def stop_before_step_2(job, step):
+        if step == 2:
+            server.shutdown()
+            server.server_close()
+        return take_step(job, step)
+
+    def start_at_second_warning(text):
+        warnings.append(text)
+        if len(warnings) == 2:
+            restarted.enter_context(serving(server.server_port))
+
+    monkeypatch.setattr(loop, "take_step", stop_before_step_2)
+    monkeypatch.setattr(client, "say", start_at_second_warning)
+    with ExitStack() as restarted:
+        assert tiny.outcome(jaxrl.train(configure(server.setting))) == expected
+    assert ["could not be reached" in text for text in warnings] == [True, True]
 
 
 def test_a_run_outlasts_passing_faults_stops_at_a_lasting_one_and_resumes(server, configure, tmp_path, capsys):

@@ -1,0 +1,40 @@
+"""The device's best rates in one framework: operations a second in a large matmul, and bytes a second read."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from workload import Workload
+
+
+def best_seconds(call: Callable[[], object]) -> float:
+    times = []
+    for _ in range(12):
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def measure(side: str, work: Workload) -> dict[str, float]:
+    size, rows = (2048, 2**16) if work.device == "cpu" else (8192, 2**18)
+    if side == "jax":
+        import jax.numpy as jnp
+
+        square, tall = (jnp.ones((n, size), work.dtype) for n in (size, rows))
+        vector, wait = square[0], lambda x: x.block_until_ready()
+    else:
+        import torch
+
+        settings = {"dtype": getattr(torch, work.dtype), "device": work.device.replace("gpu", "cuda")}
+        square, tall = (torch.ones(n, size, **settings) for n in (size, rows))
+        vector, wait = square[0], lambda x: x.ravel()[0].item()
+    reading = min(best_seconds(lambda: wait(tall @ vector)), best_seconds(lambda: wait(tall.sum())))
+    return {"operations": 2 * size**3 / best_seconds(lambda: wait(square @ square)), "bytes": tall.nbytes / reading}
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[2])
+    (folder / f"{sys.argv[1]}-limits.json").write_text(json.dumps(measure(sys.argv[1], Workload.load(folder))))

@@ -1,0 +1,83 @@
+"""Times an engine's calls apart from compiling, and counts the work that each of them cannot avoid."""
+
+import math
+import pkgutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from jaxrl.engine import POLICY, Batch, Ints, common_prefix
+
+ENGINES = {"jax": "jaxrl.core.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
+
+
+class Meter:
+    """A phase's `operations` are those of the weights' matmuls, and its `bytes` the weights that decoding reads."""
+
+    def __init__(self, side: str, step: Callable[[], int]) -> None:
+        self.phases: list[dict[str, Counter[str]]] = []  # for each step
+        self._step, self._compiling = step, list[tuple[float, float]]()
+        engine = pkgutil.resolve_name(ENGINES[side])
+        for name in ("generate", "forward", "update"):
+            setattr(engine, name, self._timed(getattr(engine, name), getattr(self, f"_{name}")))
+        if side == "jax":
+            pkgutil.resolve_name("jax.monitoring:register_event_time_span_listener")(self._note)
+
+    def compiling(self, step: int) -> float:
+        return sum(phase["compiling"] for phase in self.phases[step].values())
+
+    def _note(self, event: str, start: float, end: float, **_: object) -> None:
+        if "/compile/" in event:  # a span ends after those that it holds, and replaces them
+            self._compiling = [*(span for span in self._compiling if span[0] < start), (start, end)]
+
+    def _timed(self, method: Any, count: Any) -> Any:
+        def timed(engine: Any, *arguments: Any) -> Any:
+            self._compiling, started = [], time.perf_counter()
+            result = method(engine, *arguments)
+            seconds, compiling = time.perf_counter() - started, sum(end - start for start, end in self._compiling)
+            name, work = count(engine.budget.footprint.cast, result, *arguments)
+            self.phases += [defaultdict(Counter) for _ in range(self._step() + 1 - len(self.phases))]
+            self.phases[-1][name].update(work, seconds=seconds - compiling, compiling=compiling)
+            return result
+
+        return timed
+
+    def _generate(self, cast: Any, samples: Any, role: str, prompts: Sequence[Ints], *_: Any) -> Any:
+        network, tokens = cast.roles[role].network, int(samples.lengths.sum())
+        layers, head = _values(network)
+        operations = 2 * (layers * (_distinct(prompts) + tokens) + head * tokens)
+        read = int(samples.lengths.max()) * (layers + head) * network.dtype.itemsize
+        return "rollout", {"tokens": tokens, "operations": operations, "bytes": read}
+
+    def _forward(self, cast: Any, _: Any, role: str, batch: Batch) -> Any:
+        return "reward" if role.startswith("rewards") else role, _pass(cast, role, batch, 1)
+
+    def _update(self, cast: Any, _: Any, objective: Any, __: float) -> Any:
+        """Under LoRA, the way back costs as much as the way there."""
+        return "update", _pass(cast, POLICY, objective.batch, 2)
+
+
+def _pass(cast: Any, role: str, batch: Batch, ways: int) -> dict[str, int]:
+    rows = zip(batch.prompts, batch.responses, batch.lengths, strict=True)
+    texts = [np.r_[prompt, own[: end - 1]] for prompt, many, ends in rows for own, end in zip(many, ends, strict=True)]
+    operations, tokens = 0, _distinct(texts)
+    for network in (cast.roles[name].network for name in cast.behind(role)):
+        layers, head = _values(network)
+        operations += 2 * ways * (layers * tokens + head * int(batch.mask.sum()) * ("tokens" in network.heads))
+    return {"tokens": tokens, "operations": operations}
+
+
+def _values(network: Any) -> tuple[int, int]:
+    """In the layers' matrices, and in the head."""
+    arch = network.arch
+    return arch.layers * sum(map(math.prod, arch.projections.values())), arch.vocabulary * arch.width
+
+
+def _distinct(texts: Sequence[Ints]) -> int:
+    """A prefix that several share counts once."""
+    ordered = sorted(texts, key=np.ndarray.tolist)
+    return sum(map(len, ordered)) - sum(common_prefix(*pair) for pair in pairwise(ordered))
