@@ -8,6 +8,7 @@ model:
 data:
   train: prompts.json
   raw_strings: true
+  max_prompt_tokens: 512
 rewards:
   - {model: models/reward-0.5b, quantization: nf4}
 rollout: {max_new_tokens: 64, temperature: 0.9, missing_eos_penalty: 1}

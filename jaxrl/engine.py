@@ -107,6 +107,7 @@ class TokenOutputs(NamedTuple):
     logprobs: Array = None
     entropy: Array = None
     values: Array = None
+    constant_logprobs: Array = None  # for a loss: the log-probs again, with no gradient
 
 
 # (namespace, outputs, targets, scalars) -> (loss, metrics). The loss and each metric is a weighted sum over prompts, so

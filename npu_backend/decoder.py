@@ -31,9 +31,13 @@ def empty_model(base: ModelFiles) -> Any:
 
 
 class Decoder(Component):
+    @property
+    def head(self) -> Tensor:
+        return self.get_parameter(HEAD if hasattr(self, "lm_head") else EMBEDDING)
+
     def logprobs(self, temperature: float) -> Callable[[Tensor], Tensor]:
         """From hidden states to the one distribution that is both sampled from and trained, in float32."""
-        arch, head = self.arch, self.get_parameter(HEAD if hasattr(self, "lm_head") else EMBEDDING)
+        arch, head = self.arch, self.head
 
         def read(hidden: Tensor) -> Tensor:
             logits = linear(hidden, head).float()

@@ -176,7 +176,9 @@ class TorchEngine:
             seen = {
                 n: own.requires_grad_() for n, own in enumerate(features) if own is not None and n in view.gradients
             }
-            loss, metrics = objective.loss(xp, token_outputs(roles, part, features, settings), targets, scalars)
+            outputs = token_outputs(roles, part, features, settings)
+            constant = None if outputs.logprobs is None else outputs.logprobs.detach()
+            loss, metrics = objective.loss(xp, outputs._replace(constant_logprobs=constant), targets, scalars)
             loss.backward()
             view.collect(part.packed, {n: devices.to_host(own.grad) for n, own in seen.items() if own.grad is not None})
             self.optimiser.accumulate()

@@ -51,8 +51,10 @@ def token_outputs(
 
 def _read_packed(role: Role, readers: Tensor, ids: Tensor, settings: PassSettings, hidden: Tensor) -> dict[str, Tensor]:
     hidden = hidden.squeeze(0).index_select(0, readers)
-    outputs = _tokens(role.decoder.logprobs(settings.temperature), hidden, ids, settings) if role.has_tokens else {}
-    return outputs | _values(role, hidden)
+    if not role.has_tokens:
+        return _values(role, hidden)
+    run = _keeping_slopes if hidden.requires_grad and not role.decoder.head.requires_grad else recomputed
+    return _tokens(role.decoder.logprobs(settings.temperature), hidden, ids, settings, run) | _values(role, hidden)
 
 
 def _read_unpacked(
@@ -71,7 +73,7 @@ def _values(role: Role, hidden: Tensor) -> dict[str, Tensor]:
 
 
 def _tokens(
-    logprobs_of: Callable[[Tensor], Tensor], inputs: Tensor, ids: Tensor, settings: PassSettings
+    logprobs_of: Callable[[Tensor], Tensor], inputs: Tensor, ids: Tensor, settings: PassSettings, run: Any = recomputed
 ) -> dict[str, Tensor]:
     """The log-probs of one chunk are alive at a time, in either direction."""
 
@@ -81,7 +83,14 @@ def _tokens(
         return chosen, -every.exp().mul_(every).sum(-1)
 
     chunks = [
-        recomputed(read, *chunk)
+        run(read, *chunk)
         for chunk in zip(inputs.split(settings.head_chunk), ids.split(settings.head_chunk), strict=True)
     ]
     return dict(zip(("logprobs", "entropy"), map(torch.cat, zip(*chunks, strict=True)), strict=True))
+
+
+def _keeping_slopes(read: Callable[..., tuple[Tensor, Tensor]], hidden: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """A log-prob depends on its own hidden state alone. Keeping that slope spares computing the logits again."""
+    chosen, entropy = read(own := hidden.detach().requires_grad_(), ids)
+    (slopes,) = torch.autograd.grad(chosen.sum(), own)
+    return chosen.detach() + ((hidden - own.detach()).float() * slopes).sum(-1), entropy

@@ -101,7 +101,7 @@ def test_dpo(sides, llama, loss):
 )
 def test_grpo_on_trls_own_answers_after_the_weights_have_moved(sides, llama, monkeypatch, ours, theirs):
     rows = [{"prompt": row["prompt"]} for row in PAIRS]
-    algorithm = f"{{name: grpo, group_size: 3, beta: 0.2, {ours}}}"
+    algorithm = f"{{name: grpo, group_size: 3, epochs: 2, beta: 0.2, {ours}}}"
     job, first, second, build = sides(
         algorithm, rows, "rewards=[{builtin: length, tokens: 3}]", "train.learning_rate=1e-2"
     )

@@ -15,7 +15,7 @@ from jaxrl.algorithms.losses import bounded_exp, clipped_policy_loss, is_clipped
 from jaxrl.algorithms.rollout import Rollout
 from jaxrl.config.algorithms import GrpoConfig
 from jaxrl.data.examples import Example
-from jaxrl.engine import POLICY, Array, Floats, Namespace, Objective, TokenOutputs
+from jaxrl.engine import POLICY, REFERENCE, Array, Floats, Namespace, Objective, TokenOutputs
 from jaxrl.schedules import Clock
 
 
@@ -45,17 +45,41 @@ def grpo_loss(
     return sums["policy_loss"] + scalars["beta"] * sums["kl_loss"], sums | means
 
 
-LOSSES = {ratio: partial(grpo_loss, ratio) for ratio in ("token", "sequence")}
+def only_update_loss(
+    ratio: str, xp: Namespace, out: TokenOutputs, targets: GrpoTargets, scalars: Mapping[str, Array]
+) -> tuple[Array, dict[str, Array]]:
+    """The weights are still those that sampled, so this pass gives the old log-probs. `targets` has the sampler's."""
+    loss, metrics = grpo_loss(ratio, xp, out, targets._replace(old_logprobs=out.constant_logprobs), scalars)
+    return loss, metrics | {
+        "kl": xp.sum(out.logprobs - targets.reference_logprobs) / scalars["answers"],
+        "entropy": xp.sum(out.entropy) / scalars["tokens"],
+        "sampler_gap": xp.sum(xp.abs(out.logprobs - targets.old_logprobs)) / scalars["tokens"],
+    }
+
+
+LOSSES = {
+    (ratio, is_only): partial(only_update_loss if is_only else grpo_loss, ratio)
+    for ratio in ("token", "sequence")
+    for is_only in (False, True)
+}
 
 
 class Grpo(Algorithm):
     settings: GrpoConfig
 
+    @property
+    def has_one_update(self) -> bool:
+        return self.settings.epochs == self.settings.minibatches == 1
+
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
         rollout = self.sampler.sample(examples, [POLICY] * self.settings.group_size, clock)
-        old, reference, metrics = self.before_updates(rollout)
-        objectives = self.objectives(rollout, old.logprobs, reference, clock)
-        return Experience(objectives, metrics | {"tied_groups": rollout.tied_share}, rollout)
+        metrics = {"tied_groups": rollout.tied_share}
+        if self.has_one_update:
+            old, reference = rollout.sampler_logprobs, self.engine.forward(REFERENCE, rollout.batch).logprobs
+        else:
+            outputs, reference, measured = self.before_updates(rollout)
+            old, metrics = outputs.logprobs, metrics | measured
+        return Experience(self.objectives(rollout, old, reference, clock), metrics, rollout)
 
     def objectives(self, rollout: Rollout, old: Floats, reference: Floats, clock: Clock) -> list[Objective]:
         settings, batch = self.settings, rollout.batch
@@ -73,10 +97,10 @@ class Grpo(Algorithm):
 
         scalars = settings.model_dump(include={"beta", "kl_correction", "clip_range"})
         scalars["clip_range_high"] = settings.clip_range_high or settings.clip_range
-        objectives = []
+        objectives, loss = [], LOSSES[settings.ratio, self.has_one_update]
         for rows in self.minibatches(len(batch.prompts), clock):
             part = rows_of(targets, rows)
             part = part._replace(weight=part.weight / np.float32(max(divisor[rows].sum(), 1)))
-            answers = {"answers": batch.lengths[rows].size}
-            objectives.append(Objective(batch.take(rows), LOSSES[settings.ratio], part, scalars | answers))
+            counts = {"answers": batch.lengths[rows].size, "tokens": int(batch.lengths[rows].sum())}
+            objectives.append(Objective(batch.take(rows), loss, part, scalars | counts))
         return objectives

@@ -1,9 +1,10 @@
 """The pass over whole sequences: log-probs, entropy and values for the response tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from converters.architecture import Architecture
+from converters.names import EMBEDDING
 from jaxrl.core.attention import KeyValues, attend_packed, take_each
 from jaxrl.core.models.decoder import Decoder
 from jaxrl.core.models.layers import MASKED, capped, project
@@ -65,8 +67,9 @@ def token_outputs(
         hidden, _ = hidden_states(decoder, role.network.dtype, packed, own, layout, settings.remat)
         if "tokens" in role.network.heads:
             head = decoder.token_head.placed(layout, hidden.dtype)
+            is_trained = any(EMBEDDING in trained[owner] for owner in role.trains)
             outputs["logprobs"], outputs["entropy"] = _chunked_head(
-                hidden, head, role.network.arch, responses, settings
+                hidden, head, is_trained, role.network.arch, responses, settings
             )
         if decoder.score is not None:
             outputs["values"] = take_each(decoder.score(hidden, layout), responses.readers)
@@ -81,30 +84,59 @@ forward = jax.jit(token_outputs, static_argnames="settings")
 
 
 def _chunked_head(
-    hidden: Array, head: Array, arch: Architecture, responses: Responses, settings: PassSettings
+    hidden: Array, head: Array, is_trained: bool, arch: Architecture, responses: Responses, settings: PassSettings
 ) -> tuple[Array, Array]:
     """Log-probs and entropy [shards, slots], with the logits of one chunk alive at a time in either direction."""
     shards, slots = responses.ids.shape
     size = min(settings.head_chunk, slots)
     count = math.ceil(slots / size)
-    needed = responses.mask.reshape(shards, -1).sum(axis=1).max()
+    is_needed = jnp.arange(count) * size < responses.mask.reshape(shards, -1).sum(axis=1).max()
 
     def chunks(x: Array) -> Array:
-        return jnp.pad(x, ((0, 0), (0, count * size - slots))).reshape(shards, count, size).swapaxes(0, 1)
+        filled = jnp.pad(x, [(0, 0), (0, count * size - slots), *[(0, 0)] * (x.ndim - 2)])
+        return filled.reshape(shards, count, size, *x.shape[2:]).swapaxes(0, 1)
 
-    def read(hidden: Array, ids: Array) -> Array:
+    def read(head: Array, hidden: Array, ids: Array) -> Array:
         logprobs = tempered_logprobs(hidden, head, arch, settings.temperature, settings.layout)
         # A masked sum, not a gather: it needs no exchange where the vocabulary is sharded.
         chosen = jnp.sum(jnp.where(jnp.arange(head.shape[0]) == ids[..., None], logprobs, 0), axis=-1)
         logprobs = jax.lax.stop_gradient(logprobs)
         return jnp.stack([chosen, -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)])
 
-    @jax.checkpoint
-    def step(chunk: tuple[Array, Array, Array]) -> Array:
-        start, readers, ids = chunk
-        skip = lambda *_: jnp.zeros((2, shards, size), jnp.float32)  # noqa: E731
-        return jax.lax.cond(start < needed, read, skip, take_each(hidden, readers), ids)
-
-    results = jax.lax.map(step, (jnp.arange(count) * size, chunks(responses.readers), chunks(responses.ids)))
+    inputs = head, is_needed, chunks(take_each(hidden, responses.readers)), chunks(responses.ids)
+    results = (_each_needed if is_trained else _through_frozen_head)(read, *inputs)
     logprobs, entropy = results.transpose(1, 2, 0, 3).reshape(2, shards, -1)
     return logprobs, entropy
+
+
+def _each_needed(read: Callable[..., Any], head: Array, is_needed: Array, *chunks: Array) -> Any:
+    """Zeros for the others. The way back computes each chunk again."""
+
+    @jax.checkpoint
+    def step(chunk: tuple[Array, ...]) -> Any:
+        shapes = jax.eval_shape(read, head, *chunk[1:])
+        return jax.lax.cond(chunk[0], read, lambda *_: jax.tree.map(jnp.zeros_like, shapes), head, *chunk[1:])
+
+    return jax.lax.map(step, (is_needed, *chunks))
+
+
+def _keeping_slopes(read: Callable[..., Array], head: Array, *chunks: Array) -> tuple[Array, Array]:
+    """A log-prob depends on its own hidden state alone. Keeping that slope spares computing the logits again."""
+
+    def with_slopes(head: Array, hidden: Array, ids: Array) -> tuple[Array, Array]:
+        results, pull_back = jax.vjp(lambda hidden: read(head, hidden, ids), hidden)
+        return results, pull_back(jnp.ones_like(results))[0]
+
+    return _each_needed(with_slopes, head, *chunks)
+
+
+def _along_slopes(_: object, slopes: Array, gradients: Array) -> tuple[None, None, Array, None]:
+    return None, None, (gradients[:, 0, ..., None] * slopes).astype(slopes.dtype), None
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _through_frozen_head(read: Callable[..., Array], head: Array, is_needed: Array, hidden: Array, ids: Array) -> Array:
+    return _each_needed(read, head, is_needed, hidden, ids)
+
+
+_through_frozen_head.defvjp(_keeping_slopes, _along_slopes)

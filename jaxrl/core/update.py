@@ -53,7 +53,8 @@ def add_gradients(
 
     def objective(trained: Trained, seen: dict[int, Array]) -> tuple[Array, dict[str, Array]]:
         every = [seen.get(index, own) for index, own in enumerate(features)]
-        return loss(jnp, token_outputs(roles, trained, packed, responses, every, settings), targets, scalars)
+        outputs = token_outputs(roles, trained, packed, responses, every, settings)
+        return loss(jnp, outputs._replace(constant_logprobs=jax.lax.stop_gradient(outputs.logprobs)), targets, scalars)
 
     seen = {index: own for index, own in enumerate(features) if own is not None and roles[index].trains_tower}
     (value, metrics), (gradients, for_seen) = jax.value_and_grad(objective, (0, 1), has_aux=True)(trained, seen)

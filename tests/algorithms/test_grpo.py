@@ -11,6 +11,8 @@ from jaxrl.algorithms.rollout import Rollout
 from jaxrl.config.algorithms import GrpoConfig
 from jaxrl.engine import POLICY, REFERENCE, Batch, TokenOutputs
 from jaxrl.schedules import Clock
+from jaxrl.step import take_step
+from tests import tiny
 
 # The first group's scores differ, and the second's tie. The last answer was cut off.
 BATCH = Batch([[1], [2]], np.zeros((2, 2, 4), np.int32), np.array([[2, 1], [3, 4]]))
@@ -23,7 +25,8 @@ def loss_of(ratios=RATIOS, stopped=STOPPED, **settings):
     sampler = SimpleNamespace(engine=None, config=SimpleNamespace(train=SimpleNamespace(seed=0)))
     rollout = Rollout(BATCH, [], stopped, None, SCORES, SCORES, None, 2)
     old = -1.0 * BATCH.mask
-    (objective,) = Grpo(GrpoConfig(group_size=2, **settings), sampler).objectives(rollout, old, old, Clock(1, 1, 0))
+    grpo = Grpo(GrpoConfig(group_size=2, epochs=2, **settings), sampler)
+    _, objective = grpo.objectives(rollout, old, old, Clock(1, 1, 0))
     order = [prompt[0] - 1 for prompt in objective.batch.prompts]
     outputs = TokenOutputs((old + np.log(ratios))[order])
     return objective.loss(np, outputs, objective.targets, objective.scalars)[0]
@@ -69,6 +72,21 @@ def test_a_groups_answers_differ_and_all_count_in_the_metrics(configure, backend
     assert rollout.metrics()["length"] == rollout.batch.lengths.mean()
     assert experience.metrics["sampler_gap"] < 1e-4
     assert [objective.targets.weight.sum() for objective in experience.objectives] == pytest.approx([1] * 4)
+
+
+@pytest.mark.parametrize("ratio", ["token", "sequence"])
+def test_an_only_update_needs_no_pass_before_it_and_gives_the_same(configure, backend, ratio):
+    job = configure.job(f"algorithm={{name: grpo, group_size: 2, beta: 0.5, ratio: {ratio}}}")
+    take_step(job, 1)
+    outcomes = []
+    for epochs in (1, 2):
+        grpo = Grpo(job.algorithm.settings.model_copy(update={"epochs": epochs}), job.sampler)
+        experience = grpo.collect(job.examples(2), job.clock(2))
+        objective = experience.objectives[0]
+        outcomes.append((job.engine.gradients(objective), experience.metrics | job.engine.update(objective, 0.0)))
+    (found, found_metrics), (expected, expected_metrics) = outcomes
+    tiny.assert_same_tensors(found, expected, 1e-5)
+    assert found_metrics == pytest.approx(expected_metrics, abs=1e-5) and abs(expected_metrics["kl"]) > 1e-3
 
 
 def test_rloo_judges_each_answers_return_against_the_others(configure):

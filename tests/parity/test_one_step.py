@@ -23,8 +23,8 @@ ALGORITHMS = {
     "SFT": "sft",
     "reward": "{name: reward, margin: 0.5, centering: 0.1}",
     "DPO": "{name: dpo, loss: hinge, label_smoothing: 0.1}",
-    "GRPO": "{name: grpo, group_size: 2, clip_range: 0.02}",
-    "GSPO": "{name: grpo, variant: gspo, group_size: 2, beta: 0.1}",
+    "GRPO": "{name: grpo, group_size: 2, epochs: 2, clip_range: 0.02}",
+    "GSPO": "{name: grpo, variant: gspo, group_size: 2, epochs: 2, beta: 0.1}",
     "RLOO": "{name: rloo, group_size: 2}",
 }
 
