@@ -24,6 +24,7 @@ SHAPES = {
     "qwen2.5-7b": decoder("Qwen2", 152064, 3584, 18944, 28, 28, 4),
     "qwen2.5-14b": decoder("Qwen2", 152064, 5120, 13824, 48, 40, 8),
     "qwen2.5-72b": decoder("Qwen2", 152064, 8192, 29568, 80, 64, 8),
+    "mistral-7b": decoder("Mistral", 32768, 4096, 14336, 32, 32, 8, sliding_window=None),
     "glm-4-9b": decoder("Glm", 151552, 4096, 13696, 40, 32, 2, head_dim=128, attention_bias=True),
 }
 SHAPES["qwen2.5-vl-7b"] = SHAPES["qwen2.5-7b"] | {

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 import jaxrl
@@ -113,23 +114,42 @@ def kills(folder: Path, backend: str, count: int) -> bool:
     return is_same and in_saves > 0
 
 
-def endurance(folder: Path, backend: str, steps: int) -> bool:
-    compiled: list[int] = []
-    if backend == "jax":
-        import jax
+def watch_jax(compiled: set[int], new_shapes: set[int]) -> None:
+    """Fills them with the numbers of the rollouts that came before."""
+    import jax
 
-        jax.monitoring.register_event_duration_secs_listener(
-            lambda event, *_, **__: "/compile/" in event and compiled.append(len(memory))
-        )
+    from jaxrl.core.sharding import Layout
+
+    put_rows, seen = Layout.put_rows, set()
+
+    def noting(layout: Layout, tree: Any) -> Any:
+        if (shapes := str(jax.tree.map(np.shape, tree))) not in seen:
+            seen.add(shapes)
+            new_shapes.add(len(memory))
+        return put_rows(layout, tree)
+
+    Layout.put_rows = noting
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: "/compile/" in event and compiled.add(len(memory))
+    )
+
+
+def endurance(folder: Path, backend: str, steps: int) -> bool:
+    """As the policy changes, a batch may have a size that none had before. Only that may compile and take memory."""
+    compiled, new_shapes = set[int](), set[int]()
+    if backend == "jax":
+        watch_jax(compiled, new_shapes)
     train(write_job(folder, backend, steps, save_every=25), "run")
-    warm = int(WARM_SHARE * len(memory))
-    early, late, last = max(memory[:warm]), max(memory[warm:]), max(compiled, default=0)
+    warm, peaks = int(WARM_SHARE * len(memory)), np.maximum.accumulate(memory) / 2**20
+    late, new = ({number for number in numbers if number > warm} for numbers in (compiled, new_shapes))
+    programs = sum(peaks[number] - peaks[number - 1] for number in new if number < len(peaks))
     print(
-        f"{backend}: {steps} steps. Peak memory was {early / 2**20:.0f} MiB in the first fifth, "
-        f"and {late / 2**20:.0f} after it. The last compilation followed rollout {last} of {len(memory)}.",
+        f"{backend}: {steps} steps. Peak memory was {peaks[warm]:.0f} MiB after a fifth of them. Then {len(new)} met a "
+        f"new shape and added {programs:.0f} MiB. The others added {peaks[-1] - peaks[warm] - programs:.0f} MiB, and "
+        f"{len(late - new)} of them compiled.",
         file=sys.__stdout__,
     )
-    return late <= (1 + MOST_GROWTH) * early and last < warm
+    return peaks[-1] - programs <= (1 + MOST_GROWTH) * peaks[warm] and late <= new
 
 
 def main() -> int:

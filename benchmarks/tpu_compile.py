@@ -56,6 +56,7 @@ CASES = {
     ),
     "xpo-14b": Case("qwen2.5-14b", "qwen2.5-72b", "v5e:2x4", XPO),
     "xpo-72b": Case("qwen2.5-72b", "qwen2.5-72b", "v6e:2x4", XPO),
+    "held-out": Case("mistral-7b", "qwen2.5-7b", "v6e:2x2", f"{PPO} algorithm.critic=separate"),
     "small": Case("qwen2.5-0.5b", None, "v5e:2x2", "model.lora.targets=v_proj model.quantization=nf4 mesh.fsdp=4"),
 }
 

@@ -149,7 +149,7 @@ def test_smollm2_logits_match_cached_or_not_and_alone_or_in_a_batch(transformers
             worst_error(hidden[0, packed.sequences[0, row, : len(text)]], text, slice(None))
             for row, text in enumerate(texts)
         )
-        settings = DecodeSettings(layout.during("decoding"), 1.0, 0, 1.0, ())
+        settings = DecodeSettings(layout.during("decoding"), 1.0, 0, 1.0)
         start = prefill(role, {}, packed, None, lengths, 128, layout.during("packed"))
         weights = decode_weights(role, {}, layout, unroll=name != "alone")
         end = decode(weights, *start, lengths, lengths, job.sampler.uniforms("test", 1, range(len(texts))), settings)

@@ -133,7 +133,8 @@ class Footprint:
         if "tokens" not in network.heads:
             return self._gathered(network)
         gathered, chunk = self._gathered(network), 4 * self.head_chunk * network.arch.vocabulary / self.mesh["tensor"]
-        return max(2 * gathered + chunk, gathered + chunks * chunk)
+        alive = chunks / 2 if self.platform == "tpu" else chunks  # its compiler fuses the softmax with its readers
+        return max(2 * gathered + chunk, gathered + alive * chunk)
 
     def _gathered(self, network: Network) -> float:
         """The weights that are whole and at full width while they are in use."""
