@@ -4,7 +4,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
@@ -12,12 +12,14 @@ from jaxrl.engine import Metrics
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    with suppress(OSError):  # a log on a full disk must not keep a run from saving or stopping
+        tqdm.write(message, file=sys.stderr)
 
 
 def say_now(message: str) -> None:
     """For a signal handler, which may have interrupted another write."""
-    os.write(2, f"\n{message}\n".encode())
+    with suppress(OSError):
+        os.write(2, f"\n{message}\n".encode())
 
 
 @contextmanager

@@ -152,7 +152,8 @@ def test_smollm2_logits_match_cached_or_not_and_alone_or_in_a_batch(transformers
         settings = DecodeSettings(layout.during("decoding"), 1.0, 0, 1.0)
         start = prefill(role, {}, packed, None, lengths, 128, layout.during("packed"))
         weights = decode_weights(role, {}, layout, unroll=name != "alone")
-        end = decode(weights, *start, lengths, lengths, job.sampler.uniforms("test", 1, range(len(texts))), settings)
+        uniforms = job.sampler.uniforms("test", 1, range(len(texts)))
+        end = decode(weights, *start, lengths, lengths, uniforms, np.array([-1]), settings)
         errors[f"cached, {name}"] = max(
             worst_error(end.hidden[row], [*text, *end.tokens[row]], -1) for row, text in enumerate(texts)
         )

@@ -49,7 +49,7 @@ def ranks(configure, backend, tmp_path):
     return start
 
 
-@pytest.mark.parametrize(("victim", "sent"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (0, signal.SIGSTOP)])
+@pytest.mark.parametrize(("victim", "sent"), [(1, signal.SIGKILL), tiny.long(0, signal.SIGKILL), (0, signal.SIGSTOP)])
 def test_a_rank_that_dies_or_freezes_stops_the_other(ranks, tmp_path, victim, sent):
     processes = ranks(before=partial(warm.set_value, "jaxrl.cluster.watchdog.SILENCE", 6))
     os.kill(processes[victim].pid, sent)
@@ -73,8 +73,7 @@ def test_sigterm_to_any_rank_saves_and_stops_them_all(ranks, tmp_path):
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [str(len(steps))]
 
 
-def test_a_jax_rank_that_cannot_write_stops_them_all(configure, tmp_path):
+def test_a_jax_rank_that_cannot_write_even_to_its_log_stops_them_all(configure, tmp_path):
     command = ["train", configure.path, *configure.using("sft"), *ENDLESS, "train.save_every=1"]
     ranks = warm.start_ranks("jax", 2, *command, "mesh.fsdp=2", before=warm.fill_second_disk, logs=tmp_path)
-    assert all(warm.statuses(*ranks, seconds=90))
-    assert "rank 1 cannot write its part of a checkpoint" in (tmp_path / "rank1.log").read_text()
+    assert all(warm.statuses(*ranks, seconds=90)) and not list(tmp_path.glob("run/checkpoints/[0-9]*"))

@@ -29,7 +29,7 @@ def test_a_wrong_backward_pass_fails_and_names_the_tensor(monkeypatch, capsys):
     def leaky(function, hidden, **_):
         return function(0.9 * hidden + 0.1 * hidden.detach())
 
-    monkeypatch.setattr(component, "checkpoint", leaky)
+    monkeypatch.setattr(component, "recomputed", leaky)
     assert self_test.self_test("torch", "cpu") == self_test.FAILED
     printed = capsys.readouterr().out
     assert "gradients: above the limit of 0.001 in policy/model." in printed

@@ -44,6 +44,11 @@ def count_a(completions):
 """
 
 
+def long(*values):
+    """A further case of a slow test, which `make test` leaves to `make test-long`."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def save_tokenizer(folder, words=WORDS, template=TEMPLATE, controls=CONTROLS):
     vocabulary = {token: number for number, token in enumerate(controls + words)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=controls[0]))

@@ -141,8 +141,10 @@ def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, engine, critic
         pytest.param(
             ["algorithm.alpha=0.05", "train.learning_rate=5e-3", "backend=torch"], ARM_OPTIMISTIC, marks=TORCH
         ),
-        (["algorithm.alpha=0", "algorithm.labels=hard", "algorithm.loss=ipo"], [0.27329, 0.32917, 0.27776, 0.11978]),
-        (["algorithm.alpha=0", "algorithm.replay_updates=1"], ARM_OPTIMUM),
+        tiny.long(
+            ["algorithm.alpha=0", "algorithm.labels=hard", "algorithm.loss=ipo"], [0.27329, 0.32917, 0.27776, 0.11978]
+        ),
+        tiny.long(["algorithm.alpha=0", "algorithm.replay_updates=1"], ARM_OPTIMUM),
     ],
     ids=["alpha 0", "alpha 0.05 under LoRA", "the same in torch", "IPO on hard labels", "replay"],
 )
@@ -158,11 +160,11 @@ def test_xpo_reaches_its_stationary_point_on_a_bandit(arms, settings, expected):
     ("algorithm", "expected"),
     [
         ("name=online_dpo", ARM_OPTIMUM),
-        ("name=online_dpo loss=ipo labels=hard", [0.28310, 0.30621, 0.27332, 0.13738]),
+        tiny.long("name=online_dpo loss=ipo labels=hard", [0.28310, 0.30621, 0.27332, 0.13738]),
         # A correct GRPO does not reach the optimum. The nearest of these to it, or to another, is 0.064 away.
         ("name=grpo group_size=4", [0.15037, 0.16883, 0.20061, 0.48019]),
-        ("name=grpo group_size=4 kl_correction=false", [0.15709, 0.10920, 0.06844, 0.66527]),
-        ("name=grpo group_size=4 variant=dr_grpo", [0.17783, 0.22588, 0.23910, 0.35719]),
+        tiny.long("name=grpo group_size=4 kl_correction=false", [0.15709, 0.10920, 0.06844, 0.66527]),
+        tiny.long("name=grpo group_size=4 variant=dr_grpo", [0.17783, 0.22588, 0.23910, 0.35719]),
     ],
 )
 def test_online_dpo_and_grpo_reach_their_own_limits_on_a_bandit(arms, algorithm, expected):

@@ -42,7 +42,7 @@ def second_step(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [tiny.long(x) if x.endswith(("of 4", "default mesh")) else x for x in LAYOUTS])
 @pytest.mark.parametrize("name", JOBS)
 def test_samples_and_gradients_are_those_of_one_device(
     configure, llama, reward_model, tmp_path, use_devices, on_one_device, name, layout
@@ -117,7 +117,7 @@ def test_the_compiled_decode_loop_gathers_no_weights(
     ("name", "tower", "count", "mesh"),
     [
         ("Qwen2.5-VL", "full", 2, "mesh.fsdp=2"),
-        ("PaliGemma", "frozen", 2, "mesh.data=2"),
+        tiny.long("PaliGemma", "frozen", 2, "mesh.data=2"),
         ("Idefics3", "lora", 8, MIXED),
     ],
 )

@@ -173,7 +173,7 @@ def test_c_at_full_size_has_the_steps_and_trainable_values_of_its_own_log(capsys
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("streamed", [[], ["streaming=true", "val_size=2"]], ids=["whole", "streamed"])
+@pytest.mark.parametrize("streamed", [tiny.long([]), ["streaming=true", "val_size=2"]], ids=["whole", "streamed"])
 def test_d_the_png_is_read_and_text_and_pictures_mix_on_two_ranks(family, backend, streamed):
     import pyarrow
     import pyarrow.parquet

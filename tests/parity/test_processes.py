@@ -16,7 +16,6 @@ from tests import tiny, warm
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
-LONG = pytest.mark.long
 COMMON = ["backend=torch", "device=cpu", "train.adam_eps=1e-4", "train.schedule=constant", "train.steps=4"]
 PPO = ["algorithm.critic=separate", "train.remat=true", "train.batch_size=5", "train.micro_batch_size=1"]
 XPO = ["algorithm={name: xpo, alpha: 0.01}", "model.lora=null", "train.learning_rate=1e-3"]
@@ -106,8 +105,8 @@ def test_a_failing_reward_is_one_message_and_leaves_a_checkpoint(configure, tmp_
 @pytest.mark.parametrize(
     ("victim", "sent", "status"),
     [
-        pytest.param("launcher", signal.SIGKILL, -9, marks=LONG),
-        pytest.param("rank", signal.SIGKILL, 1, marks=LONG),
+        tiny.long("launcher", signal.SIGKILL, -9),
+        tiny.long("rank", signal.SIGKILL, 1),
         ("launcher", signal.SIGINT, 130),
     ],
 )

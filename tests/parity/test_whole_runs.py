@@ -51,7 +51,7 @@ def test_ten_steps_sample_the_same_tokens_and_give_the_same_metrics(train, job):
     assert main(["convert", "diff", *map(str, runs), "--tolerance", "1e-3"]) == 0
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", ["PPO", tiny.long("XPO")])
 def test_three_steps_in_one_engine_and_three_in_the_other_match_six_in_either(train, job):
     settings = [*JOBS[job], "train.schedule=constant"]
     whole = [train(backend, *settings, f"backend={backend}", "train.steps=6") for backend in ("jax", "torch")]
@@ -83,10 +83,10 @@ def test_each_other_algorithm_runs_alike_and_changes_engine_midway(train, config
         ("chatglm", "ppo", []),
         ("GLM-4", "online_dpo", ["model.lora=null", "train.learning_rate=1e-3"]),
         ("Qwen2.5-VL", "{name: ppo, critic: separate}", ["model.vision_tower=lora", "model.projector=lora"]),
-        ("Qwen2-VL", "{name: grpo, group_size: 2}", []),
+        tiny.long("Qwen2-VL", "{name: grpo, group_size: 2}", []),
         ("PaliGemma", "{name: xpo, replay_updates: 1}", ["model.projector=full"]),
-        ("PaliGemma 2", "sft", ["model.lora=null", "train.learning_rate=1e-3"]),
-        ("Idefics3", "{name: rloo, group_size: 2}", []),
+        tiny.long("PaliGemma 2", "sft", ["model.lora=null", "train.learning_rate=1e-3"]),
+        tiny.long("Idefics3", "{name: rloo, group_size: 2}", []),
         ("Idefics3", "reward", ["model.vision_tower=full", "train.learning_rate=1e-3"]),
     ],
 )

@@ -22,7 +22,11 @@ XPO = ["algorithm={name: xpo, replay_updates: 1, alpha: {start: 0.1, end: 0}}", 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "devices", "settings"),
-    [("jax", 1, PPO), ("jax", 2, [*XPO, "mesh.fsdp=2"]), pytest.param("torch", 1, PPO, marks=pytest.mark.torch)],
+    [
+        tiny.long("jax", 1, PPO),
+        ("jax", 2, [*XPO, "mesh.fsdp=2"]),
+        pytest.param("torch", 1, PPO, marks=pytest.mark.torch),
+    ],
     ids=["PPO", "XPO under FSDP", "PPO in torch"],
 )
 def test_a_killed_run_ends_bit_for_bit_like_an_undisturbed_one(configure, tmp_path, backend, devices, settings):
