@@ -17,7 +17,7 @@ from jaxrl.core.checkpoint import restore_state, save_state
 from jaxrl.core.forward import PassSettings, forward
 from jaxrl.core.generation import DecodeSettings, decode, decode_weights, prefill
 from jaxrl.core.kernels import disagreement
-from jaxrl.core.models.network import Role, Trained
+from jaxrl.core.models.network import Role, Trained, sharing_once
 from jaxrl.core.processes import processes
 from jaxrl.core.sharding import Layout, build_mesh, to_host
 from jaxrl.core.tower import add_tower_gradients, encode
@@ -194,7 +194,7 @@ class JaxEngine:
             release_freed_memory()
 
     def _roles_behind(self, role: str) -> list[Role]:
-        return [self.roles[name] for name in self._cast.behind(role)]
+        return sharing_once(*(self.roles[name] for name in self._cast.behind(role)))
 
     def _split(self, role: str, batch: Batch, scenery: Scenery) -> Iterator[tuple[MicroBatch, PassSettings]]:
         layout, temperature = self.layout.during("packed"), self._config.rollout.temperature

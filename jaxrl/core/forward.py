@@ -16,7 +16,7 @@ from converters.names import EMBEDDING
 from jaxrl.core.attention import KeyValues, attend_packed, take_each
 from jaxrl.core.models.decoder import Decoder
 from jaxrl.core.models.layers import MASKED, capped, project
-from jaxrl.core.models.network import Role, Trained
+from jaxrl.core.models.network import Role, Trained, made_whole
 from jaxrl.core.sharding import Layout
 from jaxrl.engine import TokenOutputs
 from jaxrl.planning.packing import Packed, Responses
@@ -63,7 +63,7 @@ def token_outputs(
     """What the heads of `roles` give, each [shards * prompts, samples, tokens]. Each role has its `features`."""
     layout, outputs = settings.layout, {}
     for role, own in zip(roles, features, strict=True):
-        decoder = role.bind(trained)
+        decoder = made_whole(role, roles[0]).bind(trained)
         hidden, _ = hidden_states(decoder, role.network.dtype, packed, own, layout, settings.remat)
         if "tokens" in role.network.heads:
             head = decoder.token_head.placed(layout, hidden.dtype)

@@ -132,11 +132,13 @@ def decode(
         x = decoder.model.embed(layout.constrain(tokens, ("tokens",)), dtype, layout)
         attend = partial(attend_cached, ages, arch, layout)
         hidden, new = decoder.model(x, positions, attend, layout, caches=state.caches, unrolled=unrolled)
+        # Unless every read is known to come first, the compiler writes into a copy of the whole cache.
+        caches, new, hidden = jax.lax.optimization_barrier((state.caches, new, hidden))
         write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=first_slot + t, axis=-2)
         return Decoding(
             steps=t + 1,
             hidden=hidden,
-            caches=jax.tree.map(write, state.caches, new),
+            caches=jax.tree.map(write, caches, new),
             tokens=state.tokens.at[:, t].set(jnp.where(running, tokens, 0)),
             logprobs=state.logprobs.at[:, t].set(jnp.where(running, chosen, 0)),
             lengths=state.lengths + running,

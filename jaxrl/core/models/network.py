@@ -1,6 +1,6 @@
 """A decoder split once into its structure and a flat dict of weights, which is all that jit, optax and Orbax see."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -52,6 +52,18 @@ class Role:
 
     def bind(self, trained: Trained) -> Decoder:
         return bind(self.network, self.weights(trained))
+
+
+def sharing_once(first: Role, *others: Role) -> list[Role]:
+    """Leaves out the weights that they have in common with the first: a compiler counts each argument's memory."""
+    own: Any = [
+        {name: None if x is first.frozen.get(name) else x for name, x in role.frozen.items()} for role in others
+    ]
+    return [first, *(replace(role, frozen=frozen) for role, frozen in zip(others, own, strict=True))]
+
+
+def made_whole(role: Role, first: Role) -> Role:
+    return replace(role, frozen={name: first.frozen[name] if x is None else x for name, x in role.frozen.items()})
 
 
 def bind(network: Network, weights: Weights) -> Decoder:
