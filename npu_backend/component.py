@@ -80,7 +80,7 @@ class Component(nn.Module):
     @contextmanager
     def merged(self, adapters: list[str]) -> Iterator[None]:
         """Each adapted layer is one matmul, on a copy of its weight with these adapters added in."""
-        layers = [x for x in self.modules() if isinstance(x, LoraLayer) and type(x.get_base_layer()) is nn.Linear]
+        layers = self._adapted_layers()
         try:
             for layer in layers:
                 weight, bias = layer.get_base_layer().weight, layer.get_base_layer().bias
@@ -92,7 +92,7 @@ class Component(nn.Module):
             yield
         finally:
             for layer in layers:
-                vars(layer).pop("forward", None)
+                layer.forward = partial(self._run_adapted, layer)
 
     def _build(self, body: Part) -> list[nn.Module]:
         """Adds the modules, under the paths of their weights. Returns the layers, which are sharded and recomputed."""
@@ -120,6 +120,19 @@ class Component(nn.Module):
             if isinstance(module, LoraLayer):
                 # PEFT's set_adapter would also freeze the other adapters, in the middle of their backward pass.
                 module._active_adapter = self._active
+        for layer in self._adapted_layers():
+            layer.forward = partial(self._run_adapted, layer)
+
+    def _adapted_layers(self) -> list[Any]:
+        return [x for x in self.modules() if isinstance(x, LoraLayer) and type(x.get_base_layer()) is nn.Linear]
+
+    def _run_adapted(self, layer: Any, x: Tensor) -> Tensor:
+        """The adapters are added in place. PEFT's own forward makes three more arrays of the output's size."""
+        rows = x.flatten(0, -2)
+        y = layer.get_base_layer()(rows)
+        for name in filter(layer.lora_A.__contains__, self._active):
+            y.addmm_(layer.lora_A[name](rows), layer.lora_B[name].weight.T, alpha=layer.scaling[name])
+        return y.unflatten(0, x.shape[:-1])
 
     def _run_layer(self, forward: Callable[..., Tensor], *inputs: Any, **others: Any) -> Tensor:
         if not self._remat:

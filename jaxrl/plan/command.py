@@ -9,7 +9,6 @@ from jaxrl.data.census import count_rows
 from jaxrl.engine import REFERENCE
 from jaxrl.plan.devices import Devices
 from jaxrl.plan.planner import Changes, Plan
-from jaxrl.planning.footprint import PROCESS_BYTES
 from jaxrl.planning.memory import GIB
 from jaxrl.schedules import count_steps
 
@@ -40,7 +39,7 @@ def plan(config: Config, devices: Devices) -> int:
     for role, held in footprint.held_by_role.items():
         lines.append(_line(role, "shares the policy's base" * (role == REFERENCE and not held), held))
     if devices.platform == "cpu":
-        lines.append(_line("libraries", "", PROCESS_BYTES))
+        lines.append(_line("libraries", "", footprint.process_bytes))
     lines += ["Added by one phase at a time", *(_line(*phase[:3]) for phase in estimate.phases), ""]
     lines += [f"{model} runs through transformers, and is not counted." for model in plan.setup.foreign.values()]
     verdict = "It fits." if estimate.fits else "It does not fit."

@@ -18,7 +18,6 @@ from converters.training_state import TORCH
 from jaxrl.planning.roles import Cast, Network
 
 QUERIES_AT_ONCE = 256  # where attention has no fused kernel
-PROCESS_BYTES = 2**30  # on a CPU, the libraries and the compiler share the memory
 
 
 def has_fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> bool:
@@ -67,9 +66,14 @@ class Footprint:
             held[role] = held.get(role, 0) + per_value * part.size / self.shards
         return held
 
+    @property
+    def process_bytes(self) -> float:
+        """On a CPU the libraries share the memory, and torch's many small arrays leave holes in the heap."""
+        return 2**30 * (self.platform == "cpu") * (1.5 if self.backend == TORCH else 1)
+
     @cached_property
     def held(self) -> float:
-        return sum(self.held_by_role.values()) + PROCESS_BYTES * (self.platform == "cpu")
+        return sum(self.held_by_role.values()) + self.process_bytes
 
     def decoding_copy(self, network: Network) -> float:
         """Of the weights, in a form that decodes faster. It is made if there is room, and 0 means that none helps."""
