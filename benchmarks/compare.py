@@ -15,6 +15,8 @@ SHAPES = ("qwen2.5-0.5b", "qwen2.5-7b")
 HERE = Path(__file__).parent
 # jaxrl has glibc keep freed memory when it runs on a CPU. These give TRL the same.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
+ONE_DEVICE = {"CUDA_VISIBLE_DEVICES": "0", "TPU_VISIBLE_CHIPS": "0"}
+ONE_DEVICE |= dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS"), "1,1,1")
 
 
 def run(python: str, script: str, *arguments: object, **variables: str) -> None:
@@ -45,12 +47,14 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--trl-micro-batch must divide --prompts")
     if not (arguments.no_peer or arguments.trl_python) and {"ppo", "xpo"} & {WORKS[x] for x in arguments.works}:
         parser.error("PPO and XPO need --trl-python, or --no-peer")
+    if arguments.device == "tpu" and not (arguments.no_peer and arguments.engines == ["jax"]):
+        parser.error("a TPU needs --no-peer --engines jax")
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
-    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    os.environ.update(ONE_DEVICE | dict(os.environ))
     pythons, malloc = {"jax": arguments.jax_python}, KEEP_FREED_MEMORY if arguments.tune_trl_malloc else {}
     with tempfile.TemporaryDirectory() as temporary:
         folder, is_random = Path(temporary), arguments.data in SHAPES

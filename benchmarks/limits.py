@@ -21,9 +21,10 @@ def best_seconds(call: Callable[[], object]) -> float:
 def measure(side: str, work: Workload) -> dict[str, float]:
     size, rows = (2048, 2**16) if work.device == "cpu" else (8192, 2**18)
     if side == "jax":
-        import jax.numpy as jnp
+        import jax
 
-        square, tall = (jnp.ones((n, size), work.dtype) for n in (size, rows))
+        device = jax.devices(work.device)[0]
+        square, tall = (jax.numpy.ones((n, size), work.dtype, device=device) for n in (size, rows))
         vector, wait = square[0], lambda x: x.block_until_ready()
     else:
         import torch

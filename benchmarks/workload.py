@@ -46,7 +46,7 @@ class Workload:
 
 
 def write_rows(folder: Path, work: Workload, prompts: list[str], answered: list[tuple[str, str]]) -> None:
-    """SFT and DPO get one batch, over and over, so that every side has the same rows in every step."""
+    """SFT, DPO and GRPO get one batch, over and over, so that every side has the same rows in every step."""
 
     def turn(role: str, text: str) -> list[dict[str, str]]:
         return [{"role": role, "content": text}]
@@ -55,6 +55,7 @@ def write_rows(folder: Path, work: Workload, prompts: list[str], answered: list[
     answers = [turn("assistant", answer) for _, answer in answered]
     files = {
         "prompts": [{"prompt": turn("user", prompt)} for prompt in prompts[: work.prompts_per_step * work.steps]],
+        "grpo": [{"prompt": turn("user", prompt)} for prompt in prompts[: work.groups]],
         "sft": [row | {"completion": answers[n]} for n, row in enumerate(asked)],
         "dpo": [row | {"chosen": answers[n], "rejected": answers[-n - 1]} for n, row in enumerate(asked)],
     }
@@ -63,7 +64,7 @@ def write_rows(folder: Path, work: Workload, prompts: list[str], answered: list[
 
 
 def rows_file(folder: Path, name: str) -> Path:
-    return folder / f"{name if name in ('sft', 'dpo') else 'prompts'}.jsonl"
+    return folder / f"{name if name in ('sft', 'dpo', 'grpo') else 'prompts'}.jsonl"
 
 
 def side_arguments() -> argparse.Namespace:

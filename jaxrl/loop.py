@@ -27,10 +27,7 @@ MOST_LOST_STEPS = 3  # in a row
 
 def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     folder = RunFolder(config.output_dir)
-    # The config.yaml that a run records resumes it.
-    job = prepare(
-        config.model_copy(update={"overwrite": False}) if config.overwrite else folder.continuing(config), build_engine
-    )
+    job = prepare(folder.overwriting(config) if config.overwrite else folder.continuing(config), build_engine)
     if config.overwrite and not folder.holds_unfinished(job.identity):  # once the new job is known to be sound
         folder.move_aside(job.config)
     with folder.claim(job.identity, job.steps) as done, closing(Monitor(job.config, folder)) as monitor:
@@ -83,8 +80,8 @@ def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
             raise
         saver.secure(0 if lost and done < job.steps else done)
     if number := stopping.requested():
-        saved = "was lost" if lost else "is saved"
-        say(f"Stopped by {signal.Signals(number).name} after step {done}, which {saved}. The same command resumes.")
+        saved = "which is saved" if saver.saved == done else f"which was lost; step {saver.saved} is the last one saved"
+        say(f"Stopped by {signal.Signals(number).name} after step {done}, {saved}. The same command resumes.")
         raise stopping.as_exception(number)
 
 

@@ -22,7 +22,7 @@ TRAINER = Vocabulary(
         "model_name_or_path": "`model.path`",
         "model_revision": "`model.revision`",
         "output_dir": "`output_dir`",
-        "overwrite_output_dir": "`overwrite`: the old run is moved aside, and nothing is deleted",
+        "overwrite_output_dir": "`overwrite`: the old run is moved aside, unless it is this very job, unfinished",
         **each("per_device_train_batch_size gradient_accumulation_steps", "`train.batch_size`, times the devices"),
         **each("num_gpus nproc_per_node", "The devices in that product, in place of the visible ones"),
         **each("num_train_epochs max_steps", "`train.epochs` or `train.steps`"),
@@ -145,7 +145,11 @@ def translate_trainer(flags: Ledger, rate: float, is_narrow: bool, has_eval: boo
         strategy = flags.choice("eval_strategy", strategies) or flags.choice("evaluation_strategy", strategies, "no")
         flags.put("train.eval_every", every(strategy, "eval_steps", "logging_steps"))
     flags.put("output_dir", flags.text("output_dir", "trainer_output"))
-    flags.put("overwrite", flags.switch("overwrite_output_dir") or None, "the old run is moved aside")
+    flags.put(
+        "overwrite",
+        flags.switch("overwrite_output_dir") or None,
+        "the old run is moved aside, or resumed if unfinished and the same",
+    )
     flags.put(
         "report_to",
         [x for x in flags.texts("report_to") if x in TRACKERS] or None,

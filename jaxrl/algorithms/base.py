@@ -52,7 +52,9 @@ class Algorithm:
         settings: Clipped = self.settings
         for epoch in range(settings.epochs):
             shuffle = generator(self.sampler.config.train.seed, "minibatches", clock.step, epoch)
-            yield from np.array_split(shuffle.permutation(prompts), settings.minibatches)
+            # A whole batch keeps its order, and so is split and rounded as in the passes before.
+            order = shuffle.permutation(prompts) if settings.minibatches > 1 else np.arange(prompts)
+            yield from np.array_split(order, settings.minibatches)
 
 
 def rows_of(targets: Any, rows: NDArray[Any]) -> Any:

@@ -104,7 +104,7 @@ class TrainConfig(Section):
     keep_checkpoints: PositiveInt | Literal["all"] = 3
     """The newest so many are kept, and the [best](runs.md#checkpoints). Or `all`."""
     rehearse: bool = True
-    """`false` skips the [rehearsal](runs.md#the-rehearsal) before step 1."""
+    """`false` skips the [rehearsal](runs.md#the-rehearsal)."""
 
 
 class MeshConfig(Section):

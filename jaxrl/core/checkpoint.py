@@ -49,8 +49,8 @@ def _fatal_among_processes() -> Iterator[None]:
     except Exception as error:
         if jax.process_count() == 1:
             raise
-        say(f"error: rank {jax.process_index()} cannot write its part of a checkpoint ({error}).")
-        say("Make room there. The same command then resumes.")
+        say(f"error: rank {jax.process_index()} cannot write its part of a checkpoint ({error!r}).")
+        say("If the disk is full, make room there. The same command then resumes.")
         exit_now(1)
 
 

@@ -74,7 +74,7 @@ def token_outputs(
         if decoder.score is not None:
             outputs["values"] = take_each(decoder.score(hidden, layout), responses.readers)
 
-    mask = responses.mask.reshape(responses.ids.shape)
+    mask = responses.mask.reshape(len(responses.ids), -1)
     slots = jnp.maximum(jnp.cumsum(mask, axis=1) - 1, 0)
     shape = (-1, *responses.mask.shape[2:])
     return TokenOutputs(**{name: jnp.where(mask, take_each(x, slots), 0).reshape(shape) for name, x in outputs.items()})

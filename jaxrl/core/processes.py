@@ -26,7 +26,9 @@ def join(cluster: ClusterConfig, device: str) -> bool:
     if not jax.distributed.is_initialized() and (is_expected or may_be_pod):
         try:
             _initialize(cluster)
-        except ValueError as error:
+        except (ValueError, RuntimeError, OSError) as error:  # `Processes` refuses a pod that has not joined
+            if is_expected and not isinstance(error, ValueError):
+                raise
             if is_expected:
                 raise InputError(
                     f"cluster: {error} Give cluster.coordinator, cluster.processes and cluster.process."

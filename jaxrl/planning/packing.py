@@ -116,7 +116,8 @@ def micro_batches(
     packed = pack(texts, rows.shape[1] * samples, length, per_doubling, scenery.axes)
 
     mask = batch.mask[rows] & (rows >= 0)[..., None, None]
-    readers, ids = np.zeros((2, len(rows), mask[0].size), np.int32)
+    # The batch's width is that of its longest response, which may be far above this class's length.
+    readers, ids = np.zeros((2, len(rows), min(mask[0].size, packed.sequences[0].size)), np.int32)
     for index, hand in enumerate(rows):
         prompt, sample, token = np.nonzero(mask[index])
         starts = np.array([len(batch.prompts[row]) - 1 for row in hand])

@@ -79,12 +79,19 @@ class RunFolder:
         self._listed |= new.keys()
         return len(new)
 
+    def overwriting(self, config: Config) -> Config:
+        """`config` as the run records it, so that its config.yaml resumes it."""
+        config = config.model_copy(update={"overwrite": False})
+        with suppress(InputError):
+            return config if self.final.exists() else self.continuing(config)
+        return config
+
     def holds_unfinished(self, job: Identity) -> bool:
         """This very job, cut short. A scheduler that starts its command again does not mean to overwrite it."""
         with suppress(InputError):
-            if self.checkpoints.steps() and not self.final.exists():
-                earlier = self.job()
-                return earlier.fingerprints == job.fingerprints and _portable(earlier.config) == _portable(job.config)
+            earlier = self.job()
+            if earlier.fingerprints == job.fingerprints and _portable(earlier.config) == _portable(job.config):
+                return not self.final.exists() and self.checkpoints.newest_whole() > 0
         return False
 
     def move_aside(self, config: Config) -> None:

@@ -18,7 +18,7 @@ class Saver:
     """One failed write is a warning, since the disk may be cleared in time. A second in a row ends the run."""
 
     def __init__(self, folder: RunFolder, save: Callable[[int], Future[None]], saved: int, keep: int | str) -> None:
-        self._folder, self._save, self._saved, self._keep = folder, save, saved, keep
+        self._folder, self._save, self.saved, self._keep = folder, save, saved, keep
         self._pending: tuple[int, Future[None]] | None = None
         self._has_failed = False
 
@@ -38,7 +38,7 @@ class Saver:
     def secure(self, step: int) -> None:
         """Returns once `step` is on the disk."""
         self._finish()
-        while self._saved < step:
+        while self.saved < step:
             self.start(step)
             self._finish()
 
@@ -54,16 +54,16 @@ class Saver:
             written.result()
         except WriteFailed as error:
             if self._has_failed:
-                kept = f"from step {self._saved}" if self._saved else "from the start"
+                kept = f"from step {self.saved}" if self.saved else "from the start"
                 raise WriteFailed(f"{error} Make room there. The same command then goes on {kept}.") from None
             self._has_failed = True
         else:
-            self._saved, self._has_failed = step, False
+            self.saved, self._has_failed = step, False
             self._remove_old()
 
     def _remove_old(self) -> None:
         checkpoints = self._folder.checkpoints
-        steps = [step for step in checkpoints.steps() if step <= self._saved]  # any later ones are damaged
+        steps = [step for step in checkpoints.steps() if step <= self.saved]  # any later ones are damaged
         if isinstance(self._keep, int) and len(steps) > self._keep:
             for step in set(steps[: -self._keep]) - {best_step(self._folder.metrics.read(), steps)}:
                 checkpoints.remove(step)

@@ -77,15 +77,19 @@ class Quantised(Group):
 
     def expanded(self, layout: Layout, dtype: jnp.dtype) -> Array:
         pieces = {name: layout.constrain(self[name][...], axes) for name, axes in self.axes}
-        return expand(jnp, pieces, _look_up, dtype)
+        return expand(jnp, pieces, _select_by_bits if layout.platform == "tpu" else _look_up, dtype)
 
 
 def _look_up(levels: NDArray[Any], codes: Array) -> Array:
-    """Bit by bit, which fuses with its neighbours on any device. A TPU's gather does not."""
+    return jnp.asarray(levels).at[codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _select_by_bits(levels: NDArray[Any], codes: Array) -> Array:
+    """On a TPU this fuses with its neighbours, and a gather does not. A CPU would store each choice whole."""
     if len(levels) == 1:
         return levels[0]
     half = len(levels) // 2
-    return jnp.where(codes & half, _look_up(levels[half:], codes), _look_up(levels[:half], codes))
+    return jnp.where(codes & half, _select_by_bits(levels[half:], codes), _select_by_bits(levels[:half], codes))
 
 
 class Matrix(nnx.Module):
