@@ -99,6 +99,14 @@ def expand(xp: ModuleType, pieces: Mapping[str, Any], look_up: LookUp, dtype: An
     return xp.reshape(xp.astype(values, dtype), (-1, outputs)).T
 
 
+def some_outputs(pieces: Mapping[str, Any], start: int, stop: int) -> dict[str, Any]:
+    """The pieces of those rows of the weight. `start` is a multiple of SCALES_PER_GROUP."""
+    if "groups" not in pieces:
+        return {name: piece[start:stop] for name, piece in pieces.items()}
+    groups = pieces["groups"][start * len(pieces["scales"]) // SCALES_PER_GROUP :]  # any beyond `stop` go unread
+    return {"groups": groups} | {name: pieces[name][..., start:stop] for name in ("scales", "codes")}
+
+
 def _scale_levels(xp: ModuleType, codes: Any, look_up: LookUp) -> Any:
     signed = xp.astype(codes, xp.float32) - ZERO
     bits = xp.astype(xp.log2(2 * xp.abs(signed) + 1.5), xp.int32)

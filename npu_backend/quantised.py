@@ -1,6 +1,7 @@
 """A linear layer with a quantised weight, in plain ops that an NPU has. Autograd keeps the weight packed."""
 
-from functools import cache, partial
+from collections.abc import Iterator
+from functools import cache, partial, reduce
 from typing import Any
 
 import array_api_compat.torch as xp
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from converters.quantised import Arrays, Piece, expand
+from converters.quantised import SCALES_PER_GROUP, Arrays, Piece, expand, some_outputs
 
 
 def packed_weight(layer: nn.Module, pieces: dict[str, Piece], dtype: torch.dtype) -> Tensor:
@@ -30,14 +31,18 @@ class _Linear(torch.autograd.Function):
     def forward(context: Any, x: Tensor, packed: Tensor, bias: Tensor | None, pieces: dict[str, Piece]) -> Tensor:
         context.pieces = pieces
         context.save_for_backward(packed)
-        return nn.functional.linear(x, _expanded(packed, pieces), bias)
+        linear, parts = nn.functional.linear, _expanded(packed, pieces)
+        ys = [linear(x, weight, None if bias is None else bias[rows]) for rows, weight in parts]
+        return torch.cat(ys, dim=-1) if len(ys) > 1 else ys[0]
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return gradient @ _expanded(context.saved_tensors[0], context.pieces), None, None, None
+        parts = _expanded(context.saved_tensors[0], context.pieces)
+        return reduce(Tensor.add_, (gradient[..., rows] @ weight for rows, weight in parts)), None, None, None
 
 
-def _expanded(packed: Tensor, pieces: dict[str, Piece]) -> Tensor:
+def _expanded(packed: Tensor, pieces: dict[str, Piece]) -> Iterator[tuple[slice, Tensor]]:
+    """On a CPU a few rows at a time: whole weights, freed one after another, leave holes that grow the heap."""
     parts = packed.detach().view(torch.uint8).split([piece.size for piece in pieces.values()])
     arrays = {
         name: (part.clone() if piece.dtype.itemsize > 1 else part)
@@ -45,7 +50,11 @@ def _expanded(packed: Tensor, pieces: dict[str, Piece]) -> Tensor:
         .view(piece.shape)
         for (name, piece), part in zip(pieces.items(), parts, strict=True)  # floats are copied, to be aligned
     }
-    return expand(xp, arrays, partial(_look_up, packed.device), packed.dtype)
+    outputs = pieces["scales"].shape[-1]
+    at_once = SCALES_PER_GROUP if packed.device.type == "cpu" else outputs
+    for start in range(0, outputs, at_once):
+        own = some_outputs(arrays, start, start + at_once)
+        yield slice(start, start + at_once), expand(xp, own, partial(_look_up, packed.device), packed.dtype)
 
 
 def _look_up(device: torch.device, levels: NDArray[Any], codes: Tensor) -> Tensor:

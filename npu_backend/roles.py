@@ -24,6 +24,7 @@ from npu_backend.vision import Projector, Tower
 
 Find = Callable[[str, str], nn.Parameter]  # by its part's key and its name
 COMPONENTS: dict[str, type[Component]] = {LANGUAGE: Decoder, TOWER: Tower, PROJECTOR: Projector}
+VALUES_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,12 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def fill(own: Tensor, rows: slice, read: Callable[[Index], NDArray[Any]]) -> None:
+    """In parts, so that the host never holds a second copy of an embedding table."""
     if own.numel():
-        own.copy_(to_device(read((rows,)), torch.device("cpu")))
+        start = rows.start
+        for part in own.split(max(VALUES_AT_ONCE // own[0].numel(), 1)):
+            part.copy_(to_device(read((slice(start, start + len(part)),)), torch.device("cpu")))
+            start += len(part)
 
 
 def load_roles(cast: Cast, mesh: Mesh) -> tuple[dict[str, Role], Find]:

@@ -10,7 +10,7 @@ from tests import tiny, warm
 
 WEIGHT = np.random.default_rng(0).standard_t(5, size=(300, 1536)).astype(np.float32) / 50
 WEIGHT[0, :64] = 0
-WIDE = {"hidden_size": 128, "intermediate_size": 192, "model_type": "qwen2"}
+WIDE = {"hidden_size": 128, "intermediate_size": 320, "model_type": "qwen2"}
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_the_engines_agree_on_a_4_bit_run_with_its_weights_sharded(configure, wi
     sharded = [*settings, "mesh={fsdp: 2, tensor: 2}", f"output_dir={tmp_path / 'jax'}"]
     tiny.assert_same_run(jaxrl.train(configure(*sharded)), expected, 1e-4)
     codes = configure.job(*sharded).engine.roles[POLICY].frozen["model.layers.*.mlp.up_proj.weight.codes"]
-    assert codes.addressable_shards[0].data.nbytes == 2 * 128 * 192 // 2 // 4
+    assert codes.addressable_shards[0].data.nbytes == 2 * 128 * 320 // 2 // 4
 
 
 @pytest.mark.torch
@@ -101,7 +101,7 @@ def test_torch_keeps_no_expanded_weight_for_the_backward_pass(configure, wide):
     job, kept = configure.job("backend=torch", f"model.path={wide}", "model.quantization=nf4"), set()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.add(tuple(x.shape)) or x, lambda x: x):
         job.engine.gradients(tiny.likelihood(tiny.random_batch()))
-    assert kept and not kept & {(128, 192), (192, 128), (128, 128)}
+    assert kept and not kept & {(128, 320), (320, 128), (256, 128), (128, 128)}
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,9 @@ class Run:
         start = self.held_out[0] if self.held_out and self.held_out[0][0]["step"] == 0 else []
         fields = {"eval/eos_rate": "eos"} | {f"eval/{name}": name for name in CURVES if name != "eos_rate"}
         first = {key: mean_and_error(start, field)[0] for key, field in fields.items() if start and field in start[0]}
-        return [(row[x], row[y]) for row in ({"step": 0} | first, *self.rows) if x in row and y in row]
+        points = [(row[x], row[y]) for row in ({"step": 0} | first, *self.rows) if x in row and y in row]
+        # GRPO's policy loss is zero but for rounding, which would fill its chart.
+        return [(at, round(value, 6) if value and y == "policy_loss" else value) for at, value in points]
 
 
 def write_report(folders: Sequence[Path], output: Path) -> None:

@@ -28,12 +28,13 @@ class Examiner:
 
     def __init__(self, config: Config) -> None:
         self._config, self._first_entropies = config, list[float]()
-        self._waiting = list(self._symptoms())
+        self._waiting, self._rewards = list(self._symptoms()), set[float]()
         self._recent: deque[Record] = deque(maxlen=max(symptom.steps for symptom in self._waiting))
 
     def observe(self, row: Record) -> list[Finding]:
         if not row.get("skipped_updates"):
             self._recent.append(row)
+            self._rewards.add(row.get("reward", 0))
             if len(self._first_entropies) < FEWEST_STEPS and row.get("entropy"):
                 self._first_entropies.append(row["entropy"])
         return self._findings([symptom for symptom in self._waiting if symptom.steps <= len(self._recent)])
@@ -65,7 +66,13 @@ class Examiner:
         )
         yield Symptom(
             3,
-            self._has_one_reward,
+            lambda row: self._has_one_reward(row) and self._is_solved(row),
+            "Every answer now gets the highest reward so far, so these prompts have no more to teach. "
+            "Lower train.steps, or add harder ones to data.train.",
+        )
+        yield Symptom(
+            3,
+            lambda row: self._has_one_reward(row) and not self._is_solved(row),
             "The rewards do not vary between answers, so nothing is being learnt. "
             "Read samples.jsonl to check the reward, or raise rollout.temperature.",
         )
@@ -101,6 +108,9 @@ class Examiner:
     def _has_one_reward(self, row: Record) -> bool:
         rewards = {row["reward"], row.get("reference_reward", row["reward"]), self._recent[-1]["reward"]}
         return row.get("tied_groups") == 1 or (row["reward_std"] == 0 and len(rewards) == 1)
+
+    def _is_solved(self, row: Record) -> bool:
+        return row["reward_std"] == 0 and min(self._rewards) < row["reward"] == max(self._rewards)
 
     def _has_run_away(self, row: Record) -> bool:
         kl, target = row["kl"] or 0, getattr(self._config.algorithm, "target_kl", None)

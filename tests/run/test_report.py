@@ -114,6 +114,7 @@ def test_a_chart_takes_gaps_constants_and_long_runs():
     [
         ({"eos_rate": 0}, "No answer reaches EOS", "rollout.max_new_tokens"),
         ({"reward": 1, "reward_std": 0}, "do not vary", "rollout.temperature"),
+        ({"reward": 99, "reward_std": 0}, "highest reward", "data.train"),
         ({"tied_groups": 1}, "do not vary", "rollout.temperature"),
         ({"loss": math.log(2)}, "ln 2", "train.learning_rate"),
         ({"kl": 60}, "running away", "algorithm.beta"),
