@@ -51,6 +51,7 @@ test-newest:
 	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
 	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not torch and not browser"
 
+# ARGS may name a newer JAX: --jax-python .venv-newest/bin/python
 benchmark: $(VENV)/.dev .venv-trl/.ready
 	$(BIN)/python benchmarks/compare.py --trl-python .venv-trl/bin/python "$(DATA)" $(ARGS)
 
