@@ -135,7 +135,7 @@ def translate_trainer(flags: Ledger, rate: float, is_narrow: bool, has_eval: boo
 
     def every(strategy: str, *intervals: str) -> float | str | None:
         if strategy != "steps":
-            return {"no": NEVER, "epoch": "epoch"}[strategy]
+            return NEVER if strategy == "no" else strategy
         return in_steps(next(filter(None, map(flags.number, intervals)), 500))
 
     strategies = {name: name for name in ("no", "steps", "epoch")}
