@@ -12,7 +12,12 @@ import trl
 import workload
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+    TrainerCallback,
+)
 
 
 class Meter(TrainerCallback):
@@ -51,7 +56,8 @@ class Peer:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.work = folder, (work := workload.Workload.load(folder))
         self.rows = [json.loads(line) for line in workload.rows_file(folder, name).read_text().splitlines()]
-        self.tokenizer = AutoTokenizer.from_pretrained(folder / "reward", padding_side="left")
+        # AutoTokenizer would split a random model's words as its family's real tokenizer does.
+        self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder / "reward", padding_side="left")
         self.policy = AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype)
         self.meter = Meter(self.policy, -1 if name == "decoding" else self.tokenizer.eos_token_id)
         self.parts = {"model": self.policy, "processing_class": self.tokenizer, "callbacks": [self.meter]}
@@ -79,14 +85,13 @@ class Peer:
         from trl.experimental.xpo import XPOConfig, XPOTrainer
 
         config = XPOConfig(max_new_tokens=self.work.new_tokens, temperature=1.0, **self._settings())
-        XPOTrainer(args=config, reward_funcs=self._scorer(), **self.parts).train()
+        XPOTrainer(args=config, **self._scoring(), **self.parts).train()
 
     def grpo(self) -> None:
         batches = self.work.groups * workload.GROUP_SIZE // self.work.trl_micro_batch
         sampling = {"num_generations": workload.GROUP_SIZE, "max_completion_length": self.work.new_tokens}
         settings = self._settings(gradient_accumulation_steps=batches, loss_type="grpo", beta=workload.GRPO_BETA)
-        scoring = {"reward_funcs": self._scorer(), "reward_processing_classes": self.tokenizer}
-        trl.GRPOTrainer(args=trl.GRPOConfig(**sampling, **settings), **scoring, **self.parts).train()
+        trl.GRPOTrainer(args=trl.GRPOConfig(**sampling, **settings), **self._scoring(), **self.parts).train()
 
     def dpo(self) -> None:
         trl.DPOTrainer(args=trl.DPOConfig(**self._settings()), **self.parts).train()
@@ -124,6 +129,9 @@ class Peer:
 
     def _scorer(self) -> Any:
         return AutoModelForSequenceClassification.from_pretrained(self.folder / "reward", dtype=self.work.dtype)
+
+    def _scoring(self) -> dict[str, Any]:
+        return {"reward_funcs": self._scorer(), "reward_processing_classes": self.tokenizer}
 
     def _ids(self, chat: list[dict[str, str]], is_prompt: bool = False) -> list[int]:
         return self.tokenizer.apply_chat_template(chat, add_generation_prompt=is_prompt)["input_ids"]

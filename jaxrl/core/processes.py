@@ -20,19 +20,19 @@ PATIENCE_MS = 7 * 24 * 3600 * 1000
 
 def join(cluster: ClusterConfig, device: str) -> bool:
     """Whether this process is one of several. Call it before JAX looks at any device."""
-    is_expected = _is_one_of_several(cluster)
-    # On a TPU VM only the cloud knows whether there are other hosts.
-    may_be_pod = cluster.processes == "auto" and device in ("auto", "tpu") and installed_accelerator() == "tpu"
-    if not jax.distributed.is_initialized() and (is_expected or may_be_pod):
+    if jax.distributed.is_initialized():
+        return jax.process_count() > 1
+    if _is_one_of_several(cluster):
         try:
             _initialize(cluster)
-        except (ValueError, RuntimeError, OSError) as error:  # `Processes` refuses a pod that has not joined
-            if is_expected and not isinstance(error, ValueError):
-                raise
-            if is_expected:
-                raise InputError(
-                    f"cluster: {error} Give cluster.coordinator, cluster.processes and cluster.process."
-                ) from None
+        except ValueError as error:
+            raise InputError(
+                f"cluster: {error} Give cluster.coordinator, cluster.processes and cluster.process."
+            ) from None
+    elif cluster.processes == "auto" and device in ("auto", "tpu") and installed_accelerator() == "tpu":
+        # Only the cloud knows whether this VM is part of a pod. `Processes` refuses a pod that has not joined.
+        with suppress(ValueError, RuntimeError, OSError):
+            _initialize(cluster)
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 

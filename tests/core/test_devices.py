@@ -1,9 +1,11 @@
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from converters.errors import InputError
-from jaxrl.core import devices
+from jaxrl.config import ClusterConfig
+from jaxrl.core import devices, processes
 from jaxrl.core.devices import compute_dtype, find_devices
 
 
@@ -28,3 +30,13 @@ def test_a_gpu_that_jax_cannot_use_is_no_reason_to_fall_back(monkeypatch, device
 )
 def test_auto_picks_bfloat16_where_the_device_has_it(device, expected):
     assert compute_dtype("auto", device) == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "count", "tries"), [("auto", "auto", 1), ("tpu", 1, 0), ("cpu", "auto", 0)], ids=["TPU", "alone", "CPU"]
+)
+def test_a_tpu_vm_looks_for_its_pod_and_goes_on_without_one(monkeypatch, device, count, tries):
+    initialize = mock.Mock(side_effect=ValueError("coordinator_address should be defined."))
+    monkeypatch.setattr(processes, "_initialize", initialize)
+    monkeypatch.setattr(processes, "installed_accelerator", lambda: "tpu")
+    assert not processes.join(ClusterConfig(processes=count), device) and initialize.call_count == tries
