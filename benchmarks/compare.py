@@ -55,6 +55,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     os.environ.update(ONE_DEVICE | dict(os.environ))
+    if arguments.device == "cpu":  # or JAX would also start each accelerator plug-in that is installed
+        os.environ["JAX_PLATFORMS"] = "cpu"
     pythons, malloc = {"jax": arguments.jax_python}, KEEP_FREED_MEMORY if arguments.tune_trl_malloc else {}
     with tempfile.TemporaryDirectory() as temporary:
         folder, is_random = Path(temporary), arguments.data in SHAPES
