@@ -17,6 +17,7 @@ from converters.names import LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora,
 from converters.peft import module_pattern
 from jaxrl.planning.roles import Part
 from npu_backend.attention import recomputed
+from npu_backend.onednn import linear
 from npu_backend.quantised import packed_weight
 from npu_backend.ranks import Mesh
 
@@ -35,6 +36,9 @@ class Component(nn.Module):
         with init_empty_weights():
             layers = self._build(body)
             self._add_adapters_and_heads(parts)
+        for module in self.modules():
+            if type(module) is nn.Linear:
+                module.forward = partial(_run_linear, module)  # type: ignore[method-assign]
         for key, part in parts.items():
             for name in filter(self.holds, part.shapes):
                 dtype = torch.float32 if is_score(name) else getattr(torch, part.network.dtype.name)
@@ -88,7 +92,7 @@ class Component(nn.Module):
                     weight = torch.addmm(
                         weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name]
                     )
-                layer.forward = partial(nn.functional.linear, weight=weight, bias=bias)
+                layer.forward = partial(linear, weight=weight, bias=bias)
             yield
         finally:
             for layer in layers:
@@ -159,6 +163,10 @@ class Component(nn.Module):
             # A loss is weighted for the whole batch already, so gradients are summed and not averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+
+
+def _run_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias)
 
 
 def label(key: str) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 from transformers import AutoConfig, AutoModel
 
 from converters.architecture import Architecture
@@ -16,6 +15,7 @@ from jaxrl.hub import ModelFiles
 from jaxrl.planning.roles import Part
 from npu_backend.attention import IMPLEMENTATION, MASKED, Attend
 from npu_backend.component import Component
+from npu_backend.onednn import linear
 
 
 def empty_model(base: ModelFiles) -> Any:

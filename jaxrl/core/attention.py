@@ -8,11 +8,9 @@ from jax import Array
 
 from converters.architecture import Architecture
 from jaxrl.core.kernels import Pattern, attend
-from jaxrl.core.models.layers import MASKED, capped, einsum
+from jaxrl.core.models.layers import FLOAT32, MASKED, capped, einsum
 from jaxrl.core.sharding import Layout
 from jaxrl.planning.packing import Packed
-
-FLOAT32 = jnp.dtype("float32")
 
 
 class KeyValues(NamedTuple):

@@ -1,6 +1,7 @@
 """Which devices a run uses, and how much memory each has."""
 
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import psutil
 
 from converters.errors import InputError
-from jaxrl.machine import installed_accelerator
+from jaxrl.machine import installed_accelerator, release_freed_memory
 
 INSTALL = {
     "gpu": 'Install JAX\'s CUDA build with `pip install ".[cuda]"` in the jaxrl checkout',
@@ -53,3 +54,14 @@ def use_compile_cache() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl" / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@cache
+def release_memory_after_compiling() -> None:
+    """The compiler frees small blocks by the thousand, and a program's scratch space cannot use their holes."""
+
+    def listen(event: str, duration_secs: float, **_: str | int) -> None:
+        if event.endswith("/backend_compile_duration") and duration_secs > 1:
+            release_freed_memory()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)

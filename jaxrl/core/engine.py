@@ -55,6 +55,8 @@ class JaxEngine:
     @phase("loading")
     def load(self) -> None:
         devices.use_compile_cache()
+        if self.layout.platform == "cpu":
+            devices.release_memory_after_compiling()
         # Processes that planned each for itself could compile different programs.
         own = self.budget.capacity, self._config.model.fused_attention and self._is_fused_attention_right()
         capacity, is_fused = self._peers.from_leader(own) if self._peers.size > 1 else own
@@ -212,7 +214,8 @@ class JaxEngine:
                 self._total, self.state.weights, roles, *self.layout.put_rows(inputs), scalars, objective.loss, settings
             )
             view.collect(part.packed, to_host(for_features))
-            results.append(metrics)
+            # A CPU would take the next one's scratch space while this one still holds its own.
+            results.append(jax.block_until_ready(metrics) if self.layout.platform == "cpu" else metrics)
         self._sight.backward(view)
         total, self._total, results = self._total, {}, to_host(results)
         return total, {name: sum(float(metrics[name]) for metrics in results) for name in results[0]}

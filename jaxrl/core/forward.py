@@ -15,7 +15,7 @@ from converters.architecture import Architecture
 from converters.names import EMBEDDING
 from jaxrl.core.attention import KeyValues, attend_packed, take_each
 from jaxrl.core.models.decoder import Decoder
-from jaxrl.core.models.layers import MASKED, capped, project
+from jaxrl.core.models.layers import FLOAT32, MASKED, capped, project
 from jaxrl.core.models.network import Role, Trained, made_whole
 from jaxrl.core.sharding import Layout
 from jaxrl.engine import TokenOutputs
@@ -44,9 +44,7 @@ def hidden_states(
 
 def tempered_logprobs(hidden: Array, head: Array, arch: Architecture, temperature: float, layout: Layout) -> Array:
     """The one distribution that is both sampled from and trained: float32 [..., vocabulary]."""
-    logits = capped(
-        layout.constrain_tokens(project(hidden, head, layout, jnp.dtype("float32")), "vocab"), arch.logit_cap
-    )
+    logits = capped(layout.constrain_tokens(project(hidden, head, layout, FLOAT32), "vocab"), arch.logit_cap)
     if arch.vision:
         logits = jnp.where(np.isin(np.arange(arch.vocabulary), arch.vision.token_ids), MASKED, logits)
     return jax.nn.log_softmax(logits / temperature)

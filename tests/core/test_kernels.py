@@ -104,3 +104,16 @@ def test_torch_gives_the_same_in_blocks_of_queries(configure, on, monkeypatch):
     expected = job.engine.gradients(objective)
     monkeypatch.setattr("npu_backend.attention.QUERIES_AT_ONCE", 5)
     tiny.assert_same_tensors(job.engine.gradients(objective), expected, 1e-5)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("lora", ["{rank: 4}", "null"])
+def test_torch_gives_the_same_with_the_matmuls_of_a_large_model(configure, on, monkeypatch, lora):
+    job = configure.job(*on("Qwen2"), f"model.lora={lora}", "backend=torch")
+
+    def gradients():
+        return job.engine.gradients(job.algorithm.collect(job.examples(1), job.clock(1)).objectives[0])
+
+    expected = gradients()
+    monkeypatch.setattr("npu_backend.onednn.SMALLEST", 0)
+    tiny.assert_same_tensors(gradients(), expected, 2e-5)

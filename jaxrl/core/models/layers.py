@@ -18,6 +18,7 @@ from jaxrl.core.sharding import Layout
 
 Axis = tuple[str | None, int]  # its logical name and its size
 
+FLOAT32 = jnp.dtype("float32")
 MASKED = -1e30
 PROJECTED = "projected"  # the activations that cost a matmul to recompute
 

@@ -1,0 +1,34 @@
+"""Large frozen matmuls on a CPU, through oneDNN. torch's default is MKL, which on AMD's CPUs can take twice as long."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SMALLEST = 2**18  # values in a weight. Below that, the call costs more than it saves
+IS_USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As torch's own, on any device."""
+    is_trained = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
+    is_suited = x.device.type == "cpu" and x.dtype == torch.float32 and weight.numel() >= SMALLEST
+    if is_trained or not (is_suited and IS_USABLE):
+        return torch.nn.functional.linear(x, weight, bias)
+    return _Frozen.apply(x, weight, bias)
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(weight)
+        return _multiply(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _multiply(gradient, context.saved_tensors[0].T, None), None, None
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The op that torch.compile emits. The public way, `to_mkldnn`, would copy the weight."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
