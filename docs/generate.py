@@ -65,7 +65,7 @@ def flag_tables(vocabulary: Vocabulary, without: Vocabulary) -> str:
     tables = []
     for header, meanings, shared in (
         ("| Flag | Becomes |", vocabulary.mapped, without.mapped),
-        ("| Flag | Has no effect, because |", vocabulary.idle, without.idle),
+        ("| Flag | Has no effect, because |", vocabulary.idle, {*without.idle, *vocabulary.mapped}),
         ("| Flag | Is refused unless it is |", allowed, without.fixed),
     ):
         flags: dict[str, list[str]] = {}
