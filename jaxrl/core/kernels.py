@@ -92,7 +92,7 @@ def in_blocks(q: Array, k: Array, v: Array, pattern: Pattern) -> Array:
         visible = ages >= 0 if pattern.window is None else (ages >= 0) & (ages < pattern.window)
         if pattern.prefixes is not None:
             visible |= jnp.maximum(own[:, None], places) < pattern.prefixes.reshape(-1, 1, 1, 1)
-        # A group's heads act as further queries, and the mask is added: on a CPU that takes a third less time.
+        # A group's heads act as further queries, and the mask is added: on a CPU both are faster.
         scores = capped(einsum("bkqd,bksd->bkqs", q.reshape(*k.shape[:2], -1, width), k, FLOAT32), pattern.cap)
         weights = jax.nn.softmax(scores + jnp.where(visible, 0, MASKED))
         return einsum("bkqs,bksd->bkqd", weights.astype(v.dtype), v).reshape(q.shape)
