@@ -18,7 +18,7 @@ from converters.training_state import TORCH
 from jaxrl.planning.roles import Cast, Network
 
 QUERIES_AT_ONCE = 256  # where attention has no fused kernel
-PROCESS_BYTES = 2**30
+PROCESS_BYTES = 1.5 * 2**30
 
 
 def has_fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> bool:
@@ -69,8 +69,8 @@ class Footprint:
 
     @property
     def process_bytes(self) -> float:
-        """On a CPU the libraries share the memory, and torch's many small arrays leave holes in the heap."""
-        return PROCESS_BYTES * (self.platform == "cpu") * (1.5 if self.backend == TORCH else 1)
+        """On a CPU the libraries share the memory, and freed arrays leave holes in the heap."""
+        return PROCESS_BYTES * (self.platform == "cpu")
 
     @cached_property
     def held(self) -> float:
