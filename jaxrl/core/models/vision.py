@@ -10,7 +10,18 @@ from jax import Array
 
 from converters.architecture import Lora
 from converters.vision import Vision
-from jaxrl.core.models.layers import ACTIVATIONS, MASKED, Group, LayerNorm, RmsNorm, declare, einsum, linear, rotate
+from jaxrl.core.models.layers import (
+    ACTIVATIONS,
+    FLOAT32,
+    MASKED,
+    Group,
+    LayerNorm,
+    RmsNorm,
+    declare,
+    einsum,
+    linear,
+    rotate,
+)
 from jaxrl.core.sharding import Layout
 from jaxrl.planning.tiles import Tiles
 
@@ -124,7 +135,7 @@ def _attend(is_real: Array, span: int, q: Array, k: Array, v: Array) -> Array:
     q, k, v = (x.reshape(-1, span, *shape[2:]).swapaxes(1, 2) for x in (q * shape[-1] ** -0.5, k, v))
 
     def read(q: Array) -> Array:
-        scores = einsum("bhqd,bhsd->bhqs", q, k, jnp.dtype("float32"))
+        scores = einsum("bhqd,bhsd->bhqs", q, k, FLOAT32)
         return einsum("bhqs,bhsd->bhqd", jax.nn.softmax(jnp.where(is_real, scores, MASKED)).astype(v.dtype), v)
 
     chunks = next(count for count in range(1, span + 1) if span % count == 0 and span // count <= QUERIES_AT_ONCE)
