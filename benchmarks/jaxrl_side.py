@@ -9,10 +9,10 @@ import workload
 from meter import Meter
 
 import jaxrl
-from jaxrl.backends import run_on_backend
+from jaxrl.api import run_on_backend
 from jaxrl.config import Config
-from jaxrl.engine import POLICY
-from jaxrl.machine import keep_freed_memory
+from jaxrl.config.roles import POLICY
+from jaxrl.engine.machine import keep_freed_memory
 
 PPO = {"name": "ppo", "epochs": workload.PPO_EPOCHS}
 ALGORITHMS = {
@@ -50,7 +50,7 @@ def config_of(folder: Path, side: str, name: str) -> Config:
 
 def decode(config: Config, metrics: Path) -> None:
     """Every answer runs to its full length."""
-    job = run_on_backend(config, "jaxrl.job:prepare")
+    job = run_on_backend(config, "jaxrl.trainer.job:prepare")
     job.engine.load()
     metrics.parent.mkdir()
     with metrics.open("w", buffering=1) as file:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from workload import Workload
 
-from jaxrl.backends import run_on_backend
-from jaxrl.config_file import build_config
+from jaxrl.api import run_on_backend
+from jaxrl.config.loading import build_config
 
 SIZES = (100, 100_000, 1_000_000)
 
@@ -24,7 +24,7 @@ def measure(file: str) -> None:
         "data": {"train": file},
         "output_dir": "unused",
     }
-    run_on_backend(build_config("job", job, ()), "jaxrl.job:prepare").examples(1)
+    run_on_backend(build_config("job", job, ()), "jaxrl.trainer.job:prepare").examples(1)
     print(f"{time.perf_counter() - started:.1f} | {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} |")
 
 

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.engine import POLICY, Batch, Ints, common_prefix
+from jaxrl.config.roles import POLICY
+from jaxrl.engine.arrays import Ints
+from jaxrl.engine.sequences import Batch, common_prefix
 
-ENGINES = {"jax": "jaxrl.core.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
+ENGINES = {"jax": "jaxrl.jax_backend.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
 
 
 class Meter:
@@ -39,33 +41,33 @@ class Meter:
             self._compiling, started = [], time.perf_counter()
             result = method(engine, *arguments)
             seconds, compiling = time.perf_counter() - started, sum(end - start for start, end in self._compiling)
-            name, work = count(engine.budget.footprint.cast, result, *arguments)
+            name, work = count(engine.budget.footprint.specs, result, *arguments)
             self.phases += [defaultdict(Counter) for _ in range(self._step() + 1 - len(self.phases))]
             self.phases[-1][name].update(work, seconds=seconds - compiling, compiling=compiling)
             return result
 
         return timed
 
-    def _generate(self, cast: Any, samples: Any, role: str, prompts: Sequence[Ints], *_: Any) -> Any:
-        network, tokens = cast.roles[role].network, int(samples.lengths.sum())
+    def _generate(self, specs: Any, samples: Any, role: str, prompts: Sequence[Ints], *_: Any) -> Any:
+        network, tokens = specs.roles[role].network, int(samples.lengths.sum())
         layers, head = _values(network)
         operations = 2 * (layers * (_distinct(prompts) + tokens) + head * tokens)
         read = int(samples.lengths.max()) * (layers + head) * network.dtype.itemsize
         return "rollout", {"tokens": tokens, "operations": operations, "bytes": read}
 
-    def _forward(self, cast: Any, _: Any, role: str, batch: Batch) -> Any:
-        return "reward" if role.startswith("rewards") else role, _pass(cast, role, batch, 1)
+    def _forward(self, specs: Any, _: Any, role: str, batch: Batch) -> Any:
+        return "reward" if role.startswith("rewards") else role, _pass(specs, role, batch, 1)
 
-    def _update(self, cast: Any, _: Any, objective: Any, __: float) -> Any:
+    def _update(self, specs: Any, _: Any, objective: Any, __: float) -> Any:
         """Under LoRA, the way back costs as much as the way there."""
-        return "update", _pass(cast, POLICY, objective.batch, 2)
+        return "update", _pass(specs, POLICY, objective.batch, 2)
 
 
-def _pass(cast: Any, role: str, batch: Batch, ways: int) -> dict[str, int]:
+def _pass(specs: Any, role: str, batch: Batch, ways: int) -> dict[str, int]:
     rows = zip(batch.prompts, batch.responses, batch.lengths, strict=True)
     texts = [np.r_[prompt, own[: end - 1]] for prompt, many, ends in rows for own, end in zip(many, ends, strict=True)]
     operations, tokens = 0, _distinct(texts)
-    for network in (cast.roles[name].network for name in cast.behind(role)):
+    for network in (specs.roles[name].network for name in specs.behind(role)):
         layers, head = _values(network)
         operations += 2 * ways * (layers * tokens + head * int(batch.mask.sum()) * ("tokens" in network.heads))
     return {"tokens": tokens, "operations": operations}
@@ -74,7 +76,7 @@ def _pass(cast: Any, role: str, batch: Batch, ways: int) -> dict[str, int]:
 def _values(network: Any) -> tuple[int, int]:
     """In the layers' matrices, and in the head."""
     arch = network.arch
-    return arch.layers * sum(map(math.prod, arch.projections.values())), arch.vocabulary * arch.width
+    return arch.layers * sum(map(math.prod, arch.projections.values())), arch.vocabulary * arch.hidden_size
 
 
 def _distinct(texts: Sequence[Ints]) -> int:

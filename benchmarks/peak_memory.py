@@ -13,9 +13,9 @@ import numpy as np
 from shapes import CLASSIFIER, SHAPES
 
 import jaxrl
-from jaxrl.doctor.random_model import CONTROLS, write_random_model
-from jaxrl.plan.devices import read_devices
-from jaxrl.plan.planner import Plan
+from jaxrl.cli.doctor.random_model import CONTROLS, write_random_model
+from jaxrl.engine.hardware import read_devices
+from jaxrl.trainer.planner import Plan
 
 GIB = 2**30
 TEMPLATE_TOKENS = 3

@@ -6,7 +6,7 @@ import numpy as np
 from shapes import CLASSIFIER, SHAPES
 from workload import Workload, write_rows
 
-from jaxrl.doctor.random_model import CONTROLS, write_random_model
+from jaxrl.cli.doctor.random_model import CONTROLS, write_random_model
 
 
 def write_inputs(shape: str, work: Workload, folder: Path) -> None:

@@ -20,10 +20,10 @@ import numpy as np
 import psutil
 
 import jaxrl
-from jaxrl.doctor.random_model import write_random_model
-from jaxrl.doctor.self_test import MODEL
+from jaxrl.cli.doctor.random_model import write_random_model
+from jaxrl.cli.doctor.self_test import MODEL
 
-ENGINES = {"jax": "jaxrl.core.engine", "torch": "npu_backend.engine"}
+ENGINES = {"jax": "jaxrl.jax_backend.engine", "torch": "npu_backend.engine"}
 WARM_SHARE = 0.2  # of the steps
 MOST_GROWTH = 0.03
 
@@ -74,7 +74,7 @@ def result_of(run: Path) -> list[Any]:
 
 def kills(folder: Path, backend: str, count: int) -> bool:
     context, draws, run = multiprocessing.get_context("forkserver"), random.Random(0), folder / "killed"
-    context.set_forkserver_preload([ENGINES[backend], "jaxrl.loop"])
+    context.set_forkserver_preload([ENGINES[backend], "jaxrl.trainer.loop"])
     job, in_saves = write_job(folder, backend, steps=8 * count, save_every=2), 0
 
     def start(name: str) -> Any:
@@ -118,7 +118,7 @@ def watch_jax(compiled: set[int], new_shapes: set[int]) -> None:
     """Fills them with the numbers of the rollouts that came before."""
     import jax
 
-    from jaxrl.core.sharding import Layout
+    from jaxrl.jax_backend.sharding import Layout
 
     put_rows, seen = Layout.put_rows, set()
 

@@ -29,11 +29,13 @@ from shapes import write_shape
 from without_devices import Programs, engine_on
 
 from jaxrl.algorithms import online_dpo, ppo, sft, xpo
-from jaxrl.config_file import build_config
-from jaxrl.core.sharding import Layout
-from jaxrl.engine import POLICY, REFERENCE, Batch, Objective, Picture, Scene
-from jaxrl.plan.devices import read_devices
-from jaxrl.plan.planner import Plan
+from jaxrl.config.loading import build_config
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.engine.hardware import read_devices
+from jaxrl.engine.objective import Objective
+from jaxrl.engine.sequences import Batch, PromptImages, SizedImage
+from jaxrl.jax_backend.sharding import Layout
+from jaxrl.trainer.planner import Plan
 
 GIB = 2**30
 MOST_ABOVE = 1.3
@@ -73,13 +75,13 @@ def batch_of(plan: Plan, length: int, new: int) -> Batch:
     """No two prompts share a token, and no answer ends early."""
     config, tile, vision = plan.setup.config, plan.limits.tile, plan.setup.policy.base.vision
     rows, samples, draws = config.train.batch_size, 1 + (config.algorithm.name == "xpo"), np.random.default_rng(0)
-    prompts, scenes = draws.integers(10_000, size=(rows, length), dtype=np.int32), []
+    prompts, prompt_images = draws.integers(10_000, size=(rows, length), dtype=np.int32), []
     if vision and tile and np.prod(tile) < length:
         pixels = [np.zeros((*(side * vision.patch * vision.merge for side in tile), 3), np.float32)]
-        scenes = [Scene((Picture(str(row), "", (tile,), lambda: pixels),)) for row in range(rows)]
+        prompt_images = [PromptImages((SizedImage(str(row), "", (tile,), lambda: pixels),)) for row in range(rows)]
         prompts[:, 1 : 1 + np.prod(tile)] = vision.token_ids[0]
     responses = draws.integers(10_000, size=(rows, samples, new), dtype=np.int32)
-    return Batch(list(prompts), responses, np.full((rows, samples), new, np.int32), None, scenes)
+    return Batch(list(prompts), responses, np.full((rows, samples), new, np.int32), None, prompt_images)
 
 
 def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
@@ -99,7 +101,7 @@ def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
     if config.is_online:
         asked, uniforms = batch_of(plan, prompt, new), np.zeros((config.train.batch_size, new, 2), np.float32)
         for role in (POLICY, REFERENCE)[:samples]:
-            call(role, engine.generate, role, asked.prompts, uniforms, [0], asked.scenes)
+            call(role, engine.generate, role, asked.prompts, uniforms, [0], asked.prompt_images)
         for role in (REFERENCE, POLICY)[: 3 - samples]:
             call(role, engine.forward, role, batch_for("forward"))
     if "rewards.0" in lengths:
@@ -131,12 +133,14 @@ def compile_for_tpu(name: str, case: Case, plan: Plan) -> bool:
     mesh = " x ".join(map(str, engine.layout.mesh.shape.values()))
     figures = (peak / GIB, estimate.peak / GIB, estimate.peak / peak, programs.largest_gather / 1e9)
     print(f"| {name} | {case.topology} | {mesh} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
-    arch = max((role.network.arch for role in engine.roles.values()), key=lambda arch: arch.width * arch.vocabulary)
+    arch = max(
+        (role.network.arch for role in engine.roles.values()), key=lambda arch: arch.hidden_size * arch.vocabulary
+    )
     is_fused = any("tpu_custom_call" in text for text in programs.texts.values())
     return (
         is_fused
         and peak <= estimate.peak <= MOST_ABOVE * peak
-        and programs.largest_gather <= arch.vocabulary * arch.width
+        and programs.largest_gather <= arch.vocabulary * arch.hidden_size
     )
 
 

@@ -14,10 +14,10 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxrl.core import devices, engine, generation
-from jaxrl.core.sharding import Layout
-from jaxrl.core.weights import parameters_of
-from jaxrl.engine import Setup
+from jaxrl.engine.setup import Setup
+from jaxrl.jax_backend import devices, engine, generation
+from jaxrl.jax_backend.sharding import Layout
+from jaxrl.jax_backend.weights import parameters_of
 
 GATHER = re.compile(r"= \(?(.+?)\)? all-gather(?:-start|-done)?\(")
 
@@ -112,6 +112,6 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
             stack.enter_context(mock.patch.object(owner, name, replacement))
         built = engine.JaxEngine(setup)
         built.load()
-        for name in ("_add_gradients", "_add_tower_gradients", "_apply_gradients"):
+        for name in ("_add_gradients", "_add_encoder_gradients", "_apply_gradients"):
             setattr(built, name, partial(programs.call, getattr(built, name)))
         yield built

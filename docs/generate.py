@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from converters.migration import llama_factory, trl
-from converters.migration.ledger import Vocabulary
 from converters.migration.trainer import TRAINER
+from converters.migration.translator import Vocabulary
 from jaxrl import config
 from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.config.data import Source

@@ -1,5 +1,8 @@
 """An RLHF trainer. `load_config` and `train` are the public interface; every submodule is internal."""
 
 from jaxrl.api import load_config, train
+from jaxrl.run.console import log_to_console
+
+log_to_console("jaxrl", "npu_backend")
 
 __all__ = ["load_config", "train"]

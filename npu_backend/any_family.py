@@ -14,11 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
-from converters.architecture import ListedArchitecture
-from converters.errors import InputError
-from converters.tensors import Stored, held
-from jaxrl.hub import ModelFiles
-from jaxrl.planning.roles import Part
+from jaxrl.engine.roles import Part
+from jaxrl.errors import InputError
+from jaxrl.formats.tensors import Stored, held
+from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.hub import ModelFiles
 from npu_backend.component import Component
 from npu_backend.devices import to_device
 
@@ -43,17 +43,17 @@ def list_architecture(base: ModelFiles) -> ListedArchitecture:
         for path, x in modules.items()
         if type(x) is nn.Linear and not path.endswith((".gate", ".router", "mixer.out_proj", "mixer.dt_proj"))
     }
-    vocabulary, width = model.get_output_embeddings().weight.shape
+    vocabulary, hidden_size = model.get_output_embeddings().weight.shape
     heads = getattr(text, "num_attention_heads", None) or 1
     has_table = sum(isinstance(module, nn.Embedding) for module in modules.values()) > 1
     return ListedArchitecture(
         vocabulary=vocabulary,
-        width=width,
-        mlp_width=max(outputs for outputs, _ in (linears | transposed).values()),
+        hidden_size=hidden_size,
+        intermediate_size=max(outputs for outputs, _ in (linears | transposed).values()),
         layers=text.num_hidden_layers,
         heads=heads,
         kv_heads=heads,
-        head_width=width // heads,
+        head_dim=hidden_size // heads,
         body=tuple((name, shape) for name, shape in shapes.items() if name.startswith(inner)),
         token_head=tuple((name, shape) for name, shape in shapes.items() if not name.startswith(inner)),
         adaptable=tuple((linears | transposed).items()),
@@ -81,7 +81,7 @@ class AnyDecoder(Component):
     """Its calls are `read` and `write`."""
 
     def read(self, ids: Tensor, readers: Tensor, has_tokens: bool) -> tuple[Tensor, Tensor | None]:
-        """The hidden states and the logits at `readers`, which index the flattened rows. Filler is on the right."""
+        """The hidden states and the logits at `readers`, which index the flattened rows. Padding is on the right."""
         model, hidden = self._whole[0], []
 
         def pick(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -99,7 +99,7 @@ class AnyDecoder(Component):
     def write(
         self, ids: Tensor, mask: Tensor, limit: int, pick: Callable[[Tensor], Tensor], stop: Callable[[], bool]
     ) -> None:
-        """Filler is on the left. `pick` turns each step's logits into its tokens, and `stop` is asked after each."""
+        """Padding is on the left. `pick` turns each step's logits into its tokens, and `stop` is asked after each."""
 
         def only_the_picked(_: Tensor, logits: Tensor) -> Tensor:
             return torch.zeros_like(logits).scatter_(1, pick(logits), 1.0)

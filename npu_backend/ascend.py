@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 
-from converters.errors import InputError
+from jaxrl.errors import InputError
 
 TORCH_FIX = "Run `pip install --force-reinstall '{}' --index-url` with PyTorch's CPU index"
 CANN_FIX = "Run `source /usr/local/Ascend/cann/set_env.sh`, or without an NPU `pip uninstall torch-npu`"

@@ -1,4 +1,4 @@
-"""Attention over packed sequences, a KV cache or a picture's patches, as a plug-in for transformers' models.
+"""Attention over packed sequences, a KV cache or an image's patches, as a plug-in for transformers' models.
 
 Each is SDPA with no mask or a boolean one, which is what reaches the fused kernel on Ascend. Gemma 2's cap on the
 scores has no such kernel.
@@ -15,8 +15,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from jaxrl.planning.footprint import QUERIES_AT_ONCE
-from jaxrl.planning.packing import Packed
+from jaxrl.engine.footprint import QUERIES_AT_ONCE
+from jaxrl.engine.packing import Packed
 
 IMPLEMENTATION = "jaxrl"
 MASKED = -1e30
@@ -50,7 +50,7 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
 def attend_packed(packed: Packed, has_prefix: bool, cache: Cache | None = None, room: int = 0) -> Attend:
-    """Sequences are filled up on the right, so the causal mask alone keeps real tokens from seeing filler.
+    """Sequences are filled up on the right, so the causal mask alone keeps real tokens from seeing padding.
 
     A `cache` receives their keys and values, with `room` empty slots after them.
     """

@@ -7,8 +7,8 @@ import threading
 import time
 from pathlib import Path
 
-from converters.errors import InputError
-from jaxrl.machine import exit_now, keep_freed_memory
+from jaxrl.engine.machine import exit_now, keep_freed_memory
+from jaxrl.errors import InputError
 from npu_backend.ascend import import_torch
 
 TASK_FILE, OUTCOME_FILE, STORE_FILE = "task.pickle", "outcome.pickle", "store"

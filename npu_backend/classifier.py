@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -10,21 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
-from transformers.utils import logging
+from transformers.utils.logging import disable_progress_bar
 
-from converters.errors import InputError
-from converters.names import SCORE, SCORE_BIAS
-from converters.tensors import model_file_names
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward, ModelReward
-from jaxrl.data.dialogue import Dialogue
-from jaxrl.data.messages import Message
-from jaxrl.data.scored_text import ScoreEncoder
-from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import Floats
-from jaxrl.hub import Model, download
-from jaxrl.terminal import say
+from jaxrl.data.chat.dialogue import Dialogue
+from jaxrl.data.chat.messages import Message
+from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.chat.tokenizer import Tokenizer
+from jaxrl.engine.arrays import Floats
+from jaxrl.errors import InputError
+from jaxrl.formats.names import SCORE, SCORE_BIAS
+from jaxrl.formats.tensors import model_file_names
+from jaxrl.models.hub import Model, download
 from npu_backend import devices
+
+log = logging.getLogger(__name__)
 
 VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "added_tokens.json")
 TEXTS_AT_ONCE = 16
@@ -92,7 +94,7 @@ class Classifier:
     def _warn_if_cut(self, tokens: int) -> None:
         if tokens > self._limit and not self._has_warned:
             self._has_warned = True
-            say(f"warning: {self._model} reads {self._limit} tokens, so longer texts lose their start.")
+            log.warning(f"{self._model} reads {self._limit} tokens, so longer texts lose their start.")
 
     @property
     def _is_decoder(self) -> bool:
@@ -107,7 +109,7 @@ class Classifier:
             download(base.key, base.name, base.revision, files)
             if not (base.folder / files[0]).exists():
                 download(base.key, base.name, base.revision, ["pytorch_model*.bin*"])
-        logging.disable_progress_bar()
+        disable_progress_bar()
         is_exact = self._device.type == "cpu" or not devices.has_bfloat16(self._device)
         options = {"dtype": torch.float32 if is_exact else "auto"} | ({"num_labels": 1} if model.head else {})
         try:

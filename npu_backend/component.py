@@ -12,10 +12,10 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from converters.architecture import ListedArchitecture
-from converters.names import LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score
-from converters.peft import module_pattern
-from jaxrl.planning.roles import Part
+from jaxrl.engine.roles import Part
+from jaxrl.formats.names import LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score
+from jaxrl.formats.peft import module_pattern
+from jaxrl.models.architecture import ListedArchitecture
 from npu_backend.attention import recomputed
 from npu_backend.onednn import linear
 from npu_backend.quantised import packed_weight
@@ -113,7 +113,7 @@ class Component(nn.Module):
         for key, part in parts.items():
             names, lora = list(filter(self.holds, part.shapes)), part.network.lora
             if SCORE in names:
-                self.scores[label(key)] = nn.Linear(self.arch.width, 1, bias=SCORE_BIAS in names)
+                self.scores[label(key)] = nn.Linear(self.arch.hidden_size, 1, bias=SCORE_BIAS in names)
             if lora and any(map(is_lora, names)):
                 transposed = isinstance(self.arch, ListedArchitecture) and bool(self.arch.transposed)
                 where = {"target_modules": module_pattern(names), "fan_in_fan_out": transposed}

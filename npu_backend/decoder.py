@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 
-from converters.architecture import Architecture
-from converters.families import transformers_config
-from converters.names import EMBEDDING, HEAD
-from jaxrl.hub import ModelFiles
-from jaxrl.planning.roles import Part
+from jaxrl.engine.roles import Part
+from jaxrl.formats.names import EMBEDDING, HEAD
+from jaxrl.models.architecture import Architecture
+from jaxrl.models.families import transformers_config
+from jaxrl.models.hub import ModelFiles
 from npu_backend.attention import IMPLEMENTATION, MASKED, Attend
 from npu_backend.component import Component
 from npu_backend.onednn import linear
@@ -52,17 +52,17 @@ class Decoder(Component):
         whole = empty_model(body.base)
         self.model = getattr(whole, "language_model", None) or getattr(whole, "text_model", whole)
         if HEAD in body.shapes:
-            self.lm_head = nn.Linear(self.arch.width, self.arch.vocabulary, bias=False)
+            self.lm_head = nn.Linear(self.arch.hidden_size, self.arch.vocabulary, bias=False)
         for layer in self.model.layers if self.arch.fused_qkv else ():
             _fuse_qkv(layer.self_attn, self.arch)
         return list(self.model.layers)
 
     def _compute(
-        self, ids: Tensor, positions: Tensor, pictures: Tensor | None, attend: Attend, read: Callable[[Tensor], Any]
+        self, ids: Tensor, positions: Tensor, images: Tensor | None, attend: Attend, read: Callable[[Tensor], Any]
     ) -> Any:
-        """Returns `read(hidden states)`. `pictures` has an embedding for each token, of which the pictures' count."""
+        """Returns `read(hidden states)`. `images` has an embedding for each token, of which the images' count."""
         x = self.model.embed_tokens(ids.clamp(min=0))
-        x = x if pictures is None else torch.where(ids[..., None] < 0, pictures, x)
+        x = x if images is None else torch.where(ids[..., None] < 0, images, x)
         positions = positions.permute(2, 0, 1) if self.arch.rope.axes else positions[..., 0]
         return read(self.model(inputs_embeds=x, position_ids=positions, use_cache=False, attend=attend)[0])
 
@@ -71,7 +71,7 @@ def _fuse_qkv(attention: Any, arch: Architecture) -> None:
     """transformers calls three projections in turn. The first now computes them all, and the others hand theirs on."""
     outputs, inputs = arch.projections["self_attn.qkv_proj"]
     attention.qkv_proj = nn.Linear(inputs, outputs, bias="qkv_proj" in arch.biased)
-    sizes, waiting = [count * arch.head_width for count in (arch.heads, arch.kv_heads, arch.kv_heads)], {}
+    sizes, waiting = [count * arch.head_dim for count in (arch.heads, arch.kv_heads, arch.kv_heads)], {}
 
     def queries(x: Tensor) -> Tensor:
         q, waiting["k"], waiting["v"] = attention.qkv_proj(x).split(sizes, dim=-1)

@@ -6,8 +6,8 @@ import numpy as np
 import psutil
 import torch
 
-from converters.errors import InputError
-from jaxrl.machine import USABLE_SHARE, installed_accelerator
+from jaxrl.engine.machine import USABLE_SHARE, installed_accelerator
+from jaxrl.errors import InputError
 from npu_backend import ascend
 
 KINDS = {"npu": "npu", "gpu": "cuda"}  # from the config's names to torch's

@@ -10,17 +10,22 @@ import array_api_compat.torch as xp
 import numpy as np
 import torch
 
-from converters.names import TOWER
-from converters.training_state import TORCH, open_state, write_torch_rows
-from jaxrl.engine import POLICY, Batch, Floats, Ints, Metrics, Objective, Samples, Scene, Setup, TokenOutputs
-from jaxrl.phases import phase
-from jaxrl.planning.memory import Budget, Hardware
-from jaxrl.planning.packing import MicroBatch, Packed, in_batch_order, rounds, share_of
-from jaxrl.planning.passes import plan_pass
-from jaxrl.planning.scenery import Scenery
-from jaxrl.planning.sight import Sight, View
-from jaxrl.planning.tiles import Tiles
-from jaxrl.pools import writer
+from jaxrl.config.roles import POLICY
+from jaxrl.engine.arrays import Floats, Ints, Metrics
+from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.micro_batches import plan_pass
+from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.packing import MicroBatch, Packed, in_batch_order, rounds, share_of
+from jaxrl.engine.phases import phase
+from jaxrl.engine.pools import writer
+from jaxrl.engine.positions import ImageLayout
+from jaxrl.engine.requests import Samples
+from jaxrl.engine.sequences import Batch, PromptImages
+from jaxrl.engine.setup import Setup
+from jaxrl.engine.tiles import Tiles
+from jaxrl.engine.vision_features import BatchFeatures, VisionFeatures
+from jaxrl.formats.names import VISION_ENCODER
+from jaxrl.formats.training_state import TORCH, open_state, write_torch_rows
 from npu_backend import devices
 from npu_backend.any_family import AnyDecoder
 from npu_backend.forward import PassSettings, token_outputs
@@ -31,7 +36,7 @@ from npu_backend.roles import load_roles
 
 
 class TorchEngine:
-    """An `Engine`, and the `Towers` of its `Sight`. Building one involves no other rank."""
+    """An `Engine`, and the `VisionEncoders` of its `VisionFeatures`. Building one involves no other rank."""
 
     backend = TORCH
 
@@ -40,24 +45,24 @@ class TorchEngine:
         hardware = Hardware(TORCH, ranks.device.type.replace("cuda", "gpu"), ranks.size, ranks.capacity)
         self.budget = Budget.of(setup, hardware, ranks.compute_dtype(self._config.model.dtype))
         self.budget.require_room_for_weights()
-        self._cast, self._shape = self.budget.footprint.cast, self.budget.footprint.mesh
-        self._is_sharded, policy = self._shape["fsdp"] > 1, self._cast.roles.get(POLICY)
+        self._specs, self._shape = self.budget.footprint.specs, self.budget.footprint.mesh
+        self._is_sharded, policy = self._shape["fsdp"] > 1, self._specs.roles.get(POLICY)
         # Decoding is faster on a copy: of the whole policy where it is sharded, or else with LoRA merged in.
         self._has_copy = bool(policy and self.budget.decoding_copy(policy.network))
         self._gathers_per_token = self._is_sharded and not self._has_copy
-        self._sight = Sight(self, self.budget, has_pixels=ranks.rank == 0)
+        self._vision = VisionFeatures(self, self.budget, has_pixels=ranks.rank == 0)
         self._samples = setup.task == "generate" or (setup.task == "train" and self._config.is_online)
 
     @phase("loading")
     def load(self) -> None:
         self._mesh = Mesh.over(self._ranks, self._shape["fsdp"])
-        self.roles, find = load_roles(self._cast, self._mesh)
-        if self._cast.trained:
-            self.optimiser = Optimiser(self._cast.trained, find, self._config.train, self._mesh)
+        self.roles, find = load_roles(self._specs, self._mesh)
+        if self._specs.trained:
+            self.optimiser = Optimiser(self._specs.trained, find, self._config.train, self._mesh)
         self._ranks.meet()  # or a slow disk would run out the first collective's time to connect
 
     def describe(self) -> str:
-        line = self._cast.describe("torch", devices.name_of(self._ranks.device), self._shape)
+        line = self._specs.describe("torch", devices.name_of(self._ranks.device), self._shape)
         if self._gathers_per_token and self._samples:
             line += "\nwarning: one device cannot hold the policy, so decoding gathers its weights for every token."
         return line
@@ -70,13 +75,13 @@ class TorchEngine:
         prompts: Sequence[Ints],
         uniforms: Floats,
         stop_ids: Sequence[int],
-        scenes: Sequence[Scene] = (),
+        prompt_images: Sequence[PromptImages] = (),
     ) -> Samples:
         sampler, ranks, per_token = self.roles[role], self._ranks, self._gathers_per_token
         length, slots = self.budget.prompt_sizes(max(map(len, prompts)))
-        most_rows = self.budget.rollout_batch(self._cast.roles[role].network, slots, uniforms.shape[1])
+        most_rows = self.budget.rollout_batch(self._specs.roles[role].network, slots, uniforms.shape[1])
         copy = sampler.decoder.gathered() if self._is_sharded else sampler.decoder.merged(sampler.parts)
-        view, replay = self._sight.look([role], scenes), ranks.device.type == "cuda" and not self._is_sharded
+        view, replay = self._vision.look([role], prompt_images), ranks.device.type == "cuda" and not self._is_sharded
 
         def is_finished(here: bool) -> bool:
             return all(ranks.gather(here)) if per_token else here
@@ -84,7 +89,7 @@ class TorchEngine:
         own = []
         with copy if self._has_copy else nullcontext():
             for each in rounds(
-                prompts, view.scenery, uniforms, ranks.size, most_rows, length, self.budget.fineness.tokens
+                prompts, view.image_layout, uniforms, ranks.size, most_rows, length, self.budget.fineness.tokens
             ):
                 share = share_of(each, ranks.rank, ranks.size)
                 answers = Answers(share, self._config.rollout, stop_ids, ranks.device)
@@ -98,10 +103,10 @@ class TorchEngine:
     @phase("forward")
     @torch.no_grad()
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
-        view = self._sight.look(self._cast.behind(role), batch.scenes)
+        view = self._vision.look(self._specs.behind(role), batch.prompt_images)
         roles = [self.roles[name] for name in view.roles]
         own = []
-        for part, settings in self._split(role, batch, view.scenery):
+        for part, settings in self._split(role, batch, view.image_layout):
             outputs = token_outputs(roles, part, self._features(view, part.packed), settings)._asdict()
             own.append((part.rows, {name: devices.to_host(x) for name, x in outputs.items() if x is not None}))
         rows, results = zip(*(result for by_rank in self._ranks.gather(own) for result in by_rank), strict=True)
@@ -111,7 +116,7 @@ class TorchEngine:
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
         metrics = self._accumulate(objective)
         metrics |= self.optimiser.step(learning_rate) if math.isfinite(metrics["loss"]) else {}
-        self._sight.forget_trained()
+        self._vision.forget_trained()
         return metrics
 
     def gradients(self, objective: Objective) -> dict[str, Floats]:
@@ -132,17 +137,17 @@ class TorchEngine:
 
     def restore(self, folder: Path) -> None:
         self.optimiser.restore(open_state(folder))
-        self._sight.forget_trained()
+        self._vision.forget_trained()
         self._ranks.meet()
 
     @torch.no_grad()
     def encode_tiles(self, role: str, tiles: Tiles | None) -> Floats:
-        features = self.roles[role].run(TOWER, self._own_tiles(tiles))
+        features = self.roles[role].run(VISION_ENCODER, self._own_tiles(tiles))
         return np.concatenate(self._ranks.gather(devices.to_host(features.float())))
 
     @torch.enable_grad()
     def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
-        features, ranks = self.roles[role].run(TOWER, self._own_tiles(tiles), remat=True), self._ranks
+        features, ranks = self.roles[role].run(VISION_ENCODER, self._own_tiles(tiles), remat=True), self._ranks
         features.backward(
             devices.to_device(share_of(gradients, ranks.rank, ranks.size), ranks.device).to(features.dtype)
         )
@@ -153,24 +158,24 @@ class TorchEngine:
         own = ranks.scatter(tiles and [share_of(tiles, rank, ranks.size) for rank in range(ranks.size)])
         return Tiles(*(devices.to_device(array, ranks.device) for array in own))
 
-    def _features(self, view: View, packed: Packed) -> list[torch.Tensor | None]:
+    def _features(self, view: BatchFeatures, packed: Packed) -> list[torch.Tensor | None]:
         return [None if own is None else devices.to_device(own, self._ranks.device) for own in view.features(packed)]
 
-    def _split(self, role: str, batch: Batch, scenery: Scenery) -> Iterator[tuple[MicroBatch, PassSettings]]:
+    def _split(self, role: str, batch: Batch, image_layout: ImageLayout) -> Iterator[tuple[MicroBatch, PassSettings]]:
         """This rank's micro-batches. Every rank has as many."""
         ranks, temperature = self._ranks, self._config.rollout.temperature
-        for part, remat in plan_pass(role, batch, scenery, self.budget):
+        for part, remat in plan_pass(role, batch, image_layout, self.budget):
             settings = PassSettings(ranks.device, temperature, self.budget.footprint.head_chunk, remat)
             yield share_of(part, ranks.rank, ranks.size), settings
 
     @torch.enable_grad()
     def _accumulate(self, objective: Objective) -> Metrics:
-        view = self._sight.look(self._cast.behind(POLICY), objective.batch.scenes, for_update=True)
+        view = self._vision.look(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
         roles, device = [self.roles[name] for name in view.roles], self._ranks.device
         scalars = {name: devices.to_device(float(value), device) for name, value in objective.scalars.items()}
         self.optimiser.clear()
         own = []
-        for part, settings in self._split(POLICY, objective.batch, view.scenery):
+        for part, settings in self._split(POLICY, objective.batch, view.image_layout):
             targets = type(objective.targets)(*(devices.to_device(x, device) for x in part.take(objective.targets)))
             features = self._features(view, part.packed)
             seen = {
@@ -185,7 +190,7 @@ class TorchEngine:
             own.append({name: float(value.detach()) for name, value in {"loss": loss, **metrics}.items()})
         for gradients in view.gradients.values():
             self._ranks.sum_in_place(gradients)
-        self._sight.backward(view)
+        self._vision.backward(view)
         self.optimiser.sum_over_replicas()
         results = [metrics for by_rank in self._ranks.gather(own) for metrics in by_rank]
         return {name: sum(metrics[name] for metrics in results) for name in results[0]}

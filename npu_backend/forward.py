@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from converters.names import LANGUAGE
-from jaxrl.engine import TokenOutputs
-from jaxrl.planning.packing import MicroBatch, Packed
+from jaxrl.engine.objective import TokenOutputs
+from jaxrl.engine.packing import MicroBatch, Packed
+from jaxrl.formats.names import LANGUAGE
 from npu_backend.any_family import AnyDecoder
 from npu_backend.attention import attend_packed, recomputed
 from npu_backend.devices import to_device
@@ -32,7 +32,7 @@ def token_outputs(
     """What the heads of `roles` give for a micro-batch of one shard, each [prompts, samples, tokens]."""
     put, mask = partial(to_device, device=settings.device), part.responses.mask[0]
     packed = Packed(*map(put, part.packed))
-    # One slot even for nothing but filler: under FSDP2, every rank must take the same path through the weights.
+    # One slot even for nothing but padding: under FSDP2, every rank must take the same path through the weights.
     slots = max(int(mask.sum()), 1)
     readers, ids = put(part.responses.readers[0, :slots]), put(part.responses.ids[0, :slots])
 
@@ -42,7 +42,7 @@ def token_outputs(
             inputs: tuple[Any, ...] = (partial(_read_unpacked, role, packed, readers, ids, settings),)
         else:
             read = partial(_read_packed, role, readers, ids, settings)
-            inputs = (packed.ids, packed.positions, role.pictures(own), attend_packed(packed, role.has_prefix), read)
+            inputs = (packed.ids, packed.positions, role.images(own), attend_packed(packed, role.has_prefix), read)
         outputs |= role.run(LANGUAGE, *inputs, remat=settings.remat)
     slot_of, is_real = put(np.maximum(mask.cumsum() - 1, 0)), put(mask)
     laid_out = {name: x.index_select(0, slot_of).view(mask.shape) for name, x in outputs.items()}

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from converters.names import LANGUAGE
-from jaxrl.algorithms.sampling import pick_tokens
 from jaxrl.config import RolloutConfig
-from jaxrl.engine import Samples
-from jaxrl.planning.packing import Packed, Round
+from jaxrl.engine.packing import Packed, Round
+from jaxrl.engine.requests import Samples
+from jaxrl.engine.sampling import pick_tokens
+from jaxrl.formats.names import LANGUAGE
 from npu_backend.attention import Cache, attend_cached, attend_packed
 from npu_backend.devices import to_device, to_host
 from npu_backend.roles import Role
@@ -69,7 +69,7 @@ def decode(role: Role, answers: Answers, features: Tensor | None, is_finished: I
     inputs = (
         packed.ids,
         packed.positions,
-        role.pictures(features),
+        role.images(features),
         attend_packed(packed, role.has_prefix, cache, answers.limit),
     )
     answers.pick(role.run(LANGUAGE, *inputs, lambda hidden: read(hidden[0].index_select(0, ends))))
@@ -84,7 +84,7 @@ def decode(role: Role, answers: Answers, features: Tensor | None, is_finished: I
 
 
 def decode_unpacked(role: Role, answers: Answers, is_finished: IsFinished) -> Samples:
-    """For a family that keeps its own cache, and wants its filler on the left."""
+    """For a family that keeps its own cache, and wants its padding on the left."""
     packed, lengths = answers.prompts.packed, np.maximum(answers.prompts.lengths, 1)
     places = np.arange(lengths.max()) - (lengths.max() - lengths[:, None])
     ids = packed.ids[0][np.take_along_axis(packed.sequences[0], np.maximum(places, 0), axis=1)]

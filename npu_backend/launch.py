@@ -18,11 +18,11 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
 
-from converters.errors import BAD_INPUT, InputError
-from jaxrl import stopping
-from jaxrl.cluster.leader import run_as_rank
 from jaxrl.config import Config
-from jaxrl.machine import is_under_torchrun, python_path
+from jaxrl.distributed import stopping
+from jaxrl.distributed.leader import run_as_rank
+from jaxrl.engine.machine import is_under_torchrun, python_path
+from jaxrl.errors import BAD_INPUT, InputError
 from npu_backend import devices
 from npu_backend.child import OUTCOME_FILE, TASK_FILE
 from npu_backend.ranks import Ranks, SharedStore

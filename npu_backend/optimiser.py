@@ -8,11 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from converters.tensors import held
-from converters.training_state import KINDS, TrainingState
 from jaxrl.config import TrainConfig
-from jaxrl.engine import Metrics
-from jaxrl.planning.roles import Part, decays, norm_metric
+from jaxrl.engine.arrays import Metrics
+from jaxrl.engine.roles import Part, decays, norm_metric
+from jaxrl.formats.tensors import held
+from jaxrl.formats.training_state import KINDS, TrainingState
 from npu_backend.devices import to_host
 from npu_backend.ranks import Mesh
 from npu_backend.roles import Find, fill, local

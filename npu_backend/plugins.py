@@ -3,11 +3,11 @@
 from importlib.util import find_spec
 from typing import Any
 
-from converters.errors import InputError
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
-from jaxrl.hub import Model, ModelFiles
-from jaxrl.machine import choose_backend
+from jaxrl.engine.machine import choose_backend
+from jaxrl.errors import InputError
+from jaxrl.models.hub import Model, ModelFiles
 from npu_backend.ascend import import_torch
 
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from converters.quantised import SCALES_PER_GROUP, Arrays, Piece, expand, some_outputs
+from jaxrl.formats.quantised import SCALES_PER_GROUP, Arrays, Piece, expand, some_outputs
 
 
 def packed_weight(layer: nn.Module, pieces: dict[str, Piece], dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from converters.errors import InputError
+from jaxrl.errors import InputError
 from npu_backend import devices
 
 T = TypeVar("T")

@@ -10,20 +10,20 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from converters.architecture import ListedArchitecture
-from converters.names import LANGUAGE, PROJECTOR, TOWER, component_of
-from converters.tensors import Index
-from jaxrl.planning.roles import Cast
+from jaxrl.engine.roles import RoleSpecs
+from jaxrl.formats.names import LANGUAGE, PROJECTOR, VISION_ENCODER, component_of
+from jaxrl.formats.tensors import Index
+from jaxrl.models.architecture import ListedArchitecture
 from npu_backend.any_family import AnyDecoder
 from npu_backend.component import Component, label
 from npu_backend.decoder import Decoder
 from npu_backend.devices import to_device
 from npu_backend.quantised import pack
 from npu_backend.ranks import Mesh
-from npu_backend.vision import Projector, Tower
+from npu_backend.vision import Projector, VisionEncoder
 
 Find = Callable[[str, str], nn.Parameter]  # by its part's key and its name
-COMPONENTS: dict[str, type[Component]] = {LANGUAGE: Decoder, TOWER: Tower, PROJECTOR: Projector}
+COMPONENTS: dict[str, type[Component]] = {LANGUAGE: Decoder, VISION_ENCODER: VisionEncoder, PROJECTOR: Projector}
 VALUES_AT_ONCE = 2**25
 
 
@@ -49,7 +49,7 @@ class Role:
     def run(self, component: str, *inputs: Any, remat: bool = False) -> Any:
         return self.components[component](self.parts, remat, *inputs)
 
-    def pictures(self, features: Tensor | None) -> Tensor | None:
+    def images(self, features: Tensor | None) -> Tensor | None:
         return None if features is None else self.run(PROJECTOR, features)
 
 
@@ -68,21 +68,21 @@ def fill(own: Tensor, rows: slice, read: Callable[[Index], NDArray[Any]]) -> Non
             start += len(part)
 
 
-def load_roles(cast: Cast, mesh: Mesh) -> tuple[dict[str, Role], Find]:
+def load_roles(specs: RoleSpecs, mesh: Mesh) -> tuple[dict[str, Role], Find]:
     """Frozen parts get their values here, trained ones do not."""
-    parts, homes = cast.frozen | cast.trained, dict[tuple[str, str], Component]()
+    parts, homes = specs.frozen | specs.trained, dict[tuple[str, str], Component]()
     for kind, build in COMPONENTS.items():
-        keys = [cast.keys(role, kind) for role in cast.roles]
+        keys = [specs.keys(role, kind) for role in specs.roles]
         for body in (key for key, part in parts.items() if kind in part.bodies):
             own = {key: parts[key] for together in keys if body in together for key in together}
             is_listed = isinstance(parts[body].network.arch, ListedArchitecture)
-            component = (AnyDecoder if is_listed else build)(parts[body], own, set(cast.trained), mesh)
+            component = (AnyDecoder if is_listed else build)(parts[body], own, set(specs.trained), mesh)
             homes |= {(key, kind): component for key in own}
 
     def find(key: str, name: str) -> nn.Parameter:
         return homes[key, component_of(name)].parameter(key, name)
 
-    for key, part in cast.frozen.items():
+    for key, part in specs.frozen.items():
         for name in part.shapes:
             weight = find(key, name)
             if part.network.pieces(name):
@@ -91,10 +91,10 @@ def load_roles(cast: Cast, mesh: Mesh) -> tuple[dict[str, Role], Find]:
                 fill(local(weight), mesh.own_rows(len(weight)), partial(part.read, name))
     roles = {
         role: Role(
-            {kind: homes[cast.keys(role, kind)[0], kind] for kind in plan.network.components},
+            {kind: homes[specs.keys(role, kind)[0], kind] for kind in plan.network.components},
             [label(key) for key in plan.frozen + plan.trains],
             "tokens" in plan.network.heads,
         )
-        for role, plan in cast.roles.items()
+        for role, plan in specs.roles.items()
     }
     return roles, find

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from converters.names import PROJECTOR, TOWER
-from jaxrl.planning.roles import Part
-from jaxrl.planning.tiles import Tiles
+from jaxrl.engine.roles import Part
+from jaxrl.engine.tiles import Tiles
+from jaxrl.formats.names import PROJECTOR, VISION_ENCODER
 from npu_backend.attention import attend_within
 from npu_backend.component import Component
 from npu_backend.decoder import empty_model
 
 
-class Tower(Component):
-    kind = TOWER
+class VisionEncoder(Component):
+    kind = VISION_ENCODER
 
     def _build(self, body: Part) -> list[nn.Module]:
         whole = empty_model(body.base)
@@ -26,7 +26,7 @@ class Tower(Component):
             siglip = getattr(whole, "vision_tower", None) or whole.vision_model
             self.tower.embeddings, self.tower.layers = siglip.embeddings, siglip.encoder.layers
             self.tower.post_layernorm = siglip.post_layernorm
-            siglip.config._attn_implementation = "sdpa"  # its tiles have no filler
+            siglip.config._attn_implementation = "sdpa"  # its tiles have no padding
         return list(self.tower.layers)
 
     def _compute(self, tiles: Tiles) -> Tensor:
@@ -40,7 +40,7 @@ class Tower(Component):
             x = x + tower.embeddings.position_embedding(places + tiles.positions[..., 1])
             for layer in tower.layers:
                 x = layer(x, None)
-            return tower.post_layernorm(x).reshape(count, -1, vision.feature_width)
+            return tower.post_layernorm(x).reshape(count, -1, vision.feature_size)
 
         weight = tower.patch_embed.proj.weight
         over_frames = weight.float().sum(2).flatten(1).to(weight.dtype)
@@ -53,7 +53,7 @@ class Tower(Component):
         for index, layer in enumerate(tower.layers):
             span = (vision.window * vision.merge) ** 2 if vision.windowed and vision.windowed[index] else patches
             x = layer(x, **whole, attend=attend_within(span, tiles.is_real))
-        return x.reshape(count, -1, vision.feature_width)
+        return x.reshape(count, -1, vision.feature_size)
 
 
 class Projector(Component):
@@ -70,4 +70,4 @@ class Projector(Component):
         assert vision
         if vision.family == "idefics3":  # its pixel shuffle is done: a token's patches lie side by side
             return self.projector.modality_projection(features)
-        return self.projector(features.reshape(-1, vision.width)).unflatten(0, features.shape[:2])
+        return self.projector(features.reshape(-1, vision.hidden_size)).unflatten(0, features.shape[:2])

@@ -20,10 +20,10 @@ import jax
 import psutil
 import pytest
 
-from jaxrl.core import devices
-from jaxrl.core.devices import find_devices
+from jaxrl.jax_backend import devices
+from jaxrl.jax_backend.devices import find_devices
 from tests import tiny, warm
-from tests.families import chatglm, small
+from tests.models import chatglm, small
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +99,7 @@ def family(tmp_path_factory):
 
 @pytest.fixture
 def on(family, tmp_path):
-    """The overrides for a job on a family's model, with pictures if it takes them."""
+    """The overrides for a job on a family's model, with images if it takes them."""
 
     def on(name):
         rows = small.save_rows(tmp_path, name in small.VISION_FAMILIES)

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from docs import generate
-from jaxrl.cli import main
+from jaxrl.cli.main import main
 from tests import tiny
-from tests.migration.test_scenarios import save_value_head, write
+from tests.converters.migration.test_scenarios import save_value_head, write
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]

@@ -12,14 +12,15 @@ import yaml
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from converters.peft import Adapter, write_adapter
 from jaxrl import load_config
-from jaxrl.backends import run_on_backend
+from jaxrl.api import run_on_backend
+from jaxrl.data.chat.layouts import read_dialogue
 from jaxrl.data.examples import Example
-from jaxrl.data.layouts import read_dialogue
-from jaxrl.data.row import Row
-from jaxrl.engine import Batch, Objective
-from jaxrl.rewards.base import Answer
+from jaxrl.data.sources.row import Row
+from jaxrl.engine.objective import Objective
+from jaxrl.engine.sequences import Batch
+from jaxrl.formats.peft import Adapter, write_adapter
+from jaxrl.rewards.base import Completion
 from jaxrl.run.folder import RunFolder
 
 CONTROLS = ("<unk>", "<end>", "<user>", "<assistant>")
@@ -37,7 +38,7 @@ PAIRS = [
 ]
 OFFLINE = ("sft", "reward", "dpo")
 ONE_DEVICE = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}  # for a child process
-ENGINES = {"jax": "jaxrl.core.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
+ENGINES = {"jax": "jaxrl.jax_backend.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
 REWARDS = """
 def count_a(completions):
     return [text.split().count("a") for text in completions]
@@ -160,7 +161,7 @@ class Configure:
 
 def loaded_job(config, step=None):
     """With a `step`, as the run in its output_dir saved it."""
-    job = run_on_backend(config, "jaxrl.job:prepare")
+    job = run_on_backend(config, "jaxrl.trainer.job:prepare")
     job.engine.load()
     if step:
         RunFolder(config.output_dir).checkpoints.at(step).restore(job.engine)
@@ -168,7 +169,7 @@ def loaded_job(config, step=None):
 
 
 def answer(row, text, number=1):
-    return Answer(Example(Row("rows.jsonl", number, row), read_dialogue(row), np.array([4])), [number, 0], text)
+    return Completion(Example(Row("rows.jsonl", number, row), read_dialogue(row), np.array([4])), [number, 0], text)
 
 
 def random_batch(prompts=6, samples=2, tokens=8, vocabulary=16):

@@ -13,12 +13,14 @@ import time
 
 import jax
 
-from jaxrl.cli import main
-from jaxrl.cluster.watchdog import Watchdog
+from jaxrl.cli.main import main
+from jaxrl.distributed.watchdog import Watchdog
 
 CONTEXT = multiprocessing.get_context("forkserver")
 TORCH_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2")]
-CONTEXT.set_forkserver_preload(["tests.warm", "jaxrl.core.engine", "jaxrl.loop", "npu_backend.engine", *TORCH_MODELS])
+CONTEXT.set_forkserver_preload(
+    ["tests.warm", "jaxrl.jax_backend.engine", "jaxrl.trainer.loop", "npu_backend.engine", *TORCH_MODELS]
+)
 started = []
 
 
@@ -116,5 +118,5 @@ def fill_second_disk():
         if jax.process_index():
             resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
 
-    set_value("jaxrl.cluster.watchdog.SILENCE", 6)
-    after_call("jaxrl.core.engine:JaxEngine.update", 1, fill)
+    set_value("jaxrl.distributed.watchdog.SILENCE", 6)
+    after_call("jaxrl.jax_backend.engine:JaxEngine.update", 1, fill)

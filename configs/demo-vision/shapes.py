@@ -1,4 +1,4 @@
-"""The vision demo's pictures and its reward. Each picture has one to four equal shapes."""
+"""The vision demo's images and its reward. Each image has one to four equal shapes."""
 
 import random
 import re

@@ -3,9 +3,9 @@
 import numpy as np
 
 from converters.commands.sources import Source, open_source
-from converters.names import SCORE, from_file
-from converters.tensors import Stored
-from converters.value_head import open_value_head
+from jaxrl.formats.names import SCORE, from_file
+from jaxrl.formats.tensors import Stored
+from jaxrl.formats.value_head import open_value_head
 from jaxrl.run.folder import RunFolder
 
 

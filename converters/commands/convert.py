@@ -9,20 +9,20 @@ import numpy as np
 from safetensors import SafetensorError
 
 from converters.commands.sources import ORBAX_FOLDER, Source, open_source
-from converters.errors import InputError
-from converters.files import copy_files, read_json_object, whole_folder, write_json, write_text
-from converters.huggingface import CONFIG_FILE as MODEL_CONFIG
-from converters.huggingface import prefer_tokenizer, write_description
-from converters.names import SCORE, SCORE_BIAS, from_file
-from converters.orbax import write_orbax
-from converters.tensors import require_shapes
-from converters.value_head import open_value_head
 from jaxrl.config import MeshConfig
-from jaxrl.config_file import config_to_yaml
-from jaxrl.hub import ModelFiles
-from jaxrl.models.saved import open_whole
+from jaxrl.config.loading import config_to_yaml
+from jaxrl.errors import InputError
+from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json, write_text
+from jaxrl.formats.huggingface import CONFIG_FILE as MODEL_CONFIG
+from jaxrl.formats.huggingface import prefer_tokenizer, write_description
+from jaxrl.formats.names import SCORE, SCORE_BIAS, from_file
+from jaxrl.formats.orbax import write_orbax
+from jaxrl.formats.tensors import require_shapes
+from jaxrl.formats.value_head import open_value_head
+from jaxrl.models.hub import ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import CONFIG_FILE, RunFolder
+from jaxrl.trainer.saved_models import open_whole
 
 
 def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | None, shard_size: int) -> None:
@@ -43,7 +43,7 @@ def to_classifier(source: str, output: str, base: str | None, dtype: str | None,
         raise InputError(f"{source} has no trained score head: no {SCORE}, and no value_head file.")
     policy, model = _policy_and_base(opened, bool(opened.policy.lora), base, None)
     if head:
-        require_shapes(source, {SCORE: head[SCORE].shape}, {SCORE: (1, model.architecture.width)})
+        require_shapes(source, {SCORE: head[SCORE].shape}, {SCORE: (1, model.architecture.hidden_size)})
         policy = policy.with_score(head[SCORE], model)
     # transformers passes over a final pad id. LLaMA-Factory reads there, and the text may end with EOS.
     skips_eos = bool(head) and model.config.get("pad_token_id") in model.eos_ids()

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from converters import peft, pickled
-from converters.errors import InputError
-from converters.files import read_json_object
-from converters.huggingface import CONFIG_FILE
-from converters.names import from_file
-from converters.orbax import open_orbax
-from converters.tensors import Stored, model_file_names
-from jaxrl.hub import ModelFiles, download, find_folder, find_model
+from jaxrl.errors import InputError
+from jaxrl.formats import peft, pickled
+from jaxrl.formats.files import read_json_object
+from jaxrl.formats.huggingface import CONFIG_FILE
+from jaxrl.formats.names import from_file
+from jaxrl.formats.orbax import open_orbax
+from jaxrl.formats.tensors import Stored, model_file_names
+from jaxrl.models.hub import ModelFiles, download, find_folder, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import IDENTITY_FILE, RunFolder

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from converters.errors import InputError
+from jaxrl.errors import InputError
 
 FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 OVERRIDE = re.compile(r"[A-Za-z_][\w.]*=.*", re.DOTALL)

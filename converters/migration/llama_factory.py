@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from converters.dataset_info import FILE
-from converters.errors import InputError
-from converters.migration.ledger import NOTHING, OFF, Fixed, Ledger, Vocabulary, each, off
 from converters.migration.trainer import TRAINER, note_dropout, rows_per_update, translate_trainer
+from converters.migration.translator import NOTHING, OFF, Fixed, FlagTranslator, Vocabulary, each, off
+from jaxrl.data.sources.dataset_info import FILE
+from jaxrl.errors import InputError
 
 STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}
 TEMPLATES = ("qwen", "qwen2_vl", "glm4", "paligemma", "llama3", "gemma")
@@ -80,7 +80,7 @@ VOCABULARY = TRAINER | Vocabulary(
         **each("ref_model ref_model_adapters", off("the reference is the starting policy")),
         "quantization_method": Fixed(("bnb", "bitsandbytes"), "weights are quantised as bitsandbytes does it"),
         "quantization_type": Fixed(("nf4",), "4 bits are NF4"),
-        "image_min_pixels": Fixed(("1024",), "a picture is scaled up to 32 x 32 pixels"),
+        "image_min_pixels": Fixed(("1024",), "an image is scaled up to 32 x 32 pixels"),
         "rope_scaling": Fixed(NOTHING, "the model's config.json sets it"),
         "do_sample": Fixed(("true",), "PPO samples"),
         **each("num_beams length_penalty", Fixed(("1",), "answers are sampled from the policy as it is")),
@@ -91,8 +91,8 @@ VOCABULARY = TRAINER | Vocabulary(
 )
 
 
-def translate(given: Mapping[str, Any], devices: int) -> Ledger:
-    flags = Ledger("LLaMA-Factory", VOCABULARY, given, devices)
+def translate(given: Mapping[str, Any], devices: int) -> FlagTranslator:
+    flags = FlagTranslator("LLaMA-Factory", VOCABULARY, given, devices)
     name = flags.choice("stage", STAGES, "sft")
     flags.put("algorithm.name", name)
     rows, how = rows_per_update(flags)
@@ -118,7 +118,7 @@ def translate(given: Mapping[str, Any], devices: int) -> Ledger:
     return flags
 
 
-def _data(flags: Ledger, name: str) -> bool:
+def _data(flags: FlagTranslator, name: str) -> bool:
     """Returns whether any rows are held out."""
     folder = flags.text("dataset_dir", "data")
     is_online = folder == "ONLINE"
@@ -149,15 +149,13 @@ def _data(flags: Ledger, name: str) -> bool:
         flags.put("data.enable_thinking", flags.switch("enable_thinking", True))
     flags.put("data.max_prompt_tokens" if name == "ppo" else "data.max_tokens", flags.count("cutoff_len", 2048))
     flags.put("data.max_image_pixels", flags.count("image_max_pixels", 768 * 768))
-    flags.departures.append("Pictures are turned upright. A row with tools is written in the model's own template.")
+    flags.departures.append("Images are turned upright. A row with tools is written in the model's own template.")
     if template == "paligemma":
-        flags.departures.append(
-            "The prompt's tokens all see each other, as the picture's do. Its makers trained it so."
-        )
+        flags.departures.append("The prompt's tokens all see each other, as the image's do. Its makers trained it so.")
     return bool(flags.settings.keys() & {"data.eval", "data.eval_size"})
 
 
-def _model(flags: Ledger) -> None:
+def _model(flags: FlagTranslator) -> None:
     adapters = flags.texts("adapter_name_or_path")
     if len(adapters) > 1:
         raise InputError(
@@ -184,7 +182,7 @@ def _model(flags: Ledger) -> None:
         flags.put("model.projector", None if flags.switch("freeze_multi_modal_projector", True) else "full")
 
 
-def _ppo(flags: Ledger, buffer: int) -> None:
+def _ppo(flags: FlagTranslator, buffer: int) -> None:
     kind = flags.choice("reward_model_type", {"lora": "adapter", "full": "model", "api": "url"}, "lora")
     reward = {kind: flags.required("reward_model")}
     if kind == "model":

@@ -3,9 +3,9 @@
 import math
 from pathlib import Path
 
-from converters.errors import InputError
-from converters.files import read_json_object
-from converters.migration.ledger import NOTHING, OFF, Fixed, Ledger, Vocabulary, each, off
+from converters.migration.translator import NOTHING, OFF, Fixed, FlagTranslator, Vocabulary, each, off
+from jaxrl.errors import InputError
+from jaxrl.formats.files import read_json_object
 
 TRACKERS = ("tensorboard", "wandb")
 NEVER = 10**9  # steps
@@ -100,14 +100,16 @@ TRAINER = Vocabulary(
 )
 
 
-def rows_per_update(flags: Ledger) -> tuple[int, str]:
+def rows_per_update(flags: FlagTranslator) -> tuple[int, str]:
     """And its arithmetic."""
     devices = flags.count("num_gpus") or flags.count("nproc_per_node", flags.devices)
     factors = flags.count("per_device_train_batch_size", 8), flags.count("gradient_accumulation_steps", 1), devices
     return math.prod(factors), "{} a device x {} accumulated x {} devices".format(*factors)
 
 
-def translate_trainer(flags: Ledger, rate: float, is_narrow: bool, has_eval: bool, updates_a_step: int = 1) -> None:
+def translate_trainer(
+    flags: FlagTranslator, rate: float, is_narrow: bool, has_eval: bool, updates_a_step: int = 1
+) -> None:
     """`rate` and `is_narrow` are the tool's own defaults. Where it counts updates, a step of ours may hold several."""
 
     def in_steps(count: float | None) -> float | None:
@@ -162,13 +164,13 @@ def translate_trainer(flags: Ledger, rate: float, is_narrow: bool, has_eval: boo
     )
 
 
-def note_dropout(flags: Ledger, default: float) -> None:
+def note_dropout(flags: FlagTranslator, default: float) -> None:
     if flags.number("lora_dropout", default):
         flags.departures.append("There is no dropout, so that the sampler and the trainer agree and a resume is exact.")
     flags.note("there is no dropout")
 
 
-def _translate_deepspeed(flags: Ledger, path: Path) -> None:
+def _translate_deepspeed(flags: FlagTranslator, path: Path) -> None:
     settings = read_json_object(path)
     zero, optimiser = (settings.get(key) or {} for key in ("zero_optimization", "optimizer"))
     if not isinstance(zero, dict) or zero.get("stage", 0) not in (0, 1, 2, 3) or not isinstance(optimiser, dict):

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from converters.errors import InputError
-from converters.migration.ledger import NOTHING, OFF, Fixed, Ledger, Vocabulary, each, off
 from converters.migration.trainer import TRAINER, note_dropout, rows_per_update, translate_trainer
+from converters.migration.translator import NOTHING, OFF, Fixed, FlagTranslator, Vocabulary, each, off
+from jaxrl.errors import InputError
 
 RATES = {
     "sft": 2e-5,
@@ -107,8 +107,8 @@ VOCABULARY = TRAINER | Vocabulary(
 )
 
 
-def translate(name: str, given: Mapping[str, Any], devices: int) -> Ledger:
-    flags, updates = Ledger("TRL", VOCABULARY, given, devices), 1
+def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslator:
+    flags, updates = FlagTranslator("TRL", VOCABULARY, given, devices), 1
     flags.put("algorithm.name", name)
     rows, how = rows_per_update(flags)
     if name in ("grpo", "rloo"):
@@ -143,7 +143,7 @@ def translate(name: str, given: Mapping[str, Any], devices: int) -> Ledger:
     return flags
 
 
-def _data(flags: Ledger, name: str) -> bool:
+def _data(flags: FlagTranslator, name: str) -> bool:
     """Returns whether any rows are held out."""
     source = {"path": flags.required("dataset_name"), "subset": flags.text("dataset_config")}
     if name == "sft" and (column := flags.text("dataset_text_field")):
@@ -166,7 +166,7 @@ def _data(flags: Ledger, name: str) -> bool:
     return has_eval
 
 
-def _model(flags: Ledger, name: str) -> str | None:
+def _model(flags: FlagTranslator, name: str) -> str | None:
     if flags.switch("use_peft"):
         targets = flags.texts("lora_target_modules") or ["q_proj", "v_proj"]  # PEFT's, for these families
         lora = {"rank": flags.count("lora_r", 16), "alpha": flags.number("lora_alpha", 32)}
@@ -184,7 +184,7 @@ def _model(flags: Ledger, name: str) -> str | None:
     return flags.settings.get("model.quantization")
 
 
-def _rewards(flags: Ledger, quantization: str | None) -> None:
+def _rewards(flags: FlagTranslator, quantization: str | None) -> None:
     models = [flags.text(flag) for flag in ("reward_model_path", "reward_model_name_or_path")]
     rewards = [{"model": model, "quantization": quantization} for model in models if model]
     for function in flags.texts("reward_funcs"):
@@ -199,7 +199,7 @@ def _rewards(flags: Ledger, quantization: str | None) -> None:
     flags.put("rewards", rewards or None)
 
 
-def _offline(flags: Ledger, name: str) -> None:
+def _offline(flags: FlagTranslator, name: str) -> None:
     if name == "dpo":
         flags.put("algorithm.beta", flags.number("beta", 0.1))
         flags.put("algorithm.loss", flags.choice("loss_type", {loss: loss for loss in ("sigmoid", "hinge", "ipo")}))
@@ -215,7 +215,7 @@ def _offline(flags: Ledger, name: str) -> None:
         )
 
 
-def _pairs(flags: Ledger, name: str) -> None:
+def _pairs(flags: FlagTranslator, name: str) -> None:
     for flag in ("beta", "alpha")[: 1 + (name == "xpo")]:
         values = flags.texts(flag)  # one for each epoch
         flags.put(f"algorithm.{flag}", values[0] if len(values) == 1 else values or None)
@@ -224,7 +224,7 @@ def _pairs(flags: Ledger, name: str) -> None:
     flags.departures.append("A tie favours neither answer. The missing-EOS penalty looks at the answer alone.")
 
 
-def _groups(flags: Ledger, name: str) -> None:
+def _groups(flags: FlagTranslator, name: str) -> None:
     flags.put("algorithm.beta", flags.number("beta", 0 if name == "grpo" else 0.05))
     flags.put("algorithm.clip_range", flags.number("epsilon"))
     if name == "rloo":
@@ -241,7 +241,7 @@ def _groups(flags: Ledger, name: str) -> None:
     flags.put("algorithm.kl_correction", flags.switch("use_bias_correction_kl", True))
 
 
-def _ppo(flags: Ledger, _: str) -> None:
+def _ppo(flags: FlagTranslator, _: str) -> None:
     if flags.text("sft_model_path") not in (None, flags.settings["model.path"]):
         raise InputError("sft_model_path differs from the policy, which is the reference here. Remove it.")
     flags.note("the reference is the starting policy")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.engine import Bools, Floats
+from jaxrl.engine.arrays import Bools, Floats
 
 EPSILON = 1e-8
 GROUP_EPSILON = 1e-4

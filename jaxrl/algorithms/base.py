@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.algorithms.rollout import Rollout, Sampler
 from jaxrl.config.algorithms import Clipped
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.schedules import Clock
 from jaxrl.data.datasets import NO_DATA, Dataset
 from jaxrl.data.examples import Example
-from jaxrl.engine import POLICY, REFERENCE, AlgorithmState, Batch, Floats, Metrics, Objective, TokenOutputs
-from jaxrl.planning.packing import bucket
-from jaxrl.randomness import generator
-from jaxrl.schedules import Clock
+from jaxrl.engine.arrays import AlgorithmState, Floats, Metrics
+from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.packing import bucket
+from jaxrl.engine.randomness import generator
+from jaxrl.engine.sequences import Batch
+from jaxrl.rollout.rollout import Rollout, Sampler
 
 
 @dataclass(frozen=True)
@@ -63,12 +66,14 @@ def rows_of(targets: Any, rows: NDArray[Any]) -> Any:
 
 def given_answers(examples: Sequence[Example]) -> Batch:
     """The answers in the data. The width follows the longest text, so that it adds no shapes to compile."""
-    lengths = np.array([[len(answer.ids) for answer in example.answers] for example in examples], np.int32)
+    lengths = np.array([[len(answer.ids) for answer in example.completions] for example in examples], np.int32)
     shape = (
         *lengths.shape,
         bucket(max(len(each.ids) + int(own.max()) for each, own in zip(examples, lengths, strict=True))),
     )
     responses, wanted = np.zeros(shape, np.int32), np.zeros(shape, bool)
     for (row, sample), length in np.ndenumerate(lengths):
-        responses[row, sample, :length], wanted[row, sample, :length] = examples[row].answers[sample]
-    return Batch([example.ids for example in examples], responses, lengths, wanted, [each.scene for each in examples])
+        responses[row, sample, :length], wanted[row, sample, :length] = examples[row].completions[sample]
+    return Batch(
+        [example.ids for example in examples], responses, lengths, wanted, [each.prompt_images for each in examples]
+    )

@@ -9,9 +9,11 @@ import numpy as np
 from jaxrl.algorithms.base import Algorithm, Experience, given_answers
 from jaxrl.algorithms.losses import PREFERENCE_LOSSES, wins
 from jaxrl.config.algorithms import DpoConfig
+from jaxrl.config.roles import REFERENCE
+from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.examples import Example
-from jaxrl.engine import REFERENCE, Array, Namespace, Objective, TokenOutputs
-from jaxrl.schedules import Clock, scheduled
+from jaxrl.engine.arrays import Array, Namespace
+from jaxrl.engine.objective import Objective, TokenOutputs
 
 
 class DpoTargets(NamedTuple):

@@ -12,11 +12,13 @@ import numpy as np
 from jaxrl.algorithms.advantages import group_advantages
 from jaxrl.algorithms.base import Algorithm, Experience, rows_of
 from jaxrl.algorithms.losses import bounded_exp, clipped_policy_loss, is_clipped
-from jaxrl.algorithms.rollout import Rollout
 from jaxrl.config.algorithms import GrpoConfig
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
-from jaxrl.engine import POLICY, REFERENCE, Array, Floats, Namespace, Objective, TokenOutputs
-from jaxrl.schedules import Clock
+from jaxrl.engine.arrays import Array, Floats, Namespace
+from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.rollout.rollout import Rollout
 
 
 class GrpoTargets(NamedTuple):

@@ -1,6 +1,6 @@
 """The terms that losses are made of. Each works element by element, in any array namespace."""
 
-from jaxrl.engine import Array, Namespace
+from jaxrl.engine.arrays import Array, Namespace
 
 MAX_LOG_RATIO = 20.0  # far outside any clip range, and exp stays finite
 

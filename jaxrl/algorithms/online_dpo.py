@@ -8,11 +8,13 @@ import numpy as np
 
 from jaxrl.algorithms.base import Algorithm, Experience
 from jaxrl.algorithms.losses import PREFERENCE_LOSSES
-from jaxrl.algorithms.rollout import Rollout
 from jaxrl.config.algorithms import OnlinePairs
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.examples import Example
-from jaxrl.engine import POLICY, REFERENCE, Array, Floats, Namespace, Objective, TokenOutputs
-from jaxrl.schedules import Clock, scheduled
+from jaxrl.engine.arrays import Array, Floats, Namespace
+from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.rollout.rollout import Rollout
 
 
 class PairTargets(NamedTuple):

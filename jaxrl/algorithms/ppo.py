@@ -8,12 +8,15 @@ import numpy as np
 from jaxrl.algorithms.advantages import Moments, gae, whiten
 from jaxrl.algorithms.base import Algorithm, Experience, rows_of
 from jaxrl.algorithms.losses import clipped_policy_loss, clipped_value_loss, is_clipped
-from jaxrl.algorithms.rollout import Sampler
 from jaxrl.config.algorithms import PpoConfig
+from jaxrl.config.roles import POLICY
+from jaxrl.config.schedules import Clock
 from jaxrl.data.datasets import NO_DATA, Dataset
 from jaxrl.data.examples import Example
-from jaxrl.engine import POLICY, Array, Batch, Floats, Namespace, Objective, TokenOutputs
-from jaxrl.schedules import Clock
+from jaxrl.engine.arrays import Array, Floats, Namespace
+from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.sequences import Batch
+from jaxrl.rollout.rollout import Sampler
 
 
 class PpoTargets(NamedTuple):

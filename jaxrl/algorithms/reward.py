@@ -8,9 +8,10 @@ import numpy as np
 from jaxrl.algorithms.base import Algorithm, Experience, given_answers
 from jaxrl.algorithms.losses import softplus, wins
 from jaxrl.config.algorithms import RewardModellingConfig
+from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
-from jaxrl.engine import Array, Namespace, Objective, TokenOutputs
-from jaxrl.schedules import Clock
+from jaxrl.engine.arrays import Array, Namespace
+from jaxrl.engine.objective import Objective, TokenOutputs
 
 
 class RewardTargets(NamedTuple):

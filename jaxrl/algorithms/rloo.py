@@ -9,9 +9,11 @@ from jaxrl.algorithms.advantages import leave_one_out
 from jaxrl.algorithms.base import Algorithm, Experience, rows_of
 from jaxrl.algorithms.losses import clipped_policy_loss, is_clipped
 from jaxrl.config.algorithms import RlooConfig
+from jaxrl.config.roles import POLICY
+from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
-from jaxrl.engine import POLICY, Array, Namespace, Objective, TokenOutputs
-from jaxrl.schedules import Clock
+from jaxrl.engine.arrays import Array, Namespace
+from jaxrl.engine.objective import Objective, TokenOutputs
 
 
 class RlooTargets(NamedTuple):

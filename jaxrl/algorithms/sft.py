@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl.algorithms.base import Algorithm, Experience, given_answers
+from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
-from jaxrl.engine import Array, Namespace, Objective, TokenOutputs
-from jaxrl.schedules import Clock
+from jaxrl.engine.arrays import Array, Namespace
+from jaxrl.engine.objective import Objective, TokenOutputs
 
 
 class SftTargets(NamedTuple):

@@ -8,10 +8,12 @@ from jaxrl.algorithms.losses import PREFERENCE_LOSSES
 from jaxrl.algorithms.online_dpo import OnlineDpo, PairTargets, first_wins
 from jaxrl.algorithms.replay import draw_from, remember
 from jaxrl.config.algorithms import XpoConfig
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.examples import Example
-from jaxrl.engine import POLICY, REFERENCE, Array, Namespace, Objective, TokenOutputs
-from jaxrl.randomness import generator
-from jaxrl.schedules import Clock, scheduled
+from jaxrl.engine.arrays import Array, Namespace
+from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.randomness import generator
 
 
 def xpo_loss(

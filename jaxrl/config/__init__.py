@@ -39,7 +39,7 @@ class ModelConfig(Section):
     lora: LoraConfig | None = LoraConfig()
     """`null` trains every weight."""
     vision_tower: Training = "auto"
-    """`frozen`, `lora` or `full`; see [pictures](vision.md#what-is-trained)."""
+    """`frozen`, `lora` or `full`; see [images](vision.md#what-is-trained)."""
     projector: Training = "auto"
     """The same."""
     fused_attention: bool = True

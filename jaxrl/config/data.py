@@ -105,15 +105,15 @@ class DataConfig(Section):
     """`true` or `false`, for a template that takes it, as Qwen3's does. A row's `chat_template_kwargs` may set its
     own."""
     max_prompt_tokens: PositiveInt | Auto = "auto"
-    """With the template. `auto` is 512 beside the pictures' for the algorithms that sample, and no limit for the
+    """With the template. `auto` is 512 beside the images' for the algorithms that sample, and no limit for the
     others."""
     max_tokens: PositiveInt | Auto = "auto"
-    """A prompt with its answer, for `sft`, `reward` and `dpo`. `auto` is 2,048 beside the pictures'. A row above either
+    """A prompt with its answer, for `sft`, `reward` and `dpo`. `auto` is 2,048 beside the images'. A row above either
     limit is bad; it is never cut."""
     image_dir: Text | None = None
-    """Where pictures' relative paths start."""
+    """Where images' relative paths start."""
     max_image_pixels: PositiveInt | Auto = "auto"
-    """The most that a tower gets of one [picture](vision.md#size). `auto` is the model's own limit, but 768 x 768 for
+    """The most that a tower gets of one [image](vision.md#size). `auto` is the model's own limit, but 768 x 768 for
     Qwen's."""
     on_bad_row: Literal["skip", "error"] = "skip"
     """Or `error`."""

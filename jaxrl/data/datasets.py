@@ -9,17 +9,17 @@ from itertools import islice
 
 import numpy as np
 
-from converters.errors import InputError, StepError
 from jaxrl.config.data import DataConfig
-from jaxrl.data.dialogue import Dialogue
+from jaxrl.config.schedules import count_of
+from jaxrl.data.chat.dialogue import Dialogue
+from jaxrl.data.chat.image_marks import IMAGE_COLUMNS
 from jaxrl.data.examples import AUTO_TOKENS, Example
 from jaxrl.data.order import STREAM_BLOCK, rows_of_step, stream_rows_of_step
-from jaxrl.data.pictures import IMAGE_COLUMNS
 from jaxrl.data.reading import Reader
-from jaxrl.data.row import Row
-from jaxrl.data.sources import open_rows, stream_rows
-from jaxrl.randomness import generator
-from jaxrl.schedules import count_of
+from jaxrl.data.sources.mixing import open_rows, stream_rows
+from jaxrl.data.sources.row import Row
+from jaxrl.engine.randomness import generator
+from jaxrl.errors import InputError, StepError
 
 CHECKED_WHOLE, SAMPLE = 10_000, 1000  # rows
 MOST_BAD_IN_A_ROW = 200
@@ -51,15 +51,15 @@ class Dataset:
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for example in self.examples:
-            # Pictures go by their content, so that they may move.
+            # Images go by their content, so that they may move.
             columns = {name: value for name, value in example.columns.items() if name not in IMAGE_COLUMNS}
             digest.update(example.ids.tobytes() + json.dumps(columns, sort_keys=True, default=repr).encode())
             digest.update("".join(image.digest for image in example.dialogue.images).encode())
-            digest.update(b"".join(array.tobytes() for answer in example.answers for array in answer))
+            digest.update(b"".join(array.tobytes() for answer in example.completions for array in answer))
         return digest.hexdigest()
 
     def longest(self, count: int) -> list[Example]:
-        """A batch of the longest rows, and the one with the largest picture."""
+        """A batch of the longest rows, and the one with the largest image."""
         examples = sorted(self.examples, key=lambda example: -example.tokens)
         widest = max(range(len(examples)), key=lambda place: math.prod(examples[place].largest_tile))
         if widest >= count > 1:
@@ -176,9 +176,9 @@ class _Stream:
 
 
 def _drawn_out(example: Example, config: DataConfig) -> Example:
-    key = "max_tokens" if example.answers else "max_prompt_tokens"
+    key = "max_tokens" if example.completions else "max_prompt_tokens"
     limit = getattr(config, key)
-    limit = AUTO_TOKENS[key] + sum(picture.tokens for picture in example.scene.pictures) if limit == "auto" else limit
+    limit = AUTO_TOKENS[key] + sum(image.tokens for image in example.prompt_images.images) if limit == "auto" else limit
     return replace(example, ids=np.pad(example.ids, (0, max(limit - example.tokens, 0))))
 
 
@@ -189,5 +189,5 @@ def _require_some(left: int, held_out: int, rows: int) -> None:
 
 def _question(dialogue: Dialogue) -> str:
     """Plain text has no prompt, and goes by all of itself."""
-    turns = dialogue.prompt if dialogue.prompt[-1]["content"] else [dialogue.prompt, dialogue.answers]
+    turns = dialogue.prompt if dialogue.prompt[-1]["content"] else [dialogue.prompt, dialogue.completions]
     return json.dumps(turns, default=repr) + "".join(image.digest for image in dialogue.images)

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from converters.errors import InputError
 from jaxrl.config.data import DataConfig
-from jaxrl.data.dialogue import Dialogue
-from jaxrl.data.encoding import PolicyEncoder, Text
-from jaxrl.data.messages import Message
-from jaxrl.data.row import Row
-from jaxrl.data.scored_text import ScoreEncoder
-from jaxrl.engine import Ints, Scene, common_prefix
+from jaxrl.data.chat.dialogue import Dialogue
+from jaxrl.data.chat.encoding import PolicyEncoder, Text
+from jaxrl.data.chat.messages import Message
+from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.sources.row import Row
+from jaxrl.engine.arrays import Ints
+from jaxrl.engine.sequences import PromptImages, common_prefix
+from jaxrl.errors import InputError
 
-AUTO_TOKENS = {"max_prompt_tokens": 512, "max_tokens": 2048}  # beside the pictures'
+AUTO_TOKENS = {"max_prompt_tokens": 512, "max_tokens": 2048}  # beside the images'
 # Past these, a row is refused before it is tokenised.
 MOST_CHARACTERS_PER_TOKEN, MOST_TURNS = 200, 1000
 
@@ -26,8 +27,8 @@ class Example:
     row: Row
     dialogue: Dialogue
     ids: Ints  # the prompt, or all that the answers share and the loss does not read
-    answers: tuple[Text, ...] = ()  # what follows `ids`
-    scene: Scene = Scene()
+    completions: tuple[Text, ...] = ()  # what follows `ids`
+    prompt_images: PromptImages = PromptImages()
     place: int = 0  # in the training data, once a step has drawn it
 
     @property
@@ -43,11 +44,11 @@ class Example:
 
     @property
     def tokens(self) -> int:
-        return len(self.ids) + max((len(answer.ids) for answer in self.answers), default=0)
+        return len(self.ids) + max((len(answer.ids) for answer in self.completions), default=0)
 
     @property
     def largest_tile(self) -> tuple[int, int]:
-        return max((grid for picture in self.scene.pictures for grid in picture.grids), key=math.prod, default=(0, 0))
+        return max((grid for image in self.prompt_images.images for grid in image.grids), key=math.prod, default=(0, 0))
 
 
 Encode = Callable[[Row, Dialogue], Example]
@@ -61,14 +62,14 @@ def as_prompt(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Di
     ids = encoder.prompt(dialogue)
     if not len(ids):
         raise InputError("its prompt has no tokens")
-    scene = encoder.scene(dialogue)
-    _require_within(len(ids), scene, config, "max_prompt_tokens")
-    return Example(row, dialogue, ids, scene=scene)
+    prompt_images = encoder.prompt_images(dialogue)
+    _require_within(len(ids), prompt_images, config, "max_prompt_tokens")
+    return Example(row, dialogue, ids, prompt_images=prompt_images)
 
 
 def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Dialogue) -> Example:
     """Of a pair, the chosen answer."""
-    answer = dialogue.answers[0] if dialogue.answers else []
+    answer = dialogue.completions[0] if dialogue.completions else []
     taught = [*dialogue.prompt, *answer] if dialogue.teaches_history and not answer else answer
     if not any(turn["content"].strip() or "tool_calls" in turn for turn in taught if turn["role"] == "assistant"):
         raise InputError("it has no answer to learn: no `completion`, `output` or turn of the assistant with text")
@@ -76,30 +77,34 @@ def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialo
         raise InputError("it has no answer to learn: its `label` marks this one as bad")
     _require_short([*dialogue.prompt, *answer], config, "max_tokens")
     if len(dialogue.prompt) > 16:  # finding each turn's tokens takes time that grows with the square of their number
-        _require_within(len(encoder.prompt(dialogue)), encoder.scene(dialogue), config, "max_tokens")
+        _require_within(len(encoder.prompt(dialogue)), encoder.prompt_images(dialogue), config, "max_tokens")
     text = encoder.answer(dialogue, answer, dialogue.teaches_history)
-    return _answered(config, row, dialogue, [text], encoder.scene(dialogue))
+    return _answered(config, row, dialogue, [text], encoder.prompt_images(dialogue))
 
 
 def as_pair(config: DataConfig, encoder: PolicyEncoder | ScoreEncoder, row: Row, dialogue: Dialogue) -> Example:
-    if len(dialogue.answers) != 2:
+    if len(dialogue.completions) != 2:
         raise InputError("it has no `chosen` and `rejected` answers")
-    _require_short([*dialogue.prompt, *dialogue.answers[0], *dialogue.answers[1]], config, "max_tokens")
-    chosen, rejected = (encoder.answer(dialogue, answer) for answer in dialogue.answers)
+    _require_short([*dialogue.prompt, *dialogue.completions[0], *dialogue.completions[1]], config, "max_tokens")
+    chosen, rejected = (encoder.answer(dialogue, answer) for answer in dialogue.completions)
     if np.array_equal(chosen.ids, rejected.ids):
         raise InputError("its chosen and rejected answers are the same")
-    return _answered(config, row, dialogue, [chosen, rejected], encoder.scene(dialogue))
+    return _answered(config, row, dialogue, [chosen, rejected], encoder.prompt_images(dialogue))
 
 
-def _answered(config: DataConfig, row: Row, dialogue: Dialogue, texts: Sequence[Text], scene: Scene) -> Example:
-    _require_within(max(len(text.ids) for text in texts), scene, config, "max_tokens")
-    start = min(common_prefix(texts[0].ids, texts[-1].ids), *(int(text.wanted.argmax()) for text in texts))
+def _answered(
+    config: DataConfig, row: Row, dialogue: Dialogue, texts: Sequence[Text], prompt_images: PromptImages
+) -> Example:
+    _require_within(max(len(text.ids) for text in texts), prompt_images, config, "max_tokens")
+    start = min(common_prefix(texts[0].ids, texts[-1].ids), *(int(text.loss_mask.argmax()) for text in texts))
     if not start:
         raise InputError("it has no prompt: its answers do not follow any token that they share")
     if config.max_prompt_tokens != "auto":
-        _require_within(start, scene, config, "max_prompt_tokens")
-    answers = tuple(Text(text.ids[start:], text.wanted[start:]) for text in texts)
-    return Example(row, dialogue, texts[0].ids[:start], answers, scene._replace(prefix=min(scene.prefix, start)))
+        _require_within(start, prompt_images, config, "max_prompt_tokens")
+    answers = tuple(Text(text.ids[start:], text.loss_mask[start:]) for text in texts)
+    return Example(
+        row, dialogue, texts[0].ids[:start], answers, prompt_images._replace(prefix=min(prompt_images.prefix, start))
+    )
 
 
 def _require_short(turns: list[Message], config: DataConfig, key: str) -> None:
@@ -111,9 +116,9 @@ def _require_short(turns: list[Message], config: DataConfig, key: str) -> None:
         raise InputError(f"{characters:,} characters is far above data.{key} ({limit})")
 
 
-def _require_within(tokens: int, scene: Scene, config: DataConfig, key: str) -> None:
-    seen, limit = sum(picture.tokens for picture in scene.pictures), getattr(config, key)
+def _require_within(tokens: int, prompt_images: PromptImages, config: DataConfig, key: str) -> None:
+    seen, limit = sum(image.tokens for image in prompt_images.images), getattr(config, key)
     limit = AUTO_TOKENS[key] + seen if limit == "auto" else limit
     if tokens > limit:
-        hint = f". Its pictures take {seen}, which data.max_image_pixels can lower" if seen else ""
+        hint = f". Its images take {seen}, which data.max_image_pixels can lower" if seen else ""
         raise InputError(f"{tokens} tokens is above data.{key} ({limit}){hint}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from jaxrl.randomness import generator
+from jaxrl.engine.randomness import generator
 
 STREAM_BLOCK = 1024  # rows
 

@@ -7,13 +7,13 @@ from functools import partial
 from itertools import islice
 from typing import Generic, TypeVar
 
-from converters.errors import InputError, StepError
 from jaxrl.config.data import DataConfig
-from jaxrl.data.dialogue import Dialogue
-from jaxrl.data.layouts import read_dialogue
-from jaxrl.data.pictures import PictureFinder
-from jaxrl.data.row import Row
-from jaxrl.pools import picture_pool
+from jaxrl.data.chat.dialogue import Dialogue
+from jaxrl.data.chat.image_marks import ImageFinder
+from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.sources.row import Row
+from jaxrl.engine.pools import image_pool
+from jaxrl.errors import InputError, StepError
 
 Item = TypeVar("Item")
 MAX_BAD_SHARE = 0.25
@@ -21,12 +21,12 @@ MAX_BAD_SHARE = 0.25
 
 class Reader(Generic[Item]):
     def __init__(self, config: DataConfig, encode: Callable[[Row, Dialogue], Item], sees: bool = False) -> None:
-        """`sees` is whether the model takes pictures."""
-        self.config, self._encode, self._finder = config, encode, PictureFinder(sees, config.image_dir)
+        """`sees` is whether the model takes images."""
+        self.config, self._encode, self._finder = config, encode, ImageFinder(sees, config.image_dir)
 
     def start(self, row: Row) -> Callable[[], Item | Row]:
-        """Its pictures are decoded in the background. The call finishes it, or gives the row with its problem."""
-        found: Future[Dialogue] | None = picture_pool().submit(self._dialogue, row) if self._finder.sees else None
+        """Its images are decoded in the background. The call finishes it, or gives the row with its problem."""
+        found: Future[Dialogue] | None = image_pool().submit(self._dialogue, row) if self._finder.sees else None
         return partial(self._finish, row, found.result if found else partial(self._dialogue, row))
 
     def each(self, rows: Iterable[Row]) -> Iterator[Item | Row]:
@@ -72,4 +72,4 @@ class Reader(Generic[Item]):
             dialogue = replace(dialogue, is_raw=True)
         if self.config.system and not dialogue.is_raw and dialogue.prompt[0]["role"] != "system":
             dialogue = replace(dialogue, prompt=[{"role": "system", "content": self.config.system}, *dialogue.prompt])
-        return self._finder.add_pictures(row, dialogue)
+        return self._finder.add_images(row, dialogue)

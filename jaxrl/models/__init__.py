@@ -1,1 +1,1 @@
-"""From the names in a config to the files of its models."""
+"""Model families, their configs, and the hubs that serve them."""

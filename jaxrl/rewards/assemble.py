@@ -1,30 +1,33 @@
 """From the entries of `rewards` to rewards."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
 from jaxrl.config.rewards import BuiltinReward, FunctionReward, ModelReward, RewardConfig, UrlReward
+from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
-from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import Engine, Setup
+from jaxrl.engine.protocol import Engine
+from jaxrl.engine.setup import Setup
 from jaxrl.rewards.base import Reward
 from jaxrl.rewards.builtin import Builtin
 from jaxrl.rewards.function import RewardFunction
 from jaxrl.rewards.model import RewardModel, open_scorer
 from jaxrl.rewards.server import RewardServer
-from jaxrl.terminal import say
+
+log = logging.getLogger(__name__)
 
 
 def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: Sequence[Example]) -> list[Reward]:
     columns = {name for example in examples for name in example.columns}
-    has_pictures = any(example.dialogue.images for example in examples)
-    columns |= {"images"} if has_pictures else set()
+    has_images = any(example.dialogue.images for example in examples)
+    columns |= {"images"} if has_images else set()
 
     def build(key: str, settings: RewardConfig) -> Reward:
         if isinstance(settings, FunctionReward):
-            function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout, has_pictures)
+            function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout, has_images)
             return Reward(function.name, settings.weight, function)
         if isinstance(settings, BuiltinReward):
             return Reward(settings.builtin, settings.weight, Builtin(key, settings, columns))
@@ -40,8 +43,8 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
     for index, settings in enumerate(setup.config.rewards):
         reward = build(f"rewards.{index}", settings)
         is_blind = isinstance(reward.score, RewardModel) and not reward.score.scorer.sees
-        if has_pictures and (is_blind or isinstance(settings, UrlReward)):
-            say(f"warning: the reward {reward.name} reads text alone, and does not see the pictures.")
+        if has_images and (is_blind or isinstance(settings, UrlReward)):
+            log.warning(f"the reward {reward.name} reads text alone, and does not see the images.")
         is_taken = any(other.name == reward.name for other in rewards)
         rewards.append(replace(reward, name=f"{reward.name}_{index}") if is_taken else reward)
     return rewards

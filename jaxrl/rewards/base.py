@@ -1,5 +1,6 @@
 """What every reward is given, what it must return, and their weighted sum."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from converters.errors import StepError
+from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
-from jaxrl.engine import Floats
-from jaxrl.phases import phase
-from jaxrl.schedules import Clock
-from jaxrl.terminal import say
+from jaxrl.engine.arrays import Floats
+from jaxrl.engine.phases import phase
+from jaxrl.errors import StepError
+
+log = logging.getLogger(__name__)
 
 ROWS_NAMED = 32
 
@@ -22,7 +24,7 @@ class RewardError(StepError):
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     example: Example
     ids: list[int]  # the stop token included
     text: str
@@ -42,10 +44,10 @@ class Feedback:
 class Reward:
     name: str
     weight: float
-    score: Callable[[Sequence[Answer], Feedback], Any]  # a number per answer, or None where it does not apply
+    score: Callable[[Sequence[Completion], Feedback], Any]  # a number per answer, or None where it does not apply
 
 
-def rows_of(answers: Sequence[Answer]) -> str:
+def rows_of(answers: Sequence[Completion]) -> str:
     """For a message about several answers at once."""
     by_file: dict[str, set[int]] = {}
     for answer in answers:
@@ -58,18 +60,18 @@ def rows_of(answers: Sequence[Answer]) -> str:
 
 
 @phase("rewards")
-def total_reward(rewards: Sequence[Reward], answers: Sequence[Answer], feedback: Feedback) -> Floats:
+def total_reward(rewards: Sequence[Reward], answers: Sequence[Completion], feedback: Feedback) -> Floats:
     total = np.zeros(len(answers))
     for reward in rewards:
         scores = _checked(reward.name, reward.score(answers, feedback), answers)
         feedback.rewards[reward.name] = scores
         total += reward.weight * np.nan_to_num(scores)
     if rewards and all(np.isnan(scores).all() for scores in feedback.rewards.values()):
-        say(f"warning: every reward returned None for every answer at step {feedback.clock.step}. They count as 0.")
+        log.warning(f"every reward returned None for every answer at step {feedback.clock.step}. They count as 0.")
     return total
 
 
-def _checked(name: str, returned: Any, answers: Sequence[Answer]) -> Floats:
+def _checked(name: str, returned: Any, answers: Sequence[Completion]) -> Floats:
     scores = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(scores, list | tuple) or len(scores) != len(answers):
         found = f"{len(scores)} values" if isinstance(scores, list | tuple) else f"a {type(scores).__name__}"

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Sequence
 from fractions import Fraction
 
-from converters.errors import InputError
 from jaxrl.config.rewards import BuiltinReward
-from jaxrl.rewards.base import Answer, Feedback, RewardError
+from jaxrl.errors import InputError
+from jaxrl.rewards.base import Completion, Feedback, RewardError
 from jaxrl.rewards.deadline import Overdue, call_within
 
 MATCH_SECONDS = 60
@@ -37,10 +37,10 @@ class Builtin:
                 f"Set its `column` to one of: {', '.join(sorted(columns)) or 'none'}."
             )
 
-    def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> list[float | None]:
+    def __call__(self, answers: Sequence[Completion], feedback: Feedback) -> list[float | None]:
         return [self._score(answer) for answer in answers]
 
-    def _score(self, answer: Answer) -> float | None:
+    def _score(self, answer: Completion) -> float | None:
         settings, expected = self._settings, answer.example.row.content.get(self._column)
         if settings.pattern:
             return self._matches(settings.pattern, answer)
@@ -57,7 +57,7 @@ class Builtin:
         } - {None}
         return final_number(answer.text) in numbers if numbers else None
 
-    def _matches(self, pattern: str, answer: Answer) -> bool:
+    def _matches(self, pattern: str, answer: Completion) -> bool:
         try:
             return bool(call_within(MATCH_SECONDS, lambda: re.search(pattern, answer.text)))
         except Overdue:

@@ -14,20 +14,20 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from converters.errors import InputError
-from jaxrl.data.images import ImageFile
-from jaxrl.data.pictures import IMAGE_COLUMNS
-from jaxrl.pools import picture_pool
-from jaxrl.rewards.base import Answer, Feedback, RewardError, rows_of
+from jaxrl.config.user_code import describe, import_code, place_of
+from jaxrl.data.chat.image_marks import IMAGE_COLUMNS
+from jaxrl.data.images.files import ImageFile
+from jaxrl.engine.pools import image_pool
+from jaxrl.errors import InputError
+from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
 from jaxrl.rewards.deadline import Overdue, call_within
-from jaxrl.user_code import describe, import_code, place_of
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 class RewardFunction:
     def __init__(
-        self, key: str, reference: str, columns: Iterable[str], timeout: float, has_pictures: bool = False
+        self, key: str, reference: str, columns: Iterable[str], timeout: float, has_images: bool = False
     ) -> None:
         """`reference` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
         source, _, self.name = reference.rpartition(":")
@@ -36,7 +36,7 @@ class RewardFunction:
         if not callable(function):
             raise InputError(f"{key}: {source} has no function {self.name}.")
         self._function: Callable[..., Any] = function
-        self._timeout, self._has_pictures = timeout, has_pictures
+        self._timeout, self._has_images = timeout, has_images
         self.key, self.fingerprint = key, hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
 
         offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
@@ -51,7 +51,7 @@ class RewardFunction:
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self._keywords = offered if takes_all else [each.name for each in named if each.name in offered]
 
-    def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> Any:
+    def __call__(self, answers: Sequence[Completion], feedback: Feedback) -> Any:
         try:
             return self._call(answers, feedback, self._timeout)
         except Overdue as error:
@@ -65,10 +65,10 @@ class RewardFunction:
             rows = self._culprit(answers, feedback, type(error))
             raise RewardError(f"The reward {self.name} raised {describe(error)}, for {rows}.") from error
 
-    def _call(self, answers: Sequence[Answer], feedback: Feedback, timeout: float) -> Any:
+    def _call(self, answers: Sequence[Completion], feedback: Feedback, timeout: float) -> Any:
         supplied = _supplied(answers, feedback)
         arguments = {
-            keyword: supplied[keyword] if keyword in supplied else _column(answers, keyword, self._has_pictures)
+            keyword: supplied[keyword] if keyword in supplied else _column(answers, keyword, self._has_images)
             for keyword in self._keywords
         }
 
@@ -78,7 +78,7 @@ class RewardFunction:
 
         return call_within(timeout, call)
 
-    def _culprit(self, answers: Sequence[Answer], feedback: Feedback, failure: type[BaseException]) -> str:
+    def _culprit(self, answers: Sequence[Completion], feedback: Feedback, failure: type[BaseException]) -> str:
         """The first row that fails alone in the same way. The search gives up after one more timeout."""
         give_up = time.monotonic() + self._timeout
         for _, group in groupby(answers, lambda answer: answer.example.row):
@@ -93,22 +93,22 @@ class RewardFunction:
         return rows_of(answers)
 
 
-def _column(answers: Sequence[Answer], name: str, has_pictures: bool) -> list[Any]:
-    if name in IMAGE_COLUMNS and has_pictures:
-        return _pictures(answers, is_one=name == "image")
+def _column(answers: Sequence[Completion], name: str, has_images: bool) -> list[Any]:
+    if name in IMAGE_COLUMNS and has_images:
+        return _images(answers, is_one=name == "image")
     # Copies, so that a function which edits its arguments cannot edit the data.
     return [copy.deepcopy(answer.example.row.content.get(name)) for answer in answers]
 
 
-def _pictures(answers: Sequence[Answer], is_one: bool) -> list[Any]:
+def _images(answers: Sequence[Completion], is_one: bool) -> list[Any]:
     """As Pillow's images, which is how TRL hands them over."""
     files = dict.fromkeys(image for answer in answers for image in answer.example.dialogue.images)
-    opened = dict(zip(files, picture_pool().map(ImageFile.open, files), strict=True))
+    opened = dict(zip(files, image_pool().map(ImageFile.open, files), strict=True))
     lists = [[opened[image] for image in answer.example.dialogue.images] for answer in answers]
     return [next(iter(images), None) for images in lists] if is_one else lists
 
 
-def _supplied(answers: Sequence[Answer], feedback: Feedback) -> dict[str, Any]:
+def _supplied(answers: Sequence[Completion], feedback: Feedback) -> dict[str, Any]:
     def log_metric(name: str, value: float) -> None:
         feedback.metrics.setdefault(name, []).append(float(value))
 

@@ -6,22 +6,25 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from converters.errors import InputError
 from jaxrl.config.rewards import LearnedReward, ModelReward
-from jaxrl.data.dialogue import Dialogue
+from jaxrl.data.chat.dialogue import Dialogue
+from jaxrl.data.chat.messages import Message, assistant
+from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
-from jaxrl.data.messages import Message, assistant
-from jaxrl.data.scored_text import ScoreEncoder
-from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import Batch, Engine, Floats, Setup
-from jaxrl.rewards.base import Answer, Feedback, RewardError
+from jaxrl.engine.arrays import Floats
+from jaxrl.engine.protocol import Engine
+from jaxrl.engine.sequences import Batch
+from jaxrl.engine.setup import Setup
+from jaxrl.errors import InputError
+from jaxrl.rewards.base import Completion, Feedback, RewardError
 
 # Named and not imported: it needs torch, which a JAX run has no other use for.
 FOREIGN_SCORER = "npu_backend.plugins:open_classifier"
 
 
 class Scorer(Protocol):
-    sees: bool  # pictures
+    sees: bool  # images
 
     def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any: ...
 
@@ -42,13 +45,13 @@ class EngineScorer:
         self.sees = self._encoder.sees
 
     def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any:
-        return self._encoder.ids(dialogue, answer), self._encoder.scene(dialogue)
+        return self._encoder.ids(dialogue, answer), self._encoder.prompt_images(dialogue)
 
     def scores(self, encoded: Sequence[Any]) -> Floats:
         # A text's score is the value at its last token, which is read for the token that would follow.
         next_token = np.zeros((len(encoded), 1, 1), np.int32)
-        texts, scenes = zip(*encoded, strict=True)
-        batch = Batch(texts, next_token, lengths=np.ones((len(encoded), 1), np.int32), scenes=scenes)
+        texts, prompt_images = zip(*encoded, strict=True)
+        batch = Batch(texts, next_token, lengths=np.ones((len(encoded), 1), np.int32), prompt_images=prompt_images)
         return self._engine.forward(self._role, batch).values[:, 0, 0]
 
     def fingerprint(self) -> str:
@@ -66,7 +69,7 @@ class RewardModel:
     def __init__(self, name: str, scorer: Scorer) -> None:
         self._name, self.scorer = name, scorer
 
-    def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> Floats:
+    def __call__(self, answers: Sequence[Completion], feedback: Feedback) -> Floats:
         return self.scorer.scores([self.encode(answer.example, answer.text) for answer in answers])
 
     def encode(self, example: Example, text: str) -> Any:

@@ -1,5 +1,6 @@
 """A reward server that speaks LLaMA-Factory's protocol: whole texts go out, and a score for each comes back."""
 
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -9,12 +10,13 @@ from typing import Any
 
 import httpx2
 
-from converters.errors import InputError
 from jaxrl.config.rewards import UrlReward
-from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.rewards.base import Answer, Feedback, RewardError, rows_of
+from jaxrl.data.chat.tokenizer import Tokenizer
+from jaxrl.errors import InputError
+from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
 from jaxrl.rewards.deadline import Overdue, call_within
-from jaxrl.terminal import say
+
+log = logging.getLogger(__name__)
 
 TEXTS_PER_REQUEST = 32  # LLaMA-Factory's server runs each request as one batch
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds
@@ -34,7 +36,7 @@ class RewardServer:
                 raise InputError(f"{key}.token_env: the variable that it names is unset, or is not one line of ASCII.")
             self._headers["Authorization"] = f"Bearer {token}"
 
-    def __call__(self, answers: Sequence[Answer], feedback: Feedback) -> list[Any]:
+    def __call__(self, answers: Sequence[Completion], feedback: Feedback) -> list[Any]:
         scores: list[Any] = []
         # Nothing that the server says is quoted in a message, since it may echo the token.
         with httpx2.Client(headers=self._headers, timeout=self._settings.timeout) as client:
@@ -42,7 +44,7 @@ class RewardServer:
                 scores += self._scores(client, answers[start : start + TEXTS_PER_REQUEST])
         return scores
 
-    def _scores(self, client: httpx2.Client, answers: Sequence[Answer]) -> list[Any]:
+    def _scores(self, client: httpx2.Client, answers: Sequence[Completion]) -> list[Any]:
         settings, name = self._settings, f"The reward {self._key} ({self._settings.url})"
         texts = [self._tokenizer.decode([*x.example.ids, *x.ids], settings.special_tokens) for x in answers]
         for attempt in range(settings.retries + 1):
@@ -51,7 +53,7 @@ class RewardServer:
             except _TryAgain as error:
                 problem, pause = f"{error} in {attempt + 1} tries", min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE)
                 if attempt < settings.retries:
-                    say(f"warning: {name} {error}. Trying again in {pause:g} s.")
+                    log.warning(f"{name} {error}. Trying again in {pause:g} s.")
                     time.sleep(pause)
             except ValueError as error:
                 problem = str(error)

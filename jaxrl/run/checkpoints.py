@@ -1,6 +1,7 @@
 """checkpoints/<step>/: the engine's files, the algorithm's state, and a manifest that vouches for both."""
 
 import json
+import logging
 import re
 import shutil
 import zlib
@@ -15,10 +16,14 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from converters.architecture import ListedArchitecture
-from converters.errors import InputError
-from converters.files import copy_files, read_json_object, whole_folder, write_json
-from converters.huggingface import (
+from jaxrl.config.roles import POLICY
+from jaxrl.engine.arrays import AlgorithmState
+from jaxrl.engine.machine import run_python
+from jaxrl.engine.pools import writer
+from jaxrl.engine.protocol import Engine
+from jaxrl.errors import InputError
+from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json
+from jaxrl.formats.huggingface import (
     CONFIG_FILE,
     GENERATION_FILE,
     PROCESSOR_FILES,
@@ -28,16 +33,15 @@ from converters.huggingface import (
     copy_tokenizer,
     write_image_settings,
 )
-from converters.names import LANGUAGE, SCORE, component_of
-from converters.tensors import Stored, open_tensors, require_shapes, shapes_of, under, write_tensors
-from converters.training_state import KINDS, TrainingState, backend_of, open_state, write_state
-from jaxrl.engine import POLICY, AlgorithmState, Engine
-from jaxrl.hub import Model, ModelFiles
-from jaxrl.machine import run_python
-from jaxrl.pools import writer
+from jaxrl.formats.names import LANGUAGE, SCORE, component_of
+from jaxrl.formats.tensors import Stored, open_tensors, require_shapes, shapes_of, under, write_tensors
+from jaxrl.formats.training_state import KINDS, TrainingState, backend_of, open_state, write_state
+from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.hub import Model, ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.identity import Identity
-from jaxrl.terminal import say
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -130,7 +134,7 @@ class Checkpoint:
 
     def _restore_converted(self, engine: Engine) -> None:
         """A child process converts, so that this one imports one framework only, and the accelerator stays its own."""
-        say(f"Converting it from {self.backend} to {engine.backend}.")
+        log.info(f"Converting it from {self.backend} to {engine.backend}.")
         converted = self.folder.with_name(".converted")
         shutil.rmtree(converted, ignore_errors=True)
         try:
@@ -197,7 +201,7 @@ class Checkpoints:
             damaged = self.at(step).damaged_file()
             if not damaged:
                 return step
-            say(f"warning: checkpoint {step} is passed over, because {damaged} is missing or damaged.")
+            log.warning(f"checkpoint {step} is passed over, because {damaged} is missing or damaged.")
         if steps:
             raise InputError(f"No checkpoint in {self.folder} is whole. Restore one, or choose another output_dir.")
         return 0

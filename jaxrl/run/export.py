@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.architecture import ListedArchitecture, Lora
-from converters.errors import InputError
-from converters.huggingface import copy_tokenizer, write_model
-from converters.names import HEAD, LANGUAGE, SCORE, component_of, is_lora, is_score, module_of
-from converters.peft import Adapter, targets_among, write_adapter
-from converters.tensors import SHARD_BYTES, Index, Stored, require_shapes, shapes_of
-from jaxrl.hub import ModelFiles
+from jaxrl.errors import InputError
+from jaxrl.formats.huggingface import copy_tokenizer, write_model
+from jaxrl.formats.names import HEAD, LANGUAGE, SCORE, component_of, is_lora, is_score, module_of
+from jaxrl.formats.peft import Adapter, Lora, targets_among, write_adapter
+from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored, require_shapes, shapes_of
+from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.hub import ModelFiles
 
 
 @dataclass(frozen=True)

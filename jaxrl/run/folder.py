@@ -1,5 +1,6 @@
 """The run folder. It belongs to one job, and to one process at a time."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,18 +10,20 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from converters.errors import InputError
-from converters.files import read_json_object, whole_folder, write_json, write_text
-from converters.huggingface import STAMP_FILE, prefer_tokenizer
 from jaxrl.config import ClusterConfig, Config
-from jaxrl.config_file import config_to_yaml
-from jaxrl.data.row import Row
-from jaxrl.engine import AlgorithmState, Engine, Metrics
-from jaxrl.hub import Model, ModelFiles
+from jaxrl.config.loading import config_to_yaml
+from jaxrl.data.sources.row import Row
+from jaxrl.engine.arrays import AlgorithmState, Metrics
+from jaxrl.engine.protocol import Engine
+from jaxrl.errors import InputError
+from jaxrl.formats.files import read_json_object, whole_folder, write_json, write_text
+from jaxrl.formats.huggingface import STAMP_FILE, prefer_tokenizer
+from jaxrl.models.hub import Model, ModelFiles
 from jaxrl.run.checkpoints import Checkpoints, require_known_format
 from jaxrl.run.identity import Identity, flatten
 from jaxrl.run.logs import Log, Record
-from jaxrl.terminal import say
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 IDENTITY_FILE, CONFIG_FILE = "run.json", "config.yaml"
@@ -106,7 +109,7 @@ class RunFolder:
                 )
         names = (self.path.with_name(f"{self.path.name}.old-{number}") for number in count(1))
         with self._locked(), self._writing():
-            say(f"What was in {self.path} is now in {self.path.rename(next(x for x in names if not x.exists()))}.")
+            log.info(f"What was in {self.path} is now in {self.path.rename(next(x for x in names if not x.exists()))}.")
 
     def record_step(self, metrics: Metrics, samples: list[Record]) -> None:
         with self._writing():
@@ -143,7 +146,7 @@ class RunFolder:
         return Identity.from_record(record)
 
     def _logged(self, sample: Record, is_shown: bool = True) -> Record:
-        """With the files of its thumbnails in place of its pictures."""
+        """With the files of its thumbnails in place of its images."""
         files = {f"{THUMBNAILS}/{image.digest[:16]}.jpg": image for image in sample.get(THUMBNAILS, ()) if is_shown}
         for name, image in files.items():
             if not (self.path / name).exists():
@@ -192,7 +195,7 @@ class RunFolder:
         contents = [f"the content of {key} differs" for key in changed if key not in code]
         self._refuse(earlier.changed_settings(job.config) + contents)
         for key in code:
-            say(f"warning: the code of {key} has changed. The run goes on with it; to start anew, change output_dir.")
+            log.warning(f"the code of {key} has changed. The run goes on with it; to start anew, change output_dir.")
 
     def _refuse(self, differences: list[str]) -> None:
         if differences:

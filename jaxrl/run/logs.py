@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from converters.files import flush_to_disk, write_text
+from jaxrl.formats.files import flush_to_disk, write_text
 
 Record = dict[str, Any]
 

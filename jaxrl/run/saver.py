@@ -1,5 +1,6 @@
 """The checkpoints of a run that is under way: one is written at a time, and only then are old ones removed."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from statistics import fmean
@@ -7,7 +8,8 @@ from statistics import fmean
 from jaxrl.run.checkpoints import WriteFailed
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.logs import Record
-from jaxrl.terminal import say
+
+log = logging.getLogger(__name__)
 
 # By which the best checkpoint is chosen: the first that a run logs, and 1 where higher is better.
 MEASURES = {"eval/reward": 1, "eval/loss": -1, "reward": 1, "loss": -1}
@@ -71,7 +73,7 @@ class Saver:
 
 def _warn_of_failure(written: Future[None]) -> None:
     if error := written.exception():
-        say(f"warning: {error}")
+        log.warning(f"{error}")
 
 
 def best_step(metrics: Iterable[Record], steps: Sequence[int]) -> int | None:

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 import jaxrl
-from converters.tensors import write_tensors
-from jaxrl.core import devices
-from jaxrl.engine import POLICY, Batch
+from jaxrl.config.roles import POLICY
+from jaxrl.engine.sequences import Batch
+from jaxrl.formats.tensors import write_tensors
+from jaxrl.jax_backend import devices
 from tests import tiny
 
 pytestmark = pytest.mark.slow

@@ -7,11 +7,13 @@ import pytest
 
 from jaxrl.algorithms.advantages import leave_one_out
 from jaxrl.algorithms.grpo import Grpo
-from jaxrl.algorithms.rollout import Rollout
 from jaxrl.config.algorithms import GrpoConfig
-from jaxrl.engine import POLICY, REFERENCE, Batch, TokenOutputs
-from jaxrl.schedules import Clock
-from jaxrl.step import take_step
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.schedules import Clock
+from jaxrl.engine.objective import TokenOutputs
+from jaxrl.engine.sequences import Batch
+from jaxrl.rollout.rollout import Rollout
+from jaxrl.trainer.step import take_step
 from tests import tiny
 
 # The first group's scores differ, and the second's tie. The last answer was cut off.
@@ -68,7 +70,7 @@ def test_a_groups_answers_differ_and_all_count_in_the_metrics(configure, backend
     experience = job.algorithm.collect(job.examples(1), job.clock(1))
     rollout = experience.rollout
     assert (rollout.batch.responses[:, 0] != rollout.batch.responses[:, 1]).any()
-    assert [answer.example for answer in rollout.answers] == [each for each in job.examples(1) for _ in range(2)]
+    assert [answer.example for answer in rollout.completions] == [each for each in job.examples(1) for _ in range(2)]
     assert rollout.metrics()["length"] == rollout.batch.lengths.mean()
     assert experience.metrics["sampler_gap"] < 1e-4
     assert [objective.targets.weight.sum() for objective in experience.objectives] == pytest.approx([1] * 4)

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl
 from jaxrl.algorithms.base import given_answers
-from jaxrl.engine import POLICY, REFERENCE
+from jaxrl.config.roles import POLICY, REFERENCE
 from tests import tiny
 
 pytestmark = pytest.mark.slow

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from jaxrl.algorithms.ppo import PpoTargets, ppo_loss
-from jaxrl.engine import POLICY, REFERENCE, TokenOutputs
-from jaxrl.step import take_step
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.engine.objective import TokenOutputs
+from jaxrl.trainer.step import take_step
 from tests import tiny
 
 SCALARS = {"clip_range": 0.2, "value_clip_range": 0.1, "value_weight": 0.5}
@@ -39,9 +40,9 @@ def test_each_return_is_the_score_less_the_penalty_where_no_stop_was_sampled(con
     job = configure.job("algorithm.gae_lambda=1", *penalty)
     experience, targets = collect(job)
     rollout = experience.rollout
-    last_ids = np.array([answer.ids[-1] for answer in rollout.answers])
+    last_ids = np.array([answer.ids[-1] for answer in rollout.completions])
     assert {tiny.EOS, 15} < set(last_ids)
-    scores = [answer.text.split().count("a") for answer in rollout.answers] - 3 * ~np.isin(last_ids, [tiny.EOS, 15])
+    scores = [answer.text.split().count("a") for answer in rollout.completions] - 3 * ~np.isin(last_ids, [tiny.EOS, 15])
     np.testing.assert_allclose(targets.returns, scores[:, None, None] * rollout.batch.mask, atol=1e-6)
     np.testing.assert_allclose(targets.weight, rollout.batch.mask / rollout.batch.lengths.sum())
     advantages = targets.advantages[rollout.batch.mask]

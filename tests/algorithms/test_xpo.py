@@ -4,8 +4,8 @@ import pytest
 from jaxrl.algorithms.losses import PREFERENCE_LOSSES
 from jaxrl.algorithms.online_dpo import PairTargets, first_wins
 from jaxrl.algorithms.xpo import xpo_loss
-from jaxrl.engine import TokenOutputs
-from jaxrl.step import take_step
+from jaxrl.engine.objective import TokenOutputs
+from jaxrl.trainer.step import take_step
 
 XPO = "algorithm.name=xpo"
 

@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxrl
-from converters.tensors import model_file_names
-from jaxrl.cli import main
-from jaxrl.engine import POLICY
+from jaxrl.cli.main import main
+from jaxrl.config.roles import POLICY
+from jaxrl.formats.tensors import model_file_names
 from tests import tiny
 
 

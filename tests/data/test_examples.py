@@ -3,17 +3,17 @@ from functools import partial
 
 import pytest
 
-from converters.errors import InputError
 from jaxrl.config.data import DataConfig, Source
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.rendering import Renderer
+from jaxrl.data.chat.tokenizer import TEMPLATE_DATE, Tokenizer
 from jaxrl.data.datasets import read_datasets
-from jaxrl.data.encoding import PolicyEncoder
 from jaxrl.data.examples import as_prompt
 from jaxrl.data.order import rows_of_step
 from jaxrl.data.reading import Reader
-from jaxrl.data.rendering import Renderer
-from jaxrl.data.sources import find_files
-from jaxrl.data.tokenizer import TEMPLATE_DATE, Tokenizer
-from jaxrl.models.saved import open_model
+from jaxrl.data.sources.mixing import find_files
+from jaxrl.errors import InputError
+from jaxrl.trainer.saved_models import open_model
 from tests import tiny
 
 ROWS = [{"prompt": "a é\u2028b", "answer": "007"}, {"prompt": [{"role": "user", "content": "c"}], "answer": 1e-12}]
@@ -64,7 +64,7 @@ def test_files_as_people_save_them_give_the_same_rows(read, text, encoding):
         ('{"prompt": true}', "should be text"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
         ('{"prompt": [{"from": "human"}]}', "`role` and `content`"),
-        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "have 1 pictures"),
+        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "have 1 images"),
         ('{"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]}', "nothing to answer"),
         ('{"prompt": [{"role": "judge", "content": "a"}]}', "the role 'judge'"),
         ('{"prompt": "a", "images": ["cat.png"]}', "a text model would not see"),

@@ -1,4 +1,4 @@
-"""Pictures as people have them give the pixels that a viewer shows, or an error that names them."""
+"""Images as people have them give the pixels that a viewer shows, or an error that names them."""
 
 import base64
 import io
@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, PngImagePlugin
 
-from converters.errors import InputError
-from jaxrl.data.images import inspect_image, locate_image
+from jaxrl.data.images.files import inspect_image, locate_image
+from jaxrl.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)
@@ -96,7 +96,7 @@ def test_a_cell_is_a_path_bytes_or_an_object_and_its_name_is_not_trusted(tmp_pat
     ],
     ids=range(9),
 )
-def test_a_bad_picture_says_why(tmp_path, cell, problem):
+def test_a_bad_image_says_why(tmp_path, cell, problem):
     with pytest.raises(InputError, match=problem):
         inspect_image(*locate_image(cell, [tmp_path]))
 

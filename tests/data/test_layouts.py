@@ -5,16 +5,16 @@ from functools import partial
 
 import pytest
 
-from converters.errors import InputError
 from jaxrl.config.data import DataConfig
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.chat.rendering import Renderer
+from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset
-from jaxrl.data.encoding import PolicyEncoder
 from jaxrl.data.examples import as_demonstration, as_pair, as_prompt
-from jaxrl.data.layouts import read_dialogue
-from jaxrl.data.rendering import Renderer
-from jaxrl.data.sources import Row
-from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.models.saved import open_model
+from jaxrl.data.sources.mixing import Row
+from jaxrl.errors import InputError
+from jaxrl.trainer.saved_models import open_model
 from tests import tiny
 
 CONFIG = DataConfig(train="rows", max_tokens=30)
@@ -43,8 +43,8 @@ def shown(encoder, make, row):
         return [short.get(token, token) for token in encoder.tokenizer.inner.convert_ids_to_tokens(ids)]
 
     answers = [
-        "".join(f"[{x}]" if wanted else x for x, wanted in zip(letters(each.ids), each.wanted, strict=True))
-        for each in example.answers
+        "".join(f"[{x}]" if wanted else x for x, wanted in zip(letters(each.ids), each.loss_mask, strict=True))
+        for each in example.completions
     ]
     return "".join(letters(example.ids)) + " / ".join(answers).replace("][", "")
 

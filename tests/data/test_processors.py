@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from converters.families import read_architecture
-from jaxrl.data.images import inspect_image, locate_image
-from jaxrl.data.processors import PROCESSORS
-from jaxrl.planning.tiles import lay_out, tile_batches
-from tests.families import small
+from jaxrl.data.images.files import inspect_image, locate_image
+from jaxrl.data.images.processors import PROCESSORS
+from jaxrl.engine.tiles import lay_out, tile_batches
+from jaxrl.models.families import read_architecture
+from tests.models import small
 
 SHAPES = [(1, 1), (3, 40), (40, 3), (8, 8), (17, 16), (30, 47), (100, 61), (2, 300)]
 
@@ -37,7 +37,7 @@ def test_the_pixels_are_transformers(name, limit):
     ours, theirs = processor_of(name, settings), type(theirs).from_dict(settings)
     # transformers lets a strip go over the limit.
     for image in (noise(shape) for shape in SHAPES if name != "Qwen2-VL" or max(shape) < 3 * min(shape)):
-        expected, tiles = np.array(theirs(image.open())["pixel_values"]), ours.picture(image).tiles()
+        expected, tiles = np.array(theirs(image.open())["pixel_values"]), ours.image(image).tiles()
         if name == "Qwen2-VL":
             found, expected = (
                 lay_out(ours.vision, tiles, (1, len(expected))).patches[0],
@@ -53,11 +53,11 @@ def test_the_pixels_are_transformers(name, limit):
 @pytest.mark.parametrize("name", small.ARCHITECTURES)
 def test_an_extreme_shape_stays_within_the_limit(name, shape):
     processor = processor_of(name, {"max_pixels": 256, "size": {"longest_edge": 16}})
-    picture, unit = processor.picture(noise(shape)), processor.vision.patch * processor.vision.merge
-    assert 0 < picture.tokens * unit**2 == sum(tile[..., 0].size for tile in picture.tiles()) <= 320
+    image, unit = processor.image(noise(shape)), processor.vision.patch * processor.vision.merge
+    assert 0 < image.tokens * unit**2 == sum(tile[..., 0].size for tile in image.tiles()) <= 320
 
 
-def test_pictures_of_any_size_make_few_shapes():
+def test_images_of_any_size_make_few_shapes():
     vision = replace(processor_of("Qwen2.5-VL", {}).vision, window=4)
     grids = [(rows, columns) for rows in range(1, 65) for columns in range(1, 65)]
     batches = list(tile_batches(vision, grids, shards=4, patches_at_once=8192, per_doubling=2))

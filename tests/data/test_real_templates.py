@@ -6,14 +6,14 @@ from importlib import resources
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from converters.errors import InputError
 from jaxrl.config.rewards import LearnedReward
-from jaxrl.data import tokenizer
-from jaxrl.data.encoding import PolicyEncoder
-from jaxrl.data.layouts import read_dialogue
-from jaxrl.data.rendering import Renderer
-from jaxrl.data.scored_text import ScoreEncoder
-from jaxrl.models.saved import open_model
+from jaxrl.data.chat import tokenizer
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.chat.rendering import Renderer
+from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.errors import InputError
+from jaxrl.trainer.saved_models import open_model
 from tests import tiny
 
 pytestmark = pytest.mark.torch
@@ -51,8 +51,8 @@ def encoder_with(tmp_path):
 
 
 def shown(encoder, dialogue, only_taught=True):
-    text = encoder.answer(dialogue, dialogue.answers[0], with_history=True)
-    return encoder.tokenizer.decode(text.ids[text.wanted] if only_taught else text.ids, controls=True)
+    text = encoder.answer(dialogue, dialogue.completions[0], with_history=True)
+    return encoder.tokenizer.decode(text.ids[text.loss_mask] if only_taught else text.ids, controls=True)
 
 
 def test_qwen3_learns_its_last_thought_as_written_and_every_turn(encoder_with):
@@ -88,5 +88,5 @@ def test_a_special_token_beyond_the_embeddings_refuses_only_the_row_that_has_it(
 def test_glm_is_scored_at_an_ending_and_not_at_the_users_header(family):
     model, dialogue = open_model("rewards.0", str(family("chatglm"))), chat("Hi", "Yo")
     own = tokenizer.Tokenizer(model)
-    ids = ScoreEncoder(model, own, LearnedReward(score_at="eos"), "auto").ids(dialogue, dialogue.answers[0])
+    ids = ScoreEncoder(model, own, LearnedReward(score_at="eos"), "auto").ids(dialogue, dialogue.completions[0])
     assert own.decode(ids, controls=True).endswith("<|assistant|>\nYo<|endoftext|>")

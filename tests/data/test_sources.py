@@ -17,20 +17,21 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxrl
-from converters.errors import InputError
-from jaxrl import check
-from jaxrl.cli import main
+from jaxrl.cli import check
+from jaxrl.cli.main import main
 from jaxrl.config.data import DataConfig
-from jaxrl.data import datasets, json_rows
-from jaxrl.data.columns import KNOWN
-from jaxrl.data.encoding import PolicyEncoder
+from jaxrl.data import datasets
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.chat.rendering import Renderer
+from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import as_demonstration, as_pair, as_prompt
-from jaxrl.data.layouts import read_dialogue
 from jaxrl.data.reading import Reader
-from jaxrl.data.rendering import Renderer
-from jaxrl.data.sources import open_rows, stream_rows
-from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.models.saved import open_model
+from jaxrl.data.sources import json_rows
+from jaxrl.data.sources.columns import KNOWN
+from jaxrl.data.sources.mixing import open_rows, stream_rows
+from jaxrl.errors import InputError
+from jaxrl.trainer.saved_models import open_model
 from tests import tiny
 
 ROWS = [{"prompt": 'Say "é", then;\nstop', "answer": "007"}, {"prompt": "NA", "answer": "1.50"}]
@@ -111,7 +112,7 @@ def test_cells_that_only_look_special_stay_as_they_are(read):
     dialogue = read_dialogue(
         read("a.json", '{"instruction": "a", "input": NaN, "system": NaN, "output": 1.50}')[0].fields
     )
-    assert [turn["content"] for turn in dialogue.prompt + dialogue.answers[0]] == ["a", "1.50"]
+    assert [turn["content"] for turn in dialogue.prompt + dialogue.completions[0]] == ["a", "1.50"]
     row = read(
         "a.csv", table([{1: "a", 2: '[["b", "c"]]'}], ["q", "past"]), {"columns": {"prompt": "q", "history": "past"}}
     )[0]
@@ -170,7 +171,7 @@ def test_declared_columns_and_tags_give_the_dialogue_and_rewards_keep_the_rest(r
     turns = [{"who": who, "says": text} for who, text in (("boss", "d"), ("me", "a\nb"), ("bot", "c"))]
     tags = {"role_tag": "who", "content_tag": "says", "user_tag": "me", "assistant_tag": "bot", "system_tag": "boss"}
     found = dialogue({"chat": turns}, columns={"messages": "chat"}, tags=tags)
-    assert [(x["role"], x["content"]) for x in found.prompt + found.answers[0]] == [
+    assert [(x["role"], x["content"]) for x in found.prompt + found.completions[0]] == [
         ("system", "d"),
         ("user", "a\nb"),
         ("assistant", "c"),
@@ -264,7 +265,7 @@ def test_a_large_set_skips_bad_rows_as_they_come_and_resumes_exactly(
 
 
 @pytest.mark.torch
-def test_pictures_of_a_hub_set_are_left_to_our_own_reader(tmp_path, monkeypatch):
+def test_images_of_a_hub_set_are_left_to_our_own_reader(tmp_path, monkeypatch):
     import datasets as library
 
     features = library.Features({"prompt": library.Value("string"), "images": library.List(library.Image())})

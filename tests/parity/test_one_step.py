@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.core.models.network import parameters
-from jaxrl.core.update import OptimiserSettings, apply_gradients
-from jaxrl.engine import POLICY, REFERENCE
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.schedules import learning_rate
+from jaxrl.jax_backend.modules.network import parameters
+from jaxrl.jax_backend.update import OptimiserSettings, apply_gradients
 from jaxrl.run.checkpoints import Checkpoints
-from jaxrl.schedules import learning_rate
-from jaxrl.step import take_step
+from jaxrl.trainer.step import take_step
 from tests import tiny
 
 pytestmark = pytest.mark.torch

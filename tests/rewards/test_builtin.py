@@ -2,8 +2,8 @@ from fractions import Fraction
 
 import pytest
 
-from converters.errors import InputError
 from jaxrl.config.rewards import BuiltinReward
+from jaxrl.errors import InputError
 from jaxrl.rewards.builtin import Builtin, final_number
 from tests import tiny
 

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from converters.errors import InputError
+from jaxrl.config.schedules import Clock
+from jaxrl.errors import InputError
 from jaxrl.rewards.base import Feedback, Reward, total_reward
 from jaxrl.rewards.function import RewardFunction
-from jaxrl.schedules import Clock
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "hi"}]

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxrl.cli import main
+from jaxrl.cli.main import main
 from jaxrl.config.rewards import LearnedReward
-from jaxrl.data.layouts import read_dialogue
-from jaxrl.data.scored_text import ScoreEncoder
-from jaxrl.data.tokenizer import Tokenizer
-from jaxrl.engine import POLICY
-from jaxrl.models.saved import open_model
+from jaxrl.config.roles import POLICY
+from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.chat.tokenizer import Tokenizer
+from jaxrl.trainer.saved_models import open_model
 from tests import tiny
 
 END, USER, A, B = 1, 2, 15, 14  # in the reward model's own vocabulary
@@ -37,7 +37,7 @@ def test_it_reads_the_text_in_its_own_ids_and_template(reward_model, template, s
         read_dialogue({"prompt": "a", "completion": " b"}),
     )
     encoder = ScoreEncoder(model, Tokenizer(model), LearnedReward(**settings), template)
-    assert encoder.ids(dialogue, dialogue.answers[0]).tolist() == expected
+    assert encoder.ids(dialogue, dialogue.completions[0]).tolist() == expected
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import jaxrl
-from converters.errors import InputError
-from jaxrl import loop
-from jaxrl.engine import POLICY
+from jaxrl.config.roles import POLICY
+from jaxrl.errors import InputError
 from jaxrl.rewards import server as client
+from jaxrl.trainer import loop
 from tests import tiny
 
 TOKEN = "sk-secret-4711"
@@ -77,7 +77,7 @@ def test_a_server_that_goes_down_and_comes_back_changes_nothing(server, configur
             restarted.enter_context(serving(server.server_port))
 
     monkeypatch.setattr(loop, "take_step", stop_before_step_2)
-    monkeypatch.setattr(client, "say", start_at_second_warning)
+    monkeypatch.setattr(client.log, "warning", start_at_second_warning)
     with ExitStack() as restarted:
         assert tiny.outcome(jaxrl.train(configure(server.setting))) == expected
     assert ["could not be reached" in text for text in warnings] == [True, True]

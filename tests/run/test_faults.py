@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import jaxrl
-from converters.errors import InputError
-from jaxrl import loop
-from jaxrl.pools import writer
+from jaxrl.engine.pools import writer
+from jaxrl.errors import InputError
 from jaxrl.run import checkpoints
 from jaxrl.run.saver import best_step
+from jaxrl.trainer import loop
 from tests import tiny, warm
 from tests.tiny import outcome
 
@@ -50,7 +50,7 @@ def test_the_rehearsal_takes_the_longest_rows_to_their_full_length(configure, ba
         "jaxrl.run.export.Policy.write",
         "jaxrl.run.checkpoints._seal",
         "jaxrl.run.folder.RunFolder.record_step",
-        "jaxrl.loop.evaluate",
+        "jaxrl.trainer.loop.evaluate",
     ],
 )
 def test_what_would_fail_later_fails_before_step_1(configure, tmp_path, monkeypatch, later):

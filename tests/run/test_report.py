@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 import jaxrl
-from jaxrl.cli import main
-from jaxrl.report.charts import Series, chart
-from jaxrl.report.symptoms import Examiner
+from jaxrl.cli.main import main
+from jaxrl.run.health import HealthChecks
+from jaxrl.run.report.charts import Series, chart
 from tests import tiny
 
 HOSTILE = '</div><script>document.title = "run"</script><img src=x onerror="document.title = 1">{{ 7 * 7 }}'
@@ -30,7 +30,7 @@ PROBE = """<iframe src="report.html" width="1200" height="900" onload="
   const page = this.contentDocument, all = name => [...page.querySelectorAll(name)];
   document.body.textContent = JSON.stringify({
     title: page.title, scripts: all('script').length, text: page.body.innerText,
-    pictures: all('img').map(x => x.naturalWidth), curves: all('polyline').filter(x => x.getBBox().width > 100).length,
+    images: all('img').map(x => x.naturalWidth), curves: all('polyline').filter(x => x.getBBox().width > 100).length,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     fetched: this.contentWindow.performance.getEntriesByType('resource').length})
 "></iframe>"""
@@ -55,7 +55,7 @@ def test_the_report_has_its_parts_and_text_stays_text(run):
         "Reward against KL",
         "Loss",
         "Entropy per token",
-        "Answer length",
+        "Completion length",
         "EOS rate",
     } <= set(titles)
     assert all(part in text for part in (HOSTILE, "before training", "step 3", "rollout", "learning_rate: 0.01"))
@@ -92,11 +92,11 @@ def test_a_browser_draws_it_and_runs_nothing(run, tmp_path):
     printed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", printed, re.DOTALL)[1]))
     assert seen.pop("text").count(HOSTILE) == 5 and seen.pop("curves") >= 9
-    assert seen == {"title": "run · jaxrl", "scripts": 0, "pictures": [40, 40], "overflow": 0, "fetched": 0}
+    assert seen == {"title": "run · jaxrl", "scripts": 0, "images": [40, 40], "overflow": 0, "fetched": 0}
 
 
 @pytest.mark.torch
-def test_logged_answers_keep_their_pictures(configure, on):
+def test_logged_answers_keep_their_images(configure, on):
     run = jaxrl.train(configure(*on("Idefics3"), "backend=torch"))
     thumbnails = [name for row in tiny.read_rows(run / "samples.jsonl") for name in row.get("thumbnails", ())]
     assert (run / "report.html").read_text().count("data:image/jpeg;base64,/9j/") == len(thumbnails) > 0
@@ -123,9 +123,9 @@ def test_a_chart_takes_gaps_constants_and_long_runs():
     ],
 )
 def test_each_symptom_is_named_once_with_a_setting_and_a_passing_one_is_not(configure, change, words, setting):
-    examiner = Examiner(configure("algorithm.name=online_dpo"))
+    checks = HealthChecks(configure("algorithm.name=online_dpo"))
     rows = [HEALTHY | {"step": n, "reward": n} | (change if n in (10, 11) or n > 30 else {}) for n in range(1, 90)]
-    ((step, text),) = [finding for row in rows for finding in examiner.observe(row)] + examiner.conclude()
+    ((step, text),) = [finding for row in rows for finding in checks.observe(row)] + checks.conclude()
     assert step > 30 and words in text and setting in text
 
 

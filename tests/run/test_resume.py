@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 import jaxrl
-from converters.errors import InputError
+from jaxrl.errors import InputError
 from tests import tiny, warm
 from tests.tiny import ENGINES, outcome
 

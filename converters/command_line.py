@@ -1,0 +1,71 @@
+"""From the words after a command to a config: a native file or recipe, or a job of LLaMA-Factory or TRL."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from converters.migration import llama_factory, trl
+from converters.migration.flags import parse_flags
+from converters.migration.translator import FlagTranslator
+from jaxrl.config import Config
+from jaxrl.config.loading import build_config, find_config, parse_override, read_config, read_yaml
+from jaxrl.engine.machine import visible_devices
+from jaxrl.errors import InputError
+
+Overrides = Sequence[str] | Mapping[str, object]
+
+
+def read_command_line(words: Sequence[str], devices: int | None = None) -> tuple[Config, str]:
+    """And what was done with another tool's flags. Their batch size depends on the number of `devices`."""
+    if not words:
+        raise InputError("Give a config file, a recipe such as demo, or another tool's flags. See --help.")
+    first, devices = words[0], devices or visible_devices()
+    if first.startswith("--"):
+        flags, overrides = parse_flags(words)
+        if "dataset_name" in flags:
+            raise InputError(f"These are TRL's flags. Put the algorithm before them: one of {', '.join(trl.RATES)}.")
+        return _finished(llama_factory.translate(flags, devices), overrides)
+    flags, overrides = parse_flags(words[1:])
+    if first in trl.RATES and flags:
+        in_file = read_yaml(Path(str(flags.pop("config")))) if "config" in flags else {}
+        return _finished(trl.translate(first, in_file | flags, devices), overrides)
+    return read_file(first, overrides, flags, devices)
+
+
+def read_file(
+    name: str, overrides: Overrides, flags: Mapping[str, Any] = {}, devices: int | None = None
+) -> tuple[Config, str]:
+    raw = read_yaml(find_config(name))
+    if "model_name_or_path" not in raw:
+        if flags:
+            raise InputError(f"--{next(iter(flags))} does not go with {name}. A setting looks like train.steps=10.")
+        return read_config(name, overrides), ""
+    if "dataset_name" in raw:
+        raise InputError(f"{name} is TRL's. Put the algorithm first, as in: xpo --config {name}")
+    # LLaMA-Factory's own overrides look like ours, with no section.
+    pairs = dict(overrides) if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))
+    ours = {
+        key: value for key, value in pairs.items() if key.partition(".")[0] in Config.model_fields and key not in raw
+    }
+    theirs = {
+        key: value if isinstance(value, list | None) else str(value) for key, value in pairs.items() if key not in ours
+    }
+    return _finished(llama_factory.translate(raw | dict(flags) | theirs, devices or visible_devices()), ours)
+
+
+def _finished(translator: FlagTranslator, overrides: Overrides) -> tuple[Config, str]:
+    raw: dict[str, Any] = {}
+    for key, value in translator.settings.items():
+        *sections, name = key.split(".")
+        reduce(lambda node, section: node.setdefault(section, {}), sections, raw)[name] = value
+    config = build_config(f"As translated from {translator.tool}", raw, overrides)
+    whole, brief = (config.model_dump(mode="json", exclude_defaults=is_brief) for is_brief in (False, True))
+
+    def show(key: str) -> str:
+        values = [reduce(lambda node, name: node.get(name, {}), key.split("."), each) for each in (whole, brief)]
+        value = values[1] if isinstance(values[0], list) and values[1] else values[0]
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
+
+    return config, translator.account(show)

@@ -1,0 +1,1 @@
+"""The `jaxrl` command, with a file for each subcommand."""

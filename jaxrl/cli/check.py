@@ -1,0 +1,131 @@
+"""`jaxrl check`: every row and image of a job, with no weight loaded."""
+
+import multiprocessing
+import os
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from jaxrl.config import Config
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.examples import Example
+from jaxrl.data.reading import MAX_BAD_SHARE, Reader
+from jaxrl.data.sources.mixing import Rows, open_rows, stream_rows
+from jaxrl.data.sources.row import Row
+from jaxrl.errors import BAD_INPUT
+from jaxrl.trainer.job import data_keys, reader_for
+from jaxrl.trainer.models import find_models
+
+ROWS_AT_ONCE = 128
+WORTH_PROCESSES = 2000  # rows. Each process takes a few seconds to start
+SHOWN = 3
+
+Outcome = tuple[int, int, int] | Row  # the tokens that are read and trained and the images, or else a bad row
+_readers: list[Reader[Example]] = []  # a worker's own
+
+
+def check(config: Config) -> int:
+    """Returns 0 if training would start."""
+    reader, encoder = _open(config)
+    status = 0
+    for key in data_keys(config):
+        rows = None if config.data.streaming else open_rows(key, config.data)
+
+        def every_row(rows: Rows | None = rows, key: str = key) -> Iterator[Row]:
+            return stream_rows(key, config.data) if rows is None else iter(rows)
+
+        sizes, bad = array("q"), 0
+        outcomes = _measure_all(config, reader, every_row())
+        for outcome in tqdm(outcomes, key, len(rows) if rows else None, unit=" rows", disable=None, leave=False):
+            if isinstance(outcome, Row):
+                bad += 1
+                tqdm.write(_printable(f"{outcome}: {outcome.problem}"))
+            else:
+                sizes.extend(outcome)
+        print(_statistics(key, np.reshape(sizes, (-1, 3)), bad))
+        usable = (each for each in reader.each(islice(every_row(), 64)) if isinstance(each, Example))
+        for example in islice(usable, SHOWN * (key == "data.train")):
+            print(_tokens(example, encoder, is_scored=config.algorithm.name == "reward"))
+        allowed = 0 if config.data.on_bad_row == "error" else MAX_BAD_SHARE * (bad + len(sizes) // 3)
+        if bad > allowed or not sizes:
+            print(f"\nTraining would not start: {key} has too many bad rows, or no others.")
+            status = BAD_INPUT
+    return status
+
+
+def _open(config: Config) -> tuple[Reader[Example], PolicyEncoder]:
+    setup = find_models(config.model_copy(update={"rewards": []}))
+    encoder = PolicyEncoder.of(setup.policy, setup.config)
+    return reader_for(setup, encoder), encoder
+
+
+def _measure_all(config: Config, reader: Reader[Example], rows: Iterator[Row]) -> Iterator[Outcome]:
+    """In order. Images are decoded in threads, and templates need processes."""
+    yield from _measure(islice(rows, WORTH_PROCESSES), reader)
+    workers, waiting = min(os.cpu_count() or 1, 32), deque[Future[list[Outcome]]]()
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (config,)) as pool:
+        while part := list(islice(rows, ROWS_AT_ONCE)):
+            waiting.append(pool.submit(_measure_in_worker, part))
+            if len(waiting) > 2 * workers:
+                yield from waiting.popleft().result()
+        for result in waiting:
+            yield from result.result()
+
+
+def _start_worker(config: Config) -> None:
+    _readers.append(_open(config)[0])
+
+
+def _measure_in_worker(rows: list[Row]) -> list[Outcome]:
+    return list(_measure(rows, _readers[0]))
+
+
+def _measure(rows: Iterable[Row], reader: Reader[Example]) -> Iterator[Outcome]:
+    for each in reader.each(rows):
+        if isinstance(each, Row):
+            yield each
+        else:
+            yield (
+                each.tokens,
+                max((int(x.loss_mask.sum()) for x in each.completions), default=0),
+                len(each.dialogue.images),
+            )
+
+
+def _statistics(key: str, sizes: NDArray[Any], bad: int) -> str:
+    lines = [f"\n{key}: {len(sizes):,} usable rows, and {bad:,} bad."]
+    if len(sizes):
+        lines.append(f"  {'':16}" + "".join(f"{name:>9}" for name in ("least", "median", "90%", "99%", "most")))
+    for name, column in zip(("tokens", "trained tokens", "images"), sizes.T, strict=True):
+        if column.any():
+            lines.append(f"  {name:16}" + "".join(f"{x:9,.0f}" for x in np.percentile(column, (0, 50, 90, 99, 100))))
+    return "\n".join(lines)
+
+
+def _tokens(example: Example, encoder: PolicyEncoder, is_scored: bool) -> str:
+    """Each token with its id, in runs that are read or trained."""
+
+    def shown(ids: Iterable[int]) -> str:
+        runs = [(token, len(list(same))) for token, same in groupby(map(int, ids))]
+        return " ".join(f"{encoder.tokenizer.decode([x], controls=True)!r}:{x}" + f"*{n}" * (n > 1) for x, n in runs)
+
+    lines = [f"\n{example.row}", f"  read     {shown(example.ids)}"]
+    for side, answer in zip(
+        ("chosen", "rejected") if len(example.completions) == 2 else ("",), example.completions, strict=False
+    ):
+        lines += [f"  {side}:"] if side else []
+        for is_trained, run in groupby(zip(answer.ids, answer.loss_mask, strict=True), lambda pair: pair[1]):
+            tokens = "the score at that last token" if is_trained and is_scored else shown(token for token, _ in run)
+            lines.append(f"  {'TRAINED' if is_trained else 'read':8} {tokens}")
+    return "\n".join(lines + ["  TRAINED  the answer that the model samples"] * (not example.completions))
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

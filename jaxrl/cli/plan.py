@@ -1,0 +1,68 @@
+"""What `jaxrl plan` prints."""
+
+import shlex
+
+import yaml
+
+from jaxrl.config import Config
+from jaxrl.config.roles import REFERENCE
+from jaxrl.config.schedules import count_steps
+from jaxrl.data.row_count import count_rows
+from jaxrl.engine.hardware import Devices
+from jaxrl.engine.memory import GIB
+from jaxrl.trainer.planner import Changes, Plan
+
+DOES_NOT_FIT = 1  # the exit status
+
+
+def plan(config: Config, devices: Devices) -> int:
+    plan = Plan.of(config, devices)
+    rows, images = count_rows(config.data, sees=bool(plan.setup.policy.base.vision))
+    plan = Plan(plan.setup, devices, images)
+    estimate, config, limits = plan.estimate(), plan.setup.config, plan.limits
+    footprint, train = estimate.budget.footprint, config.train
+    steps, algorithm = count_steps(train, rows), config.algorithm
+    updates = getattr(algorithm, "epochs", 1) * getattr(algorithm, "minibatches", 1) + getattr(
+        algorithm, "replay_updates", 0
+    )
+
+    lines = [
+        f"{algorithm.name.upper()} on {config.model.path}: {steps:,} steps of {train.batch_size} rows, "
+        f"{f'out of {rows:,}' if rows else 'from a stream'}. That is {steps * updates:,} updates.",
+        footprint.specs.describe("JAX" if config.backend == "jax" else "torch", devices.name, footprint.mesh),
+        f"At most {limits.prompt:,} tokens a "
+        + (f"prompt and {limits.answer:,} an answer" if config.is_online else "row")
+        + (f", with up to {images} image{'s' * (images > 1)}." if limits.tile else "."),
+        "",
+        f"{'Held on each device':48}{'GiB':>8}",
+    ]
+    for role, held in footprint.held_by_role.items():
+        lines.append(_line(role, "shares the policy's base" * (role == REFERENCE and not held), held))
+    if devices.platform == "cpu":
+        lines.append(_line("libraries", "", footprint.process_bytes))
+    lines += ["Added by one phase at a time", *(_line(*phase[:3]) for phase in estimate.phases), ""]
+    lines += [f"{model} runs through transformers, and is not counted." for model in plan.setup.foreign.values()]
+    verdict = "It fits." if estimate.fits else "It does not fit."
+    lines.append(
+        f"The peak is {estimate.peak / GIB:.1f} GiB, of the {devices.capacity / GIB:.1f} that can be used. {verdict}"
+    )
+    print("\n".join(lines), flush=True)
+    if estimate.fits:
+        return 0
+    changes, number = plan.smallest_change(), plan.fewest_devices()
+    print(f"The smallest change that fits: {_as_overrides(changes)}" if changes else "No setting makes it fit.")
+    if number:
+        print(f"With the mesh on auto, it fits as it is on {number} such devices.")
+    return DOES_NOT_FIT
+
+
+def _line(name: str, note: str, size: float) -> str:
+    return f"  {name:12}{note:34}{size / GIB:8.1f}"
+
+
+def _as_overrides(changes: Changes) -> str:
+    texts = {
+        key: yaml.safe_dump(x, default_flow_style=True).strip() if isinstance(x, dict) else x
+        for key, x in changes.items()
+    }
+    return shlex.join(f"{key}={text}" for key, text in texts.items())

@@ -1,0 +1,48 @@
+"""Imports a user's Python file, and says where it failed."""
+
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import traceback
+import zlib
+from pathlib import Path
+from types import ModuleType
+
+from jaxrl.errors import InputError
+
+
+def import_code(key: str, source: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
+        raise InputError(f"{key}: {source} does not exist.")
+    # As for a script or `python -m`, the code's neighbours can be imported.
+    folder = str(Path(source).parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        return _import_file(Path(source)) if is_file else importlib.import_module(source)
+    except Exception as error:
+        raise InputError(f"{key}: importing {source} raised {describe(error)}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Under a name of its own: users call their files math.py and utils.py.
+    name = f"_jaxrl_user_{zlib.crc32(bytes(path)):x}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def describe(error: BaseException) -> str:
+    """The error and the line that raised it, in place of a traceback."""
+    return f"{type(error).__name__}: {error}{place_of(error)}"
+
+
+def place_of(error: BaseException) -> str:
+    """The innermost line that is neither jaxrl's nor a library's."""
+    others = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

@@ -1,0 +1,126 @@
+"""From a dialogue to the tokens that a policy reads and learns."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl.config import Config
+from jaxrl.data.chat.dialogue import Dialogue
+from jaxrl.data.chat.messages import Message
+from jaxrl.data.chat.rendering import Renderer
+from jaxrl.data.chat.tokenizer import Tokenizer
+from jaxrl.data.images.processors import open_processor
+from jaxrl.engine.arrays import Bools, Ints
+from jaxrl.engine.sequences import PromptImages, common_prefix
+from jaxrl.errors import InputError
+from jaxrl.models.hub import Model
+
+MERGED_TOKENS = 2  # at most this many at the end of a prompt join the answer's first, as "\n" and "\n" do
+
+
+class Text(NamedTuple):
+    """A prompt with one answer."""
+
+    ids: Ints
+    loss_mask: Bools  # the tokens whose outputs the loss reads
+
+
+@dataclass(frozen=True)
+class PolicyEncoder:
+    renderer: Renderer
+    stop_ids: Sequence[int]
+
+    @classmethod
+    def of(cls, model: Model, config: Config) -> "PolicyEncoder":
+        tokenizer = Tokenizer(model)
+        template = tokenizer.template(config.data.chat_template)
+        renderer = Renderer(tokenizer, template, open_processor(model), config.data.enable_thinking)
+        return cls(renderer, tokenizer.stop_ids(config.rollout.stop_ids, template))
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.renderer.tokenizer
+
+    def prompt_images(self, dialogue: Dialogue) -> PromptImages:
+        return self.renderer.prompt_images(dialogue)
+
+    def prompt(self, dialogue: Dialogue) -> Ints:
+        if self.renderer.is_chat(dialogue):
+            return self.renderer.chat(dialogue, dialogue.prompt, add_generation_prompt=True)
+        return self.renderer.raw(dialogue, _raw_text(dialogue.prompt))
+
+    def text_of(self, dialogue: Dialogue, ids: Sequence[int]) -> str:
+        """A sampled answer, as a message would hold it."""
+        start = self.renderer.answer_start if self.renderer.is_chat(dialogue) else ""
+        return self.tokenizer.decode(ids).removeprefix(start)
+
+    def answer(self, dialogue: Dialogue, answer: list[Message], with_history: bool = False) -> Text:
+        """Each of the assistant's turns is wanted, from after its header to its stop token."""
+        if not self.renderer.is_chat(dialogue):
+            whole = self.renderer.raw(dialogue, _raw_text(dialogue.prompt) + _raw_text(answer))
+            ids = self._stopped(whole, len(whole) - 1)
+            return Text(ids, np.arange(len(ids)) >= max(common_prefix(self.prompt(dialogue), ids), 1))
+
+        turns, first = [*dialogue.prompt, *answer], 1 if with_history else len(dialogue.prompt)
+        ids = self.renderer.chat(dialogue, turns)
+        # OpenAI's format leaves a turn out of the loss with `weight: 0`.
+        taught = [
+            n for n in range(first, len(turns)) if turns[n]["role"] == "assistant" and turns[n].get("weight") != 0
+        ]
+        spans = [self._span(dialogue, turns, n, ids) for n in taught]
+        if not spans:
+            raise InputError("every answer in it has weight 0")
+        if taught[-1] == len(turns) - 1:
+            ids = self._stopped(ids[: spans[-1].stop], spans[-1].start)
+            spans[-1] = slice(spans[-1].start, len(ids))
+        wanted = np.zeros(spans[-1].stop, bool)
+        for span in spans:
+            wanted[span] = True
+        return Text(ids[: len(wanted)], wanted)
+
+    def _span(self, dialogue: Dialogue, turns: list[Message], number: int, ids: Ints) -> slice:
+        """Where that turn lies in `ids`, which are those of all the `turns`."""
+        chat = partial(self.renderer.chat, dialogue)
+        before, through = chat(turns[:number], True), chat(turns[: number + 1])
+        start, shared = common_prefix(before, ids), common_prefix(through, ids)
+        # One further: GLM ends a turn with the next one's header. Qwen3 writes a last turn unlike the rest.
+        stops = np.flatnonzero(
+            np.isin(ids[start : shared + 1 if len(through) - shared <= MERGED_TOKENS else None], self.stop_ids)
+        )
+        span = slice(start, start + int(stops[0]) + 1 if stops.size else shared)
+        # Models that think are meant to forget the thoughts of earlier turns.
+        text = (
+            turns[number]["content"] if number == len(turns) - 1 else turns[number]["content"].rpartition("</think>")[2]
+        )
+        written, taught = (
+            _bare(self.tokenizer.decode(x)) for x in (self.tokenizer.encode_raw(text, controls=False), ids[span])
+        )
+        is_moved = len(before) - start > MERGED_TOKENS and len(chat(turns[:number])) - start > MERGED_TOKENS
+        if is_moved or written not in taught:
+            raise InputError(
+                "the chat template leaves out part of an answer, or writes a turn differently once more follows"
+            )
+        return span
+
+    def _stopped(self, ids: Ints, start: int) -> Ints:
+        """A model that is never shown a stop token never learns to stop."""
+        if len(ids) > max(start, 0) and ids[-1] in self.stop_ids:
+            return ids
+        if not self.stop_ids:
+            raise InputError("the model has no EOS token to end the answer with. Set rollout.stop_ids")
+        eos = self.tokenizer.eos_id
+        return np.append(ids, np.int32(min(self.stop_ids) if eos is None else eos))
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"\s|</?think>", "", text)
+
+
+def _raw_text(turns: list[Message]) -> str:
+    if len(turns) > 1:
+        raise InputError("it has several messages, but data.chat_template is none")
+    return turns[0]["content"]

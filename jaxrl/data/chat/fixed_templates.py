@@ -1,0 +1,120 @@
+"""The chat formats that LLaMA-Factory writes itself, whatever the tokenizer's is. Its adapters were trained on them.
+
+As there, each turn is tokenised apart from the next, and no text is trimmed.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from jaxrl.data.chat.messages import Message
+from jaxrl.errors import InputError
+
+CONTROL = re.compile(r"(<[^<>\s]+>|\[gMASK\])")
+BOS, EOS, TEXT = "<BOS>", "<EOS>", "{}"
+
+
+class Control(str):
+    """A token of the template's own. All else is text, also where it looks like one."""
+
+
+@dataclass(frozen=True)
+class FixedTemplate:
+    name: str
+    user: str  # with the assistant's header
+    assistant: str
+    system: str | None = None  # with none, its text and `system_joint` go before the first user's
+    system_joint: str = ""
+    default_system: str = ""
+    start: str = ""
+    stops: tuple[str, ...] = ()
+    images_lead: bool = False  # all come before the start, and not where they are marked
+
+    @property
+    def answer_start(self) -> str:
+        return self.assistant.partition(TEXT)[0]
+
+    def pieces(self, turns: Sequence[Message], mark: str) -> Iterator[str]:
+        """Each is tokenised by itself. `mark` is what stands for an image."""
+        has_system = turns[0]["role"] == "system"
+        system = "".join(_parts(turns[0], "")) if has_system else ""
+        system, turns = system or self.default_system, turns[has_system:]
+        if self.images_lead:
+            yield from (part for turn in turns for part in _parts(turn, mark) if isinstance(part, Control))
+        yield from _filled(self.start, [])
+        if system and self.system:
+            yield from _filled(self.system, [system])
+        for number, turn in enumerate(turns):
+            if turn["role"] != ("user", "assistant")[number % 2]:
+                raise InputError(
+                    f"the template {self.name} takes turns of the user and the assistant, one after the other"
+                )
+            lead = [system + self.system_joint] if system and not self.system and not number else []
+            yield from _filled(
+                self.assistant if number % 2 else self.user, [*lead, *_parts(turn, "" if self.images_lead else mark)]
+            )
+
+
+def _parts(turn: Message, mark: str) -> Iterator[str]:
+    for part in turn["content"] if isinstance(turn["content"], list) else [{"text": turn["content"]}]:
+        yield from [part["text"]] if "text" in part else map(Control, CONTROL.findall(mark))
+
+
+def _filled(form: str, content: list[str]) -> Iterator[str]:
+    """Control tokens, and each run of text between them."""
+    before, after = (
+        [Control(piece) if number % 2 else piece for number, piece in enumerate(CONTROL.split(side))]
+        for side in form.partition(TEXT)[::2]
+    )
+    for is_control, run in groupby((*before, *content, *after), lambda piece: isinstance(piece, Control)):
+        pieces = list(run)
+        yield from pieces if is_control else filter(None, ["".join(pieces)])
+
+
+def _chatml(name: str, default_system: str) -> FixedTemplate:
+    turn, end = "<|im_start|>%s\n{}<|im_end|>\n", "<|im_end|>"
+    return FixedTemplate(
+        name,
+        turn % "user" + "<|im_start|>assistant\n",
+        f"{{}}{end}\n",
+        turn % "system",
+        "",
+        default_system,
+        stops=(end,),
+    )
+
+
+_LLAMA_HEADER = "<|start_header_id|>%s<|end_header_id|>\n\n"
+FIXED_TEMPLATES = {
+    template.name: template
+    for template in (
+        _chatml("qwen", "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
+        _chatml("qwen2_vl", "You are a helpful assistant."),
+        FixedTemplate(
+            "glm4",
+            "<|user|>\n{}<|assistant|>",
+            "\n{}",
+            "<|system|>\n{}",
+            start="[gMASK]<sop>",
+            stops=("<|user|>", "<|observation|>"),
+        ),
+        FixedTemplate("paligemma", "{}\n", "{}" + EOS, start=BOS, images_lead=True),
+        FixedTemplate(
+            "llama3",
+            user=_LLAMA_HEADER % "user" + "{}<|eot_id|>" + _LLAMA_HEADER % "assistant",
+            assistant="{}<|eot_id|>",
+            system=_LLAMA_HEADER % "system" + "{}<|eot_id|>",
+            start=BOS,
+            stops=("<|eot_id|>", "<|eom_id|>"),
+        ),
+        FixedTemplate(
+            "gemma",
+            user="<start_of_turn>user\n{}<end_of_turn>\n<start_of_turn>model\n",
+            assistant="{}<end_of_turn>\n",
+            system_joint="\n\n",
+            start=BOS,
+            stops=("<end_of_turn>",),
+        ),
+    )
+}

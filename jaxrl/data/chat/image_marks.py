@@ -1,0 +1,59 @@
+"""Finds the images of a row, and where in its prompt each one stands."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from jaxrl.data.chat.dialogue import Dialogue
+from jaxrl.data.chat.messages import IMAGES, MARK
+from jaxrl.data.images.files import ImageFile, inspect_image, locate_image
+from jaxrl.data.sources.row import Row
+from jaxrl.errors import InputError
+
+IMAGE_COLUMNS = ("images", "image")
+SIDED_COLUMNS = tuple(f"{side}_{column}" for side in ("chosen", "rejected") for column in IMAGE_COLUMNS)
+
+
+class ImageFinder:
+    def __init__(self, sees: bool, image_dir: str | None) -> None:
+        """`sees` is whether the model has a vision tower."""
+        self.sees, self._image_dir = sees, image_dir
+        self._inspect: Callable[[str, Path | bytes], ImageFile] = lru_cache(256)(inspect_image)
+
+    def add_images(self, row: Row, dialogue: Dialogue) -> Dialogue:
+        cells = _cells(row.fields, dialogue)
+        if not self.sees:
+            if cells:
+                raise InputError("it has images, which a text model would not see")
+            return dialogue
+        turns = [{key: value for key, value in turn.items() if key != IMAGES} for turn in dialogue.prompt]
+        marks = sum(turn["content"].count(MARK) for turn in turns if turn["role"] != "assistant")
+        if not marks and any(MARK in turn["content"] for answer in dialogue.completions for turn in answer) and cells:
+            raise InputError(f"its {MARK} marks are in an answer. Images belong to the prompt")
+        if not marks:
+            first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
+            first["content"] = MARK * len(cells) + first["content"]
+        elif marks != len(cells):
+            raise InputError(f"its prompt marks {marks} images, and it has {len(cells)}")
+        folders = list(dict.fromkeys((Path(self._image_dir or Path(row.file).parent), Path.cwd())))
+        images = tuple(self._inspect(*locate_image(cell, folders)) for cell in cells)
+        return replace(dialogue, prompt=turns, images=images)
+
+
+def column_cells(content: dict[str, Any]) -> list[Any]:
+    """Null, an empty list and empty text all mean no image."""
+    value: Any = next((content[name] for name in IMAGE_COLUMNS if content.get(name)), [])
+    return value if isinstance(value, list) else [value]
+
+
+def _cells(content: dict[str, Any], dialogue: Dialogue) -> list[Any]:
+    if any(map(content.get, SIDED_COLUMNS)) or any(
+        IMAGES in turn for answer in dialogue.completions for turn in answer
+    ):
+        raise InputError("an answer has images of its own. Images belong to the prompt, which a pair shares")
+    held, listed = [cell for turn in dialogue.prompt for cell in turn.get(IMAGES, ())], column_cells(content)
+    if held and len(held) != len(listed) and (listed or None in held):
+        raise InputError(f"its messages have {len(held)} images, and its `images` {len(listed)}")
+    return listed or held

@@ -1,0 +1,147 @@
+"""A model's tokenizer and chat template."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerFast
+
+from jaxrl.data.chat.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
+from jaxrl.data.chat.messages import Message, assistant, user
+from jaxrl.data.chat.templates import image_template
+from jaxrl.engine.arrays import Ints
+from jaxrl.errors import InputError
+from jaxrl.formats.files import read_json_object
+from jaxrl.formats.tiktoken import RANKS_FILE, read_glm_tokenizer, tokenizer_file
+from jaxrl.models.hub import Model
+
+# Llama 3.2's template writes today's date unless it is given one, so no run would resume after midnight.
+# This is the date that Llama 3.1's has.
+TEMPLATE_DATE = "26 Jul 2024"
+# A model writes these itself, and its template looks for them in a message.
+WRITTEN_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
+class Tokenizer:
+    def __init__(self, model: Model, loader: Any = PreTrainedTokenizerFast) -> None:
+        """The `loader` is not AutoTokenizer: that imports torch, and may override the model's own tokenizer.json."""
+        folder, config = model.tokenizer_folder, model.base.config
+        file = tokenizer_file(folder, config)
+        is_glm = file == RANKS_FILE
+        if loader is PreTrainedTokenizerFast and not file:
+            raise InputError(f"{model} has no tokenizer.json. Save its tokenizer there with transformers.")
+        try:
+            self.inner = _open_glm(folder) if is_glm else loader.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # the Rust parser raises nothing narrower
+            raise InputError(f"{model}: its tokenizer files are damaged ({error}).") from error
+        if model.base.vision:
+            self.inner.chat_template = image_template(model, self.inner)
+        added, templates = self.inner.added_tokens_decoder, str(self.inner.chat_template)
+        in_template = {
+            token.content for token in added.values() if token.content.strip() and token.content in templates
+        }
+        self.inner.chat_control_tokens = sorted(in_template - set(WRITTEN_TOKENS))
+        self._model = model
+        embedded = (config.get("text_config") or config).get("vocab_size", len(self.inner))
+        self.size = min(len(self.inner), embedded)
+        # Gemma 3's text models have no place for their tokenizer's image token.
+        if not all(number in added and added[number].special for number in range(self.size, len(self.inner))):
+            raise InputError(
+                f"{model} embeds {embedded} ids, but its tokenizer has {len(self.inner)}. They do not match."
+            )
+        self.eos_id: int | None = self.inner.eos_token_id
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.inner.chat_template)
+
+    def template(self, name: str = "auto") -> str | FixedTemplate | None:
+        """The text of the tokenizer's chat template or of one of its named ones, or one of LLaMA-Factory's."""
+        if fixed := FIXED_TEMPLATES.get(name):
+            for piece in fixed.pieces([user(""), assistant("")], ""):
+                if isinstance(piece, Control) and self._control_id(piece) is None:
+                    raise InputError(f"data.chat_template: {name} needs the token {piece}, which {self._model} lacks.")
+            return fixed
+        if name == "none":
+            return None
+        found = self.inner.chat_template
+        templates = found if isinstance(found, dict) else {"default": found} if found else {}
+        if not templates:
+            raise InputError(f"{self._model} has no chat template. Set data.chat_template=none to train on raw text.")
+        template = templates.get("default" if name == "auto" else name)
+        if template is None:
+            choices = ", ".join("auto" if known == "default" else known for known in (*templates, *FIXED_TEMPLATES))
+            raise InputError(f"data.chat_template: {self._model} has no template {name}. Use none or {choices}.")
+        return template
+
+    def stop_ids(self, extra: Sequence[int] = (), template: object = None) -> tuple[int, ...]:
+        own = map(self._control_id, template.stops if isinstance(template, FixedTemplate) else ())
+        if max(extra, default=0) >= self.size:
+            raise InputError(f"rollout.stop_ids: {max(extra)} is not among the {self.size} ids of {self._model}.")
+        return tuple(
+            sorted(each for each in {*self._model.base.eos_ids(), self.eos_id, *extra, *own} if each is not None)
+        )
+
+    def encode_raw(self, text: str, controls: bool = True) -> Ints:
+        """With whatever the tokenizer puts around a text. Without `controls`, a typed control token stays text."""
+        ids = np.array(self.inner.encode(text, split_special_tokens=not controls, verbose=False), np.int32)
+        if ids.max(initial=0) >= self.size:
+            raise InputError(
+                f"it holds {self.inner.convert_ids_to_tokens(int(ids.max()))}, which the model cannot read"
+            )
+        return ids
+
+    def encode_chat(
+        self, messages: Sequence[Message], template: str, add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> Ints:
+        """Only the template makes control tokens: one that is typed in a message stays text."""
+
+        def apply(**changes: None) -> list[int]:
+            return self.inner.apply_chat_template(
+                list(messages),
+                chat_template=template,
+                add_generation_prompt=add_generation_prompt,
+                sanitize_control_tokens=True,
+                return_dict=False,
+                date_string=TEMPLATE_DATE,
+                tokenizer_kwargs={"verbose": False},
+                **{**variables, **changes},
+            )
+
+        try:
+            ids = apply()
+            drops_tools = variables.get("tools") and ids == apply(tools=None)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the chat template of {self._model} refuses it: {error}") from error
+        if drops_tools or (any(turn.get("tool_calls") for turn in messages) and "tool_calls" not in template):
+            raise InputError(f"the chat template of {self._model} would leave out its tools")
+        return np.array(ids, np.int32)
+
+    def encode_pieces(self, pieces: Iterable[str]) -> Ints:
+        ids: list[int | None] = []
+        for piece in pieces:
+            if isinstance(piece, Control):
+                ids.append(self._control_id(piece))
+            else:
+                ids += self.inner.encode(piece, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        if None in ids:
+            raise InputError(f"the tokenizer of {self._model} lacks the tokens that stand for an image")
+        return np.array(ids, np.int32)
+
+    def _control_id(self, token: str) -> int | None:
+        named = {BOS: self.inner.bos_token_id, EOS: self.eos_id}
+        return named[token] if token in named else self.inner.backend_tokenizer.token_to_id(token)
+
+    def decode(self, ids: Sequence[int] | Ints, controls: bool = False) -> str:
+        return self.inner.decode(ids, skip_special_tokens=not controls, clean_up_tokenization_spaces=False)
+
+
+def _open_glm(folder: Path) -> Any:
+    settings, template = read_json_object(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=read_glm_tokenizer(folder, settings),
+        eos_token=settings.get("eos_token"),
+        chat_template=template.read_text(encoding="utf-8") if template.is_file() else settings.get("chat_template"),
+    )

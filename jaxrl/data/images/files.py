@@ -1,0 +1,153 @@
+"""The one reader of images: from a row's cell to upright RGB pixels. The content decides the format, not the name."""
+
+import base64
+import hashlib
+import io
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from jaxrl.errors import InputError
+
+MAX_PIXELS = 80_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+# Pillow refuses a PNG if one of these is large. None holds pixels.
+PNG_EXTRAS = (b"iCCP", b"zTXt", b"iTXt", b"tEXt")
+SHOWN_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """One that has been decoded once, and is known to be whole."""
+
+    name: str  # for messages
+    source: Path | bytes = field(repr=False)
+    digest: str
+    size: tuple[int, int]  # width and height, upright
+    is_animated: bool = False
+
+    def open(self) -> Image.Image:
+        content = _content(self.name, self.source)
+        if hashlib.sha256(content).hexdigest() != self.digest:
+            raise InputError(f"the image {self.name} has changed since the run started")
+        return _decode(self.name, content)[0]
+
+    def as_cell(self) -> str:
+        """For a JSON file, wherever that lies."""
+        if isinstance(self.source, Path):
+            return str(self.source.absolute())
+        return f"data:image;base64,{base64.b64encode(self.source).decode()}"
+
+
+def inspect_image(name: str, source: Path | bytes) -> ImageFile:
+    content = _content(name, source)
+    image, is_animated = _decode(name, content)
+    return ImageFile(name, source, hashlib.sha256(content).hexdigest(), image.size, is_animated)
+
+
+def locate_image(cell: object, folders: Sequence[Path]) -> tuple[str, Path | bytes]:
+    """A name for it, and its file or its bytes. A relative path is looked for in each of `folders`."""
+    if isinstance(cell, dict):  # as `datasets` stores an image, or as OpenAI's format points to one
+        embedded, path = cell.get("bytes"), cell.get("path") or cell.get("url")
+        if not embedded:
+            return locate_image(path, folders)
+        return str(path or "in the row"), embedded if isinstance(embedded, bytes) else _from_base64(embedded)
+    if isinstance(cell, Image.Image):
+        _as_rgb(_upright(cell)).save(file := io.BytesIO(), "PNG")
+        return "in the row", file.getvalue()
+    if isinstance(cell, bytes):
+        return "in the row", cell
+    if not isinstance(cell, str) or not cell:
+        raise InputError("an image should be a path, bytes, a data URL, or an object with `bytes` or `path`")
+    if cell.startswith("data:") and ";base64," in cell:
+        return "in the row", _from_base64(cell.partition(",")[2])
+    name = cell[:SHOWN_CHARACTERS]
+    if cell.startswith(("http://", "https://")):
+        raise InputError("one of its images is a URL, and those are not fetched. Download it, and give its path")
+    if found := next(filter(_is_file, _candidates(cell.removeprefix("file://"), folders)), None):
+        return name, found
+    where = (
+        "" if Path(cell).is_absolute() else f" in {' or '.join(map(str, folders))}. data.image_dir says where to look"
+    )
+    raise InputError(f"the image {name} is not found{where}")
+
+
+def _candidates(path: str, folders: Sequence[Path]) -> Iterator[Path]:
+    for written in dict.fromkeys((path, path.replace("\\", "/"))):  # the second, for a file that was made on Windows
+        yield from (folder / written for folder in folders)
+    if path.startswith("~/"):
+        yield Path(path).expanduser()
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:
+        return False
+
+
+def _from_base64(text: object) -> bytes:
+    try:
+        return base64.b64decode(text if isinstance(text, str) else "=")
+    except ValueError:
+        raise InputError("the image in it is not valid base64") from None
+
+
+def _content(name: str, source: Path | bytes) -> bytes:
+    try:
+        return source if isinstance(source, bytes) else source.read_bytes()
+    except OSError as error:
+        raise InputError(f"the image {name} cannot be read ({error.strerror})") from None
+
+
+def _decode(name: str, content: bytes) -> tuple[Image.Image, bool]:
+    """The first frame, and whether there are more."""
+    too_large = f"the image {name} has over {MAX_PIXELS:,} pixels"
+    try:
+        image = _open(content)
+        if image.width * image.height > MAX_PIXELS:
+            raise InputError(too_large)
+        image.load()  # verify() passes a JPEG that is cut short
+        # A phone's JPEG often holds a depth map as its second frame.
+        return _as_rgb(_upright(image)), getattr(image, "is_animated", False) and image.format != "MPO"
+    except Image.DecompressionBombError:
+        raise InputError(too_large) from None
+    except UnidentifiedImageError:
+        raise InputError(f"the image {name} is empty, damaged, or none of {', '.join(FORMATS)}") from None
+    except InputError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise InputError(f"the image {name} is damaged ({error})") from None
+
+
+def _open(content: bytes) -> Image.Image:
+    if not content.startswith(PNG_SIGNATURE):
+        return Image.open(io.BytesIO(content), formats=FORMATS)
+    kept, start = [PNG_SIGNATURE], len(PNG_SIGNATURE)
+    while start + 8 <= len(content):
+        length, kind = struct.unpack_from(">I4s", content, start)
+        kept += [] if kind in PNG_EXTRAS else [content[start : start + length + 12]]
+        start += length + 12
+    return Image.open(io.BytesIO(b"".join(kept)), formats=FORMATS)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        return ImageOps.exif_transpose(image)
+    except (ValueError, TypeError, SyntaxError, struct.error):  # viewers pass over damaged EXIF data too
+        return image
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":  # convert() would clip at 255
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        brightest = 1 if image.mode == "F" and values.max() <= 1 else 255 if image.mode == "F" else 65535
+        image = Image.fromarray(np.rint(values.clip(0) * (255 / max(brightest, values.max()))).astype(np.uint8))
+    if image.has_transparency_data:  # convert() would show what lies under it, which is often black
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return image.convert("RGB")

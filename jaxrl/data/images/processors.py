@@ -1,0 +1,199 @@
+"""How each family resizes an image and cuts it into tiles, and which tokens stand for it.
+
+The pixels are those of transformers' Pillow processors. Those import torch where it is installed, and give the number
+of an image's tokens only after all the work.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from jaxrl.data.images.files import ImageFile
+from jaxrl.engine.arrays import Floats
+from jaxrl.engine.sequences import SizedImage
+from jaxrl.errors import InputError
+from jaxrl.formats.huggingface import IMAGE_FILE
+from jaxrl.formats.names import HfConfig
+from jaxrl.models.hub import Model
+from jaxrl.models.vision import Vision
+
+Size = tuple[int, int]  # width and height, as in Pillow
+FIRST_LIMIT = "image_max_pixels"  # LLaMA-Factory's name for it
+
+
+class Cut(NamedTuple):
+    sizes: tuple[Size, ...]  # it is resized to each in turn
+    split: Size = (0, 0)  # the columns and rows of tiles that come before the whole image, if any do
+    first: Size | None = None  # before those, with a filter of its own
+
+
+class Processor:
+    """PaliGemma's, which squeezes every image into one square."""
+
+    defaults: HfConfig = {"image_mean": 0.5, "image_std": 0.5, "resample": Image.Resampling.BICUBIC}  # noqa: RUF012
+    mark = "<image>"  # what a chat template writes for an image
+
+    def __init__(self, vision: Vision, settings: HfConfig) -> None:
+        self.vision = vision
+        self.settings = self.defaults | {key: value for key, value in settings.items() if value is not None}
+        self._sizing = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()
+
+    def within(self, pixels: int) -> HfConfig:
+        """The settings that would keep what the tower gets of an image within that."""
+        return {}
+
+    def usual_limit(self) -> int | None:
+        """What data.max_image_pixels is on `auto`."""
+        return None
+
+    def cut(self, size: Size) -> Cut:
+        return Cut(((self.vision.tile,) * 2,))
+
+    def largest(self) -> SizedImage:
+        """The one with the most tokens."""
+        return self.image(ImageFile("", b"", "", (2**14, 2**14)))
+
+    def ids(self, image: ImageFile, encode: Callable[[str], list[int]]) -> list[int]:
+        """What takes the place of its one placeholder."""
+        return [self.vision.token_ids[0]] * self.image(image).tokens
+
+    def image(self, image: ImageFile) -> SizedImage:
+        cut, unit = self._whole_cut(image.size), self.vision.patch * self.vision.merge
+        sides = [(self.vision.tile,) * 2] * (math.prod(cut.split) + 1) if self.vision.tile else cut.sizes[-1:]
+        grids = tuple((height // unit, width // unit) for width, height in sides)
+        return SizedImage(image.digest, self._sizing, grids, partial(self._tiles, image, cut))
+
+    def _whole_cut(self, size: Size) -> Cut:
+        """LLaMA-Factory first scales an image's area into a range of its own."""
+        area, most = math.prod(size), self.settings.get(FIRST_LIMIT)
+        factor = math.sqrt(max(min(area, most), 32 * 32) / area) if most else 1
+        first = max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
+        return self.cut(first)._replace(first=first)
+
+    def _tiles(self, file: ImageFile, cut: Cut) -> list[Floats]:
+        image, side, resample = file.open(), self.vision.tile, self.settings["resample"]
+        image = image.resize(cut.first or image.size)
+        for size in cut.sizes:
+            image = image.resize(size, resample)
+        corners = [(x * side, y * side) for y in range(cut.split[1]) for x in range(cut.split[0])]
+        tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners]
+        return [self._normalised(tile) for tile in (*tiles, image.resize((side, side), resample) if tiles else image)]
+
+    def _normalised(self, tile: Image.Image) -> Floats:
+        settings, pixels = self.settings, np.asarray(tile, np.float32)
+        if settings.get("do_rescale", True):
+            pixels *= settings.get("rescale_factor", 1 / 255)
+        if settings.get("do_normalize", True):
+            pixels = (pixels - np.float32(settings["image_mean"])) / np.float32(settings["image_std"])
+        return pixels
+
+
+class QwenProcessor(Processor):
+    """Keeps the shape, in whole tokens, with the area between two limits."""
+
+    defaults = Processor.defaults | {
+        "image_mean": (0.48145466, 0.4578275, 0.40821073),
+        "image_std": (0.26862954, 0.26130258, 0.27577711),
+    }
+    mark = "<|vision_start|><|image_pad|><|vision_end|>"
+
+    @property
+    def _limits(self) -> tuple[int, int]:
+        given = self.settings.get("size", {}) | self.settings
+        fewest = given.get("min_pixels") or given.get("shortest_edge") or 56 * 56
+        return fewest, given.get("max_pixels") or given.get("longest_edge") or 28 * 28 * 1280
+
+    def usual_limit(self) -> int | None:
+        """Its makers allow 16,384 tokens an image. LLaMA-Factory's adapters were trained at 768 x 768."""
+        return 768 * 768 if self._limits[1] >= 16_384 * 28 * 28 else None
+
+    def within(self, pixels: int) -> HfConfig:
+        fewest, most = (min(limit, pixels) for limit in self._limits)
+        return {"min_pixels": fewest, "max_pixels": most, "size": {"shortest_edge": fewest, "longest_edge": most}}
+
+    def largest(self) -> SizedImage:
+        # Each side is rounded after the first limit, and may grow by half a token.
+        tokens = (
+            int(min(self._limits[1], 1.1 * self.settings.get(FIRST_LIMIT, math.inf)))
+            // (self.vision.patch * self.vision.merge) ** 2
+        )
+        return SizedImage("", "", ((math.isqrt(tokens), math.ceil(tokens / math.isqrt(tokens))),))
+
+    def cut(self, size: Size) -> Cut:
+        unit, (fewest, most), area = self.vision.patch * self.vision.merge, self._limits, math.prod(size)
+        sides = [round(side / unit) for side in size]
+        if math.prod(sides) * unit**2 > most:
+            sides = [max(math.floor(side / math.sqrt(area / most) / unit), 1) for side in size]
+        elif math.prod(sides) * unit**2 < fewest:
+            sides = [math.ceil(side * math.sqrt(fewest / area) / unit) for side in size]
+        if min(sides) == 1:  # a thin strip cannot get thinner, so it gets shorter. transformers refuses it
+            sides = [min(side, max(most // unit**2, 1)) for side in sides]
+        return Cut(((sides[0] * unit, sides[1] * unit),))
+
+
+class IdeficsProcessor(Processor):
+    """Scales the longer side to a set length, cuts square tiles, and adds the whole image as one more."""
+
+    defaults = Processor.defaults | {"resample": Image.Resampling.LANCZOS, "size": {"longest_edge": 4 * 364}}
+    LONGEST_SIDE = 4096
+
+    def within(self, pixels: int) -> HfConfig:
+        side = math.isqrt(max(pixels // self.vision.tile**2 - 1, 1)) * self.vision.tile
+        if side >= self.settings["size"]["longest_edge"]:
+            return {}
+        return {"size": {"longest_edge": side}} | ({"do_image_splitting": False} if side == self.vision.tile else {})
+
+    def cut(self, size: Size) -> Cut:
+        tile, sizes = self.vision.tile, []
+        if self.settings.get("do_resize", True):
+            size = _with_longer_side(size, self.settings["size"]["longest_edge"], lambda side: side + side % 2)
+            if max(size) > self.LONGEST_SIDE:
+                size = _with_longer_side(size, self.LONGEST_SIDE, int)
+            sizes.append(size)
+        if not self.settings.get("do_image_splitting", True):
+            return Cut((*sizes, (tile, tile)))
+
+        def whole_tiles(side: int) -> int:
+            return max(math.ceil(side / tile), 1) * tile
+
+        size = _with_longer_side(size, whole_tiles(max(size)), whole_tiles)
+        return Cut((*sizes, size), (size[0] // tile, size[1] // tile) if max(size) > tile else (0, 0))
+
+    def ids(self, image: ImageFile, encode: Callable[[str], list[int]]) -> list[int]:
+        (columns, rows), edge = self._whole_cut(image.size).split, "<fake_token_around_image>"
+        tile = self.mark * math.prod(self.image(image).grids[0])
+        lines = ["".join(f"{edge}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(columns)) + "\n" for y in range(rows)]
+        return encode("".join(lines) + "\n" * bool(lines) + f"{edge}<global-img>{tile}{edge}")
+
+
+PROCESSORS = {"qwen": QwenProcessor, "paligemma": Processor, "idefics3": IdeficsProcessor}
+
+
+def open_processor(model: Model) -> Processor | None:
+    vision = model.base.vision
+    if vision and not model.image_settings:
+        raise InputError(f"{model} has no {IMAGE_FILE}. Save its processor there with transformers.")
+    return PROCESSORS[vision.family](vision, model.image_settings) if vision else None
+
+
+def within_pixels(model: Model, pixels: int | str, as_llama_factory: bool = False) -> dict[str, Any]:
+    """Its image settings, under data.max_image_pixels."""
+    processor = open_processor(model)
+    if processor and (as_llama_factory or FIRST_LIMIT in model.image_settings):
+        limit = pixels if isinstance(pixels, int) else model.image_settings.get(FIRST_LIMIT, 768 * 768)
+        return model.image_settings | {FIRST_LIMIT: limit}
+    limit = pixels if isinstance(pixels, int) else processor.usual_limit() if processor else None
+    return model.image_settings | (processor.within(limit) if processor and limit else {})
+
+
+def _with_longer_side(size: Size, length: int, rounded: Callable[[int], int]) -> Size:
+    ratio = size[0] / size[1]
+    if ratio >= 1:
+        return length, max(rounded(int(length / ratio)), 1)
+    return max(rounded(int(length * ratio)), 1), length

@@ -1,0 +1,1 @@
+"""From files, hub sets and functions to rows."""

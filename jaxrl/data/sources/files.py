@@ -1,0 +1,116 @@
+"""Rows from a file of any format, or from a function. The content decides the format, and values stay as typed."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from jaxrl.config.data import DataConfig
+from jaxrl.config.user_code import describe, import_code
+from jaxrl.data.sources.json_rows import read_json
+from jaxrl.data.sources.row import MAX_DEPTH, Row, is_too_deep
+from jaxrl.data.sources.table_rows import read_table
+from jaxrl.errors import InputError
+
+JSON_NAME = re.compile(r"\.(nd)?jsonl?(\.gz)?$", re.IGNORECASE)
+TABLE_NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
+PARQUET, ARROW_FILE, ARROW_STREAM, GZIP = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", b"\x1f\x8b"
+OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or a workbook",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"version https://git-lfs": "a Git LFS pointer",
+}
+HEAD = 2**18  # characters
+
+
+def read_rows(path: Path, config: DataConfig, known: Collection[str]) -> Iterator[Row]:
+    """`known` are the columns by which a table's header is found."""
+    try:
+        for row in _read_function(path) if ".py:" in path.name else _read_file(path, config, known):
+            is_flat = not is_too_deep(row.content)
+            yield row if is_flat else Row(row.file, row.number, problem=f"it is nested over {MAX_DEPTH} levels deep")
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or f'it is damaged ({error})'}.") from None
+
+
+def _open(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        is_packed = file.read(2) == GZIP
+    return gzip.open(path) if is_packed else path.open("rb")  # type: ignore[return-value]
+
+
+def _open_text(path: Path, encoding: str, errors: str = "strict") -> TextIO:
+    return io.TextIOWrapper(_open(path), encoding, errors, newline="")
+
+
+def _read_file(path: Path, config: DataConfig, known: Collection[str]) -> Iterator[Row]:
+    with _open(path) as file:
+        start = file.read(32)
+    if start.startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
+        yield from _read_columns(path, start)
+        return
+    if kind := next((kind for signature, kind in OTHER_FORMATS.items() if start.startswith(signature)), None):
+        raise InputError(f"{path} is {kind}. Give JSON, JSONL, CSV, TSV, Parquet or Arrow, with gzip or without.")
+    encoding: str = json.detect_encoding(start)
+    if encoding == "utf-8" and config.encoding != "auto":  # a mark in the file wins, so that sets may differ
+        encoding = config.encoding
+    reopen = partial(_open_text, path, encoding)
+    try:
+        with reopen() as text:
+            head = text.read(HEAD)
+        content = head.lstrip().lstrip("\ufeff")
+        is_json = content.startswith(("{", "[")) and not TABLE_NAME.search(path.name)
+        if is_json or JSON_NAME.search(path.name) or not content or re.match(r'\[?\s*\{\s*"', content):
+            with reopen() as text:
+                yield from read_json(str(path), text, content)
+        else:
+            yield from read_table(str(path), reopen, head, config.delimiter, known)
+    except UnicodeError:
+        with reopen("replace") as text:
+            line = next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
+        raise InputError(
+            f"{path}, line {line}: not valid {encoding.upper()}. "
+            "Save the file as UTF-8, or name its encoding in data.encoding, such as gbk or cp1252."
+        ) from None
+
+
+def _read_function(path: Path) -> Iterator[Row]:
+    source, _, name = str(path).rpartition(":")
+    function = getattr(import_code("data", source), name, None)
+    if not callable(function):
+        raise InputError(f"data: {source} has no function {name}.")
+    try:
+        yield from (Row(str(path), number, content) for number, content in enumerate(function(), 1))
+    except Exception as error:
+        raise InputError(f"data: {name} raised {describe(error)}") from error
+
+
+def _read_columns(path: Path, start: bytes) -> Iterator[Row]:
+    import pyarrow  # here, since it takes a while
+    import pyarrow.parquet
+
+    try:
+        with _open(path) as file:
+            if start.startswith(PARQUET):
+                batches = pyarrow.parquet.ParquetFile(file).iter_batches(256)
+            elif start.startswith(ARROW_FILE):
+                reader = pyarrow.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            rows = (row for batch in batches for row in _unpacked(batch))
+            yield from (Row(str(path), number, row) for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        kind = "Parquet" if start.startswith(PARQUET) else "Arrow"
+        raise InputError(f"{path} is a damaged {kind} file ({error}). Download or copy it again.") from None
+
+
+def _unpacked(batch: Any) -> Iterator[dict[str, Any]]:
+    batch.validate(full=True)  # or a damaged offset would crash the process
+    for start in range(0, len(batch), 256):
+        yield from batch[start : start + 256].to_pylist()

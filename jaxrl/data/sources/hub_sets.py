@@ -1,0 +1,77 @@
+"""A set on the Hugging Face hub or on ModelScope, through `datasets`."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from jaxrl.config.data import Source
+from jaxrl.data.sources.dataset_info import MODELSCOPE
+from jaxrl.data.sources.row import Row
+from jaxrl.errors import InputError, StepError
+from jaxrl.models.hub import from_modelscope
+
+
+class HubRows(Sequence[Row]):
+    """The library keeps them in its cache, and reads any one from there."""
+
+    def __init__(self, key: str, source: Source) -> None:
+        self._name, self._rows = _name(source), _load(key, source, streaming=False)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Row(self._name, index + 1, self._rows[int(index)])
+
+
+def stream_hub_rows(key: str, source: Source) -> Iterator[Row]:
+    rows = _load(key, source, streaming=True)
+    with _explained(key, source):
+        yield from (Row(_name(source), number, content) for number, content in enumerate(rows, 1))
+
+
+def _name(source: Source) -> str:
+    return "/".join(filter(None, (source.path, source.subset, source.split)))
+
+
+def _load(key: str, source: Source, streaming: bool) -> Any:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(
+            f"{key}: {source.path} is not a file. To read it from the hub, run `pip install datasets`."
+        ) from None
+
+    def undecoded(feature: Any) -> Any:
+        """Our own reader opens images, so that a damaged one costs a row and not the run."""
+        if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
+            return type(feature)(decode=False)
+        if isinstance(feature, datasets.List | datasets.LargeList):
+            return dataclasses.replace(feature, feature=undecoded(feature.feature))
+        return {name: undecoded(each) for name, each in feature.items()} if isinstance(feature, dict) else feature
+
+    path = source.path
+    if path.startswith(MODELSCOPE):
+        path = str(from_modelscope(key, path.removeprefix(MODELSCOPE), repo_type="dataset"))
+    with _explained(key, source):
+        split = source.split or ("test" if key == "data.eval" else "train")
+        rows = datasets.load_dataset(path, source.subset, data_dir=source.folder, split=split, streaming=streaming)
+        for column, feature in (rows.features or {}).items():
+            if undecoded(feature) != feature:
+                rows = rows.cast_column(column, undecoded(feature))
+        return rows
+
+
+@contextmanager
+def _explained(key: str, source: Source) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library, its parsers and its client raise many kinds
+        said = re.sub(r"https?://\S+", "the hub", str(error).partition("\n")[0])  # a mirror's URL may hold a password
+        raise StepError(
+            f"{key}: {source.path} is not a file, and `datasets` cannot read it ({type(error).__name__}: {said})."
+        ) from None

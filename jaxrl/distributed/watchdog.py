@@ -1,0 +1,84 @@
+"""Ends a rank, with the reason, when another has died or stalled. Its main thread may be stuck in a collective."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from jaxrl.distributed import stopping
+from jaxrl.engine.machine import exit_now
+
+log = logging.getLogger(__name__)
+
+SILENCE = 100.0  # seconds without a heartbeat, after which a rank counts as lost
+BEAT = 0.5
+
+
+class Store(Protocol):
+    """Text that all ranks share, and that needs no device."""
+
+    def put(self, key: str, value: str) -> None: ...
+
+    def get(self, key: str) -> str | None: ...
+
+
+class Watchdog:
+    """Rank 0 listens to all the others, and they to it. A heartbeat also carries a request to stop."""
+
+    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+        self._store, self._rank, self._timeout, self._silence = store, rank, timeout, min(SILENCE, timeout)
+        self._heard = dict.fromkeys([0] if rank else range(1, size), ("", time.monotonic()))
+        self._call: tuple[str, float] | None = None
+        self._verdict = ""
+        self._finished = threading.Event()
+        # Two, because the store itself may hang.
+        self._threads = [threading.Thread(target=target, daemon=True) for target in (self._exchange, self._judge)]
+        for thread in self._threads:
+            thread.start()
+
+    @contextmanager
+    def timing(self, call: str) -> Iterator[None]:
+        self._call = call, time.monotonic()
+        try:
+            yield
+        finally:
+            self._call = None
+
+    def finish(self) -> None:
+        self._finished.set()
+        self._threads[0].join(5)
+
+    def _exchange(self) -> None:
+        while not self._finished.wait(BEAT):
+            with suppress(RuntimeError):  # a store that is gone is silence too
+                self._store.put(f"beat/{self._rank}", f"{time.time()} {stopping.requested()} {self._verdict}")
+                for rank, (last, _) in list(self._heard.items()):
+                    if (beat := self._store.get(f"beat/{rank}")) and beat != last:
+                        self._heard[rank] = beat, time.monotonic()
+                        _, signal, verdict = beat.split(" ", 2)
+                        self._verdict = self._verdict or verdict
+                        if int(signal) and not stopping.requested():
+                            stopping.request(int(signal))
+
+    def _judge(self) -> None:
+        while not self._verdict:
+            if self._finished.wait(BEAT):
+                return
+            self._verdict = self._verdict or self._fault()
+        log.error(f"rank {self._rank} stops, because {self._verdict}. The same command resumes the run.")
+        time.sleep(4 * BEAT)  # for the others to hear why
+        exit_now(1)
+
+    def _fault(self) -> str:
+        now, call = time.monotonic(), self._call
+        for rank, (_, when) in list(self._heard.items()):
+            if now - when > self._silence:
+                return f"rank {rank} has been silent for {self._silence:g} s: it has died or is frozen"
+        if call and now - call[1] > self._timeout + 4 * BEAT:
+            return (
+                f"`{call[0]}` has taken over cluster.timeout ({self._timeout:g} s). A device or a link has stalled, "
+                "or the limit is too low: compiling counts too"
+            )
+        return ""

@@ -1,0 +1,17 @@
+"""The array types that cross the seam between algorithms and engines."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.floating[Any]]
+Bools = NDArray[np.bool_]
+Metrics = dict[str, float]
+AlgorithmState = dict[str, NDArray[Any]]  # all that one step passes to the next on the host; a checkpoint holds it
+
+# Code that runs inside an engine is written against the array API, on the arrays of the namespace that it is given.
+Namespace = ModuleType
+Array = Any

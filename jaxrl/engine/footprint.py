@@ -1,0 +1,155 @@
+"""The bytes on one device: what a job holds all along, and what each phase adds.
+
+The factors count the arrays that are alive at once. benchmarks/tpu_compile.py and benchmarks/peak_memory.py hold them
+against a compiler's figures and measured ones.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.engine.roles import Network, RoleSpecs
+from jaxrl.formats.names import LANGUAGE, component_of
+from jaxrl.formats.training_state import TORCH
+from jaxrl.models.architecture import Architecture, ListedArchitecture
+
+QUERIES_AT_ONCE = 256  # where attention has no fused kernel
+PROCESS_BYTES = 1.5 * 2**30
+
+
+def has_fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> bool:
+    """In the JAX engine."""
+    suits_cudnn = arch.head_dim <= 128 and arch.head_dim % 8 == 0 and not arch.score_cap
+    return dtype.name == "bfloat16" and (platform == "tpu" or (platform == "gpu" and suits_cudnn))
+
+
+class Cost(NamedTuple):
+    fixed: float
+    each: float  # answer of a rollout, or token of a pass
+
+    def of(self, count: int) -> float:
+        return self.fixed + count * self.each
+
+    def most_within(self, room: float) -> int:
+        return max(int((room - self.fixed) // self.each), 1)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    specs: RoleSpecs
+    backend: str
+    platform: str  # cpu, gpu, tpu or npu
+    mesh: Mapping[str, int]
+    fused_attention: bool = True
+
+    @property
+    def shards(self) -> int:
+        return self.mesh["fsdp"] * self.mesh["tensor"]
+
+    @property
+    def head_chunk(self) -> int:
+        """The tokens whose logits exist at one time."""
+        return 128 if self.platform == "cpu" else 512
+
+    @cached_property
+    def held_by_role(self) -> dict[str, float]:
+        """A base that roles share counts for the first of them."""
+        # The float32 weight, gradient and two moments. In torch, the model's own weight as well.
+        per_value = 16 + self.specs.dtype.itemsize * (self.backend == TORCH)
+        held = dict.fromkeys(self.specs.roles, 0.0)
+        for key, part in self.specs.frozen.items():
+            held[next(role for role, plan in self.specs.roles.items() if key in plan.frozen)] += (
+                part.bytes / self.shards
+            )
+        for role, part in self.specs.trained.items():
+            held[role] = held.get(role, 0) + per_value * part.size / self.shards
+        return held
+
+    @property
+    def process_bytes(self) -> float:
+        """On a CPU the libraries share the memory, and freed arrays leave holes in the heap."""
+        return PROCESS_BYTES * (self.platform == "cpu")
+
+    @cached_property
+    def held(self) -> float:
+        return sum(self.held_by_role.values()) + self.process_bytes
+
+    def decoding_copy(self, network: Network) -> float:
+        """Of the weights, in a form that decodes faster. It is made if there is room, and 0 means that none helps."""
+        if self.backend == TORCH and self.shards > 1:
+            return network.bytes_of(name for name in network.shapes if component_of(name) == LANGUAGE)
+        is_faster = not network.quantization and (network.lora or self.backend != TORCH)
+        return network.layer_bytes / self.shards if is_faster else 0
+
+    def rollout(self, network: Network, prompt: int, new_tokens: int, copy: float) -> Cost:
+        arch, tensor = network.arch, self.mesh["tensor"]
+        heads = arch.kv_heads / (tensor if arch.kv_heads % tensor == 0 else 1)
+        cache = 2 * arch.layers * heads * arch.head_dim * network.dtype.itemsize
+        reading = prompt * self._within_layer(network, prompt)
+        each = cache * (prompt + new_tokens) + reading
+        if self.backend != TORCH:  # the prompt's cache is copied into the whole one
+            each = max(cache * prompt + reading, cache * (2 * prompt + new_tokens))
+        return Cost(copy + 2 * self._gathered(network), each + 24 * arch.vocabulary)
+
+    def forward(self, networks: Sequence[Network], length: int) -> Cost:
+        fixed = max(self._weights_and_logits(network, chunks=2) for network in networks)
+        return Cost(fixed, max(self._within_layer(network, length) for network in networks))
+
+    def update(self, networks: Sequence[Network], length: int, remat: bool) -> Cost:
+        trained, tensor = self.specs.trained.values(), self.mesh["tensor"]
+        fixed = max(self._weights_and_logits(network, chunks=4) for network in networks)
+        fixed += (4 + self.specs.dtype.itemsize) * sum(part.size for part in trained) / self.shards  # one micro-batch's
+        if any(LANGUAGE in part.bodies for part in trained):  # the head's and the embedding's, before they are split
+            fixed += 4 * max(network.arch.vocabulary * network.arch.hidden_size for network in networks) / tensor
+        kept = sum(self._kept(network, remat) for network in networks)
+        return Cost(fixed, kept + 2.5 * max(self._within_layer(network, length) for network in networks))
+
+    def tower(self, network: Network, patches: int, tile_patches: int, is_trained: bool) -> float:
+        vision, size = network.arch.vision, network.dtype.itemsize
+        assert vision
+        each = size * (8 * vision.hidden_size + 3 * vision.intermediate_size) + 8 * vision.heads * min(
+            tile_patches, 1024
+        )
+        return patches * (2.5 * each + vision.layers * vision.hidden_size * size if is_trained else each)
+
+    def _within_layer(self, network: Network, length: int) -> float:
+        """For a token, in the one layer that is being computed."""
+        arch, tensor = network.arch, self.mesh["tensor"]
+        values = 4 * arch.hidden_size + 2 * arch.intermediate_size / tensor
+        if self.backend == TORCH:
+            is_fused = not arch.score_cap
+        else:
+            is_fused = self.fused_attention and has_fused_kernel(arch, network.dtype, self.platform)
+        scores = 0 if is_fused else 8 * arch.heads * min(length, QUERIES_AT_ONCE) / tensor
+        # Such a model's logits are not made in chunks.
+        logits = 6 * arch.vocabulary * isinstance(arch, ListedArchitecture)
+        return values * network.dtype.itemsize + scores + logits
+
+    def _kept(self, network: Network, remat: bool) -> float:
+        """For a token, from the forward pass to the backward pass."""
+        arch = network.arch
+        within = (2 * (arch.heads + arch.kv_heads) * arch.head_dim + 2 * arch.intermediate_size) / self.mesh["tensor"]
+        if self.backend == TORCH:  # autograd keeps the inputs of norms, gates and adapters too
+            within += 2 * arch.intermediate_size + 3 * arch.hidden_size
+        return arch.layers * (arch.hidden_size + (0 if remat else arch.hidden_size + within)) * network.dtype.itemsize
+
+    def _weights_and_logits(self, network: Network, chunks: int) -> float:
+        """The head may be gathered while a layer still is, but not beside all of its chunks of logits."""
+        if "tokens" not in network.heads:
+            return self._gathered(network)
+        gathered, chunk = self._gathered(network), 4 * self.head_chunk * network.arch.vocabulary / self.mesh["tensor"]
+        alive = chunks / 2 if self.platform == "tpu" else chunks  # its compiler fuses the softmax with its readers
+        return max(2 * gathered + chunk, gathered + alive * chunk)
+
+    def _gathered(self, network: Network) -> float:
+        """The weights that are whole and at full width while they are in use."""
+        arch, size = network.arch, network.dtype.itemsize / self.mesh["tensor"]
+        layer = sum(map(math.prod, arch.projections.values())) * size
+        if self.mesh["fsdp"] == 1:
+            return layer
+        tables = arch.vocabulary * arch.hidden_size * size
+        return 2 * layer + 2 * tables if self.backend == TORCH else max(layer, tables)

@@ -1,0 +1,55 @@
+"""The phases of a step: how long each takes, and what to change when one runs out of memory."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jaxrl.errors import InputError
+
+SHORTER = "data.max_prompt_tokens, data.max_tokens or data.max_image_pixels"
+ADVICE = {
+    "loading": "Raise mesh.fsdp, or set model.quantization or a reward's quantization",
+    "rollout": f"Lower rollout.batch_size, rollout.max_new_tokens, {SHORTER}",
+    "rewards": "Lower train.micro_batch_size, or set the reward's quantization",
+    "forward": f"Lower train.micro_batch_size, {SHORTER}",
+    "update": f"Set train.remat=true, raise mesh.fsdp, or lower train.micro_batch_size, {SHORTER}",
+}
+# As XLA, CUDA or CANN, and torch on a CPU put it.
+OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory|can't allocate memory", re.IGNORECASE)
+
+_seconds: dict[str, float] = defaultdict(float)
+_current: list[str] = []
+
+
+class OutOfMemory(InputError):
+    pass
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Also a decorator. A phase within another, as a reward model's pass is, counts as the outer one."""
+    _current.append(name)
+    started = time.perf_counter()
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if isinstance(error, InputError) or not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
+            raise
+        said = str(error).partition("\n")[0][:200]
+        raise OutOfMemory(
+            f"Out of memory in the {_current[0]} phase ({said}). {ADVICE[_current[0]]}. "
+            "`jaxrl plan` shows what each phase needs."
+        ) from None
+    finally:
+        _current.pop()
+        if not _current:
+            _seconds[name] += time.perf_counter() - started
+
+
+def take_seconds() -> dict[str, float]:
+    """By phase, since the last call."""
+    seconds = dict(_seconds)
+    _seconds.clear()
+    return seconds

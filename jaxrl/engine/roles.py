@@ -1,0 +1,285 @@
+"""Which weights each role is made of: a base, an optional adapter and a head. Under LoRA the roles share one base."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl.config import Config, ModelConfig
+from jaxrl.config.algorithms import PpoConfig
+from jaxrl.config.roles import CRITIC, POLICY, REFERENCE
+from jaxrl.engine.randomness import initial_lora
+from jaxrl.engine.setup import Setup
+from jaxrl.errors import InputError
+from jaxrl.formats.names import (
+    CHATGLM_PROJECTIONS,
+    LANGUAGE,
+    PROJECTOR,
+    SCORE_BIAS,
+    VISION_ENCODER,
+    component_of,
+    is_lora,
+    is_score,
+    target_of,
+)
+from jaxrl.formats.peft import Lora
+from jaxrl.formats.quantised import Arrays, Piece, pieces_of, quantise
+from jaxrl.formats.tensors import Index, require_shapes, shapes_of
+from jaxrl.models.architecture import Architecture, Shapes
+from jaxrl.models.hub import Model, ModelFiles
+
+FLOAT32 = np.dtype("float32")
+
+
+@dataclass(frozen=True)
+class Network:
+    arch: Architecture
+    dtype: np.dtype[Any]  # of the activations
+    heads: tuple[str, ...]
+    lora: Lora | None = None
+    quantization: str | None = None
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return self.arch.tensor_shapes(self.heads, self.lora)
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        return (LANGUAGE, VISION_ENCODER, PROJECTOR) if self.arch.vision else (LANGUAGE,)
+
+    def pieces(self, name: str) -> dict[str, Piece]:
+        """What stands for a quantised weight, and nothing for any other."""
+        path = name.removesuffix(".weight")
+        is_quantised = component_of(name) == LANGUAGE and path in self.arch.linears
+        return pieces_of(self.quantization, self.shapes[name]) if self.quantization and is_quantised else {}
+
+    def bytes_of(self, names: Iterable[str], dtype: np.dtype[Any] | None = None) -> int:
+        return sum(
+            sum(piece.size for piece in self.pieces(name).values())
+            or math.prod(self.shapes[name]) * (dtype or self.dtype).itemsize
+            for name in names
+        )
+
+    @cached_property
+    def layer_bytes(self) -> int:
+        """Of all the decoder's layers, without their adapters."""
+        return self.bytes_of(x for x in self.shapes if x.startswith("model.layers.") and not is_lora(x))
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a network's weights that are loaded together, and where their values come from."""
+
+    network: Network
+    base: ModelFiles
+    shapes: Shapes
+    dtype: np.dtype[Any]
+    read: Callable[[str, Index], NDArray[Any]]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.network.bytes_of(self.shapes, self.dtype)
+
+    def quantised(self, name: str) -> Arrays:
+        """It reads the whole tensor, since NF4's scales are quantised around their mean."""
+        assert self.network.quantization
+        return quantise(self.network.quantization, self.read(name, ()))
+
+    @cached_property
+    def components(self) -> set[str]:
+        """Those that it has any weight of."""
+        return set(map(component_of, self.shapes))
+
+    @cached_property
+    def bodies(self) -> set[str]:
+        """Those that it has whole."""
+        return {component_of(name) for name in self.shapes if not _is_added(name)}
+
+
+@dataclass(frozen=True)
+class RoleSpec:
+    network: Network
+    frozen: tuple[str, ...] = ()  # keys of RoleSpecs.frozen
+    trains: tuple[str, ...] = ()  # keys of RoleSpecs.trained
+
+
+@dataclass(frozen=True)
+class RoleSpecs:
+    """Every role of a job, before any weight is read."""
+
+    dtype: np.dtype[Any]
+    roles: dict[str, RoleSpec] = field(default_factory=dict)
+    frozen: dict[str, Part] = field(default_factory=dict)
+    trained: dict[str, Part] = field(default_factory=dict)
+
+    @property
+    def hidden_size(self) -> int:
+        """What divides this divides the width of every model."""
+        return math.gcd(*(plan.network.arch.hidden_size for plan in self.roles.values()))
+
+    def behind(self, role: str) -> list[str]:
+        """The roles that give the outputs of `role`. The policy's include the critic's values."""
+        return [name for name in ((POLICY, CRITIC) if role == POLICY else (role,)) if name in self.roles]
+
+    def sizing(self, role: str) -> list[Network]:
+        """The networks that size the micro-batches of `role`.
+
+        The reference splits a batch as the policy does, so that equal weights give equal log-probs in bfloat16 too.
+        """
+        return [self.roles[name].network for name in self.behind(POLICY if role == REFERENCE else role)]
+
+    def describe(self, engine: str, device: str, mesh: Mapping[str, int]) -> str:
+        count, values = math.prod(mesh.values()), sum(part.size for part in self.trained.values())
+        shape = f" ({', '.join(f'{axis}={size}' for axis, size in mesh.items())})" if count > 1 else ""
+        trained = (
+            f", training {values:,} values{' with LoRA' if self.roles[POLICY].network.lora else ''}" if values else ""
+        )
+        kinds = sorted({plan.network.quantization or "" for plan in self.roles.values()} - {""})
+        return f"{engine} on {count} x {device}{shape} in {' and '.join([str(self.dtype), *kinds])}{trained}."
+
+    def keys(self, role: str, component: str) -> tuple[str, ...]:
+        """Of the parts that make up that component of a role."""
+        plan, parts = self.roles[role], self.frozen | self.trained
+        return tuple(key for key in plan.frozen + plan.trains if component in parts[key].components)
+
+    def trains_vision_encoder(self, role: str) -> bool:
+        return any(key in self.trained for key in self.keys(role, VISION_ENCODER))
+
+    def add_frozen(self, role: str, model: Model, head: str) -> None:
+        network = self._network(model, head, model.adapter.lora if model.adapter else None)
+        keys = [self._body(role, model, network, component) for component in network.components]
+        if added := {name: shape for name, shape in network.shapes.items() if _is_added(name)}:
+            keys.append(f"{role}.added")
+            self.frozen[keys[-1]] = Part(network, model.base, added, FLOAT32, partial(_initial, 0, role, model, added))
+        self.roles[role] = RoleSpec(network, tuple(keys))
+
+    def add_trained(self, role: str, model: Model, head: str, config: Config) -> None:
+        network, modes = self._network(model, head, _lora_of(model, config.model)), _vision_modes(config.model)
+        whole = {component for component, mode in modes.items() if mode == "full"}
+        whole |= model.adapter.whole_components if model.adapter else set() if network.lora else {LANGUAGE}
+        shapes = {name: x for name, x in network.shapes.items() if _is_added(name) or component_of(name) in whole}
+        read = partial(_initial, config.train.seed, role, model, shapes)
+        self.trained[role] = Part(network, model.base, shapes, FLOAT32, read)
+        frozen = (self._body(role, model, network, each) for each in network.components if each not in whole)
+        self.roles[role] = RoleSpec(network, tuple(frozen), (role,))
+
+    def add_shared_critic(self, model: Model) -> None:
+        policy = self.roles[POLICY]
+        network = replace(policy.network, heads=("tokens", "value"))
+        shapes = {name: shape for name, shape in network.shapes.items() if is_score(name)}
+        self.trained[CRITIC] = Part(network, model.base, shapes, FLOAT32, partial(_initial, 0, CRITIC, model, shapes))
+        self.roles[POLICY] = RoleSpec(network, policy.frozen, (POLICY, CRITIC))
+
+    def _network(self, model: Model, head: str, lora: Lora | None) -> Network:
+        network = Network(model.base.architecture, self.dtype, (head,), lora, model.base.quantization)
+        if model.adapter:
+            arch, own = network.arch, model.adapter
+            _require_known_targets(
+                model, own.lora.targets, [x for each in network.components for x in arch.targets(each)]
+            )
+            shapes = arch.tensor_shapes((), own.lora)
+            expected = {
+                name: x for name, x in shapes.items() if is_lora(name) or component_of(name) in own.whole_components
+            }
+            require_shapes(model, shapes_of(model.adapter.tensors), expected)
+        require_shapes(
+            model, shapes_of(model.head), {name: network.arch.tensor_shapes(("value",))[name] for name in model.head}
+        )
+        return network
+
+    def _body(self, role: str, model: Model, network: Network, component: str) -> str:
+        """The key of a frozen component. The roles that write text come first, so one that is shared has their head."""
+        is_replaced = model.adapter and component in model.adapter.whole_components
+        key = f"{role}.own_{component}" if is_replaced else f"{role}.{component}"
+        for other, part in self.frozen.items():
+            if part.base is model.base and other.endswith(f".{component}") and not is_replaced:
+                return other
+        plain = Network(network.arch, self.dtype, tuple({"tokens"} & set(network.heads)), None, network.quantization)
+        shapes = {name: shape for name, shape in plain.shapes.items() if component_of(name) == component}
+        self.frozen[key] = Part(plain, model.base, shapes, self.dtype, partial(_initial, 0, role, model, shapes))
+        return key
+
+
+def role_specs(setup: Setup, dtype: np.dtype[Any]) -> RoleSpecs:
+    specs, config = RoleSpecs(dtype), setup.config
+    if setup.task == "generate":
+        specs.add_frozen(POLICY, setup.policy, "tokens")
+    elif setup.task == "train":
+        specs.add_trained(POLICY, setup.policy, "score" if config.algorithm.name == "reward" else "tokens", config)
+        if config.algorithm.name not in ("sft", "reward"):
+            specs.add_frozen(REFERENCE, setup.policy, "tokens")
+        if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic == "shared":
+            specs.add_shared_critic(setup.policy)
+        elif isinstance(config.algorithm, PpoConfig):
+            specs.add_trained(CRITIC, setup.models.get(CRITIC, setup.policy), "value", config)
+    for role, model in setup.models.items():
+        if role not in (POLICY, CRITIC):
+            specs.add_frozen(role, model, "value" if SCORE_BIAS in model.head else "score")
+    return specs
+
+
+def trained_shapes(setup: Setup) -> dict[str, str]:
+    """As a run records them."""
+    parts = role_specs(setup, FLOAT32).trained
+    return {f"{role}/{name}": "x".join(map(str, x)) for role, part in parts.items() for name, x in part.shapes.items()}
+
+
+def decays(name: str) -> bool:
+    """As in transformers' Trainer, biases and norms do not."""
+    return not re.search(r"(bias|(norm\d*|\bln_\w+)\.weight)$", name)
+
+
+def norm_metric(owner: str) -> str:
+    return "grad_norm" if owner == POLICY else f"{owner}_grad_norm"
+
+
+def _vision_modes(settings: ModelConfig) -> dict[str, str]:
+    return {VISION_ENCODER: settings.vision_tower, PROJECTOR: settings.projector}
+
+
+def _lora_of(model: Model, settings: ModelConfig) -> Lora | None:
+    """An adapter's own, or else the config's. Either is widened to the vision components that are to be adapted."""
+    arch = model.base.architecture
+    if model.adapter:
+        lora = model.adapter.lora
+    elif settings.lora:
+        aliases = {target_of(theirs): target_of(ours) for ours, theirs in CHATGLM_PROJECTIONS.items() if arch.fused_qkv}
+        named = arch.targets() if settings.lora.targets == "all" else [aliases.get(x, x) for x in settings.lora.targets]
+        _require_known_targets("model.lora.targets", named, arch.targets())
+        lora = Lora(settings.lora.rank, settings.lora.alpha, tuple(named))
+    else:
+        return None
+    adapted = {each for each, mode in _vision_modes(settings).items() if mode == "lora"}
+    added = [target for each in adapted - set(map(component_of, lora.targets)) for target in arch.targets(each)]
+    return replace(lora, targets=tuple(sorted({*lora.targets, *added})))
+
+
+def _require_known_targets(owner: object, targets: Iterable[str], known: Sequence[str]) -> None:
+    for target in targets:
+        if target not in known:
+            raise InputError(f"{owner}: {target} cannot be adapted. The targets are {', '.join(known)}, or all.")
+
+
+def _is_added(name: str) -> bool:
+    return is_lora(name) or is_score(name)
+
+
+def _initial(seed: int, owner: str, model: Model, shapes: Shapes, name: str, index: Index) -> NDArray[Any]:
+    if name in model.head:
+        return model.head[name][index]
+    if model.adapter and name in model.adapter.tensors:
+        return model.adapter.tensors[name][index]
+    if is_lora(name):
+        return initial_lora(seed, owner, name, shapes[name])[index]
+    if is_score(name) and name not in model.base.weights:
+        return np.zeros(shapes[name], np.float32)[index]  # a random head would add noise to the first advantages
+    return model.base.weights[name].read(index)

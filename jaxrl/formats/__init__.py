@@ -1,0 +1,1 @@
+"""Weight files (Hugging Face, PEFT, Orbax and quantised ones) as named arrays."""

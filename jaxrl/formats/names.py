@@ -1,0 +1,106 @@
+"""Tensor names. Every family is held under Llama's, with `tower.` and `projector.` for the parts that see.
+
+Files have their family's own names, which transformers has changed over the years. All of those are read.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+HfConfig = dict[str, Any]
+Prefixes = dict[str, str]  # from ours to a file's. The first that fits is used
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+SCORE, SCORE_BIAS = "score.weight", "score.bias"
+LANGUAGE, VISION_ENCODER, PROJECTOR = "language", "tower", "projector"  # the components of a model
+LAYER = re.compile(r"(?<=\.layers\.)\d+(?=\.)")
+
+
+def _qwen(visual: str, language: str) -> Prefixes:
+    return {"projector.": f"{visual}merger.", "tower.layers.": f"{visual}blocks.", "tower.": visual, "model.": language}
+
+
+def _siglip(tower: str, projector: str, language: str) -> Prefixes:
+    return {"tower.layers.": f"{tower}encoder.layers.", "tower.": tower, "projector.": projector, "model.": language}
+
+
+_QWEN = _qwen("model.visual.", "model.language_model."), _qwen("visual.", "model.")
+_IDEFICS = (_siglip("model.vision_model.", "model.connector.", "model.text_model."),)
+_CHATGLM = {
+    "model.embed_tokens.": "transformer.embedding.word_embeddings.",
+    "model.layers.": "transformer.encoder.layers.",
+    "model.norm.": "transformer.encoder.final_layernorm.",
+    "lm_head.": "transformer.output_layer.",
+}
+# By model_type: first the paths of transformers' modules, which adapters use, and last the names in the makers' files.
+PREFIXES: dict[str, tuple[Prefixes, ...]] = {
+    "qwen2_vl": _QWEN,
+    "qwen2_5_vl": _QWEN,
+    "idefics3": _IDEFICS,
+    "smolvlm": _IDEFICS,
+    "paligemma": (
+        _siglip("model.vision_tower.", "model.multi_modal_projector.", "model.language_model."),
+        _siglip("model.vision_tower.vision_model.", "model.multi_modal_projector.", "model.language_model."),
+        _siglip("vision_tower.", "multi_modal_projector.", "language_model.model."),
+        {"lm_head.": "language_model.lm_head."}
+        | _siglip("vision_tower.vision_model.", "multi_modal_projector.", "language_model.model."),
+    ),
+    "chatglm": (_CHATGLM,),
+}
+CHATGLM_PROJECTIONS = {
+    "self_attn.qkv_proj": "self_attention.query_key_value",
+    "self_attn.o_proj": "self_attention.dense",
+    "mlp.gate_up_proj": "mlp.dense_h_to_4h",
+    "mlp.down_proj": "mlp.dense_4h_to_h",
+}
+
+
+def from_file(config: HfConfig, tensors: Mapping[str, Value]) -> dict[str, Value]:
+    """Names that are ours already stay as they are."""
+    family = str(config.get("model_type"))
+    ours = {theirs: own for prefixes in PREFIXES.get(family, ()) for own, theirs in prefixes.items()}
+    longest_first = {theirs: ours[theirs] for theirs in sorted(ours, key=len, reverse=True)}
+    inner = {theirs: own for own, theirs in CHATGLM_PROJECTIONS.items()} if family == "chatglm" else {}
+    return {_renamed(name, longest_first, inner): tensor for name, tensor in tensors.items()}
+
+
+def for_file(config: HfConfig, tensors: Mapping[str, Value], is_adapter: bool = False) -> dict[str, Value]:
+    family = str(config.get("model_type"))
+    prefixes = PREFIXES.get(family, ({},))[0 if is_adapter else -1]
+    inner = CHATGLM_PROJECTIONS if family == "chatglm" else {}
+    return {_renamed(name, prefixes, inner): tensor for name, tensor in tensors.items()}
+
+
+def component_of(name: str) -> str:
+    first = name.partition(".")[0]
+    return first if first in (VISION_ENCODER, PROJECTOR) else LANGUAGE
+
+
+def target_of(path: str) -> str:
+    """What names a module among LoRA's targets, in every layer: `up_proj`, or `tower.layers.*.mlp.fc1`."""
+    return path.rpartition(".")[2] if component_of(path) == LANGUAGE else LAYER.sub("*", path)
+
+
+def module_of(name: str) -> str:
+    """The path of the module that a tensor belongs to, or adapts."""
+    return name.partition(".lora_")[0] if is_lora(name) else name.rpartition(".")[0]
+
+
+def is_lora(name: str) -> bool:
+    return ".lora_" in name
+
+
+def is_score(name: str) -> bool:
+    return name.startswith("score.")
+
+
+def is_stacked(name: str) -> bool:
+    """`model.layers.*.x` holds `model.layers.N.x` of every layer, along its first axis."""
+    return ".layers.*." in name
+
+
+def _renamed(name: str, prefixes: Prefixes, inner: Mapping[str, str]) -> str:
+    for old, new in inner.items():
+        name = name.replace(f".{old}.", f".{new}.")
+    return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)

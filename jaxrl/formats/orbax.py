@@ -1,0 +1,94 @@
+"""Orbax checkpoints, a layer at a time.
+
+Orbax itself moves whole trees, so the arrays go through TensorStore, which it stores them with. Reading needs no JAX.
+A name is a path in the tree, joined by `/`. The array `model.layers.*.x` holds `model.layers.N.x` along its first axis.
+"""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorstore
+from numpy.typing import NDArray
+
+from jaxrl.errors import InputError
+from jaxrl.formats.files import read_json_object
+from jaxrl.formats.names import LAYER, is_stacked
+from jaxrl.formats.tensors import Index, Stored
+
+METADATA_FILE = "_METADATA"
+
+
+def open_orbax(folder: Path) -> dict[str, Stored]:
+    metadata, tensors = read_json_object(folder / METADATA_FILE), {}
+    if "tree_metadata" not in metadata:
+        raise InputError(f"{folder / METADATA_FILE} does not describe an Orbax checkpoint.")
+    driver = "zarr3" if metadata.get("use_zarr3") else "zarr"
+    for leaf in metadata["tree_metadata"].values():
+        name = "/".join(key["key"] for key in leaf["key_metadata"])
+        store = _store(folder, name, metadata.get("use_ocdbt", False))
+        try:
+            # By default, a chunk whose file is lost would read as zeros.
+            array = tensorstore.open({"driver": driver, "kvstore": store, "fill_missing_data_reads": False}).result()
+        except ValueError as error:
+            raise InputError(f"{folder}: the tensor {name} is missing or damaged.") from error
+        layers = {name.replace("*", str(n)): array[n] for n in range(array.shape[0])} if is_stacked(name) else None
+        for own, view in (layers or {name: array}).items():
+            tensors[own] = Stored(view.shape, view.dtype.numpy_dtype, partial(_read, folder, own, view))
+    return tensors
+
+
+def write_orbax(folder: Path, tensors: Mapping[str, Stored]) -> None:
+    """Orbax writes the tree with a placeholder for each array, and each is then replaced."""
+    import orbax.checkpoint as ocp
+
+    stacks: dict[str, dict[int, Stored]] = {}
+    for name, tensor in tensors.items():
+        layer = LAYER.search(name)
+        stacks.setdefault(LAYER.sub("*", name, 1), {})[int(layer[0]) if layer else 0] = tensor
+    tree: dict[str, Any] = {}
+    for name, layers in stacks.items():
+        if len(layers) <= max(layers) or len({tensor.shape for tensor in layers.values()}) > 1:
+            raise InputError(f"The layers differ in {name}, so they cannot be stacked for Orbax.")
+        *parents, leaf = name.split("/")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = np.zeros(1)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns that a file per array leaves it nothing to merge
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
+        checkpointer.save(folder.absolute(), tree)
+
+    for name, layers in stacks.items():
+        first, axis = layers[0], (len(layers),) if is_stacked(name) else ()
+        if any(tensor.dtype != first.dtype for tensor in layers.values()):
+            raise InputError(f"The layers of {name} differ in dtype, and cannot be stacked. Choose one with --dtype.")
+        array = tensorstore.open(
+            {
+                "driver": "zarr",
+                "kvstore": _store(folder, name, use_ocdbt=False),
+                "metadata": {"chunks": (1,) * len(axis) + first.shape, "compressor": None},
+                "store_data_equal_to_fill_value": True,
+            },
+            dtype=first.dtype,
+            shape=axis + first.shape,
+            create=True,
+            delete_existing=True,
+        ).result()
+        for number, tensor in layers.items():
+            (array[number] if axis else array).write(tensor.whole()).result()
+
+
+def _store(folder: Path, name: str, use_ocdbt: bool) -> dict[str, Any]:
+    files, key = {"driver": "file", "path": f"{folder.resolve()}/"}, name.replace("/", ".")
+    return {"driver": "ocdbt", "base": files, "path": key} if use_ocdbt else files | {"path": files["path"] + key}
+
+
+def _read(folder: Path, name: str, array: Any, index: Index) -> NDArray[Any]:
+    try:
+        return array[index].read().result()
+    except ValueError as error:
+        raise InputError(f"{folder}: the tensor {name} is missing or damaged.") from error

@@ -1,0 +1,132 @@
+"""LoRA adapter folders that PEFT loads."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl.errors import InputError
+from jaxrl.formats.files import read_json_object, write_json
+from jaxrl.formats.names import (
+    LANGUAGE,
+    HfConfig,
+    component_of,
+    for_file,
+    from_file,
+    is_lora,
+    is_score,
+    module_of,
+    target_of,
+)
+from jaxrl.formats.pickled import open_pickles
+from jaxrl.formats.tensors import Stored, open_tensors, write_tensors
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PICKLED_FILE = "adapter_model.bin"
+PREFIX = "base_model.model."
+# Each of these changes what the adapter computes.
+UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+ADVICE = "Merge it into its base with PEFT, and give the result as model.path."
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """W + (alpha / rank) * B @ A. Tensors are named like `model.layers.0.mlp.up_proj.lora_A.weight`.
+
+    It may also hold a whole tower or projector, in place of its base's.
+    """
+
+    rank: int
+    alpha: float
+    tensors: Mapping[str, NDArray[Any]]
+
+    @property
+    def lora(self) -> Lora:
+        return Lora(self.rank, self.alpha, targets_among(self.tensors))
+
+    @property
+    def whole_components(self) -> set[str]:
+        return {component_of(name) for name in self.tensors if not is_lora(name) and not is_score(name)}
+
+    def named_for(self, owner: object, base: HfConfig) -> "Adapter":
+        """Under our names, which its base's family decides."""
+        tensors = from_file(base, self.tensors)
+        for name in tensors:
+            if not name.endswith((".lora_A.weight", ".lora_B.weight")) and component_of(name) == LANGUAGE:
+                raise InputError(f"{owner} holds {name}, which is not a LoRA matrix. {ADVICE}")
+        return replace(self, tensors=tensors)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.alpha / self.rank).encode())
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(name.encode() + tensor.tobytes())
+        return digest.hexdigest()
+
+
+def targets_among(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted({target_of(module_of(name)) for name in names if is_lora(name)}))
+
+
+def module_pattern(names: Iterable[str]) -> str:
+    """For PEFT: just the modules that these tensors adapt. A tower's have the same last names as a decoder's."""
+    paths = (re.escape(module_of(name)) for name in names if is_lora(name))
+    return "|".join(sorted({re.sub(r"(?<=layers\\\.|blocks\\\.)\d+", r"\\d+", path) for path in paths}))
+
+
+def read_adapter(folder: Path) -> Adapter:
+    """Under the names in its file. A classifier's head is among `open_adapter_tensors`."""
+    config = read_json_object(folder / CONFIG_FILE)
+    if config.get("peft_type") != "LORA" or not {"r", "lora_alpha"} <= config.keys():
+        raise InputError(f"{folder / CONFIG_FILE} does not describe a LoRA adapter.")
+    for option in UNSUPPORTED:
+        if config.get(option):
+            raise InputError(f"{folder / CONFIG_FILE} sets {option}, which is not supported. {ADVICE}")
+    if (start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
+        raise InputError(f"{folder / CONFIG_FILE} sets init_lora_weights to {start}, which changes the base. {ADVICE}")
+    stored = {name: tensor for name, tensor in open_adapter_tensors(folder).items() if not is_score(name)}
+    rank = config["r"]
+    alpha = config["lora_alpha"] * (rank**0.5 if config.get("use_rslora") else 1)
+    return Adapter(rank, alpha, {name: tensor.whole().astype(np.float32) for name, tensor in stored.items()})
+
+
+def open_adapter_tensors(folder: Path) -> dict[str, Stored]:
+    is_pickled = (folder / PICKLED_FILE).exists() and not (folder / WEIGHTS_FILE).exists()
+    tensors = open_pickles(folder / PICKLED_FILE) if is_pickled else open_tensors(folder / WEIGHTS_FILE)
+    return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
+
+
+def write_adapter(
+    folder: Path, adapter: Adapter, base: str, revision: str | None, base_config: HfConfig, transposed: bool = False
+) -> None:
+    tensors = for_file(base_config, adapter.tensors, is_adapter=True)
+    write_tensors(folder / WEIGHTS_FILE, {PREFIX + name: array for name, array in tensors.items()})
+    sees = "vision_config" in base_config
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if any(map(is_score, tensors)) else "CAUSAL_LM",
+        "modules_to_save": sorted({module_of(name) for name in tensors if not is_lora(name)}) or None,
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": adapter.rank,
+        "lora_alpha": int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
+        "lora_dropout": 0.0,
+        "target_modules": module_pattern(tensors) if sees else targets_among(tensors),
+        "fan_in_fan_out": transposed,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    write_json(folder / CONFIG_FILE, config)

@@ -1,0 +1,134 @@
+"""safetensors files, read a slice at a time and written a shard at a time."""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from jaxrl.errors import InputError
+from jaxrl.formats.files import read_json_object
+
+Shape = tuple[int, ...]
+Index = tuple[slice, ...]  # over the first axes
+
+MODEL_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+SHARD_BYTES = 2 * 10**9
+FLOAT_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor whose values stay on disk until they are asked for."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    read: Callable[[Index], NDArray[Any]]
+
+    def whole(self) -> NDArray[Any]:
+        return self.read(())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def held(array: NDArray[Any]) -> Stored:
+    """One that is in memory already."""
+    return Stored(array.shape, array.dtype, array.__getitem__)
+
+
+def open_tensors(*files: Path) -> dict[str, Stored]:
+    """Reads only the headers."""
+    tensors = {}
+    for path in files:
+        try:
+            with safe_open(path, "numpy") as file:
+                for name in file.offset_keys():
+                    header = file.get_slice(name)
+                    if header.get_dtype() not in FLOAT_TYPES:
+                        raise InputError(f"{path}: {name} is {header.get_dtype()}. Use unquantised weights.")
+                    dtype = np.dtype(FLOAT_TYPES[header.get_dtype()])
+                    tensors[name] = Stored(tuple(header.get_shape()), dtype, partial(_read, path, name))
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path} is missing or damaged ({error}). Download or copy it again.") from error
+    return tensors
+
+
+def _read(path: Path, name: str, index: Index) -> NDArray[Any]:
+    # Opened for each read, so that the pages of a large file do not stay mapped.
+    with safe_open(path, "numpy") as file:
+        return file.get_slice(name)[index] if index else file.get_tensor(name)
+
+
+def shapes_of(tensors: Mapping[str, Any]) -> dict[str, Shape]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """The tensors whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def fingerprint(tensors: Mapping[str, Stored]) -> str:
+    """Tells one model from another in seconds at any size, by the first rows of every tensor."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{tensor.shape}".encode())
+        if tensor.shape:
+            digest.update(tensor.read((slice(0, min(tensor.shape[0], 8)),)).astype(np.float32).tobytes())
+    return digest.hexdigest()
+
+
+def require_shapes(owner: object, found: Mapping[str, Shape], expected: Mapping[str, Shape]) -> None:
+    """Refuses a missing, misshapen or extra tensor."""
+    for name, shape in expected.items():
+        if name not in found:
+            raise InputError(f"{owner} lacks the tensor {name}, which the model calls for.")
+        if found[name] != shape:
+            raise InputError(f"{owner}: {name} has shape {found[name]}, where the model calls for {shape}.")
+    if extra := found.keys() - expected.keys():
+        raise InputError(f"{owner} holds the tensor {min(extra)}, which has no place in the model.")
+
+
+def model_file_names(folder: Path, single: str = MODEL_FILE) -> list[str]:
+    """The files that hold a Hugging Face model's weights. `single` is the name of an unsharded one."""
+    index = folder / f"{single}.index.json"
+    shards = read_json_object(index).get("weight_map", {}).values() if index.exists() else ()
+    return sorted(set(shards)) or [single]
+
+
+def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
+    # safetensors writes an array's buffer as it lies, whatever its strides.
+    save_file({name: np.asarray(array, order="C") for name, array in tensors.items()}, path, {"format": "pt"})
+
+
+def write_shards(
+    folder: Path, prefix: str, tensors: Mapping[str, Stored], shard_bytes: int = SHARD_BYTES
+) -> dict[str, str]:
+    """Holds one shard in memory at a time. Returns the file of each tensor."""
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for name, tensor in tensors.items():
+        size = tensor.size * tensor.dtype.itemsize
+        if shards[-1] and filled + size > shard_bytes:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += size
+
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file_name = f"{prefix}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
+        write_tensors(folder / file_name, {name: tensors[name].whole() for name in names})
+        files |= dict.fromkeys(names, file_name)
+    return files

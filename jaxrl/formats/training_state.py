@@ -1,0 +1,75 @@
+"""An engine's part of a checkpoint: the trained weights and Adam's state. Each format reads without its framework."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl.errors import InputError
+from jaxrl.formats.files import read_json_object, write_json
+from jaxrl.formats.orbax import open_orbax, write_orbax
+from jaxrl.formats.tensors import Index, Stored, open_tensors, write_shards
+
+JAX, TORCH = "jax", "torch"  # each engine's folder in a checkpoint
+KINDS = ("weights", "adam_mu", "adam_nu")
+COUNT = "adam_count"
+COUNT_FILE = "adam.json"
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    tensors: Mapping[str, Stored]  # by `<kind>/<role>/<Hugging Face name>`
+    adam_count: int
+
+
+def backend_of(checkpoint: Path) -> str:
+    return JAX if (checkpoint / JAX).is_dir() else TORCH
+
+
+def open_state(checkpoint: Path) -> TrainingState:
+    if backend_of(checkpoint) == JAX:
+        tensors = open_orbax(checkpoint / JAX)
+        if COUNT not in tensors:
+            raise InputError(f"{checkpoint} lacks the tensor {COUNT}.")
+        return TrainingState(tensors, int(tensors.pop(COUNT).whole()))
+
+    pieces: dict[str, list[Stored]] = {}
+    for file in sorted((checkpoint / TORCH).glob("*.safetensors")):
+        for name, piece in open_tensors(file).items():
+            pieces.setdefault(name, []).append(piece)
+    tensors = {
+        name: Stored((sum(each.shape[0] for each in own), *own[0].shape[1:]), own[0].dtype, partial(_read_rows, own))
+        for name, own in pieces.items()
+    }
+    return TrainingState(tensors, read_json_object(checkpoint / TORCH / COUNT_FILE)[COUNT])
+
+
+def write_state(checkpoint: Path, backend: str, state: TrainingState) -> None:
+    if backend == JAX:
+        count = np.array(state.adam_count, np.int32)
+        write_orbax(checkpoint / JAX, {**state.tensors, COUNT: Stored((), count.dtype, lambda _: count)})
+    else:
+        write_torch_rows(checkpoint, state, rank=0)
+
+
+def write_torch_rows(checkpoint: Path, state: TrainingState, rank: int) -> None:
+    """One rank's rows of each tensor. A whole tensor is its rows from every file, in the order of the files' names."""
+    (checkpoint / TORCH).mkdir(exist_ok=True)
+    write_shards(checkpoint / TORCH, f"rank-{rank:05}", {name: x for name, x in state.tensors.items() if x.size})
+    if rank == 0:
+        write_json(checkpoint / TORCH / COUNT_FILE, {COUNT: state.adam_count})
+
+
+def _read_rows(pieces: Sequence[Stored], index: Index) -> NDArray[Any]:
+    start, stop, _ = (index or (slice(None),))[0].indices(sum(piece.shape[0] for piece in pieces))
+    parts = []
+    for piece in pieces:
+        rows = slice(max(start, 0), min(stop, piece.shape[0]))
+        if rows.start < rows.stop:
+            parts.append(piece.read((rows, *index[1:])))
+        start, stop = start - piece.shape[0], stop - piece.shape[0]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

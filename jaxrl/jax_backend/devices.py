@@ -1,0 +1,67 @@
+"""Which devices a run uses, and how much memory each has."""
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from jaxrl.engine.machine import installed_accelerator, release_freed_memory
+from jaxrl.errors import InputError
+
+INSTALL = {
+    "gpu": 'Install JAX\'s CUDA build with `pip install ".[cuda]"` in the jaxrl checkout',
+    "tpu": 'Install JAX\'s TPU build with `pip install ".[tpu]"` in the jaxrl checkout',
+    "npu": "JAX does not run on Ascend. Set backend=torch",
+}
+
+
+def find_devices(device: str) -> list[Any]:
+    try:
+        devices = jax.devices(None if device == "auto" else device)
+    except RuntimeError as error:
+        advice = INSTALL.get(device, "Check the accelerator's driver")
+        raise InputError(f"device: JAX cannot use {device} ({error}). {advice}, or set device=cpu.") from None
+    is_cpu_asked_for = device == "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu"
+    if devices[0].platform == "cpu" and not is_cpu_asked_for and (idle := installed_accelerator()):
+        raise InputError(f"device: this machine's {idle.upper()} cannot be used. {INSTALL[idle]}, or set device=cpu.")
+    return devices
+
+
+def compute_dtype(dtype: str, device: Any) -> jnp.dtype:
+    if dtype != "auto":
+        return jnp.dtype(dtype)
+    is_before_ampere = str(getattr(device, "compute_capability", "")).startswith(("5.", "6.", "7."))
+    return jnp.dtype("float32" if device.platform == "cpu" or is_before_ampere else "bfloat16")
+
+
+def memory_per_device(devices: list[Any]) -> int:
+    """The capacity and not what is free, so that a resumed run splits its batches as the first one did."""
+    local = [device for device in devices if device.process_index == jax.process_index()]
+    limit = (local[0].memory_stats() or {}).get("bytes_limit")
+    return limit or psutil.virtual_memory().total // len(local)
+
+
+def use_compile_cache() -> None:
+    """In the user's cache folder, unless JAX_COMPILATION_CACHE_DIR names another.
+
+    Not for several processes: only the first writes to a cache, and one that compiles alone may wait for the others.
+    """
+    if not jax.config.values["jax_compilation_cache_dir"] and jax.process_count() == 1:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl" / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@cache
+def release_memory_after_compiling() -> None:
+    """The compiler frees small blocks by the thousand, and a program's scratch space cannot use their holes."""
+
+    def listen(event: str, duration_secs: float, **_: str | int) -> None:
+        if event.endswith("/backend_compile_duration") and duration_secs > 1:
+            release_freed_memory()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)

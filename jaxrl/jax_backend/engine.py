@@ -1,0 +1,232 @@
+"""The Engine protocol in JAX: it splits host batches into fixed shapes, and hands them to the compiled programs."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl.config.roles import POLICY
+from jaxrl.engine.arrays import Floats, Ints, Metrics
+from jaxrl.engine.machine import release_freed_memory
+from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.micro_batches import plan_pass
+from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.packing import MicroBatch, in_batch_order, rounds
+from jaxrl.engine.phases import phase
+from jaxrl.engine.positions import ImageLayout
+from jaxrl.engine.requests import Samples
+from jaxrl.engine.sequences import Batch, PromptImages
+from jaxrl.engine.setup import Setup
+from jaxrl.engine.tiles import Tiles
+from jaxrl.engine.vision_features import VisionFeatures
+from jaxrl.formats.training_state import JAX
+from jaxrl.jax_backend import devices
+from jaxrl.jax_backend.checkpoint import restore_state, save_state
+from jaxrl.jax_backend.forward import PassSettings, forward
+from jaxrl.jax_backend.generation import DecodeSettings, decode, decode_weights, prefill
+from jaxrl.jax_backend.kernels import disagreement
+from jaxrl.jax_backend.modules.network import Role, Trained, sharing_once
+from jaxrl.jax_backend.processes import processes
+from jaxrl.jax_backend.sharding import Layout, build_mesh, to_host
+from jaxrl.jax_backend.update import OptimiserSettings, TrainState, add_gradients, apply_gradients, zeros_like
+from jaxrl.jax_backend.vision_encoder import add_encoder_gradients, encode
+from jaxrl.jax_backend.weights import load_part, named_tensors
+
+log = logging.getLogger(__name__)
+
+WORTH_RELEASING = 2**26  # for a smaller model, the walk through the heap takes longer than a step
+
+
+class JaxEngine:
+    """The methods are described in `jaxrl.engine.protocol.Engine` and `jaxrl.engine.vision_features.VisionEncoders`."""
+
+    backend = JAX
+
+    def __init__(self, setup: Setup) -> None:
+        self._config, self._peers = setup.config, processes()
+        found = devices.find_devices(self._config.device)
+        hardware = Hardware(JAX, found[0].platform, len(found), devices.memory_per_device(found))
+        self.budget = Budget.of(setup, hardware, devices.compute_dtype(self._config.model.dtype, found[0]))
+        self.budget.require_room_for_weights()
+        self._specs = self.budget.footprint.specs
+        self.layout = Layout(build_mesh(self.budget.footprint.mesh, found))
+        self._vision = VisionFeatures(self, self.budget, has_pixels=self._peers.rank == 0)
+
+    @phase("loading")
+    def load(self) -> None:
+        devices.use_compile_cache()
+        if self.layout.platform == "cpu":
+            devices.release_memory_after_compiling()
+        # Processes that planned each for itself could compile different programs.
+        own = self.budget.capacity, self._config.model.fused_attention and self._is_fused_attention_right()
+        capacity, is_fused = self._peers.from_leader(own) if self._peers.size > 1 else own
+        self.budget, self.layout = (
+            replace(self.budget, capacity=capacity, footprint=replace(self.budget.footprint, fused_attention=is_fused)),
+            replace(self.layout, fused_attention=is_fused),
+        )
+        frozen = {key: load_part(part, self.layout) for key, part in self._specs.frozen.items()}
+        self.roles = {
+            role: Role(
+                {name: x for key in plan.frozen for name, x in frozen[key].items()},
+                plan.network,
+                plan.trains,
+                self._specs.trains_vision_encoder(role),
+            )
+            for role, plan in self._specs.roles.items()
+        }
+        weights = {owner: load_part(part, self.layout) for owner, part in self._specs.trained.items()}
+        count = self.layout.put(np.zeros((), np.int32))
+        self.state = TrainState(weights, zeros_like(weights), zeros_like(weights), count)
+
+        # What comes out is sharded like what went in, so each buffer is donated to its successor.
+        shardings = jax.tree.map(lambda x: x.sharding, self.state)
+        self._add_gradients = jax.jit(
+            add_gradients,
+            static_argnames=("loss", "settings"),
+            donate_argnames="total",
+            out_shardings=(shardings.weights, None, None),
+        )
+        self._add_encoder_gradients = jax.jit(
+            add_encoder_gradients, static_argnames="layout", donate_argnames="total", out_shardings=shardings.weights
+        )
+        self._apply_gradients = jax.jit(
+            apply_gradients, static_argnames="settings", donate_argnames="state", out_shardings=(shardings, None)
+        )
+        self._peers.meet()  # or a slow disk would run out the first collective's time to connect
+
+    def describe(self) -> str:
+        mesh = self.layout.mesh
+        return self._specs.describe("JAX", mesh.devices.flat[0].device_kind, mesh.shape)
+
+    @phase("rollout")
+    def generate(
+        self,
+        role: str,
+        prompts: Sequence[Ints],
+        uniforms: Floats,
+        stop_ids: Sequence[int],
+        prompt_images: Sequence[PromptImages] = (),
+    ) -> Samples:
+        sampler, budget, rollout = self.roles[role], self.budget, self._config.rollout
+        settings = DecodeSettings(self.layout.during("decoding"), rollout.temperature, rollout.top_k, rollout.top_p)
+        length, slots = budget.prompt_sizes(max(map(len, prompts)))
+        most_rows = budget.rollout_batch(sampler.network, slots, uniforms.shape[1])
+        view, packing = self._vision.look([role], prompt_images), self.layout.during("packed")
+        self._release_memory()
+        model = decode_weights(sampler, self.state.weights, self.layout, bool(budget.decoding_copy(sampler.network)))
+        parts = []
+        for each in rounds(
+            prompts, view.image_layout, uniforms, budget.row_shards, most_rows, length, budget.fineness.tokens // 2
+        ):
+            (packed, lengths, *rest), (features,) = self.layout.put_rows((each, view.features(each.packed)))
+            hidden, cache = prefill(sampler, self.state.weights, packed, features, lengths, slots, packing)
+            end = decode(model, hidden, cache, lengths, *rest, np.array(stop_ids, np.int32), settings)
+            parts.append(to_host((end.tokens, end.lengths, end.stopped, end.logprobs)))
+            del cache  # before the next round makes its own
+        del model
+        self._release_memory()
+        return Samples(*(np.concatenate(arrays)[: len(prompts)] for arrays in zip(*parts, strict=True)))
+
+    @phase("forward")
+    def forward(self, role: str, batch: Batch) -> TokenOutputs:
+        roles, view = self._roles_behind(role), self._vision.look(self._specs.behind(role), batch.prompt_images)
+        rows, results = [], []
+        for part, settings in self._split(role, batch, view.image_layout):
+            rows.append(part.rows)
+            inputs = self.layout.put_rows((part.packed, part.responses, view.features(part.packed)))
+            results.append(forward(roles, self.state.weights, *inputs, settings))
+        return jax.tree.map(lambda *arrays: in_batch_order(rows, arrays), *to_host(results))
+
+    @phase("update")
+    def update(self, objective: Objective, learning_rate: float) -> Metrics:
+        gradients, metrics = self._accumulate(objective)
+        if not math.isfinite(metrics["loss"]):
+            return metrics
+        train = self._config.train
+        settings = OptimiserSettings(train.adam_eps, train.weight_decay, train.max_grad_norm)
+        self.state, norms = self._apply_gradients(self.state, gradients, np.float32(learning_rate), settings)
+        self._vision.forget_trained()
+        return metrics | {name: float(norm) for name, norm in to_host(norms).items()}
+
+    def gradients(self, objective: Objective) -> dict[str, Floats]:
+        return dict(self._named(self._accumulate(objective)[0]))
+
+    def weights(self) -> dict[str, Floats]:
+        return dict(self._named(self.state.weights))
+
+    def save(self, folder: Path) -> Future[None]:
+        return save_state(folder, self.state)
+
+    def restore(self, folder: Path) -> None:
+        self.state = restore_state(folder, self.state)
+        self._vision.forget_trained()
+
+    def encode_tiles(self, role: str, tiles: Tiles | None) -> NDArray[Any]:
+        layout = self.layout.during("packed")
+        return to_host(encode(self.roles[role], self.state.weights, self._put_tiles(tiles), layout))
+
+    def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
+        layout = self.layout.during("packed")
+        inputs = self._put_tiles(tiles), layout.put_rows(gradients)
+        self._total: Trained = self._add_encoder_gradients(
+            self._total, self.state.weights, self.roles[role], *inputs, layout
+        )
+
+    def _put_tiles(self, tiles: Tiles | None) -> Tiles:
+        """Only the first process has pixels. It sends each of the others its own rows."""
+        if self._peers.size == 1:
+            return self.layout.put_rows(tiles)
+        shares = tiles and [
+            (len(tiles.is_real), Tiles(*(x[rows] for x in tiles)))
+            for rows in self.layout.rows_by_process(len(tiles.is_real))
+        ]
+        count, own = self._peers.scatter(shares)
+        sharding = self.layout.sharding((count,), ("rows",))
+        return Tiles(*(jax.make_array_from_process_local_data(sharding, x, (count, *x.shape[1:])) for x in own))
+
+    def _is_fused_attention_right(self) -> bool:
+        for arch in {plan.network.arch for plan in self._specs.roles.values()}:
+            if problem := disagreement(arch, self._specs.dtype, self.layout.platform):
+                log.warning(f"fused attention is off, because it failed its test on this device: {problem}.")
+                return False
+        return True
+
+    def _release_memory(self) -> None:
+        if self.layout.platform == "cpu" and sum(self.budget.footprint.held_by_role.values()) > WORTH_RELEASING:
+            release_freed_memory()
+
+    def _roles_behind(self, role: str) -> list[Role]:
+        return sharing_once(*(self.roles[name] for name in self._specs.behind(role)))
+
+    def _split(self, role: str, batch: Batch, image_layout: ImageLayout) -> Iterator[tuple[MicroBatch, PassSettings]]:
+        layout, temperature = self.layout.during("packed"), self._config.rollout.temperature
+        for part, remat in plan_pass(role, batch, image_layout, self.budget):
+            yield part, PassSettings(layout, temperature, self.budget.footprint.head_chunk, remat)
+
+    def _accumulate(self, objective: Objective) -> tuple[Trained, Metrics]:
+        roles = self._roles_behind(POLICY)
+        view = self._vision.look(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
+        scalars = {name: np.float32(value) for name, value in objective.scalars.items()}
+        self._total, results = zeros_like(self.state.weights), []
+        for part, settings in self._split(POLICY, objective.batch, view.image_layout):
+            inputs = (part.packed, part.responses, view.features(part.packed), part.take(objective.targets))
+            self._total, metrics, for_features = self._add_gradients(
+                self._total, self.state.weights, roles, *self.layout.put_rows(inputs), scalars, objective.loss, settings
+            )
+            view.collect(part.packed, to_host(for_features))
+            # A CPU would take the next one's scratch space while this one still holds its own.
+            results.append(jax.block_until_ready(metrics) if self.layout.platform == "cpu" else metrics)
+        self._vision.backward(view)
+        total, self._total, results = self._total, {}, to_host(results)
+        return total, {name: sum(float(metrics[name]) for metrics in results) for name in results[0]}
+
+    def _named(self, trained: Trained) -> Iterator[tuple[str, Any]]:
+        for owner, part in self._specs.trained.items():
+            yield from ((f"{owner}/{name}", tensor) for name, tensor in named_tensors(part, trained[owner]))

@@ -1,0 +1,158 @@
+"""Sampling: one pass over the prompts, then a compiled loop over a KV cache that ends when every row has."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.engine.packing import Packed
+from jaxrl.engine.roles import Network
+from jaxrl.engine.sampling import pick_tokens
+from jaxrl.jax_backend.attention import KeyValues, attend_cached, take_each
+from jaxrl.jax_backend.forward import hidden_states, tempered_logprobs
+from jaxrl.jax_backend.modules.layers import einsum
+from jaxrl.jax_backend.modules.network import Role, Trained, Weights, bind, parameters
+from jaxrl.jax_backend.sharding import Layout
+
+CACHE_AXES = (None, "rows", "heads")  # with the layer axis first
+
+
+@dataclass(frozen=True)
+class DecodeSettings:
+    layout: Layout
+    temperature: float
+    top_k: int
+    top_p: float
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DecodeWeights:
+    network: Network = field(metadata={"static": True})
+    weights: Weights
+    unrolled: list[Weights]  # each layer's, unless `weights` has them stacked
+
+
+class Decoding(NamedTuple):
+    steps: Array
+    hidden: Array  # [rows, width]: it predicts the next token
+    caches: Any
+    tokens: Array  # [rows, new tokens]
+    logprobs: Array  # [rows, new tokens]
+    lengths: Array  # [rows]
+    stopped: Array  # [rows]
+
+
+def decode_weights(role: Role, trained: Trained, layout: Layout, unroll: bool) -> DecodeWeights:
+    """Unrolling copies the layers out of their stack once, which a scan does for every token, and merges LoRA in.
+
+    The policy and the reference then also share one compiled loop.
+    """
+    weights = role.weights(trained)
+    if not unroll:
+        return DecodeWeights(role.network, weights, [])
+    stacked = {name: weight for name, weight in weights.items() if name.startswith("model.layers.")}
+    layers = [_merged_layer(stacked, index, role.network, layout) for index in range(role.network.arch.layers)]
+    plain = replace(role.network, heads=("tokens",), lora=None)
+    others = {each.name: weights[each.name] for each in parameters(plain) if each.name not in stacked}
+    return DecodeWeights(plain, others, layers)
+
+
+@partial(jax.jit, static_argnames=("network", "layout"))
+def _merged_layer(stacked: Weights, index: Array, network: Network, layout: Layout) -> Weights:
+    layer = {}
+    for name, _, axes in parameters(replace(network, lora=None)):
+        if name in stacked:
+            weight = stacked[name][index]
+            a, b = (stacked.get(f"{name.removesuffix('.weight')}.lora_{side}.weight") for side in "AB")
+            if network.lora and a is not None and b is not None:
+                weight += einsum("or,ri->oi", b[index], a[index]) * (network.lora.alpha / network.lora.rank)
+            layer[name] = layout.constrain(weight.astype(network.dtype), axes[1:])
+    return layer
+
+
+@partial(jax.jit, static_argnames=("slots", "layout"))
+def prefill(
+    role: Role, trained: Trained, packed: Packed, features: Array | None, lengths: Array, slots: int, layout: Layout
+) -> tuple[Array, KeyValues]:
+    """The hidden state at the end of each prompt, and the prompts' keys and values in that many `slots`."""
+    hidden, cache = hidden_states(role.bind(trained), role.network.dtype, packed, features, layout)
+    ends = jnp.maximum(lengths - 1, 0).reshape(*packed.sequences.shape[:2], 1)
+    last = take_each(hidden, jnp.take_along_axis(packed.sequences, ends, axis=-1)).reshape(len(lengths), -1)
+    return layout.constrain(last, ("rows",)), _with_slots(cache, slots, layout)
+
+
+def _with_slots(cache: KeyValues, slots: int, layout: Layout) -> KeyValues:
+    room = [(0, 0)] * 3 + [(0, slots - cache.keys.shape[-2]), (0, 0)]
+    return jax.tree.map(lambda x: layout.constrain(jnp.pad(x, room), CACHE_AXES), cache)
+
+
+@partial(jax.jit, static_argnames="settings")
+def decode(
+    model: DecodeWeights,
+    hidden: Array,
+    prompt_cache: KeyValues,
+    prompt_lengths: Array,
+    next_positions: Array,
+    uniforms: Array,
+    stop_ids: Array,
+    settings: DecodeSettings,
+) -> Decoding:
+    """A row whose prompt is empty is padding. Prompts fill the cache from its start, and answers from a common slot."""
+    layout, dtype, arch = settings.layout, model.network.dtype, model.network.arch
+    rows, limit, _ = uniforms.shape
+    first_slot = prompt_cache.keys.shape[-2]
+    slots = jnp.arange(first_slot + limit)
+
+    # All that does not depend on the token happens once, before the loop.
+    weights = {name: x if ".weight." in name else x.astype(dtype) for name, x in model.weights.items()}
+    decoders = [bind(model.network, weights | layer) for layer in model.unrolled or [{}]]
+    decoder, head = decoders[0], decoders[0].token_head.placed(layout, dtype)
+    caches: Any = _with_slots(prompt_cache, len(slots), layout)
+    unrolled = None
+    if model.unrolled:
+        unrolled = [each.model.layers for each in decoders]
+        caches = jax.lax.optimization_barrier([jax.tree.map(itemgetter(n), caches) for n in range(len(decoders))])
+
+    def step(state: Decoding) -> Decoding:
+        t, running = state.steps, ~state.stopped
+        logprobs = layout.constrain(
+            tempered_logprobs(state.hidden, head, arch, settings.temperature, layout), ("rows",)
+        )
+        tokens = pick_tokens(jnp, logprobs, uniforms[:, t], settings.top_k, settings.top_p)
+        chosen = jnp.take_along_axis(logprobs, tokens[:, None], axis=-1)[:, 0]
+
+        in_prompt = jnp.where(slots < prompt_lengths[:, None], prompt_lengths[:, None] + t - slots, 0)
+        ages = jnp.where(slots < first_slot, in_prompt, first_slot + t - slots)
+        positions = (next_positions + t)[:, None].repeat(3 if arch.rope.axes else 1, axis=1)
+        x = decoder.model.embed(layout.constrain(tokens, ("tokens",)), dtype, layout)
+        attend = partial(attend_cached, ages, arch, layout)
+        hidden, new = decoder.model(x, positions, attend, layout, caches=state.caches, unrolled=unrolled)
+        # Unless every read is known to come first, the compiler writes into a copy of the whole cache.
+        caches, new, hidden = jax.lax.optimization_barrier((state.caches, new, hidden))
+        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=first_slot + t, axis=-2)
+        return Decoding(
+            steps=t + 1,
+            hidden=hidden,
+            caches=jax.tree.map(write, caches, new),
+            tokens=state.tokens.at[:, t].set(jnp.where(running, tokens, 0)),
+            logprobs=state.logprobs.at[:, t].set(jnp.where(running, chosen, 0)),
+            lengths=state.lengths + running,
+            stopped=state.stopped | jnp.isin(tokens, stop_ids),
+        )
+
+    start = Decoding(
+        steps=jnp.int32(0),
+        hidden=layout.constrain_tokens(hidden, "embed"),
+        caches=caches,
+        tokens=jnp.zeros((rows, limit), jnp.int32),
+        logprobs=jnp.zeros((rows, limit), jnp.float32),
+        lengths=jnp.zeros(rows, jnp.int32),
+        stopped=prompt_lengths == 0,
+    )
+    end = jax.lax.while_loop(lambda state: (state.steps < limit) & ~state.stopped.all(), step, start)
+    return end._replace(caches=None)

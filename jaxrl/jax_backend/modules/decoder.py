@@ -1,0 +1,132 @@
+"""The decoder. Attributes are named as in Hugging Face checkpoints, so a weight's path is its name.
+
+It takes embeddings and positions of any leading shape. Which tokens see which is up to the `attend` that it is given.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxrl.formats.names import target_of
+from jaxrl.formats.peft import Lora
+from jaxrl.jax_backend.modules.layers import ACTIVATIONS, PROJECTED, Group, Matrix, RmsNorm, ScoreHead, linear, rotate
+from jaxrl.jax_backend.modules.vision import Projector, VisionEncoder
+from jaxrl.jax_backend.sharding import Layout
+from jaxrl.models.architecture import Architecture
+
+# (scaled queries, keys, values, the layer's window, its cache) -> (mixed values, what to keep from this layer).
+# Each array is [..., heads, head width].
+Attend = Callable[[Array, Array, Array, Array | None, Any], tuple[Array, Any]]
+UNLIMITED = 2**30  # the window of a layer that sees all
+
+
+class Layer(Group):
+    def __init__(self, arch: Architecture, lora: Lora | None, quantization: str | None) -> None:
+        blocks: dict[str, dict[str, object]] = {"self_attn": {}, "mlp": {}}
+        for path, shape in arch.projections.items():
+            block, name = path.split(".")
+            blocks[block][name] = linear(path, shape, target_of(path) in arch.biased, lora, quantization)
+        if arch.head_norms:
+            blocks["self_attn"] |= {f"{x}_norm": RmsNorm(arch.head_dim, arch.norm_eps, axis=None) for x in "qk"}
+        norms = {name: RmsNorm(arch.hidden_size, arch.norm_eps, arch.norm_offset) for name in arch.norms if name}
+        super().__init__(**norms, **{block: Group(**members) for block, members in blocks.items()})
+        self.arch = arch
+
+    def __call__(self, x: Array, angles: Array, attend: Callable[..., Any], layout: Layout) -> tuple[Array, Any]:
+        def normed(name: str | None, x: Array) -> Array:
+            return self[name](x, layout) if name else x
+
+        norms = self.arch.norms
+        attended, kept = self._attention(normed(norms.before_attention, x), angles, attend, layout)
+        x += normed(norms.after_attention, attended)
+        return x + normed(norms.after_mlp, self._mlp(normed(norms.before_mlp, x), layout)), kept
+
+    def _attention(self, x: Array, angles: Array, attend: Callable[..., Any], layout: Layout) -> tuple[Array, Any]:
+        arch, block, tokens = self.arch, self["self_attn"], x.shape[:-1]
+        if arch.fused_qkv:
+            heads = block.qkv_proj(x, layout).reshape(*tokens, -1, arch.head_dim)
+            q, k, v = jnp.split(heads, [arch.heads, arch.heads + arch.kv_heads], axis=-2)
+        else:
+            q, k, v = (block[f"{name}_proj"](x, layout).reshape(*tokens, -1, arch.head_dim) for name in "qkv")
+        if arch.head_norms:
+            q, k = block.q_norm(q, layout), block.k_norm(k, layout)
+        q, k = (rotate(each, angles, arch.rope.scale, arch.rope.interleaved) for each in (q, k))
+        mixed, kept = attend(q * (arch.query_scale or arch.head_dim**-0.5), k, v)
+        mixed = checkpoint_name(layout.constrain_tokens(mixed.reshape(*tokens, -1), "heads"), PROJECTED)
+        return block.o_proj(mixed, layout), kept
+
+    def _mlp(self, x: Array, layout: Layout) -> Array:
+        block = self["mlp"]
+        if self.arch.fused_gate:
+            gate, up = jnp.split(block.gate_up_proj(x, layout), 2, axis=-1)
+        else:
+            gate, up = block.gate_proj(x, layout), block.up_proj(x, layout)
+        return block.down_proj(ACTIVATIONS[self.arch.activation](gate) * up, layout)
+
+
+class Trunk(nnx.Module):
+    def __init__(self, arch: Architecture, lora: Lora | None, quantization: str | None) -> None:
+        self.embed_tokens = Matrix(("vocab", arch.vocabulary), ("embed", arch.hidden_size))
+        # All layers as one, whose weights have a leading layer axis: it compiles once, at any depth.
+        self.layers = Layer(arch, lora, quantization)
+        self.norm = RmsNorm(arch.hidden_size, arch.norm_eps, arch.norm_offset)
+        self.arch = arch
+
+    def embed(self, ids: Array, dtype: jnp.dtype, layout: Layout) -> Array:
+        table = self.embed_tokens.placed(layout, self.embed_tokens.weight.dtype)
+        return layout.constrain_tokens(table[ids].astype(dtype) * self.arch.embedding_scale, "embed")
+
+    def __call__(
+        self,
+        x: Array,
+        positions: Array,
+        attend: Attend,
+        layout: Layout,
+        *,
+        caches: Any = None,
+        unrolled: list[Layer] | None = None,
+        remat: bool = False,
+    ) -> tuple[Array, Any]:
+        """Returns the final hidden states, and what `attend` kept from each layer.
+
+        `positions` are [..., axes].
+        With `unrolled`, the layers one by one, `caches` and the result are lists. Otherwise both have a layer axis.
+        The backward pass recomputes attention's weights either way, and with `remat` all of the layer.
+        """
+        rope = self.arch.rope
+        angles = (positions[..., rope.axes] if rope.axes else positions) * jnp.array(rope.frequencies, jnp.float32)
+        windows = jnp.array([window or UNLIMITED for window in self.arch.windows]) if self.arch.windows else None
+
+        def step(x: Array, own: tuple[Layer, Array | None, Any]) -> tuple[Array, Any]:
+            layer, window, cache = own
+            return layer(x, angles, lambda q, k, v: attend(q, k, v, window, cache), layout)
+
+        if unrolled:
+            kept = []
+            for index, (layer, cache) in enumerate(zip(unrolled, caches, strict=True)):
+                x, layer_kept = step(x, (layer, None if windows is None else windows[index], cache))
+                kept.append(layer_kept)
+        else:
+            policy = None if remat else jax.checkpoint_policies.save_only_these_names(PROJECTED)
+            body = jax.checkpoint(step, prevent_cse=False, policy=policy)
+            x, kept = jax.lax.scan(body, x, (self.layers, windows, caches))
+        return self.norm(x, layout), kept
+
+
+class Decoder(nnx.Module):
+    def __init__(self, arch: Architecture, lora: Lora | None, heads: tuple[str, ...], quantization: str | None) -> None:
+        self.model = Trunk(arch, lora, quantization)
+        has_own_head = "tokens" in heads and not arch.tied_head
+        self.lm_head = Matrix(("vocab", arch.vocabulary), ("embed", arch.hidden_size)) if has_own_head else None
+        self.score = ScoreHead(arch.hidden_size, bias="value" in heads) if {"value", "score"} & set(heads) else None
+        self.tower = VisionEncoder(arch.vision, lora) if arch.vision else None
+        self.projector = Projector(arch.vision, lora) if arch.vision else None
+
+    @property
+    def token_head(self) -> Matrix:
+        return self.lm_head or self.model.embed_tokens

@@ -1,0 +1,147 @@
+"""The vision towers, SigLIP's and Qwen's, and the projectors from their features to a decoder's embeddings."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl.engine.tiles import Tiles
+from jaxrl.formats.peft import Lora
+from jaxrl.jax_backend.modules.layers import (
+    ACTIVATIONS,
+    FLOAT32,
+    MASKED,
+    Group,
+    LayerNorm,
+    RmsNorm,
+    declare,
+    einsum,
+    linear,
+    rotate,
+)
+from jaxrl.jax_backend.sharding import Layout
+from jaxrl.models.vision import Vision
+
+ROPE_THETA = 10_000
+QUERIES_AT_ONCE = 1024
+
+
+def _norm(vision: Vision) -> RmsNorm | LayerNorm:
+    return (
+        RmsNorm(vision.hidden_size, vision.norm_eps) if vision.gated else LayerNorm(vision.hidden_size, vision.norm_eps)
+    )
+
+
+class VisionLayer(Group):
+    def __init__(self, vision: Vision, lora: Lora | None) -> None:
+        blocks: dict[str, dict[str, object]] = {}
+        for path, shape in vision.projections.items():
+            block, name = path.split(".")
+            blocks.setdefault(block, {})[name] = linear(f"tower.layers.*.{path}", shape, True, lora)
+        self.norms = ("norm1", "norm2") if vision.family == "qwen" else ("layer_norm1", "layer_norm2")
+        super().__init__(**{x: _norm(vision) for x in self.norms}, **{x: Group(**own) for x, own in blocks.items()})
+        self.vision = vision
+
+    def __call__(self, x: Array, angles: Array | None, attend: Callable[..., Array], layout: Layout) -> Array:
+        vision, mlp, normed = self.vision, self["mlp"], self[self.norms[0]](x, layout)
+        by_head, activation = (*x.shape[:2], -1, vision.hidden_size // vision.heads), ACTIVATIONS[vision.activation]
+        if angles is None:
+            q, k, v = (self["self_attn"][f"{name}_proj"](normed, layout).reshape(by_head) for name in "qkv")
+            x += self["self_attn"].out_proj(attend(q, k, v).reshape(x.shape), layout)
+        else:
+            q, k, v = jnp.split(self["attn"].qkv(normed, layout).reshape(by_head), 3, axis=-2)
+            x += self["attn"].proj(attend(rotate(q, angles), rotate(k, angles), v).reshape(x.shape), layout)
+        normed = self[self.norms[1]](x, layout)
+        if vision.gated:
+            return x + mlp.down_proj(activation(mlp.gate_proj(normed, layout)) * mlp.up_proj(normed, layout), layout)
+        return x + mlp.fc2(activation(mlp.fc1(normed, layout)), layout)
+
+
+class VisionEncoder(Group):
+    def __init__(self, vision: Vision, lora: Lora | None) -> None:
+        hidden_size, patch = ("embed", vision.hidden_size), [(None, vision.patch)] * 2
+        if vision.family == "qwen":
+            super().__init__(
+                patch_embed=Group(proj=Group(weight=declare(hidden_size, (None, 3), (None, vision.frames), *patch)))
+            )
+        else:
+            embeddings = Group(
+                patch_embedding=Group(weight=declare(hidden_size, (None, 3), *patch), bias=declare(hidden_size)),
+                position_embedding=Group(weight=declare((None, (vision.tile // vision.patch) ** 2), hidden_size)),
+            )
+            super().__init__(embeddings=embeddings, post_layernorm=_norm(vision))
+        self.layers = VisionLayer(vision, lora)
+        self.vision = vision
+
+    def __call__(self, tiles: Tiles, dtype: jnp.dtype, layout: Layout) -> Array:
+        """[tiles, tokens, feature hidden_size]. The backward pass recomputes each layer."""
+        vision, (x, angles) = self.vision, self._embed(tiles, dtype)
+        whole = partial(_attend, tiles.is_real, tiles.is_real.shape[1])
+        within_windows = partial(_attend, tiles.is_real, (vision.window * vision.merge) ** 2)
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def step(x: Array, own: tuple[VisionLayer, Array | None]) -> tuple[Array, None]:
+            layer, is_windowed = own
+            attend = whole if is_windowed is None else partial(jax.lax.cond, is_windowed, within_windows, whole)
+            return layer(x, angles, attend, layout), None
+
+        windowed = jnp.array(vision.windowed) if vision.windowed else None
+        x, _ = jax.lax.scan(step, layout.constrain_tokens(x, "embed"), (self.layers, windowed))
+        x = x if vision.family == "qwen" else self["post_layernorm"](x, layout)
+        return x.reshape(len(x), -1, vision.feature_size)
+
+    def _embed(self, tiles: Tiles, dtype: jnp.dtype) -> tuple[Array, Array | None]:
+        """The embeddings, and Qwen's RoPE angles. A convolution whose stride is its size is a matmul."""
+        vision, patches = self.vision, tiles.patches.astype(dtype)
+        if vision.family == "qwen":
+            weight = self["patch_embed"].proj.weight[...].astype(jnp.float32).sum(axis=2)  # over the equal frames
+            channels = vision.hidden_size // vision.heads // 2  # that a patch's row turns, and as many its column
+            angles = tiles.positions[..., None] * np.float32(ROPE_THETA ** (-np.arange(0, channels, 2) / channels))
+            x = einsum("tpi,oi->tpo", patches, weight.reshape(vision.hidden_size, -1).astype(dtype))
+            return x, angles.reshape(*x.shape[:2], -1)
+        patch, table = self["embeddings"].patch_embedding, self["embeddings"].position_embedding.weight[...]
+        x = einsum("tpi,oi->tpo", patches, patch.weight[...].reshape(vision.hidden_size, -1).astype(dtype))
+        places = tiles.positions[..., 0] * (vision.tile // vision.patch) + tiles.positions[..., 1]
+        return x + patch.bias[...].astype(dtype) + table[places].astype(dtype), None
+
+
+class Projector(Group):
+    def __init__(self, vision: Vision, lora: Lora | None) -> None:
+        def own(path: str, bias: bool = True) -> object:
+            return linear(f"projector.{path}", vision.linears[f"projector.{path}"], bias, lora)
+
+        if vision.family == "qwen":
+            super().__init__(ln_q=_norm(vision), mlp=Group(**{name: own(f"mlp.{name}") for name in "02"}))
+        elif vision.family == "paligemma":
+            super().__init__(linear=own("linear"))
+        else:
+            super().__init__(modality_projection=Group(proj=own("modality_projection.proj", bias=False)))
+        self.vision = vision
+
+    def __call__(self, features: Array, layout: Layout) -> Array:
+        if self.vision.family == "paligemma":
+            return self["linear"](features, layout)
+        if self.vision.family == "idefics3":
+            return self["modality_projection"].proj(features, layout)
+        by_patch = features.reshape(*features.shape[:-1], -1, self.vision.hidden_size)
+        hidden = self["mlp"]["0"](self["ln_q"](by_patch, layout).reshape(features.shape), layout)
+        return self["mlp"]["2"](ACTIVATIONS["gelu"](hidden), layout)
+
+
+def _attend(is_real: Array, span: int, q: Array, k: Array, v: Array) -> Array:
+    """Within each run of `span` patches. Queries go in chunks, so memory grows with an image's area and no faster."""
+    shape, is_real = q.shape, is_real.reshape(-1, 1, 1, span)
+    q, k, v = (x.reshape(-1, span, *shape[2:]).swapaxes(1, 2) for x in (q * shape[-1] ** -0.5, k, v))
+
+    def read(q: Array) -> Array:
+        scores = einsum("bhqd,bhsd->bhqs", q, k, FLOAT32)
+        return einsum("bhqs,bhsd->bhqd", jax.nn.softmax(jnp.where(is_real, scores, MASKED)).astype(v.dtype), v)
+
+    chunks = next(count for count in range(1, span + 1) if span % count == 0 and span // count <= QUERIES_AT_ONCE)
+    if chunks == 1:
+        return read(q).swapaxes(1, 2).reshape(shape)
+    mixed = jax.lax.map(jax.checkpoint(read), jnp.stack(jnp.split(q, chunks, axis=2)))
+    return mixed.transpose(1, 0, 3, 2, 4).reshape(shape)

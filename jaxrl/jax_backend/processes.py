@@ -1,0 +1,105 @@
+"""Several JAX processes: how they find each other, and what they exchange on the host."""
+
+import os
+import pickle
+from contextlib import suppress
+from functools import cache
+from itertools import count
+from typing import Any
+
+import jax
+from jax._src.distributed import global_state  # its store has no public name. Orbax reaches it this way too
+
+from jaxrl.config import ClusterConfig
+from jaxrl.distributed.watchdog import SILENCE
+from jaxrl.engine.machine import installed_accelerator
+from jaxrl.errors import InputError
+
+PATIENCE_MS = 7 * 24 * 3600 * 1000
+
+
+def join(cluster: ClusterConfig, device: str) -> bool:
+    """Whether this process is one of several. Call it before JAX looks at any device."""
+    if jax.distributed.is_initialized():
+        return jax.process_count() > 1
+    if _is_one_of_several(cluster):
+        try:
+            _initialize(cluster)
+        except ValueError as error:
+            raise InputError(
+                f"cluster: {error} Give cluster.coordinator, cluster.processes and cluster.process."
+            ) from None
+    elif cluster.processes == "auto" and device in ("auto", "tpu") and installed_accelerator() == "tpu":
+        # Only the cloud knows whether this VM is part of a pod. `Processes` refuses a pod that has not joined.
+        with suppress(ValueError, RuntimeError, OSError):
+            _initialize(cluster)
+    return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def _initialize(cluster: ClusterConfig) -> None:
+    processes, process = (None if x == "auto" else x for x in (cluster.processes, cluster.process))
+    is_explicit = cluster.coordinator and None not in (processes, process)
+    is_local = (cluster.coordinator or "").startswith(("127.", "localhost:"))
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    jax.distributed.initialize(
+        cluster.coordinator,
+        processes,
+        process,
+        cluster_detection_method="deactivate" if is_explicit else None,
+        coordinator_bind_address=cluster.coordinator if is_local else None,
+        heartbeat_timeout_seconds=2 * int(SILENCE),  # after the watchdog, which says more
+    )
+
+
+def _is_one_of_several(cluster: ClusterConfig) -> bool:
+    if cluster.processes != "auto":
+        return cluster.processes > 1
+    is_under_srun = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    return bool(cluster.coordinator) or is_under_srun or "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+
+
+class Processes:
+    """The leader's `Peers` and the watchdog's `Store`, on the coordinator's key-value store."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = jax.process_index(), jax.process_count()
+        self._client: Any = global_state.client
+        self._numbers = count()
+        if self.size > 1 and not self._client:
+            raise InputError(f"cluster: these devices span {self.size} hosts. Start the job on each; see clusters.md.")
+
+    def from_leader(self, value: Any = None) -> Any:
+        return self._send({"all": value}, "all")
+
+    def scatter(self, shares: list[Any] | None) -> Any:
+        """This process's, of those that the first one has."""
+        return self._send({str(rank): share for rank, share in enumerate(shares or ())}, str(self.rank))
+
+    def meet(self) -> None:
+        if self.size > 1:
+            self._client.wait_at_barrier("jaxrl/meet", PATIENCE_MS)
+
+    def put(self, key: str, value: str) -> None:
+        self._client.key_value_set(f"jaxrl/{key}", value, allow_overwrite=True)
+
+    def get(self, key: str) -> str | None:
+        with suppress(RuntimeError):  # not set yet
+            return self._client.key_value_try_get(f"jaxrl/{key}")
+        return None
+
+    def _send(self, values: dict[str, Any], own: str) -> Any:
+        folder = f"jaxrl/sent/{next(self._numbers)}/"
+        if self.rank:
+            value = pickle.loads(self._client.blocking_key_value_get_bytes(folder + own, PATIENCE_MS))
+            self.meet()
+            return value
+        for key, value in values.items():
+            self._client.key_value_set_bytes(folder + key, pickle.dumps(value))
+        self.meet()
+        self._client.key_value_delete(folder)
+        return values[own]
+
+
+@cache
+def processes() -> Processes:
+    return Processes()

@@ -1,0 +1,138 @@
+"""A model's dimensions, the switches that set its family apart, and the tensors that follow from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl.errors import InputError
+from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, component_of, target_of
+from jaxrl.formats.peft import Lora
+from jaxrl.formats.tensors import Shape, Stored, require_shapes
+from jaxrl.models.rope import Rope
+from jaxrl.models.vision import Vision
+
+Shapes = dict[str, Shape]
+
+
+class Norms(NamedTuple):
+    """The names of a layer's norms, by where they stand."""
+
+    before_attention: str = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str | None = None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The defaults are Llama's."""
+
+    vocabulary: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    tied_head: bool = False
+    rope: Rope = Rope()
+    norm_eps: float = 1e-6
+    norms: Norms = Norms()
+    norm_offset: float = 0  # added to each norm's weight
+    head_norms: bool = False  # on each head's query and key
+    biased: tuple[str, ...] = ()  # the projections that have a bias
+    fused_qkv: bool = False
+    fused_gate: bool = False
+    activation: str = "silu"
+    embedding_scale: float = 1
+    query_scale: float | None = None  # in place of 1 / sqrt(head_dim)
+    score_cap: float | None = None  # cap * tanh(x / cap), on attention's scores
+    logit_cap: float | None = None
+    windows: tuple[int, ...] = ()  # if any layer slides: how many tokens each one sees, and 0 for all
+    vision: Vision | None = None
+
+    @cached_property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """A layer's, by their paths in it: [outputs, inputs]."""
+        queries, keys, mlp = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.intermediate_size
+        attention = {"qkv": queries + 2 * keys} if self.fused_qkv else {"q": queries, "k": keys, "v": keys}
+        gated = {"gate_up": 2 * mlp} if self.fused_gate else {"gate": mlp, "up": mlp}
+        return {
+            **{f"self_attn.{name}_proj": (outputs, self.hidden_size) for name, outputs in attention.items()},
+            "self_attn.o_proj": (self.hidden_size, queries),
+            **{f"mlp.{name}_proj": (outputs, self.hidden_size) for name, outputs in gated.items()},
+            "mlp.down_proj": (self.hidden_size, mlp),
+        }
+
+    @cached_property
+    def linears(self) -> dict[str, tuple[int, int]]:
+        """Every module that LoRA can adapt, by its path: [outputs, inputs]."""
+        own = {f"model.layers.{n}.{path}": x for n in range(self.layers) for path, x in self.projections.items()}
+        return own | (self.vision.linears if self.vision else {})
+
+    def targets(self, component: str = LANGUAGE) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(target_of(path) for path in self.linears if component_of(path) == component))
+
+    def tensor_shapes(self, heads: tuple[str, ...], lora: Lora | None = None) -> Shapes:
+        """`heads` are any of `tokens`, and `value` or `score`: a score head has no bias."""
+        shapes = self._body_shapes("tokens" in heads)
+        for path, (outputs, inputs) in self.linears.items():
+            if lora and target_of(path) in lora.targets:
+                shapes |= {f"{path}.lora_A.weight": (lora.rank, inputs), f"{path}.lora_B.weight": (outputs, lora.rank)}
+        if "value" in heads or "score" in heads:
+            shapes[SCORE] = (1, self.hidden_size)
+        if "value" in heads:
+            shapes[SCORE_BIAS] = (1,)
+        return shapes
+
+    def require_fit(self, model: object, tensors: Mapping[str, Stored], heads: tuple[str, ...]) -> None:
+        """Refuses a model's files if they lack a tensor, or hold one that would be ignored."""
+        # Old checkpoints store the RoPE frequencies, and some a head that is tied or that a classifier has no use for.
+        found = {name: tensor.shape for name, tensor in tensors.items() if not name.endswith(".inv_freq")}
+        expected = self.tensor_shapes(heads)
+        has_spare_head = HEAD in found and HEAD not in expected
+        require_shapes(model, found, expected | ({HEAD: found[HEAD]} if has_spare_head else {}))
+        if has_spare_head and "tokens" in heads:
+            head, embedding = (tensors[name].read((slice(0, 1),)) for name in (HEAD, EMBEDDING))
+            if not np.array_equal(head, embedding):
+                raise InputError(f"{model} has an {HEAD} of its own. Set tie_word_embeddings to false in config.json.")
+
+    def _body_shapes(self, writes_text: bool) -> Shapes:
+        layer: Shapes = {f"{norm}.weight": (self.hidden_size,) for norm in self.norms if norm}
+        if self.head_norms:
+            layer |= {f"self_attn.{name}_norm.weight": (self.head_dim,) for name in "qk"}
+        for path, shape in self.projections.items():
+            layer |= {f"{path}.weight": shape} | ({f"{path}.bias": shape[:1]} if target_of(path) in self.biased else {})
+
+        shapes: Shapes = {EMBEDDING: (self.vocabulary, self.hidden_size)}
+        shapes |= {f"model.layers.{n}.{name}": shape for n in range(self.layers) for name, shape in layer.items()}
+        shapes["model.norm.weight"] = (self.hidden_size,)
+        if writes_text and not self.tied_head:
+            shapes[HEAD] = shapes[EMBEDDING]
+        return shapes | (self.vision.tensor_shapes() if self.vision else {})
+
+
+@dataclass(frozen=True)
+class ListedArchitecture(Architecture):
+    """A causal LM that only transformers knows, which has listed its tensors. Its dimensions serve estimates alone."""
+
+    body: tuple[tuple[str, Shape], ...] = ()
+    token_head: tuple[tuple[str, Shape], ...] = ()
+    adaptable: tuple[tuple[str, tuple[int, int]], ...] = ()
+    transposed: frozenset[str] = frozenset()  # those of them that are stored [inputs, outputs], as GPT-2's are
+    buffers: frozenset[str] = frozenset()  # in its files, and never trained
+    longest: int | None = None  # the positions that it has
+
+    @cached_property
+    def linears(self) -> dict[str, tuple[int, int]]:
+        return dict(self.adaptable)
+
+    def require_fit(self, model: object, tensors: Mapping[str, Stored], heads: tuple[str, ...]) -> None:
+        expected = self.tensor_shapes(heads)
+        require_shapes(model, {name: x.shape for name, x in tensors.items() if name in expected}, expected)
+
+    def _body_shapes(self, writes_text: bool) -> Shapes:
+        return dict(self.body + self.token_head * writes_text)

@@ -1,1 +1,0 @@
-"""`jaxrl plan`: a job's counts and its memory on given devices, with no weight loaded."""

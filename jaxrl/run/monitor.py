@@ -1,0 +1,67 @@
+"""Follows a run step by step: it warns, feeds the trackers, and keeps report.html fresh."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from jaxrl.config import Config
+from jaxrl.run.folder import RunFolder
+from jaxrl.run.health import Finding, HealthChecks
+from jaxrl.run.logs import Record
+from jaxrl.run.report.page import write_report
+from jaxrl.run.trackers import TRACKERS
+
+log = logging.getLogger(__name__)
+
+REFRESH_SECONDS = 30
+TIME_SHARE = 0.02  # of a long run's, at most, for its report
+
+
+class Monitor:
+    """Once it is open, none of its own failures stops the run."""
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._folder, self._checks, self._due = folder, HealthChecks(config), 0.0
+        self._trackers = {name: TRACKERS[name](config, folder.path, folder.metrics.read()) for name in config.report_to}
+        for row in folder.metrics.read():
+            _warn(self._checks.observe(row))
+
+    def observe(self, row: Record) -> None:
+        _warn(self._checks.observe(row))
+        self.track(row)
+        if time.monotonic() >= self._due:
+            self._refresh()
+
+    def track(self, row: Record) -> None:
+        for name, tracker in list(self._trackers.items()):
+            if not _attempt(f"{name} is off for the rest of this run", partial(tracker.log, row)):
+                del self._trackers[name]
+
+    def conclude(self) -> None:
+        _warn(self._checks.conclude())
+
+    def close(self) -> None:
+        if self._due or any(self._folder.metrics.read()):
+            self._refresh()
+        for name, tracker in self._trackers.items():
+            _attempt(f"{name} did not close", tracker.close)
+
+    def _refresh(self) -> None:
+        started = time.monotonic()
+        _attempt("report.html is not up to date", partial(write_report, [self._folder.path], self._folder.report))
+        self._due = started + max(REFRESH_SECONDS, (time.monotonic() - started) / TIME_SHARE)
+
+
+def _warn(findings: Iterable[Finding]) -> None:
+    for step, text in findings:
+        log.warning(f"at step {step}: {text}")
+
+
+def _attempt(outcome: str, action: Callable[[], object]) -> bool:
+    try:
+        action()
+    except Exception as error:
+        log.warning(f"{outcome} ({type(error).__name__}: {error}).")
+        return False
+    return True

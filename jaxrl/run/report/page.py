@@ -1,0 +1,155 @@
+"""report.html: one file with no script and no link, for one run or for several laid over each other."""
+
+import base64
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from jaxrl.config.loading import config_to_yaml
+from jaxrl.errors import InputError
+from jaxrl.formats.files import write_text
+from jaxrl.run.folder import ANSWERS_SHOWN, IDENTITY_FILE, THUMBNAILS, RunFolder
+from jaxrl.run.health import Finding, HealthChecks
+from jaxrl.run.identity import flatten
+from jaxrl.run.logs import Record
+from jaxrl.run.report import charts
+from jaxrl.run.report.charts import Chart, Series, chart
+from jaxrl.run.summary import HEADLINES, mean_and_error
+
+CURVES = {
+    "reward": "Reward",
+    "kl": "KL from the reference",
+    "loss": "Loss",
+    "policy_loss": "Policy loss",
+    "value_loss": "Value loss",
+    "accuracy": "Accuracy",
+    "entropy": "Entropy per token",
+    "length": "Completion length",
+    "eos_rate": "EOS rate",
+    "grad_norm": "Gradient norm",
+}
+PHASES = ("rollout", "rewards", "forward", "update", "evaluation")
+MOST_RUNS = 8  # there are that many colours
+
+
+class Run:
+    def __init__(self, path: Path, name: str) -> None:
+        if not (path / IDENTITY_FILE).is_file():
+            raise InputError(f"{path} is not a run folder: it has no {IDENTITY_FILE}.")
+        self.folder, self.name = RunFolder(str(path)), name
+        self.config, self.rows = self.folder.job().config, list(self.folder.metrics.read())
+        self.settings = dict(flatten(self.config.model_dump(mode="json")))
+        self.held_out = _ends(self.folder.eval_samples.read())
+
+    @property
+    def yaml(self) -> str:
+        return config_to_yaml(self.config)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        checks = HealthChecks(self.config)
+        found = [finding for row in self.rows for finding in checks.observe(row)]
+        if skipped := [row["step"] for row in self.rows if row.get("skipped_updates")]:
+            text = f"In {len(skipped)} of the steps a loss or gradient was not finite. Lower train.learning_rate."
+            found.append(Finding(skipped[0], text))
+        return found + (checks.conclude() if self.folder.final.exists() else [])
+
+    @property
+    def headline(self) -> str:
+        """The held-out figure, before and after."""
+        name = next((name for name in HEADLINES if self.held_out and name in self.held_out[0][0]), None)
+        figures = (mean_and_error(records, name) for records in self.held_out) if name else ()
+        return f"{name} " + " → ".join(f"{mean:.3f} ± {error:.3f}" for mean, error in figures) if name else ""
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        spent = {name: sum(row.get(f"seconds/{name}", 0) for row in self.rows) for name in PHASES}
+        other = sum(row["seconds"] for row in self.rows) + spent["evaluation"] - sum(spent.values())
+        return spent | {"other": max(other, 0)}
+
+    @property
+    def answers(self) -> list[tuple[Record, ...]]:
+        """Each prompt's first and latest answers. With no held-out rows, the prompts differ."""
+        if self.held_out and self.config.is_online:
+            return list(zip(*self.held_out, strict=False))[:ANSWERS_SHOWN]
+        return [(sample,) for samples in _ends(self.folder.samples.read()) for sample in samples]
+
+    def images(self, sample: Record) -> Iterator[str]:
+        for name in sample.get(THUMBNAILS, ()):
+            if re.fullmatch(rf"{THUMBNAILS}/\w+\.jpg", name) and (self.folder.path / name).is_file():
+                yield base64.b64encode((self.folder.path / name).read_bytes()).decode()
+
+    def points(self, x: str, y: str) -> list[tuple[float, float]]:
+        start = self.held_out[0] if self.held_out and self.held_out[0][0]["step"] == 0 else []
+        fields = {"eval/eos_rate": "eos"} | {f"eval/{name}": name for name in CURVES if name != "eos_rate"}
+        first = {key: mean_and_error(start, field)[0] for key, field in fields.items() if start and field in start[0]}
+        points = [(row[x], row[y]) for row in ({"step": 0} | first, *self.rows) if x in row and y in row]
+        # GRPO's policy loss is zero but for rounding, which would fill its chart.
+        return [(at, round(value, 6) if value and y == "policy_loss" else value) for at, value in points]
+
+
+def write_report(folders: Sequence[Path], output: Path) -> None:
+    if len(folders) > MOST_RUNS:
+        raise InputError(f"A report tells at most {MOST_RUNS} runs apart, and these are {len(folders)}.")
+    names = [folder.resolve().name for folder in folders]
+    runs = [
+        Run(folder, name if names.count(name) == 1 else str(folder))
+        for folder, name in zip(folders, names, strict=True)
+    ]
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
+    differing = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
+    page = _template().render(runs=runs, charts=list(filter(None, _charts(runs))), differing=differing, plot=charts)
+    write_text(output, page)
+
+
+def report(runs: list[str], output: str | None) -> None:
+    """The command."""
+    folders = [Path(run).expanduser() for run in runs]
+    path = (
+        Path(output).expanduser()
+        if output
+        else folders[0] / "report.html"
+        if len(runs) == 1
+        else Path("comparison.html")
+    )
+    try:
+        write_report(folders, path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    print(path)
+
+
+def _charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
+    def both(x: str, y: str, style: str = "line") -> list[Series]:
+        held_x = x if x == "step" else f"eval/{x}"
+        training = [Series(n, run.points(x, y), style) for n, run in enumerate(runs)]
+        return training + [Series(n, run.points(held_x, f"eval/{y}"), "held-out") for n, run in enumerate(runs)]
+
+    parts = sorted({name for run in runs for row in run.rows for name in row if name.startswith("rewards/")})
+    for name, title in (CURVES | {name: name for name in parts if len(parts) > 1}).items():
+        yield chart(title, "step", both("step", name))
+        if name == "kl":
+            yield chart("Reward against KL", "KL", both("kl", "reward", "dots"))
+
+
+def _ends(records: Iterable[Record]) -> list[list[Record]]:
+    """Those of the first step and of the last."""
+    by_step: dict[int, list[Record]] = defaultdict(list)
+    for record in records:
+        if record["step"] not in by_step and len(by_step) == 2:
+            by_step.popitem()
+        by_step[record["step"]].append(record)
+    return list(by_step.values())
+
+
+@cache
+def _template() -> Any:
+    loader = jinja2.PackageLoader("jaxrl.run.report", ".")
+    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template(
+        "page.html"
+    )

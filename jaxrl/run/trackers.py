@@ -1,0 +1,71 @@
+"""TensorBoard and Weights & Biases. metrics.jsonl stays the record, and these follow it."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from jaxrl.config import Config
+from jaxrl.errors import InputError
+from jaxrl.run.logs import Record
+
+
+class TensorBoard:
+    """Its file is written anew on a resume, so that it too has each step once."""
+
+    def __init__(self, config: Config, run: Path, earlier: Iterable[Record]) -> None:
+        library = _library("tensorboard", "tensorboardX")
+        for file in (run / "tensorboard").glob("events.out.tfevents.*"):
+            file.unlink()
+        self._writer = library.SummaryWriter(str(run / "tensorboard"), flush_secs=10)
+        for row in earlier:
+            self.log(row)
+
+    def log(self, row: Record) -> None:
+        for name, value in row.items():
+            if name != "step" and value is not None:
+                self._writer.add_scalar(name, value, row["step"])
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    """A resumed run goes on under the same id. The service drops the steps that it has already."""
+
+    def __init__(self, config: Config, run: Path, earlier: Iterable[Record]) -> None:
+        library, id_file = _library("wandb", "wandb"), run / "wandb" / "id"
+        if not id_file.exists() or not any(earlier):
+            id_file.parent.mkdir(exist_ok=True)
+            id_file.write_text(secrets.token_hex(6))
+        try:
+            self._run = library.init(
+                project=os.environ.get("WANDB_PROJECT", "jaxrl"),
+                name=os.environ.get("WANDB_NAME", run.name),
+                id=id_file.read_text(),
+                resume="allow",
+                dir=str(run),
+                config=config.model_dump(mode="json"),
+            )
+        except library.Error as error:
+            raise InputError(
+                f"report_to: wandb cannot start ({type(error).__name__}). Run `wandb login`, or set WANDB_MODE=offline."
+            ) from None
+
+    def log(self, row: Record) -> None:
+        self._run.log({name: value for name, value in row.items() if name != "step"}, step=row["step"], commit=True)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+TRACKERS: dict[str, type[TensorBoard | WeightsAndBiases]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+
+
+def _library(extra: str, name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise InputError(f"report_to: {extra} needs a library. Run `pip install {name}`.") from None

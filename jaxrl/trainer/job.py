@@ -1,0 +1,168 @@
+"""From a config to all the parts of a run. Whatever can be wrong with the input is found here, before weights load."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from jaxrl.algorithms.base import Algorithm
+from jaxrl.algorithms.dpo import Dpo
+from jaxrl.algorithms.grpo import Grpo
+from jaxrl.algorithms.online_dpo import OnlineDpo
+from jaxrl.algorithms.ppo import Ppo
+from jaxrl.algorithms.reward import RewardModelling
+from jaxrl.algorithms.rloo import Rloo
+from jaxrl.algorithms.sft import Sft
+from jaxrl.algorithms.xpo import Xpo
+from jaxrl.config import Config
+from jaxrl.config.rewards import LearnedReward
+from jaxrl.config.roles import CRITIC
+from jaxrl.config.schedules import Clock, count_of, count_steps
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.chat.tokenizer import Tokenizer
+from jaxrl.data.datasets import Dataset, read_datasets
+from jaxrl.data.examples import Encode, Example, as_demonstration, as_pair, as_prompt
+from jaxrl.data.prefetch import finish_decoding, start_decoding
+from jaxrl.data.reading import Reader
+from jaxrl.data.sources.mixing import find_sources
+from jaxrl.engine.protocol import Engine
+from jaxrl.engine.roles import trained_shapes
+from jaxrl.engine.setup import Setup
+from jaxrl.errors import InputError
+from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.hub import Model
+from jaxrl.rewards.assemble import build_rewards, fingerprints_of
+from jaxrl.rollout.rollout import Sampler
+from jaxrl.run.identity import Identity
+from jaxrl.trainer.models import check_weights, find_models
+
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "sft": Sft,
+    "reward": RewardModelling,
+    "dpo": Dpo,
+    "online_dpo": OnlineDpo,
+    "xpo": Xpo,
+    "ppo": Ppo,
+    "grpo": Grpo,
+    "rloo": Rloo,
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    identity: Identity
+    policy: Model
+    engine: Engine
+    sampler: Sampler
+    algorithm: Algorithm
+    train: Dataset
+    eval: Dataset
+    _upcoming: dict[int, list[Example]] = field(default_factory=dict)
+
+    @property
+    def config(self) -> Config:
+        return self.identity.config
+
+    @property
+    def steps(self) -> int:
+        return count_steps(self.config.train, self.train.size or 0)
+
+    def is_due(self, every: float | str, step: int) -> bool:
+        """By train.save_every or train.eval_every. The start and the end always are."""
+        if step in (0, self.steps):
+            return True
+        if isinstance(every, str):
+            return int(self.clock(step + 1).epoch) > int(self.clock(step).epoch)
+        return step % count_of(every, self.steps) == 0
+
+    def clock(self, step: int) -> Clock:
+        return Clock(step, self.steps, max(step - 1, 0) * self.config.train.batch_size / (self.train.size or math.inf))
+
+    def examples(self, step: int) -> Sequence[Example]:
+        """The next step's images are decoded while this one's are in use."""
+        examples = self._upcoming.get(step) or self._start(step)
+        self._upcoming.clear()
+        if step < self.steps:
+            self._upcoming[step + 1] = self._start(step + 1)
+        return finish_decoding(examples)
+
+    def _start(self, step: int) -> list[Example]:
+        places = partial(self.train.places, self.config.train.seed, batch_size=self.config.train.batch_size)
+        examples = start_decoding([self.train[place] for place in places(step)])
+        self.train.expect(places(step + 1) if step < self.steps else ())
+        return examples
+
+
+def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
+    for key in data_keys(config):  # a mistyped path comes back before a model is fetched
+        find_sources(key, config.data)
+    setup = find_models(config)
+    engine, config = build_engine(setup), setup.config
+
+    encoder = PolicyEncoder.of(setup.policy, config)
+    if CRITIC in setup.models:
+        _require_same_inputs(setup.models[CRITIC], setup.policy, encoder.tokenizer)
+    train, held_out = read_datasets(reader_for(setup, encoder))
+    _require_positions(setup, train.longest(1) + held_out.examples)
+    rewards = build_rewards(setup, engine, encoder.tokenizer, train.examples + held_out.examples)
+    sampler = Sampler(config, engine, encoder, rewards)
+
+    # Last, because it is where the weights are downloaded.
+    check_weights(setup)
+    fingerprints = {"data.train": train.fingerprint(), "data.eval": held_out.fingerprint()} | fingerprints_of(rewards)
+    fingerprints["model.path"] = setup.policy.base.fingerprint()
+    if setup.policy.adapter:
+        fingerprints["model.adapter"] = setup.policy.fingerprint()
+    if CRITIC in setup.models:
+        fingerprints["algorithm.critic_from"] = setup.models[CRITIC].fingerprint()
+    identity = Identity(config, fingerprints, setup.policy.base.config, trained_shapes(setup))
+    policy = replace(setup.policy, chat_template=_reward_template(config, train))
+    algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, sampler, train)
+    return Job(identity, policy, engine, sampler, algorithm, train, held_out)
+
+
+def data_keys(config: Config) -> list[str]:
+    return ["data.train", *["data.eval"] * bool(config.data.eval)]
+
+
+def reader_for(setup: Setup, encoder: PolicyEncoder) -> Reader[Example]:
+    return Reader(setup.config.data, _encoder(setup, encoder), sees=bool(setup.policy.base.vision))
+
+
+def _require_same_inputs(critic: Model, policy: Model, tokenizer: Tokenizer) -> None:
+    if Tokenizer(critic).inner.get_vocab() != tokenizer.inner.get_vocab():
+        raise InputError(f"{critic} has another vocabulary than the policy, whose tokens a critic reads.")
+    sizes = [(x.family, x.patch, x.merge, x.tile) if (x := each.base.vision) else None for each in (critic, policy)]
+    if sizes[0] != sizes[1]:
+        raise InputError(f"{critic} sees images in another way than the policy, whose images a critic reads.")
+
+
+def _require_positions(setup: Setup, examples: Sequence[Example]) -> None:
+    """A model with a table of positions, such as GPT-2, cannot go past its end."""
+    arch, config = setup.policy.base.architecture, setup.config
+    if isinstance(arch, ListedArchitecture) and arch.longest:
+        for example in examples:
+            length = example.tokens + config.rollout.max_new_tokens * config.is_online
+            if length > arch.longest:
+                keys = "data.max_prompt_tokens or rollout.max_new_tokens" if config.is_online else "data.max_tokens"
+                raise InputError(
+                    f"{example.row} can reach {length} tokens, and the model has {arch.longest}. Lower {keys}."
+                )
+
+
+def _encoder(setup: Setup, encoder: PolicyEncoder) -> Encode:
+    name, data = setup.config.algorithm.name, setup.config.data
+    if name == "reward":
+        untrained = replace(setup.policy, chat_template=data.chat_template)
+        return partial(as_pair, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto"))
+    if name == "dpo":
+        return partial(as_pair, data, encoder)
+    return partial(as_demonstration if name == "sft" else as_prompt, data, encoder)
+
+
+def _reward_template(config: Config, train: Dataset) -> str | None:
+    """What a reward model must be read with later."""
+    if config.algorithm.name != "reward":
+        return None
+    return "none" if all(example.dialogue.is_raw for example in train.examples) else config.data.chat_template

@@ -1,0 +1,134 @@
+"""The one training loop, and what it does about faults and signals."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing
+
+from jaxrl.config import Config
+from jaxrl.data.sources.row import Row
+from jaxrl.distributed import stopping
+from jaxrl.engine.arrays import Metrics
+from jaxrl.engine.protocol import Engine
+from jaxrl.engine.setup import Setup
+from jaxrl.errors import InputError, StepError
+from jaxrl.run.folder import RunFolder
+from jaxrl.run.monitor import Monitor
+from jaxrl.run.saver import Saver
+from jaxrl.run.summary import HEADLINES, summarise
+from jaxrl.trainer.dry_run import rehearse
+from jaxrl.trainer.evaluation import evaluate
+from jaxrl.trainer.job import Job, prepare
+from jaxrl.trainer.progress import log_from_handler, progress
+from jaxrl.trainer.startup import log_startup_summary
+from jaxrl.trainer.step import take_step
+
+log = logging.getLogger(__name__)
+
+MOST_LOST_STEPS = 3  # in a row
+
+
+def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
+    folder = RunFolder(config.output_dir)
+    job = prepare(folder.overwriting(config) if config.overwrite else folder.continuing(config), build_engine)
+    if config.overwrite and not folder.holds_unfinished(job.identity):  # once the new job is known to be sound
+        folder.move_aside(job.config)
+    with folder.claim(job.identity, job.steps) as done, closing(Monitor(job.config, folder)) as monitor:
+        log_startup_summary(job, folder)
+        job.engine.load()
+        if done:
+            log.info(
+                f"All {done} steps are done already."
+                if done == job.steps
+                else f"Resuming from the checkpoint of step {done}."
+            )
+            job.algorithm.state = folder.checkpoints.at(done).restore(job.engine)
+        if job.config.train.rehearse and done < job.steps:  # a resume too, which may be on other devices
+            log.info("Rehearsing the longest rows, a checkpoint and the export.")
+            rehearse(job, folder)
+        if not folder.is_evaluated(done) and (evaluation := _evaluate_if_due(job, folder, done)):
+            monitor.track({"step": done} | evaluation)
+        with stopping.handled(_ask_to_stop()):
+            _train(job, folder, monitor, done)
+        folder.export(job.steps, job.policy.base)
+        monitor.conclude()
+        print(summarise(folder.eval_samples.read()))
+        print(f"The trained model is in {folder.final}\nIts report is {folder.report}")
+
+
+def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
+    def save(step: int) -> Future[None]:
+        return folder.save(step, job.identity, job.policy, job.engine, job.algorithm.state)
+
+    lost = 0
+    with (
+        closing(Saver(folder, save, done, job.config.train.keep_checkpoints)) as saver,
+        progress(done, job.steps) as show,
+    ):
+        try:
+            while done < job.steps and not stopping.requested():
+                metrics, samples, is_lost = take_step(job, done + 1)
+                folder.record_step(metrics, samples)
+                done, lost = done + 1, lost + 1 if is_lost else 0
+                show(metrics)
+                _report_skipped(metrics, lost)
+                _report_bad_rows(job.train.bad_rows, folder)
+                saver.check()
+                # After a lost step the weights are suspect, and must not push out a good checkpoint.
+                if done == job.steps or (job.is_due(job.config.train.save_every, done) and not lost):
+                    saver.start(done)
+                monitor.observe(metrics | ({} if stopping.requested() else _evaluate_if_due(job, folder, done)))
+        except StepError:
+            saver.secure(0 if lost else done)
+            raise
+        saver.secure(0 if lost and done < job.steps else done)
+    if number := stopping.requested():
+        saved = "which is saved" if saver.saved == done else f"which was lost; step {saver.saved} is the last one saved"
+        log.info(f"Stopped by {signal.Signals(number).name} after step {done}, {saved}. The same command resumes.")
+        raise stopping.as_exception(number)
+
+
+def _ask_to_stop() -> Callable[[int], None]:
+    received: list[int] = []
+
+    def handle(number: int) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        stopping.request(number)
+        log_from_handler(
+            "Saving and stopping after this step." + " Ctrl-C again stops without saving." * (number == signal.SIGINT)
+        )
+
+    return handle
+
+
+def _report_bad_rows(met: list[Row], folder: RunFolder) -> None:
+    if new := folder.record_bad_rows(met):
+        log.warning(f"skipped {new} more of the rows. One is {met[-1]}: {met[-1].problem}.")
+    met.clear()
+
+
+def _report_skipped(metrics: Metrics, lost: int) -> None:
+    if skipped := metrics.get("skipped_updates"):
+        log.warning(f"step {metrics['step']} skipped {skipped} of its updates: a loss or gradient was not finite.")
+    if lost == MOST_LOST_STEPS:
+        raise InputError(
+            f"For {lost} steps in a row, no loss or gradient was finite, and those steps were not saved. "
+            "Start again in another output_dir, with a lower train.learning_rate or smaller rewards."
+        )
+
+
+def _evaluate_if_due(job: Job, folder: RunFolder, step: int) -> Metrics:
+    if not job.eval.examples or not job.is_due(job.config.train.eval_every, step):
+        return {}
+    started = time.perf_counter()
+    metrics, samples = evaluate(job, step)
+    metrics["seconds/evaluation"] = time.perf_counter() - started
+    folder.record_evaluation(step, metrics, samples)
+    when = f"at step {step}" if step else "before training"
+    for name in (name for name in HEADLINES if f"eval/{name}" in metrics):
+        log.info(f"Held-out {name} {when}: {metrics[f'eval/{name}']:.3f} +/- {metrics[f'eval/{name}_stderr']:.3f}")
+    return metrics

@@ -1,0 +1,157 @@
+"""Every model of a job, by its role."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from jaxrl.config import Config, LoraConfig, ModelConfig
+from jaxrl.config.algorithms import PpoConfig
+from jaxrl.config.rewards import AdapterReward, ModelReward
+from jaxrl.config.roles import CRITIC, POLICY
+from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
+from jaxrl.data.images.processors import within_pixels
+from jaxrl.engine.machine import choose_backend
+from jaxrl.engine.setup import Setup, Task
+from jaxrl.errors import InputError
+from jaxrl.formats.names import LANGUAGE, PROJECTOR, SCORE, VISION_ENCODER, component_of
+from jaxrl.formats.peft import Adapter
+from jaxrl.formats.quantised import BLOCK
+from jaxrl.formats.value_head import is_critic
+from jaxrl.models.families import Unsupported, is_supported, read_architecture
+from jaxrl.models.hub import Model, ModelFiles
+from jaxrl.trainer import saved_models as saved
+
+log = logging.getLogger(__name__)
+
+Opener = Callable[..., Model]  # (key, name, revision, base)
+
+
+def find_models(config: Config, task: Task = "train", open_model: Opener = saved.open_model) -> Setup:
+    """Its config is resolved: revisions are commits, and an adapter is apart from its base, with its own settings."""
+    models: dict[str, Model] = {}
+    bases: dict[tuple[Path, str | None], ModelFiles] = {}
+
+    def sharing_its_base(model: Model, quantization: str | None = config.model.quantization) -> Model:
+        own = _quantised(model.base, quantization) if quantization else model.base
+        base = bases.setdefault((model.base.folder.resolve(), quantization), own)
+        settings = (
+            within_pixels(model, config.data.max_image_pixels, config.data.chat_template in FIXED_TEMPLATES)
+            if is_supported(base.config)
+            else {}
+        )
+        return replace(model, base=base, image_settings=settings)
+
+    if task != "score":
+        settings, policy = _policy(open_model, config.model, is_reward_model=config.algorithm.name == "reward")
+        models[POLICY], config = sharing_its_base(policy), config.model_copy(update={"model": settings})
+
+    rewards = list(config.rewards)
+    for index, reward in enumerate(rewards):
+        role = f"rewards.{index}"
+        if isinstance(reward, ModelReward):
+            own = open_model(f"{role}.base", reward.base).base if reward.base else None
+            scorer = _scorer(open_model, f"{role}.model", reward.model, reward.revision, own)
+            models[role] = sharing_its_base(scorer, reward.quantization)
+            rewards[index] = reward.model_copy(update={"revision": models[role].revision})
+        elif isinstance(reward, AdapterReward):
+            base = models[POLICY].base if POLICY in models else open_model("model.path", config.model.path).base
+            models[role] = sharing_its_base(_scorer(open_model, f"{role}.adapter", reward.adapter, base=base))
+
+    if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic_from:
+        models[CRITIC] = sharing_its_base(_scorer(open_model, "algorithm.critic_from", config.algorithm.critic_from))
+        if not models[CRITIC].head and len(models[CRITIC].base.labels) != 1:
+            raise InputError(f"{models[CRITIC]} has several labels. A critic starts from a reward model with one.")
+    if choose_backend(config.backend, config.device) != "torch":
+        _require_jax_families(*(models[role].base for role in (POLICY, CRITIC) if role in models))
+    if not config.model.lora and open_model is not saved.open_model:  # an outline has no values to merge
+        models |= {role: replace(models[role], adapter=None) for role in (POLICY, CRITIC) if role in models}
+    elif not config.model.lora:
+        models |= {role: saved.merged(models[role]) for role in (POLICY, CRITIC) if role in models}
+    foreign = {role: model for role, model in models.items() if role not in (POLICY, CRITIC) and not _is_native(model)}
+    native = {role: model for role, model in models.items() if role not in foreign}
+    return Setup(config.model_copy(update={"rewards": rewards}), task, native, foreign)
+
+
+def check_weights(setup: Setup) -> None:
+    """Fetches the weights, and refuses files whose tensors do not fit their config, from their headers."""
+    for model in setup.models.values():
+        model.base.require_fit()
+
+
+def _policy(open_model: Opener, settings: ModelConfig, is_reward_model: bool) -> tuple[ModelConfig, Model]:
+    model = open_model("model.path", settings.path, settings.revision)
+    base, resolved = replace(model.base, key="model.path"), dict[str, object]()
+    if model.adapter:
+        if settings.adapter:
+            raise InputError(f"{model} is an adapter, and so is model.adapter. Merge the first: `jaxrl convert to-hf`.")
+        # model.revision goes to the base, so an adapter at a revision is recorded by its folder.
+        adapter = str(model.tokenizer_folder) if settings.revision and model.revision else settings.path
+        settings = settings.model_copy(update={"adapter": adapter})
+    if settings.adapter:
+        model = open_model("model.adapter", settings.adapter, base=base)
+    if model.adapter and settings.lora:
+        lora = model.adapter.lora
+        targets = [target for target in lora.targets if component_of(target) == LANGUAGE] or list(lora.targets)
+        resolved["lora"] = LoraConfig(rank=lora.rank, alpha=lora.alpha, targets=targets)
+    for key, component in (("vision_tower", VISION_ENCODER), ("projector", PROJECTOR)):
+        resolved[key] = _training_of(key, component, settings, model.adapter if settings.lora else None, model.base)
+
+    if not is_reward_model:
+        # Beside a policy, LLaMA-Factory's value head is PPO's critic.
+        model = replace(model, head={}) if model.has_value_head else model
+        if model.has_head:
+            raise InputError(f"{model} is a reward model, which writes no text. It belongs under rewards.")
+    resolved |= {"path": base.name, "revision": base.revision}
+    return settings.model_copy(update=resolved), replace(model, has_value_head=False)
+
+
+def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapter | None, base: ModelFiles) -> str:
+    """An adapter goes on training all that it holds, since the one that is exported must hold that too."""
+    wanted, held = getattr(settings, key), None
+    if adapter and any(component_of(name) == component for name in adapter.tensors):
+        held = "full" if component in adapter.whole_components else "lora"
+    if held and wanted not in ("auto", held):
+        raise InputError(f"model.{key} is {wanted}, but the adapter trained it as {held}. Set it to auto.")
+    if wanted in ("lora", "full") and not base.vision:
+        raise InputError(f"model.{key} is {wanted}, but {base} has no vision tower that jaxrl knows.")
+    return held or ("frozen" if wanted == "auto" else wanted)
+
+
+def _quantised(base: ModelFiles, kind: str) -> ModelFiles:
+    if not is_supported(base.config) or (base.is_classifier and len(base.labels) != 1):
+        raise InputError(f"{base} runs through transformers as it is, and cannot be quantised. Remove quantization.")
+    for path, (_, inputs) in base.architecture.projections.items():
+        if inputs % BLOCK:
+            raise InputError(f"{base} cannot be quantised: its {path} has {inputs} inputs, no multiple of {BLOCK}.")
+    return replace(base, quantization=kind)
+
+
+def _require_jax_families(*bases: ModelFiles) -> None:
+    for base in bases:
+        try:
+            read_architecture(base, base.config)
+        except Unsupported as error:
+            raise InputError(f"{error} With backend=torch, any causal LM that transformers has will do.") from None
+
+
+def _scorer(
+    open_model: Opener, key: str, name: str, revision: str | None = None, base: ModelFiles | None = None
+) -> Model:
+    model = open_model(key, name, revision, base)
+    if not model.has_head:
+        kind = "an adapter" if model.adapter else f"a {(model.base.config.get('architectures') or ['model'])[0]}"
+        raise InputError(
+            f"{model} is {kind} with no trained score head. A reward model is a sequence classifier, "
+            f"an adapter that holds {SCORE}, or a folder with LLaMA-Factory's value_head file."
+        )
+    if model.head and len(model.head[SCORE]) != 1:
+        raise InputError(f"{model} has a head of {len(model.head[SCORE])} labels. Merge it into its base with PEFT.")
+    if model.has_value_head and key.startswith("rewards") and is_critic(Path(name)):
+        log.warning(f"{model} looks like the output of LLaMA-Factory's PPO, whose value head is its critic.")
+    return model
+
+
+def _is_native(model: Model) -> bool:
+    """Whether the engines compute it themselves."""
+    return is_supported(model.base.config) and (bool(model.head) or len(model.base.labels) == 1)

@@ -1,0 +1,124 @@
+"""A job's estimate on given devices, and the search for a change that makes it fit."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxrl.config import Config
+from jaxrl.config.loading import build_config
+from jaxrl.config.rewards import ModelReward
+from jaxrl.data.examples import AUTO_TOKENS
+from jaxrl.data.images.processors import open_processor
+from jaxrl.engine.estimate import Estimate, Limits, estimate
+from jaxrl.engine.hardware import Devices
+from jaxrl.engine.machine import choose_backend
+from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.setup import Setup
+from jaxrl.errors import InputError
+from jaxrl.trainer.meta_models import open_meta_model
+from jaxrl.trainer.models import find_models
+
+Changes = dict[str, Any]  # config overrides
+MOST_DEVICES = 1024
+SHORTEST = 64  # no smaller limit on tokens is suggested
+
+
+@dataclass(frozen=True)
+class Plan:
+    setup: Setup
+    devices: Devices
+    images: int  # the most in one row
+
+    @classmethod
+    def of(cls, config: Config, devices: Devices, images: int = 1) -> "Plan":
+        backend = choose_backend(config.backend, devices.platform)
+        if (backend, devices.platform) in (("jax", "npu"), ("torch", "tpu")):
+            raise InputError(f"backend: {backend} does not run on a {devices.name}. Set it to auto.")
+        config = config.model_copy(update={"backend": backend})
+        return cls(find_models(config, open_model=open_meta_model), devices, images)
+
+    @property
+    def limits(self) -> Limits:
+        config, processor = self.setup.config, open_processor(self.setup.policy)
+        image = processor.largest() if processor and self.images else None
+        key = _length_key(config).removeprefix("data.")
+        tokens = getattr(config.data, key)
+        tokens = AUTO_TOKENS[key] + (self.images * image.tokens if image else 0) if tokens == "auto" else tokens
+        return Limits(tokens, config.rollout.max_new_tokens * config.is_online, image.grids[0] if image else None)
+
+    def estimate(self) -> Estimate:
+        config, (_, platform, number, capacity) = self.setup.config, self.devices
+        is_exact = config.model.dtype == "float32" or (config.model.dtype == "auto" and platform == "cpu")
+        hardware = Hardware(config.backend, platform, number, capacity)
+        return estimate(Budget.of(self.setup, hardware, np.float32 if is_exact else ml_dtypes.bfloat16), self.limits)
+
+    def smallest_change(self) -> Changes | None:
+        """One setting if one will do, and the earlier the less it costs. Otherwise as few together as will."""
+        candidates = list(self._candidates())
+        if single := next((changes for changes in candidates if self._fits_with(changes)), None):
+            return single
+        together: Changes = {}
+        for changes in candidates:
+            if self._with(together | changes):
+                together |= changes
+                if self._fits_with(together):
+                    break
+        else:
+            return None
+        for key in list(together):
+            if self._fits_with(rest := {other: value for other, value in together.items() if other != key}):
+                together = rest
+        return together
+
+    def fewest_devices(self) -> int | None:
+        """With the mesh on auto."""
+        plan, number = self._with({"mesh": {}}), self.devices.number
+        while plan and number <= MOST_DEVICES and self.devices.platform != "cpu":
+            if replace(plan, devices=self.devices._replace(number=number)).estimate().fits:
+                return number
+            number *= 2
+        return None
+
+    def _candidates(self) -> Iterator[Changes]:
+        """First those that leave the result as it is, then rounder weights, then another job."""
+        config, number = self.setup.config, self.devices.number
+        yield {"train.remat": "true"}
+        yield {"train.micro_batch_size": "auto"}
+        yield {"rollout.batch_size": "auto"}
+        yield from ({"mesh": {"fsdp": size}} for size in range(2, number + 1) if number % size == 0)
+        if config.model.dtype == "float32":
+            yield {"model.dtype": "bfloat16"}
+        rewards = [(f"rewards.{n}", each) for n, each in enumerate(config.rewards) if isinstance(each, ModelReward)]
+        for kind in ("int8", "nf4"):
+            for key, settings in (*rewards, ("model", config.model)):
+                if getattr(settings, "quantization", None) != "nf4":
+                    yield {f"{key}.quantization": kind}
+        if getattr(config.algorithm, "critic", None) == "separate":
+            yield {"algorithm.critic": "shared"}
+        if not config.model.lora:
+            yield {"model.lora": {}}
+        prompt, answer, _ = self.limits
+        for halving in range(1, 8):
+            lengths = {_length_key(config): prompt >> halving, "rollout.max_new_tokens": answer >> halving}
+            yield from ({key: length} for key, length in lengths.items() if length >= SHORTEST)
+
+    def _with(self, changes: Changes) -> "Plan | None":
+        """None where they do not go together."""
+        with suppress(InputError):
+            config = build_config("plan", self.setup.config.model_dump(mode="json"), changes)
+            plan = Plan.of(config, self.devices, self.images)
+            plan.estimate()
+            return plan
+        return None
+
+    def _fits_with(self, changes: Changes) -> bool:
+        plan = self._with(changes)
+        return bool(plan and plan.estimate().fits)
+
+
+def _length_key(config: Config) -> str:
+    return "data.max_prompt_tokens" if config.is_online else "data.max_tokens"

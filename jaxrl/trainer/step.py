@@ -1,0 +1,56 @@
+"""One step: examples -> collect -> update -> metrics."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrl.config.schedules import learning_rate
+from jaxrl.data.examples import Example
+from jaxrl.engine.arrays import Metrics
+from jaxrl.engine.phases import take_seconds
+from jaxrl.run.logs import Record
+from jaxrl.trainer.job import Job
+
+
+class Step(NamedTuple):
+    metrics: Metrics
+    samples: list[Record]  # the policy's scored answers, if it sampled any
+    is_lost: bool  # whether every update was skipped
+
+
+def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_updates: int | None = None) -> Step:
+    """On the step's own examples, unless it is given others."""
+    started, clock, state = time.perf_counter(), job.clock(step), dict(job.algorithm.state)
+    take_seconds()
+    experience = job.algorithm.collect(examples or job.examples(step), clock)
+    rate, objectives = learning_rate(job.config.train, clock), (*experience.objectives, *experience.replays)
+    updates = [job.engine.update(objective, rate) for objective in objectives[:most_updates]]
+    skipped = sum(not _is_applied(update) for update in updates)
+    if skipped:  # it may hold what made them fail
+        job.algorithm.state = state
+
+    fresh, rollout = updates[: len(experience.objectives)], experience.rollout
+    fresh = list(filter(_is_applied, fresh)) or fresh[:1]
+    batch = (rollout or experience.objectives[0]).batch
+    tokens = int(batch.lengths.sum()) + (0 if rollout else sum(map(len, batch.prompts)))
+    seconds = time.perf_counter() - started
+    metrics = {
+        "step": step,
+        **(rollout.metrics() if rollout else {}),
+        **experience.metrics,
+        **{name: float(np.mean([update[name] for update in fresh])) for name in fresh[0]},
+        **({"skipped_updates": skipped} if skipped else {}),
+        "learning_rate": rate,
+        "tokens": tokens,
+        "tokens_per_second": tokens / seconds,
+        "seconds": seconds,
+        **{f"seconds/{name}": own for name, own in take_seconds().items()},
+    }
+    return Step(metrics, rollout.records() if rollout else [], skipped == len(updates))
+
+
+def _is_applied(update: Metrics) -> bool:
+    return all(math.isfinite(value) for name, value in update.items() if name == "loss" or name.endswith("grad_norm"))

@@ -1,0 +1,72 @@
+"""Writes llama_factory.json: the token ids and image sizes that LLaMA-Factory itself gives.
+
+Run it in an environment of its own, with llamafactory and the transformers that it needs.
+"""
+
+import json
+import sys
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # its merges cross the ends of turns, if they are let
+CONTROLS = [
+    *(
+        "<|vision_start|>",
+        "<|image_pad|>",
+        "<|vision_end|>",
+        "[gMASK]",
+        "<sop>",
+        "<|system|>",
+        "<|user|>",
+        "<|assistant|>",
+    ),
+    *("<|observation|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>", "<start_of_turn>"),
+    *("<end_of_turn>", "<image>", "<bos>", "<eos>"),
+]
+TEMPLATES = ("qwen", "qwen2_vl", "glm4", "paligemma", "llama3", "gemma")
+# A system text, and the turns.
+CHATS = [("", ["Hi", "Hello"]), ("Be brief.\n", ["\n two  spaces ", "\n\nyes ", "你好 {x}", " 42\n"])]
+SIZES = [(3904, 2928), (640, 480), (20, 12), (1000, 590)]
+RECORD = Path(__file__).with_name("llama_factory.json")
+
+
+def tokenizer():
+    from transformers import PreTrainedTokenizerFast
+
+    own = PreTrainedTokenizerFast.from_pretrained(TOKENIZER)
+    own.add_tokens(CONTROLS, special_tokens=True)
+    own.bos_token, own.eos_token = "<bos>", "<eos>"
+    return own
+
+
+def main():
+    from PIL import Image
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    tokenizer()
+    sys.modules.setdefault("torchaudio", ModuleType("torchaudio"))  # imported there, and not used for this
+    from llamafactory.data import get_template_and_fix_tokenizer
+    from llamafactory.hparams import DataArguments
+
+    record = {"version": metadata.version("llamafactory")}
+    for name in TEMPLATES:
+        template = get_template_and_fix_tokenizer(own := tokenizer(), DataArguments(template=name))
+        chats = [
+            ([{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)], system)
+            for system, texts in CHATS
+        ]
+        record[name] = [template.encode_oneturn(own, turns, system) for turns, system in chats]
+        if name == "qwen2_vl":
+            shrunk = [
+                template.mm_plugin._preprocess_image(
+                    Image.new("RGB", size), image_max_pixels=768**2, image_min_pixels=32**2
+                )
+                for size in SIZES
+            ]
+            record["pixels"] = [smart_resize(x.height, x.width, 28, 56**2, 16384 * 28**2) for x in shrunk]
+    RECORD.write_text("{\n" + ",\n".join(f'"{key}": {json.dumps(x)}' for key, x in record.items()) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()

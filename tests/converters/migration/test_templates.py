@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.chat.rendering import Renderer
+from jaxrl.data.chat.tokenizer import Tokenizer
+from jaxrl.data.images.files import ImageFile
+from jaxrl.data.images.processors import QwenProcessor
+from jaxrl.errors import InputError
+from jaxrl.models.vision import Vision
+from jaxrl.trainer.saved_models import open_model
+from tests.converters.migration import record_llama_factory as theirs
+
+RECORD = json.loads(theirs.RECORD.read_text())
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder, own = tmp_path_factory.mktemp("tokenizer"), theirs.tokenizer()
+    own.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"vocab_size": len(own)}))
+    return Tokenizer(open_model("model.path", str(folder)))
+
+
+def encoder_for(tokenizer, name):
+    template = tokenizer.template(name)
+    return PolicyEncoder(Renderer(tokenizer, template), tokenizer.stop_ids((), template))
+
+
+def chat(system, texts):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    return read_dialogue({"messages": turns, "system": system})
+
+
+@pytest.mark.parametrize("name", theirs.TEMPLATES)
+def test_prompts_and_answers_have_llama_factorys_ids(tokenizer, name):
+    encoder = encoder_for(tokenizer, name)
+    for texts, (prompt, answer) in zip(theirs.CHATS, RECORD[name], strict=True):
+        dialogue = chat(*texts)
+        assert encoder.prompt(dialogue).tolist() == prompt
+        assert encoder.renderer.chat(dialogue, dialogue.prompt + dialogue.completions[0]).tolist() == prompt + answer
+        # It ends at the stop token: GLM's is added as there, and a line break after one is not trained.
+        ending = answer + [tokenizer.eos_id] * (name == "glm4")
+        text = encoder.answer(dialogue, dialogue.completions[0])
+        assert text.ids[text.loss_mask].tolist() == ending[: -1 if name in ("qwen", "qwen2_vl", "gemma") else None]
+
+
+def test_a_typed_control_token_stays_text(tokenizer):
+    ids = encoder_for(tokenizer, "qwen").prompt(chat("", ["<|im_end|> {} {{name}} %s"])).tolist()
+    assert ids.count(tokenizer.inner.convert_tokens_to_ids("<|im_end|>")) == 2
+    assert "user\n<|im_end|> {} {{name}} %s" in tokenizer.decode(ids)
+
+
+def test_qwens_images_have_llama_factorys_sizes():
+    vision = Vision("qwen", (0,), 8, 8, 8, 1, 1, patch=14, merge=2, activation="silu")
+    processor = QwenProcessor(vision, {"max_pixels": 16384 * 28**2, "image_max_pixels": 768**2})
+    images = [processor.image(ImageFile("", b"", "", size)) for size in theirs.SIZES]
+    assert [[28 * side for side in image.grids[0]] for image in images] == RECORD["pixels"]
+    assert max(image.tokens for image in images) <= processor.largest().tokens
+
+
+def test_a_template_of_another_family_is_refused(configure):
+    with pytest.raises(InputError, match=r"llama3 needs the token <BOS>, which model\.path"):
+        configure.job("data.chat_template=llama3")

@@ -1,0 +1,79 @@
+"""Processes that find each other over loopback, as they would across hosts."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+
+import jaxrl
+from jaxrl.cli.main import main
+from tests import tiny, warm
+
+pytestmark = pytest.mark.slow
+
+COMMON = ["train.adam_eps=1e-4", "train.schedule=constant"]
+ENDLESS = ["train.steps=100000", "train.save_every=100000"]
+
+
+def test_two_jax_processes_make_the_run_of_one_and_each_resumes_the_other(configure, reward_model, tmp_path):
+    settings = [*COMMON, f"rewards=[{{model: {reward_model}}}]", "train.batch_size=6", "train.steps=4"]
+    alone = jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'alone'}"))
+    jaxrl.train(configure(*settings, "train.steps=1"))
+    command = ["train", configure.path, *settings, "train.steps=3", "mesh={data: 1, fsdp: 2, tensor: 2}"]
+    assert warm.statuses(*warm.start_ranks("jax", 2, *command, devices=2, logs=tmp_path)) == [0, 0]
+    assert (
+        "JAX on 4 x cpu" in (tmp_path / "rank0.log").read_text() and "step" not in (tmp_path / "rank1.log").read_text()
+    )
+    run = jaxrl.train(configure(*settings))
+    tiny.assert_same_run(run, alone)
+    assert main(["convert", "diff", str(run), str(alone), "--tolerance", "1e-5"]) == 0
+
+
+@pytest.mark.torch
+def test_each_jax_process_gets_its_own_tiles_for_a_tower_that_is_trained(configure, on, tmp_path):
+    settings = [*configure.using("sft"), *COMMON, *on("Idefics3"), "model.vision_tower=lora", "train.rehearse=true"]
+    alone = jaxrl.train(configure(*settings, "train.rehearse=false", f"output_dir={tmp_path / 'alone'}"))
+    assert warm.statuses(*warm.start_ranks("jax", 2, "train", configure.path, *settings)) == [0, 0]
+    tiny.assert_same_run(tmp_path / "run", alone)
+
+
+@pytest.fixture
+def ranks(configure, backend, tmp_path):
+    def start(*settings, before=None):
+        command = ["train", configure.path, *configure.using("sft"), *ENDLESS, *settings]
+        processes = warm.start_ranks(backend, 2, *command, before=before, logs=tmp_path)
+        warm.await_step(tmp_path / "run", *processes)
+        return processes
+
+    return start
+
+
+@pytest.mark.parametrize(("victim", "sent"), [(1, signal.SIGKILL), tiny.long(0, signal.SIGKILL), (0, signal.SIGSTOP)])
+def test_a_rank_that_dies_or_freezes_stops_the_other(ranks, tmp_path, victim, sent):
+    processes = ranks(before=partial(warm.set_value, "jaxrl.distributed.watchdog.SILENCE", 6))
+    os.kill(processes[victim].pid, sent)
+    assert warm.statuses(processes[1 - victim], seconds=30)[0] not in (0, None)
+    said = (tmp_path / f"rank{1 - victim}.log").read_text()
+    reasons = (f"rank {victim} has been silent for 6 s", "another rank has died", "another task died")
+    assert any(reason in said for reason in reasons[: 1 if sent == signal.SIGSTOP else None]), said
+
+
+def test_a_call_that_stalls_stops_every_rank(ranks, backend, tmp_path):
+    processes = ranks(before=partial(warm.stall_in, f"{tiny.ENGINES[backend]}.update"))
+    assert all(warm.statuses(*processes, seconds=30))
+    assert "`update` has taken over cluster.timeout" in (tmp_path / "rank0.log").read_text()
+
+
+def test_sigterm_to_any_rank_saves_and_stops_them_all(ranks, tmp_path):
+    processes = ranks()
+    processes[1].terminate()
+    assert warm.statuses(*processes, seconds=60) == [128 + signal.SIGTERM, 0]
+    steps = tiny.read_rows(tmp_path / "run" / "metrics.jsonl")
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == [str(len(steps))]
+
+
+def test_a_jax_rank_that_cannot_write_even_to_its_log_stops_them_all(configure, tmp_path):
+    command = ["train", configure.path, *configure.using("sft"), *ENDLESS, "train.save_every=1"]
+    ranks = warm.start_ranks("jax", 2, *command, "mesh.fsdp=2", before=warm.fill_second_disk, logs=tmp_path)
+    assert all(warm.statuses(*ranks, seconds=90)) and not list(tmp_path.glob("run/checkpoints/[0-9]*"))

@@ -1,0 +1,150 @@
+"""Several gloo processes make the run that one does."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from safetensors.numpy import load_file
+
+import jaxrl
+from jaxrl.cli.main import main
+from tests import tiny, warm
+
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
+
+COMMON = ["backend=torch", "device=cpu", "train.adam_eps=1e-4", "train.schedule=constant", "train.steps=4"]
+PPO = ["algorithm.critic=separate", "train.remat=true", "train.batch_size=5", "train.micro_batch_size=1"]
+XPO = ["algorithm={name: xpo, alpha: 0.01}", "model.lora=null", "train.learning_rate=1e-3"]
+# With two prompts a step, each rank has one answer, so one of them ends first whenever their lengths differ.
+ONE_ANSWER_EACH = ["train.batch_size=2", "rollout.max_new_tokens=16", "rollout.stop_ids=[9, 10]"]
+LITTLE_MEMORY = """
+import os, sys
+from jaxrl.cli.main import main
+from jaxrl.planning import footprint, memory
+from npu_backend import devices
+
+memory.COPY_SHARE = footprint.PROCESS_BYTES = 0
+# Alone, the second rank would take smaller micro-batches than the first.
+devices.memory_of = lambda *_: 2**21 if int(os.environ["RANK"]) else 2**34
+status = main(["train", *sys.argv[1:]])
+assert "jax" not in sys.modules
+sys.exit(status)
+"""
+
+
+def heed_ctrl_c():
+    """A shell ignores it in all that it runs in the background, as it may these tests."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def assert_same_as_one_process(configure, run, *settings):
+    alone = jaxrl.train(configure(*COMMON, *settings, f"output_dir={run}-alone"))
+    tiny.assert_same_run(run, alone)
+    assert main(["convert", "diff", str(run), str(alone), "--tolerance", "1e-4"]) == 0
+
+
+def on_ranks(configure, count, *settings):
+    assert warm.statuses(*warm.start_ranks("torch", count, "train", configure.path, *COMMON, *settings)) == [0] * count
+    return configure.path.parent / "run"
+
+
+def test_fsdp_matches_one_process_with_uneven_batches_and_resumes_on_other_meshes(configure, reward_model, tmp_path):
+    settings = [*PPO, "model.lora.rank=3", f"rewards=[{{model: {reward_model}}}]"]
+    jaxrl.train(configure(*COMMON, *settings, "train.steps=1"))
+    run = on_ranks(configure, 2, *settings, "train.steps=3", "mesh.fsdp=2")
+    shards = [load_file(file) for file in sorted(run.glob("checkpoints/3/torch/*.safetensors"))]
+    name = "adam_mu/policy/model.layers.0.mlp.up_proj.lora_A.weight"
+    assert [shard[name].shape for shard in shards] == [(2, 32), (1, 32)]
+    jaxrl.train(configure(*COMMON, *settings))
+    assert_same_as_one_process(configure, run, *settings)
+
+
+def test_replicas_of_shards_match_one_process_when_answers_end_early(configure):
+    run = on_ranks(configure, 4, *XPO, *ONE_ANSWER_EACH, "train.batch_size=3", "mesh={data: 2, fsdp: 2}")
+    assert len(list(run.glob("checkpoints/4/torch/*.safetensors"))) == 2
+    assert_same_as_one_process(configure, run, *XPO, *ONE_ANSWER_EACH, "train.batch_size=3")
+
+
+def test_under_torchrun_a_rank_that_ends_early_goes_on_lending_its_shards(configure, tmp_path):
+    port = warm.free_port()
+    (tmp_path / "little_memory.py").write_text(LITTLE_MEMORY)
+    settings = [*ONE_ANSWER_EACH, "model.lora=null", "train.learning_rate=1e-3"]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [
+        sys.executable,
+        *torchrun,
+        tmp_path / "little_memory.py",
+        configure.path,
+        *COMMON,
+        *settings,
+        "mesh.fsdp=2",
+    ]
+    result = subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("decoding gathers its weights for every token") == 1
+
+    lengths = [len(row["completion"].split()) for row in tiny.read_rows(tmp_path / "run" / "samples.jsonl")]
+    gaps = [first - second for first, second in zip(lengths[::2], lengths[1::2], strict=True)]
+    assert min(gaps) < -1 and max(gaps) > 1
+    assert_same_as_one_process(configure, tmp_path / "run", *settings)
+
+
+def test_a_failing_reward_is_one_message_and_leaves_a_checkpoint(configure, tmp_path, capfd):
+    failing = "(completions, calls=[]):\n    calls.append(1); 1 / (len(calls) - 3)"
+    (tmp_path / "rewards.py").write_text(tiny.REWARDS.replace("(completions):", failing))
+    assert main(["train", str(configure.path), *COMMON, "mesh.data=2"]) == 2
+    printed = capfd.readouterr().err
+    assert printed.count("ZeroDivisionError") == 1 and "Traceback" not in printed
+    assert_same_as_one_process(configure, tmp_path / "run", "train.steps=2")
+
+
+@pytest.mark.parametrize(
+    ("victim", "sent", "status"),
+    [
+        tiny.long("launcher", signal.SIGKILL, -9),
+        tiny.long("rank", signal.SIGKILL, 1),
+        ("launcher", signal.SIGINT, 130),
+    ],
+)
+def test_a_run_under_nohup_survives_a_hangup_and_no_process_outlives_its_end(configure, tmp_path, victim, sent, status):
+    command = [
+        "nohup",
+        sys.executable,
+        "-m",
+        "jaxrl.launch",
+        configure.path,
+        *COMMON,
+        "mesh.fsdp=2",
+        "train.steps=100000",
+    ]
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, preexec_fn=heed_ctrl_c
+    ) as launcher:
+        metrics = tmp_path / "run" / "metrics.jsonl"
+        while launcher.poll() is None and not (metrics.exists() and metrics.read_text()):
+            time.sleep(0.1)
+        ranks = psutil.Process(launcher.pid).children()
+        assert len(ranks) == 2
+        launcher.send_signal(signal.SIGHUP)
+        with pytest.raises(subprocess.TimeoutExpired):
+            launcher.wait(1)
+        os.kill(launcher.pid if victim == "launcher" else ranks[1].pid, sent)
+        assert launcher.wait(60) == status
+    assert (tmp_path / "run" / "checkpoints" / str(len(tiny.read_rows(metrics)))).is_dir() or sent != signal.SIGINT
+    _, left = psutil.wait_procs(ranks, timeout=5)
+    assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in left)
+
+
+@pytest.mark.parametrize(
+    ("name", "tower"), [("Qwen2.5-VL", "full"), ("PaliGemma", "frozen"), ("GPT-2", "frozen")], ids=lambda value: value
+)
+def test_a_rank_that_gets_only_text_keeps_step_with_one_that_gets_images(configure, on, tmp_path, name, tower):
+    """GPT-2 has no images at all, and decodes through transformers' own loop."""
+    settings = [*on(name), "train.batch_size=2", "train.steps=2", f"model.vision_tower={tower}"]
+    settings += [f"model.projector={tower}", "train.learning_rate=1e-3", "train.remat=true"]
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.read_rows(tmp_path / "rows.jsonl")[:2])
+    assert_same_as_one_process(configure, on_ranks(configure, 2, *settings, "mesh.fsdp=2"), *settings)

@@ -1,0 +1,42 @@
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from jaxrl.config import ClusterConfig
+from jaxrl.errors import InputError
+from jaxrl.jax_backend import devices, processes
+from jaxrl.jax_backend.devices import compute_dtype, find_devices
+
+
+@pytest.mark.parametrize("device", ["auto", "gpu"])
+def test_a_gpu_that_jax_cannot_use_is_no_reason_to_fall_back(monkeypatch, device):
+    monkeypatch.setattr(devices, "installed_accelerator", lambda: "gpu")
+    assert find_devices("auto")[0].platform == "cpu", "JAX_PLATFORMS hides it on purpose"
+    monkeypatch.delenv("JAX_PLATFORMS")
+    with pytest.raises(InputError, match=r"\[cuda\].*device=cpu"):
+        find_devices(device)
+    assert find_devices("cpu")[0].platform == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        (SimpleNamespace(platform="cpu"), "float32"),
+        (SimpleNamespace(platform="gpu", compute_capability="7.5"), "float32"),
+        (SimpleNamespace(platform="gpu", compute_capability="10.0"), "bfloat16"),
+        (SimpleNamespace(platform="tpu"), "bfloat16"),
+    ],
+)
+def test_auto_picks_bfloat16_where_the_device_has_it(device, expected):
+    assert compute_dtype("auto", device) == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "count", "tries"), [("auto", "auto", 1), ("tpu", 1, 0), ("cpu", "auto", 0)], ids=["TPU", "alone", "CPU"]
+)
+def test_a_tpu_vm_looks_for_its_pod_and_goes_on_without_one(monkeypatch, device, count, tries):
+    initialize = mock.Mock(side_effect=ValueError("coordinator_address should be defined."))
+    monkeypatch.setattr(processes, "_initialize", initialize)
+    monkeypatch.setattr(processes, "installed_accelerator", lambda: "tpu")
+    assert not processes.join(ClusterConfig(processes=count), device) and initialize.call_count == tries

@@ -1,0 +1,139 @@
+"""The mesh and the micro-batch size may change the speed, and nothing else."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from jaxrl.config.roles import POLICY
+from jaxrl.jax_backend import devices, engine, generation
+from jaxrl.trainer.step import take_step
+from tests import tiny
+
+ROUNDING = 2e-5  # of each gradient's largest value
+FSDP = "mesh={data: 1, fsdp: 8, tensor: 1}"
+MIXED = "mesh={data: 2, fsdp: 2, tensor: 2}"
+LAYOUTS = {
+    "micro-batches of 1, with remat": (1, "train.micro_batch_size=1", "train.remat=true"),
+    "micro-batches of 4": (1, "train.micro_batch_size=4"),
+    "the default mesh": (8, "train.micro_batch_size=1"),
+    "fsdp 8": (8, FSDP),
+    "data 2, fsdp 2, tensor 2": (8, MIXED),
+    "tensor 4, above the key-value heads": (8, "mesh={tensor: 4}"),
+}
+JOBS = {
+    "PPO, LoRA, separate critic": ("algorithm.critic=separate", "model.adapter={adapter}"),
+    "PPO, every weight, shared critic": ("model.lora=null",),
+    "XPO, LoRA, reward model": ("algorithm.name=xpo", "model.adapter={adapter}", "rewards=[{{model: {reward}}}]"),
+}
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    """By job: a checkpoint after one step, from which critics have gradients too, and step 2 as one device takes it."""
+    return {}
+
+
+def second_step(job):
+    experience = job.algorithm.collect(job.examples(2), job.clock(2))
+    return experience.rollout, job.engine.gradients(experience.objectives[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [tiny.long(x) if x.endswith(("of 4", "default mesh")) else x for x in LAYOUTS])
+@pytest.mark.parametrize("name", JOBS)
+def test_samples_and_gradients_are_those_of_one_device(
+    configure, llama, reward_model, tmp_path, use_devices, on_one_device, name, layout
+):
+    adapter = tiny.save_adapter(tmp_path / "adapter", llama, rank=8)
+    settings = ["train.batch_size=11", *(each.format(adapter=adapter, reward=reward_model) for each in JOBS[name])]
+    if name not in on_one_device:
+        job = configure.job(*settings)
+        take_step(job, 1)
+        job.engine.save(tmp_path).result()
+        on_one_device[name] = (tmp_path, *second_step(job))
+    checkpoint, expected_rollout, expected = on_one_device[name]
+
+    count, *overrides = LAYOUTS[layout]
+    use_devices(count)
+    job = configure.job(*settings, *overrides)
+    job.engine.restore(checkpoint)
+    rollout, gradients = second_step(job)
+    np.testing.assert_array_equal(rollout.batch.responses, expected_rollout.batch.responses)
+    np.testing.assert_allclose(rollout.rewards, expected_rollout.rewards, atol=1e-5)
+    assert all(np.abs(gradient).max() > 0 for gradient in expected.values())
+    print(max(np.abs(gradients[key] - value).max() / np.abs(value).max() for key, value in expected.items()))
+    tiny.assert_same_tensors(gradients, expected, ROUNDING)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", ["{rank: 8}", "null"])
+def test_fsdp_splits_weights_and_optimiser_state_eight_ways(configure, use_devices, lora):
+    use_devices(8)
+    job = configure.job(FSDP, f"model.lora={lora}", "algorithm.name=xpo")
+    take_step(job, 1)
+    arrays = jax.tree.leaves((job.engine.state[:3], job.engine.roles))
+    assert len(arrays) > 30
+    for array in arrays:
+        assert [shard.data.size for shard in array.addressable_shards] == [array.size // 8] * 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mesh", "memory", "shape"),
+    [("mesh={}", 2**34, (8, 1, 1)), ("mesh={}", 2**21, (1, 8, 1)), (FSDP, 2**34, (1, 8, 1)), (MIXED, 2**34, (2, 2, 2))],
+    ids=["default", "default, too large to replicate", "fsdp", "mixed"],
+)
+def test_the_compiled_decode_loop_gathers_no_weights(
+    configure, tmp_path, use_devices, monkeypatch, mesh, memory, shape
+):
+    programs = []
+
+    def decode(*arguments):
+        programs.append(generation.decode.lower(*arguments).compile().as_text())
+        return generation.decode(*arguments)
+
+    # Sizes at which the smallest matrix, LoRA's B for the keys, is larger than any activation.
+    model = tiny.save_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, vocab_size=256)
+    smallest_matrix, rows = 128 * 32, 8
+    use_devices(8)
+    monkeypatch.setattr(engine, "decode", decode)
+    monkeypatch.setattr(devices, "memory_per_device", lambda _: memory)
+    job = configure.job(f"model.path={model}", "model.lora.rank=32", mesh)
+    job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
+
+    assert tuple(job.engine.layout.mesh.shape.values()) == shape
+    exchanges = re.findall(r"= (.+?) (?:all-gather|all-to-all|all-reduce|collective-permute)[-a-z]*\(", programs[0])
+    sizes = [math.prod(map(int, dims.split(","))) for each in exchanges for dims in re.findall(r"\[([\d,]+)\]", each)]
+    assert exchanges, "the rows must at least agree on when to stop"
+    assert max(sizes, default=0) <= rows * 256 < smallest_matrix
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("name", "tower", "count", "mesh"),
+    [
+        ("Qwen2.5-VL", "full", 2, "mesh.fsdp=2"),
+        tiny.long("PaliGemma", "frozen", 2, "mesh.data=2"),
+        ("Idefics3", "lora", 8, MIXED),
+    ],
+)
+def test_a_device_that_gets_only_text_changes_no_sample_loss_or_gradient(
+    configure, on, tmp_path, use_devices, name, tower, count, mesh
+):
+    settings = [*on(name), "algorithm.name=xpo", "train.batch_size=2", f"model.vision_tower={tower}"]
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.read_rows(tmp_path / "rows.jsonl")[:2])
+
+    def observe(job):
+        experience = job.algorithm.collect(job.examples(1), job.clock(1))
+        objective = tiny.likelihood(experience.rollout.batch)
+        # Softmax cancels the bias of SigLIP's keys, and the rest of its gradient is rounding.
+        found = {key: x for key, x in job.engine.gradients(objective).items() if not key.endswith("k_proj.bias")}
+        return found | {"tokens": objective.batch.responses, "loss": job.engine.update(objective, 0.0)["loss"]}
+
+    expected = observe(configure.job(*settings))
+    use_devices(count)
+    tiny.assert_same_tensors(observe(configure.job(*settings, mesh)), expected, ROUNDING)

@@ -1,0 +1,171 @@
+"""A small random model of each family, saved by transformers, and transformers' own view of a row."""
+
+import json
+
+import numpy as np
+from PIL import Image
+
+from tests import tiny
+
+CONTROLS = (
+    *tiny.CONTROLS,
+    *("<bos>", "<image>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"),
+    *("<fake_token_around_image>", "<global-img>", *(f"<row_{y}_col_{x}>" for y in "12" for x in "12")),
+)
+ID = {token: number for number, token in enumerate(CONTROLS + tiny.WORDS)}
+TEXT = {
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "eos_token_id": tiny.EOS,
+    "bos_token_id": ID["<bos>"],
+    "pad_token_id": 0,
+}
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64, "factor": 8.0}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA2 = {"head_dim": 16, "sliding_window": 5, "query_pre_attn_scalar": 4}
+GEMMA2 |= {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
+QWEN_VL = {"text_config": TEXT | {"rope_parameters": {"rope_theta": 50.0, "mrope_section": [1, 2, 1]}}}
+QWEN_VL |= {f"{name}_token_id": ID[f"<|{name}_pad|>"] for name in ("image", "video")}
+QWEN_VL |= {f"vision_{side}_token_id": ID[f"<|vision_{side}|>"] for side in ("start", "end")}
+QWEN_ENCODER = {"depth": 2, "num_heads": 2, "patch_size": 2}
+SIGLIP = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIGLIP |= {"image_size": 8, "patch_size": 2}
+PALIGEMMA = {"image_token_index": ID["<image>"], "projection_dim": 32}
+PALIGEMMA |= {
+    "vision_config": SIGLIP | {"model_type": "siglip_vision_model", "vision_use_head": False, "patch_size": 4}
+}
+WINDOWED = {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32, "window_size": 8}
+
+# By name: the model_type, and its config.
+TEXT_FAMILIES = {
+    "Llama 2": ("llama", TEXT | {"num_key_value_heads": 4, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "Llama 3": (
+        "llama",
+        TEXT
+        | {"attention_bias": True, "mlp_bias": True, "head_dim": 16}
+        | {"rope_parameters": LLAMA3 | {"rope_type": "llama3", "rope_theta": 500.0}},
+    ),
+    "Mistral": ("mistral", TEXT | {"sliding_window": 4}),
+    "Qwen2": (
+        "qwen2",
+        TEXT | {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+    ),
+    "Qwen3": ("qwen3", TEXT | {"head_dim": 16, "rope_parameters": YARN, "max_position_embeddings": 256}),
+    "Gemma": ("gemma", TEXT | {"head_dim": 16, "num_key_value_heads": 1}),
+    "Gemma 2": ("gemma2", TEXT | GEMMA2),
+    "GLM": ("glm", TEXT | {"head_dim": 16}),
+    "GLM-4": ("glm4", TEXT | {"head_dim": 16}),
+}
+VISION_FAMILIES = {
+    "Qwen2-VL": ("qwen2_vl", QWEN_VL | {"vision_config": QWEN_ENCODER | {"embed_dim": 16, "hidden_size": 32}}),
+    "Qwen2.5-VL": ("qwen2_5_vl", QWEN_VL | {"vision_config": QWEN_ENCODER | WINDOWED | {"fullatt_block_indexes": [1]}}),
+    "PaliGemma": ("paligemma", PALIGEMMA | {"text_config": TEXT | {"model_type": "gemma", "head_dim": 16}}),
+    "PaliGemma 2": ("paligemma", PALIGEMMA | {"text_config": TEXT | GEMMA2 | {"model_type": "gemma2"}}),
+    "Idefics3": ("idefics3", {"image_token_id": ID["<image>"], "text_config": TEXT, "vision_config": SIGLIP}),
+}
+OTHER_FAMILIES = {
+    "GPT-2": (
+        "gpt2",
+        {"vocab_size": 32, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64, "eos_token_id": 1},
+    ),
+    "Cohere": ("cohere", TEXT | {"logit_scale": 0.5}),
+    "Mixtral": ("mixtral", TEXT | {"num_local_experts": 3}),
+    "Mamba": (
+        "mamba",
+        {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "eos_token_id": 1},
+    ),
+}
+FAMILIES = TEXT_FAMILIES | VISION_FAMILIES | OTHER_FAMILIES
+ARCHITECTURES = ("Qwen2.5-VL", "PaliGemma", "Idefics3")
+PARTS_TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {% for part in m.content %}{{ part.get('text', 'MARK') }} "
+    "{% endfor %}<end> {% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+
+def image_processor(kind):
+    import transformers
+
+    if kind == "paligemma":
+        return transformers.SiglipImageProcessorPil(size={"height": 8, "width": 8}, image_seq_length=4)
+    if kind == "idefics3":
+        return transformers.Idefics3ImageProcessorPil(size={"longest_edge": 16}, max_image_size={"longest_edge": 8})
+    return transformers.Qwen2VLImageProcessorPil(patch_size=2, min_pixels=16, max_pixels=16 * 16)
+
+
+def load(folder, name):
+    import transformers
+
+    loader = transformers.AutoModelForImageTextToText if name in VISION_FAMILIES else transformers.AutoModelForCausalLM
+    return loader.from_pretrained(folder, attn_implementation="eager")
+
+
+def save(folder, name, **saving):
+    """With norms and biases far from their neutral values."""
+    import torch
+    import transformers
+
+    kind, settings = FAMILIES[name]
+    loader = transformers.AutoModelForImageTextToText if name in VISION_FAMILIES else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    model = loader.from_config(transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings))))
+    for path, weight in model.named_parameters():
+        is_norm = ("norm" in path or "ln_" in path) and path.endswith("weight")
+        weight.data.normal_(weight.data.mean().item() if is_norm else 0, 0.2)
+    model.save_pretrained(folder, max_shard_size="40KB", **saving)
+    mark = "<|vision_start|><|image_pad|><|vision_end|>" if kind.startswith("qwen") else "<image>"
+    template = PARTS_TEMPLATE.replace("MARK", mark) if name in VISION_FAMILIES else tiny.TEMPLATE
+    tiny.save_tokenizer(folder, template=None if kind == "paligemma" else template, controls=CONTROLS)
+    tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer | {"bos_token": "<bos>"}))
+    if name in VISION_FAMILIES:
+        image_processor(kind).save_pretrained(folder)
+    return folder
+
+
+def save_rows(folder, sees=True):
+    """Every algorithm can take them: two images of different sizes, none, one, and one that has occurred before."""
+    random = np.random.default_rng(0)
+    for name, shape in {"wide": (11, 21, 3), "tall": (15, 5, 3), "square": (8, 8, 3)}.items():
+        Image.fromarray(random.integers(256, size=shape, dtype=np.uint8)).save(folder / f"{name}.png")
+    prompts = {"a <image> b c <image>": ["wide", "tall"], "a b c d e f g h": [], "a": ["square"], "d <image>": ["tall"]}
+    rows = [
+        pair | {"prompt": prompt, "images": [f"{name}.png" for name in names] * sees}
+        for pair, (prompt, names) in zip(tiny.PAIRS, prompts.items(), strict=False)
+    ]
+    return tiny.write_rows(
+        folder / "rows.jsonl", [row | {"prompt": row["prompt"].replace("<image>", "<image>" * sees)} for row in rows]
+    )
+
+
+def their_logprobs(model, example, responses, temperature=1.0):
+    """[samples, tokens, vocabulary], from transformers' own pixels. The placeholders are ruled out, as ours are."""
+    import torch
+
+    kind, start = model.config.model_type, len(example.ids)
+    ids = torch.tensor(np.c_[np.tile(example.ids, (len(responses), 1)), responses], dtype=torch.long)
+    in_prompt, inputs = (torch.arange(ids.shape[1]) < start).expand_as(ids), {}
+    placeholders = [getattr(model.config, f"{name}_token_id", None) for name in ("image", "video")]
+    if images := [Image.open(image.source) for image in example.dialogue.images]:
+        inputs = dict(image_processor(kind)([images] * len(ids), return_tensors="pt"))
+        inputs |= {"mm_token_type_ids": (ids == placeholders[0]).long()} if kind.startswith("qwen") else {}
+    if kind == "paligemma":
+        inputs["token_type_ids"] = (~in_prompt).long()
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs).logits[:, start - 1 : -1]
+    banned = torch.tensor([number in placeholders for number in range(logits.shape[-1])])
+    return (logits.masked_fill(banned, -1e30) / temperature).log_softmax(-1)
+
+
+def chosen_logprobs(model, examples, batch, temperature=1.0):
+    """Laid out like an engine's."""
+    import torch
+
+    rows = []
+    for example, responses in zip(examples, batch.responses, strict=True):
+        every = their_logprobs(model, example, responses, temperature)
+        rows.append(every.gather(-1, torch.tensor(responses, dtype=torch.long)[..., None])[..., 0])
+    return torch.stack(rows) * torch.tensor(batch.mask)
