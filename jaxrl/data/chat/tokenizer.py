@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerFast
 
 from jaxrl.data.chat.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
 from jaxrl.data.chat.messages import Message, assistant, user
@@ -25,15 +24,19 @@ WRITTEN_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 class Tokenizer:
-    def __init__(self, model: Model, loader: Any = PreTrainedTokenizerFast) -> None:
-        """The `loader` is not AutoTokenizer: that imports torch, and may override the model's own tokenizer.json."""
+    def __init__(self, model: Model, loader: Any = None) -> None:
+        """The default `loader` is not AutoTokenizer, which imports torch and may override tokenizer.json."""
         folder, config = model.tokenizer_folder, model.base.config
         file = tokenizer_file(folder, config)
-        is_glm = file == RANKS_FILE
-        if loader is PreTrainedTokenizerFast and not file:
+        if not loader and not file:
             raise InputError(f"{model} has no tokenizer.json. Save its tokenizer there with transformers.")
+        from transformers import PreTrainedTokenizerFast  # here, so that `import jaxrl` stays quick
+
         try:
-            self.inner = _open_glm(folder) if is_glm else loader.from_pretrained(folder, trust_remote_code=False)
+            if file == RANKS_FILE:
+                self.inner = PreTrainedTokenizerFast(**_glm_arguments(folder))
+            else:
+                self.inner = (loader or PreTrainedTokenizerFast).from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the Rust parser raises nothing narrower
             raise InputError(f"{model}: its tokenizer files are damaged ({error}).") from error
         if model.base.vision:
@@ -138,10 +141,10 @@ class Tokenizer:
         return self.inner.decode(ids, skip_special_tokens=not controls, clean_up_tokenization_spaces=False)
 
 
-def _open_glm(folder: Path) -> Any:
-    settings, template = read_json_object(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
-    return PreTrainedTokenizerFast(
-        tokenizer_object=read_glm_tokenizer(folder, settings),
-        eos_token=settings.get("eos_token"),
-        chat_template=template.read_text(encoding="utf-8") if template.is_file() else settings.get("chat_template"),
-    )
+def _glm_arguments(folder: Path) -> dict[str, Any]:
+    settings, file = read_json_object(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
+    return {
+        "tokenizer_object": read_glm_tokenizer(folder, settings),
+        "eos_token": settings.get("eos_token"),
+        "chat_template": file.read_text(encoding="utf-8") if file.is_file() else settings.get("chat_template"),
+    }
