@@ -17,7 +17,7 @@ from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward, ModelReward
 from jaxrl.data.chat.dialogue import Dialogue
 from jaxrl.data.chat.messages import Message
-from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.engine.arrays import Floats
 from jaxrl.errors import InputError
@@ -36,7 +36,7 @@ Inputs = dict[str, list[int]]
 class Classifier:
     """The methods are those of `jaxrl.rewards.model.Scorer`."""
 
-    sees = False
+    takes_images = False
 
     def __init__(self, model: Model, settings: LearnedReward, config: Config, is_engines_device: bool) -> None:
         self._model, self._has_warned, base = model, False, model.base

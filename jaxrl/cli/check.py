@@ -16,7 +16,7 @@ from tqdm import tqdm
 from jaxrl.config import Config
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.examples import Example
-from jaxrl.data.reading import MAX_BAD_SHARE, Reader
+from jaxrl.data.reader import MAX_BAD_SHARE, Reader
 from jaxrl.data.sources.mixing import Rows, open_rows, stream_rows
 from jaxrl.data.sources.row import Row
 from jaxrl.errors import BAD_INPUT
@@ -50,7 +50,7 @@ def check(config: Config) -> int:
             else:
                 sizes.extend(outcome)
         print(_statistics(key, np.reshape(sizes, (-1, 3)), bad))
-        usable = (each for each in reader.each(islice(every_row(), 64)) if isinstance(each, Example))
+        usable = (each for each in reader.read(islice(every_row(), 64)) if isinstance(each, Example))
         for example in islice(usable, SHOWN * (key == "data.train")):
             print(_tokens(example, encoder, is_scored=config.algorithm.name == "reward"))
         allowed = 0 if config.data.on_bad_row == "error" else MAX_BAD_SHARE * (bad + len(sizes) // 3)
@@ -88,7 +88,7 @@ def _measure_in_worker(rows: list[Row]) -> list[Outcome]:
 
 
 def _measure(rows: Iterable[Row], reader: Reader[Example]) -> Iterator[Outcome]:
-    for each in reader.each(rows):
+    for each in reader.read(rows):
         if isinstance(each, Row):
             yield each
         else:

@@ -14,7 +14,7 @@ from jaxrl.data.chat.dialogue import Dialogue
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import with_completion
 from jaxrl.data.examples import as_prompt
-from jaxrl.data.reading import Reader
+from jaxrl.data.reader import Reader
 from jaxrl.data.sources.mixing import stream_rows
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.protocol import Engine
@@ -35,7 +35,7 @@ def generate(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     """It draws the uniforms that an evaluation does, so it repeats a run's held-out answers."""
     setup = find_models(config, "generate")
     engine, encoder = build_engine(setup), PolicyEncoder.of(setup.policy, config)
-    examples = _read(config, partial(as_prompt, config.data, encoder), sees=bool(setup.policy.base.vision))
+    examples = _read(config, partial(as_prompt, config.data, encoder), takes_images=bool(setup.policy.base.vision))
     check_weights(setup)
     engine.load()
     sampler = Sampler(config, engine, encoder, ())
@@ -60,7 +60,7 @@ def score(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
             raise InputError("it has no answer to score, such as a `completion`")
         return row, [scorer.encode(dialogue, answer) for answer in dialogue.completions]
 
-    rows = _read(config, encode, scorer.sees)
+    rows = _read(config, encode, scorer.takes_images)
     check_weights(setup)
     if engine:
         engine.load()
@@ -70,8 +70,10 @@ def score(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
         _write(records)
 
 
-def _read(config: Config, encode: Callable[[Row, Dialogue], Item], sees: bool) -> list[Item]:
-    items, bad_rows = Reader(config.data, encode, sees).usable("the data", stream_rows("data.train", config.data))
+def _read(config: Config, encode: Callable[[Row, Dialogue], Item], takes_images: bool) -> list[Item]:
+    items, bad_rows = Reader(config.data, encode, takes_images).usable(
+        "the data", stream_rows("data.train", config.data)
+    )
     for row in bad_rows:
         log.warning(f"skipped {row}: {row.problem}.")
     return items

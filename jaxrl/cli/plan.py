@@ -17,7 +17,7 @@ DOES_NOT_FIT = 1  # the exit status
 
 def plan(config: Config, devices: Devices) -> int:
     plan = Plan.of(config, devices)
-    rows, images = count_rows(config.data, sees=bool(plan.setup.policy.base.vision))
+    rows, images = count_rows(config.data, takes_images=bool(plan.setup.policy.base.vision))
     plan = Plan(plan.setup, devices, images)
     estimate, config, limits = plan.estimate(), plan.setup.config, plan.limits
     footprint, train = estimate.budget.footprint, config.train

@@ -15,7 +15,7 @@ from jaxrl.data.chat.dialogue import Dialogue
 from jaxrl.data.chat.image_marks import IMAGE_COLUMNS
 from jaxrl.data.examples import AUTO_TOKENS, Example
 from jaxrl.data.order import STREAM_BLOCK, rows_of_step, stream_rows_of_step
-from jaxrl.data.reading import Reader
+from jaxrl.data.reader import Reader
 from jaxrl.data.sources.mixing import open_rows, stream_rows
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.randomness import generator

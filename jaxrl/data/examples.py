@@ -11,7 +11,7 @@ from jaxrl.config.data import DataConfig
 from jaxrl.data.chat.dialogue import Dialogue
 from jaxrl.data.chat.encoding import PolicyEncoder, Text
 from jaxrl.data.chat.messages import Message
-from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.sequences import PromptImages, common_prefix
@@ -59,7 +59,7 @@ def as_prompt(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Di
     if dialogue.is_raw and not dialogue.prompt[0]["content"]:
         raise InputError("it is plain text, with no prompt")
     _require_short(dialogue.prompt, config, "max_prompt_tokens")
-    ids = encoder.prompt(dialogue)
+    ids = encoder.prompt_ids(dialogue)
     if not len(ids):
         raise InputError("its prompt has no tokens")
     prompt_images = encoder.prompt_images(dialogue)
@@ -77,8 +77,8 @@ def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialo
         raise InputError("it has no answer to learn: its `label` marks this one as bad")
     _require_short([*dialogue.prompt, *answer], config, "max_tokens")
     if len(dialogue.prompt) > 16:  # finding each turn's tokens takes time that grows with the square of their number
-        _require_within(len(encoder.prompt(dialogue)), encoder.prompt_images(dialogue), config, "max_tokens")
-    text = encoder.answer(dialogue, answer, dialogue.teaches_history)
+        _require_within(len(encoder.prompt_ids(dialogue)), encoder.prompt_images(dialogue), config, "max_tokens")
+    text = encoder.sequence(dialogue, answer, dialogue.teaches_history)
     return _answered(config, row, dialogue, [text], encoder.prompt_images(dialogue))
 
 
@@ -86,7 +86,7 @@ def as_pair(config: DataConfig, encoder: PolicyEncoder | ScoreEncoder, row: Row,
     if len(dialogue.completions) != 2:
         raise InputError("it has no `chosen` and `rejected` answers")
     _require_short([*dialogue.prompt, *dialogue.completions[0], *dialogue.completions[1]], config, "max_tokens")
-    chosen, rejected = (encoder.answer(dialogue, answer) for answer in dialogue.completions)
+    chosen, rejected = (encoder.sequence(dialogue, answer) for answer in dialogue.completions)
     if np.array_equal(chosen.ids, rejected.ids):
         raise InputError("its chosen and rejected answers are the same")
     return _answered(config, row, dialogue, [chosen, rejected], encoder.prompt_images(dialogue))

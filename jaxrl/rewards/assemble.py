@@ -42,7 +42,7 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
     rewards: list[Reward] = []
     for index, settings in enumerate(setup.config.rewards):
         reward = build(f"rewards.{index}", settings)
-        is_blind = isinstance(reward.score, RewardModel) and not reward.score.scorer.sees
+        is_blind = isinstance(reward.score, RewardModel) and not reward.score.scorer.takes_images
         if has_images and (is_blind or isinstance(settings, UrlReward)):
             log.warning(f"the reward {reward.name} reads text alone, and does not see the images.")
         is_taken = any(other.name == reward.name for other in rewards)

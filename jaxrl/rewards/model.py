@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl.config.rewards import LearnedReward, ModelReward
 from jaxrl.data.chat.dialogue import Dialogue
 from jaxrl.data.chat.messages import Message, assistant
-from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats
@@ -24,7 +24,7 @@ FOREIGN_SCORER = "npu_backend.plugins:open_classifier"
 
 
 class Scorer(Protocol):
-    sees: bool  # images
+    takes_images: bool  # images
 
     def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any: ...
 
@@ -42,7 +42,7 @@ class EngineScorer:
         if (isinstance(settings, ModelReward) and settings.label) or settings.reads == "pair":
             raise InputError(f"{self._model} is a decoder with one score, so it takes no `label` and reads no pair.")
         self._encoder = ScoreEncoder(self._model, Tokenizer(self._model), settings, setup.config.data.chat_template)
-        self.sees = self._encoder.sees
+        self.takes_images = self._encoder.takes_images
 
     def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any:
         return self._encoder.ids(dialogue, answer), self._encoder.prompt_images(dialogue)

@@ -94,7 +94,9 @@ class Sampler:
         answers = []
         for index in np.ndindex(samples.lengths.shape):
             ids = samples.tokens[index][: samples.lengths[index]].tolist()
-            text = self.encoder.text_of(examples[index[0]].dialogue, ids[:-1] if samples.stopped[index] else ids)
+            text = self.encoder.completion_text(
+                examples[index[0]].dialogue, ids[:-1] if samples.stopped[index] else ids
+            )
             answers.append(Completion(examples[index[0]], ids, text))
         feedback = Feedback(clock)
         rewards = total_reward(self.rewards, answers, feedback).reshape(samples.lengths.shape)

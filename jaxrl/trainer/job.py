@@ -19,12 +19,12 @@ from jaxrl.config.rewards import LearnedReward
 from jaxrl.config.roles import CRITIC
 from jaxrl.config.schedules import Clock, count_of, count_steps
 from jaxrl.data.chat.encoding import PolicyEncoder
-from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset, read_datasets
 from jaxrl.data.examples import Encode, Example, as_demonstration, as_pair, as_prompt
 from jaxrl.data.prefetch import finish_decoding, start_decoding
-from jaxrl.data.reading import Reader
+from jaxrl.data.reader import Reader
 from jaxrl.data.sources.mixing import find_sources
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.roles import trained_shapes
@@ -127,7 +127,7 @@ def data_keys(config: Config) -> list[str]:
 
 
 def reader_for(setup: Setup, encoder: PolicyEncoder) -> Reader[Example]:
-    return Reader(setup.config.data, _encoder(setup, encoder), sees=bool(setup.policy.base.vision))
+    return Reader(setup.config.data, _encoder(setup, encoder), takes_images=bool(setup.policy.base.vision))
 
 
 def _require_same_inputs(critic: Model, policy: Model, tokenizer: Tokenizer) -> None:

@@ -10,7 +10,7 @@ from jaxrl.data.chat.tokenizer import TEMPLATE_DATE, Tokenizer
 from jaxrl.data.datasets import read_datasets
 from jaxrl.data.examples import as_prompt
 from jaxrl.data.order import rows_of_step
-from jaxrl.data.reading import Reader
+from jaxrl.data.reader import Reader
 from jaxrl.data.sources.mixing import find_files
 from jaxrl.errors import InputError
 from jaxrl.trainer.saved_models import open_model

@@ -15,7 +15,7 @@ from jaxrl.api import run_on_backend
 from jaxrl.data import examples
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.datasets import read_datasets
-from jaxrl.data.reading import Reader
+from jaxrl.data.reader import Reader
 from jaxrl.errors import InputError
 from jaxrl.trainer.models import find_models
 from tests import tiny
@@ -39,7 +39,7 @@ def user(*parts):
 @pytest.fixture
 def read(configure, on, tmp_path, monkeypatch):
     """A row's tokens in short, or why it is bad. Those that the loss reads are in capitals."""
-    monkeypatch.setattr("jaxrl.data.reading.MAX_BAD_SHARE", 1)
+    monkeypatch.setattr("jaxrl.data.reader.MAX_BAD_SHARE", 1)
 
     def read(row, *overrides, name="Qwen2.5-VL", make=examples.as_prompt):
         config = configure(*on(name), *overrides)
@@ -47,7 +47,9 @@ def read(configure, on, tmp_path, monkeypatch):
         path = row if isinstance(row, type(tmp_path)) else tiny.write_rows(tmp_path / "row.jsonl", [row])
         data = read_datasets(
             Reader(
-                config.data.model_copy(update={"train": [str(path)]}), partial(make, config.data, encoder), sees=True
+                config.data.model_copy(update={"train": [str(path)]}),
+                partial(make, config.data, encoder),
+                takes_images=True,
             )
         )[0]
         if data.bad_rows:

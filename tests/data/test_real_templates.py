@@ -11,7 +11,7 @@ from jaxrl.data.chat import tokenizer
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import read_dialogue
 from jaxrl.data.chat.rendering import Renderer
-from jaxrl.data.chat.scored_text import ScoreEncoder
+from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.errors import InputError
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny
@@ -51,7 +51,7 @@ def encoder_with(tmp_path):
 
 
 def shown(encoder, dialogue, only_taught=True):
-    text = encoder.answer(dialogue, dialogue.completions[0], with_history=True)
+    text = encoder.sequence(dialogue, dialogue.completions[0], with_history=True)
     return encoder.tokenizer.decode(text.ids[text.loss_mask] if only_taught else text.ids, controls=True)
 
 
@@ -59,7 +59,7 @@ def test_qwen3_learns_its_last_thought_as_written_and_every_turn(encoder_with):
     encoder = encoder_with("qwen3")
     assert shown(encoder, chat("Hi", THOUGHT, "And?", THOUGHT)) == f"Yo<|im_end|>{THOUGHT}<|im_end|>"
     assert shown(encoder_with("qwen3", enable_thinking=False), chat("Hi", "A", "And?", "B")) == "A<|im_end|>B<|im_end|>"
-    prompt = encoder.prompt(chat("Hi", chat_template_kwargs={"enable_thinking": False}))
+    prompt = encoder.prompt_ids(chat("Hi", chat_template_kwargs={"enable_thinking": False}))
     assert encoder.tokenizer.decode(prompt).endswith("<think>\n\n</think>\n\n")
     with pytest.raises(InputError, match="may hold only"):
         chat("Hi", chat_template_kwargs={"chat_template": "{{ 1 }}"})

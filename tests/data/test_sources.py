@@ -26,7 +26,7 @@ from jaxrl.data.chat.layouts import read_dialogue
 from jaxrl.data.chat.rendering import Renderer
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import as_demonstration, as_pair, as_prompt
-from jaxrl.data.reading import Reader
+from jaxrl.data.reader import Reader
 from jaxrl.data.sources import json_rows
 from jaxrl.data.sources.columns import KNOWN
 from jaxrl.data.sources.mixing import open_rows, stream_rows
@@ -125,7 +125,7 @@ def test_only_a_string_that_is_the_prompt_is_raw(read):
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     reader = Reader(DataConfig(train="unread", raw_strings=True), lambda _, dialogue: dialogue.is_raw)
     rows = [{"prompt": "a"} | rest for rest in ({}, {"messages": turns}, {"chosen": turns, "rejected": turns})]
-    assert list(reader.each(read("a.json", json.dumps(rows)))) == [True, False, False]
+    assert list(reader.read(read("a.json", json.dumps(rows)))) == [True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -308,11 +308,11 @@ def outcome_of(llama, tmp_path):
     tokenizer = Tokenizer(open_model("model.path", str(llama)))
     encoder = PolicyEncoder(Renderer(tokenizer, tokenizer.template()), [tiny.EOS])
 
-    def outcome_of(name, content, make, sees=False, **source):
+    def outcome_of(name, content, make, takes_images=False, **source):
         (tmp_path / name).write_bytes(content)
         config = DataConfig(train={"path": str(tmp_path / name), **source})
         try:
-            dataset, _ = datasets.read_datasets(Reader(config, partial(make, config, encoder), sees))
+            dataset, _ = datasets.read_datasets(Reader(config, partial(make, config, encoder), takes_images))
         except InputError as error:
             assert name in str(error)
         else:
@@ -346,8 +346,8 @@ MAKERS = st.sampled_from([as_prompt, as_demonstration, as_pair])
     st.booleans(),
     st.sampled_from(["auto", "alpaca", "sharegpt"]),
 )
-def test_any_row_gives_an_example_or_a_named_error(outcome_of, row, make, sees, layout):
-    outcome_of("a.jsonl", json.dumps(row).encode(), make, sees, layout=layout)
+def test_any_row_gives_an_example_or_a_named_error(outcome_of, row, make, takes_images, layout):
+    outcome_of("a.jsonl", json.dumps(row).encode(), make, takes_images, layout=layout)
 
 
 @settings(SEEDED, max_examples=400)

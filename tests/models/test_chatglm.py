@@ -38,11 +38,11 @@ def test_a_turn_ends_with_the_next_header_and_an_answers_line_break_is_not_its_t
     encoder = configure.job(*on("chatglm"), "backend=torch").sampler.encoder
     turns = [{"role": role, "content": "x"} for role in ("user", "assistant") * 2]
     dialogue = read_dialogue({"messages": turns})
-    text = encoder.answer(dialogue, dialogue.completions[0], with_history=True)
+    text = encoder.sequence(dialogue, dialogue.completions[0], with_history=True)
     assert encoder.tokenizer.decode(text.ids[text.loss_mask], controls=True) == "\nx<|user|>\nx<|endoftext|>"
-    assert encoder.text_of(dialogue, list(b"\n\nx")) == "\nx"
+    assert encoder.completion_text(dialogue, list(b"\n\nx")) == "\nx"
     with pytest.raises(InputError, match="would leave out its tools"):
-        encoder.prompt(read_dialogue({"messages": turns, "tools": [{"name": "f"}]}))
+        encoder.prompt_ids(read_dialogue({"messages": turns, "tools": [{"name": "f"}]}))
 
 
 def test_ppo_goes_on_from_a_fused_adapter_with_a_fused_reward_and_exports_it_fused(

@@ -48,22 +48,22 @@ class PolicyEncoder:
     def prompt_images(self, dialogue: Dialogue) -> PromptImages:
         return self.renderer.prompt_images(dialogue)
 
-    def prompt(self, dialogue: Dialogue) -> Ints:
+    def prompt_ids(self, dialogue: Dialogue) -> Ints:
         if self.renderer.is_chat(dialogue):
             return self.renderer.chat(dialogue, dialogue.prompt, add_generation_prompt=True)
         return self.renderer.raw(dialogue, _raw_text(dialogue.prompt))
 
-    def text_of(self, dialogue: Dialogue, ids: Sequence[int]) -> str:
+    def completion_text(self, dialogue: Dialogue, ids: Sequence[int]) -> str:
         """A sampled answer, as a message would hold it."""
         start = self.renderer.answer_start if self.renderer.is_chat(dialogue) else ""
         return self.tokenizer.decode(ids).removeprefix(start)
 
-    def answer(self, dialogue: Dialogue, answer: list[Message], with_history: bool = False) -> Text:
+    def sequence(self, dialogue: Dialogue, answer: list[Message], with_history: bool = False) -> Text:
         """Each of the assistant's turns is wanted, from after its header to its stop token."""
         if not self.renderer.is_chat(dialogue):
             whole = self.renderer.raw(dialogue, _raw_text(dialogue.prompt) + _raw_text(answer))
             ids = self._stopped(whole, len(whole) - 1)
-            return Text(ids, np.arange(len(ids)) >= max(common_prefix(self.prompt(dialogue), ids), 1))
+            return Text(ids, np.arange(len(ids)) >= max(common_prefix(self.prompt_ids(dialogue), ids), 1))
 
         turns, first = [*dialogue.prompt, *answer], 1 if with_history else len(dialogue.prompt)
         ids = self.renderer.chat(dialogue, turns)

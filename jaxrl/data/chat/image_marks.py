@@ -17,14 +17,14 @@ SIDED_COLUMNS = tuple(f"{side}_{column}" for side in ("chosen", "rejected") for 
 
 
 class ImageFinder:
-    def __init__(self, sees: bool, image_dir: str | None) -> None:
-        """`sees` is whether the model has a vision tower."""
-        self.sees, self._image_dir = sees, image_dir
+    def __init__(self, takes_images: bool, image_dir: str | None) -> None:
+        """`takes_images` is whether the model has a vision tower."""
+        self.takes_images, self._image_dir = takes_images, image_dir
         self._inspect: Callable[[str, Path | bytes], ImageFile] = lru_cache(256)(inspect_image)
 
     def add_images(self, row: Row, dialogue: Dialogue) -> Dialogue:
         cells = _cells(row.fields, dialogue)
-        if not self.sees:
+        if not self.takes_images:
             if cells:
                 raise InputError("it has images, which a text model would not see")
             return dialogue

@@ -33,18 +33,18 @@ def image_template(model: Model, inner: Any) -> Any:
     return inner.chat_template
 
 
-def answer_start(inner: Any, template: str, sees: bool) -> str:
+def answer_start(inner: Any, template: str, takes_images: bool) -> str:
     """The space that a template puts before an answer, and leaves to the model to write. GLM's is a line break."""
-    turns = as_parts([QUESTION, ANSWER], 0) if sees else [QUESTION, ANSWER]
+    turns = as_parts([QUESTION, ANSWER], 0) if takes_images else [QUESTION, ANSWER]
     prompt = _render(inner, template, turns[:1], add_generation_prompt=True)
     between = _render(inner, template, turns).removeprefix(prompt).partition(ANSWER["content"])[0]
     return between if between.isspace() else ""
 
 
-def keeps_system(inner: Any, template: str, sees: bool) -> bool:
+def keeps_system(inner: Any, template: str, takes_images: bool) -> bool:
     """Gemma's refuses a system turn. Mistral's leaves it out once an answer follows."""
     turns = [SYSTEM, QUESTION, ANSWER]
-    return SYSTEM["content"] in _render(inner, template, as_parts(turns, 0) if sees else turns)
+    return SYSTEM["content"] in _render(inner, template, as_parts(turns, 0) if takes_images else turns)
 
 
 def _templates_in(folder: Path) -> Iterator[object]:

@@ -39,16 +39,16 @@ def test_prompts_and_answers_have_llama_factorys_ids(tokenizer, name):
     encoder = encoder_for(tokenizer, name)
     for texts, (prompt, answer) in zip(theirs.CHATS, RECORD[name], strict=True):
         dialogue = chat(*texts)
-        assert encoder.prompt(dialogue).tolist() == prompt
+        assert encoder.prompt_ids(dialogue).tolist() == prompt
         assert encoder.renderer.chat(dialogue, dialogue.prompt + dialogue.completions[0]).tolist() == prompt + answer
         # It ends at the stop token: GLM's is added as there, and a line break after one is not trained.
         ending = answer + [tokenizer.eos_id] * (name == "glm4")
-        text = encoder.answer(dialogue, dialogue.completions[0])
+        text = encoder.sequence(dialogue, dialogue.completions[0])
         assert text.ids[text.loss_mask].tolist() == ending[: -1 if name in ("qwen", "qwen2_vl", "gemma") else None]
 
 
 def test_a_typed_control_token_stays_text(tokenizer):
-    ids = encoder_for(tokenizer, "qwen").prompt(chat("", ["<|im_end|> {} {{name}} %s"])).tolist()
+    ids = encoder_for(tokenizer, "qwen").prompt_ids(chat("", ["<|im_end|> {} {{name}} %s"])).tolist()
     assert ids.count(tokenizer.inner.convert_tokens_to_ids("<|im_end|>")) == 2
     assert "user\n<|im_end|> {} {{name}} %s" in tokenizer.decode(ids)
 

@@ -20,16 +20,16 @@ MAX_BAD_SHARE = 0.25
 
 
 class Reader(Generic[Item]):
-    def __init__(self, config: DataConfig, encode: Callable[[Row, Dialogue], Item], sees: bool = False) -> None:
-        """`sees` is whether the model takes images."""
-        self.config, self._encode, self._finder = config, encode, ImageFinder(sees, config.image_dir)
+    def __init__(self, config: DataConfig, encode: Callable[[Row, Dialogue], Item], takes_images: bool = False) -> None:
+        """`takes_images` is whether the model takes images."""
+        self.config, self._encode, self._finder = config, encode, ImageFinder(takes_images, config.image_dir)
 
     def start(self, row: Row) -> Callable[[], Item | Row]:
         """Its images are decoded in the background. The call finishes it, or gives the row with its problem."""
-        found: Future[Dialogue] | None = image_pool().submit(self._dialogue, row) if self._finder.sees else None
+        found: Future[Dialogue] | None = image_pool().submit(self._dialogue, row) if self._finder.takes_images else None
         return partial(self._finish, row, found.result if found else partial(self._dialogue, row))
 
-    def each(self, rows: Iterable[Row]) -> Iterator[Item | Row]:
+    def read(self, rows: Iterable[Row]) -> Iterator[Item | Row]:
         rows = iter(rows)
         while started := list(map(self.start, islice(rows, 256))):
             yield from (finish() for finish in started)
@@ -37,7 +37,7 @@ class Reader(Generic[Item]):
     def usable(self, key: str, rows: Iterable[Row]) -> tuple[list[Item], list[Row]]:
         """And the bad rows."""
         usable, bad = list[Item](), list[Row]()
-        for outcome in self.each(rows):
+        for outcome in self.read(rows):
             if isinstance(outcome, Row):
                 bad.append(self.skipped(outcome))
             else:

@@ -39,7 +39,7 @@ class ScoreEncoder:
         self._skipped_id = None if model.has_value_head else model.base.config.get("pad_token_id")
 
     @property
-    def sees(self) -> bool:
+    def takes_images(self) -> bool:
         return self._renderer.processor is not None
 
     def prompt_images(self, dialogue: Dialogue) -> PromptImages:
@@ -48,7 +48,7 @@ class ScoreEncoder:
     def texts(self, dialogue: Dialogue, answer: list[Message]) -> list[str]:
         """For a model that reads no template: one text, or with `pair` two."""
         joint = "" if self._is_raw or dialogue.is_raw else "\n\n"
-        asked = dialogue.prompt if self.sees else without_marks(dialogue.prompt, len(dialogue.images))
+        asked = dialogue.prompt if self.takes_images else without_marks(dialogue.prompt, len(dialogue.images))
         prompt, reply = ("\n\n".join(turn["content"] for turn in turns) for turns in (asked, answer))
         return {"pair": [prompt, reply], "completion": [reply]}.get(self.reads, [prompt + joint + reply])
 
@@ -73,7 +73,7 @@ class ScoreEncoder:
         ends = np.flatnonzero(np.isin(ids, self._stop_ids) if self._score_at == "eos" else ids != self._skipped_id)
         return ids[: ends[-1] + 1] if ends.size else ids
 
-    def answer(self, dialogue: Dialogue, answer: list[Message]) -> Text:
+    def sequence(self, dialogue: Dialogue, answer: list[Message]) -> Text:
         """For training. The value at the last token is the output for the token that would follow."""
         ids = np.append(self.ids(dialogue, answer), np.int32(0))
         return Text(ids, np.arange(len(ids)) == len(ids) - 1)
