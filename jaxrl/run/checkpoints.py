@@ -43,7 +43,7 @@ from jaxrl.run.identity import Identity
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # 1 differs only in the layout of the algorithm's state, which the algorithm tells by its keys
 MANIFEST = "manifest.json"
 ALGORITHM_STATE = "algorithm.safetensors"
 UNTRAINED = "untrained.safetensors"
@@ -207,9 +207,9 @@ class Checkpoints:
         return 0
 
 
-def require_known_format(path: Path, found: object, known: int) -> None:
-    if found != known:
-        raise InputError(f"{path} has format {found}, and this jaxrl reads format {known}. Upgrade jaxrl.")
+def require_known_format(path: Path, found: object, newest: int) -> None:
+    if found not in range(1, newest + 1):
+        raise InputError(f"{path} has format {found}, and this jaxrl reads up to format {newest}. Upgrade jaxrl.")
 
 
 def _untrained(job: Identity, base: ModelFiles) -> dict[str, Stored]:

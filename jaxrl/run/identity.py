@@ -24,6 +24,7 @@ MAY_CHANGE = (
     "train.steps",
     "train.epochs",
     "train.micro_batch_size",
+    "train.micro_batch_tokens",
     "train.remat",
     "train.save_every",
     "train.eval_every",

@@ -46,7 +46,7 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
             )
             job.algorithm.state = folder.checkpoints.at(done).restore(job.engine)
         if job.config.train.rehearse and done < job.steps:  # a resume too, which may be on other devices
-            log.info("Rehearsing the longest rows, a checkpoint and the export.")
+            log.info("Dry run: trying the longest rows, a checkpoint and the export.")
             rehearse(job, folder)
         if not folder.is_evaluated(done) and (evaluation := _evaluate_if_due(job, folder, done)):
             monitor.track({"step": done} | evaluation)

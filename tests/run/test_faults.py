@@ -30,13 +30,13 @@ def after_step(monkeypatch, action):
 @pytest.mark.parametrize(
     "algorithm", ["{target_kl: 0.1, normalize_scores: true}", "{name: xpo, replay_updates: 1}", "sft"]
 )
-def test_the_rehearsal_leaves_the_result_unchanged(configure, backend, tmp_path, algorithm):
+def test_the_dry_run_leaves_the_result_unchanged(configure, backend, tmp_path, algorithm):
     expected = outcome(jaxrl.train(configure(*configure.using(algorithm), f"output_dir={tmp_path / 'plain'}")))
     run = jaxrl.train(configure(*configure.using(algorithm), "train.rehearse=true"))
     assert outcome(run) == expected and not (run / ".rehearsal").exists()
 
 
-def test_the_rehearsal_takes_the_longest_rows_to_their_full_length(configure, backend, tmp_path):
+def test_the_dry_run_takes_the_longest_rows_to_their_full_length(configure, backend, tmp_path):
     (tmp_path / "rewards.py").write_text(
         "def count_a(prompts, completion_ids):\n    raise ValueError(prompts, [len(x) for x in completion_ids])"
     )

@@ -79,7 +79,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(configure, 
     content = file.read_bytes()
     file.unlink()
     if "manifest" in damage:
-        file.write_bytes(content.replace(b'"format": 1', b'"format": 3'))
+        file.write_bytes(content.replace(b'"format": 2', b'"format": 3'))
     elif damage != "delete":
         file.write_bytes(content[:-1] if damage == "cut" else content[:-1] + bytes([content[-1] ^ 1]))
     jaxrl.train(config)
@@ -108,9 +108,11 @@ def test_another_job_is_refused_and_changes_nothing(configure, tmp_path):
     with FileLock(run / ".lock"), pytest.raises(InputError, match="Another job is running"):
         jaxrl.train(configure())
     manifest = run / "checkpoints" / "2" / "manifest.json"
-    manifest.write_text(json.dumps({"format": 99, "own_crc32": zlib.crc32(b'{"format": 99}')}))
-    with pytest.raises(InputError, match="has format 99"):
-        jaxrl.train(configure())
+    assert [json.loads(file.read_text())["format"] for file in (run / "run.json", manifest)] == [1, 2]
+    for later in (3, 99):
+        manifest.write_text(json.dumps({"format": later, "own_crc32": zlib.crc32(b'{"format": %d}' % later)}))
+        with pytest.raises(InputError, match=f"has format {later}.*Upgrade jaxrl"):
+            jaxrl.train(configure())
     manifest.unlink()
     with pytest.raises(InputError, match="No checkpoint"):
         jaxrl.train(configure())

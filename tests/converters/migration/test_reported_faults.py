@@ -43,7 +43,7 @@ REPORTS = {
     "trl#3857": (HERE, "rewards_that_are_equal_within_each_group"),
     "LF#7538": ("run/test_resume", "a_killed_run_ends_bit_for_bit"),
     "verl#5725": (HERE, "a_resume_at_the_end_of_an_epoch"),
-    "OpenRLHF#519": ("run/test_faults", "the_rehearsal_takes_the_longest_rows"),
+    "OpenRLHF#519": ("run/test_faults", "the_dry_run_takes_the_longest_rows"),
     "LF#9623": (HERE, "an_unchanged_policy_has_no_kl"),
     "LF#10757": ("migration/test_scenarios", "c_the_original_checkpoint"),
 }

@@ -111,7 +111,7 @@ def test_b_all_is_tried_before_step_1_and_a_run_that_learns_nothing_says_so(back
 
     assert main(["train", *B, "--max_steps", "4", f"backend={backend}"]) == 0
     printed = capsys.readouterr().err
-    order = [printed.index(words) for words in ("GiB, in the", "Rehearsing", "step 1/4", "The loss stays at ln 2")]
+    order = [printed.index(words) for words in ("GiB, in the", "Dry run", "step 1/4", "The loss stays at ln 2")]
     assert order == sorted(order) and "in float32 and nf4" in printed
     assert tiny.read_rows(Path("saves/xpo/metrics.jsonl"))[0]["loss"] == pytest.approx(math.log(2), abs=0.01)
     assert Path("saves/xpo.old-1/trainer_state.json").exists() and Path("saves/xpo/final/adapter_config.json").exists()
