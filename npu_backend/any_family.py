@@ -18,7 +18,7 @@ from jaxrl.engine.roles import Part
 from jaxrl.errors import InputError
 from jaxrl.formats.tensors import Stored, held
 from jaxrl.models.architecture import ListedArchitecture
-from jaxrl.models.hub import ModelFiles
+from jaxrl.models.model import ModelFiles
 from npu_backend.component import Component
 from npu_backend.devices import to_device
 

@@ -23,7 +23,8 @@ from jaxrl.engine.arrays import Floats
 from jaxrl.errors import InputError
 from jaxrl.formats.names import SCORE, SCORE_BIAS
 from jaxrl.formats.tensors import model_file_names
-from jaxrl.models.hub import Model, download
+from jaxrl.models.hub import download
+from jaxrl.models.model import Model
 from npu_backend import devices
 
 log = logging.getLogger(__name__)

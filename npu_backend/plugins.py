@@ -7,7 +7,7 @@ from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.engine.machine import choose_backend
 from jaxrl.errors import InputError
-from jaxrl.models.hub import Model, ModelFiles
+from jaxrl.models.model import Model, ModelFiles
 from npu_backend.ascend import import_torch
 
 

@@ -19,7 +19,7 @@ from jaxrl.formats.names import SCORE, SCORE_BIAS, from_file
 from jaxrl.formats.orbax import write_orbax
 from jaxrl.formats.tensors import require_shapes
 from jaxrl.formats.value_head import open_value_head
-from jaxrl.models.hub import ModelFiles
+from jaxrl.models.model import ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import CONFIG_FILE, RunFolder
 from jaxrl.trainer.saved_models import open_whole

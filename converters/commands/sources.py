@@ -11,7 +11,8 @@ from jaxrl.formats.huggingface import CONFIG_FILE
 from jaxrl.formats.names import from_file
 from jaxrl.formats.orbax import open_orbax
 from jaxrl.formats.tensors import Stored, model_file_names
-from jaxrl.models.hub import ModelFiles, download, find_folder, find_model
+from jaxrl.models.hub import download, find_folder
+from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import IDENTITY_FILE, RunFolder

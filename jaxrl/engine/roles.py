@@ -31,7 +31,7 @@ from jaxrl.formats.peft import Lora
 from jaxrl.formats.quantised import Arrays, Piece, pieces_of, quantise
 from jaxrl.formats.tensors import Index, require_shapes, shapes_of
 from jaxrl.models.architecture import Architecture, Shapes
-from jaxrl.models.hub import Model, ModelFiles
+from jaxrl.models.model import Model, ModelFiles
 
 FLOAT32 = np.dtype("float32")
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from jaxrl.config import Config
 from jaxrl.config.roles import POLICY
-from jaxrl.models.hub import Model
+from jaxrl.models.model import Model
 
 Task = Literal["train", "generate", "score"]
 

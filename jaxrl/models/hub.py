@@ -1,22 +1,16 @@
-"""A model's files, from a folder or the Hugging Face hub.
+"""Fetches a model's files from the Hugging Face hub or ModelScope.
 
 huggingface_hub does the fetching, so HF_TOKEN, HF_HUB_OFFLINE, HF_ENDPOINT and HF_HOME work as in transformers.
 """
 
-import hashlib
-import json
 import os
-import pkgutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, is_offline_mode, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
-from numpy.typing import NDArray
 
 from jaxrl.errors import InputError
 from jaxrl.formats import peft, value_head
@@ -29,12 +23,8 @@ from jaxrl.formats.huggingface import (
     STAMP_FILE,
     TEMPLATE_FILE,
 )
-from jaxrl.formats.names import HfConfig, from_file
-from jaxrl.formats.tensors import INDEX_FILE, Stored, fingerprint, model_file_names, open_tensors
+from jaxrl.formats.tensors import INDEX_FILE
 from jaxrl.formats.tiktoken import RANKS_FILE
-from jaxrl.models.architecture import Architecture, ListedArchitecture
-from jaxrl.models.families import VISION_FAMILIES, Unsupported, read_architecture
-from jaxrl.models.vision import Vision
 
 # Of an ordinary model, only what transformers also fetches, so that its cache serves offline.
 DESCRIPTION_FILES = (
@@ -52,111 +42,6 @@ DESCRIPTION_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
-# Named and not imported: they need torch.
-LIST_ARCHITECTURE, LOAD_LISTED = "npu_backend.plugins:list_architecture", "npu_backend.any_family:load_weights"
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    """A model whose config and tokenizer are on disk. Its weights are fetched when they are first opened."""
-
-    key: str  # the config key that named it, for messages
-    name: str  # the hub id or folder
-    revision: str | None  # the hub commit
-    folder: Path
-    config: dict[str, Any]
-    own_weights: Mapping[str, Stored] | None = None  # a checkpoint's or a merge's, in place of those in `folder`
-    quantization: str | None = None  # of its layers' projections, as they load
-
-    def __str__(self) -> str:
-        return f"{self.key} ({self.name})"
-
-    @cached_property
-    def architecture(self) -> Architecture:
-        try:
-            return read_architecture(self, self.config)
-        except Unsupported as error:
-            return pkgutil.resolve_name(LIST_ARCHITECTURE)(self, error)
-
-    @cached_property
-    def weights(self) -> Mapping[str, Stored]:
-        if self.own_weights:
-            return self.own_weights
-        is_listed, stored = isinstance(self.architecture, ListedArchitecture), self.open_files()
-        return pkgutil.resolve_name(LOAD_LISTED)(self) if is_listed else stored
-
-    def open_files(self) -> Mapping[str, Stored]:
-        """Of a model of any family."""
-        names = model_file_names(self.folder)
-        if self.revision:
-            download(self.key, self.name, self.revision, names)
-        if not any((self.folder / name).exists() for name in names):
-            raise InputError(f"{self} has no {names[0]}. `jaxrl convert to-hf` turns pickled weights into that.")
-        return from_file(self.config, open_tensors(*(self.folder / name for name in names)))
-
-    @property
-    def vision(self) -> Vision | None:
-        return self.architecture.vision if self.config.get("model_type") in VISION_FAMILIES else None
-
-    @property
-    def is_classifier(self) -> bool:
-        return any(name.endswith("ForSequenceClassification") for name in self.config.get("architectures") or ())
-
-    @property
-    def labels(self) -> list[str]:
-        names = self.config.get("id2label") or {n: f"LABEL_{n}" for n in range(self.config.get("num_labels", 2))}
-        return [names[number] for number in sorted(names, key=int)]
-
-    def require_fit(self) -> None:
-        self.architecture.require_fit(self, self.weights, ("score" if self.is_classifier else "tokens",))
-
-    def fingerprint(self) -> str:
-        """The same for a copy of the model in another place, and different for another model."""
-        config = json.dumps(self.config, sort_keys=True)
-        return hashlib.sha256((config + fingerprint(self.weights)).encode()).hexdigest()
-
-    def eos_ids(self) -> set[int]:
-        """Every id that the model's configs list as an end of the answer."""
-        generation = self.folder / GENERATION_FILE
-        ids: set[int] = set()
-        for config in (self.config, read_json_object(generation) if generation.exists() else {}):
-            listed = config.get("eos_token_id")
-            ids.update([listed] if isinstance(listed, int) else listed or [])
-        return ids
-
-
-@dataclass(frozen=True)
-class Model:
-    """What a name in a config stands for: a whole model, and what was trained on top of it."""
-
-    key: str
-    name: str
-    revision: str | None
-    base: ModelFiles
-    tokenizer_folder: Path
-    adapter: peft.Adapter | None = None
-    head: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # a score head that is not among the base's weights
-    has_value_head: bool = False  # LLaMA-Factory's
-    chat_template: str | None = None  # data.chat_template of its training, if jaxrl trained it as a reward model
-    image_settings: HfConfig = field(default_factory=dict)  # its image processor's, within data.max_image_pixels
-
-    def __str__(self) -> str:
-        return f"{self.key} ({self.name})"
-
-    @property
-    def template_folder(self) -> Path:
-        """Where a processor's chat template would be. An adapter is often saved with a tokenizer and no processor."""
-        has_own = any((self.tokenizer_folder / name).is_file() for name in (TEMPLATE_FILE, "chat_template.jinja"))
-        return self.tokenizer_folder if has_own else self.base.folder
-
-    @property
-    def has_head(self) -> bool:
-        return bool(self.head) or self.base.is_classifier
-
-    def fingerprint(self) -> str:
-        head = b"".join(tensor.tobytes() for _, tensor in sorted(self.head.items()))
-        adapter = self.adapter.fingerprint() if self.adapter else ""
-        return hashlib.sha256((self.base.fingerprint() + adapter).encode() + head).hexdigest()
 
 
 def find_folder(
@@ -172,14 +57,6 @@ def find_folder(
     if (folder / CONFIG_FILE).is_file() and read_json_object(folder / CONFIG_FILE).get("model_type") == "chatglm":
         download(key, name, commit, (RANKS_FILE, CHATGLM_CODE))
     return folder, commit
-
-
-def find_model(key: str, name: str, revision: str | None = None) -> ModelFiles:
-    folder, commit = find_folder(key, name, revision)
-    if not (folder / CONFIG_FILE).exists():
-        advice = "Give a Hugging Face model, a LoRA adapter, or a run's final folder or checkpoint."
-        raise InputError(f"{key} ({name}) has no {CONFIG_FILE}. {advice}")
-    return ModelFiles(key, name, commit, folder, read_json_object(folder / CONFIG_FILE))
 
 
 class _SlowOnly(tqdm):

@@ -37,7 +37,7 @@ from jaxrl.formats.names import LANGUAGE, SCORE, component_of
 from jaxrl.formats.tensors import Stored, open_tensors, require_shapes, shapes_of, under, write_tensors
 from jaxrl.formats.training_state import KINDS, TrainingState, backend_of, open_state, write_state
 from jaxrl.models.architecture import ListedArchitecture
-from jaxrl.models.hub import Model, ModelFiles
+from jaxrl.models.model import Model, ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.identity import Identity
 

@@ -15,7 +15,7 @@ from jaxrl.formats.names import HEAD, LANGUAGE, SCORE, component_of, is_lora, is
 from jaxrl.formats.peft import Adapter, Lora, targets_among, write_adapter
 from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored, require_shapes, shapes_of
 from jaxrl.models.architecture import ListedArchitecture
-from jaxrl.models.hub import ModelFiles
+from jaxrl.models.model import ModelFiles
 
 
 @dataclass(frozen=True)

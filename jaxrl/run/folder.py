@@ -18,7 +18,7 @@ from jaxrl.engine.protocol import Engine
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object, whole_folder, write_json, write_text
 from jaxrl.formats.huggingface import STAMP_FILE, prefer_tokenizer
-from jaxrl.models.hub import Model, ModelFiles
+from jaxrl.models.model import Model, ModelFiles
 from jaxrl.run.checkpoints import Checkpoints, require_known_format
 from jaxrl.run.identity import Identity, flatten
 from jaxrl.run.logs import Log, Record

@@ -31,7 +31,7 @@ from jaxrl.engine.roles import trained_shapes
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.models.architecture import ListedArchitecture
-from jaxrl.models.hub import Model
+from jaxrl.models.model import Model
 from jaxrl.rewards.assemble import build_rewards, fingerprints_of
 from jaxrl.rollout.rollout import Sampler
 from jaxrl.run.identity import Identity

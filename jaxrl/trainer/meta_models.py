@@ -13,7 +13,8 @@ from jaxrl.formats.files import read_json_object
 from jaxrl.formats.huggingface import read_image_settings
 from jaxrl.formats.names import SCORE, for_file, is_lora, target_of
 from jaxrl.formats.peft import Lora
-from jaxrl.models.hub import Model, ModelFiles, find_folder, find_model
+from jaxrl.models.hub import find_folder
+from jaxrl.models.model import Model, ModelFiles, find_model
 from jaxrl.run.checkpoints import MANIFEST
 from jaxrl.trainer.saved_models import open_model
 

@@ -19,7 +19,7 @@ from jaxrl.formats.peft import Adapter
 from jaxrl.formats.quantised import BLOCK
 from jaxrl.formats.value_head import is_critic
 from jaxrl.models.families import Unsupported, is_supported, read_architecture
-from jaxrl.models.hub import Model, ModelFiles
+from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
 
 log = logging.getLogger(__name__)

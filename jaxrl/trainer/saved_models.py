@@ -14,7 +14,8 @@ from jaxrl.formats.names import SCORE, is_score
 from jaxrl.formats.tensors import Stored, held
 from jaxrl.formats.tiktoken import tokenizer_file
 from jaxrl.formats.value_head import open_value_head
-from jaxrl.models.hub import Model, ModelFiles, find_folder, find_model
+from jaxrl.models.hub import find_folder
+from jaxrl.models.model import Model, ModelFiles, find_model
 from jaxrl.run.checkpoints import Checkpoint
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import IDENTITY_FILE

@@ -17,7 +17,7 @@ from jaxrl.data.images.processors import open_processor
 from jaxrl.engine.arrays import Bools, Ints
 from jaxrl.engine.sequences import PromptImages, common_prefix
 from jaxrl.errors import InputError
-from jaxrl.models.hub import Model
+from jaxrl.models.model import Model
 
 MERGED_TOKENS = 2  # at most this many at the end of a prompt join the answer's first, as "\n" and "\n" do
 

@@ -13,7 +13,7 @@ from jaxrl.data.images.processors import open_processor
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.sequences import PromptImages, common_prefix
 from jaxrl.errors import InputError
-from jaxrl.models.hub import Model
+from jaxrl.models.model import Model
 
 
 class ScoreEncoder:

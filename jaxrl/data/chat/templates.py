@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from jaxrl.data.chat.messages import MARK, Message, as_parts, assistant, user
 from jaxrl.formats.files import read_json_object
 from jaxrl.formats.huggingface import TEMPLATE_FILE
-from jaxrl.models.hub import Model
+from jaxrl.models.model import Model
 
 # It ships none. The images, BOS, the prompt and a line break are what it was trained on.
 PALIGEMMA_TEMPLATE = (

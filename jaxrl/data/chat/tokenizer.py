@@ -14,7 +14,7 @@ from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object
 from jaxrl.formats.tiktoken import RANKS_FILE, read_glm_tokenizer, tokenizer_file
-from jaxrl.models.hub import Model
+from jaxrl.models.model import Model
 
 # Llama 3.2's template writes today's date unless it is given one, so no run would resume after midnight.
 # This is the date that Llama 3.1's has.

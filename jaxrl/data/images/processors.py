@@ -20,7 +20,7 @@ from jaxrl.engine.sequences import SizedImage
 from jaxrl.errors import InputError
 from jaxrl.formats.huggingface import IMAGE_FILE
 from jaxrl.formats.names import HfConfig
-from jaxrl.models.hub import Model
+from jaxrl.models.model import Model
 from jaxrl.models.vision import Vision
 
 Size = tuple[int, int]  # width and height, as in Pillow
