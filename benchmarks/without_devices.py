@@ -100,7 +100,7 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
         (devices, "use_compile_cache"): lambda: None,
         (Layout, "put"): lambda layout, x, axes=(): shaped(x.shape, x.dtype, layout.sharding(x.shape, axes)),
         (engine, "to_host"): partial(jax.tree.map, lambda x: np.zeros(x.shape, x.dtype)),
-        (engine, "disagreement"): lambda *_: None,
+        (engine, "check_fused_attention"): lambda *_: True,
         (engine, "load_part"): load_part,
         (engine, "zeros_like"): zeros_like,
         (generation, "_merged_layer"): partial(programs.call, generation._merged_layer),

@@ -23,7 +23,7 @@ from jaxrl.errors import InputError
 from jaxrl.rewards.model import open_scorer
 from jaxrl.rollout.rollout import Sampler
 from jaxrl.run.logs import Record, as_lines
-from jaxrl.trainer.models import check_weights, find_models
+from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ SCORE_COLUMNS = {1: ("score",), 2: ("chosen_score", "rejected_score")}
 def generate(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     """It draws the uniforms that an evaluation does, so it repeats a run's held-out answers."""
     setup = find_models(config, "generate")
+    log_fallbacks(setup)
     engine, encoder = build_engine(setup), PolicyEncoder.of(setup.policy, config)
     examples = _read(config, partial(as_prompt, config.data, encoder), takes_images=bool(setup.policy.base.vision))
     check_weights(setup)
@@ -51,6 +52,7 @@ def generate(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
 
 def score(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     setup = find_models(config, "score")
+    log_fallbacks(setup)
     engine, settings = build_engine(setup) if setup.models else None, config.rewards[0]
     assert isinstance(settings, LearnedReward)
     scorer = open_scorer(setup, "rewards.0", settings, engine)

@@ -1,6 +1,5 @@
 """The Engine protocol in JAX: it splits host batches into fixed shapes, and hands them to the compiled programs."""
 
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -31,15 +30,13 @@ from jaxrl.jax_backend import devices
 from jaxrl.jax_backend.checkpoint import restore_state, save_state
 from jaxrl.jax_backend.forward import PassSettings, forward
 from jaxrl.jax_backend.generation import DecodeSettings, decode, decode_weights, prefill
-from jaxrl.jax_backend.kernels import disagreement
+from jaxrl.jax_backend.kernels import check_fused_attention
 from jaxrl.jax_backend.modules.network import Role, Trained, sharing_once
 from jaxrl.jax_backend.processes import processes
 from jaxrl.jax_backend.sharding import Layout, build_mesh, to_host
 from jaxrl.jax_backend.update import OptimiserSettings, TrainState, add_gradients, apply_gradients, zeros_like
 from jaxrl.jax_backend.vision_encoder import add_encoder_gradients, encode
-from jaxrl.jax_backend.weights import load_part, named_tensors
-
-log = logging.getLogger(__name__)
+from jaxrl.jax_backend.weights import load_part, log_unsplit, named_tensors
 
 WORTH_RELEASING = 2**26  # for a smaller model, the walk through the heap takes longer than a step
 
@@ -65,7 +62,12 @@ class JaxEngine:
         if self.layout.platform == "cpu":
             devices.release_memory_after_compiling()
         # Processes that planned each for itself could compile different programs.
-        own = self.budget.capacity, self._config.model.fused_attention and self._is_fused_attention_right()
+        archs, is_fused = [plan.network.arch for plan in self._specs.roles.values()], False
+        if self._peers.rank == 0:
+            log_unsplit(self._specs, self.layout)
+            if self._config.model.fused_attention:
+                is_fused = check_fused_attention(archs, self._specs.dtype, self.layout.platform)
+        own = self.budget.capacity, is_fused
         capacity, is_fused = self._peers.from_leader(own) if self._peers.size > 1 else own
         self.budget, self.layout = (
             replace(self.budget, capacity=capacity, footprint=replace(self.budget.footprint, fused_attention=is_fused)),
@@ -190,13 +192,6 @@ class JaxEngine:
         count, own = self._peers.scatter(shares)
         sharding = self.layout.sharding((count,), ("rows",))
         return Tiles(*(jax.make_array_from_process_local_data(sharding, x, (count, *x.shape[1:])) for x in own))
-
-    def _is_fused_attention_right(self) -> bool:
-        for arch in {plan.network.arch for plan in self._specs.roles.values()}:
-            if problem := disagreement(arch, self._specs.dtype, self.layout.platform):
-                log.warning(f"fused attention is off, because it failed its test on this device: {problem}.")
-                return False
-        return True
 
     def _release_memory(self) -> None:
         if self.layout.platform == "cpu" and sum(self.budget.footprint.held_by_role.values()) > WORTH_RELEASING:

@@ -3,7 +3,8 @@
 Queries are scaled already. They are [rows, heads, length, width], and keys and values have fewer heads.
 """
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from jaxrl.engine.footprint import QUERIES_AT_ONCE, has_fused_kernel
 from jaxrl.jax_backend.modules.layers import FLOAT32, MASKED, capped, einsum
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
+
+log = logging.getLogger(__name__)
 
 TPU_TILE = 128
 FUSED_TOLERANCE = 0.05  # of the largest value; bfloat16 is good to about 0.01
@@ -57,11 +60,31 @@ def fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> Ker
     return {"gpu": cudnn, "tpu": splash}[platform] if has_fused_kernel(arch, dtype, platform) else None
 
 
-def disagreement(arch: Architecture, dtype: np.dtype[Any], platform: str) -> str | None:
-    """Tries the fused kernel for `arch` against `in_blocks`, on this process's first device."""
-    kernel = fused_kernel(arch, dtype, platform)
-    if not kernel:
-        return None
+def check_fused_attention(archs: Iterable[Architecture], dtype: np.dtype[Any], platform: str) -> bool:
+    """Whether the fused kernels can be trusted on this device. It warns wherever an accelerator does without one."""
+    reasons, is_trusted = [], True
+    for arch in dict.fromkeys(archs):
+        kernel = fused_kernel(arch, dtype, platform)
+        if kernel and (problem := self_test(kernel, arch, dtype)):
+            reasons, is_trusted = [f"the fused kernel failed its test on this device ({problem})"], False
+            break
+        if not kernel and platform != "cpu":
+            reasons.append(_why_no_kernel(arch, dtype))
+    for reason in dict.fromkeys(reasons):
+        log.warning(f"attention is not fused, which takes more time and memory: {reason}.")
+    return is_trusted
+
+
+def _why_no_kernel(arch: Architecture, dtype: np.dtype[Any]) -> str:
+    if dtype.name != "bfloat16":
+        return f"the fused kernel needs bfloat16, and model.dtype is {dtype.name}"
+    if arch.score_cap:
+        return "cuDNN cannot cap attention's scores, as one of the models does"
+    return f"cuDNN needs a head size that is a multiple of 8 up to 128, and one of the models has {arch.head_dim}"
+
+
+def self_test(kernel: Kernel, arch: Architecture, dtype: np.dtype[Any]) -> str | None:
+    """What went wrong when `kernel` was tried against `in_blocks` on this process's first device, if anything."""
     draws, prefixes = np.random.default_rng(0), jnp.array([0, 37]) if arch.vision and arch.vision.has_prefix else None
     q, k, v, weights = (draws.normal(size=(2, n, 160, arch.head_dim)).astype(dtype) for n in (4, 2, 2, 4))
 
@@ -74,7 +97,7 @@ def disagreement(arch: Architecture, dtype: np.dtype[Any], platform: str) -> str
         try:
             found = jax.device_get(jax.jit(partial(both_ways, kernel, pattern))())
         except Exception as error:  # a driver's or a compiler's, of any kind
-            return str(error).partition("\n")[0]
+            return f"{type(error).__name__}: {error}".partition("\n")[0]
         for ours, plain in zip(found, jax.jit(partial(both_ways, in_blocks, pattern))(), strict=True):
             if not np.abs(ours - plain).max() <= FUSED_TOLERANCE * np.abs(plain).max():
                 return "its results differ from plain attention's"

@@ -47,12 +47,20 @@ class Layout:
     def during(self, phase: Phase) -> "Layout":
         return replace(self, phase=phase)
 
+    def mesh_axes(self, axis: str | None) -> tuple[str, ...]:
+        return RULES[axis][PHASES.index(self.phase)]
+
+    def shards(self, axis: str | None) -> int:
+        """Into how many pieces the rules cut a logical axis."""
+        return math.prod(self.mesh.shape[name] for name in self.mesh_axes(axis))
+
     def sharding(self, shape: Sequence[int], axes: Sequence[str | None]) -> NamedSharding:
-        """Axes past those that are named, and any that the mesh does not divide, are replicated."""
-        spec = []
-        for size, axis in zip(shape, axes, strict=False):
-            names = RULES[axis][PHASES.index(self.phase)]
-            spec.append(names if names and size % math.prod(self.mesh.shape[name] for name in names) == 0 else None)
+        """How an array with these logical axes is split over the mesh.
+
+        Axes past those that are named are replicated. So is any that the mesh does not divide: `log_unsplit` says so.
+        """
+        named = zip(shape, axes, strict=False)
+        spec = (None if size % self.shards(axis) else self.mesh_axes(axis) or None for size, axis in named)
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def constrain(self, x: Array, axes: Sequence[str | None]) -> Array:

@@ -1,5 +1,7 @@
 """Between Hugging Face tensors on the host and sharded, stacked weights on the devices."""
 
+import logging
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -8,12 +10,17 @@ from typing import Any
 import jax
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
-from jaxrl.engine.roles import Part
+from jaxrl.engine.roles import Part, RoleSpecs
 from jaxrl.formats.names import is_stacked
 from jaxrl.formats.quantised import Arrays
 from jaxrl.jax_backend.modules.network import Parameter, Weights, parameters
 from jaxrl.jax_backend.sharding import Layout, to_host
+
+log = logging.getLogger(__name__)
+
+TRAINED_BYTES = 16  # for each value: the float32 weight, its gradient and Adam's two moments
 
 
 def load_part(part: Part, layout: Layout) -> Weights:
@@ -29,6 +36,30 @@ def load_part(part: Part, layout: Layout) -> Weights:
 
 def parameters_of(part: Part) -> list[Parameter]:
     return [each for each in parameters(part.network) if each.tensors().keys() <= part.shapes.keys()]
+
+
+def log_unsplit(specs: RoleSpecs, layout: Layout) -> None:
+    """Warns of what stays whole on each device because the mesh does not divide it, and of what that costs."""
+    names: dict[str, list[str]] = {}  # by the axis that stays whole
+    extra_bytes = 0.0
+    for key, part in (specs.frozen | specs.trained).items():
+        for parameter in parameters_of(part):
+            for size, axis in zip(parameter.shape, parameter.axes, strict=True):
+                if size % layout.shards(axis):
+                    split = f"mesh.{layout.mesh_axes(axis)[0]}={layout.shards(axis)} does not divide {size}"
+                    names.setdefault(split, []).append(parameter.name)
+            held = math.prod(layout.sharding(parameter.shape, parameter.axes).shard_shape(parameter.shape))
+            share = math.prod(parameter.shape) / math.prod(map(layout.shards, parameter.axes))
+            stored = part.network.pieces(next(iter(parameter.tensors()))).get(parameter.piece, part)
+            extra_bytes += (held - share) * (TRAINED_BYTES if key in specs.trained else stored.dtype.itemsize)
+    if names:
+        listed = "".join(f"\n  {split}: {', '.join(dict.fromkeys(weights))}" for split, weights in names.items())
+        cost = tqdm.format_sizeof(extra_bytes, "B")
+        log.warning(f"these weights stay whole along an axis, which costs each device {cost} more:{listed}")
+    tensor = layout.shards("heads")
+    for kv_heads in sorted({spec.network.arch.kv_heads for spec in specs.roles.values()}):
+        if kv_heads % tensor:
+            log.warning(f"mesh.tensor={tensor} does not divide {kv_heads} key-value heads, so each device holds all.")
 
 
 def _quantised_stack(part: Part, names: list[str]) -> Arrays:

@@ -20,6 +20,10 @@ class Unsupported(InputError):
     """transformers may know this model, but the decoder has no switch for it."""
 
 
+class Unloadable(InputError):
+    """Only transformers' loader can read this model: it is quantised already, or leaves a size to a default."""
+
+
 def _llama(config: HfConfig) -> Switches:
     return {"biased": (*QKV, "o_proj") * bool(config.get("attention_bias")) + MLP * bool(config.get("mlp_bias"))}
 
@@ -109,7 +113,7 @@ def read_architecture(model: object, config: HfConfig) -> Architecture:
     """`model` names the config's owner in messages."""
     kind = config.get("model_type")
     if config.get("quantization_config"):
-        raise InputError(f"{model} sets quantization_config in its config.json, which is not supported.")
+        raise Unloadable(f"{model} sets quantization_config in its config.json, which is not supported.")
     if kind not in MODEL_TYPES:
         raise Unsupported(f"{model} has model_type {kind}, which is not among {', '.join(MODEL_TYPES)}.")
     try:
@@ -117,7 +121,7 @@ def read_architecture(model: object, config: HfConfig) -> Architecture:
         if kind in VISION_FAMILIES:
             arch = replace(arch, vision=VISION_FAMILIES[kind](config, arch.hidden_size))
     except KeyError as error:
-        raise InputError(f"{model} lacks {error} in its config.json.") from None
+        raise Unloadable(f"{model} lacks {error} in its config.json.") from None
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         if isinstance(error, InputError):
             raise
@@ -128,12 +132,13 @@ def read_architecture(model: object, config: HfConfig) -> Architecture:
     return replace(arch, fused_qkv=kind == "chatglm")
 
 
-def is_supported(config: HfConfig) -> bool:
+def why_unsupported(model: object, config: HfConfig) -> str | None:
+    """Why only transformers can run this model, or None if the engines can. A damaged config is refused."""
     try:
-        read_architecture(None, config)
-    except InputError:
-        return False
-    return True
+        read_architecture(model, config)
+    except (Unsupported, Unloadable) as error:
+        return str(error)
+    return None
 
 
 def transformers_config(model: object, config: HfConfig) -> HfConfig:

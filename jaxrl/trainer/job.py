@@ -35,7 +35,7 @@ from jaxrl.models.model import Model
 from jaxrl.rewards.assemble import build_rewards, fingerprints_of
 from jaxrl.rollout.rollout import Sampler
 from jaxrl.run.identity import Identity
-from jaxrl.trainer.models import check_weights, find_models
+from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "sft": Sft,
@@ -98,6 +98,7 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     for key in data_keys(config):  # a mistyped path comes back before a model is fetched
         find_sources(key, config.data)
     setup = find_models(config)
+    log_fallbacks(setup)
     engine, config = build_engine(setup), setup.config
 
     encoder = PolicyEncoder.of(setup.policy, config)

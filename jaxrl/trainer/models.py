@@ -18,7 +18,8 @@ from jaxrl.formats.names import LANGUAGE, PROJECTOR, SCORE, VISION_ENCODER, comp
 from jaxrl.formats.peft import Adapter
 from jaxrl.formats.quantised import BLOCK
 from jaxrl.formats.value_head import is_critic
-from jaxrl.models.families import Unsupported, is_supported, read_architecture
+from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.families import Unsupported, read_architecture, why_unsupported
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
 
@@ -37,7 +38,7 @@ def find_models(config: Config, task: Task = "train", open_model: Opener = saved
         base = bases.setdefault((model.base.folder.resolve(), quantization), own)
         settings = (
             within_pixels(model, config.data.max_image_pixels, config.data.chat_template in FIXED_TEMPLATES)
-            if is_supported(base.config)
+            if not why_unsupported(base, base.config)
             else {}
         )
         return replace(model, base=base, image_settings=settings)
@@ -71,6 +72,17 @@ def find_models(config: Config, task: Task = "train", open_model: Opener = saved
     foreign = {role: model for role, model in models.items() if role not in (POLICY, CRITIC) and not _is_native(model)}
     native = {role: model for role, model in models.items() if role not in foreign}
     return Setup(config.model_copy(update={"rewards": rewards}), task, native, foreign)
+
+
+def log_fallbacks(setup: Setup) -> None:
+    """Names each model that runs through transformers in place of the engine's decoder, and why."""
+    for model in setup.models.values():
+        if isinstance(model.base.architecture, ListedArchitecture):
+            reason = why_unsupported(model.base, model.base.config)
+            log.info(f"{reason} It runs through transformers on padded rows, which takes more time and memory.")
+    for model in setup.foreign.values():
+        reason = why_unsupported(model.base, model.base.config) or f"{model} has several labels."
+        log.info(f"{reason} It runs through transformers and not the engine, whole on one device.")
 
 
 def check_weights(setup: Setup) -> None:
@@ -119,7 +131,7 @@ def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapt
 
 
 def _quantised(base: ModelFiles, kind: str) -> ModelFiles:
-    if not is_supported(base.config) or (base.is_classifier and len(base.labels) != 1):
+    if why_unsupported(base, base.config) or (base.is_classifier and len(base.labels) != 1):
         raise InputError(f"{base} runs through transformers as it is, and cannot be quantised. Remove quantization.")
     for path, (_, inputs) in base.architecture.projections.items():
         if inputs % BLOCK:
@@ -154,4 +166,4 @@ def _scorer(
 
 def _is_native(model: Model) -> bool:
     """Whether the engines compute it themselves."""
-    return is_supported(model.base.config) and (bool(model.head) or len(model.base.labels) == 1)
+    return not why_unsupported(model.base, model.base.config) and (bool(model.head) or len(model.base.labels) == 1)

@@ -1,6 +1,7 @@
 """Each way of computing attention against the plain formula, in both directions."""
 
 import os
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -16,6 +17,7 @@ from tests import tiny
 
 ON_GPU = os.environ["JAXRL_TEST_DEVICE"] == "gpu"
 LENGTH = 300  # two blocks, and no whole number of a TPU's tiles
+ARCH = Architecture(16, 64, 64, 2, 4, 2, 16)
 KERNELS = {
     "blocks": kernels.in_blocks,
     "splash": partial(kernels.splash, interpret=True),
@@ -77,7 +79,7 @@ def test_an_engine_gets_the_same_from_a_fused_kernel_on_a_mesh(configure, on, us
     batch = job.algorithm.collect(job.examples(1), job.clock(1)).objectives[0].batch
     use_devices(4)
     monkeypatch.setattr(kernels, "fused_kernel", lambda arch, *_: KERNELS["splash" if arch.score_cap else "cudnn"])
-    monkeypatch.setattr("jaxrl.jax_backend.engine.disagreement", lambda *_: None)
+    monkeypatch.setattr(kernels, "self_test", lambda *_: None)
     fused = configure.job(*settings, "mesh={data: 2, tensor: 2}").engine
     assert fused.layout.fused_attention
     np.testing.assert_allclose(
@@ -85,16 +87,37 @@ def test_an_engine_gets_the_same_from_a_fused_kernel_on_a_mesh(configure, on, us
     )
 
 
-def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_found_out(monkeypatch):
+def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_found_out(monkeypatch, capsys):
     def verdict(kernel):
         monkeypatch.setattr(kernels, "fused_kernel", lambda *_: kernel)
-        return kernels.disagreement(
-            Architecture(16, 64, 64, 2, 4, 2, 16, windows=(8, 8)), np.dtype(jnp.bfloat16), "gpu"
-        )
+        is_trusted = kernels.check_fused_attention([replace(ARCH, windows=(8, 8))], np.dtype(jnp.bfloat16), "gpu")
+        printed = capsys.readouterr().err
+        assert printed.count("warning: attention is not fused") == (not is_trusted)
+        return printed
 
-    assert verdict(KERNELS["cudnn"]) is None
+    def fails_without_a_message(*_):
+        raise NotImplementedError
+
+    assert verdict(KERNELS["cudnn"]) == ""
     assert "differ" in verdict(lambda q, k, v, _: kernels.in_blocks(q, k, v, Pattern()))
-    assert verdict(lambda *_: 1 / 0) == "division by zero"
+    assert "ZeroDivisionError: division by zero" in verdict(lambda *_: 1 / 0)
+    assert "NotImplementedError" in verdict(fails_without_a_message)
+
+
+@pytest.mark.parametrize(
+    ("changes", "dtype", "platform", "reason"),
+    [
+        ({}, "float32", "gpu", "model.dtype is float32"),
+        ({}, "float32", "tpu", "model.dtype is float32"),
+        ({"head_dim": 256}, "bfloat16", "gpu", "one of the models has 256"),
+        ({"score_cap": 50.0}, "bfloat16", "gpu", "cannot cap"),
+        ({}, "float32", "cpu", None),
+    ],
+)
+def test_an_accelerator_that_gets_plain_attention_says_why_once(capsys, changes, dtype, platform, reason):
+    archs = [replace(ARCH, layers=layers, **changes) for layers in (1, 2)]
+    assert kernels.check_fused_attention(archs, np.dtype(dtype), platform)
+    assert [reason in line for line in capsys.readouterr().err.splitlines()] == [True] * bool(reason)
 
 
 @pytest.mark.torch

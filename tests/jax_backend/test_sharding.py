@@ -80,6 +80,19 @@ def test_fsdp_splits_weights_and_optimiser_state_eight_ways(configure, use_devic
         assert [shard.data.size for shard in array.addressable_shards] == [array.size // 8] * 8
 
 
+def test_what_the_mesh_does_not_divide_is_named_with_its_cost(configure, tmp_path, use_devices, capsys):
+    use_devices(4)
+    configure.job("mesh={fsdp: 2, tensor: 2}", "algorithm.name=xpo")
+    assert "warning" not in capsys.readouterr().err
+
+    model = tiny.save_model(tmp_path / "odd", words=(*tiny.WORDS, "m"))
+    configure.job(f"model.path={model}", "mesh={tensor: 4}", "algorithm.name=xpo")
+    printed = capsys.readouterr().err
+    assert printed.count("mesh.tensor=4 does not divide 17: lm_head.weight, model.embed_tokens.weight\n") == 1
+    assert "costs each device 3.26kB more" in printed  # three quarters of two float32 tables of 17 by 32
+    assert printed.count("does not divide 2 key-value heads") == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "memory", "shape"),
