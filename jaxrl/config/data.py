@@ -1,6 +1,5 @@
 """The `data` section."""
 
-import codecs
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -26,44 +25,46 @@ RoleTag = Literal[
 
 def _is_a_codec(name: str) -> str:
     try:
-        "".encode(name).decode(codecs.lookup(name).name)
+        "".encode(name)
     except (LookupError, ValueError):
         raise ValueError("should be a text encoding, such as utf-8, gbk or cp1252") from None
     return name
 
 
 class Source(Section):
+    """One set of `data.train` or `data.eval`."""
+
     path: Text
-    """As for `data.train`. `modelscope:owner/name` is a set on ModelScope."""
+    """Where the set is: a file, a folder, a hub id, `modelscope:owner/name`, `file.py:function`, or a name in
+    `data.dataset_info`."""
     subset: Text | None = None
-    """A hub set's config, or a subfolder."""
+    """The subset to read: the name of a hub set's config, or a subfolder of a local set. `null` reads the default."""
     split: Text | None = None
-    """Of a hub set, or the word in a folder's file names. A hub set's default is `train`, and for `data.eval`
-    `test`."""
+    """The split to read: a hub set's, or the word in a folder's file names. `null` reads all of a folder, and of a hub
+    set `train`, or for `data.eval` `test`."""
     folder: Text | None = None
-    """A folder within the set."""
+    """The folder within the set that holds its files. `null` is the top of the set."""
     layout: Literal["auto", "alpaca", "sharegpt", "text"] = "auto"
-    """`alpaca`, `sharegpt` or `text` reads that layout's columns only. Plain text is in `response`."""
+    """The layout of the rows. `auto` finds it from each row's keys. `alpaca`, `sharegpt` and `text` read only that
+    layout's columns; for `text`, `columns.response` names the column of the text."""
     columns: dict[Column, Text | None] = {}
-    """From `prompt`, `query`, `response`, `history`, `messages`, `system`, `tools`, `images`, `chosen` and `rejected`
-    to the set's own names. `null` leaves one out."""
+    """The set's names for its columns, under the keys `prompt`, `query`, `response`, `history`, `messages`, `system`,
+    `tools`, `images`, `chosen` and `rejected`. A name of `null` leaves that column out."""
     tags: dict[RoleTag, Text] = {}
-    """The set's own `role_tag`, `content_tag`, `user_tag`, `assistant_tag`, `observation_tag`, `function_tag` and
-    `system_tag`."""
+    """The set's names for a message's keys, under `role_tag` and `content_tag`, and for its roles, under `user_tag`,
+    `assistant_tag`, `observation_tag`, `function_tag` and `system_tag`."""
     max_rows: PositiveInt | None = None
-    """The first so many."""
+    """The most rows to take, from the start of the set. `null` takes all."""
     sample_rows: PositiveInt | None = None
-    """So many at random, repeating rows if the set has fewer. It comes before `max_rows`."""
+    """The number of rows to draw at random, with repeats if the set has fewer. `max_rows` applies to the result. `null`
+    keeps the set as it is."""
     weight: PositiveFloat = 1.0
-    """Its share when sets are interleaved."""
+    """How often a row is drawn from this set, relative to the other sets' weights, when `data.mix` interleaves them."""
 
     @model_validator(mode="after")
     def _columns_have_a_layout(self) -> Self:
-        if (
-            self.layout == "auto"
-            and "prompt" not in self.columns
-            and self.columns.keys() & {"query", "response", "history"}
-        ):
+        needs_prompt = self.layout == "auto" and self.columns.keys() & {"query", "response", "history"}
+        if needs_prompt and "prompt" not in self.columns:
             raise ValueError("columns must name `prompt` too, or give a `layout`")
         return self
 
@@ -78,45 +79,53 @@ Sources = Annotated[list[Entry], OneOrMany]
 
 class DataConfig(Section):
     train: Annotated[Sources, Field(min_length=1)]
-    """A file, a folder, a hub id, `file.py:function`, or a set's settings, which the next table lists. Or a list of
-    these."""
+    """The training data: a file, a folder, a hub id, `file.py:function`, or a set's settings (`data.train.N.*`). A list
+    of these gives several sets."""
     eval: Sources | None = None
-    """Held-out rows, in the same forms."""
+    """The held-out data, in any form that `data.train` takes. With `null`, only `data.eval_size` holds rows out."""
     eval_size: NonNegativeInt | Share = 0
-    """Or the number of rows to hold out of `data.train`. Below 1, it is a share of them."""
+    """The number of rows to hold out of `data.train`, in place of `data.eval`. Below 1 it is a share of the rows, and 0
+    holds out none."""
     dataset_info: Text | None = None
-    """LLaMA-Factory's `dataset_info.json`. `data.train` and `data.eval` are then names in it."""
+    """The path of LLaMA-Factory's `dataset_info.json`, or of its folder. `data.train` and `data.eval` are then names in
+    it. With `null` they are paths."""
     mix: Literal["join", "interleave_under", "interleave_over"] = "join"
-    """Or `interleave_under` or `interleave_over`; see [several sets](data.md#several-sets)."""
+    """How [several training sets](data.md#several-sets) are combined. `join` concatenates them. `interleave_under`
+    draws each row's set by weight until one set has run out, and `interleave_over` until each has."""
     streaming: bool = False
-    """Reads rows as they are needed, and keeps none. It needs `train.steps`."""
+    """Whether rows are read as the steps need them, and not all before the run. `true` needs `train.steps`."""
     encoding: Auto | Annotated[Text, AfterValidator(_is_a_codec)] = "auto"
-    """Of text files with no byte-order mark, such as `gbk`. `auto` is UTF-8."""
+    """The encoding of text files that have no byte-order mark: a Python codec, such as `gbk` or `cp1252`, or `auto` for
+    UTF-8."""
     delimiter: Auto | Literal[",", ";", "|", "tab"] = "auto"
-    """Of tables: a comma, a semicolon, a vertical bar or `tab`."""
+    """The delimiter of CSV and TSV files: a comma, a semicolon, a vertical bar or `tab`. `auto` finds it from the
+    header."""
     chat_template: Text = "auto"
-    """The tokenizer's template, the name of one of its additional ones or of
-    [LLaMA-Factory's](from-llama-factory.md#templates), or `none` for raw text."""
+    """The chat template. `auto` is the tokenizer's, and `none` gives raw text. Any other value names one of the
+    tokenizer's additional templates, or one of [LLaMA-Factory's](from-llama-factory.md#templates)."""
     raw_strings: bool = False
-    """As in TRL: a `prompt` that is a string is raw text, and only messages take the template."""
+    """Whether a `prompt` that is a string is raw text, with no chat template, as in TRL. With `false` it is a user's
+    turn."""
     system: Text | None = None
-    """The system turn of rows that have none."""
+    """The system prompt for rows that have none. `null` leaves that to the chat template."""
     enable_thinking: bool | None = None
-    """`true` or `false`, for a template that takes it, as Qwen3's does. A row's `chat_template_kwargs` may set its
-    own."""
+    """Whether the model thinks first, for a chat template that takes this switch, as Qwen3's does. `null` keeps the
+    template's default. A row's `chat_template_kwargs` overrides it."""
     max_prompt_tokens: PositiveInt | Auto = "auto"
-    """With the template. `auto` is 512 beside the images' for the algorithms that sample, and no limit for the
-    others."""
+    """The most tokens in a prompt, with its template. A longer row is bad, and is never cut. `auto` is 512 plus the
+    images' tokens for the algorithms that sample, and no limit for the others."""
     max_tokens: PositiveInt | Auto = "auto"
-    """A prompt with its answer, for `sft`, `reward` and `dpo`. `auto` is 2,048 beside the images'. A row above either
-    limit is bad; it is never cut."""
+    """The most tokens in a prompt and its completion together, for `sft`, `reward` and `dpo`. A longer row is bad, and
+    is never cut. `auto` is 2,048 plus the images' tokens."""
     image_dir: Text | None = None
-    """Where images' relative paths start."""
+    """The folder that relative paths of images start from. `null` is the data file's folder. The working folder is
+    tried next."""
     max_image_pixels: PositiveInt | Auto = "auto"
-    """The most that a tower gets of one [image](vision.md#size). `auto` is the model's own limit, but 768 x 768 for
-    Qwen's."""
+    """The most pixels that the vision encoder gets of one [image](vision.md#size). `auto` is the model's limit, but 768
+    x 768 for Qwen's models."""
     on_bad_row: Literal["skip", "error"] = "skip"
-    """Or `error`."""
+    """What a [bad row](data.md#bad-rows) does. `skip` leaves it out and lists it in `bad_rows.jsonl`. `error` stops the
+    run."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -124,6 +133,6 @@ class DataConfig(Section):
             raise ValueError("give eval or eval_size, not both")
         if self.streaming and 0 < self.eval_size < 1:
             raise ValueError("eval_size must be a number of rows, since the length of a stream is not known")
-        if self.mix == "join" and any(isinstance(each, Source) and each.weight != 1 for each in self.train):
+        if self.mix == "join" and any(isinstance(entry, Source) and entry.weight != 1 for entry in self.train):
             raise ValueError("a set's weight needs `mix: interleave_under` or `interleave_over`")
         return self

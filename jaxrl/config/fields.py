@@ -19,7 +19,7 @@ class Section(BaseModel):
 
 
 class Ramp(Section):
-    """A straight line from the first step to the last."""
+    """A value that goes in a straight line from `start` at the first step to `end` at the last."""
 
     start: NonNegativeFloat
     end: NonNegativeFloat

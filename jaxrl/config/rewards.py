@@ -13,14 +13,14 @@ SECRET_IN_QUERY = re.compile(r"(key|token|secret|password|sig|signature|code|aut
 
 class Weighted(Section):
     weight: float = 1.0
-    """The rewards are summed by weight."""
+    """The factor on this reward in the sum of all rewards. It may be negative."""
 
 
 class FunctionReward(Weighted):
     function: Text
-    """`file.py:name` or `package.module:name`."""
+    """The Python function that scores completions: `file.py:name` or `package.module:name`."""
     timeout: PositiveFloat = 600.0
-    """Seconds, for a function's call and for a server's request."""
+    """The time limit, in seconds, on one call of a `function` or one request to a `url`."""
 
     @field_validator("function")
     @classmethod
@@ -33,13 +33,15 @@ class FunctionReward(Weighted):
 
 class BuiltinReward(Weighted):
     builtin: Literal["exact_match", "final_number", "regex", "length"]
-    """`exact_match`, `final_number`, `regex` or `length`."""
+    """A built-in reward. `exact_match` compares the completion with a column, and `final_number` compares their final
+    numbers. `regex` looks for `pattern`. `length` penalises the distance from `tokens`."""
     column: Text | None = None
-    """For `exact_match` and `final_number`."""
+    """The column with the expected value, or a list of accepted ones, for `exact_match` and `final_number`. `null` is
+    the column `answer`."""
     pattern: Text | None = None
-    """For `regex`."""
+    """The regular expression that the built-in `regex` looks for, anywhere in a completion."""
     tokens: PositiveInt | None = None
-    """For `length`."""
+    """The target length of a completion for the built-in `length`, in tokens, with the stop token."""
 
     @field_validator("pattern")
     @classmethod
@@ -52,50 +54,57 @@ class BuiltinReward(Weighted):
 
     @model_validator(mode="after")
     def _has_its_own_setting(self) -> Self:
-        own = {"regex": "pattern", "length": "tokens"}.get(self.builtin, "column")
+        setting = {"regex": "pattern", "length": "tokens"}.get(self.builtin, "column")
         for name in ("column", "pattern", "tokens"):
-            if name != own and getattr(self, name):
-                raise ValueError(f"{self.builtin} takes `{own}`, not `{name}`")
-        if own != "column" and not getattr(self, own):
-            raise ValueError(f"{self.builtin} needs `{own}`")
+            if name != setting and getattr(self, name):
+                raise ValueError(f"{self.builtin} takes `{setting}`, not `{name}`")
+        if setting != "column" and not getattr(self, setting):
+            raise ValueError(f"{self.builtin} needs `{setting}`")
         return self
 
 
 class LearnedReward(Weighted):
     reads: Literal["auto", "chat", "plain", "pair", "completion"] = "auto"
-    """For a model or adapter: `chat`, `plain`, `pair` or `completion`."""
+    """What a reward `model` or `adapter` reads. `chat` is the conversation in its chat template, `plain` the turns as
+    one text, `pair` the prompt and the completion as two segments, and `completion` the completion alone. `auto` is
+    `chat` if it has a template and the job's text is not raw, and otherwise `plain`."""
     score_at: Literal["last", "eos"] = "last"
-    """Or `eos`."""
+    """The token at which a reward `model` or `adapter` gives its score. `last` is the last token. `eos` is the last
+    stop token, before any line break that the template adds."""
 
 
 class ModelReward(LearnedReward):
     model: Text
-    """A reward model's hub id or folder."""
+    """The hub id or folder of a reward model."""
     base: Text | None = None
-    """Where `model` is an adapter: its base, in place of the one that it names."""
+    """The hub id or folder of the base model, where the reward `model` is an adapter. `null` uses the base that the
+    adapter names."""
     revision: Text | None = None
-    """A model's hub revision."""
+    """The branch, tag or commit of a reward `model` on the hub. `null` is the default branch."""
     label: Text | None = None
-    """For a model with several labels."""
+    """The label whose probability is the reward, where the reward `model` has several. `null` suits a model with one
+    score."""
     quantization: Quantization | None = None
-    """`nf4` or `int8`, for a model of a known family. An adapter has its base's."""
+    """The format in which the weights of a reward `model` of a known family are held: `nf4`, `int8`, or `null` for no
+    quantisation. An `adapter` shares the policy's base, and so its format."""
 
 
 class AdapterReward(LearnedReward):
     adapter: Text
-    """A reward adapter for the policy's base."""
+    """The hub id or folder of a reward adapter, which goes onto the policy's base."""
 
 
 class UrlReward(Weighted):
     url: Text
-    """A reward server."""
+    """The http or https address of a [reward server](rewards.md#servers)."""
     token_env: Text | None = None
-    """The environment variable with a server's bearer token."""
+    """The name of the environment variable that holds a reward server's bearer token. `null` sends no token."""
     timeout: PositiveFloat = 120.0
     retries: NonNegativeInt = 5
-    """For each request."""
+    """How many times a request to a reward server is repeated after a timeout, a failed connection, or status 408, 429
+    or 5xx."""
     special_tokens: bool = True
-    """Whether a server's texts have control tokens."""
+    """Whether the texts that go to a reward server keep their control tokens, such as those of the chat template."""
 
     @field_validator("url")
     @classmethod

@@ -9,13 +9,15 @@ from jaxrl.config.fields import Ramp, Schedule
 
 @dataclass(frozen=True)
 class Clock:
+    """How far a run has come."""
+
     step: int  # from 1; 0 is the evaluation before training
     steps: int
     epoch: float  # passes over the data made before this step
 
 
 def count_of(amount: float, whole: int) -> int:
-    """A setting that is a count, or below 1 a share."""
+    """The count that a setting stands for: `amount` itself, or below 1 that share of `whole`, rounded up."""
     return math.ceil(round(amount * whole, 9) if amount < 1 else amount)
 
 
@@ -25,7 +27,7 @@ def count_steps(train: TrainConfig, rows: int) -> int:
 
 
 def learning_rate(train: TrainConfig, clock: Clock) -> float:
-    """transformers' schedules, advanced once per rollout. As there, a warm-up starts from zero."""
+    """The step's learning rate, by transformers' schedules. As there, a warm-up starts from zero."""
     done, warmup = clock.step - 1, count_of(train.warmup_steps, clock.steps)
     if done < warmup:
         return train.learning_rate * done / warmup

@@ -1,18 +1,21 @@
-"""Imports a user's Python file, and says where it failed."""
+"""Imports a user's function, and says where the user's code failed."""
 
-import importlib
 import importlib.util
 import sys
 import sysconfig
 import traceback
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from jaxrl.errors import InputError
 
 
-def import_code(key: str, source: str) -> ModuleType:
+def import_function(key: str, reference: str) -> tuple[Callable[..., Any], str, ModuleType]:
+    """The function that `file.py:name` or `package.module:name` stands for, its name, and that module."""
+    source, _, name = reference.rpartition(":")
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise InputError(f"{key}: {source} does not exist.")
@@ -21,13 +24,16 @@ def import_code(key: str, source: str) -> ModuleType:
     if folder not in sys.path:
         sys.path.append(folder)
     try:
-        return _import_file(Path(source)) if is_file else importlib.import_module(source)
+        module = _import_file(Path(source)) if is_file else importlib.import_module(source)
     except Exception as error:
         raise InputError(f"{key}: importing {source} raised {describe(error)}") from error
+    if not callable(function := getattr(module, name, None)):
+        raise InputError(f"{key}: {source} has no function {name}.")
+    return function, name, module
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Under a name of its own: users call their files math.py and utils.py.
+    # Under a made-up name, since users call their files math.py and utils.py.
     name = f"_jaxrl_user_{zlib.crc32(bytes(path)):x}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
@@ -42,7 +48,7 @@ def describe(error: BaseException) -> str:
 
 
 def place_of(error: BaseException) -> str:
-    """The innermost line that is neither jaxrl's nor a library's."""
-    others = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib")))
+    """The innermost line of the error's traceback that is neither jaxrl's nor a library's."""
+    others = ("<", str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib")))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)]
     return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

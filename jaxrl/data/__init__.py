@@ -1,1 +1,1 @@
-"""From files to rows, from rows to examples, and from examples to each step's batch."""
+"""The data of a job: `sources` turns files into rows, `chat` rows into tokens, and `images` images into patches."""

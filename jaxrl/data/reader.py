@@ -1,7 +1,6 @@
-"""From rows to what a job makes of them. A bad one is named and counted, never cut or guessed at."""
+"""Encodes rows for a job. A bad row is named and counted, never cut or guessed at."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -20,14 +19,17 @@ MAX_BAD_SHARE = 0.25
 
 
 class Reader(Generic[Item]):
+    """Reads each row as a dialogue and hands it to `encode`. A bad row comes back as a `Row` with its problem."""
+
     def __init__(self, config: DataConfig, encode: Callable[[Row, Dialogue], Item], takes_images: bool = False) -> None:
-        """`takes_images` is whether the model takes images."""
         self.config, self._encode, self._finder = config, encode, ImageFinder(takes_images, config.image_dir)
 
     def start(self, row: Row) -> Callable[[], Item | Row]:
-        """Its images are decoded in the background. The call finishes it, or gives the row with its problem."""
-        found: Future[Dialogue] | None = image_pool().submit(self._dialogue, row) if self._finder.takes_images else None
-        return partial(self._finish, row, found.result if found else partial(self._dialogue, row))
+        """Starts to decode the row's images in the background, and returns the call that finishes the row."""
+        dialogue: Callable[[], Dialogue] = partial(self._dialogue, row)
+        if self._finder.takes_images:
+            dialogue = image_pool().submit(dialogue).result
+        return partial(self._finish, row, dialogue)
 
     def read(self, rows: Iterable[Row]) -> Iterator[Item | Row]:
         rows = iter(rows)
@@ -35,7 +37,7 @@ class Reader(Generic[Item]):
             yield from (finish() for finish in started)
 
     def usable(self, key: str, rows: Iterable[Row]) -> tuple[list[Item], list[Row]]:
-        """And the bad rows."""
+        """The encoded rows and the bad ones. It stops if there are no rows, or if too many are bad."""
         usable, bad = list[Item](), list[Row]()
         for outcome in self.read(rows):
             if isinstance(outcome, Row):
@@ -51,6 +53,7 @@ class Reader(Generic[Item]):
         return usable, bad
 
     def skipped(self, row: Row) -> Row:
+        """Returns the bad row, or stops if data.on_bad_row says so."""
         if self.config.on_bad_row == "error":
             raise StepError(f"{row}: {row.problem}. Mend the row, or set data.on_bad_row=skip.")
         return row

@@ -1,4 +1,4 @@
-"""From the entries of `rewards` to rewards."""
+"""Builds the rewards that the config's `rewards` lists."""
 
 import logging
 import re
@@ -36,14 +36,14 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
         name = _short_name(settings.model if isinstance(settings, ModelReward) else settings.adapter)
         model = RewardModel(name, open_scorer(setup, key, settings, engine))
         for example in examples:  # its template may refuse a row that the policy's takes
-            model.encode(example, "An answer")
+            model.encode(example, "A completion")
         return Reward(name, settings.weight, model)
 
     rewards: list[Reward] = []
     for index, settings in enumerate(setup.config.rewards):
         reward = build(f"rewards.{index}", settings)
-        is_blind = isinstance(reward.score, RewardModel) and not reward.score.scorer.takes_images
-        if has_images and (is_blind or isinstance(settings, UrlReward)):
+        is_text_model = isinstance(reward.score, RewardModel) and not reward.score.scorer.takes_images
+        if has_images and (is_text_model or isinstance(settings, UrlReward)):
             log.warning(f"the reward {reward.name} reads text alone, and does not see the images.")
         is_taken = any(other.name == reward.name for other in rewards)
         rewards.append(replace(reward, name=f"{reward.name}_{index}") if is_taken else reward)
@@ -51,7 +51,7 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
 
 
 def fingerprints_of(rewards: list[Reward]) -> dict[str, str]:
-    """By config key. It fetches the models' weights."""
+    """The fingerprint of each reward function and model, by config key. It fetches the models' weights."""
     found = {}
     for index, reward in enumerate(rewards):
         if isinstance(reward.score, RewardFunction):
@@ -62,5 +62,5 @@ def fingerprints_of(rewards: list[Reward]) -> dict[str, str]:
 
 
 def _short_name(model: str) -> str:
-    """What a run wrote goes by the run's name."""
+    """The last part of a model's path or hub id. A run's `final` or checkpoint goes by the run's name."""
     return PurePath(re.sub(r"/(final|checkpoints/\d+)$", "", model)).name

@@ -20,11 +20,13 @@ ROWS_NAMED = 32
 
 
 class RewardError(StepError):
-    """A reward failed on the answers of a step."""
+    """A reward failed on the completions of a step."""
 
 
 @dataclass(frozen=True)
 class Completion:
+    """What a model wrote for the prompt of an example."""
+
     example: Example
     ids: list[int]  # the stop token included
     text: str
@@ -32,26 +34,26 @@ class Completion:
 
 @dataclass
 class Feedback:
-    """What the rewards have to say about one rollout, beside their sum."""
+    """What the rewards report about one rollout, beside their sum."""
 
     clock: Clock
     rewards: dict[str, Floats] = field(default_factory=dict)  # by name, unweighted; NaN where one does not apply
     metrics: dict[str, list[float]] = field(default_factory=dict)
-    columns: dict[str, list[Any]] = field(default_factory=dict)  # a value per answer
+    columns: dict[str, list[Any]] = field(default_factory=dict)  # a value per completion
 
 
 @dataclass(frozen=True)
 class Reward:
     name: str
     weight: float
-    score: Callable[[Sequence[Completion], Feedback], Any]  # a number per answer, or None where it does not apply
+    score: Callable[[Sequence[Completion], Feedback], Any]  # a number per completion; None where it does not apply
 
 
-def rows_of(answers: Sequence[Completion]) -> str:
-    """For a message about several answers at once."""
+def rows_of(completions: Sequence[Completion]) -> str:
+    """Names the rows of some completions, for a message."""
     by_file: dict[str, set[int]] = {}
-    for answer in answers:
-        by_file.setdefault(answer.example.row.file, set()).add(answer.example.row.number)
+    for completion in completions:
+        by_file.setdefault(completion.example.row.file, set()).add(completion.example.row.number)
     return "; ".join(
         f"{file}, row{'s' * (len(rows) > 1)} {', '.join(map(str, sorted(rows)[:ROWS_NAMED]))}"
         + (f" and {len(rows) - ROWS_NAMED} more" if len(rows) > ROWS_NAMED else "")
@@ -60,29 +62,30 @@ def rows_of(answers: Sequence[Completion]) -> str:
 
 
 @phase("rewards")
-def total_reward(rewards: Sequence[Reward], answers: Sequence[Completion], feedback: Feedback) -> Floats:
-    total = np.zeros(len(answers))
+def total_reward(rewards: Sequence[Reward], completions: Sequence[Completion], feedback: Feedback) -> Floats:
+    """The weighted sum of the rewards for each completion. Each reward's scores also go into `feedback`."""
+    total = np.zeros(len(completions))
     for reward in rewards:
-        scores = _checked(reward.name, reward.score(answers, feedback), answers)
+        scores = _checked(reward.name, reward.score(completions, feedback), completions)
         feedback.rewards[reward.name] = scores
         total += reward.weight * np.nan_to_num(scores)
     if rewards and all(np.isnan(scores).all() for scores in feedback.rewards.values()):
-        log.warning(f"every reward returned None for every answer at step {feedback.clock.step}. They count as 0.")
+        log.warning(f"every reward returned None for every completion at step {feedback.clock.step}. They count as 0.")
     return total
 
 
-def _checked(name: str, returned: Any, answers: Sequence[Completion]) -> Floats:
+def _checked(name: str, returned: Any, completions: Sequence[Completion]) -> Floats:
     scores = returned.tolist() if hasattr(returned, "tolist") else returned
-    if not isinstance(scores, list | tuple) or len(scores) != len(answers):
+    if not isinstance(scores, list | tuple) or len(scores) != len(completions):
         found = f"{len(scores)} values" if isinstance(scores, list | tuple) else f"a {type(scores).__name__}"
         raise RewardError(
-            f"The reward {name} returned {found} for {len(answers)} completions ({rows_of(answers)}). "
+            f"The reward {name} returned {found} for {len(completions)} completions ({rows_of(completions)}). "
             "Return one for each."
         )
-    for score, answer in zip(scores, answers, strict=True):
+    for score, completion in zip(scores, completions, strict=True):
         if score is not None and not _is_finite_number(score):
             raise RewardError(
-                f"The reward {name} returned {score!r} for {answer.example.row}. "
+                f"The reward {name} returned {score!r} for {completion.example.row}. "
                 "Return a finite number, or None where it does not apply."
             )
     return np.array([np.nan if score is None else float(score) for score in scores])

@@ -1,4 +1,4 @@
-"""The rewards that need no code. Each gives a number for an answer, or None where its row has nothing to compare."""
+"""The built-in rewards. Each scores a completion, or gives None where its row has nothing to compare with."""
 
 import math
 import re
@@ -28,6 +28,11 @@ def final_number(text: str) -> Fraction | None:
         return None
 
 
+def _as_number(value: object) -> Fraction | None:
+    is_number = type(value) is int or (isinstance(value, float) and math.isfinite(value))
+    return Fraction(str(value)) if is_number else final_number(str(value))
+
+
 class Builtin:
     def __init__(self, key: str, settings: BuiltinReward, columns: Collection[str]) -> None:
         self._settings, self._column = settings, settings.column or "answer"
@@ -37,29 +42,26 @@ class Builtin:
                 f"Set its `column` to one of: {', '.join(sorted(columns)) or 'none'}."
             )
 
-    def __call__(self, answers: Sequence[Completion], feedback: Feedback) -> list[float | None]:
-        return [self._score(answer) for answer in answers]
+    def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> list[float | None]:
+        return [self._score(completion) for completion in completions]
 
-    def _score(self, answer: Completion) -> float | None:
-        settings, expected = self._settings, answer.example.row.content.get(self._column)
+    def _score(self, completion: Completion) -> float | None:
+        settings, expected = self._settings, completion.example.row.content.get(self._column)
         if settings.pattern:
-            return self._matches(settings.pattern, answer)
+            return self._matches(settings.pattern, completion)
         if settings.tokens:
-            return -abs(len(answer.ids) - settings.tokens) / settings.tokens
+            return -abs(len(completion.ids) - settings.tokens) / settings.tokens
         if expected is None:
             return None
         accepted = expected if isinstance(expected, list) else [expected]
         if settings.builtin == "exact_match":
-            return answer.text.strip() in [str(each).strip() for each in accepted]
-        numbers = {
-            Fraction(str(x)) if type(x) is int or (isinstance(x, float) and math.isfinite(x)) else final_number(str(x))
-            for x in accepted
-        } - {None}
-        return final_number(answer.text) in numbers if numbers else None
+            return completion.text.strip() in [str(value).strip() for value in accepted]
+        numbers = set(map(_as_number, accepted)) - {None}
+        return final_number(completion.text) in numbers if numbers else None
 
-    def _matches(self, pattern: str, answer: Completion) -> bool:
+    def _matches(self, pattern: str, completion: Completion) -> bool:
         try:
-            return bool(call_within(MATCH_SECONDS, lambda: re.search(pattern, answer.text)))
+            return bool(call_within(MATCH_SECONDS, lambda: re.search(pattern, completion.text)))
         except Overdue:
-            problem = f"took over {MATCH_SECONDS} s on an answer to {answer.example.row}"
+            problem = f"took over {MATCH_SECONDS} s on a completion to {completion.example.row}"
             raise RewardError(f"The reward regex {problem}. Its pattern backtracks too much.") from None

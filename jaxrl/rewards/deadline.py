@@ -12,11 +12,14 @@ INTERRUPT = signal.SIGVTALRM
 
 
 class Overdue(BaseException):
-    """Not an Exception, so that the user's own retry loop does not catch it."""
+    """A call ran out of time. It is not an Exception, so that a retry loop in the user's code does not catch it."""
 
 
 def call_within(seconds: float, function: Callable[[], Any]) -> Any:
-    """Where it can, it stays on the main thread: code that uses signals raises on any other."""
+    """Calls `function`, and raises Overdue once it has taken `seconds`.
+
+    A call from the main thread stays there, since code that uses signals raises on any other.
+    """
     if threading.current_thread() is not threading.main_thread():
         return _call_in_thread(seconds, function)
     finished, is_running, due = threading.Event(), True, time.monotonic() + seconds

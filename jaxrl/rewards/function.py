@@ -7,15 +7,16 @@ import inspect
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from functools import cache
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from jaxrl.config.user_code import describe, import_code, place_of
+from jaxrl.config.user_code import describe, import_function, place_of
 from jaxrl.data.chat.image_marks import IMAGE_COLUMNS
+from jaxrl.data.chat.messages import assistant
 from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.pools import image_pool
 from jaxrl.errors import InputError
@@ -23,6 +24,7 @@ from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
 from jaxrl.rewards.deadline import Overdue, call_within
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class RewardFunction:
@@ -30,45 +32,40 @@ class RewardFunction:
         self, key: str, reference: str, columns: Iterable[str], timeout: float, has_images: bool = False
     ) -> None:
         """`reference` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
-        source, _, self.name = reference.rpartition(":")
-        module = import_code(key, source)
-        function = getattr(module, self.name, None)
-        if not callable(function):
-            raise InputError(f"{key}: {source} has no function {self.name}.")
-        self._function: Callable[..., Any] = function
+        self._function, self.name, module = import_function(key, reference)
         self._timeout, self._has_images = timeout, has_images
         self.key, self.fingerprint = key, hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
 
         offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
-        parameters = inspect.signature(function).parameters.values()
-        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        for parameter in named:
-            if parameter.default is parameter.empty and parameter.name not in offered:
+        parameters = inspect.signature(self._function).parameters
+        named = {name: parameter for name, parameter in parameters.items() if parameter.kind not in VARIADIC}
+        for name, parameter in named.items():
+            if parameter.default is parameter.empty and name not in offered:
                 raise InputError(
-                    f"{key}: {self.name} needs `{parameter.name}`, which is not a column of the data. "
+                    f"{key}: {self.name} needs `{name}`, which is not a column of the data. "
                     f"It can take: {', '.join(offered)}."
                 )
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self._keywords = offered if takes_all else [each.name for each in named if each.name in offered]
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._keywords = offered if takes_all else [name for name in named if name in offered]
 
-    def __call__(self, answers: Sequence[Completion], feedback: Feedback) -> Any:
+    def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> Any:
         try:
-            return self._call(answers, feedback, self._timeout)
+            return self._call(completions, feedback)
         except Overdue as error:
             failure = RewardError(
                 f"The reward {self.name} did not return within its timeout of {self._timeout:g} s{place_of(error)}, "
-                f"for {self._culprit(answers, feedback, Overdue)}."
+                f"for {self._culprit(completions, feedback, Overdue)}."
             )
             failure.leaves_threads = True
             raise failure from None
         except (Exception, SystemExit) as error:
-            rows = self._culprit(answers, feedback, type(error))
+            rows = self._culprit(completions, feedback, type(error))
             raise RewardError(f"The reward {self.name} raised {describe(error)}, for {rows}.") from error
 
-    def _call(self, answers: Sequence[Completion], feedback: Feedback, timeout: float) -> Any:
-        supplied = _supplied(answers, feedback)
+    def _call(self, completions: Sequence[Completion], feedback: Feedback) -> Any:
+        supplied = _supplied(completions, feedback)
         arguments = {
-            keyword: supplied[keyword] if keyword in supplied else _column(answers, keyword, self._has_images)
+            keyword: supplied[keyword] if keyword in supplied else _column(completions, keyword, self._has_images)
             for keyword in self._keywords
         }
 
@@ -76,55 +73,55 @@ class RewardFunction:
             scores = self._function(**arguments)
             return _wait_for(scores) if inspect.isawaitable(scores) else scores
 
-        return call_within(timeout, call)
+        return call_within(self._timeout, call)
 
-    def _culprit(self, answers: Sequence[Completion], feedback: Feedback, failure: type[BaseException]) -> str:
-        """The first row that fails alone in the same way. The search gives up after one more timeout."""
+    def _culprit(self, completions: Sequence[Completion], feedback: Feedback, failure: type[BaseException]) -> str:
+        """Names the first row that fails alone in the same way. After one more timeout, it names all the rows."""
         give_up = time.monotonic() + self._timeout
-        for _, group in groupby(answers, lambda answer: answer.example.row):
-            own = list(group)
+        for _, group in groupby(completions, lambda completion: completion.example.row):
+            of_row = list(group)
             try:
-                self._call(own, Feedback(feedback.clock), self._timeout)
+                self._call(of_row, Feedback(feedback.clock))
             except (Exception, SystemExit, Overdue) as error:
                 if isinstance(error, failure):
-                    return rows_of(own)
+                    return rows_of(of_row)
             if time.monotonic() > give_up:
                 break
-        return rows_of(answers)
+        return rows_of(completions)
 
 
-def _column(answers: Sequence[Completion], name: str, has_images: bool) -> list[Any]:
+def _column(completions: Sequence[Completion], name: str, has_images: bool) -> list[Any]:
     if name in IMAGE_COLUMNS and has_images:
-        return _images(answers, is_one=name == "image")
+        return _images(completions, is_one=name == "image")
     # Copies, so that a function which edits its arguments cannot edit the data.
-    return [copy.deepcopy(answer.example.row.content.get(name)) for answer in answers]
+    return [copy.deepcopy(completion.example.row.content.get(name)) for completion in completions]
 
 
-def _images(answers: Sequence[Completion], is_one: bool) -> list[Any]:
-    """As Pillow's images, which is how TRL hands them over."""
-    files = dict.fromkeys(image for answer in answers for image in answer.example.dialogue.images)
+def _images(completions: Sequence[Completion], is_one: bool) -> list[Any]:
+    """The images of each completion's row as Pillow images, which is how TRL hands them over."""
+    files = dict.fromkeys(image for completion in completions for image in completion.example.dialogue.images)
     opened = dict(zip(files, image_pool().map(ImageFile.open, files), strict=True))
-    lists = [[opened[image] for image in answer.example.dialogue.images] for answer in answers]
+    lists = [[opened[image] for image in completion.example.dialogue.images] for completion in completions]
     return [next(iter(images), None) for images in lists] if is_one else lists
 
 
-def _supplied(answers: Sequence[Completion], feedback: Feedback) -> dict[str, Any]:
+def _supplied(completions: Sequence[Completion], feedback: Feedback) -> dict[str, Any]:
     def log_metric(name: str, value: float) -> None:
         feedback.metrics.setdefault(name, []).append(float(value))
 
     def log_extra(column: str, values: Sequence[Any]) -> None:
-        if len(values) != len(answers):
-            raise ValueError(f"log_extra got {len(values)} values for {len(answers)} completions")
+        if len(values) != len(completions):
+            raise ValueError(f"log_extra got {len(values)} values for {len(completions)} completions")
         feedback.columns[column] = list(values)
 
-    clock = feedback.clock
+    clock, texts = feedback.clock, [completion.text for completion in completions]
+    prompts = [copy.deepcopy(completion.example.prompt) for completion in completions]
     return {
-        "prompts": [copy.deepcopy(answer.example.prompt) for answer in answers],
+        "prompts": prompts,
         "completions": [
-            answer.text if isinstance(answer.example.prompt, str) else [{"role": "assistant", "content": answer.text}]
-            for answer in answers
+            text if isinstance(prompt, str) else [assistant(text)] for prompt, text in zip(prompts, texts, strict=True)
         ],
-        "completion_ids": [list(answer.ids) for answer in answers],
+        "completion_ids": [list(completion.ids) for completion in completions],
         "trainer_state": SimpleNamespace(global_step=max(clock.step - 1, 0), max_steps=clock.steps, epoch=clock.epoch),
         "log_metric": log_metric,
         "log_extra": log_extra,
@@ -132,10 +129,7 @@ def _supplied(answers: Sequence[Completion], feedback: Feedback) -> dict[str, An
 
 
 def _wait_for(scores: Awaitable[Any]) -> Any:
-    async def result() -> Any:
-        return await scores
-
-    future = asyncio.run_coroutine_threadsafe(result(), _event_loop())
+    future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(scores, None), _event_loop())
     try:
         return future.result()
     finally:
@@ -144,7 +138,10 @@ def _wait_for(scores: Awaitable[Any]) -> Any:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all steps, since clients and semaphores bind to it. In a thread, since a notebook runs its own."""
+    """The event loop of all async rewards in all steps, since their clients and semaphores bind to it.
+
+    It has a thread to itself, since a notebook already runs a loop in the main one.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

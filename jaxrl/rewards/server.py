@@ -1,4 +1,4 @@
-"""A reward server that speaks LLaMA-Factory's protocol: whole texts go out, and a score for each comes back."""
+"""The client of a reward server, in LLaMA-Factory's protocol: whole texts go out, and a score for each comes back."""
 
 import logging
 import os
@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 TEXTS_PER_REQUEST = 32  # LLaMA-Factory's server runs each request as one batch
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds
-PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # beside every 5xx
+TRANSIENT = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # beside every 5xx
 
 
 class _TryAgain(Exception):
-    pass
+    """A request failed in a way that may pass."""
 
 
 class RewardServer:
@@ -36,17 +36,18 @@ class RewardServer:
                 raise InputError(f"{key}.token_env: the variable that it names is unset, or is not one line of ASCII.")
             self._headers["Authorization"] = f"Bearer {token}"
 
-    def __call__(self, answers: Sequence[Completion], feedback: Feedback) -> list[Any]:
+    def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> list[Any]:
         scores: list[Any] = []
         # Nothing that the server says is quoted in a message, since it may echo the token.
         with httpx2.Client(headers=self._headers, timeout=self._settings.timeout) as client:
-            for start in range(0, len(answers), TEXTS_PER_REQUEST):
-                scores += self._scores(client, answers[start : start + TEXTS_PER_REQUEST])
+            for start in range(0, len(completions), TEXTS_PER_REQUEST):
+                scores += self._scores(client, completions[start : start + TEXTS_PER_REQUEST])
         return scores
 
-    def _scores(self, client: httpx2.Client, answers: Sequence[Completion]) -> list[Any]:
+    def _scores(self, client: httpx2.Client, completions: Sequence[Completion]) -> list[Any]:
         settings, name = self._settings, f"The reward {self._key} ({self._settings.url})"
-        texts = [self._tokenizer.decode([*x.example.ids, *x.ids], settings.special_tokens) for x in answers]
+        sequences = ([*completion.example.ids, *completion.ids] for completion in completions)
+        texts = [self._tokenizer.decode(ids, settings.special_tokens) for ids in sequences]
         for attempt in range(settings.retries + 1):
             try:
                 return self._request(client, texts)
@@ -58,7 +59,7 @@ class RewardServer:
             except ValueError as error:
                 problem = str(error)
                 break
-        raise RewardError(f"{name} {problem}, for {rows_of(answers)}.")
+        raise RewardError(f"{name} {problem}, for {rows_of(completions)}.")
 
     def _request(self, client: httpx2.Client, texts: list[str]) -> list[Any]:
         post = partial(client.post, self._settings.url, json={"model": "model", "messages": texts})
@@ -70,7 +71,7 @@ class RewardServer:
         except httpx2.HTTPError as error:
             raise _TryAgain(f"could not be reached ({type(error).__name__})") from None
         status = response.status_code
-        if response.is_server_error or status in PASSING:
+        if response.is_server_error or status in TRANSIENT:
             raise _TryAgain(f"answered with status {status}")
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             raise ValueError(f"answered with status {status} (token_env must name a variable with its key)")

@@ -25,7 +25,7 @@ from jaxrl.data.datasets import Dataset, read_datasets
 from jaxrl.data.examples import Encode, Example, as_demonstration, as_pair, as_prompt
 from jaxrl.data.prefetch import finish_decoding, start_decoding
 from jaxrl.data.reader import Reader
-from jaxrl.data.sources.mixing import find_sources
+from jaxrl.data.sources.paths import find_sources
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.roles import trained_shapes
 from jaxrl.engine.setup import Setup

@@ -5,7 +5,7 @@ import pytest
 
 from jaxrl import load_config
 from jaxrl.config.loading import _known_keys, config_to_yaml, recipe_names
-from jaxrl.data.sources.files import read_rows
+from jaxrl.data.sources.file_rows import read_rows
 from jaxrl.errors import InputError
 
 JOB = "model: {path: some/model}\ndata: {train: prompts.jsonl}\nrewards: [{function: 'r.py:f'}]\n"

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -11,7 +13,7 @@ from jaxrl.data.datasets import read_datasets
 from jaxrl.data.examples import as_prompt
 from jaxrl.data.order import rows_of_step
 from jaxrl.data.reader import Reader
-from jaxrl.data.sources.mixing import find_files
+from jaxrl.data.sources.paths import find_files
 from jaxrl.errors import InputError
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny
@@ -110,6 +112,11 @@ def test_a_folder_gives_its_json_files_in_order(tmp_path):
     for name in ("b.jsonl", "a.JSON", "notes.txt", "._b.jsonl"):
         tiny.write_rows(tmp_path / name, ROWS)
     assert [path.name for path in find_files("data.train", Source(path=str(tmp_path)))] == ["a.JSON", "b.jsonl"]
+
+
+def test_the_types_of_examples_and_rewards_import_without_transformers():
+    code = "import sys, jaxrl.data.examples, jaxrl.rewards.base; assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():

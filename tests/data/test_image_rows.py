@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 from functools import partial
 
@@ -59,7 +60,7 @@ def read(configure, on, tmp_path, monkeypatch):
         pairs += [
             pair for text in example.completions[:1] for pair in zip(tokens(text.ids), text.loss_mask, strict=True)
         ]
-        return "".join(token.upper() if wanted else SHORT.get(token, token) for token, wanted in pairs)
+        return "".join(token.upper() if is_trained else SHORT.get(token, token) for token, is_trained in pairs)
 
     return read
 
@@ -144,11 +145,13 @@ def test_a_bad_image_is_named_and_so_is_one_that_changes_later(configure, on, tm
     assert json.loads((run / "final" / "preprocessor_config.json").read_text())["size"] == {"height": 8, "width": 8}
 
 
-def test_a_template_that_knows_only_text_gives_way_to_one_that_takes_images(read, family, tmp_path):
+def test_a_template_that_knows_only_text_gives_way_to_one_that_takes_images(read, family, tmp_path, capsys):
     """LLaMA-Factory saves such a one with every PaliGemma."""
     folder = shutil.copytree(family("PaliGemma"), tmp_path / "model")
     (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content + ' ' }}{% endfor %}")
     assert read({"prompt": "a", "image": "tall.png"}, f"model.path={folder}") == "####<bos>a"
+    warning = r"chat_template.jinja refuses an image \(.*\), so PaliGemma's own format takes its place"
+    assert len(re.findall(warning, capsys.readouterr().err)) == 1
 
 
 def test_qwens_huge_default_is_lowered_unless_the_job_asks_for_it(configure, on, family, tmp_path):

@@ -49,6 +49,11 @@ def test_a_photo_is_turned_upright(kind, orientation, turns):
     np.testing.assert_array_equal(pixels_of(encoded(np.rot90(PIXELS, turns), kind, exif=exif, lossless=True)), PIXELS)
 
 
+def test_a_photo_with_damaged_exif_data_is_read_as_stored_with_one_warning(capsys):
+    np.testing.assert_array_equal(pixels_of(encoded(PIXELS, exif=b"Exif\0\0damaged data")), PIXELS)
+    assert capsys.readouterr().err.count("the image x has damaged EXIF data") == 1
+
+
 def test_other_colour_modes_look_as_in_a_viewer():
     np.testing.assert_array_equal(pixels_of(encoded(RAMP.astype(np.uint16) * 257))[..., 0], RAMP)
     np.testing.assert_array_equal(pixels_of(encoded(RAMP.astype(np.float32) / 255, "TIFF"))[..., 0], RAMP)

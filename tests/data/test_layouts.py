@@ -12,7 +12,7 @@ from jaxrl.data.chat.rendering import Renderer
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import as_demonstration, as_pair, as_prompt
-from jaxrl.data.sources.mixing import Row
+from jaxrl.data.sources.row import Row
 from jaxrl.errors import InputError
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny
@@ -42,11 +42,11 @@ def shown(encoder, make, row):
     def letters(ids):
         return [short.get(token, token) for token in encoder.tokenizer.inner.convert_ids_to_tokens(ids)]
 
-    answers = [
-        "".join(f"[{x}]" if wanted else x for x, wanted in zip(letters(each.ids), each.loss_mask, strict=True))
-        for each in example.completions
+    completions = [
+        "".join(f"[{x}]" if is_trained else x for x, is_trained in zip(letters(part.ids), part.loss_mask, strict=True))
+        for part in example.completions
     ]
-    return "".join(letters(example.ids)) + " / ".join(answers).replace("][", "")
+    return "".join(letters(example.ids)) + " / ".join(completions).replace("][", "")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_pairs(encoder, row, expected):
     ],
     ids=["raw", "text after the end of a turn", "no end of turn"],
 )
-def test_an_answer_ends_with_one_stop_token_under_any_template(encoder, template, expected):
+def test_a_completion_ends_with_one_stop_token_under_any_template(encoder, template, expected):
     make = partial(as_demonstration, CONFIG, replace(encoder, renderer=Renderer(encoder.tokenizer, template)))
     assert shown(encoder, make, {"prompt": "a", "completion": " b"}) == expected
 
@@ -154,7 +154,7 @@ def test_a_bad_pair_says_why(encoder, row, reason):
         {"prompt": "a", "completion": "b", "label": False},
     ],
 )
-def test_sft_learns_nothing_from_a_row_without_a_good_answer(encoder, row):
+def test_sft_learns_nothing_from_a_row_without_a_good_completion(encoder, row):
     with pytest.raises(InputError, match="no answer to learn"):
         shown(encoder, partial(as_demonstration, CONFIG, encoder), row)
 
@@ -169,8 +169,8 @@ def test_a_template_that_rewrites_earlier_turns_is_not_guessed_at(encoder):
 def test_held_out_rows_share_no_prompt_with_the_rest_and_ignore_the_files_order(encoder):
     rows = [{"prompt": prompt, "completion": text} for prompt in tiny.PROMPTS for text in "ab"]
     examples = [as_prompt(CONFIG, encoder, Row("rows", n, row), read_dialogue(row)) for n, row in enumerate(rows)]
-    train, held = ({each.prompt for each in part.examples} for part in Dataset(examples, []).split(6))
+    train, held = ({example.prompt for example in part.examples} for part in Dataset(examples, []).split(6))
     assert len(held) == 3 and not train & held
-    assert {each.prompt for each in Dataset(examples[::-1], []).split(6)[1].examples} == held
+    assert {example.prompt for example in Dataset(examples[::-1], []).split(6)[1].examples} == held
     with pytest.raises(InputError, match="leaves none"):
         Dataset(examples, []).split(24)

@@ -106,6 +106,22 @@ def test_quotes_in_a_plain_tsv_are_text_and_lists_in_cells_are_lists(read):
     ] * 2
 
 
+def test_a_tsv_whose_quotes_are_read_as_text_gets_one_warning(read, capsys):
+    read("quoted.tsv", table(delimiter="\t"))
+    assert not capsys.readouterr().err
+    for _ in range(2):
+        read("plain.tsv", 'prompt\n"Hi" he said\n')
+    assert capsys.readouterr().err.count("plain.tsv do not enclose whole cells") == 1
+
+
+def test_a_function_gives_rows_and_a_fault_in_it_is_placed(tmp_path):
+    (tmp_path / "rows.py").write_text(f"def good(): return {ROWS!a}\ndef bad(): yield 1 / 0")
+    assert [row.content for row in open_rows("data.train", DataConfig(train=f"{tmp_path}/rows.py:good"))] == ROWS
+    for name, message in (("bad", r"bad raised ZeroDivisionError.*rows.py, line 2"), ("gone", "has no function gone")):
+        with pytest.raises(InputError, match=message):
+            open_rows("data.train", DataConfig(train=f"{tmp_path}/rows.py:{name}"))
+
+
 def test_cells_that_only_look_special_stay_as_they_are(read):
     assert len(read("a.tsv", 'prompt\tanswer\n"a\tb\nc\td"\n')) == 2
     assert read("a.csv", table([{1: "a", 2: '{"from": "Paris"}'}]))[0].content["answer"] == '{"from": "Paris"}'
@@ -166,8 +182,8 @@ def test_declared_columns_and_tags_give_the_dialogue_and_rewards_keep_the_rest(r
         return read_dialogue(read("a.json", json.dumps([row]), source)[0].fields)
 
     expected = read_dialogue({"instruction": "a", "input": "b", "output": "c", "system": "d"})
-    own = {"Q": "a", "context": "b", "A": "c", "system": "d", "prompt": "unrelated"}
-    assert dialogue(own, columns={"prompt": "q", "query": "context", "response": "A"}) == expected
+    row = {"Q": "a", "context": "b", "A": "c", "system": "d", "prompt": "unrelated"}
+    assert dialogue(row, columns={"prompt": "q", "query": "context", "response": "A"}) == expected
     turns = [{"who": who, "says": text} for who, text in (("boss", "d"), ("me", "a\nb"), ("bot", "c"))]
     tags = {"role_tag": "who", "content_tag": "says", "user_tag": "me", "assistant_tag": "bot", "system_tag": "boss"}
     found = dialogue({"chat": turns}, columns={"messages": "chat"}, tags=tags)
@@ -244,7 +260,7 @@ def test_a_large_set_skips_bad_rows_as_they_come_and_resumes_exactly(
         import datasets as library
 
         load = partial(library.load_dataset, str(numbered.parent), cache_dir=str(tmp_path / "cache"))
-        monkeypatch.setattr(library, "load_dataset", lambda path, *own, **options: load(*own, **options))
+        monkeypatch.setattr(library, "load_dataset", lambda path, *args, **options: load(*args, **options))
     job = [*configure.using("sft"), f"data.train={numbered if origin == 'file' else 'owner/set'}", "data.eval_size=4"]
     job += [
         f"data.streaming={streaming}",
@@ -265,7 +281,7 @@ def test_a_large_set_skips_bad_rows_as_they_come_and_resumes_exactly(
 
 
 @pytest.mark.torch
-def test_images_of_a_hub_set_are_left_to_our_own_reader(tmp_path, monkeypatch):
+def test_images_of_a_hub_set_are_left_undecoded(tmp_path, monkeypatch):
     import datasets as library
 
     features = library.Features({"prompt": library.Value("string"), "images": library.List(library.Image())})

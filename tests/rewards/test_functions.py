@@ -13,7 +13,7 @@ from tests import tiny
 
 CHAT = [{"role": "user", "content": "hi"}]
 ROWS = [{"prompt": "2+2?", "answer": "4"}, {"prompt": CHAT}]
-ANSWERS = [
+COMPLETIONS = [
     tiny.answer(row, text, number) for number, (row, text) in enumerate(zip(ROWS, ["4", "hello"], strict=True), 1)
 ]
 
@@ -28,7 +28,7 @@ def score(tmp_path):
             rewards.append(
                 Reward(f"f{number}", number + 1, RewardFunction("rewards.0", f"{path}:f", ["answer"], timeout))
             )
-        return total_reward(rewards, ANSWERS, feedback).tolist(), feedback
+        return total_reward(rewards, COMPLETIONS, feedback).tolist(), feedback
 
     return score
 
@@ -70,6 +70,7 @@ def test_a_function_cannot_edit_the_data(score):
         ("def f(): return {}['key']", r"f raised KeyError: 'key' \(.*math0.py, line 1\)"),
         ("def f(): return [1]", r"f0 returned 1 values for 2 completions \(rows.jsonl, rows 1, 2\)"),
         ("def f(answer): return [int(a) for a in answer]", r"f raised TypeError.*for rows.jsonl, row 2\."),
+        ("def f(log_extra): log_extra('a', [1])", r"got 1 values for 2 completions \(.*math0.py, line 1\)"),
         ("def f(): raise SystemExit(0)", "f raised SystemExit"),
         ("def f(): return 1.0", "f0 returned a float"),
         ("def f(): return [1, float('nan')]", "f0 returned nan for rows.jsonl, row 2"),

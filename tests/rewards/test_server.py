@@ -109,7 +109,7 @@ def test_a_run_outlasts_passing_faults_stops_at_a_lasting_one_and_resumes(server
         ("text", "numbers"),
     ],
 )
-def test_a_wrong_answer_is_not_asked_for_again(server, configure, fault, message):
+def test_a_wrong_reply_is_not_asked_for_again(server, configure, fault, message):
     server.faults = [fault]
     job = configure.job(server.setting)
     with pytest.raises(InputError, match=message) as caught:

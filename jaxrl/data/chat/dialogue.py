@@ -1,4 +1,4 @@
-"""A row, whatever its layout was."""
+"""The one form that rows of every layout are read into."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,8 @@ from jaxrl.data.images.files import ImageFile
 
 @dataclass(frozen=True)
 class Dialogue:
+    """A prompt and its completions, as messages."""
+
     prompt: list[Message]  # it ends before the assistant's turn
     completions: tuple[list[Message], ...] = ()  # none, one, or the chosen and the rejected
     teaches_history: bool = False  # whether SFT learns the assistant's turns in the prompt too
@@ -20,5 +22,5 @@ class Dialogue:
 
     @property
     def has_tools(self) -> bool:
-        turns = (turn for own in (self.prompt, *self.completions) for turn in own)
+        turns = (turn for messages in (self.prompt, *self.completions) for turn in messages)
         return bool(self.tools) or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)

@@ -1,11 +1,11 @@
-"""The chat formats that LLaMA-Factory writes itself, whatever the tokenizer's is. Its adapters were trained on them.
+"""The chat formats that LLaMA-Factory writes in place of a tokenizer's template. Its adapters were trained on them.
 
-As there, each turn is tokenised apart from the next, and no text is trimmed.
+As in LLaMA-Factory, each turn is tokenised apart from the next, and no text is trimmed.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from jaxrl.data.chat.messages import Message
@@ -16,11 +16,13 @@ BOS, EOS, TEXT = "<BOS>", "<EOS>", "{}"
 
 
 class Control(str):
-    """A token of the template's own. All else is text, also where it looks like one."""
+    """A control token that the template writes. Any other piece is text, even where it looks like one."""
 
 
 @dataclass(frozen=True)
 class FixedTemplate:
+    """A format for each role's turn, with `{}` for the turn's text."""
+
     name: str
     user: str  # with the assistant's header
     assistant: str
@@ -32,11 +34,11 @@ class FixedTemplate:
     images_lead: bool = False  # all come before the start, and not where they are marked
 
     @property
-    def answer_start(self) -> str:
+    def completion_start(self) -> str:
         return self.assistant.partition(TEXT)[0]
 
     def pieces(self, turns: Sequence[Message], mark: str) -> Iterator[str]:
-        """Each is tokenised by itself. `mark` is what stands for an image."""
+        """The conversation as pieces to tokenise one by one. `mark` stands for an image."""
         has_system = turns[0]["role"] == "system"
         system = "".join(_parts(turns[0], "")) if has_system else ""
         system, turns = system or self.default_system, turns[has_system:]
@@ -47,13 +49,10 @@ class FixedTemplate:
             yield from _filled(self.system, [system])
         for number, turn in enumerate(turns):
             if turn["role"] != ("user", "assistant")[number % 2]:
-                raise InputError(
-                    f"the template {self.name} takes turns of the user and the assistant, one after the other"
-                )
+                raise InputError(f"the template {self.name} takes alternating turns of the user and the assistant")
             lead = [system + self.system_joint] if system and not self.system and not number else []
-            yield from _filled(
-                self.assistant if number % 2 else self.user, [*lead, *_parts(turn, "" if self.images_lead else mark)]
-            )
+            content = [*lead, *_parts(turn, "" if self.images_lead else mark)]
+            yield from _filled(self.assistant if number % 2 else self.user, content)
 
 
 def _parts(turn: Message, mark: str) -> Iterator[str]:
@@ -62,7 +61,7 @@ def _parts(turn: Message, mark: str) -> Iterator[str]:
 
 
 def _filled(form: str, content: list[str]) -> Iterator[str]:
-    """Control tokens, and each run of text between them."""
+    """The form with `content` in it, as control tokens and the runs of text between them."""
     before, after = (
         [Control(piece) if number % 2 else piece for number, piece in enumerate(CONTROL.split(side))]
         for side in form.partition(TEXT)[::2]
@@ -72,34 +71,29 @@ def _filled(form: str, content: list[str]) -> Iterator[str]:
         yield from pieces if is_control else filter(None, ["".join(pieces)])
 
 
-def _chatml(name: str, default_system: str) -> FixedTemplate:
-    turn, end = "<|im_start|>%s\n{}<|im_end|>\n", "<|im_end|>"
-    return FixedTemplate(
-        name,
-        turn % "user" + "<|im_start|>assistant\n",
-        f"{{}}{end}\n",
-        turn % "system",
-        "",
-        default_system,
-        stops=(end,),
-    )
-
-
+_QWEN = FixedTemplate(
+    "qwen",
+    user="<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n",
+    assistant="{}<|im_end|>\n",
+    system="<|im_start|>system\n{}<|im_end|>\n",
+    default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
+    stops=("<|im_end|>",),
+)
 _LLAMA_HEADER = "<|start_header_id|>%s<|end_header_id|>\n\n"
 FIXED_TEMPLATES = {
     template.name: template
     for template in (
-        _chatml("qwen", "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
-        _chatml("qwen2_vl", "You are a helpful assistant."),
+        _QWEN,
+        replace(_QWEN, name="qwen2_vl", default_system="You are a helpful assistant."),
         FixedTemplate(
             "glm4",
-            "<|user|>\n{}<|assistant|>",
-            "\n{}",
-            "<|system|>\n{}",
+            user="<|user|>\n{}<|assistant|>",
+            assistant="\n{}",
+            system="<|system|>\n{}",
             start="[gMASK]<sop>",
             stops=("<|user|>", "<|observation|>"),
         ),
-        FixedTemplate("paligemma", "{}\n", "{}" + EOS, start=BOS, images_lead=True),
+        FixedTemplate("paligemma", user="{}\n", assistant="{}" + EOS, start=BOS, images_lead=True),
         FixedTemplate(
             "llama3",
             user=_LLAMA_HEADER % "user" + "{}<|eot_id|>" + _LLAMA_HEADER % "assistant",

@@ -1,4 +1,4 @@
-"""From a row, in any of the layouts that users have, to a prompt and its answers. The row's keys say which it is."""
+"""Reads a row as a prompt and its completions. The row's keys say which layout it has."""
 
 import json
 import math
@@ -10,22 +10,10 @@ from typing import Any
 from jaxrl.data.chat.dialogue import Dialogue
 from jaxrl.data.chat.image_marks import IMAGE_COLUMNS, column_cells
 from jaxrl.data.chat.messages import IMAGES, Message, as_text, assistant, read_messages, user
+from jaxrl.data.sources.columns import LAYOUTS, MEDIA_COLUMNS
 from jaxrl.errors import InputError
 
 Content = dict[str, Any]
-
-MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
-# The key of the prompt in each layout, and the keys that may hold its answer.
-LAYOUTS = {
-    "prompt": ("completion", "response"),
-    "instruction": ("output", "response"),
-    "messages": (),
-    "conversations": (),
-    "question": ("answer", "response"),
-    "problem": ("solution", "answer"),
-    "query": ("response", "answer"),
-    "input": ("output", "response"),
-}
 
 
 def read_dialogue(row: object) -> Dialogue:
@@ -34,8 +22,7 @@ def read_dialogue(row: object) -> Dialogue:
     for column in MEDIA_COLUMNS:
         if row.get(column):
             raise InputError(f"it has `{column}`, and only text and images can be read")
-    # A table that joins several sets fills the others' columns with null, and pandas with NaN.
-    content = {key: x for key, x in row.items() if x is not None and not (isinstance(x, float) and math.isnan(x))}
+    content = {key: cell for key, cell in row.items() if not _is_null(cell)}
     key = next((key for key in LAYOUTS if key in content), None)
     if "chosen" in content or "rejected" in content:
         dialogue = _pair(content, key)
@@ -48,39 +35,45 @@ def read_dialogue(row: object) -> Dialogue:
         raise InputError(f"it has none of the keys {', '.join(LAYOUTS)}, text or chosen (found: {found})")
     if not dialogue.is_raw:
         prompt = _with_system(dialogue.prompt, content)
-        _check(prompt, key or "chosen", has_images=bool(column_cells(content)))
+        _check_prompt(prompt, key or "chosen", has_images=bool(column_cells(content)))
         dialogue = replace(dialogue, prompt=prompt)
     return replace(dialogue, tools=_tools(content), enable_thinking=_thinking(content))
 
 
 def with_completion(row: Content, dialogue: Dialogue, text: str) -> Content:
-    """The row with `text` as its answer, in the layout that is looked for first. A pair gives way to it."""
+    """The row with `text` as its completion, in the `prompt` and `completion` layout. It replaces a pair."""
     is_text = len(dialogue.prompt) == 1 and not isinstance(row.get("prompt"), list)
-    own: Content = {"prompt": dialogue.prompt[0]["content"] if is_text else dialogue.prompt, "completion": text}
-    own |= {"images": [image.as_cell() for image in dialogue.images]} if dialogue.images else {}
-    return own | {key: x for key, x in row.items() if key not in (*own, *IMAGE_COLUMNS, "chosen", "rejected")}
+    written: Content = {"prompt": dialogue.prompt[0]["content"] if is_text else dialogue.prompt, "completion": text}
+    written |= {"images": [image.as_cell() for image in dialogue.images]} if dialogue.images else {}
+    return written | {
+        key: cell for key, cell in row.items() if key not in (*written, *IMAGE_COLUMNS, "chosen", "rejected")
+    }
+
+
+def _is_null(cell: object) -> bool:
+    # A table that joins several sets fills the others' columns with null, and pandas with NaN.
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _single(content: Content, key: str) -> Dialogue:
-    answer_key = next((name for name in LAYOUTS[key] if name in content), None)
-    if key == "prompt" and not answer_key and "messages" in content:
+    completion_key = next((name for name in LAYOUTS[key] if name in content), None)
+    if key == "prompt" and not completion_key and "messages" in content:
         key = "messages"  # as in UltraChat, whose `prompt` repeats the first turn
     prompt = _prompt(content, key)
     if not LAYOUTS[key]:
-        ends = [index for index, turn in enumerate(prompt) if turn["role"] == "assistant"]
-        if not ends or ends[-1] < len(prompt) - 1:
+        if prompt[-1]["role"] != "assistant":
             return Dialogue(prompt, teaches_history=True)
         return Dialogue(prompt[:-1], (prompt[-1:],), teaches_history=True)
-    if not answer_key:
+    if not completion_key:
         return Dialogue(prompt)
-    value = content[answer_key]
-    if isinstance(value, list) and len(value) == 2 and all(isinstance(each, str) for each in value):
-        answers = tuple([assistant(as_text(each, answer_key))] for each in value)  # LLaMA-Factory up to 0.7.1
-        return Dialogue(prompt, answers if key == "instruction" else ())
+    value = content[completion_key]
+    if isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value):
+        completions = tuple([assistant(as_text(text, completion_key))] for text in value)  # LLaMA-Factory up to 0.7.1
+        return Dialogue(prompt, completions if key == "instruction" else ())
     try:
-        return Dialogue(prompt, (_answer(value, answer_key),), teaches_history=key == "instruction")
+        return Dialogue(prompt, (_completion(value, completion_key),), teaches_history=key == "instruction")
     except InputError:
-        return Dialogue(prompt)  # it may be any value that a reward function checks answers against
+        return Dialogue(prompt)  # it may be any value that a reward function compares completions with
 
 
 def _pair(content: Content, key: str | None) -> Dialogue:
@@ -93,17 +86,16 @@ def _pair(content: Content, key: str | None) -> Dialogue:
 
     chosen, rejected = (_turns(content[side], side) for side in ("chosen", "rejected"))
     if key and chosen[0]["role"] == "assistant":
-        return Dialogue(
-            _prompt(content, key), (_answer(chosen, "chosen"), _answer(rejected, "rejected")), margin=margin
-        )
-    # Each side is the whole conversation. A `prompt` beside them, as in UltraFeedback, only repeats it.
-    shared = 0
-    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
-        shared += 1
-    if chosen[shared].get(IMAGES) != rejected[shared].get(IMAGES):
-        raise InputError("its two sides have different images. A pair shares its prompt, and the images in that")
-    answers = (_answer(chosen[shared:], "chosen"), _answer(rejected[shared:], "rejected"))
-    return Dialogue(chosen[:shared], answers, margin=margin)
+        prompt = _prompt(content, key)
+    else:
+        # Each side is the whole conversation. A `prompt` beside them, as in UltraFeedback, only repeats it.
+        prompt = []
+        while min(len(chosen), len(rejected)) > 1 and chosen[0] == rejected[0]:
+            prompt.append(chosen.pop(0))
+            rejected.pop(0)
+        if chosen[0].get(IMAGES) != rejected[0].get(IMAGES):
+            raise InputError("its two sides have different images. A pair shares its prompt, and the images in that")
+    return Dialogue(prompt, (_completion(chosen, "chosen"), _completion(rejected, "rejected")), margin=margin)
 
 
 def _margin(value: object) -> float:
@@ -114,7 +106,7 @@ def _margin(value: object) -> float:
 
 
 def _split_texts(chosen: str, rejected: str) -> Dialogue:
-    """The prompt is what they share, up to the last whole word."""
+    """Reads a pair of whole texts. Its prompt is the start that they share, up to the last whole word."""
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are not paths)
     end = max((index for index, character in enumerate(shared) if character.isspace()), default=0)
     if not end:
@@ -129,9 +121,9 @@ def _prompt(content: Content, key: str) -> list[Message]:
     history = content.get("history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise InputError("`history` should be a list of [user, assistant] pairs")
-    turns = [
-        turn(as_text(text, "history")) for pair in history for turn, text in zip((user, assistant), pair, strict=True)
-    ]
+    turns = []
+    for question, reply in history:
+        turns += [user(as_text(question, "history")), assistant(as_text(reply, "history"))]
     parts = [as_text(content.get(name, ""), name) for name in ("instruction", "input")]
     return [*turns, user("\n".join(filter(None, parts)))]
 
@@ -142,7 +134,7 @@ def _turns(value: object, key: str) -> list[Message]:
     return [assistant(as_text(value, key))]
 
 
-def _answer(value: object, key: str) -> list[Message]:
+def _completion(value: object, key: str) -> list[Message]:
     turns = _turns(value, key)
     if turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant":
         raise InputError(f"after the prompt, `{key}` should start and end with the assistant's turn")
@@ -150,13 +142,13 @@ def _answer(value: object, key: str) -> list[Message]:
 
 
 def _with_system(prompt: list[Message], content: Content) -> list[Message]:
-    """A system turn wins over the column, and an empty column leaves the template's default."""
+    """The prompt with the row's `system` column as its first turn, unless that is empty or it has a system turn."""
     system = as_text(content.get("system", ""), "system")
-    has_own = any(turn["role"] == "system" for turn in prompt[:1])
-    return [{"role": "system", "content": system}, *prompt] if system and not has_own else prompt
+    has_system = any(turn["role"] == "system" for turn in prompt[:1])
+    return [{"role": "system", "content": system}, *prompt] if system and not has_system else prompt
 
 
-def _check(prompt: list[Message], key: str, has_images: bool) -> None:
+def _check_prompt(prompt: list[Message], key: str, has_images: bool) -> None:
     asked = [turn for turn in prompt if turn["role"] == "user"] or prompt
     if not any(turn["content"].strip() or has_images for turn in asked if turn["role"] != "assistant"):
         raise InputError(f"the prompt in `{key}` is empty")
@@ -176,10 +168,10 @@ def _tools(content: Content) -> list[Any] | None:
 
 
 def _thinking(content: Content) -> bool | None:
-    """From TRL's column."""
+    """The row's `enable_thinking`, from TRL's column `chat_template_kwargs`."""
     given = content.get("chat_template_kwargs") or {}
     if isinstance(given, dict) and all(
-        x is None or (key == "enable_thinking" and type(x) is bool) for key, x in given.items()
+        value is None or (key == "enable_thinking" and type(value) is bool) for key, value in given.items()
     ):
         return given.get("enable_thinking")
     raise InputError("`chat_template_kwargs` may hold only `enable_thinking`, as true or false")

@@ -1,4 +1,4 @@
-"""Messages as chat templates take them, from OpenAI's form or from sharegpt's."""
+"""Reads messages in OpenAI's form or in sharegpt's, and writes them as chat templates take them."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 MARK = "<image>"  # where an image stands in a message's text
 IMAGE_PARTS = ("image", "image_url", "input_image")
-IMAGES = "images"  # a message's own, until the row's are gathered. None stands for one in the row's column
+IMAGES = "images"  # the key of a message's images while a row is read. None stands for one in the row's column
 
 
 def user(text: str) -> Message:
@@ -54,7 +54,10 @@ def _message(turn: object, key: str) -> Message:
 
 
 def as_parts(turns: list[Message], images: int) -> list[Message]:
-    """As a vision model's template takes them. Marks beyond the row's `images`, and an assistant's, are text."""
+    """The turns with their content as text and image parts, as a vision model's template takes it.
+
+    The first `images` marks become images. Later ones, and those in an assistant's turn, stay text.
+    """
     messages = []
     for turn in turns:
         first, *rest = turn["content"].split(MARK, images if turn["role"] != "assistant" else 0)

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from jaxrl.data.chat.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
+from jaxrl.data.chat.image_template import TEMPLATE_ERRORS, image_template
 from jaxrl.data.chat.messages import Message, assistant, user
-from jaxrl.data.chat.templates import image_template
 from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object
@@ -24,8 +23,11 @@ WRITTEN_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 class Tokenizer:
+    """Wraps `inner`, a tokenizer of transformers, so that text in a message cannot become a control token."""
+
     def __init__(self, model: Model, loader: Any = None) -> None:
-        """The default `loader` is not AutoTokenizer, which imports torch and may override tokenizer.json."""
+        """`loader` is the tokenizer's class. The default is not AutoTokenizer, which imports torch and may override
+        the model's tokenizer.json."""
         folder, config = model.tokenizer_folder, model.base.config
         file = tokenizer_file(folder, config)
         if not loader and not file:
@@ -42,11 +44,9 @@ class Tokenizer:
         if model.base.vision:
             self.inner.chat_template = image_template(model, self.inner)
         added, templates = self.inner.added_tokens_decoder, str(self.inner.chat_template)
-        in_template = {
-            token.content for token in added.values() if token.content.strip() and token.content in templates
-        }
-        self.inner.chat_control_tokens = sorted(in_template - set(WRITTEN_TOKENS))
-        self._model = model
+        tokens = {token.content for token in added.values()} - set(WRITTEN_TOKENS)
+        self.inner.chat_control_tokens = sorted(token for token in tokens if token.strip() and token in templates)
+        self.model = model
         embedded = (config.get("text_config") or config).get("vocab_size", len(self.inner))
         self.size = min(len(self.inner), embedded)
         # Gemma 3's text models have no place for their tokenizer's image token.
@@ -61,45 +61,44 @@ class Tokenizer:
         return bool(self.inner.chat_template)
 
     def template(self, name: str = "auto") -> str | FixedTemplate | None:
-        """The text of the tokenizer's chat template or of one of its named ones, or one of LLaMA-Factory's."""
+        """The template that a value of data.chat_template names: Jinja text, one of LLaMA-Factory's, or None."""
         if fixed := FIXED_TEMPLATES.get(name):
             for piece in fixed.pieces([user(""), assistant("")], ""):
                 if isinstance(piece, Control) and self._control_id(piece) is None:
-                    raise InputError(f"data.chat_template: {name} needs the token {piece}, which {self._model} lacks.")
+                    raise InputError(f"data.chat_template: {name} needs the token {piece}, which {self.model} lacks.")
             return fixed
         if name == "none":
             return None
         found = self.inner.chat_template
         templates = found if isinstance(found, dict) else {"default": found} if found else {}
         if not templates:
-            raise InputError(f"{self._model} has no chat template. Set data.chat_template=none to train on raw text.")
+            raise InputError(f"{self.model} has no chat template. Set data.chat_template=none to train on raw text.")
         template = templates.get("default" if name == "auto" else name)
         if template is None:
             choices = ", ".join("auto" if known == "default" else known for known in (*templates, *FIXED_TEMPLATES))
-            raise InputError(f"data.chat_template: {self._model} has no template {name}. Use none or {choices}.")
+            raise InputError(f"data.chat_template: {self.model} has no template {name}. Use none or {choices}.")
         return template
 
     def stop_ids(self, extra: Sequence[int] = (), template: object = None) -> tuple[int, ...]:
-        own = map(self._control_id, template.stops if isinstance(template, FixedTemplate) else ())
+        """The ids that end a completion: the model's EOS ids, the `extra` ones, and a fixed template's."""
         if max(extra, default=0) >= self.size:
-            raise InputError(f"rollout.stop_ids: {max(extra)} is not among the {self.size} ids of {self._model}.")
-        return tuple(
-            sorted(each for each in {*self._model.base.eos_ids(), self.eos_id, *extra, *own} if each is not None)
-        )
+            raise InputError(f"rollout.stop_ids: {max(extra)} is not among the {self.size} ids of {self.model}.")
+        template_ids = map(self._control_id, template.stops if isinstance(template, FixedTemplate) else ())
+        ids = {*self.model.base.eos_ids(), self.eos_id, *extra, *template_ids}
+        return tuple(sorted(token for token in ids if token is not None))
 
     def encode_raw(self, text: str, controls: bool = True) -> Ints:
-        """With whatever the tokenizer puts around a text. Without `controls`, a typed control token stays text."""
+        """The ids of a text, with any BOS and EOS. Without `controls`, a typed control token stays text."""
         ids = np.array(self.inner.encode(text, split_special_tokens=not controls, verbose=False), np.int32)
         if ids.max(initial=0) >= self.size:
-            raise InputError(
-                f"it holds {self.inner.convert_ids_to_tokens(int(ids.max()))}, which the model cannot read"
-            )
+            token = self.inner.convert_ids_to_tokens(int(ids.max()))
+            raise InputError(f"it holds {token}, which the model cannot read")
         return ids
 
     def encode_chat(
         self, messages: Sequence[Message], template: str, add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> Ints:
-        """Only the template makes control tokens: one that is typed in a message stays text."""
+        """The ids of a conversation in a Jinja template. A control token that is typed in a message stays text."""
 
         def apply(**changes: None) -> list[int]:
             return self.inner.apply_chat_template(
@@ -116,13 +115,14 @@ class Tokenizer:
         try:
             ids = apply()
             drops_tools = variables.get("tools") and ids == apply(tools=None)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"the chat template of {self._model} refuses it: {error}") from error
+        except TEMPLATE_ERRORS as error:
+            raise InputError(f"the chat template of {self.model} refuses it: {error}") from error
         if drops_tools or (any(turn.get("tool_calls") for turn in messages) and "tool_calls" not in template):
-            raise InputError(f"the chat template of {self._model} would leave out its tools")
+            raise InputError(f"the chat template of {self.model} would leave out its tools")
         return np.array(ids, np.int32)
 
     def encode_pieces(self, pieces: Iterable[str]) -> Ints:
+        """The ids of what a `FixedTemplate` writes."""
         ids: list[int | None] = []
         for piece in pieces:
             if isinstance(piece, Control):
@@ -130,7 +130,7 @@ class Tokenizer:
             else:
                 ids += self.inner.encode(piece, add_special_tokens=False, split_special_tokens=True, verbose=False)
         if None in ids:
-            raise InputError(f"the tokenizer of {self._model} lacks the tokens that stand for an image")
+            raise InputError(f"the tokenizer of {self.model} lacks the tokens that stand for an image")
         return np.array(ids, np.int32)
 
     def _control_id(self, token: str) -> int | None:

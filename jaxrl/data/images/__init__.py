@@ -1,1 +1,1 @@
-"""From image files to normalised tiles."""
+"""From image files to the normalised tiles that a vision encoder cuts into patches."""

@@ -1,17 +1,22 @@
-"""The one reader of images: from a row's cell to upright RGB pixels. The content decides the format, not the name."""
+"""Reads the image in a row's cell as upright RGB pixels. The content decides the format, and not the name."""
 
 import base64
 import hashlib
 import io
+import logging
+import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from jaxrl.errors import InputError
+
+warn_once = cache(logging.getLogger(__name__).warning)  # an image is decoded again in each epoch
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -23,7 +28,7 @@ SHOWN_CHARACTERS = 200
 
 @dataclass(frozen=True)
 class ImageFile:
-    """One that has been decoded once, and is known to be whole."""
+    """An image that has been decoded once, and so is known to be whole. Its pixels are not kept."""
 
     name: str  # for messages
     source: Path | bytes = field(repr=False)
@@ -38,7 +43,7 @@ class ImageFile:
         return _decode(self.name, content)[0]
 
     def as_cell(self) -> str:
-        """For a JSON file, wherever that lies."""
+        """The image as a cell of a JSON row that may be saved anywhere: an absolute path, or a data URL."""
         if isinstance(self.source, Path):
             return str(self.source.absolute())
         return f"data:image;base64,{base64.b64encode(self.source).decode()}"
@@ -51,14 +56,14 @@ def inspect_image(name: str, source: Path | bytes) -> ImageFile:
 
 
 def locate_image(cell: object, folders: Sequence[Path]) -> tuple[str, Path | bytes]:
-    """A name for it, and its file or its bytes. A relative path is looked for in each of `folders`."""
+    """A name for the cell's image, and its file or its bytes. A relative path is looked for in each of `folders`."""
     if isinstance(cell, dict):  # as `datasets` stores an image, or as OpenAI's format points to one
         embedded, path = cell.get("bytes"), cell.get("path") or cell.get("url")
         if not embedded:
             return locate_image(path, folders)
         return str(path or "in the row"), embedded if isinstance(embedded, bytes) else _from_base64(embedded)
     if isinstance(cell, Image.Image):
-        _as_rgb(_upright(cell)).save(file := io.BytesIO(), "PNG")
+        _as_rgb(_upright("in the row", cell)).save(file := io.BytesIO(), "PNG")
         return "in the row", file.getvalue()
     if isinstance(cell, bytes):
         return "in the row", cell
@@ -69,32 +74,20 @@ def locate_image(cell: object, folders: Sequence[Path]) -> tuple[str, Path | byt
     name = cell[:SHOWN_CHARACTERS]
     if cell.startswith(("http://", "https://")):
         raise InputError("one of its images is a URL, and those are not fetched. Download it, and give its path")
-    if found := next(filter(_is_file, _candidates(cell.removeprefix("file://"), folders)), None):
+    path = cell.removeprefix("file://")
+    spellings = (path, path.replace("\\", "/"))  # the second, for rows that were written on Windows
+    candidates = [folder / spelling for spelling in spellings for folder in folders]
+    candidates += [Path(path).expanduser()] if path.startswith("~/") else []
+    if found := next(filter(os.path.isfile, candidates), None):  # Path.is_file raises if a name is too long
         return name, found
-    where = (
-        "" if Path(cell).is_absolute() else f" in {' or '.join(map(str, folders))}. data.image_dir says where to look"
-    )
-    raise InputError(f"the image {name} is not found{where}")
+    where = f" in {' or '.join(map(str, folders))}. data.image_dir says where to look"
+    raise InputError(f"the image {name} is not found{'' if Path(cell).is_absolute() else where}")
 
 
-def _candidates(path: str, folders: Sequence[Path]) -> Iterator[Path]:
-    for written in dict.fromkeys((path, path.replace("\\", "/"))):  # the second, for a file that was made on Windows
-        yield from (folder / written for folder in folders)
-    if path.startswith("~/"):
-        yield Path(path).expanduser()
-
-
-def _is_file(path: Path) -> bool:
+def _from_base64(text: str) -> bytes:
     try:
-        return path.is_file()
-    except OSError:
-        return False
-
-
-def _from_base64(text: object) -> bytes:
-    try:
-        return base64.b64decode(text if isinstance(text, str) else "=")
-    except ValueError:
+        return base64.b64decode(text)
+    except (ValueError, TypeError):
         raise InputError("the image in it is not valid base64") from None
 
 
@@ -107,39 +100,37 @@ def _content(name: str, source: Path | bytes) -> bytes:
 
 def _decode(name: str, content: bytes) -> tuple[Image.Image, bool]:
     """The first frame, and whether there are more."""
-    too_large = f"the image {name} has over {MAX_PIXELS:,} pixels"
     try:
-        image = _open(content)
+        image = Image.open(io.BytesIO(_without_png_extras(content)), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
-            raise InputError(too_large)
+            raise Image.DecompressionBombError
         image.load()  # verify() passes a JPEG that is cut short
         # A phone's JPEG often holds a depth map as its second frame.
-        return _as_rgb(_upright(image)), getattr(image, "is_animated", False) and image.format != "MPO"
+        return _as_rgb(_upright(name, image)), getattr(image, "is_animated", False) and image.format != "MPO"
     except Image.DecompressionBombError:
-        raise InputError(too_large) from None
+        raise InputError(f"the image {name} has over {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise InputError(f"the image {name} is empty, damaged, or none of {', '.join(FORMATS)}") from None
-    except InputError:
-        raise
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InputError(f"the image {name} is damaged ({error})") from None
 
 
-def _open(content: bytes) -> Image.Image:
+def _without_png_extras(content: bytes) -> bytes:
     if not content.startswith(PNG_SIGNATURE):
-        return Image.open(io.BytesIO(content), formats=FORMATS)
+        return content
     kept, start = [PNG_SIGNATURE], len(PNG_SIGNATURE)
     while start + 8 <= len(content):
         length, kind = struct.unpack_from(">I4s", content, start)
         kept += [] if kind in PNG_EXTRAS else [content[start : start + length + 12]]
         start += length + 12
-    return Image.open(io.BytesIO(b"".join(kept)), formats=FORMATS)
+    return b"".join(kept)
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _upright(name: str, image: Image.Image) -> Image.Image:
     try:
         return ImageOps.exif_transpose(image)
     except (ValueError, TypeError, SyntaxError, struct.error):  # viewers pass over damaged EXIF data too
+        warn_once(f"the image {name} has damaged EXIF data, so it is not turned upright.")
         return image
 
 

@@ -28,13 +28,15 @@ FIRST_LIMIT = "image_max_pixels"  # LLaMA-Factory's name for it
 
 
 class Cut(NamedTuple):
-    sizes: tuple[Size, ...]  # it is resized to each in turn
+    """How one image is resized and split into tiles."""
+
+    sizes: tuple[Size, ...]  # the image is resized to each in turn
     split: Size = (0, 0)  # the columns and rows of tiles that come before the whole image, if any do
-    first: Size | None = None  # before those, with a filter of its own
+    first: Size | None = None  # a size before those, reached with Pillow's default filter
 
 
 class Processor:
-    """PaliGemma's, which squeezes every image into one square."""
+    """Turns images into tiles and tokens. This base class is PaliGemma's, which makes every image one square."""
 
     defaults: HfConfig = {"image_mean": 0.5, "image_std": 0.5, "resample": Image.Resampling.BICUBIC}  # noqa: RUF012
     mark = "<image>"  # what a chat template writes for an image
@@ -45,22 +47,22 @@ class Processor:
         self._sizing = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()
 
     def within(self, pixels: int) -> HfConfig:
-        """The settings that would keep what the tower gets of an image within that."""
+        """The changes to the settings that keep the vision encoder's input for an image within `pixels`."""
         return {}
 
     def usual_limit(self) -> int | None:
-        """What data.max_image_pixels is on `auto`."""
+        """The limit in pixels that data.max_image_pixels=auto stands for. None keeps the model's."""
         return None
 
     def cut(self, size: Size) -> Cut:
         return Cut(((self.vision.tile,) * 2,))
 
     def largest(self) -> SizedImage:
-        """The one with the most tokens."""
+        """An image with the most tokens that any can have."""
         return self.image(ImageFile("", b"", "", (2**14, 2**14)))
 
     def ids(self, image: ImageFile, encode: Callable[[str], list[int]]) -> list[int]:
-        """What takes the place of its one placeholder."""
+        """The ids that replace the image's one placeholder."""
         return [self.vision.token_ids[0]] * self.image(image).tokens
 
     def image(self, image: ImageFile) -> SizedImage:
@@ -70,7 +72,7 @@ class Processor:
         return SizedImage(image.digest, self._sizing, grids, partial(self._tiles, image, cut))
 
     def _whole_cut(self, size: Size) -> Cut:
-        """LLaMA-Factory first scales an image's area into a range of its own."""
+        """The family's cut, after the scaling by which LLaMA-Factory first brings an image's area into a range."""
         area, most = math.prod(size), self.settings.get(FIRST_LIMIT)
         factor = math.sqrt(max(min(area, most), 32 * 32) / area) if most else 1
         first = max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
@@ -110,7 +112,7 @@ class QwenProcessor(Processor):
         return fewest, given.get("max_pixels") or given.get("longest_edge") or 28 * 28 * 1280
 
     def usual_limit(self) -> int | None:
-        """Its makers allow 16,384 tokens an image. LLaMA-Factory's adapters were trained at 768 x 768."""
+        """Qwen allows 16,384 tokens an image. LLaMA-Factory's adapters were trained at 768 x 768."""
         return 768 * 768 if self._limits[1] >= 16_384 * 28 * 28 else None
 
     def within(self, pixels: int) -> HfConfig:
@@ -119,10 +121,8 @@ class QwenProcessor(Processor):
 
     def largest(self) -> SizedImage:
         # Each side is rounded after the first limit, and may grow by half a token.
-        tokens = (
-            int(min(self._limits[1], 1.1 * self.settings.get(FIRST_LIMIT, math.inf)))
-            // (self.vision.patch * self.vision.merge) ** 2
-        )
+        pixels = int(min(self._limits[1], 1.1 * self.settings.get(FIRST_LIMIT, math.inf)))
+        tokens = pixels // (self.vision.patch * self.vision.merge) ** 2
         return SizedImage("", "", ((math.isqrt(tokens), math.ceil(tokens / math.isqrt(tokens))),))
 
     def cut(self, size: Size) -> Cut:
@@ -183,7 +183,7 @@ def open_processor(model: Model) -> Processor | None:
 
 
 def within_pixels(model: Model, pixels: int | str, as_llama_factory: bool = False) -> dict[str, Any]:
-    """Its image settings, under data.max_image_pixels."""
+    """The model's image settings, changed to obey `pixels`, a value of data.max_image_pixels."""
     processor = open_processor(model)
     if processor and (as_llama_factory or FIRST_LIMIT in model.image_settings):
         limit = pixels if isinstance(pixels, int) else model.image_settings.get(FIRST_LIMIT, 768 * 768)

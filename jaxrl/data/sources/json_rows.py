@@ -1,4 +1,4 @@
-"""Rows from JSON lines, an array, or objects one after another, a little of the text at a time."""
+"""Rows from JSON lines, a JSON array, or objects one after another. No file is held in memory whole."""
 
 import json
 import re
@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TextIO
 
-from jaxrl.data.sources.row import MAX_ROW_CHARACTERS, Row
+from jaxrl.data.sources.row import MAX_ROW_CHARACTERS, Row, numbered
 from jaxrl.errors import InputError
 
 CHUNK = 2**20
-GAP = re.compile(r"[\s\ufeff]*")  # joining files leaves their marks in the middle
+GAP = re.compile(r"[\s\ufeff]*")  # joining files leaves their byte-order marks in the middle
 TOO_LONG = f"over {MAX_ROW_CHARACTERS:,} characters"
 
 
 class _Spelt(float):
-    """A number that, as text, is what the file has: 1.50 and not 1.5."""
+    """A float that prints as its file spells it: 1.50, and not 1.5."""
 
     text: str
 
@@ -33,12 +33,12 @@ DECODER = json.JSONDecoder(strict=False, parse_float=_number)
 
 
 def read_json(name: str, text: TextIO, head: str) -> Iterator[Row]:
-    """The text's `head` decides: files named .json often hold JSON lines, and the reverse."""
+    """Reads the rows in the form that `head`, the text's start, has. Files named .json often hold JSON lines."""
     first_line = re.split("[\r\n]", head, maxsplit=1)[0]
     is_document = head.startswith("[") or first_line.strip() == "{"
     with suppress(ValueError, RecursionError):
         is_document = is_document or DECODER.raw_decode(head)[1] > len(first_line)
-    return _Document(name, text).rows() if is_document else _lines(name, text)
+    return numbered(name, _Document(name, text).values()) if is_document else _lines(name, text)
 
 
 def _lines(name: str, text: TextIO) -> Iterator[Row]:
@@ -53,36 +53,35 @@ def _lines(name: str, text: TextIO) -> Iterator[Row]:
 
 
 class _Document:
+    """Parses JSON a chunk at a time, which `json.load` cannot. An array at the top level gives its items."""
+
     def __init__(self, name: str, text: TextIO) -> None:
         self._name, self._text, self._buffer, self._place, self._line = name, text, "", 0, 1
 
-    def rows(self) -> Iterator[Row]:
-        return (Row(self._name, number, content) for number, content in enumerate(self._values(), 1))
-
-    def _values(self) -> Iterator[Any]:
-        while self._next():
+    def values(self) -> Iterator[Any]:
+        while self._peek():
             if not self._skip("["):
                 yield self._value()
                 continue
             while not self._skip("]"):
                 yield self._value()
-                if not self._skip(",") and self._next() != "]":
+                if not self._skip(",") and self._peek() != "]":
                     raise self._invalid("Expecting , or ]", self._place)
 
-    def _next(self) -> str:
-        """The first character that is not a space, or nothing at the end."""
+    def _peek(self) -> str:
+        """Skips spaces, and returns the next character, or "" at the end."""
         while True:
             self._place = GAP.match(self._buffer, self._place).end()  # type: ignore[union-attr]
             if self._place < len(self._buffer) or not self._read_more():
                 return self._buffer[self._place : self._place + 1]
 
     def _skip(self, character: str) -> bool:
-        is_there = self._next() == character
+        is_there = self._peek() == character
         self._place += is_there
         return is_there
 
     def _value(self) -> Any:
-        self._next()
+        self._peek()
         while True:
             try:
                 value, end = DECODER.raw_decode(self._buffer, self._place)
@@ -97,7 +96,7 @@ class _Document:
                 return value
 
     def _read_more(self) -> bool:
-        """It doubles what is there, so that a long row is parsed only a few times."""
+        """Doubles the unparsed text, so that a long row is parsed only a few times. False at the end of the file."""
         more = self._text.read(max(CHUNK, len(self._buffer) - self._place))
         self._line += self._buffer.count("\n", 0, self._place)
         self._buffer, self._place = self._buffer[self._place :] + more, 0

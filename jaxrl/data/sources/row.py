@@ -1,5 +1,6 @@
-"""A row as its file has it."""
+"""A row as its file has it, and the limits on its size."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,21 +14,25 @@ class Row:
     number: int  # from 1: the line in JSONL and CSV, and otherwise the item
     content: Any = None
     problem: str | None = None  # why it is a bad row
-    declared: dict[str, Any] | None = None  # its columns under our names, where its layout was declared
+    declared: dict[str, Any] | None = None  # its columns under the standard names, if its set declares a layout
 
     def __str__(self) -> str:
         return f"{self.file}, row {self.number}"
 
     @property
     def fields(self) -> Any:
-        """What its dialogue is read from. Rewards get its `content`."""
+        """The columns that the row's dialogue is read from. Rewards get its `content`."""
         return self.content if self.declared is None else self.declared
+
+
+def numbered(file: str, contents: Iterable[Any]) -> Iterator[Row]:
+    return (Row(file, number, content) for number, content in enumerate(contents, 1))
 
 
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        within = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
-        if not (level := [item for items in within for item in items if type(item) is not str]):
+        nested = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
+        if not (level := [item for items in nested for item in items if type(item) is not str]):
             return False
     return True

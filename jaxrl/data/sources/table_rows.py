@@ -4,14 +4,18 @@ import ast
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from typing import Any, TextIO
 
 from jaxrl.data.sources.row import MAX_ROW_CHARACTERS, Row
 from jaxrl.errors import InputError
+
+warn_once = cache(logging.getLogger(__name__).warning)  # a stream reads its files again in each pass
 
 DELIMITERS = {",": ",", "tab": "\t", ";": ";", "|": "|"}
 TITLE_LINES = 20  # at most, above the header
@@ -24,14 +28,15 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 def read_table(
     name: str, reopen: Callable[[], TextIO], head: str, delimiter: str, known: Collection[str]
 ) -> Iterator[Row]:
-    """The header is the line that names most of the `known` columns, which are in lower case."""
+    """Reads the rows below the header: the line that names most of the `known` columns, which are in lower case."""
     header_line, header, mark = _find_header(name, head, delimiter, known)
     # Spreadsheets quote the cells of a TSV file, and other programs leave its quotes as text.
-    quoting: Any = (
-        csv.QUOTE_NONE if mark == "\t" and not _is_quoted(reopen, header_line, len(header)) else csv.QUOTE_MINIMAL
-    )
+    quoting: Any = csv.QUOTE_MINIMAL
+    if mark == "\t" and not _is_quoted(reopen, header_line, len(header)):
+        warn_once(f"the quotes in {name} do not enclose whole cells, so all of them are read as text.")
+        quoting = csv.QUOTE_NONE
+    is_spaced = len(header) > 1 and all(column.startswith(" ") for column in header[1:])
     with reopen() as text:
-        is_spaced = any(column.startswith(" ") for column in header[1:]) and all(x[:1] == " " for x in header[1:])
         records = csv.reader(
             islice(text, header_line, None), delimiter=mark, quoting=quoting, strict=True, skipinitialspace=is_spaced
         )
@@ -42,12 +47,12 @@ def read_table(
                     yield _row(name, number, names, cells)
                 number = header_line + records.line_num + 1
         except csv.Error as error:
-            raise InputError(
-                f"{name}, line {number}: {error}. A quote within a quoted cell is written twice."
-            ) from None
+            advice = "A quote within a quoted cell is written twice"
+            raise InputError(f"{name}, line {number}: {error}. {advice}.") from None
 
 
 def _find_header(name: str, head: str, delimiter: str, known: Collection[str]) -> tuple[int, list[str], str]:
+    """The header's line number, its cells, and the delimiter that gives those."""
     marks = DELIMITERS.values() if delimiter == "auto" else [DELIMITERS[delimiter]]
     marks = sorted(marks, key=lambda mark: mark != "\t" or ".tsv" not in name.lower())
     lines = [
@@ -59,7 +64,7 @@ def _find_header(name: str, head: str, delimiter: str, known: Collection[str]) -
     if not any(named):
         raise InputError(
             f"{name} has no header that names a column such as prompt, instruction or text. "
-            "Add one, or name its own with the set's `columns`."
+            "Add one, or declare the file's names in the set's `columns`."
         )
     number, header, mark = lines[named.index(max(named))]
     names = [column.strip().lower() for column in header if column.strip()]
@@ -87,17 +92,18 @@ def _value(column: str, cell: str) -> Any:
     if column == "label" and cell.lower() in ("true", "false"):
         return cell.lower() == "true"
     if column in LIST_COLUMNS:
-        return as_list(cell) or None
-    value = as_list(cell) if MESSAGES.match(cell) else cell
+        return parse_cell(cell) or None
+    value = parse_cell(cell) if MESSAGES.match(cell) else cell
     turns = value if isinstance(value, list) else [value]
-    is_messages = all(
-        isinstance(x, dict) and (x.keys() >= {"role", "content"} or x.keys() >= {"from", "value"}) for x in turns
-    )
-    return value if is_messages else cell or None
+    return value if all(map(_is_message, turns)) else cell or None
 
 
-def as_list(cell: Any) -> Any:
-    """The list or object that a cell spells, or else the cell."""
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and (value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"})
+
+
+def parse_cell(cell: Any) -> Any:
+    """The list or object that a cell spells in JSON or in Python, or else the cell itself."""
     for parse in (json.loads, ast.literal_eval) if isinstance(cell, str) and cell.startswith(("[", "{")) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return json.loads(json.dumps(parse(cell)))

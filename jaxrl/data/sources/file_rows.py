@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 
 from jaxrl.config.data import DataConfig
-from jaxrl.config.user_code import describe, import_code
+from jaxrl.config.user_code import describe, import_function
 from jaxrl.data.sources.json_rows import read_json
-from jaxrl.data.sources.row import MAX_DEPTH, Row, is_too_deep
+from jaxrl.data.sources.row import MAX_DEPTH, Row, is_too_deep, numbered
 from jaxrl.data.sources.table_rows import read_table
 from jaxrl.errors import InputError
 
@@ -25,11 +25,11 @@ OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "a workbook",
     b"version https://git-lfs": "a Git LFS pointer",
 }
-HEAD = 2**18  # characters
+HEAD = 2**18  # characters from which the form of a text file is found
 
 
 def read_rows(path: Path, config: DataConfig, known: Collection[str]) -> Iterator[Row]:
-    """`known` are the columns by which a table's header is found."""
+    """Reads a file, or calls `file.py:function`. `known` are the columns by which a table's header is found."""
     try:
         for row in _read_function(path) if ".py:" in path.name else _read_file(path, config, known):
             is_flat = not is_too_deep(row.content)
@@ -40,8 +40,8 @@ def read_rows(path: Path, config: DataConfig, known: Collection[str]) -> Iterato
 
 def _open(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
-        is_packed = file.read(2) == GZIP
-    return gzip.open(path) if is_packed else path.open("rb")  # type: ignore[return-value]
+        is_gzipped = file.read(2) == GZIP
+    return gzip.open(path) if is_gzipped else path.open("rb")  # type: ignore[return-value]
 
 
 def _open_text(path: Path, encoding: str, errors: str = "strict") -> TextIO:
@@ -52,12 +52,12 @@ def _read_file(path: Path, config: DataConfig, known: Collection[str]) -> Iterat
     with _open(path) as file:
         start = file.read(32)
     if start.startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
-        yield from _read_columns(path, start)
+        yield from _read_arrow(path, start)
         return
     if kind := next((kind for signature, kind in OTHER_FORMATS.items() if start.startswith(signature)), None):
         raise InputError(f"{path} is {kind}. Give JSON, JSONL, CSV, TSV, Parquet or Arrow, with gzip or without.")
     encoding: str = json.detect_encoding(start)
-    if encoding == "utf-8" and config.encoding != "auto":  # a mark in the file wins, so that sets may differ
+    if encoding == "utf-8" and config.encoding != "auto":  # a byte-order mark wins, so that sets may differ
         encoding = config.encoding
     reopen = partial(_open_text, path, encoding)
     try:
@@ -80,18 +80,15 @@ def _read_file(path: Path, config: DataConfig, known: Collection[str]) -> Iterat
 
 
 def _read_function(path: Path) -> Iterator[Row]:
-    source, _, name = str(path).rpartition(":")
-    function = getattr(import_code("data", source), name, None)
-    if not callable(function):
-        raise InputError(f"data: {source} has no function {name}.")
+    function, name, _ = import_function("data", str(path))
     try:
-        yield from (Row(str(path), number, content) for number, content in enumerate(function(), 1))
+        yield from numbered(str(path), function())
     except Exception as error:
         raise InputError(f"data: {name} raised {describe(error)}") from error
 
 
-def _read_columns(path: Path, start: bytes) -> Iterator[Row]:
-    import pyarrow  # here, since it takes a while
+def _read_arrow(path: Path, start: bytes) -> Iterator[Row]:
+    import pyarrow  # here, since its import is slow
     import pyarrow.parquet
 
     try:
@@ -103,14 +100,13 @@ def _read_columns(path: Path, start: bytes) -> Iterator[Row]:
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(file)
-            rows = (row for batch in batches for row in _unpacked(batch))
-            yield from (Row(str(path), number, row) for number, row in enumerate(rows, 1))
+            yield from numbered(str(path), (row for batch in batches for row in _batch_rows(batch)))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         kind = "Parquet" if start.startswith(PARQUET) else "Arrow"
         raise InputError(f"{path} is a damaged {kind} file ({error}). Download or copy it again.") from None
 
 
-def _unpacked(batch: Any) -> Iterator[dict[str, Any]]:
+def _batch_rows(batch: Any) -> Iterator[dict[str, Any]]:
     batch.validate(full=True)  # or a damaged offset would crash the process
     for start in range(0, len(batch), 256):
         yield from batch[start : start + 256].to_pylist()

@@ -1,4 +1,4 @@
-"""A set on the Hugging Face hub or on ModelScope, through `datasets`."""
+"""Rows from a set on the Hugging Face hub or on ModelScope, through `datasets`."""
 
 import dataclasses
 import os
@@ -9,13 +9,13 @@ from typing import Any
 
 from jaxrl.config.data import Source
 from jaxrl.data.sources.dataset_info import MODELSCOPE
-from jaxrl.data.sources.row import Row
+from jaxrl.data.sources.row import Row, numbered
 from jaxrl.errors import InputError, StepError
 from jaxrl.models.hub import from_modelscope
 
 
 class HubRows(Sequence[Row]):
-    """The library keeps them in its cache, and reads any one from there."""
+    """The rows of a hub set, each read on demand from the cache of `datasets`."""
 
     def __init__(self, key: str, source: Source) -> None:
         self._name, self._rows = _name(source), _load(key, source, streaming=False)
@@ -29,8 +29,8 @@ class HubRows(Sequence[Row]):
 
 def stream_hub_rows(key: str, source: Source) -> Iterator[Row]:
     rows = _load(key, source, streaming=True)
-    with _explained(key, source):
-        yield from (Row(_name(source), number, content) for number, content in enumerate(rows, 1))
+    with _as_step_error(key, source):
+        yield from numbered(_name(source), rows)
 
 
 def _name(source: Source) -> str:
@@ -42,22 +42,21 @@ def _load(key: str, source: Source, streaming: bool) -> Any:
     try:
         import datasets
     except ImportError:
-        raise InputError(
-            f"{key}: {source.path} is not a file. To read it from the hub, run `pip install datasets`."
-        ) from None
+        advice = "To read it from the hub, run `pip install datasets`"
+        raise InputError(f"{key}: {source.path} is not a file. {advice}.") from None
 
     def undecoded(feature: Any) -> Any:
-        """Our own reader opens images, so that a damaged one costs a row and not the run."""
+        """The feature with its media left as bytes, so that a damaged image costs a row and not the run."""
         if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
             return type(feature)(decode=False)
         if isinstance(feature, datasets.List | datasets.LargeList):
             return dataclasses.replace(feature, feature=undecoded(feature.feature))
-        return {name: undecoded(each) for name, each in feature.items()} if isinstance(feature, dict) else feature
+        return {name: undecoded(part) for name, part in feature.items()} if isinstance(feature, dict) else feature
 
     path = source.path
     if path.startswith(MODELSCOPE):
         path = str(from_modelscope(key, path.removeprefix(MODELSCOPE), repo_type="dataset"))
-    with _explained(key, source):
+    with _as_step_error(key, source):
         split = source.split or ("test" if key == "data.eval" else "train")
         rows = datasets.load_dataset(path, source.subset, data_dir=source.folder, split=split, streaming=streaming)
         for column, feature in (rows.features or {}).items():
@@ -67,11 +66,11 @@ def _load(key: str, source: Source, streaming: bool) -> Any:
 
 
 @contextmanager
-def _explained(key: str, source: Source) -> Iterator[None]:
+def _as_step_error(key: str, source: Source) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the library, its parsers and its client raise many kinds
-        said = re.sub(r"https?://\S+", "the hub", str(error).partition("\n")[0])  # a mirror's URL may hold a password
+        cause = re.sub(r"https?://\S+", "the hub", str(error).partition("\n")[0])  # a mirror's URL may hold a password
         raise StepError(
-            f"{key}: {source.path} is not a file, and `datasets` cannot read it ({type(error).__name__}: {said})."
+            f"{key}: {source.path} is not a file, and `datasets` cannot read it ({type(error).__name__}: {cause})."
         ) from None
