@@ -13,6 +13,7 @@ from jaxrl.api import run_on_backend
 from jaxrl.config import Config
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.machine import keep_freed_memory
+from jaxrl.trainer.job import prepare
 
 PPO = {"name": "ppo", "epochs": workload.PPO_EPOCHS}
 ALGORITHMS = {
@@ -50,7 +51,7 @@ def config_of(folder: Path, side: str, name: str) -> Config:
 
 def decode(config: Config, metrics: Path) -> None:
     """Every answer runs to its full length."""
-    job = run_on_backend(config, "jaxrl.trainer.job:prepare")
+    job = run_on_backend(config, prepare)
     job.engine.load()
     metrics.parent.mkdir()
     with metrics.open("w", buffering=1) as file:

@@ -12,6 +12,7 @@ from workload import Workload
 
 from jaxrl.api import run_on_backend
 from jaxrl.config.loading import build_config
+from jaxrl.trainer.job import prepare
 
 SIZES = (100, 100_000, 1_000_000)
 
@@ -24,7 +25,7 @@ def measure(file: str) -> None:
         "data": {"train": file},
         "output_dir": "unused",
     }
-    run_on_backend(build_config("job", job, ()), "jaxrl.trainer.job:prepare").examples(1)
+    run_on_backend(build_config("job", job, ()), prepare).examples(1)
     print(f"{time.perf_counter() - started:.1f} | {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} |")
 
 

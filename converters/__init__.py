@@ -1,1 +1,1 @@
-"""Readers and writers between other tools' files and named NumPy arrays. Internal."""
+"""The converter's command, and the translation of other tools' flags and recipes. Internal."""

@@ -2,7 +2,8 @@
 
 import sys
 
-from jaxrl.cli.main import main
+from converters.commands import parser
+from converters.commands.dispatch import dispatch
 
 if __name__ == "__main__":
-    sys.exit(main(["convert", *sys.argv[1:]]))
+    sys.exit(dispatch([parser.register], ["convert", *sys.argv[1:]]))

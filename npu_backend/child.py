@@ -1,4 +1,4 @@
-"""One of the ranks that `npu_backend.launch` starts. Its argument is the folder that holds the task."""
+"""One of the ranks that the launcher starts. It calls a pickled function, and rank 0 pickles the outcome."""
 
 import os
 import pickle
@@ -9,27 +9,25 @@ from pathlib import Path
 
 from jaxrl.engine.machine import exit_now, keep_freed_memory
 from jaxrl.errors import InputError
-from npu_backend.ascend import import_torch
+from npu_backend.ascend import import_torch_engine
 
-TASK_FILE, OUTCOME_FILE, STORE_FILE = "task.pickle", "outcome.pickle", "store"
+RUN_FILE, OUTCOME_FILE = "run.pickle", "outcome.pickle"
 
 
 def end_with(parent: int) -> None:
-    """A launcher that is killed outright cannot stop its ranks, and they would go on holding the run folder."""
+    """Ends this rank with its launcher. One that is killed cannot stop its ranks, which would keep the run folder."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
 
 
-def main(folder: Path) -> None:
-    config, task, parent = pickle.loads((folder / TASK_FILE).read_bytes())
-    keep_freed_memory(config.device)
+def main(folder: Path, device: str, parent: int) -> None:
+    keep_freed_memory(device)
     threading.Thread(target=end_with, args=(parent,), daemon=True).start()
-    import_torch()
-    from npu_backend.launch import join_and_run
-
+    import_torch_engine()
+    run = pickle.loads((folder / RUN_FILE).read_bytes())  # this imports torch
     try:
-        outcome = join_and_run(config, task, (folder / STORE_FILE).as_uri())
+        outcome = run()
     except (InputError, KeyboardInterrupt, SystemExit) as error:
         if os.environ["RANK"] != "0":
             raise
@@ -41,4 +39,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

@@ -1,10 +1,9 @@
-"""Runs a task on every visible device: in this process, under the user's torchrun, or in processes that it starts."""
+"""Runs a program on every visible device: in this process, under the user's torchrun, or in new processes."""
 
 import atexit
 import math
 import os
 import pickle
-import pkgutil
 import signal
 import sys
 import tempfile
@@ -18,13 +17,13 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
 
-from jaxrl.config import Config
 from jaxrl.distributed import stopping
-from jaxrl.distributed.leader import run_as_rank
+from jaxrl.distributed.leader import Program, run_as_rank
 from jaxrl.engine.machine import is_under_torchrun, python_path
+from jaxrl.engine.torch_devices import find_kind
 from jaxrl.errors import BAD_INPUT, InputError
-from npu_backend import devices
-from npu_backend.child import OUTCOME_FILE, TASK_FILE
+from npu_backend import child, devices
+from npu_backend.engine import TorchEngine
 from npu_backend.ranks import Ranks, SharedStore
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -32,50 +31,49 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 PATIENCE = timedelta(days=7)
 
 
-def run_task(config: Config, task: str) -> Any:
-    """Returns `task(config, build_engine)`, or None on a rank of torchrun's that is not the first."""
-    kind = devices.find_kind(config.device)
+def launch(program: Program) -> Any:
+    """Runs `program` and returns its task's result, or None on a rank of torchrun's that is not the first."""
+    config = program.config
+    kind = find_kind(config.device)
     if is_under_torchrun():
-        return join_and_run(config, task, "env://")
+        return _join_and_run(program, "env://")
     if config.cluster.coordinator or config.cluster.processes not in ("auto", 1):
         raise InputError("cluster: torchrun starts the torch engine on several hosts. See docs/clusters.md.")
     # A CPU is one device, unless the mesh asks for several processes on it.
     sizes = [size for size in (config.mesh.data, config.mesh.fsdp) if size != "auto"]
     count = math.prod(sizes) if kind == "cpu" else devices.visible(kind)
     if count > 1:
-        return _run_in_children(config, task, count)
-    from npu_backend.engine import TorchEngine
-
-    return pkgutil.resolve_name(task)(config, partial(TorchEngine, ranks=Ranks.on(devices.select(kind, 0))))
+        return _run_in_children(program, count)
+    return program.lead(config, partial(TorchEngine, ranks=Ranks.on(devices.select(kind, 0))))
 
 
-def join_and_run(config: Config, task: str, meeting_point: str) -> Any:
-    from npu_backend.engine import TorchEngine
-
-    kind, rank, size = devices.find_kind(config.device), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+def _join_and_run(program: Program, meeting_point: str) -> Any:
+    kind, rank, size = find_kind(program.config.device), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = devices.select(kind, int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():  # a script may train twice, or have a group of its own
-        limit = timedelta(seconds=config.cluster.timeout + 300)  # after the watchdog, which says more
+        limit = timedelta(seconds=program.config.cluster.timeout + 300)  # after the watchdog, which says more
         dist.init_process_group(BACKENDS[kind], meeting_point, limit, size, rank)
         atexit.register(dist.destroy_process_group)
     ranks = Ranks.on(device, rank, size, *(dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2)))
-    return run_as_rank(config, task, ranks, SharedStore(ranks.hosts), partial(TorchEngine, ranks=ranks))
+    return run_as_rank(program, ranks, SharedStore(ranks.hosts), partial(TorchEngine, ranks=ranks))
 
 
-def _run_in_children(config: Config, task: str, count: int) -> Any:
-    """Through the launcher that torchrun is built on. The ranks meet in a private folder, and talk over loopback."""
+def _run_in_children(program: Program, count: int) -> Any:
+    """Starts `count` ranks through torchrun's launcher. They meet in a private folder, and talk over loopback."""
     shared = python_path() | {
         "WORLD_SIZE": str(count),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // count, 1))),
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"),
     }
-    with tempfile.TemporaryDirectory() as name, _own_signal_handlers() as ignored:
+    with tempfile.TemporaryDirectory() as name, _restoring_signal_handlers() as ignored:
         folder = Path(name)
-        (folder / TASK_FILE).write_bytes(pickle.dumps((config, task, os.getpid())))
+        run = partial(_join_and_run, program, (folder / "store").as_uri())
+        (folder / child.RUN_FILE).write_bytes(pickle.dumps(run))
+        arguments = ("-P", "-m", child.__name__, name, program.config.device, str(os.getpid()))
         children = start_processes(
             "jaxrl",
             sys.executable,
-            args=dict.fromkeys(range(count), ("-P", "-m", "npu_backend.child", name)),
+            args=dict.fromkeys(range(count), arguments),
             envs={rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)},
             logs_specs=DefaultLogsSpecs(name),
         )
@@ -88,7 +86,7 @@ def _run_in_children(config: Config, task: str, count: int) -> Any:
             raise stopping.as_exception(stop.sigval) from None
         finally:
             children.close(signal.SIGKILL)
-        if not (folder / OUTCOME_FILE).exists():
+        if not (folder / child.OUTCOME_FILE).exists():
             assert result
             first = min(result.failures.values(), key=lambda failure: failure.exitcode == -signal.SIGTERM)
             if first.exitcode == BAD_INPUT:
@@ -96,15 +94,15 @@ def _run_in_children(config: Config, task: str, count: int) -> Any:
             if first.local_rank == 0 and -first.exitcode in stopping.SIGNALS:  # before its first step
                 raise stopping.as_exception(-first.exitcode)
             raise RuntimeError(f"Rank {first.local_rank} ended with status {first.exitcode}. Its own error is above.")
-        outcome = pickle.loads((folder / OUTCOME_FILE).read_bytes())
+        outcome = pickle.loads((folder / child.OUTCOME_FILE).read_bytes())
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
 
 
 @contextmanager
-def _own_signal_handlers() -> Iterator[list[signal.Signals]]:
-    """torch's launcher puts in its own, and leaves them there. Yields the signals that are ignored now."""
+def _restoring_signal_handlers() -> Iterator[list[signal.Signals]]:
+    """Restores the handlers that torch's launcher replaces for good. Yields the signals that are ignored now."""
     handlers = {number: signal.getsignal(number) for number in signal.Signals}
     try:
         yield [number for number, handler in handlers.items() if handler == signal.SIG_IGN]

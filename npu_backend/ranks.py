@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from jaxrl.engine.torch_devices import has_bfloat16
 from jaxrl.errors import InputError
 from npu_backend import devices
 
@@ -29,8 +30,9 @@ class Ranks:
 
     @classmethod
     def on(cls, device: torch.device, rank: int = 0, size: int = 1, hosts: Any = None, writers: Any = None) -> "Ranks":
-        own = cls(device, rank, size, hosts, writers, devices.memory_of(device, size), devices.has_bfloat16(device))
-        return replace(own, capacity=min(own.gather(own.capacity)), has_bfloat16=all(own.gather(own.has_bfloat16)))
+        ranks = cls(device, rank, size, hosts, writers, devices.memory_of(device, size), has_bfloat16(device))
+        capacities, supports = ranks.gather(ranks.capacity), ranks.gather(ranks.has_bfloat16)
+        return replace(ranks, capacity=min(capacities), has_bfloat16=all(supports))
 
     def compute_dtype(self, dtype: str) -> np.dtype[Any]:
         if dtype == "bfloat16" and not self.has_bfloat16:
@@ -40,11 +42,11 @@ class Ranks:
         is_faster = self.has_bfloat16 and self.device.type != "cpu"
         return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" or (dtype == "auto" and is_faster) else np.float32)
 
-    def gather(self, own: T, group: Any = None) -> list[T]:
-        """Every rank's value, on every rank."""
-        values = [own] * self.size
+    def gather(self, value: T, group: Any = None) -> list[T]:
+        """Returns every rank's value, on every rank."""
+        values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, own, group or self.hosts)
+            dist.all_gather_object(values, value, group or self.hosts)
         return values
 
     def meet(self) -> None:
@@ -61,7 +63,7 @@ class Ranks:
             raise OSError(problems[0])
 
     def scatter(self, shares: list[T] | None) -> T:
-        """This rank's, of those that rank 0 has."""
+        """Returns this rank's share, of the `shares` that rank 0 gives."""
         box: list[Any] = [shares[0] if shares else None]
         if self.size > 1:
             dist.scatter_object_list(box, shares, 0, self.hosts)
@@ -78,7 +80,7 @@ class Ranks:
 
 
 class SharedStore:
-    """The watchdog's. It has a connection of its own, since the main thread may be waiting on the group's."""
+    """The watchdog's `Store`. It has its own connection, since the main thread may be waiting on the group's."""
 
     def __init__(self, group: Any) -> None:
         self._store = group.get_group_store().clone()
@@ -92,7 +94,7 @@ class SharedStore:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks next to each other share the shards of one replica. FSDP2 works within it, and one sum across them."""
+    """The ranks as replicas, each sharded over neighbours. FSDP2 works within a replica, and one sum across them."""
 
     ranks: Ranks
     shards: int
@@ -114,13 +116,13 @@ class Mesh:
         return self.ranks.rank < self.shards
 
     def own_rows(self, rows: int) -> slice:
-        """This rank's part of a weight's first axis, as FSDP2 cuts it. It may be empty."""
-        each, index = -(-rows // self.shards), self.ranks.rank % self.shards
-        return slice(min(index * each, rows), min((index + 1) * each, rows))
+        """Returns this rank's part of a weight's first axis, as FSDP2 cuts it. It may be empty."""
+        size, index = -(-rows // self.shards), self.ranks.rank % self.shards
+        return slice(min(index * size, rows), min((index + 1) * size, rows))
 
-    def gather_shards(self, own: T) -> list[T]:
-        """The value of each rank of the first replica."""
-        return self.ranks.gather(own)[: self.shards]
+    def gather_shards(self, value: T) -> list[T]:
+        """Returns the value of each rank of the first replica."""
+        return self.ranks.gather(value)[: self.shards]
 
     def sum_over_replicas(self, tensor: torch.Tensor) -> None:
         assert tensor.dtype == torch.float32, "HCCL has no float64, and ranks must not differ in dtype"

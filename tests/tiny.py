@@ -22,6 +22,7 @@ from jaxrl.engine.sequences import Batch
 from jaxrl.formats.peft import Adapter, write_adapter
 from jaxrl.rewards.base import Completion
 from jaxrl.run.folder import RunFolder
+from jaxrl.trainer.job import prepare
 
 CONTROLS = ("<unk>", "<end>", "<user>", "<assistant>")
 EOS = CONTROLS.index("<end>")
@@ -161,7 +162,7 @@ class Configure:
 
 def loaded_job(config, step=None):
     """With a `step`, as the run in its output_dir saved it."""
-    job = run_on_backend(config, "jaxrl.trainer.job:prepare")
+    job = run_on_backend(config, prepare)
     job.engine.load()
     if step:
         RunFolder(config.output_dir).checkpoints.at(step).restore(job.engine)

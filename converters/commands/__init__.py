@@ -1,1 +1,1 @@
-"""The converter's command line. It is an entry point, so unlike the rest of `converters` it builds on `jaxrl`."""
+"""The converter's commands, which both `jaxrl convert` and `python -m converters` run."""

@@ -10,6 +10,7 @@ from jaxrl.run.folder import RunFolder
 
 
 def inspect(source: str, tensors: bool) -> None:
+    """Say what a folder holds."""
     opened = open_source(source)
     print(f"{source} is {opened.kind}.")
     for label, fact in _facts(opened).items():
@@ -21,12 +22,14 @@ def inspect(source: str, tensors: bool) -> None:
 
 
 def diff(first: str, second: str, tolerance: float) -> int:
-    """Two checkpoints are compared whole, with Adam's state. A checkpoint and anything else, by the policy."""
+    """Print the largest difference in each tensor. Exit status 1 if any differs.
+
+    Two checkpoints are compared whole, with Adam's state. Of anything else, the policy's weights are compared.
+    """
     one, other = open_source(first), open_source(second)
-    ours, theirs = (
-        each.tensors if one.checkpoint and other.checkpoint else each.policy.tensors for each in (one, other)
-    )
-    for family in (each.checkpoint.job.base_config for each in (one, other) if each.checkpoint):
+    checkpoints = [source.checkpoint for source in (one, other) if source.checkpoint]
+    ours, theirs = (source.tensors if len(checkpoints) == 2 else source.policy.tensors for source in (one, other))
+    for family in (checkpoint.job.base_config for checkpoint in checkpoints):
         ours, theirs = from_file(family, ours), from_file(family, theirs)  # an adapter's file does not say its family
     names, differing = ours.keys() | theirs.keys(), 0
     for name in sorted(names):
@@ -44,7 +47,7 @@ def diff(first: str, second: str, tolerance: float) -> int:
 
 
 def _largest_difference(first: Stored, second: Stored) -> float:
-    """NaN where only one of them holds a NaN."""
+    """Returns the largest absolute difference, or NaN if only one of the two holds a NaN somewhere."""
     dtype = np.float64 if 8 in (first.dtype.itemsize, second.dtype.itemsize) else np.float32
     one, other = (tensor.whole().astype(dtype, copy=False) for tensor in (first, second))
     differs = (one != other) & ~(np.isnan(one) & np.isnan(other))
@@ -63,9 +66,8 @@ def _facts(source: Source) -> dict[str, str]:
     if source.is_run:
         facts["checkpoints"] = ", ".join(map(str, RunFolder(str(source.folder)).checkpoints.steps()))
     if source.model:
-        facts["model"] = ", ".join(
-            source.model.config.get("architectures") or [str(source.model.config.get("model_type"))]
-        )
+        hf_config = source.model.config
+        facts["model"] = ", ".join(hf_config.get("architectures") or [str(hf_config.get("model_type"))])
     else:
         facts["base"] = f"{source.base}{f' at {source.base_revision}' if source.base_revision else ''}"
     if policy.lora:

@@ -26,6 +26,7 @@ from jaxrl.trainer.saved_models import open_whole
 
 
 def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | None, shard_size: int) -> None:
+    """Write the policy as files that transformers or PEFT loads."""
     opened = open_source(source)
     policy, model = _policy_and_base(opened, merge, base, dtype)
     with _new_folder(output, opened.folder, model.folder) as folder:
@@ -37,6 +38,7 @@ def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | 
 
 
 def to_classifier(source: str, output: str, base: str | None, dtype: str | None, shard_size: int) -> None:
+    """Write a reward model as a sequence classifier."""
     opened = open_source(source)
     head = open_value_head(opened.folder)
     if SCORE not in head and SCORE not in opened.policy.tensors:
@@ -63,6 +65,7 @@ def to_classifier(source: str, output: str, base: str | None, dtype: str | None,
 
 
 def to_orbax(source: str, output: str, merge: bool, base: str | None, dtype: str | None) -> None:
+    """Write a model's weights as an Orbax checkpoint."""
     opened = open_source(source)
     policy, model = _policy_and_base(opened, merge, base, dtype)
     if policy.lora:
@@ -75,6 +78,7 @@ def to_orbax(source: str, output: str, merge: bool, base: str | None, dtype: str
 
 
 def to_engine(backend: str, source: str, output: str) -> None:
+    """Write a run or a checkpoint for the other engine to resume."""
     opened = open_source(source)
     if not (checkpoint := opened.checkpoint):
         raise InputError(f"{source} is {opened.kind}. Either engine reads that as it is; to-engine is for runs.")

@@ -1,26 +1,26 @@
-"""The converter's arguments. Each command names its function, which is imported only when it runs."""
+"""The arguments of the converter's commands."""
 
 import argparse
 import re
-from typing import Any
+
+from converters.commands import compare, convert
+from converters.commands.dispatch import Commands, add_command, add_job_command, read_job
+from jaxrl.config.loading import config_to_yaml
+from jaxrl.engine.hardware import read_devices
 
 UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 SOURCE = "a run folder, a checkpoint, a Hugging Face model or hub id, a PEFT adapter, or what to-orbax wrote"
 OUTPUT = "a folder that does not exist yet, or is empty"
 
 
-def add_commands(parser: argparse.ArgumentParser) -> Any:
-    """Returns them, for more to be added."""
+def register(outer: Commands) -> None:
+    summary = "Move weights between the engines and Hugging Face files."
+    parser = outer.add_parser("convert", help=summary, description=summary)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, function: str, summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(function=f"converters.commands.{function}")
-        return command
-
-    to_hf = add("to-hf", "convert:to_hf", "Write the policy as files that transformers or PEFT loads.")
-    to_orbax = add("to-orbax", "convert:to_orbax", "Write a model's weights as an Orbax checkpoint.")
-    to_classifier = add("to-classifier", "convert:to_classifier", "Write a reward model as a sequence classifier.")
+    to_hf = add_command(commands, convert.to_hf)
+    to_orbax = add_command(commands, convert.to_orbax)
+    to_classifier = add_command(commands, convert.to_classifier)
     for command in (to_hf, to_orbax):
         command.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base")
     for command in (to_hf, to_orbax, to_classifier):
@@ -33,20 +33,28 @@ def add_commands(parser: argparse.ArgumentParser) -> Any:
     for command in (to_hf, to_classifier):
         command.add_argument("--shard-size", type=byte_count, default="2GB", help="of a model's files (default: 2GB)")
 
-    command = add("to-engine", "convert:to_engine", "Write a run or a checkpoint for the other engine to resume.")
+    command = add_command(commands, convert.to_engine)
     command.add_argument("backend", choices=["jax", "torch"])
     command.add_argument("source", help="a run folder or a checkpoint")
     command.add_argument("output", help=OUTPUT)
 
-    command = add("inspect", "compare:inspect", "Say what a folder holds.")
+    command = add_command(commands, compare.inspect)
     command.add_argument("source", help=SOURCE)
     command.add_argument("--tensors", action="store_true", help="list every tensor")
 
-    command = add("diff", "compare:diff", "Print the largest difference in each tensor. Exit status 1 if any differs.")
+    command = add_command(commands, compare.diff)
     command.add_argument("first", help=SOURCE)
     command.add_argument("second")
     command.add_argument("--tolerance", type=float, default=0, help="the absolute difference that counts as none")
-    return commands
+
+    command = add_job_command(commands, recipe)
+    command.add_argument("--devices", help="such as 8xa100-80gb, for the batch size (default: the visible ones)")
+
+
+def recipe(job: list[str], devices: str | None) -> None:
+    """Print another tool's job as a native YAML file."""
+    config = read_job(job, read_devices(devices).number if devices else None)
+    print(config_to_yaml(config, leave_defaults=True), end="")
 
 
 def byte_count(text: str) -> int:

@@ -1,1 +1,1 @@
-"""The `jaxrl` command, with a file for each subcommand."""
+"""The `jaxrl` command, with a file for each subcommand. That of `convert` is in `converters`, which also runs alone."""

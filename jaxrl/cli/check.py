@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from converters.commands.dispatch import Commands, add_job_command, read_job
 from jaxrl.config import Config
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.examples import Example
@@ -28,11 +29,19 @@ WORTH_PROCESSES = 2000  # rows. Each process takes a few seconds to start
 SHOWN = 3
 
 Outcome = tuple[int, int, int] | Row  # the tokens that are read and trained and the images, or else a bad row
-_readers: list[Reader[Example]] = []  # a worker's own
+_readers: list[Reader[Example]] = []  # in a worker process, its one reader
 
 
-def check(config: Config) -> int:
-    """Returns 0 if training would start."""
+def register(commands: Commands) -> None:
+    add_job_command(commands, check)
+
+
+def check(job: list[str]) -> int:
+    """Read every row and image of a job, list the bad ones, and show the tokens of a few.
+
+    The exit status is 0 if training would start.
+    """
+    config = read_job(job)
     reader, encoder = _open(config)
     status = 0
     for key in data_keys(config):
@@ -50,7 +59,7 @@ def check(config: Config) -> int:
             else:
                 sizes.extend(outcome)
         print(_statistics(key, np.reshape(sizes, (-1, 3)), bad))
-        usable = (each for each in reader.read(islice(every_row(), 64)) if isinstance(each, Example))
+        usable = (item for item in reader.read(islice(every_row(), 64)) if isinstance(item, Example))
         for example in islice(usable, SHOWN * (key == "data.train")):
             print(_tokens(example, encoder, is_scored=config.algorithm.name == "reward"))
         allowed = 0 if config.data.on_bad_row == "error" else MAX_BAD_SHARE * (bad + len(sizes) // 3)
@@ -67,7 +76,7 @@ def _open(config: Config) -> tuple[Reader[Example], PolicyEncoder]:
 
 
 def _measure_all(config: Config, reader: Reader[Example], rows: Iterator[Row]) -> Iterator[Outcome]:
-    """In order. Images are decoded in threads, and templates need processes."""
+    """Yields each row's outcome, in order. A large set goes to processes, since threads cannot share out templates."""
     yield from _measure(islice(rows, WORTH_PROCESSES), reader)
     workers, waiting = min(os.cpu_count() or 1, 32), deque[Future[list[Outcome]]]()
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (config,)) as pool:
@@ -88,15 +97,12 @@ def _measure_in_worker(rows: list[Row]) -> list[Outcome]:
 
 
 def _measure(rows: Iterable[Row], reader: Reader[Example]) -> Iterator[Outcome]:
-    for each in reader.read(rows):
-        if isinstance(each, Row):
-            yield each
+    for item in reader.read(rows):
+        if isinstance(item, Row):
+            yield item
         else:
-            yield (
-                each.tokens,
-                max((int(x.loss_mask.sum()) for x in each.completions), default=0),
-                len(each.dialogue.images),
-            )
+            trained = max((int(completion.loss_mask.sum()) for completion in item.completions), default=0)
+            yield item.tokens, trained, len(item.dialogue.images)
 
 
 def _statistics(key: str, sizes: NDArray[Any], bad: int) -> str:
@@ -105,23 +111,22 @@ def _statistics(key: str, sizes: NDArray[Any], bad: int) -> str:
         lines.append(f"  {'':16}" + "".join(f"{name:>9}" for name in ("least", "median", "90%", "99%", "most")))
     for name, column in zip(("tokens", "trained tokens", "images"), sizes.T, strict=True):
         if column.any():
-            lines.append(f"  {name:16}" + "".join(f"{x:9,.0f}" for x in np.percentile(column, (0, 50, 90, 99, 100))))
+            lines.append(f"  {name:16}" + "".join(f"{n:9,.0f}" for n in np.percentile(column, (0, 50, 90, 99, 100))))
     return "\n".join(lines)
 
 
 def _tokens(example: Example, encoder: PolicyEncoder, is_scored: bool) -> str:
-    """Each token with its id, in runs that are read or trained."""
+    """Shows each token of an example with its id, in runs that are read or trained."""
 
     def shown(ids: Iterable[int]) -> str:
         runs = [(token, len(list(same))) for token, same in groupby(map(int, ids))]
-        return " ".join(f"{encoder.tokenizer.decode([x], controls=True)!r}:{x}" + f"*{n}" * (n > 1) for x, n in runs)
+        return " ".join(f"{encoder.tokenizer.decode([i], controls=True)!r}:{i}" + f"*{n}" * (n > 1) for i, n in runs)
 
     lines = [f"\n{example.row}", f"  read     {shown(example.ids)}"]
-    for side, answer in zip(
-        ("chosen", "rejected") if len(example.completions) == 2 else ("",), example.completions, strict=False
-    ):
+    sides = ("chosen", "rejected") if len(example.completions) == 2 else ("",)
+    for side, completion in zip(sides, example.completions, strict=False):
         lines += [f"  {side}:"] if side else []
-        for is_trained, run in groupby(zip(answer.ids, answer.loss_mask, strict=True), lambda pair: pair[1]):
+        for is_trained, run in groupby(zip(completion.ids, completion.loss_mask, strict=True), lambda pair: pair[1]):
             tokens = "the score at that last token" if is_trained and is_scored else shown(token for token, _ in run)
             lines.append(f"  {'TRAINED' if is_trained else 'read':8} {tokens}")
     return "\n".join(lines + ["  TRAINED  the answer that the model samples"] * (not example.completions))

@@ -4,18 +4,30 @@ import shlex
 
 import yaml
 
+from converters.commands.dispatch import Commands, add_job_command, read_job
 from jaxrl.config import Config
 from jaxrl.config.roles import REFERENCE
 from jaxrl.config.schedules import count_steps
 from jaxrl.data.row_count import count_rows
-from jaxrl.engine.hardware import Devices
+from jaxrl.engine.hardware import KINDS, Devices, read_devices
 from jaxrl.engine.memory import GIB
 from jaxrl.trainer.planner import Changes, Plan
 
 DOES_NOT_FIT = 1  # the exit status
 
 
-def plan(config: Config, devices: Devices) -> int:
+def register(commands: Commands) -> None:
+    command = add_job_command(commands, plan)
+    command.add_argument("--devices", help=f"such as 8xa100-80gb, or 8x48gb. The kinds are {', '.join(KINDS)} and cpu")
+
+
+def plan(job: list[str], devices: str | None) -> int:
+    """Print a job's counts and its memory on each device. It loads no weights."""
+    hardware = read_devices(devices)
+    return print_plan(read_job(job, hardware.number), hardware)
+
+
+def print_plan(config: Config, devices: Devices) -> int:
     plan = Plan.of(config, devices)
     rows, images = count_rows(config.data, takes_images=bool(plan.setup.policy.base.vision))
     plan = Plan(plan.setup, devices, images)

@@ -5,26 +5,34 @@ branches.
 """
 
 import logging
-import pkgutil
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from jaxrl.config import Config
 from jaxrl.distributed import stopping
 from jaxrl.distributed.watchdog import Store, Watchdog
 from jaxrl.engine.machine import exit_now
 from jaxrl.engine.protocol import Engine
-from jaxrl.engine.setup import Setup
+from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import BAD_INPUT, InputError
-from jaxrl.trainer.models import check_weights, find_models
 
 log = logging.getLogger(__name__)
 
 LOCAL = ("backend", "budget", "describe")
 UNTIMED = ("load", "restore")  # they take as long as the disk does
+
+BuildEngine = Callable[[Setup], Engine]
+
+
+class Program(NamedTuple):
+    """What the ranks run. Its functions must be picklable, since a launcher may hand them to new processes."""
+
+    config: Config
+    lead: Callable[[Config, BuildEngine], Any]  # the task, on rank 0
+    fetch_models: Callable[[Config, Task], Setup]  # on the other ranks, since another host has a cache of its own
 
 
 class Peers(Protocol):
@@ -41,11 +49,11 @@ class Peers(Protocol):
     def meet(self) -> None: ...
 
 
-def run_as_rank(config: Config, task: str, peers: Peers, store: Store, build_engine: Callable[[Setup], Engine]) -> Any:
-    """Returns `task(config, build_engine)` on rank 0, and None on the others."""
-    rank = _Rank(peers, Watchdog(store, peers.rank, peers.size, config.cluster.timeout), build_engine)
+def run_as_rank(program: Program, peers: Peers, store: Store, build_engine: BuildEngine) -> Any:
+    """Runs this rank's part of `program`. Returns the task's result on rank 0, and None on the others."""
+    rank = _Rank(peers, Watchdog(store, peers.rank, peers.size, program.config.cluster.timeout), build_engine)
     try:
-        return rank.follow() if peers.rank else pkgutil.resolve_name(task)(config, rank.lead)
+        return rank.follow(program) if peers.rank else program.lead(program.config, rank.lead)
     except BaseException as error:
         if peers.rank or rank.is_in_call:
             _abandon(peers.rank, error)
@@ -57,12 +65,12 @@ def run_as_rank(config: Config, task: str, peers: Peers, store: Store, build_eng
 
 
 class _Rank:
-    def __init__(self, peers: Peers, watchdog: Watchdog, build_engine: Callable[[Setup], Engine]) -> None:
+    def __init__(self, peers: Peers, watchdog: Watchdog, build_engine: BuildEngine) -> None:
         self._peers, self.watchdog, self._build_engine = peers, watchdog, build_engine
         self.is_in_call = False
 
     def lead(self, setup: Setup) -> Engine:
-        """The other ranks follow the engine that was loaded last."""
+        """Builds an engine whose calls every rank repeats. The others follow the one that was loaded last."""
         engine: Any = _Followed(self, self._build_engine(setup), setup)
         return engine
 
@@ -73,15 +81,12 @@ class _Rank:
         self.is_in_call = False
         return result
 
-    def follow(self) -> None:
+    def follow(self, program: Program) -> None:
         with stopping.handled():
             while call := self._peers.from_leader():
                 name, arguments = call
                 if name == "load":
-                    # From the resolved config, since another host has a cache of its own.
-                    setup = find_models(*arguments)
-                    check_weights(setup)
-                    engine, arguments = self._build_engine(setup), ()
+                    engine, arguments = self._build_engine(program.fetch_models(*arguments)), ()
                 self._call(engine, name, arguments)
 
     def _call(self, engine: Engine, name: str, arguments: Any) -> Any:
@@ -96,12 +101,12 @@ class _Followed:
         self._leader, self._engine, self._setup = leader, engine, setup
 
     def __getattr__(self, name: str) -> Any:
-        own = getattr(self._engine, name)
-        return own if name in LOCAL else partial(self._leader.announce, self._engine, self._setup, name)
+        attribute = getattr(self._engine, name)
+        return attribute if name in LOCAL else partial(self._leader.announce, self._engine, self._setup, name)
 
 
 def _abandon(rank: int, error: BaseException) -> NoReturn:
-    """The other ranks may be inside a collective. A clean exit would wait for them there, and they for this one."""
+    """Ends this rank at once. A clean exit would wait for ranks that are inside a collective, and they for this one."""
     if isinstance(error, InputError):
         log.error(f"rank {rank}: {error}")
         exit_now(BAD_INPUT)

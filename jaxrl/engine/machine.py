@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import pickle
 import platform
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -16,14 +18,14 @@ M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from malloc.h
 
 
 def installed_accelerator(root: Path = Path("/")) -> str | None:
-    """By the machine's device files, unless the environment hides it on purpose."""
+    """Returns gpu, tpu or npu, by the machine's device files. A GPU that the environment hides does not count."""
     if any(root.glob("dev/nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         return "gpu"
     return "tpu" if _tpu_chips(root) else "npu" if any(root.glob("dev/davinci[0-9]*")) else None
 
 
 def visible_devices(root: Path = Path("/")) -> int:
-    """Of the whole job, as far as its launcher and this host's device files say."""
+    """Counts the devices of the whole job, as far as its launcher and this host's device files tell."""
     variables = os.environ
     if (ranks := int(variables.get("WORLD_SIZE") or variables.get("SLURM_STEP_NUM_TASKS") or 1)) > 1:
         return ranks  # one for each device
@@ -54,17 +56,21 @@ def is_under_torchrun() -> bool:
 
 
 def python_path() -> dict[str, str]:
-    """With it, a child that is started with -P imports just what this process would."""
+    """Returns the variable with which a child that is started with -P imports just what this process would."""
     return {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def run_python(*arguments: str, capture: bool = False) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-P", *arguments]
-    return subprocess.run(command, env=os.environ | python_path(), capture_output=capture, text=True)
+def call_in_child(function: Callable[[], int | None], capture: bool = False) -> subprocess.CompletedProcess[bytes]:
+    """Calls `function` in a new process, whose exit status is what it returns.
+
+    multiprocessing would run the user's script again there, unless that checks for `__main__`.
+    """
+    command = [sys.executable, "-P", "-c", "import pickle, sys; sys.exit(pickle.load(sys.stdin.buffer)())"]
+    return subprocess.run(command, input=pickle.dumps(function), env=os.environ | python_path(), capture_output=capture)
 
 
 def keep_freed_memory(device: str) -> None:
-    """On a CPU, has glibc reuse large blocks. Call it before any thread starts, since each takes its heap at birth.
+    """Makes glibc reuse large blocks on a CPU. Call it before any thread starts and takes a heap.
 
     Both engines allocate their scratch space anew for every call. By default that memory goes back to the kernel each
     time, and the page faults take as long as the arithmetic.
@@ -75,13 +81,13 @@ def keep_freed_memory(device: str) -> None:
 
 
 def release_freed_memory() -> None:
-    """Between a rollout and the passes, whose blocks differ in size: neither can use the holes that the other left."""
+    """Gives free heap memory back to the kernel. A rollout and the passes cannot use the holes that the other left."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def exit_now(status: int) -> NoReturn:
-    """Without waiting for other threads or processes."""
+    """Ends this process, without waiting for other threads or processes."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,10 +23,8 @@ from jaxrl.formats.tensors import Stored, fingerprint, model_file_names, open_te
 from jaxrl.models.architecture import Architecture, ListedArchitecture
 from jaxrl.models.families import VISION_FAMILIES, Unsupported, read_architecture
 from jaxrl.models.hub import download, find_folder
+from jaxrl.models.torch_import import import_torch
 from jaxrl.models.vision import Vision
-
-# Named and not imported: they need torch.
-LIST_ARCHITECTURE, LOAD_LISTED = "npu_backend.plugins:list_architecture", "npu_backend.any_family:load_weights"
 
 
 @dataclass(frozen=True)
@@ -50,17 +47,24 @@ class ModelFiles:
         try:
             return read_architecture(self, self.config)
         except Unsupported as error:
-            return pkgutil.resolve_name(LIST_ARCHITECTURE)(self, error)
+            import_torch(f"{error} Any other causal LM runs through torch.", ("torch", "accelerate"))
+        from jaxrl.models.any_family import list_architecture
+
+        return list_architecture(self, self.config)
 
     @cached_property
     def weights(self) -> Mapping[str, Stored]:
         if self.own_weights:
             return self.own_weights
         is_listed, stored = isinstance(self.architecture, ListedArchitecture), self.open_files()
-        return pkgutil.resolve_name(LOAD_LISTED)(self) if is_listed else stored
+        if not is_listed:
+            return stored
+        from jaxrl.models.any_family import load_weights
+
+        return load_weights(self, self.folder, self.is_classifier)
 
     def open_files(self) -> Mapping[str, Stored]:
-        """Of a model of any family."""
+        """Fetches and opens the safetensors files, whatever the model's family."""
         names = model_file_names(self.folder)
         if self.revision:
             download(self.key, self.name, self.revision, names)
@@ -85,12 +89,12 @@ class ModelFiles:
         self.architecture.require_fit(self, self.weights, ("score" if self.is_classifier else "tokens",))
 
     def fingerprint(self) -> str:
-        """The same for a copy of the model in another place, and different for another model."""
+        """Returns a hash of the config and the weights, which is the same wherever the model is stored."""
         config = json.dumps(self.config, sort_keys=True)
         return hashlib.sha256((config + fingerprint(self.weights)).encode()).hexdigest()
 
     def eos_ids(self) -> set[int]:
-        """Every id that the model's configs list as an end of the answer."""
+        """Returns every id that the model's configs list as the end of a completion."""
         generation = self.folder / GENERATION_FILE
         ids: set[int] = set()
         for config in (self.config, read_json_object(generation) if generation.exists() else {}):
@@ -119,9 +123,9 @@ class Model:
 
     @property
     def template_folder(self) -> Path:
-        """Where a processor's chat template would be. An adapter is often saved with a tokenizer and no processor."""
-        has_own = any((self.tokenizer_folder / name).is_file() for name in (TEMPLATE_FILE, "chat_template.jinja"))
-        return self.tokenizer_folder if has_own else self.base.folder
+        """The folder of the processor's chat template. An adapter is often saved with a tokenizer and no processor."""
+        has_template = any((self.tokenizer_folder / name).is_file() for name in (TEMPLATE_FILE, "chat_template.jinja"))
+        return self.tokenizer_folder if has_template else self.base.folder
 
     @property
     def has_head(self) -> bool:

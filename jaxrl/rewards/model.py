@@ -1,6 +1,5 @@
 """A model as a reward. It reads text, through its own tokenizer and template."""
 
-import pkgutil
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -17,21 +16,21 @@ from jaxrl.engine.protocol import Engine
 from jaxrl.engine.sequences import Batch
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
+from jaxrl.models.torch_import import import_torch
 from jaxrl.rewards.base import Completion, Feedback, RewardError
-
-# Named and not imported: it needs torch, which a JAX run has no other use for.
-FOREIGN_SCORER = "npu_backend.plugins:open_classifier"
 
 
 class Scorer(Protocol):
-    takes_images: bool  # images
+    """A model that gives a completion one score."""
 
-    def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any: ...
+    takes_images: bool
+
+    def encode(self, dialogue: Dialogue, completion: list[Message]) -> Any: ...
 
     def scores(self, encoded: Sequence[Any]) -> Floats: ...
 
     def fingerprint(self) -> str:
-        """It fetches the weights."""
+        """Returns a hash of the model, and fetches its weights to do so."""
 
 
 class EngineScorer:
@@ -59,8 +58,11 @@ class EngineScorer:
 
 
 def open_scorer(setup: Setup, role: str, settings: LearnedReward, engine: Engine | None) -> Scorer:
-    if role in setup.foreign:
-        return pkgutil.resolve_name(FOREIGN_SCORER)(setup.foreign[role], settings, setup.config)
+    if model := setup.foreign.get(role):
+        import_torch(f"{model} is a {model.base.config.get('model_type')} classifier that runs through torch.")
+        from jaxrl.rewards.classifier import Classifier
+
+        return Classifier(model, settings, setup.config)
     assert engine
     return EngineScorer(setup, role, settings, engine)
 

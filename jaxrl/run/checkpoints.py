@@ -2,14 +2,16 @@
 
 import json
 import logging
+import os
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from safetensors.numpy import load_file
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import AlgorithmState
-from jaxrl.engine.machine import run_python
+from jaxrl.engine.machine import call_in_child
 from jaxrl.engine.pools import writer
 from jaxrl.engine.protocol import Engine
 from jaxrl.errors import InputError
@@ -138,13 +140,21 @@ class Checkpoint:
         converted = self.folder.with_name(".converted")
         shutil.rmtree(converted, ignore_errors=True)
         try:
-            command = ("-m", "converters", "to-engine", engine.backend, str(self.folder), str(converted))
-            child = run_python(*command, capture=True)
+            child = call_in_child(partial(self._convert_as_child, engine.backend, converted), capture=True)
             if child.returncode:
-                raise InputError(f"{self.folder} could not be converted, and is as it was.\n{child.stderr.strip()}")
+                reason = child.stderr.decode(errors="replace").strip()
+                raise InputError(f"{self.folder} could not be converted, and is as it was.\n{reason}")
             engine.restore(converted)
         finally:
             shutil.rmtree(converted, ignore_errors=True)
+
+    def _convert_as_child(self, backend: str, folder: Path) -> None:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take an accelerator
+        try:
+            folder.mkdir()
+            self.convert(backend, folder)
+        except (InputError, OSError, SafetensorError) as error:
+            sys.exit(str(error))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.datasets import read_datasets
 from jaxrl.data.reader import Reader
 from jaxrl.errors import InputError
+from jaxrl.trainer.job import prepare
 from jaxrl.trainer.models import find_models
 from tests import tiny
 
@@ -136,7 +137,7 @@ def test_a_bad_image_is_named_and_so_is_one_that_changes_later(configure, on, tm
     (bad,) = tiny.read_rows(run / "bad_rows.jsonl")
     assert (bad["file"], bad["row"]) == (str(tmp_path / "rows.jsonl"), 5) and "gone.png is not found" in bad["reason"]
 
-    job = run_on_backend(configure(*settings), "jaxrl.trainer.job:prepare")
+    job = run_on_backend(configure(*settings), prepare)
     Image.new("RGB", (8, 8)).save(tmp_path / "square.png")
     with pytest.raises(InputError, match=r"row 3: the image square\.png has changed"):
         list(map(job.examples, range(1, 9)))

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -15,7 +16,6 @@ from safetensors.numpy import load_file
 import jaxrl
 from jaxrl.cli.main import main
 from jaxrl.config.roles import POLICY, REFERENCE
-from jaxrl.engine.machine import run_python
 from jaxrl.rewards.base import Feedback
 from jaxrl.trainer.step import take_step
 from tests import tiny
@@ -23,7 +23,7 @@ from tests.models import small
 
 pytestmark = pytest.mark.torch
 
-WITHOUT_TORCH = "import sys, jaxrl.cli.main; sys.modules['torch'] = None; sys.exit(jaxrl.cli.main.main())"
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import jaxrl.cli.main; sys.exit(jaxrl.cli.main.main())"
 COLOURS = """
 import random
 from PIL import Image
@@ -134,7 +134,7 @@ def test_generate_needs_no_torch_and_its_rows_keep_their_images_for_score(
     reward = reward_adapter("Qwen2.5-VL")
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     command = ["generate", str(family("Qwen2.5-VL")), str(tmp_path / "rows.jsonl"), "rollout.max_new_tokens=8"]
-    answered = run_python("-c", WITHOUT_TORCH, *command, capture=True)
+    answered = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *command], capture_output=True, text=True)
     assert answered.returncode == 0, answered.stderr
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(answered.stdout.encode())))
     capsys.readouterr()

@@ -119,9 +119,8 @@ def test_every_algorithm_runs_with_native_ops_and_real_names(configure, reward_m
     package = ast.parse(wheel.read("torch_npu/npu/__init__.py"))
     exported = next(ast.literal_eval(node.value) for node in package.body if ast.unparse(node).startswith("__all__ ="))
     modules = {Path(name).stem for name in wheel.namelist() if Path(name).parent == Path("torch_npu/npu")}
-    written = {
-        name for file in ROOT.glob("npu_backend/*.py") for name in re.findall(r"torch\.npu\.(\w+)", file.read_text())
-    }
+    sources = [*ROOT.glob("npu_backend/*.py"), *ROOT.glob("jaxrl/**/*.py")]
+    written = {name for file in sources for name in re.findall(r"torch\.npu\.(\w+)", file.read_text())}
     assert written < set(trace["names"]) <= {*exported, *modules}
 
 

@@ -25,7 +25,7 @@ TEMPLATE = (
 
 
 def write_random_model(folder: Path, config: HfConfig, head: str = "tokens", dtype: str = "float32") -> None:
-    """Its words are the numerals from 4 up, each its own id."""
+    """Writes a model and its tokenizer, whose words are the numerals from 4 up. A numeral is its own id."""
     folder.mkdir()
     config = config | {"eos_token_id": CONTROLS.index("<end>"), "pad_token_id": CONTROLS.index("<pad>")}
     shapes = read_architecture(folder, config).tensor_shapes((head,))
@@ -46,7 +46,7 @@ def write_random_model(folder: Path, config: HfConfig, head: str = "tokens", dty
 
 
 def _draw(name: str, shape: Shape, dtype: str, index: Index) -> NDArray[Any]:
-    """Matrices keep their input's variance, and norms stay near 1."""
+    """Draws a tensor. Matrices keep their input's variance, and norms stay near 1."""
     centred = generator(0, name).random(shape, np.float32) - 0.5
     if len(shape) == 1:
         return (name.endswith("norm.weight") + centred / 2).astype(dtype)[index]

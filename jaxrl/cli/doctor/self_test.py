@@ -22,10 +22,10 @@ from jaxrl.engine.protocol import Engine
 from jaxrl.engine.sequences import Batch
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
+from jaxrl.trainer.job import prepare
 from jaxrl.trainer.models import find_models
 from npu_backend import ascend
 
-MODULE = __name__
 STEPS = 3
 ROLLOUTS_FILE = "rollouts.pickle"
 PASSED, FAILED, UNUSABLE = 0, 3, 2  # exit statuses; 1 is Python's own, for a crash
@@ -60,8 +60,6 @@ def share_of_even_words(completion_ids: list[list[int]]) -> list[float]:
 
 def observe(config: Config, build_engine: Callable[[Setup], Engine]) -> Observed:
     """The first run in `output_dir` leaves its rollouts there, for the later ones."""
-    from jaxrl.trainer.job import prepare
-
     job, recorded = prepare(config, build_engine), Path(config.output_dir, ROLLOUTS_FILE)
     engine, arrays = job.engine, defaultdict[str, dict[str, Any]](dict)
     objectives: list[Objective] = pickle.loads(recorded.read_bytes()) if recorded.exists() else []
@@ -86,13 +84,13 @@ def observe(config: Config, build_engine: Callable[[Setup], Engine]) -> Observed
 
 
 def worst_error(measure: str, found: Observed, expected: Observed) -> tuple[float, str]:
-    """And where it is. A NaN counts as infinite."""
+    """Returns the largest error in `measure`, and where it is. A NaN counts as infinite."""
     compare: Callable[[Any, Any], Any] = {
         "tokens": lambda ours, theirs: np.mean(ours != theirs),
         "decoding": lambda ours, _: ours,
         "loss": lambda ours, theirs: abs(ours - theirs),
     }.get(measure, _relative_error)
-    errors = {where: compare(found[measure][where], x) for where, x in expected[measure].items()}
+    errors = {where: compare(found[measure][where], value) for where, value in expected[measure].items()}
     return max((float(np.nan_to_num(error, nan=np.inf)), where) for where, error in errors.items())
 
 
@@ -106,7 +104,7 @@ def self_test(backend: str, device: str) -> int:
         rows = [{"prompt": " ".join(str(4 + 7 * row + word) for word in range(1 + row % 8))} for row in range(16)]
         (folder / "prompts.json").write_text(json.dumps(rows))
         try:
-            devices = run_on_backend(_config(folder, next(iter(CASES)), backend, device, "auto"), f"{MODULE}:describe")
+            devices = run_on_backend(_config(folder, next(iter(CASES)), backend, device, "auto"), describe)
         except InputError as error:
             print(f"  cannot run: {error}")
             return UNUSABLE
@@ -118,12 +116,10 @@ def self_test(backend: str, device: str) -> int:
             print("  There is no accelerator, so the CPU is compared with itself, in other micro-batches.")
         for case in CASES:
             (folder / case).mkdir()
-            expected = run_on_backend(_config(folder, case, backend, "cpu", "float32"), f"{MODULE}:observe")
+            expected = run_on_backend(_config(folder, case, backend, "cpu", "float32"), observe)
             for dtype in ["float32"] + ["bfloat16"] * ("in bfloat16" in devices):
                 config = _config(folder, case, backend, device, dtype, is_reference=False)
-                if not _compare(
-                    f"{case}, {dtype}", LIMITS[dtype], run_on_backend(config, f"{MODULE}:observe"), expected
-                ):
+                if not _compare(f"{case}, {dtype}", LIMITS[dtype], run_on_backend(config, observe), expected):
                     status = FAILED
     return status
 
@@ -150,7 +146,7 @@ def _config(folder: Path, case: str, backend: str, device: str, dtype: str, is_r
         "device": device,
         "model": {"path": str(folder / "model"), "dtype": dtype, "lora": CASES[case]["lora"]},
         "data": {"train": str(folder / "prompts.json")},
-        "rewards": [{"function": f"{MODULE}:share_of_even_words"}],
+        "rewards": [{"function": f"{__name__}:share_of_even_words"}],
         "rollout": {"max_new_tokens": 12, "stop_ids": list(range(4, 24))},
         # With a small epsilon, Adam turns the rounding of a gradient near zero into a whole step.
         "train": {"steps": STEPS, "learning_rate": 1e-3, "adam_eps": 1e-3, **split},

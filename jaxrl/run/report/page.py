@@ -107,23 +107,6 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     write_text(output, page)
 
 
-def report(runs: list[str], output: str | None) -> None:
-    """The command."""
-    folders = [Path(run).expanduser() for run in runs]
-    path = (
-        Path(output).expanduser()
-        if output
-        else folders[0] / "report.html"
-        if len(runs) == 1
-        else Path("comparison.html")
-    )
-    try:
-        write_report(folders, path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    print(path)
-
-
 def _charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
     def both(x: str, y: str, style: str = "line") -> list[Series]:
         held_x = x if x == "step" else f"eval/{x}"
@@ -149,7 +132,7 @@ def _ends(records: Iterable[Record]) -> list[list[Record]]:
 
 @cache
 def _template() -> Any:
-    loader = jinja2.PackageLoader("jaxrl.run.report", ".")
+    loader = jinja2.PackageLoader(__name__, ".")
     return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template(
         "page.html"
     )

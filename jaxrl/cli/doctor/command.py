@@ -1,14 +1,16 @@
-"""The report. It names no path, user or host, so that it can be pasted into a bug as it is."""
+"""`jaxrl doctor`. Its output names no path, user or host, so that it can be pasted into a bug as it is."""
 
 import os
 import platform
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 
 import psutil
 
-from jaxrl.cli.doctor.self_test import FAILED, PASSED, UNUSABLE
-from jaxrl.engine.machine import choose_backend, installed_accelerator, run_python
+from converters.commands.dispatch import Commands, add_command
+from jaxrl.cli.doctor.self_test import FAILED, PASSED, UNUSABLE, self_test
+from jaxrl.engine.machine import call_in_child, choose_backend, installed_accelerator
 
 PACKAGES = (
     "jaxrl jax jaxlib jax-cuda13-plugin libtpu flax optax orbax-checkpoint torch torch-npu transformers peft numpy"
@@ -22,17 +24,25 @@ VARIABLES = (
     "TASK_QUEUE_ENABLE",
     "TORCH_NPU_FALLBACK_CPU_DISABLE",
 )
-SELF_TEST = "import sys; from jaxrl.cli.doctor.self_test import self_test; sys.exit(self_test(*sys.argv[1:]))"
+
+
+def register(commands: Commands) -> None:
+    command = add_command(commands, doctor)
+    command.add_argument("--backend", choices=["jax", "torch"], help="test one engine (default: both)")
+    command.add_argument("--device", choices=["auto", "cpu", "gpu", "tpu", "npu"], default="auto")
 
 
 def doctor(backend: str | None, device: str) -> int:
-    """1 if a test fails, and 2 if the engine that a run would choose cannot start."""
+    """List versions and devices, and test the accelerator against the CPU. It downloads nothing.
+
+    The exit status is 1 if a test fails, and 2 if the engine that a run would choose cannot start.
+    """
     print("\n".join(_machine()))
     chosen, statuses = choose_backend(backend or "auto", device), {}
     for name in [backend] if backend else ["jax", "torch"]:
         print(f"\nEngine {name}", flush=True)
         # In a process of its own: an engine keeps the accelerator's memory, and a bad driver may crash it.
-        statuses[name] = run_python("-c", SELF_TEST, name, device).returncode
+        statuses[name] = call_in_child(partial(self_test, name, device)).returncode
         if statuses[name] not in (PASSED, FAILED, UNUSABLE):
             print(f"  FAIL The test crashed with status {statuses[name]}. Its error is above.")
 

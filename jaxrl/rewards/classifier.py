@@ -20,12 +20,13 @@ from jaxrl.data.chat.messages import Message
 from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.engine.arrays import Floats
+from jaxrl.engine.machine import choose_backend, installed_accelerator
+from jaxrl.engine.torch_devices import find_kind, has_bfloat16
 from jaxrl.errors import InputError
 from jaxrl.formats.names import SCORE, SCORE_BIAS
 from jaxrl.formats.tensors import model_file_names
 from jaxrl.models.hub import download
 from jaxrl.models.model import Model
-from npu_backend import devices
 
 log = logging.getLogger(__name__)
 
@@ -35,29 +36,32 @@ Inputs = dict[str, list[int]]
 
 
 class Classifier:
-    """The methods are those of `jaxrl.rewards.model.Scorer`."""
+    """A `Scorer` that runs its model through transformers and torch."""
 
     takes_images = False
 
-    def __init__(self, model: Model, settings: LearnedReward, config: Config, is_engines_device: bool) -> None:
+    def __init__(self, model: Model, settings: LearnedReward, config: Config) -> None:
         self._model, self._has_warned, base = model, False, model.base
         self._label = _label_index(model, settings.label if isinstance(settings, ModelReward) else None)
         if base.revision:
             download(base.key, base.name, base.revision, VOCABULARY_FILES)
         self._tokenizer = Tokenizer(model, AutoTokenizer)
         self._encoder = ScoreEncoder(model, self._tokenizer, settings, config.data.chat_template)
-        # JAX has taken most of an accelerator's memory.
-        self._device = torch.device(devices.find_kind(config.device) if is_engines_device else "cpu")
+        self._device = torch.device("cpu")
+        if choose_backend(config.backend, config.device) == "torch":
+            self._device = torch.device(find_kind(config.device))
+        elif config.device != "cpu" and installed_accelerator():
+            log.warning(f"{model} runs on the CPU, because JAX takes most of the accelerator's memory.")
         # RoBERTa's table has two entries that no token takes, and its tokenizer knows that.
         self._limit = min(self._tokenizer.inner.model_max_length, base.config.get("max_position_embeddings") or 2**31)
 
-    def encode(self, dialogue: Dialogue, answer: list[Message]) -> Inputs:
+    def encode(self, dialogue: Dialogue, completion: list[Message]) -> Inputs:
         encoder, inner = self._encoder, self._tokenizer.inner
         if encoder.reads == "chat" or (self._is_decoder and encoder.reads != "pair"):
-            ids = encoder.ids(dialogue, answer).tolist()
+            ids = encoder.ids(dialogue, completion).tolist()
             self._warn_if_cut(len(ids))
             return {"input_ids": ids[-self._limit :]}
-        texts = encoder.texts(dialogue, answer)
+        texts = encoder.texts(dialogue, completion)
         options = {"split_special_tokens": not encoder.has_controls(dialogue), "verbose": False}
         self._warn_if_cut(len(inner(*texts, **options)["input_ids"]))
         inner.truncation_side = "left"
@@ -65,7 +69,7 @@ class Classifier:
 
     @torch.no_grad()
     def scores(self, encoded: Sequence[Inputs]) -> Floats:
-        """Only texts of one length share a batch, so no padding can change a score."""
+        """Scores the texts. Only those of one length share a batch, so that no padding can change a score."""
 
         def length(index: int) -> int:
             return len(encoded[index]["input_ids"])
@@ -75,16 +79,16 @@ class Classifier:
             alike = list(group)
             for rows in (alike[start : start + TEXTS_AT_ONCE] for start in range(0, len(alike), TEXTS_AT_ONCE)):
                 inputs = {
-                    name: devices.to_device([encoded[row][name] for row in rows], self._device)
+                    name: torch.tensor([encoded[row][name] for row in rows]).to(self._device)
                     for name in encoded[rows[0]]
                 }
-                scores[rows] = devices.to_host(self._score_of(self._network(**inputs).logits.float()))
+                scores[rows] = self._score_of(self._network(**inputs).logits.float()).cpu().numpy()
         return scores
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps(self._model.base.config, sort_keys=True).encode())
         for weight in self._network.parameters():
-            digest.update(devices.to_host(weight.flatten()[:64].bfloat16().float()).tobytes())
+            digest.update(weight.detach().flatten()[:64].bfloat16().float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def _score_of(self, logits: torch.Tensor) -> torch.Tensor:
@@ -99,7 +103,7 @@ class Classifier:
 
     @property
     def _is_decoder(self) -> bool:
-        """Those read one token. An encoder has a `classifier`."""
+        """Whether it scores the last token, through `score`. An encoder has a `classifier` instead."""
         return hasattr(self._network, "score")
 
     @cached_property
@@ -111,7 +115,7 @@ class Classifier:
             if not (base.folder / files[0]).exists():
                 download(base.key, base.name, base.revision, ["pytorch_model*.bin*"])
         disable_progress_bar()
-        is_exact = self._device.type == "cpu" or not devices.has_bfloat16(self._device)
+        is_exact = self._device.type == "cpu" or not has_bfloat16(self._device)
         options = {"dtype": torch.float32 if is_exact else "auto"} | ({"num_labels": 1} if model.head else {})
         try:
             network, found = AutoModelForSequenceClassification.from_pretrained(
@@ -135,11 +139,14 @@ def _add_trained_parts(network: Any, model: Model) -> None:
         if not hasattr(network, "score") or tuple(network.score.weight.shape) != shape:
             raise InputError(f"{model} has a head of shape {shape}, which has no place in {model.base}.")
         network.score = torch.nn.Linear(shape[1], 1, bias=SCORE_BIAS in model.head, dtype=network.dtype)
-        network.score.load_state_dict({name.removeprefix("score."): torch.tensor(x) for name, x in model.head.items()})
+        network.score.load_state_dict(
+            {name.removeprefix("score."): torch.tensor(weight) for name, weight in model.head.items()}
+        )
     if adapter := model.adapter:
         for path in {name.partition(".lora_")[0] for name in adapter.tensors}:
             try:
-                layer, (a, b) = network.get_submodule(path), (adapter.tensors[f"{path}.lora_{x}.weight"] for x in "AB")
+                layer = network.get_submodule(path)
+                a, b = (adapter.tensors[f"{path}.lora_{side}.weight"] for side in "AB")
                 change = torch.from_numpy(adapter.alpha / adapter.rank * b @ a)
                 layer.weight += change if isinstance(layer, torch.nn.Linear) else change.T  # GPT-2 stores [in, out]
             except (AttributeError, KeyError, RuntimeError, ValueError):

@@ -1,0 +1,85 @@
+"""Reads a causal LM of a family that only transformers knows. Importing this file imports torch."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
+
+from jaxrl.errors import InputError
+from jaxrl.formats.names import HfConfig
+from jaxrl.formats.tensors import Stored, held
+from jaxrl.models.architecture import ListedArchitecture
+
+
+def list_architecture(base: object, config: HfConfig) -> ListedArchitecture:
+    """Lists the tensors of the model that transformers builds from `config`. `base` names it in messages."""
+    try:
+        with init_empty_weights():
+            model = build_model(config)
+    except (ValueError, KeyError, TypeError, ImportError) as error:
+        problem = str(error).partition(". ")[0].splitlines()[0]
+        raise InputError(
+            f"{base} is no causal LM that transformers has, and remote code is never run ({problem})."
+        ) from None
+    model.tie_weights()
+    inner, text = f"{model.base_model_prefix}.", model.config.get_text_config()
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    modules = {path: module for path, module in model.named_modules() if path.startswith(inner)}
+    transposed = {path: (module.nf, module.nx) for path, module in modules.items() if isinstance(module, Conv1D)}
+    # A router's choice, and a state-space mixer's fused kernel, would pass an adapter by.
+    linears = {
+        path: (module.out_features, module.in_features)
+        for path, module in modules.items()
+        if type(module) is nn.Linear and not path.endswith((".gate", ".router", "mixer.out_proj", "mixer.dt_proj"))
+    }
+    vocabulary, hidden_size = model.get_output_embeddings().weight.shape
+    heads = getattr(text, "num_attention_heads", None) or 1
+    has_table = sum(isinstance(module, nn.Embedding) for module in modules.values()) > 1
+    return ListedArchitecture(
+        vocabulary=vocabulary,
+        hidden_size=hidden_size,
+        intermediate_size=max(outputs for outputs, _ in (linears | transposed).values()),
+        layers=text.num_hidden_layers,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=hidden_size // heads,
+        body=tuple((name, shape) for name, shape in shapes.items() if name.startswith(inner)),
+        token_head=tuple((name, shape) for name, shape in shapes.items() if not name.startswith(inner)),
+        adaptable=tuple((linears | transposed).items()),
+        transposed=frozenset(transposed),
+        buffers=frozenset(dict(model.named_buffers()).keys() & model.state_dict().keys()),
+        longest=getattr(text, "max_position_embeddings", None) if has_table else None,
+    )
+
+
+def load_weights(base: object, folder: Path, is_classifier: bool) -> dict[str, Stored]:
+    """Reads all the weights to the host through transformers, which may rename, join or split the files' tensors."""
+    logging.disable_progress_bar()
+    loader = AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM
+    try:
+        model, found = loader.from_pretrained(folder, output_loading_info=True, trust_remote_code=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"{base} does not load in transformers: {str(error).splitlines()[0]}") from error
+    if found["missing_keys"]:
+        raise InputError(f"{base} lacks the tensor {min(found['missing_keys'])}, which the model calls for.")
+    distinct = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
+    return {name: held(_as_array(tensor)) for name, tensor in model.state_dict().items() if name in distinct}
+
+
+def build_model(config: HfConfig) -> Any:
+    """Builds transformers' causal LM for `config`, without reading any weights."""
+    settings = AutoConfig.for_model(**copy.deepcopy(config))
+    return AutoModelForCausalLM.from_config(settings, trust_remote_code=False)
+
+
+def _as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
+    is_bfloat16 = tensor.dtype == torch.bfloat16
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat16 else tensor.numpy()
