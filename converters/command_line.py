@@ -18,25 +18,31 @@ Overrides = Sequence[str] | Mapping[str, object]
 
 
 def read_command_line(words: Sequence[str], devices: int | None = None) -> tuple[Config, str]:
-    """And what was done with another tool's flags. Their batch size depends on the number of `devices`."""
+    """Returns the config, and an explanation of what became of another tool's flags, if there were any.
+
+    That tool's batch size depends on the number of `devices`.
+    """
     if not words:
         raise InputError("Give a config file, a recipe such as demo, or another tool's flags. See --help.")
     first, devices = words[0], devices or visible_devices()
     if first.startswith("--"):
         flags, overrides = parse_flags(words)
         if "dataset_name" in flags:
-            raise InputError(f"These are TRL's flags. Put the algorithm before them: one of {', '.join(trl.RATES)}.")
-        return _finished(llama_factory.translate(flags, devices), overrides)
+            raise InputError(
+                f"These are TRL's flags. Put the algorithm before them: one of {', '.join(trl.LEARNING_RATES)}."
+            )
+        return _build(llama_factory.translate(flags, devices), overrides)
     flags, overrides = parse_flags(words[1:])
-    if first in trl.RATES and flags:
+    if first in trl.LEARNING_RATES and flags:
         in_file = read_yaml(Path(str(flags.pop("config")))) if "config" in flags else {}
-        return _finished(trl.translate(first, in_file | flags, devices), overrides)
+        return _build(trl.translate(first, in_file | flags, devices), overrides)
     return read_file(first, overrides, flags, devices)
 
 
 def read_file(
     name: str, overrides: Overrides, flags: Mapping[str, Any] = {}, devices: int | None = None
 ) -> tuple[Config, str]:
+    """Reads a recipe or a YAML file, ours or LLaMA-Factory's. It returns what `read_command_line` does."""
     raw = read_yaml(find_config(name))
     if "model_name_or_path" not in raw:
         if flags:
@@ -52,10 +58,10 @@ def read_file(
     theirs = {
         key: value if isinstance(value, list | None) else str(value) for key, value in pairs.items() if key not in ours
     }
-    return _finished(llama_factory.translate(raw | dict(flags) | theirs, devices or visible_devices()), ours)
+    return _build(llama_factory.translate(raw | dict(flags) | theirs, devices or visible_devices()), ours)
 
 
-def _finished(translator: FlagTranslator, overrides: Overrides) -> tuple[Config, str]:
+def _build(translator: FlagTranslator, overrides: Overrides) -> tuple[Config, str]:
     raw: dict[str, Any] = {}
     for key, value in translator.settings.items():
         *sections, name = key.split(".")
@@ -64,8 +70,8 @@ def _finished(translator: FlagTranslator, overrides: Overrides) -> tuple[Config,
     whole, brief = (config.model_dump(mode="json", exclude_defaults=is_brief) for is_brief in (False, True))
 
     def show(key: str) -> str:
-        values = [reduce(lambda node, name: node.get(name, {}), key.split("."), each) for each in (whole, brief)]
-        value = values[1] if isinstance(values[0], list) and values[1] else values[0]
+        full, short = (reduce(lambda node, name: node.get(name, {}), key.split("."), dump) for dump in (whole, brief))
+        value = short if isinstance(full, list) and short else full
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
 
-    return config, translator.account(show)
+    return config, translator.explain(show)

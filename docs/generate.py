@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from converters.migration import llama_factory, trl
-from converters.migration.trainer import TRAINER
-from converters.migration.translator import Vocabulary
+from converters.migration.trainer import TRAINER_FLAGS
+from converters.migration.translator import FlagTable
 from jaxrl import config
 from jaxrl.config.algorithms import AlgorithmConfig
 from jaxrl.config.data import Source
@@ -60,18 +60,18 @@ def algorithm_rows() -> Iterator[tuple[str, str, str]]:
         yield f"`algorithm.{key}`", defaults, meaning_of(field for own, field in every if own == key)
 
 
-def flag_tables(vocabulary: Vocabulary, without: Vocabulary) -> str:
-    allowed = {flag: f"`{own.values[0]}`: {own.advice}" for flag, own in vocabulary.fixed.items()}
+def flag_tables(known: FlagTable, without: FlagTable) -> str:
+    allowed = {flag: f"`{fixed.values[0]}`: {fixed.advice}" for flag, fixed in known.fixed.items()}
     tables = []
     for header, meanings, shared in (
-        ("| Flag | Becomes |", vocabulary.mapped, without.mapped),
-        ("| Flag | Has no effect, because |", vocabulary.idle, {*without.idle, *vocabulary.mapped}),
+        ("| Flag | Becomes |", known.mapped, without.mapped),
+        ("| Flag | Has no effect, because |", known.ignored, {*without.ignored, *known.mapped}),
         ("| Flag | Is refused unless it is |", allowed, without.fixed),
     ):
         flags: dict[str, list[str]] = {}
         for flag in (flag for flag in meanings if flag not in shared):
             flags.setdefault(meanings[flag], []).append(f"`{flag}`")
-        tables.append(table(header, ((", ".join(own), f"{meaning}.") for meaning, own in flags.items())))
+        tables.append(table(header, ((", ".join(names), f"{meaning}.") for meaning, names in flags.items())))
     return "\n\n".join(tables)
 
 
@@ -91,9 +91,9 @@ def tables() -> dict[str, str]:
         "algorithm": algorithm_rows(),
     }
     return {name: table("| Key | Default | Meaning |", rows) for name, rows in keys.items()} | {
-        "llama-factory": flag_tables(llama_factory.VOCABULARY, TRAINER),
-        "trl": flag_tables(trl.VOCABULARY, TRAINER),
-        "trainer": flag_tables(TRAINER, Vocabulary()),
+        "llama-factory": flag_tables(llama_factory.FLAGS, TRAINER_FLAGS),
+        "trl": flag_tables(trl.FLAGS, TRAINER_FLAGS),
+        "trainer": flag_tables(TRAINER_FLAGS, FlagTable()),
     }
 
 

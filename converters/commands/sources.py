@@ -11,7 +11,7 @@ from jaxrl.formats.huggingface import CONFIG_FILE
 from jaxrl.formats.names import from_file
 from jaxrl.formats.orbax import open_orbax
 from jaxrl.formats.tensors import Stored, model_file_names
-from jaxrl.models.hub import download, find_folder
+from jaxrl.models.hub import find_folder
 from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
 from jaxrl.run.export import Policy
@@ -23,6 +23,8 @@ KEY = "the source"  # in messages
 
 @dataclass(frozen=True)
 class Source:
+    """What a command reads: a run, a checkpoint, an adapter or a whole model."""
+
     kind: str
     folder: Path
     policy: Policy
@@ -62,21 +64,13 @@ def open_source(name: str) -> Source:
         raise InputError(f"{name} is no run folder, checkpoint, adapter or model: it has none of {marks}.")
 
     model = find_model(KEY, name, folder.name) if is_on_hub else find_model(KEY, str(folder))
-    if is_on_hub:
-        download(KEY, name, model.revision, model_file_names(folder))
-    has_safetensors = any((folder / file).exists() for file in model_file_names(folder))
-    if is_on_hub and not has_safetensors:
-        download(KEY, name, model.revision, ["pytorch_model*.bin*"])
+    has_safetensors = model.fetch_weights(or_pickles=True)
     pickles = [folder / file for file in model_file_names(folder, pickled.MODEL_FILE)]
     if not has_safetensors and (folder / ORBAX_FOLDER).is_dir():
         return Source("a model in Orbax's format", folder, Policy(open_orbax(folder / ORBAX_FOLDER)), model)
     if not has_safetensors and any(file.exists() for file in pickles):
-        return Source(
-            "a pickled Hugging Face model",
-            folder,
-            Policy(from_file(model.config, pickled.open_pickles(*pickles))),
-            model,
-        )
+        tensors = from_file(model.config, pickled.open_pickles(*pickles))
+        return Source("a pickled Hugging Face model", folder, Policy(tensors), model)
     return Source("a Hugging Face model", folder, Policy(model.open_files()), model)
 
 

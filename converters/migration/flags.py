@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from jaxrl.config import Config
 from jaxrl.errors import InputError
 
 FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
@@ -11,23 +12,25 @@ OVERRIDE = re.compile(r"[A-Za-z_][\w.]*=.*", re.DOTALL)
 
 
 def parse_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """A bare flag is true, several values are a list, and a repeated flag takes its last."""
+    """Splits `words` into the other tool's flags and our overrides.
+
+    A bare flag is true, several values are a list, and a repeated flag takes its last.
+    """
     flags, overrides = dict[str, list[str]](), []
     values: list[str] | None = None
     for word in words:
         if flag := FLAG.fullmatch(word):
             values = flags[flag[1].replace("-", "_")] = [] if flag[2] is None else [flag[2]]
         # A flag's first value may hold an equals sign too, but no section of ours stands before it.
-        elif OVERRIDE.fullmatch(word) and (values != [] or _is_native(word)):
+        elif OVERRIDE.fullmatch(word) and (values != [] or _is_ours(word)):
             overrides.append(word)
             values = None
         elif values is None:
             raise InputError("A value on the command line follows no flag. Write --flag value, or key.sub=value.")
         else:
             values.append(word)
-    return {name: own[0] if len(own) == 1 else own or "true" for name, own in flags.items()}, overrides
+    return {name: given[0] if len(given) == 1 else given or "true" for name, given in flags.items()}, overrides
 
 
-def _is_native(word: str) -> bool:
-    sections = "algorithm|backend|device|model|data|rewards|rollout|train|mesh|cluster|output_dir|overwrite|report_to"
-    return bool(re.match(rf"({sections})[.=]", word))
+def _is_ours(word: str) -> bool:
+    return re.split("[.=]", word)[0] in Config.model_fields

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from converters.migration.trainer import TRAINER, note_dropout, rows_per_update, translate_trainer
-from converters.migration.translator import NOTHING, OFF, Fixed, FlagTranslator, Vocabulary, each, off
+from converters.migration import reasons
+from converters.migration.trainer import TRAINER_FLAGS, note_dropout, rows_per_update, translate_dpo, translate_trainer
+from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
 from jaxrl.data.sources.dataset_info import FILE
 from jaxrl.errors import InputError
 
@@ -13,113 +14,103 @@ STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}
 TEMPLATES = ("qwen", "qwen2_vl", "glm4", "paligemma", "llama3", "gemma")
 BITS = {"4": "nf4", "8": "int8"}
 MIXES = {"concat": "join", "interleave_under": "interleave_under", "interleave_over": "interleave_over"}
-VOCABULARY = TRAINER | Vocabulary(
+FLAGS = TRAINER_FLAGS | FlagTable(
     mapped={
         "stage": "`algorithm.name`: sft, rm, dpo or ppo",
         "finetuning_type": "`model.lora`: lora or full",
         "adapter_name_or_path": "`model.adapter`. One adapter, which goes on training",
-        **each("lora_rank lora_alpha lora_target", "`model.lora`"),
+        "lora_rank lora_alpha lora_target": "`model.lora`",
         "lora_dropout": "Nothing: there is no dropout",
         "quantization_bit": "`model.quantization`: 4 or 8",
         "pure_bf16": "`model.dtype: auto`. Trained weights stay float32",
         "freeze_vision_tower": "`model.vision_tower`",
         "freeze_multi_modal_projector": "`model.projector`, in full tuning",
-        **each("dataset eval_dataset dataset_dir", "`data.train`, `data.eval` and `data.dataset_info`"),
+        "dataset eval_dataset dataset_dir": "`data.train`, `data.eval` and `data.dataset_info`",
         "max_samples": "Each set's `max_rows`",
-        **each("mix_strategy interleave_probs", "`data.mix`, and each set's `weight`"),
+        "mix_strategy interleave_probs": "`data.mix`, and each set's `weight`",
         "val_size": "`data.eval_size`",
         "streaming": "`data.streaming`",
         "template": f"`data.chat_template`: {', '.join(TEMPLATES)}. Without it, the tokenizer's own",
         "default_system": "`data.system`",
         "enable_thinking": "`data.enable_thinking`",
         "cutoff_len": "`data.max_tokens`, or in PPO `data.max_prompt_tokens`",
-        **each("media_dir image_dir", "`data.image_dir`"),
+        "media_dir image_dir": "`data.image_dir`",
         "image_max_pixels": "`data.max_image_pixels`",
-        **each("pref_beta dpo_beta pref_loss dpo_label_smoothing", "DPO's `beta`, `loss` and `label_smoothing`"),
-        **each(
-            "reward_model reward_model_type reward_model_adapters reward_model_quantization_bit",
-            "`rewards`: an adapter, a model or a url",
+        "pref_beta dpo_beta pref_loss dpo_label_smoothing": "DPO's `beta`, `loss` and `label_smoothing`",
+        "reward_model reward_model_type reward_model_adapters reward_model_quantization_bit": (
+            "`rewards`: an adapter, a model or a url"
         ),
         "ppo_epochs": "`algorithm.epochs`",
         "ppo_buffer_size": "`algorithm.minibatches`, and a factor of `train.batch_size`",
         "ppo_target": "`algorithm.target_kl`, with `beta` from 0.2",
         "ppo_score_norm": "`algorithm.normalize_scores`",
         "ppo_whiten_rewards": "`algorithm.whiten_rewards`",
-        **each("max_new_tokens temperature top_k top_p", "The same keys of `rollout`"),
+        "max_new_tokens temperature top_k top_p": "The same keys of `rollout`",
     },
-    idle={
-        **each(
-            "flash_attn enable_liger_kernel use_unsloth use_v1_kernels",
-            "the engine picks its own kernels and micro-batches",
-        ),
-        **each(
-            "use_unsloth_gc disable_gradient_checkpointing use_reentrant_gc",
-            "layers are recomputed when memory demands it",
-        ),
-        "use_kv_cache": "rollouts always use a KV cache",
-        **each(
-            "overwrite_cache preprocessing_num_workers preprocessing_batch_size data_shared_file_system",
-            "rows are read anew in each run, and nothing is cached",
+    ignored={
+        "flash_attn enable_liger_kernel use_unsloth use_v1_kernels": reasons.ENGINE_CHOOSES,
+        "use_unsloth_gc disable_gradient_checkpointing use_reentrant_gc": reasons.RECOMPUTED,
+        "use_kv_cache": reasons.KV_CACHE,
+        "overwrite_cache preprocessing_num_workers preprocessing_batch_size data_shared_file_system": (
+            "rows are read anew in each run, and nothing is cached"
         ),
         "buffer_size": "a stream is shuffled in blocks of 1,024 rows",
-        **each(
-            "plot_loss compute_accuracy include_effective_tokens_per_second print_param_status",
-            "report.html has the curves",
+        "plot_loss compute_accuracy include_effective_tokens_per_second print_param_status": (
+            "report.html has the curves"
         ),
-        "double_quantization": "NF4's scales are always quantised too",
-        **each("upcast_layernorm upcast_lmhead_output", "norms and log-probs are always computed in float32"),
-        **each("low_cpu_mem_usage use_fast_tokenizer visual_inputs", "it is always so"),
+        "double_quantization": reasons.NF4_SCALES,
+        "upcast_layernorm upcast_lmhead_output": "norms and log-probs are always computed in float32",
+        "low_cpu_mem_usage use_fast_tokenizer visual_inputs": "it is always so",
         "cache_dir": "set HF_HOME instead",
-        **each("hf_hub_token ms_hub_token", "set HF_TOKEN or MODELSCOPE_API_TOKEN instead"),
-        **each("video_max_pixels video_min_pixels video_fps video_maxlen", "a row with a video is skipped"),
+        "hf_hub_token ms_hub_token": "set HF_TOKEN or MODELSCOPE_API_TOKEN instead",
+        "video_max_pixels video_min_pixels video_fps video_maxlen": "a row with a video is skipped",
     },
     fixed={
-        **each("packing neat_packing", off("rows never see each other, and a batch is counted in rows")),
-        **each("train_on_prompt mask_history", off("every turn of the assistant is trained, and nothing else")),
+        "packing neat_packing": reasons.NO_PACKING,
+        "train_on_prompt mask_history": off("every turn of the assistant is trained, and nothing else"),
         "create_new_adapter": off("merge the old one first, with `jaxrl convert to-hf --merge`"),
-        **each("ref_model ref_model_adapters", off("the reference is the starting policy")),
+        "ref_model ref_model_adapters": off(reasons.REFERENCE),
         "quantization_method": Fixed(("bnb", "bitsandbytes"), "weights are quantised as bitsandbytes does it"),
-        "quantization_type": Fixed(("nf4",), "4 bits are NF4"),
+        "quantization_type": reasons.ONLY_NF4,
         "image_min_pixels": Fixed(("1024",), "an image is scaled up to 32 x 32 pixels"),
         "rope_scaling": Fixed(NOTHING, "the model's config.json sets it"),
         "do_sample": Fixed(("true",), "PPO samples"),
-        **each("num_beams length_penalty", Fixed(("1",), "answers are sampled from the policy as it is")),
-        **each("additional_target loraplus_lr_ratio pissa_init pref_ftx resize_vocab shift_attn tokenized_path", off()),
-        **each("use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_swanlab", off()),
-        **each("freeze_language_model train_mm_proj_only disable_shuffling", off()),
+        "num_beams length_penalty": reasons.PLAIN_SAMPLING,
+        "additional_target loraplus_lr_ratio pissa_init pref_ftx resize_vocab shift_attn tokenized_path": off(),
+        "use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_swanlab": off(),
+        "freeze_language_model train_mm_proj_only disable_shuffling": off(),
     },
 )
 
 
 def translate(given: Mapping[str, Any], devices: int) -> FlagTranslator:
-    flags = FlagTranslator("LLaMA-Factory", VOCABULARY, given, devices)
+    flags = FlagTranslator("LLaMA-Factory", FLAGS, given, devices)
     name = flags.choice("stage", STAGES, "sft")
     flags.put("algorithm.name", name)
     rows, how = rows_per_update(flags)
     buffer = flags.count("ppo_buffer_size", 1) if name == "ppo" else 1
     flags.put("train.batch_size", rows * buffer, how + f" x {buffer} in the buffer" * (buffer > 1))
     has_eval = _data(flags, name)
-    is_narrow = flags.switch("pure_bf16")
+    is_mixed = flags.switch("pure_bf16")
     flags.note("trained weights stay float32")
-    translate_trainer(flags, 5e-5, is_narrow, has_eval)
+    translate_trainer(flags, 5e-5, is_mixed, has_eval)
     _model(flags)
     if name == "ppo":
         _ppo(flags, buffer)
     elif name == "dpo":
-        flags.put("algorithm.beta", flags.number("pref_beta", flags.number("dpo_beta", 0.1)))
-        flags.put("algorithm.loss", flags.choice("pref_loss", {loss: loss for loss in ("sigmoid", "hinge", "ipo")}))
-        flags.put("algorithm.label_smoothing", flags.number("dpo_label_smoothing"))
+        beta = flags.number("pref_beta", flags.number("dpo_beta", 0.1))
+        translate_dpo(flags, beta, "pref_loss", "dpo_label_smoothing")
     elif name == "reward":
         flags.put("algorithm.centering", 0)
     if name in ("ppo", "dpo"):
-        flags.departures.append(
+        flags.differences.append(
             "The reference is the policy as the run finds it, with its adapter. So the KL starts at 0."
         )
     return flags
 
 
 def _data(flags: FlagTranslator, name: str) -> bool:
-    """Returns whether any rows are held out."""
+    """Translates the data's flags, and returns whether any rows are held out."""
     folder = flags.text("dataset_dir", "data")
     is_online = folder == "ONLINE"
     flags.put("data.dataset_info", None if is_online else str(Path(folder, FILE)))
@@ -149,9 +140,9 @@ def _data(flags: FlagTranslator, name: str) -> bool:
         flags.put("data.enable_thinking", flags.switch("enable_thinking", True))
     flags.put("data.max_prompt_tokens" if name == "ppo" else "data.max_tokens", flags.count("cutoff_len", 2048))
     flags.put("data.max_image_pixels", flags.count("image_max_pixels", 768 * 768))
-    flags.departures.append("Images are turned upright. A row with tools is written in the model's own template.")
+    flags.differences.append("Images are turned upright. A row with tools is written in the model's own template.")
     if template == "paligemma":
-        flags.departures.append("The prompt's tokens all see each other, as the image's do. Its makers trained it so.")
+        flags.differences.append("The prompt's tokens all see each other, as the image's do. Its makers trained it so.")
     return bool(flags.settings.keys() & {"data.eval", "data.eval_size"})
 
 
@@ -165,19 +156,15 @@ def _model(flags: FlagTranslator) -> None:
     is_lora = flags.choice("finetuning_type", {"lora": True, "full": False}, "lora")
     if is_lora:
         rank, targets = flags.count("lora_rank", 8), flags.texts("lora_target")
-        lora = {
-            "rank": rank,
-            "alpha": flags.number("lora_alpha", 2 * rank),
-            "targets": "all" if targets in ([], ["all"]) else targets,
-        }
+        alpha = flags.number("lora_alpha", 2 * rank)
+        lora = {"rank": rank, "alpha": alpha, "targets": "all" if targets in ([], ["all"]) else targets}
         flags.put("model.lora", lora, "the adapter's own settings win" * bool(adapters))
         note_dropout(flags, 0)
     else:
         flags.put("model.lora", OFF)
     flags.put("model.quantization", flags.choice("quantization_bit", BITS))
-    flags.put(
-        "model.vision_tower", None if flags.switch("freeze_vision_tower", True) else "lora" if is_lora else "full"
-    )
+    tuning = "lora" if is_lora else "full"
+    flags.put("model.vision_tower", None if flags.switch("freeze_vision_tower", True) else tuning)
     if not is_lora:
         flags.put("model.projector", None if flags.switch("freeze_multi_modal_projector", True) else "full")
 
@@ -200,5 +187,5 @@ def _ppo(flags: FlagTranslator, buffer: int) -> None:
     flags.put("algorithm.whiten_rewards", flags.switch("ppo_whiten_rewards"))
     for flag, default in {"max_new_tokens": 1024, "temperature": 0.95, "top_k": 50, "top_p": 0.7}.items():
         flags.put(f"rollout.{flag}", flags.number(flag, default))
-    flags.departures.append("Log-probs use the sampling temperature, so that they are those of what was sampled.")
-    flags.departures.append("The critic's head starts at zero. A reward model reads text, through its own tokenizer.")
+    flags.differences.append(reasons.TEMPERATURE)
+    flags.differences.append("The critic's head starts at zero. A reward model reads text, through its own tokenizer.")

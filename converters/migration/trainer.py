@@ -3,7 +3,8 @@
 import math
 from pathlib import Path
 
-from converters.migration.translator import NOTHING, OFF, Fixed, FlagTranslator, Vocabulary, each, off
+from converters.migration import reasons
+from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object
 
@@ -17,73 +18,61 @@ ADAMW = (
     "adamw_apex_fused",
     "paged_adamw_32bit",
 )
-TRAINER = Vocabulary(
+TRAINER_FLAGS = FlagTable(
     mapped={
         "model_name_or_path": "`model.path`",
         "model_revision": "`model.revision`",
         "output_dir": "`output_dir`",
         "overwrite_output_dir": "`overwrite`: the old run is moved aside, unless it is this very job, unfinished",
-        **each("per_device_train_batch_size gradient_accumulation_steps", "`train.batch_size`, times the devices"),
-        **each("num_gpus nproc_per_node", "The devices in that product, in place of the visible ones"),
-        **each("num_train_epochs max_steps", "`train.epochs` or `train.steps`"),
+        "per_device_train_batch_size gradient_accumulation_steps": "`train.batch_size`, times the devices",
+        "num_gpus nproc_per_node": "The devices in that product, in place of the visible ones",
+        "num_train_epochs max_steps": "`train.epochs` or `train.steps`",
         "learning_rate": "`train.learning_rate`",
         "lr_scheduler_type": "`train.schedule`: linear, cosine, constant or constant_with_warmup",
-        **each("warmup_steps warmup_ratio", "`train.warmup_steps`"),
+        "warmup_steps warmup_ratio": "`train.warmup_steps`",
         "weight_decay": "`train.weight_decay`",
         "adam_epsilon": "`train.adam_eps`",
         "max_grad_norm": "`train.max_grad_norm`",
         "seed": "`train.seed`",
-        **each(
-            "save_strategy save_steps",
-            "`train.save_every`. The last step is always saved",
-        ),
+        "save_strategy save_steps": "`train.save_every`. The last step is always saved",
         "save_total_limit": "`train.keep_checkpoints`, beside the best",
-        **each("eval_strategy evaluation_strategy eval_steps", "`train.eval_every`"),
+        "eval_strategy evaluation_strategy eval_steps": "`train.eval_every`",
         "logging_steps": "The default of `eval_steps`. Every step is logged",
-        **each("bf16 fp16", "`model.dtype: auto`, which is bfloat16 where the device has it"),
+        "bf16 fp16": "`model.dtype: auto`, which is bfloat16 where the device has it",
         "use_cpu": "`device`",
         "report_to": "`report_to`",
         "deepspeed": "`mesh`: ZeRO 3 shards over all devices, 1 and 2 are `auto`, and 0 replicates",
     },
-    idle={
-        **each(
-            "logging_strategy logging_first_step logging_dir log_level disable_tqdm",
-            "every step is logged",
+    ignored={
+        "logging_strategy logging_first_step logging_dir log_level disable_tqdm": "every step is logged",
+        "include_num_input_tokens_seen include_tokens_per_second": "tokens are always counted",
+        "run_name project": "a run is named after its folder, or by WANDB_NAME and WANDB_PROJECT",
+        "do_eval eval_on_start per_device_eval_batch_size eval_accumulation_steps": (
+            "held-out rows are evaluated at the start and the end too, in training's batches"
         ),
-        **each("include_num_input_tokens_seen include_tokens_per_second", "tokens are always counted"),
-        **each("run_name project", "a run is named after its folder, or by WANDB_NAME and WANDB_PROJECT"),
-        **each(
-            "do_eval eval_on_start per_device_eval_batch_size eval_accumulation_steps",
-            "held-out rows are evaluated at the start and the end too, in training's batches",
-        ),
-        **each("gradient_checkpointing gradient_checkpointing_kwargs", "layers are recomputed when memory demands it"),
-        **each(
-            "use_liger_kernel torch_compile tf32 attn_implementation auto_find_batch_size torch_empty_cache_steps",
-            "the engine picks its own kernels and micro-batches",
+        "gradient_checkpointing gradient_checkpointing_kwargs": reasons.RECOMPUTED,
+        "use_liger_kernel torch_compile tf32 attn_implementation auto_find_batch_size torch_empty_cache_steps": (
+            reasons.ENGINE_CHOOSES
         ),
         "logging_steps": "every step is logged",
-        "use_cache": "rollouts always use a KV cache",
-        **each(
-            "dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor dataloader_persistent_workers",
-            "there is no data loader",
+        "use_cache": reasons.KV_CACHE,
+        "dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor dataloader_persistent_workers": (
+            "there is no data loader"
         ),
-        **each("remove_unused_columns label_names", "every column is kept"),
-        **each("dataloader_drop_last group_by_length", "every batch is full, and padding takes next to no work"),
+        "remove_unused_columns label_names": "every column is kept",
+        "dataloader_drop_last group_by_length": "every batch is full, and padding takes next to no work",
         "data_seed": "train.seed orders the data",
-        **each(
-            "ddp_timeout ddp_backend ddp_find_unused_parameters local_rank master_port",
-            "ranks take one path, and cluster.timeout ends a stall",
+        "ddp_timeout ddp_backend ddp_find_unused_parameters local_rank master_port": (
+            "ranks take one path, and cluster.timeout ends a stall"
         ),
-        **each("save_only_model save_safetensors", "a checkpoint always holds all that a resume needs"),
+        "save_only_model save_safetensors": "a checkpoint always holds all that a resume needs",
         "trust_remote_code": "no remote code is run, and the families that need it elsewhere are built in",
-        **each(
-            "push_to_hub hub_model_id hub_private_repo hub_strategy", "nothing is uploaded. Use `hf upload` on final/"
-        ),
+        "push_to_hub hub_model_id hub_private_repo hub_strategy": "nothing is uploaded. Use `hf upload` on final/",
         "hub_token": "set HF_TOKEN instead",
     },
     fixed={
         "do_train": Fixed(("true",), "this command only trains"),
-        **each("do_predict predict_with_generate", off("use `jaxrl generate` or `jaxrl score`")),
+        "do_predict predict_with_generate": off("use `jaxrl generate` or `jaxrl score`"),
         "optim": Fixed(ADAMW, "the optimiser is AdamW with float32 state"),
         "adam_beta1": Fixed(("0.9",), "Adam's betas are 0.9 and 0.999"),
         "adam_beta2": Fixed(("0.999",), "Adam's betas are 0.9 and 0.999"),
@@ -92,41 +81,43 @@ TRAINER = Vocabulary(
             "a run resumes by itself. Give another tool's checkpoint as the model or adapter",
         ),
         "load_best_model_at_end": off("final/ is the last step, and the best checkpoint is kept beside it"),
-        **each("fsdp fsdp_config", off("set mesh.fsdp")),
-        **each("use_dora use_rslora", off("new adapters are plain LoRA")),
-        **each("neftune_noise_alpha label_smoothing_factor lr_scheduler_kwargs", off()),
-        "repetition_penalty": Fixed(("1",), "answers are sampled from the policy as it is"),
+        "fsdp fsdp_config": off("set mesh.fsdp"),
+        "use_dora use_rslora": off("new adapters are plain LoRA"),
+        "neftune_noise_alpha label_smoothing_factor lr_scheduler_kwargs": off(),
+        "repetition_penalty": reasons.PLAIN_SAMPLING,
     },
 )
 
 
 def rows_per_update(flags: FlagTranslator) -> tuple[int, str]:
-    """And its arithmetic."""
+    """Returns the rows of one update over all devices, and the arithmetic behind that number."""
     devices = flags.count("num_gpus") or flags.count("nproc_per_node", flags.devices)
     factors = flags.count("per_device_train_batch_size", 8), flags.count("gradient_accumulation_steps", 1), devices
     return math.prod(factors), "{} a device x {} accumulated x {} devices".format(*factors)
 
 
 def translate_trainer(
-    flags: FlagTranslator, rate: float, is_narrow: bool, has_eval: bool, updates_a_step: int = 1
+    flags: FlagTranslator, rate: float, is_mixed: bool, has_eval: bool, updates_per_step: int = 1
 ) -> None:
-    """`rate` and `is_narrow` are the tool's own defaults. Where it counts updates, a step of ours may hold several."""
+    """Translates the Trainer's flags. `rate` and `is_mixed` (precision) are the tool's own defaults.
+
+    Where the tool counts updates, one of our steps may hold several.
+    """
 
     def in_steps(count: float | None) -> float | None:
-        return math.ceil(count / updates_a_step) if count and count >= 1 else count
+        return math.ceil(count / updates_per_step) if count and count >= 1 else count
 
     flags.put("model.path", flags.required("model_name_or_path"))
     flags.put("model.revision", flags.text("model_revision"))
-    is_narrow = any([flags.switch("bf16", is_narrow), flags.switch("fp16")])
-    flags.put("model.dtype", "auto" if is_narrow else "float32", "bfloat16 where the device has it" * is_narrow)
+    is_mixed = any([flags.switch("bf16", is_mixed), flags.switch("fp16")])
+    flags.put("model.dtype", "auto" if is_mixed else "float32", "bfloat16 where the device has it" * is_mixed)
     flags.put("device", "cpu" if flags.switch("use_cpu") else None)
     if (steps := flags.number("max_steps", -1)) > 0:
         flags.put("train.steps", in_steps(steps))
     else:
         flags.put("train.epochs", flags.number("num_train_epochs", 3))
     flags.put("train.learning_rate", flags.number("learning_rate", rate))
-    schedules = {name: name for name in ("linear", "cosine", "constant", "constant_with_warmup")}
-    schedule = flags.choice("lr_scheduler_type", schedules, "linear")
+    schedule = flags.choice("lr_scheduler_type", ("linear", "cosine", "constant", "constant_with_warmup"), "linear")
     flags.put("train.schedule", schedule.removesuffix("_with_warmup"))
     if schedule != "constant":  # which ignores a warm-up there too
         flags.put("train.warmup_steps", in_steps(flags.number("warmup_steps")) or flags.number("warmup_ratio"))
@@ -140,33 +131,35 @@ def translate_trainer(
             return NEVER if strategy == "no" else strategy
         return in_steps(next(filter(None, map(flags.number, intervals)), 500))
 
-    strategies = {name: name for name in ("no", "steps", "epoch")}
+    strategies = ("no", "steps", "epoch")
     flags.put("train.save_every", every(flags.choice("save_strategy", strategies, "steps"), "save_steps"))
     flags.put("train.keep_checkpoints", max(flags.number("save_total_limit", 0), 0) or "all")
     if has_eval:
         strategy = flags.choice("eval_strategy", strategies) or flags.choice("evaluation_strategy", strategies, "no")
         flags.put("train.eval_every", every(strategy, "eval_steps", "logging_steps"))
     flags.put("output_dir", flags.text("output_dir", "trainer_output"))
-    flags.put(
-        "overwrite",
-        flags.switch("overwrite_output_dir") or None,
-        "the old run is moved aside, or resumed if unfinished and the same",
-    )
-    flags.put(
-        "report_to",
-        [x for x in flags.texts("report_to") if x in TRACKERS] or None,
-        f"jaxrl has {' and '.join(TRACKERS)}",
-    )
+    how = "the old run is moved aside, or resumed if unfinished and the same"
+    flags.put("overwrite", flags.switch("overwrite_output_dir") or None, how)
+    trackers = [name for name in flags.texts("report_to") if name in TRACKERS]
+    flags.put("report_to", trackers or None, f"jaxrl has {' and '.join(TRACKERS)}")
     if path := flags.text("deepspeed"):
         _translate_deepspeed(flags, Path(path))
-    flags.departures.append(
+    flags.differences.append(
         "A row that is too long is skipped and listed, and never cut. No batch is short or dropped."
     )
 
 
+def translate_dpo(flags: FlagTranslator, beta: float, loss_flag: str, smoothing_flag: str) -> None:
+    flags.put("algorithm.beta", beta)
+    flags.put("algorithm.loss", flags.choice(loss_flag, ("sigmoid", "hinge", "ipo")))
+    flags.put("algorithm.label_smoothing", flags.number(smoothing_flag))
+
+
 def note_dropout(flags: FlagTranslator, default: float) -> None:
     if flags.number("lora_dropout", default):
-        flags.departures.append("There is no dropout, so that the sampler and the trainer agree and a resume is exact.")
+        flags.differences.append(
+            "There is no dropout, so that the sampler and the trainer agree and a resume is exact."
+        )
     flags.note("there is no dropout")
 
 

@@ -1,15 +1,14 @@
-"""A translation that accounts for every flag: it is mapped, or has no effect here, or is refused."""
+"""Translates another tool's flags into settings. Every flag is mapped, reported as having no effect, or refused."""
 
 import difflib
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from jaxrl.errors import InputError
 
 NOTHING = ("none", "null", "")
-OFF = object()
+OFF = object()  # a setting's null
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -21,38 +20,47 @@ class Fixed(NamedTuple):
 
 
 def off(advice: str = "jaxrl does not have it") -> Fixed:
+    """Describes a flag that must be off or unset."""
     return Fixed(("false", "0", *NOTHING), advice)
 
 
-def each(names: str, meaning: Any) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), meaning)
+class FlagTable:
+    """All the flags of a tool that jaxrl knows, from which the docs' tables are written.
 
+    `mapped` says what a flag becomes, `ignored` why it has no effect, and `fixed` which values it may have. A key may
+    list several flags, separated by spaces.
+    """
 
-@dataclass(frozen=True)
-class Vocabulary:
-    """The flags of a tool. The docs' tables are written from these."""
+    def __init__(
+        self, mapped: Mapping[str, str] = {}, ignored: Mapping[str, str] = {}, fixed: Mapping[str, Fixed] = {}
+    ) -> None:
+        self.mapped = {flag: setting for flags, setting in mapped.items() for flag in flags.split()}
+        self.ignored = {flag: reason for flags, reason in ignored.items() for flag in flags.split()}
+        self.fixed = {flag: allowed for flags, allowed in fixed.items() for flag in flags.split()}
 
-    mapped: Mapping[str, str] = field(default_factory=dict)  # what each becomes
-    idle: Mapping[str, str] = field(default_factory=dict)  # why each has no effect
-    fixed: Mapping[str, Fixed] = field(default_factory=dict)
-
-    def __or__(self, other: "Vocabulary") -> "Vocabulary":
-        return Vocabulary({**self.mapped, **other.mapped}, {**self.idle, **other.idle}, {**self.fixed, **other.fixed})
+    def __or__(self, other: "FlagTable") -> "FlagTable":
+        return FlagTable(self.mapped | other.mapped, self.ignored | other.ignored, self.fixed | other.fixed)
 
 
 class FlagTranslator:
-    def __init__(self, tool: str, vocabulary: Vocabulary, given: Mapping[str, Any], devices: int) -> None:
-        self.tool, self.devices, self._vocabulary = tool, devices, vocabulary
-        given = dict(map(_negated, given.items()))
+    """Reads a tool's flags, collects the settings that they become, and records which flags led to each.
+
+    `flags.put("train.seed", flags.number("seed", 42))` is explained to the user as `train.seed=42  <-  seed`.
+    """
+
+    def __init__(self, tool: str, table: FlagTable, given: Mapping[str, Any], devices: int) -> None:
+        self.tool, self.devices, self._table = tool, devices, table
         self.settings: dict[str, Any] = {}  # by dotted key
-        self.departures: list[str] = []
-        self._lines, self._unread, self._sources = list[str](), dict(given), list[str]()
-        self._given = dict(given)
+        self.differences: list[str] = []  # where jaxrl differs from the tool on purpose
+        self._given = dict(map(_negated, given.items()))
+        self._unread = dict(self._given)
+        self._sources: list[str] = []  # the flags that were read since the last `put` or `note`
+        self._lines: list[str] = []
         self._require_known()
 
     def text(self, flag: str, default: Any = None) -> Any:
-        """The next setting is put down to the flags that were read for it."""
-        assert flag in self._vocabulary.mapped, flag
+        """Returns a flag's value, and counts the flag as a source of the next setting."""
+        assert flag in self._table.mapped, flag
         self._unread.pop(flag, None)
         self._sources += [flag] * (flag in self._given)
         if self.is_none(flag) or flag not in self._given:
@@ -68,7 +76,7 @@ class FlagTranslator:
         return self._given.get(flag, True) in (None, "None", "null", "")
 
     def texts(self, flag: str) -> list[str]:
-        """Given with commas, as several words, or as a list."""
+        """Returns a flag's values, which may be given with commas, as several words, or as a list."""
         if isinstance(value := self._given.get(flag), list):
             self._given[flag] = ",".join(map(str, value))
         return [item.strip() for item in self.text(flag, "").split(",") if item.strip()]
@@ -82,11 +90,12 @@ class FlagTranslator:
     def switch(self, flag: str, default: bool = False) -> bool:
         return self._parsed(flag, default, "true or false", lambda text: TRUTH[text.lower()])
 
-    def choice(self, flag: str, meanings: Mapping[str, Any], default: str | None = None) -> Any:
+    def choice(self, flag: str, choices: Collection[str], default: str | None = None) -> Any:
+        """Returns a flag's value, which must be among `choices`. If they are a mapping, returns what it maps to."""
         value = self.text(flag, default)
-        if value is not None and value not in meanings:
-            raise InputError(f"{flag} is {value}, and jaxrl has {', '.join(meanings)}.")
-        return meanings.get(value)
+        if value is not None and value not in choices:
+            raise InputError(f"{flag} is {value}, and jaxrl has {', '.join(choices)}.")
+        return choices.get(value) if isinstance(choices, Mapping) else value
 
     def required(self, flag: str) -> str:
         if (value := self.text(flag)) is None:
@@ -94,33 +103,36 @@ class FlagTranslator:
         return value
 
     def put(self, key: str, value: Any, how: str = "") -> None:
-        """None leaves our own default, and OFF is null."""
-        sources, self._sources = ", ".join(dict.fromkeys(self._sources)), []
+        """Sets `key`, with `how` as a remark. None leaves our own default, and OFF is null."""
+        sources, remark = self._take_sources(), f" ({how})" if how else ""
         if value is not None:
             self.settings[key] = None if value is OFF else value
-            self._lines.append(f"  {key}  <-  {sources or 'its default'}{f' ({how})' * bool(how)}")
+            self._lines.append(f"  {key}  <-  {sources or 'its default'}{remark}")
         elif sources:
-            self._lines.append(f"  {key} keeps its own default  <-  {sources}{f' ({how})' * bool(how)}")
+            self._lines.append(f"  {key} keeps its own default  <-  {sources}{remark}")
 
     def note(self, text: str) -> None:
-        """For flags that were read, and set nothing."""
-        sources, self._sources = ", ".join(dict.fromkeys(self._sources)), []
-        self._lines += [f"  {sources}: {text}"] if sources else []
+        """Says why the flags that were just read set nothing."""
+        if sources := self._take_sources():
+            self._lines.append(f"  {sources}: {text}")
 
-    def account(self, show: Callable[[str], str]) -> str:
-        """`show` gives a key's value in the finished config, which our own overrides may have changed."""
+    def explain(self, show: Callable[[str], str]) -> str:
+        """Says what became of each flag. `show` gives a key's final value, which our overrides may have changed."""
         lines = [f"From {self.tool}'s flags:"]
         for line in self._lines:
             key = line.split()[0]
             lines.append(line.replace(key, f"{key}={show(key)}", 1) if key in self.settings else line)
         reasons: dict[str, list[str]] = {}
         for flag in self._unread:
-            why = "that is how jaxrl works already" if flag in self._vocabulary.fixed else "this job makes no use of it"
-            reasons.setdefault(self._vocabulary.idle.get(flag, why), []).append(flag)
-        lines += ["No effect here:"] * bool(reasons) + [
-            f"  {', '.join(flags)}: {why}" for why, flags in reasons.items()
-        ]
-        return "\n".join([*lines, f"Unlike {self.tool}, on purpose:", *(f"  {text}" for text in self.departures)])
+            why = "that is how jaxrl works already" if flag in self._table.fixed else "this job makes no use of it"
+            reasons.setdefault(self._table.ignored.get(flag, why), []).append(flag)
+        if reasons:
+            lines += ["No effect here:", *(f"  {', '.join(flags)}: {why}" for why, flags in reasons.items())]
+        return "\n".join([*lines, f"Unlike {self.tool}, on purpose:", *(f"  {text}" for text in self.differences)])
+
+    def _take_sources(self) -> str:
+        sources, self._sources = self._sources, []
+        return ", ".join(dict.fromkeys(sources))
 
     def _parsed(self, flag: str, default: Any, kind: str, parse: Callable[[str], Any]) -> Any:
         text = self.text(flag)
@@ -130,20 +142,21 @@ class FlagTranslator:
             raise InputError(f"{flag} should be {kind}, not {text!r}.") from None
 
     def _require_known(self) -> None:
-        words, problems = self._vocabulary, []
-        known = [*words.mapped, *words.idle, *words.fixed]
+        table, problems = self._table, []
+        known = [*table.mapped, *table.ignored, *table.fixed]
         for flag, value in self._unread.items():
             if flag not in known:
-                close = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(flag, known, n=1, cutoff=0.8))
-                problems.append(f"{flag} is not known here, and ignoring it could change the result. Remove it.{close}")
-            elif (fixed := words.fixed.get(flag)) and _plain(value) not in map(_plain, fixed.values):
+                close = difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
+                hint = f" Did you mean {close[0]}?" if close else ""
+                problems.append(f"{flag} is not known here, and ignoring it could change the result. Remove it.{hint}")
+            elif (fixed := table.fixed.get(flag)) and _plain(value) not in map(_plain, fixed.values):
                 problems.append(f"{flag} would change the result: {fixed.advice}. Remove it.")
         if problems:
             raise InputError(f"Of {self.tool}'s flags, " + "\n  ".join(problems))
 
 
 def _negated(pair: tuple[str, Any]) -> tuple[str, Any]:
-    """transformers' parser switches a flag off as `--no_flag`."""
+    """Reads `--no_flag` as `--flag false`, as transformers' parser does."""
     flag, value = pair
     return (flag.removeprefix("no_"), "false") if flag.startswith("no_") and value == "true" else pair
 

@@ -1,13 +1,14 @@
-"""The flags of TRL's scripts, with its defaults. They do not name the algorithm."""
+"""The flags of TRL's scripts, with its defaults. No flag names the algorithm, so the user puts that first."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from converters.migration.trainer import TRAINER, note_dropout, rows_per_update, translate_trainer
-from converters.migration.translator import NOTHING, OFF, Fixed, FlagTranslator, Vocabulary, each, off
+from converters.migration import reasons
+from converters.migration.trainer import TRAINER_FLAGS, note_dropout, rows_per_update, translate_dpo, translate_trainer
+from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
 from jaxrl.errors import InputError
 
-RATES = {
+LEARNING_RATES = {
     "sft": 2e-5,
     "reward": 1e-4,
     "dpo": 1e-6,
@@ -28,34 +29,31 @@ PPO_KEYS = {
     "lam": "gae_lambda",
     "num_mini_batches": "minibatches",
 }
-VOCABULARY = TRAINER | Vocabulary(
+FLAGS = TRAINER_FLAGS | FlagTable(
     mapped={
-        **each(
-            "dataset_name dataset_config dataset_train_split dataset_test_split",
-            "`data.train`, and with an `eval_strategy` `data.eval`",
+        "dataset_name dataset_config dataset_train_split dataset_test_split": (
+            "`data.train`, and with an `eval_strategy` `data.eval`"
         ),
         "dataset_streaming": "`data.streaming`",
-        **each(
-            "max_length max_seq_length",
-            "`data.max_tokens`, or in online DPO and XPO `data.max_prompt_tokens`. `None` is 8,192",
+        "max_length max_seq_length": (
+            "`data.max_tokens`, or in online DPO and XPO `data.max_prompt_tokens`. `None` is 8,192"
         ),
         "dataset_text_field": "The set's `layout: text`, and that column",
         "max_prompt_length": "`data.max_prompt_tokens`",
-        **each("use_peft lora_r lora_alpha lora_target_modules", "`model.lora`"),
+        "use_peft lora_r lora_alpha lora_target_modules": "`model.lora`",
         "lora_dropout": "Nothing: there is no dropout",
-        **each("load_in_4bit load_in_8bit", "`model.quantization`, and that of the reward model"),
-        **each(
-            "reward_model_path reward_model_name_or_path reward_funcs reward_weights",
-            "`rewards`. A function is one of `trl.rewards`, or a dotted path",
+        "load_in_4bit load_in_8bit": "`model.quantization`, and that of the reward model",
+        "reward_model_path reward_model_name_or_path reward_funcs reward_weights": (
+            "`rewards`. A function is one of `trl.rewards`, or a dotted path"
         ),
-        **each("max_new_tokens max_completion_length response_length", "`rollout.max_new_tokens`"),
-        **each("temperature top_k top_p missing_eos_penalty", "The same keys of `rollout`"),
-        **each("beta alpha label_smoothing", "The same keys of `algorithm`"),
+        "max_new_tokens max_completion_length response_length": "`rollout.max_new_tokens`",
+        "temperature top_k top_p missing_eos_penalty": "The same keys of `rollout`",
+        "beta alpha label_smoothing": "The same keys of `algorithm`",
         "loss_type": "`algorithm.loss`, or in GRPO `algorithm.average`: grpo, dapo or dr_grpo",
         "center_rewards_coefficient": "`algorithm.centering`",
         "num_generations": "`algorithm.group_size`. It divides `train.batch_size`",
-        **each("num_iterations num_ppo_epochs", "`algorithm.epochs`"),
-        **each("epsilon epsilon_high", "`algorithm.clip_range` and `clip_range_high`"),
+        "num_iterations num_ppo_epochs": "`algorithm.epochs`",
+        "epsilon epsilon_high": "`algorithm.clip_range` and `clip_range_high`",
         "scale_rewards": "`algorithm.scale_advantages`: group or none",
         "importance_sampling_level": "`algorithm.ratio`",
         "mask_truncated_completions": "GRPO's `algorithm.skip_truncated`",
@@ -65,86 +63,80 @@ VOCABULARY = TRAINER | Vocabulary(
         "total_episodes": "PPO's `train.steps`",
         "sft_model_path": "Nothing, and it must be the policy, which is the reference",
     },
-    idle={
-        **each("dtype torch_dtype", "`bf16` decides the type, and trained weights are float32"),
-        **each("use_bnb_nested_quant bnb_4bit_quant_storage", "NF4's scales are always quantised too"),
+    ignored={
+        "dtype torch_dtype": "`bf16` decides the type, and trained weights are float32",
+        "use_bnb_nested_quant bnb_4bit_quant_storage": reasons.NF4_SCALES,
         "lora_task_type": "the algorithm decides it",
-        **each("dataset_num_proc shuffle_dataset", "rows are read anew in each run, and always shuffled"),
-        **each(
-            "padding_free pad_to_multiple_of pad_token activation_offloading local_rollout_forward_batch_size",
-            "the engine picks its own kernels and micro-batches",
+        "dataset_num_proc shuffle_dataset": "rows are read anew in each run, and always shuffled",
+        "padding_free pad_to_multiple_of pad_token activation_offloading local_rollout_forward_batch_size": (
+            reasons.ENGINE_CHOOSES
         ),
-        **each(
-            "precompute_ref_log_probs precompute_ref_batch_size",
-            "the reference runs in each step, with the same result",
+        "precompute_ref_log_probs precompute_ref_batch_size": "the reference runs in each step, with the same result",
+        "use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size vllm_max_model_length": (
+            "the engine samples by itself"
         ),
-        **each(
-            "use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size vllm_max_model_length "
-            "vllm_server_host vllm_server_port vllm_server_base_url vllm_enable_sleep_mode ds3_gather_for_generation",
-            "the engine samples by itself",
+        "vllm_server_host vllm_server_port vllm_server_base_url vllm_enable_sleep_mode ds3_gather_for_generation": (
+            "the engine samples by itself"
         ),
-        **each(
-            "log_completions num_completions_to_print num_sample_generations",
-            "samples.jsonl has answers from every step",
+        "log_completions num_completions_to_print num_sample_generations": (
+            "samples.jsonl has completions from every step"
         ),
         "disable_dropout": "there is no dropout",
     },
     fixed={
-        "packing": off("rows never see each other, and a batch is counted in rows"),
-        **each("assistant_only_loss completion_only_loss", Fixed(("true", *NOTHING), "only answers are trained")),
-        "eos_token": off("the model's own EOS ids end an answer, and rollout.stop_ids adds more"),
-        "bnb_4bit_quant_type": Fixed(("nf4",), "4 bits are NF4"),
-        "stop_token": Fixed(("eos",), "answers end at EOS"),
+        "packing": reasons.NO_PACKING,
+        "assistant_only_loss completion_only_loss": Fixed(("true", *NOTHING), "only completions are trained"),
+        "eos_token": off("the model's own EOS ids end a completion, and rollout.stop_ids adds more"),
+        "bnb_4bit_quant_type": reasons.ONLY_NF4,
+        "stop_token": Fixed(("eos",), "completions end at EOS"),
         "kl_estimator": Fixed(("k1",), "PPO's KL is the log-ratio"),
-        **each("generation_batch_size steps_per_generation", off("a rollout is one update's batch")),
+        "generation_batch_size steps_per_generation": off("a rollout is one update's batch"),
         "judge": off("give a reward model, or a function as rewards=[{function: file.py:name}]"),
-        "sync_ref_model": off("the reference is the starting policy"),
-        **each(
-            "lora_modules_to_save chat_template_path min_p delta ld_alpha use_weighting normalize_advantages",
-            off(),
-        ),
+        "sync_ref_model": off(reasons.REFERENCE),
+        "lora_modules_to_save chat_template_path min_p delta ld_alpha use_weighting normalize_advantages": off(),
     },
 )
 
 
 def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslator:
-    flags, updates = FlagTranslator("TRL", VOCABULARY, given, devices), 1
+    flags, updates = FlagTranslator("TRL", FLAGS, given, devices), 1
     flags.put("algorithm.name", name)
     rows, how = rows_per_update(flags)
     if name in ("grpo", "rloo"):
         group = flags.count("num_generations", 8 if name == "grpo" else 2)
         if rows % group:
-            raise InputError(f"num_generations ({group}) must divide the {rows} answers of an update ({how}).")
-        flags.put("train.batch_size", rows // group, f"{how} / {group} answers to a prompt")
+            raise InputError(f"num_generations ({group}) must divide the {rows} completions of an update ({how}).")
+        flags.put("train.batch_size", rows // group, f"{how} / {group} completions to a prompt")
         flags.put("algorithm.group_size", group)
         flags.put("algorithm.epochs", updates := flags.count("num_iterations", 1))
     else:
         flags.put("train.batch_size", rows, how)
-    translate_trainer(flags, RATES[name], True, _data(flags, name), updates)
-    quantization = _model(flags, name)
+    translate_trainer(flags, LEARNING_RATES[name], True, _data(flags, name), updates)
+    _model(flags, name)
     if name in ("sft", "reward", "dpo"):
         _offline(flags, name)
         return flags
 
-    _rewards(flags, quantization)
+    _rewards(flags)
     length, default, temperature = {
         "ppo": ("response_length", 53, 0.7),
-        **dict.fromkeys(("online_dpo", "xpo"), ("max_new_tokens", 64, 0.9)),
+        "online_dpo": ("max_new_tokens", 64, 0.9),
+        "xpo": ("max_new_tokens", 64, 0.9),
     }.get(name, ("max_completion_length", 512, 1))
     flags.put("rollout.max_new_tokens", flags.count(length, default))
     flags.put("rollout.temperature", flags.number("temperature", temperature))
     for flag in ("top_k", "top_p", "missing_eos_penalty"):
         flags.put(f"rollout.{flag}", flags.number(flag))
     {"ppo": _ppo, "grpo": _groups, "rloo": _groups}.get(name, _pairs)(flags, name)
-    flags.departures.append("Log-probs use the sampling temperature, so that they are those of what was sampled.")
-    flags.departures.append(
+    flags.differences.append(reasons.TEMPERATURE)
+    flags.differences.append(
         "The reference is the policy as the run finds it. A reward model reads text, through its own tokenizer."
     )
     return flags
 
 
 def _data(flags: FlagTranslator, name: str) -> bool:
-    """Returns whether any rows are held out."""
+    """Translates the data's flags, and returns whether any rows are held out."""
     source = {"path": flags.required("dataset_name"), "subset": flags.text("dataset_config")}
     if name == "sft" and (column := flags.text("dataset_text_field")):
         source |= {"layout": "text", "columns": {"response": column}}
@@ -155,9 +147,8 @@ def _data(flags: FlagTranslator, name: str) -> bool:
     flags.put("data.raw_strings", True, "only messages take the chat template")
     how = "jaxrl plans its memory by a limit, so it always has one"
     if name in ("sft", "reward", "dpo"):
-        limit = flags.count("max_seq_length") or flags.count(
-            "max_length", NO_LIMIT if flags.is_none("max_length") else 1024
-        )
+        default = NO_LIMIT if flags.is_none("max_length") else 1024
+        limit = flags.count("max_seq_length") or flags.count("max_length", default)
         flags.put("data.max_tokens", limit, how * (limit == NO_LIMIT))
         flags.put("data.max_prompt_tokens", flags.count("max_prompt_length"))
     else:
@@ -166,13 +157,12 @@ def _data(flags: FlagTranslator, name: str) -> bool:
     return has_eval
 
 
-def _model(flags: FlagTranslator, name: str) -> str | None:
+def _model(flags: FlagTranslator, name: str) -> None:
     if flags.switch("use_peft"):
         targets = flags.texts("lora_target_modules") or ["q_proj", "v_proj"]  # PEFT's, for these families
         lora = {"rank": flags.count("lora_r", 16), "alpha": flags.number("lora_alpha", 32)}
-        flags.put(
-            "model.lora", lora | {"targets": "all" if targets == ["all-linear"] else targets}, "in the language model"
-        )
+        lora["targets"] = "all" if targets == ["all-linear"] else targets
+        flags.put("model.lora", lora, "in the language model")
         note_dropout(flags, 0.05 * (name in ("sft", "grpo", "rloo")))
     else:
         flags.put("model.lora", OFF)
@@ -180,13 +170,12 @@ def _model(flags: FlagTranslator, name: str) -> str | None:
     if len(kinds) > 1:
         raise InputError("Give load_in_4bit or load_in_8bit, not both.")
     flags.put("model.quantization", kinds[0] if kinds else None)
-    flags.departures.append("A vision tower and its projector are frozen, unless model.vision_tower says otherwise.")
-    return flags.settings.get("model.quantization")
+    flags.differences.append("A vision encoder and its projector are frozen, unless model.vision_tower says otherwise.")
 
 
-def _rewards(flags: FlagTranslator, quantization: str | None) -> None:
+def _rewards(flags: FlagTranslator) -> None:
     models = [flags.text(flag) for flag in ("reward_model_path", "reward_model_name_or_path")]
-    rewards = [{"model": model, "quantization": quantization} for model in models if model]
+    rewards = [{"model": model, "quantization": flags.settings.get("model.quantization")} for model in models if model]
     for function in flags.texts("reward_funcs"):
         module, _, name = function.rpartition(".")
         if name.startswith("get_") and not module:
@@ -201,16 +190,16 @@ def _rewards(flags: FlagTranslator, quantization: str | None) -> None:
 
 def _offline(flags: FlagTranslator, name: str) -> None:
     if name == "dpo":
-        flags.put("algorithm.beta", flags.number("beta", 0.1))
-        flags.put("algorithm.loss", flags.choice("loss_type", {loss: loss for loss in ("sigmoid", "hinge", "ipo")}))
-        flags.put("algorithm.label_smoothing", flags.number("label_smoothing"))
+        translate_dpo(flags, flags.number("beta", 0.1), "loss_type", "label_smoothing")
     elif name == "reward":
         flags.put("algorithm.centering", flags.number("center_rewards_coefficient", 0))
     else:
-        flags.choice("loss_type", {"nll": None, "chunked_nll": None})
+        flags.choice("loss_type", ("nll", "chunked_nll"))
         flags.note("that is the loss here")
-        flags.departures.append("A row's prompt and answer come before its `text`, unless dataset_text_field names it.")
-        flags.departures.append(
+        flags.differences.append(
+            "A row's prompt and completion come before its `text`, unless dataset_text_field names it."
+        )
+        flags.differences.append(
             "Of a conversation, only the assistant's turns are trained, as with assistant_only_loss."
         )
 
@@ -219,9 +208,9 @@ def _pairs(flags: FlagTranslator, name: str) -> None:
     for flag in ("beta", "alpha")[: 1 + (name == "xpo")]:
         values = flags.texts(flag)  # one for each epoch
         flags.put(f"algorithm.{flag}", values[0] if len(values) == 1 else values or None)
-    flags.put("algorithm.loss", flags.choice("loss_type", {"sigmoid": "sigmoid", "ipo": "ipo"}))
+    flags.put("algorithm.loss", flags.choice("loss_type", ("sigmoid", "ipo")))
     flags.put("algorithm.labels", "hard")
-    flags.departures.append("A tie favours neither answer. The missing-EOS penalty looks at the answer alone.")
+    flags.differences.append("A tie favours neither completion. The missing-EOS penalty looks at the completion alone.")
 
 
 def _groups(flags: FlagTranslator, name: str) -> None:
@@ -234,7 +223,7 @@ def _groups(flags: FlagTranslator, name: str) -> None:
         return
     flags.put("algorithm.clip_range_high", flags.number("epsilon_high"))
     flags.put("algorithm.average", flags.choice("loss_type", AVERAGES, "dapo"))
-    scales = {**dict.fromkeys(("group", "true", "True"), True), **dict.fromkeys(("none", "false", "False"), False)}
+    scales = {"group": True, "true": True, "True": True, "none": False, "false": False, "False": False}
     flags.put("algorithm.scale_advantages", flags.choice("scale_rewards", scales))
     flags.put("algorithm.ratio", flags.text("importance_sampling_level"))
     flags.put("algorithm.skip_truncated", flags.switch("mask_truncated_completions"))
@@ -244,7 +233,7 @@ def _groups(flags: FlagTranslator, name: str) -> None:
 def _ppo(flags: FlagTranslator, _: str) -> None:
     if flags.text("sft_model_path") not in (None, flags.settings["model.path"]):
         raise InputError("sft_model_path differs from the policy, which is the reference here. Remove it.")
-    flags.note("the reference is the starting policy")
+    flags.note(reasons.REFERENCE)
     if episodes := flags.count("total_episodes"):
         flags.put("train.steps", -(-episodes // flags.settings["train.batch_size"]))
     flags.put("algorithm.epochs", flags.count("num_ppo_epochs", 4))

@@ -15,7 +15,7 @@ def request(number: int) -> None:
 
 
 def requested() -> int:
-    """The signal's number, or 0."""
+    """Returns the number of the signal that asked for a stop, or 0."""
     return _requests[0] if _requests else 0
 
 
@@ -25,13 +25,13 @@ def as_exception(number: int) -> BaseException:
 
 @contextmanager
 def handled(handler: Callable[[int], None] = request) -> Iterator[None]:
-    """A signal that is ignored, as a shell's background job ignores Ctrl-C, stays so."""
+    """Sends SIGTERM and Ctrl-C to `handler`. A signal that is ignored, as in a shell's background job, stays so."""
     is_main = threading.current_thread() is threading.main_thread()
     heeded = [number for number in SIGNALS if is_main and signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, lambda number, _: handler(number)) for number in heeded}
     try:
         yield
     finally:
-        for number, own in previous.items():
-            signal.signal(number, own or signal.SIG_DFL)
+        for number, old_handler in previous.items():
+            signal.signal(number, old_handler or signal.SIG_DFL)
         _requests.clear()

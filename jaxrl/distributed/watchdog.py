@@ -25,7 +25,7 @@ class Store(Protocol):
 
 
 class Watchdog:
-    """Rank 0 listens to all the others, and they to it. A heartbeat also carries a request to stop."""
+    """Exchanges heartbeats between rank 0 and each other rank. A heartbeat also carries a request to stop."""
 
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
         self._store, self._rank, self._timeout, self._silence = store, rank, timeout, min(SILENCE, timeout)

@@ -29,7 +29,10 @@ class OutOfMemory(InputError):
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
-    """Also a decorator. A phase within another, as a reward model's pass is, counts as the outer one."""
+    """Times a block or a function, and gives advice if it runs out of memory.
+
+    A phase within another, as a reward model's pass is, counts as the outer one.
+    """
     _current.append(name)
     started = time.perf_counter()
     try:
@@ -37,9 +40,9 @@ def phase(name: str) -> Iterator[None]:
     except (MemoryError, RuntimeError, ValueError) as error:
         if isinstance(error, InputError) or not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
             raise
-        said = str(error).partition("\n")[0][:200]
+        cause = str(error).partition("\n")[0][:200]
         raise OutOfMemory(
-            f"Out of memory in the {_current[0]} phase ({said}). {ADVICE[_current[0]]}. "
+            f"Out of memory in the {_current[0]} phase ({cause}). {ADVICE[_current[0]]}. "
             "`jaxrl plan` shows what each phase needs."
         ) from None
     finally:
@@ -49,7 +52,7 @@ def phase(name: str) -> Iterator[None]:
 
 
 def take_seconds() -> dict[str, float]:
-    """By phase, since the last call."""
+    """Returns the seconds spent in each phase since the last call."""
     seconds = dict(_seconds)
     _seconds.clear()
     return seconds

@@ -7,11 +7,11 @@ from functools import cache
 
 @cache
 def image_pool() -> ThreadPoolExecutor:
-    """Pillow lets other threads run while it works."""
+    """Returns the threads that decode images. Pillow lets other threads run while it works."""
     return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "images")
 
 
 @cache
 def writer() -> ThreadPoolExecutor:
-    """One thread, so that what is submitted later finds the earlier writes done."""
+    """Returns the one thread that writes files, so that a later write finds the earlier ones done."""
     return ThreadPoolExecutor(1, "writer")

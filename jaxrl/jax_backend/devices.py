@@ -39,16 +39,16 @@ def compute_dtype(dtype: str, device: Any) -> jnp.dtype:
 
 
 def memory_per_device(devices: list[Any]) -> int:
-    """The capacity and not what is free, so that a resumed run splits its batches as the first one did."""
+    """Returns a device's capacity. What is free would vary, and a resume would split its batches anew."""
     local = [device for device in devices if device.process_index == jax.process_index()]
     limit = (local[0].memory_stats() or {}).get("bytes_limit")
     return limit or psutil.virtual_memory().total // len(local)
 
 
 def use_compile_cache() -> None:
-    """In the user's cache folder, unless JAX_COMPILATION_CACHE_DIR names another.
+    """Keeps compiled programs in the user's cache folder, unless JAX_COMPILATION_CACHE_DIR names another.
 
-    Not for several processes: only the first writes to a cache, and one that compiles alone may wait for the others.
+    Several processes get no cache: only the first writes to a cache, and one that compiles alone may wait for the rest.
     """
     if not jax.config.values["jax_compilation_cache_dir"] and jax.process_count() == 1:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -58,7 +58,7 @@ def use_compile_cache() -> None:
 
 @cache
 def release_memory_after_compiling() -> None:
-    """The compiler frees small blocks by the thousand, and a program's scratch space cannot use their holes."""
+    """Trims the heap after each long compile, which leaves small holes that no scratch space can use."""
 
     def listen(event: str, duration_secs: float, **_: str | int) -> None:
         if event.endswith("/backend_compile_duration") and duration_secs > 1:

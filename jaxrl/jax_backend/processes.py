@@ -1,5 +1,6 @@
 """Several JAX processes: how they find each other, and what they exchange on the host."""
 
+import logging
 import os
 import pickle
 from contextlib import suppress
@@ -15,11 +16,13 @@ from jaxrl.distributed.watchdog import SILENCE
 from jaxrl.engine.machine import installed_accelerator
 from jaxrl.errors import InputError
 
+log = logging.getLogger(__name__)
+
 PATIENCE_MS = 7 * 24 * 3600 * 1000
 
 
 def join(cluster: ClusterConfig, device: str) -> bool:
-    """Whether this process is one of several. Call it before JAX looks at any device."""
+    """Joins the job's other processes, and returns whether there are any. Call it before JAX looks at a device."""
     if jax.distributed.is_initialized():
         return jax.process_count() > 1
     if _is_one_of_several(cluster):
@@ -31,13 +34,19 @@ def join(cluster: ClusterConfig, device: str) -> bool:
             ) from None
     elif cluster.processes == "auto" and device in ("auto", "tpu") and installed_accelerator() == "tpu":
         # Only the cloud knows whether this VM is part of a pod. `Processes` refuses a pod that has not joined.
-        with suppress(ValueError, RuntimeError, OSError):
+        try:
             _initialize(cluster)
+        except (ValueError, RuntimeError, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            log.warning(
+                f"this TPU host could not join a pod ({cause}), so it runs alone. "
+                "On a single host, set cluster.processes=1 to skip the attempt."
+            )
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
 def _initialize(cluster: ClusterConfig) -> None:
-    processes, process = (None if x == "auto" else x for x in (cluster.processes, cluster.process))
+    processes, process = (None if value == "auto" else value for value in (cluster.processes, cluster.process))
     is_explicit = cluster.coordinator and None not in (processes, process)
     is_local = (cluster.coordinator or "").startswith(("127.", "localhost:"))
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
@@ -72,7 +81,7 @@ class Processes:
         return self._send({"all": value}, "all")
 
     def scatter(self, shares: list[Any] | None) -> Any:
-        """This process's, of those that the first one has."""
+        """Returns this process's share, of the `shares` that the first one gives."""
         return self._send({str(rank): share for rank, share in enumerate(shares or ())}, str(self.rank))
 
     def meet(self) -> None:
@@ -87,17 +96,17 @@ class Processes:
             return self._client.key_value_try_get(f"jaxrl/{key}")
         return None
 
-    def _send(self, values: dict[str, Any], own: str) -> Any:
+    def _send(self, values: dict[str, Any], name: str) -> Any:
         folder = f"jaxrl/sent/{next(self._numbers)}/"
         if self.rank:
-            value = pickle.loads(self._client.blocking_key_value_get_bytes(folder + own, PATIENCE_MS))
+            value = pickle.loads(self._client.blocking_key_value_get_bytes(folder + name, PATIENCE_MS))
             self.meet()
             return value
         for key, value in values.items():
             self._client.key_value_set_bytes(folder + key, pickle.dumps(value))
         self.meet()
         self._client.key_value_delete(folder)
-        return values[own]
+        return values[name]
 
 
 @cache

@@ -3,8 +3,11 @@
 huggingface_hub does the fetching, so HF_TOKEN, HF_HUB_OFFLINE, HF_ENDPOINT and HF_HOME work as in transformers.
 """
 
+import logging
 import os
+import re
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,8 @@ from jaxrl.formats.huggingface import (
 )
 from jaxrl.formats.tensors import INDEX_FILE
 from jaxrl.formats.tiktoken import RANKS_FILE
+
+log = logging.getLogger(__name__)
 
 # Of an ordinary model, only what transformers also fetches, so that its cache serves offline.
 DESCRIPTION_FILES = (
@@ -47,7 +52,7 @@ DESCRIPTION_FILES = (
 def find_folder(
     key: str, name: str, revision: str | None = None, with_adapter_weights: bool = True
 ) -> tuple[Path, str | None]:
-    """The folder, with all but the weights, and its commit if it is from the hub."""
+    """Returns a model's folder, with all but the weights in it, and its commit if it is from the hub."""
     if Path(name).is_dir():
         return Path(name), None
     folder = download(key, name, revision, DESCRIPTION_FILES)
@@ -67,15 +72,17 @@ class _SlowOnly(tqdm):
 
 
 def download(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The snapshot's folder, which is named after its commit."""
+    """Fetches the files that match `patterns`, and returns the snapshot's folder, which is named after its commit."""
     if Path(name).is_file():
         raise InputError(f"{key} ({name}) is a file. Give the folder that holds it.")
     if prefers_modelscope():
         return from_modelscope(key, name, revision=revision, allow_patterns=list(patterns))
+    # No message repeats the library's own, which quotes the mirror's URL and any password in it.
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=_SlowOnly))
     except errors.IncompleteSnapshotError as error:
-        # The hub is out of reach. Whoever needs a file that the cache lacks will name it.
+        missing = re.search(r"are missing \((.*?)\)\. ", str(error))
+        _warn_of_missing_files(name, missing[1] if missing else "some files")
         return Path(error.snapshot_path)
     except errors.HFValidationError:
         problem = "is not a folder"
@@ -86,15 +93,19 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str])
     except errors.RepositoryNotFoundError:
         problem = "is neither a folder nor a model on the hub. If it is private, run `hf auth login` or set HF_TOKEN"
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError):
-        # The library's own text is left out: it quotes the mirror's URL, which may hold a password.
         cause = "HF_HUB_OFFLINE is set" if is_offline_mode() else "the hub did not serve it"
         problem = f"is not a folder or in the cache, and {cause}. Check the name, the network and HF_ENDPOINT"
     advice = " For an id on ModelScope, set USE_MODELSCOPE_HUB=1." * ("hub" in problem and "gated" not in problem)
     raise InputError(f"{key} ({name}) {problem}.{advice}")
 
 
+@cache
+def _warn_of_missing_files(name: str, files: str) -> None:
+    log.warning(f"the hub is out of reach, so {name} is read from the cache, which lacks {files}.")
+
+
 def prefers_modelscope() -> bool:
-    """By LLaMA-Factory's switch."""
+    """Whether ids are looked up on ModelScope, by the variable that LLaMA-Factory reads."""
     return os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("1", "true", "y")
 
 

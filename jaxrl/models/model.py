@@ -63,12 +63,20 @@ class ModelFiles:
 
         return load_weights(self, self.folder, self.is_classifier)
 
-    def open_files(self) -> Mapping[str, Stored]:
-        """Fetches and opens the safetensors files, whatever the model's family."""
+    def fetch_weights(self, or_pickles: bool = False) -> bool:
+        """Fetches a hub model's safetensors, or else perhaps its pickles. Returns whether it has safetensors."""
         names = model_file_names(self.folder)
         if self.revision:
             download(self.key, self.name, self.revision, names)
-        if not any((self.folder / name).exists() for name in names):
+        has_safetensors = any((self.folder / name).exists() for name in names)
+        if self.revision and or_pickles and not has_safetensors:
+            download(self.key, self.name, self.revision, ["pytorch_model*.bin*"])
+        return has_safetensors
+
+    def open_files(self) -> Mapping[str, Stored]:
+        """Fetches and opens the safetensors files, whatever the model's family."""
+        names = model_file_names(self.folder)
+        if not self.fetch_weights():
             raise InputError(f"{self} has no {names[0]}. `jaxrl convert to-hf` turns pickled weights into that.")
         return from_file(self.config, open_tensors(*(self.folder / name for name in names)))
 

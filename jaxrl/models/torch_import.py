@@ -20,7 +20,7 @@ def import_torch(reason: str, packages: Sequence[str] = ("torch",)) -> None:
     """
     if missing := [name for name in packages if not find_spec(name)]:
         raise InputError(
-            f'{reason} It needs {missing[0]}. Run `pip install ".[torch]"` in the jaxrl checkout, '
+            f'{reason} The package {missing[0]} is missing. Run `pip install ".[torch]"` in the jaxrl checkout, '
             'or on Ascend `pip install ".[npu]"`.'
         )
     if not find_spec("torch_npu"):

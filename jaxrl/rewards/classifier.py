@@ -24,7 +24,6 @@ from jaxrl.engine.machine import choose_backend, installed_accelerator
 from jaxrl.engine.torch_devices import find_kind, has_bfloat16
 from jaxrl.errors import InputError
 from jaxrl.formats.names import SCORE, SCORE_BIAS
-from jaxrl.formats.tensors import model_file_names
 from jaxrl.models.hub import download
 from jaxrl.models.model import Model
 
@@ -109,11 +108,7 @@ class Classifier:
     @cached_property
     def _network(self) -> Any:
         model, base = self._model, self._model.base
-        if base.revision:
-            files = model_file_names(base.folder)
-            download(base.key, base.name, base.revision, files)
-            if not (base.folder / files[0]).exists():
-                download(base.key, base.name, base.revision, ["pytorch_model*.bin*"])
+        base.fetch_weights(or_pickles=True)
         disable_progress_bar()
         is_exact = self._device.type == "cpu" or not has_bfloat16(self._device)
         options = {"dtype": torch.float32 if is_exact else "auto"} | ({"num_labels": 1} if model.head else {})

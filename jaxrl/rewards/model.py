@@ -71,8 +71,8 @@ class RewardModel:
     def __init__(self, name: str, scorer: Scorer) -> None:
         self._name, self.scorer = name, scorer
 
-    def __call__(self, answers: Sequence[Completion], feedback: Feedback) -> Floats:
-        return self.scorer.scores([self.encode(answer.example, answer.text) for answer in answers])
+    def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> Floats:
+        return self.scorer.scores([self.encode(completion.example, completion.text) for completion in completions])
 
     def encode(self, example: Example, text: str) -> Any:
         try:

@@ -57,8 +57,8 @@ def test_hugging_face_to_orbax_and_back_is_bit_exact(convert, tmp_path, dtype):
 
     assert len(model_file_names(tmp_path / "back")) > 3 and tiny.snapshot(model) == before
     exact = [
-        {name: (x.dtype, x.shape, x.tobytes()) for name, x in weights(each).items()}
-        for each in (model, tmp_path / "back")
+        {name: (x.dtype, x.shape, x.tobytes()) for name, x in weights(folder).items()}
+        for folder in (model, tmp_path / "back")
     ]
     assert exact[0] == exact[1]
     assert (tmp_path / "back" / "tokenizer.json").read_bytes() == before[model / "tokenizer.json"]

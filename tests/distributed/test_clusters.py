@@ -31,7 +31,7 @@ def test_two_jax_processes_make_the_run_of_one_and_each_resumes_the_other(config
 
 
 @pytest.mark.torch
-def test_each_jax_process_gets_its_own_tiles_for_a_tower_that_is_trained(configure, on, tmp_path):
+def test_each_jax_process_gets_its_own_tiles_for_a_trained_vision_encoder(configure, on, tmp_path):
     settings = [*configure.using("sft"), *COMMON, *on("Idefics3"), "model.vision_tower=lora", "train.rehearse=true"]
     alone = jaxrl.train(configure(*settings, "train.rehearse=false", f"output_dir={tmp_path / 'alone'}"))
     assert warm.statuses(*warm.start_ranks("jax", 2, "train", configure.path, *settings)) == [0, 0]
@@ -54,9 +54,9 @@ def test_a_rank_that_dies_or_freezes_stops_the_other(ranks, tmp_path, victim, se
     processes = ranks(before=partial(warm.set_value, "jaxrl.distributed.watchdog.SILENCE", 6))
     os.kill(processes[victim].pid, sent)
     assert warm.statuses(processes[1 - victim], seconds=30)[0] not in (0, None)
-    said = (tmp_path / f"rank{1 - victim}.log").read_text()
+    logged = (tmp_path / f"rank{1 - victim}.log").read_text()
     reasons = (f"rank {victim} has been silent for 6 s", "another rank has died", "another task died")
-    assert any(reason in said for reason in reasons[: 1 if sent == signal.SIGSTOP else None]), said
+    assert any(reason in logged for reason in reasons[: 1 if sent == signal.SIGSTOP else None]), logged
 
 
 def test_a_call_that_stalls_stops_every_rank(ranks, backend, tmp_path):

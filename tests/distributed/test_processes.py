@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.torch, pytest.mark.slow]
 COMMON = ["backend=torch", "device=cpu", "train.adam_eps=1e-4", "train.schedule=constant", "train.steps=4"]
 PPO = ["algorithm.critic=separate", "train.remat=true", "train.batch_size=5", "train.micro_batch_size=1"]
 XPO = ["algorithm={name: xpo, alpha: 0.01}", "model.lora=null", "train.learning_rate=1e-3"]
-# With two prompts a step, each rank has one answer, so one of them ends first whenever their lengths differ.
-ONE_ANSWER_EACH = ["train.batch_size=2", "rollout.max_new_tokens=16", "rollout.stop_ids=[9, 10]"]
+# With two prompts a step, each rank has one completion, so one of them ends first whenever their lengths differ.
+ONE_COMPLETION_EACH = ["train.batch_size=2", "rollout.max_new_tokens=16", "rollout.stop_ids=[9, 10]"]
 LITTLE_MEMORY = """
 import os, sys
 from jaxrl.cli.main import main
@@ -63,16 +63,16 @@ def test_fsdp_matches_one_process_with_uneven_batches_and_resumes_on_other_meshe
     assert_same_as_one_process(configure, run, *settings)
 
 
-def test_replicas_of_shards_match_one_process_when_answers_end_early(configure):
-    run = on_ranks(configure, 4, *XPO, *ONE_ANSWER_EACH, "train.batch_size=3", "mesh={data: 2, fsdp: 2}")
+def test_replicas_of_shards_match_one_process_when_completions_end_early(configure):
+    run = on_ranks(configure, 4, *XPO, *ONE_COMPLETION_EACH, "train.batch_size=3", "mesh={data: 2, fsdp: 2}")
     assert len(list(run.glob("checkpoints/4/torch/*.safetensors"))) == 2
-    assert_same_as_one_process(configure, run, *XPO, *ONE_ANSWER_EACH, "train.batch_size=3")
+    assert_same_as_one_process(configure, run, *XPO, *ONE_COMPLETION_EACH, "train.batch_size=3")
 
 
 def test_under_torchrun_a_rank_that_ends_early_goes_on_lending_its_shards(configure, tmp_path):
     port = warm.free_port()
     (tmp_path / "little_memory.py").write_text(LITTLE_MEMORY)
-    settings = [*ONE_ANSWER_EACH, "model.lora=null", "train.learning_rate=1e-3"]
+    settings = [*ONE_COMPLETION_EACH, "model.lora=null", "train.learning_rate=1e-3"]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [
         sys.executable,
@@ -140,11 +140,11 @@ def test_a_run_under_nohup_survives_a_hangup_and_no_process_outlives_its_end(con
 
 
 @pytest.mark.parametrize(
-    ("name", "tower"), [("Qwen2.5-VL", "full"), ("PaliGemma", "frozen"), ("GPT-2", "frozen")], ids=lambda value: value
+    ("name", "tuning"), [("Qwen2.5-VL", "full"), ("PaliGemma", "frozen"), ("GPT-2", "frozen")], ids=lambda value: value
 )
-def test_a_rank_that_gets_only_text_keeps_step_with_one_that_gets_images(configure, on, tmp_path, name, tower):
+def test_a_rank_that_gets_only_text_keeps_step_with_one_that_gets_images(configure, on, tmp_path, name, tuning):
     """GPT-2 has no images at all, and decodes through transformers' own loop."""
-    settings = [*on(name), "train.batch_size=2", "train.steps=2", f"model.vision_tower={tower}"]
-    settings += [f"model.projector={tower}", "train.learning_rate=1e-3", "train.remat=true"]
+    settings = [*on(name), "train.batch_size=2", "train.steps=2", f"model.vision_tower={tuning}"]
+    settings += [f"model.projector={tuning}", "train.learning_rate=1e-3", "train.remat=true"]
     tiny.write_rows(tmp_path / "rows.jsonl", tiny.read_rows(tmp_path / "rows.jsonl")[:2])
     assert_same_as_one_process(configure, on_ranks(configure, 2, *settings, "mesh.fsdp=2"), *settings)

@@ -35,8 +35,10 @@ def test_auto_picks_bfloat16_where_the_device_has_it(device, expected):
 @pytest.mark.parametrize(
     ("device", "count", "tries"), [("auto", "auto", 1), ("tpu", 1, 0), ("cpu", "auto", 0)], ids=["TPU", "alone", "CPU"]
 )
-def test_a_tpu_vm_looks_for_its_pod_and_goes_on_without_one(monkeypatch, device, count, tries):
+def test_a_tpu_vm_looks_for_its_pod_and_says_so_if_it_goes_on_alone(monkeypatch, capsys, device, count, tries):
     initialize = mock.Mock(side_effect=ValueError("coordinator_address should be defined."))
     monkeypatch.setattr(processes, "_initialize", initialize)
     monkeypatch.setattr(processes, "installed_accelerator", lambda: "tpu")
     assert not processes.join(ClusterConfig(processes=count), device) and initialize.call_count == tries
+    warning = "could not join a pod (coordinator_address should be defined.), so it runs alone"
+    assert capsys.readouterr().err.count(warning) == tries

@@ -8,11 +8,14 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import urlsplit
 
 import pytest
 import yaml
+from huggingface_hub.errors import IncompleteSnapshotError
 
+from jaxrl.models.hub import download
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -136,3 +139,20 @@ def test_the_converter_takes_a_hub_id(hub, launch, llama, tmp_path, kind):
     command = ["converters", "diff", "org/tiny", tmp_path / "adapter" if kind == "adapter" else llama]
     status, message = launch(command=command, HF_TOKEN=TOKEN)
     assert status == 0, message
+
+
+def test_a_cache_that_lacks_files_is_used_with_one_warning_that_names_them(hub, launch, tmp_path):
+    assert launch("data.max_prompt_tokens=1", HF_TOKEN=TOKEN)[0] == 2  # it fetches all but the weights
+    next(tmp_path.glob("hf/hub/*/snapshots/*/tokenizer.json")).unlink()
+    status, message = launch(HF_HUB_OFFLINE="1")
+    assert message.count("org/tiny is read from the cache, which lacks tokenizer.json.") == 1, message
+    assert status == 2 and "HF_HUB_OFFLINE is set" in message
+
+
+def test_that_warning_is_given_once_and_quotes_no_password(monkeypatch, tmp_path, capsys):
+    text = "2 file(s) are missing (a.json, b.json). The Hub could not be reached (http://me:secret@mirror). Re-run."
+    error = IncompleteSnapshotError(text, snapshot_path=str(tmp_path))
+    monkeypatch.setattr("jaxrl.models.hub.snapshot_download", mock.Mock(side_effect=error))
+    assert [download("model.path", "org/partial", None, ["*.json"]) for _ in range(2)] == [tmp_path] * 2
+    printed = capsys.readouterr().err
+    assert printed.count("which lacks a.json, b.json.") == 1 and "secret" not in printed

@@ -147,7 +147,7 @@ def test_a_classifier_of_another_family_gives_the_probability_of_its_label(score
     found = score(SENTIMENT, "rewards.0.label=positive", rows=rows)
     pipeline = transformers.pipeline("text-classification", SENTIMENT, top_k=None, device="cpu")
     results = pipeline([f"The film was {text}" for text in texts[:3]])
-    expected = [next(each["score"] for each in result if each["label"] == "POSITIVE") for result in results]
+    expected = [next(entry["score"] for entry in result if entry["label"] == "POSITIVE") for result in results]
     np.testing.assert_allclose(found[:3], expected, atol=1e-5)
     assert found[3] < 0.1, "a long text must keep its end"
 
@@ -155,3 +155,25 @@ def test_a_classifier_of_another_family_gives_the_probability_of_its_label(score
     rollout = job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
     alone = score(SENTIMENT, "rewards.0.label=POSITIVE", "train.batch_size=1", rows=rollout.records())
     np.testing.assert_allclose(rollout.rewards[:, 0], alone, atol=1e-5)
+
+
+@pytest.fixture
+def two_labels(reward_model, tmp_path):
+    """A classifier that the engines leave to transformers."""
+    folder = shutil.copytree(reward_model, tmp_path / "two_labels")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"id2label": {"0": "bad", "1": "good"}}))
+    return folder
+
+
+def test_a_classifier_that_needs_torch_says_how_to_install_it(score, two_labels, monkeypatch):
+    monkeypatch.setattr("jaxrl.models.torch_import.find_spec", lambda _: None)
+    assert 'The package torch is missing. Run `pip install ".[torch]"`' in score(two_labels, status=2)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("device", "warnings"), [("auto", 1), ("cpu", 0)])
+def test_a_classifier_says_when_it_leaves_the_accelerator_to_jax(score, two_labels, monkeypatch, device, warnings):
+    monkeypatch.setattr("jaxrl.rewards.classifier.installed_accelerator", lambda: "gpu")
+    printed = score(two_labels, "rewards.0.label=good", "backend=jax", f"device={device}", rows=[{}], status=2)
+    assert printed.count("runs on the CPU, because JAX") == warnings

@@ -34,10 +34,10 @@ RECORD = Path(__file__).with_name("llama_factory.json")
 def tokenizer():
     from transformers import PreTrainedTokenizerFast
 
-    own = PreTrainedTokenizerFast.from_pretrained(TOKENIZER)
-    own.add_tokens(CONTROLS, special_tokens=True)
-    own.bos_token, own.eos_token = "<bos>", "<eos>"
-    return own
+    made = PreTrainedTokenizerFast.from_pretrained(TOKENIZER)
+    made.add_tokens(CONTROLS, special_tokens=True)
+    made.bos_token, made.eos_token = "<bos>", "<eos>"
+    return made
 
 
 def main():
@@ -51,12 +51,12 @@ def main():
 
     record = {"version": metadata.version("llamafactory")}
     for name in TEMPLATES:
-        template = get_template_and_fix_tokenizer(own := tokenizer(), DataArguments(template=name))
+        template = get_template_and_fix_tokenizer(fixed := tokenizer(), DataArguments(template=name))
         chats = [
             ([{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)], system)
             for system, texts in CHATS
         ]
-        record[name] = [template.encode_oneturn(own, turns, system) for turns, system in chats]
+        record[name] = [template.encode_oneturn(fixed, turns, system) for turns, system in chats]
         if name == "qwen2_vl":
             shrunk = [
                 template.mm_plugin._preprocess_image(

@@ -23,8 +23,8 @@ TRL = "--model_name_or_path m --dataset_name d --reward_model_path r"
 
 
 def translated(words, devices=2):
-    config, account = read_command_line(words.split(), devices)
-    return dict(flatten(config.model_dump(mode="json"))), account
+    config, explanation = read_command_line(words.split(), devices)
+    return dict(flatten(config.model_dump(mode="json"))), explanation
 
 
 def test_flags_are_written_as_people_write_them():
@@ -121,7 +121,7 @@ def test_a_translation_keeps_the_tools_meaning_and_defaults(words, expected):
         (f"{FACTORY} --adapter_name_or_path a,b", "Merge all but the last"),
         (f"{FACTORY} --deepspeed missing.json", "missing.json"),
         (TRL, "Put the algorithm before them"),
-        (f"grpo {TRL} --num_generations 5", "must divide the 16 answers"),
+        (f"grpo {TRL} --num_generations 5", "must divide the 16 completions"),
         ("demo --learning_rate 1", "A setting looks like"),
     ],
 )
@@ -130,10 +130,10 @@ def test_what_would_change_the_result_is_refused(words, message):
         translated(words)
 
 
-@pytest.mark.parametrize("start", [PPO, f"{FACTORY} --stage rm", *(f"{name} {TRL}" for name in trl.RATES)])
+@pytest.mark.parametrize("start", [PPO, f"{FACTORY} --stage rm", *(f"{name} {TRL}" for name in trl.LEARNING_RATES)])
 def test_no_flag_is_dropped_in_silence(start):
-    known = (llama_factory if start.startswith("--") else trl).VOCABULARY
-    for flag in (*known.mapped, *known.idle, *known.fixed):
+    known = (llama_factory if start.startswith("--") else trl).FLAGS
+    for flag in (*known.mapped, *known.ignored, *known.fixed):
         for value in known.fixed[flag].values[:1] if flag in known.fixed else ("2", "false", "None"):
             with contextlib.suppress(InputError):
                 assert re.search(rf"(<-  |, |^  ){flag}\b", translated(f"{start} --{flag} {value}")[1], re.MULTILINE), (
@@ -203,7 +203,7 @@ def test_the_devices_in_a_batch_size_are_those_of_the_whole_job(tmp_path, monkey
     assert machine.visible_devices(tmp_path) == count
 
 
-FLAGS = sorted({*llama_factory.VOCABULARY.mapped, *trl.VOCABULARY.mapped, *trl.VOCABULARY.fixed} - {"deepspeed"})
+FLAGS = sorted({*llama_factory.FLAGS.mapped, *trl.FLAGS.mapped, *trl.FLAGS.fixed} - {"deepspeed"})
 VALUES = st.sampled_from(
     ["0", "-1", "3", "0.5", "1e999", "nan", "true", "None", "a,b", "ppo", "steps", "", "[", "=", "train=1"]
 )
@@ -212,7 +212,7 @@ WORDS = st.one_of(st.sampled_from(FLAGS).map("--{}".format), VALUES, st.text(max
 
 @settings(max_examples=500, derandomize=True, database=None, deadline=None)
 @given(
-    st.sampled_from(["", FACTORY, PPO, *(f"{name} {TRL}" for name in trl.RATES)]),
+    st.sampled_from(["", FACTORY, PPO, *(f"{name} {TRL}" for name in trl.LEARNING_RATES)]),
     st.lists(st.tuples(WORDS, WORDS), max_size=3),
 )
 def test_any_command_line_gives_a_config_or_a_named_error(start, pairs):

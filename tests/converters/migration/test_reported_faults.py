@@ -1,58 +1,18 @@
-"""Thirty faults that users of other trainers reported. Each has a test here, or names the one that covers it."""
+"""Faults that users of other trainers reported, where no test of a single part would catch them."""
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.cli.main import main
 from jaxrl.config.roles import POLICY
 from jaxrl.errors import InputError
 from jaxrl.trainer.step import take_step
 from tests import tiny
 from tests.converters.migration.test_scenarios import save_value_head
-
-HERE = "migration/test_reported_faults"
-REPORTS = {
-    "LF#4108": (HERE, "old_and_new_pair_layouts"),
-    "LF#6924": (HERE, "role_and_content_need_no_tags"),
-    "LF#5817": ("vision/test_rows", "a_bad_image_is_named"),
-    "LF#5964": ("vision/test_rows", "a_limit_inside_an_image"),
-    "verl#7038": ("vision/test_sight", "a_placeholder_is_never_sampled"),
-    "LF#7157": ("parity/test_processes", "a_rank_that_gets_only_text"),
-    "LF#8796": ("vision/test_rows", "a_row_never_loses_an_image"),
-    "LF#1640": (HERE, "a_reward_gets_its_own_rows_answer"),
-    "trl#6805": ("algorithms/test_xpo", "the_missing_eos_penalty"),
-    "trl#7039": (HERE, "every_listed_eos_id"),
-    "trl#4970": ("test_engines", "logprobs_are_the_same_alone_and_with_any_ids_in_the_padding"),
-    "trl#3595": ("rewards/test_models", "it_reads_the_text_in_its_own_ids"),
-    "OpenRLHF#238": (HERE, "a_cut_answer_is_trained_as_it_was_sampled"),
-    "trl#3750": ("algorithms/test_ppo", "each_return_is_the_score"),
-    "LF#7403": ("rewards/test_models", "a_value_head_folder_scores"),
-    "LF#5967": ("test_chain", "sft_then_a_reward_model_then_ppo_and_a_text_has_one_score"),
-    "LF#689": ("test_against_transformers", "a_reward_model_scores_as_transformers_does_alone"),
-    "trl#1379": ("test_cli", "a_reward_model_needs_one_trained_score"),
-    "LF#1411": (HERE, "any_checkpoint_of_a_reward_model_scores"),
-    "LF#5097": (HERE, "a_reward_adapter_may_have_a_base_of_its_own"),
-    "LF#6373": ("test_chain", "a_stage_may_train_other_weights"),
-    "LF#6805": ("algorithms/test_ppo", "a_continued_adapter_starts_with_no_kl"),
-    "LF#1833": (HERE, "an_unchanged_policy_has_no_kl"),
-    "trl#4159": (HERE, "an_unchanged_policy_has_no_kl"),
-    "trl#3857": (HERE, "rewards_that_are_equal_within_each_group"),
-    "LF#7538": ("run/test_resume", "a_killed_run_ends_bit_for_bit"),
-    "verl#5725": (HERE, "a_resume_at_the_end_of_an_epoch"),
-    "OpenRLHF#519": ("run/test_faults", "the_dry_run_takes_the_longest_rows"),
-    "LF#9623": (HERE, "an_unchanged_policy_has_no_kl"),
-    "LF#10757": ("migration/test_scenarios", "c_the_original_checkpoint"),
-}
-
-
-def test_each_report_has_its_test():
-    assert len(REPORTS) == 30
-    for file, name in REPORTS.values():
-        assert f"def test_{name}" in (Path(__file__).parents[1] / f"{file}.py").read_text()
 
 
 @pytest.fixture
@@ -63,25 +23,28 @@ def registered(configure, tmp_path):
         (example,) = configure.job(
             *configure.using(algorithm), f"data.dataset_info={tmp_path}", "data.train=set"
         ).train.examples
-        return [[*example.ids, *answer.ids] for answer in example.completions]
+        return [[*example.ids, *completion.ids] for completion in example.completions]
 
     return examples
 
 
 def test_old_and_new_pair_layouts_give_the_same_tokens(registered):
+    """LLaMA-Factory#4108: DPO found no valid rows in the older layout."""
     columns = {"prompt": "q", "query": "", "chosen": "good", "rejected": "bad"}
     new = registered("dpo", {"q": "a", "good": "b", "bad": "c"}, ranking=True, columns=columns)
     assert new == registered("dpo", {"instruction": "a", "output": ["b", "c"]}, ranking=True) and len(new) == 2
 
 
 def test_role_and_content_need_no_tags(registered):
+    """LLaMA-Factory#6924: such rows raised a KeyError."""
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     assert registered("sft", {"messages": turns}, formatting="sharegpt") == registered(
         "sft", {"instruction": "a", "output": "b"}
     )
 
 
-def test_a_reward_gets_its_own_rows_answer_after_shuffling_and_repeating(configure, tmp_path):
+def test_a_reward_gets_its_own_rows_output_after_shuffling_and_repeating(configure, tmp_path):
+    """LLaMA-Factory#1640: a reward could not read the row's reference output."""
     tiny.write_rows(
         tmp_path / "prompts.jsonl", [{"instruction": word, "output": str(n)} for n, word in enumerate("abc")]
     )
@@ -91,15 +54,17 @@ def test_a_reward_gets_its_own_rows_answer_after_shuffling_and_repeating(configu
     assert take_step(configure.job("algorithm={name: rloo, group_size: 2}"), 2).metrics["reward"] == 1
 
 
-def test_every_listed_eos_id_ends_an_answer(configure, tmp_path):
+def test_every_listed_eos_id_ends_a_completion(configure, tmp_path):
+    """trl#7039: only one of several EOS ids was honoured."""
     job = configure.job(f"model.path={tiny.save_model(tmp_path / 'model', eos_token_id=[1, 6, 7])}")
     rollout = job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
-    lasts = np.array([answer.ids[-1] for answer in rollout.completions])
+    lasts = np.array([completion.ids[-1] for completion in rollout.completions])
     assert {6, 7} & set(lasts) and (np.isin(lasts, [1, 6, 7]) == rollout.stopped[:, 0]).all()
-    assert not any({1, 6, 7} & set(answer.ids[:-1]) for answer in rollout.completions)
+    assert not any({1, 6, 7} & set(completion.ids[:-1]) for completion in rollout.completions)
 
 
-def test_a_cut_answer_is_trained_as_it_was_sampled(configure, reward_model):
+def test_a_cut_completion_is_trained_as_it_was_sampled(configure, reward_model):
+    """OpenRLHF#238: its last token was replaced by EOS."""
     job = configure.job(f"rewards=[{{model: {reward_model}}}]", "algorithm.epochs=1")
     experience = job.algorithm.collect(job.examples(1), job.clock(1))
     batch, cut = experience.objectives[0].batch, np.count_nonzero(~experience.rollout.stopped)
@@ -107,6 +72,7 @@ def test_a_cut_answer_is_trained_as_it_was_sampled(configure, reward_model):
 
 
 def test_any_checkpoint_of_a_reward_model_scores_and_an_sft_adapter_is_refused(configure, llama, tmp_path):
+    """LLaMA-Factory#1411: a checkpoint lacked the head."""
     run = jaxrl.train(configure(*configure.using("reward"), "train.save_every=1"))
     assert take_step(configure.job(f"rewards=[{{adapter: {run / 'checkpoints' / '1'}}}]"), 1).metrics["reward_std"] > 0
     with pytest.raises(InputError, match=r"no trained score head.*value_head"):
@@ -114,6 +80,7 @@ def test_any_checkpoint_of_a_reward_model_scores_and_an_sft_adapter_is_refused(c
 
 
 def test_a_reward_adapter_may_have_a_base_of_its_own(configure, llama, tmp_path):
+    """LLaMA-Factory#5097: it was always put on the policy's base."""
     other = tiny.save_model(tmp_path / "other", intermediate_size=96)
     save_value_head(adapter := tiny.save_adapter(tmp_path / "adapter", other))
     with pytest.raises(
@@ -125,7 +92,23 @@ def test_a_reward_adapter_may_have_a_base_of_its_own(configure, llama, tmp_path)
     assert take_step(configure.job(f"rewards=[{{model: {adapter}, base: {moved}}}]"), 1).metrics["reward"] == expected
 
 
+def test_adapters_with_regex_targets_and_different_ranks_share_a_base_undisturbed(configure, llama, tmp_path):
+    """LLaMA-Factory#6373: the reward adapter's regex also matched modules inside the policy's adapter."""
+    policy, reward = (tiny.save_adapter(tmp_path / name, llama, rank) for name, rank in (("policy", 4), ("reward", 2)))
+    save_value_head(reward)
+    for file in (policy / "adapter_config.json", reward / "adapter_config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"target_modules": "^(?!.*visual).*(?:_proj).*"}))
+    assert main(["convert", "to-hf", str(policy), f"{policy}-merged", "--merge"]) == 0
+    assert main(["convert", "to-classifier", str(reward), f"{reward}-merged"]) == 0
+
+    shared = take_step(configure.job(f"model.adapter={policy}", f"rewards=[{{adapter: {reward}}}]"), 1).metrics
+    apart = take_step(configure.job(f"model.path={policy}-merged", f"rewards=[{{model: {reward}-merged}}]"), 1).metrics
+    assert shared["reward"] == pytest.approx(apart["reward"] + 0.5, abs=1e-4), "a classifier has no place for the bias"
+    assert shared["entropy"] == pytest.approx(apart["entropy"], abs=1e-4) and shared["reward_std"] > 0.01
+
+
 def test_an_unchanged_policy_has_no_kl_and_its_cached_sampler_agrees_with_the_trainer(configure, backend, tmp_path):
+    """LLaMA-Factory#1833 and #9623, trl#4159: dropout, a disabled cache and the temperature made them differ."""
     model = tiny.save_model(tmp_path / "model", attention_dropout=0.1, use_cache=False)
     settings = [
         "train.learning_rate=0",
@@ -137,6 +120,7 @@ def test_an_unchanged_policy_has_no_kl_and_its_cached_sampler_agrees_with_the_tr
 
 
 def test_rewards_that_are_equal_within_each_group_give_a_warning_and_no_nan(configure, tmp_path, capsys):
+    """trl#3857: the gradient was zero, and nothing said why."""
     (tmp_path / "rewards.py").write_text("def count_a(prompts):\n    return list(map(len, prompts))")
     metrics = tiny.read_rows(
         jaxrl.train(configure("algorithm={name: grpo, group_size: 2}", "train.steps=3")) / "metrics.jsonl"
@@ -146,6 +130,7 @@ def test_rewards_that_are_equal_within_each_group_give_a_warning_and_no_nan(conf
 
 
 def test_a_resume_at_the_end_of_an_epoch_trains_the_next(configure, tmp_path):
+    """verl#5725: the resumed run ended without training."""
     tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in tiny.PROMPTS[:8]] * 2)
     jaxrl.train(configure("train.epochs=1"))
     assert [row["step"] for row in tiny.metrics_of(jaxrl.train(configure("train.epochs=2")))] == [1, 2, 3, 4]

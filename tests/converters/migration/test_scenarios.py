@@ -146,7 +146,7 @@ def test_c_the_original_checkpoint_and_both_adapters_load_unchanged(scenario_c, 
 
 @pytest.mark.slow
 def test_c_on_a_simulated_npu(scenario_c, tmp_path_factory):
-    """With short answers: the simulation traces every op."""
+    """With short completions: the simulation traces every op."""
     words, check = scenario_c
     trace, printed = simulate(
         tmp_path_factory.mktemp("npu"), "Ascend910B2", ["train", *words, "--max_new_tokens", "6", "device=npu"]

@@ -18,9 +18,9 @@ RECORD = json.loads(theirs.RECORD.read_text())
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    folder, own = tmp_path_factory.mktemp("tokenizer"), theirs.tokenizer()
-    own.save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps({"vocab_size": len(own)}))
+    folder, saved = tmp_path_factory.mktemp("tokenizer"), theirs.tokenizer()
+    saved.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"vocab_size": len(saved)}))
     return Tokenizer(open_model("model.path", str(folder)))
 
 
@@ -35,14 +35,16 @@ def chat(system, texts):
 
 
 @pytest.mark.parametrize("name", theirs.TEMPLATES)
-def test_prompts_and_answers_have_llama_factorys_ids(tokenizer, name):
+def test_prompts_and_completions_have_llama_factorys_ids(tokenizer, name):
     encoder = encoder_for(tokenizer, name)
-    for texts, (prompt, answer) in zip(theirs.CHATS, RECORD[name], strict=True):
+    for texts, (prompt, completion) in zip(theirs.CHATS, RECORD[name], strict=True):
         dialogue = chat(*texts)
         assert encoder.prompt_ids(dialogue).tolist() == prompt
-        assert encoder.renderer.chat(dialogue, dialogue.prompt + dialogue.completions[0]).tolist() == prompt + answer
+        assert (
+            encoder.renderer.chat(dialogue, dialogue.prompt + dialogue.completions[0]).tolist() == prompt + completion
+        )
         # It ends at the stop token: GLM's is added as there, and a line break after one is not trained.
-        ending = answer + [tokenizer.eos_id] * (name == "glm4")
+        ending = completion + [tokenizer.eos_id] * (name == "glm4")
         text = encoder.sequence(dialogue, dialogue.completions[0])
         assert text.ids[text.loss_mask].tolist() == ending[: -1 if name in ("qwen", "qwen2_vl", "gemma") else None]
 
