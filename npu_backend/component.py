@@ -15,7 +15,6 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from jaxrl.engine.roles import Part
 from jaxrl.formats.names import LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score
 from jaxrl.formats.peft import module_pattern
-from jaxrl.models.architecture import ListedArchitecture
 from npu_backend.attention import recomputed
 from npu_backend.onednn import linear
 from npu_backend.quantised import packed_weight
@@ -23,7 +22,10 @@ from npu_backend.ranks import Mesh
 
 
 class Component(nn.Module):
-    """It holds weights in the dtype that it computes in, and score heads in float32. Its values are set by its user."""
+    """A decoder, a vision encoder or a projector. It is built empty, and its user sets its values.
+
+    It holds weights in the dtype that it computes in, and score heads in float32.
+    """
 
     kind = LANGUAGE
 
@@ -62,17 +64,17 @@ class Component(nn.Module):
         return component_of(name) == self.kind
 
     def parameter(self, key: str, name: str) -> nn.Parameter:
-        """By its part and its name."""
+        """The weight `name` of the part `key`."""
         return getattr(*self._place(key, name))
 
     def forward(self, adapters: list[str], remat: bool, *inputs: Any) -> Any:
-        """All use of the weights is in here, because FSDP2 gathers them for this call only."""
+        """Computes with these adapters. All use of the weights is in here, since FSDP2 gathers them for this call."""
         self._active[:], self._remat = adapters, remat  # PEFT passes over a name that is no adapter's
         return self._compute(*inputs)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Under FSDP2, what the first pass gathers stays whole, so later ones need no other rank."""
+        """Keeps the weights whole once FSDP2 has gathered them, so that later passes need no other rank."""
         units = [module for module in self.modules() if isinstance(module, FSDPModule)]
         for unit in units:
             unit.set_reshard_after_forward(False, recurse=False)
@@ -83,19 +85,17 @@ class Component(nn.Module):
 
     @contextmanager
     def merged(self, adapters: list[str]) -> Iterator[None]:
-        """Each adapted layer is one matmul, on a copy of its weight with these adapters added in."""
-        layers = self._adapted_layers()
+        """Makes each adapted layer one matmul, on a copy of its weight with these adapters added in."""
         try:
-            for layer in layers:
+            for layer in self._adapted_linears:
                 weight, bias = layer.get_base_layer().weight, layer.get_base_layer().bias
                 for name in filter(layer.lora_A.__contains__, adapters):
-                    weight = torch.addmm(
-                        weight, layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name]
-                    )
+                    a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
+                    weight = torch.addmm(weight, b, a, alpha=layer.scaling[name])
                 layer.forward = partial(linear, weight=weight, bias=bias)
             yield
         finally:
-            for layer in layers:
+            for layer in self._adapted_linears:
                 layer.forward = partial(self._run_adapted, layer)
 
     def _build(self, body: Part) -> list[nn.Module]:
@@ -115,23 +115,20 @@ class Component(nn.Module):
             if SCORE in names:
                 self.scores[label(key)] = nn.Linear(self.arch.hidden_size, 1, bias=SCORE_BIAS in names)
             if lora and any(map(is_lora, names)):
-                transposed = isinstance(self.arch, ListedArchitecture) and bool(self.arch.transposed)
-                where = {"target_modules": module_pattern(names), "fan_in_fan_out": transposed}
+                where = {"target_modules": module_pattern(names), "fan_in_fan_out": bool(self.arch.transposed)}
                 adapter = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, **where)
                 inject_adapter_in_model(adapter, self, label(key), low_cpu_mem_usage=True)
                 del self.peft_config  # or PEFT warns of the next adapter
-        for module in self.modules():
-            if isinstance(module, LoraLayer):
-                # PEFT's set_adapter would also freeze the other adapters, in the middle of their backward pass.
-                module._active_adapter = self._active
-        for layer in self._adapted_layers():
+        adapted: list[Any] = [module for module in self.modules() if isinstance(module, LoraLayer)]
+        for layer in adapted:
+            # PEFT's set_adapter would also freeze the other adapters, in the middle of their backward pass.
+            layer._active_adapter = self._active
+        self._adapted_linears = [layer for layer in adapted if type(layer.get_base_layer()) is nn.Linear]
+        for layer in self._adapted_linears:
             layer.forward = partial(self._run_adapted, layer)
 
-    def _adapted_layers(self) -> list[Any]:
-        return [x for x in self.modules() if isinstance(x, LoraLayer) and type(x.get_base_layer()) is nn.Linear]
-
     def _run_adapted(self, layer: Any, x: Tensor) -> Tensor:
-        """The adapters are added in place. PEFT's own forward makes three more arrays of the output's size."""
+        """Runs a layer and adds its adapters in place. PEFT's forward makes three more arrays of the output's size."""
         rows = x.flatten(0, -2)
         y = layer.get_base_layer()(rows)
         for name in filter(layer.lora_A.__contains__, self._active):
@@ -143,11 +140,11 @@ class Component(nn.Module):
             return forward(*inputs, **others)
         adapters = list(self._active)
 
-        def with_own_adapters(*inputs: Any) -> Tensor:
+        def with_same_adapters(*inputs: Any) -> Tensor:
             self._active[:] = adapters  # another role has run by the time that this is recomputed
             return forward(*inputs, **others)
 
-        return recomputed(with_own_adapters, *inputs)
+        return recomputed(with_same_adapters, *inputs)
 
     def _place(self, key: str, name: str) -> tuple[nn.Module, str]:
         path, _, leaf = name.rpartition(".")

@@ -19,7 +19,7 @@ from npu_backend.onednn import linear
 
 
 def empty_model(base: ModelFiles) -> Any:
-    """All of it but its head."""
+    """transformers' model for `base`, with our attention and without its head."""
     settings = AutoConfig.for_model(**copy.deepcopy(transformers_config(base, base.config)))
     # With a pad id, the embedding would drop that token's gradient, and it is often the EOS token too.
     settings.get_text_config().pad_token_id = None
@@ -36,7 +36,7 @@ class Decoder(Component):
         return self.get_parameter(HEAD if hasattr(self, "lm_head") else EMBEDDING)
 
     def logprobs(self, temperature: float) -> Callable[[Tensor], Tensor]:
-        """From hidden states to the one distribution that is both sampled from and trained, in float32."""
+        """The function from hidden states to float32 log-probs: the one distribution that is sampled and trained."""
         arch, head = self.arch, self.head
 
         def read(hidden: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class Decoder(Component):
     def _compute(
         self, ids: Tensor, positions: Tensor, images: Tensor | None, attend: Attend, read: Callable[[Tensor], Any]
     ) -> Any:
-        """Returns `read(hidden states)`. `images` has an embedding for each token, of which the images' count."""
+        """Returns `read(hidden states)`. `images` has an embedding for every token, but only image tokens use it."""
         x = self.model.embed_tokens(ids.clamp(min=0))
         x = x if images is None else torch.where(ids[..., None] < 0, images, x)
         positions = positions.permute(2, 0, 1) if self.arch.rope.axes else positions[..., 0]
@@ -68,7 +68,7 @@ class Decoder(Component):
 
 
 def _fuse_qkv(attention: Any, arch: Architecture) -> None:
-    """transformers calls three projections in turn. The first now computes them all, and the others hand theirs on."""
+    """Gives q, k and v one projection. transformers calls three in turn, so the first computes for the others."""
     outputs, inputs = arch.projections["self_attn.qkv_proj"]
     attention.qkv_proj = nn.Linear(inputs, outputs, bias="qkv_proj" in arch.biased)
     sizes, waiting = [count * arch.head_dim for count in (arch.heads, arch.kv_heads, arch.kv_heads)], {}
@@ -78,8 +78,5 @@ def _fuse_qkv(attention: Any, arch: Architecture) -> None:
         return q
 
     del attention.q_proj, attention.k_proj, attention.v_proj
-    attention.q_proj, attention.k_proj, attention.v_proj = (
-        queries,
-        lambda _: waiting.pop("k"),
-        lambda _: waiting.pop("v"),
-    )
+    attention.q_proj = queries
+    attention.k_proj, attention.v_proj = lambda _: waiting.pop("k"), lambda _: waiting.pop("v")

@@ -10,7 +10,7 @@ IS_USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As torch's own, on any device."""
+    """`torch.nn.functional.linear` on any device, through oneDNN where that is faster."""
     is_trained = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
     is_suited = x.device.type == "cpu" and x.dtype == torch.float32 and weight.numel() >= SMALLEST
     if is_trained or not (is_suited and IS_USABLE):

@@ -22,7 +22,7 @@ from npu_backend.roles import Find, fill, local
 class Trained:
     parameter: nn.Parameter  # in the model
     rows: slice
-    exact: Tensor
+    exact: Tensor  # this rank's rows, in float32
     gradient: Tensor
 
 
@@ -33,14 +33,15 @@ class Optimiser:
         self._gradients: dict[str, Tensor] = {}  # each role's in one piece, for one exchange between replicas
         for owner, part in parts.items():
             self._add(owner, part, find)
+        exact = {name: weight.exact for name, weight in self.trained.items()}
         groups = [
-            {"params": [x.exact for name, x in self.trained.items() if decays(name) == does], "weight_decay": decay}
-            for does, decay in ((True, train.weight_decay), (False, 0.0))
+            {"params": [exact[name] for name in exact if decays(name)], "weight_decay": train.weight_decay},
+            {"params": [exact[name] for name in exact if not decays(name)], "weight_decay": 0.0},
         ]
         self._adam = torch.optim.AdamW(groups, eps=train.adam_eps, fused=True)
-        for each in self.trained.values():
-            moments = {name: torch.zeros_like(each.exact) for name in ("exp_avg", "exp_avg_sq")}
-            self._adam.state[each.exact] = {"step": each.exact.new_zeros(()), **moments}
+        for weight in self.trained.values():
+            moments = {name: torch.zeros_like(weight.exact) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[weight.exact] = {"step": weight.exact.new_zeros(()), **moments}
         self._publish()
 
     def clear(self) -> None:
@@ -49,22 +50,25 @@ class Optimiser:
 
     def accumulate(self) -> None:
         """Moves a backward pass's gradients out of the models, into the float32 sums."""
-        for each in self.trained.values():
-            if each.parameter.grad is not None:
-                each.gradient.add_(local(each.parameter.grad))
-                each.parameter.grad = None
+        for weight in self.trained.values():
+            if weight.parameter.grad is not None:
+                weight.gradient.add_(local(weight.parameter.grad))
+                weight.parameter.grad = None
 
     def sum_over_replicas(self) -> None:
         for gradients in self._gradients.values():
             self._mesh.sum_over_replicas(gradients)
 
     def step(self, learning_rate: float) -> Metrics:
-        """Returns each role's gradient norm. Clipped together, a large critic gradient would shrink the policy's."""
+        """Applies the gradients if they are finite, and returns each role's norm.
+
+        Each role is clipped apart, or a large critic gradient would shrink the policy's.
+        """
         norms = {}
         for owner, gradients in self._gradients.items():
             # In pieces, to need little memory. A plain sum, because the CPU's norm kernel loses digits on long inputs.
-            own = sum(piece.square().sum() for piece in gradients.split(2**24))
-            norm = norms[norm_metric(owner)] = math.sqrt(sum(self._mesh.gather_shards(float(own))))
+            squares = sum(piece.square().sum() for piece in gradients.split(2**24))
+            norm = norms[norm_metric(owner)] = math.sqrt(sum(self._mesh.gather_shards(float(squares))))
             if self._max_norm and norm > self._max_norm:
                 gradients.mul_(self._max_norm / norm)
         if not math.isfinite(sum(norms.values())):
@@ -77,15 +81,15 @@ class Optimiser:
 
     def state(self) -> TrainingState:
         """A copy of this rank's rows, on the host."""
-        tensors = {name: held(to_host(x)) for name, (_, x) in self._tensors().items()}
+        tensors = {name: held(to_host(tensor)) for name, (_, tensor) in self._tensors().items()}
         return TrainingState(tensors, int(next(iter(self._adam.state.values()))["step"]))
 
     def restore(self, state: TrainingState) -> None:
-        """From whole tensors."""
+        """Takes this rank's rows from a state of whole tensors."""
         for name, (rows, tensor) in self._tensors().items():
             fill(tensor, rows, state.tensors[name].read)
-        for own in self._adam.state.values():
-            own["step"].fill_(state.adam_count)
+        for moments in self._adam.state.values():
+            moments["step"].fill_(state.adam_count)
         self._publish()
 
     def _add(self, owner: str, part: Part, find: Find) -> None:
@@ -100,12 +104,13 @@ class Optimiser:
 
     def _tensors(self) -> dict[str, tuple[slice, Tensor]]:
         tensors = {}
-        for name, each in self.trained.items():
-            adam = self._adam.state[each.exact]
-            for kind, tensor in zip(KINDS, (each.exact, adam["exp_avg"], adam["exp_avg_sq"]), strict=True):
-                tensors[f"{kind}/{name}"] = each.rows, tensor
+        for name, weight in self.trained.items():
+            adam = self._adam.state[weight.exact]
+            for kind, tensor in zip(KINDS, (weight.exact, adam["exp_avg"], adam["exp_avg_sq"]), strict=True):
+                tensors[f"{kind}/{name}"] = weight.rows, tensor
         return tensors
 
     def _publish(self) -> None:
-        for each in self.trained.values():
-            local(each.parameter).copy_(each.exact)
+        """Copies the float32 weights into the models."""
+        for weight in self.trained.values():
+            local(weight.parameter).copy_(weight.exact)

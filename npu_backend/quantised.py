@@ -42,19 +42,17 @@ class _Linear(torch.autograd.Function):
 
 
 def _expanded(packed: Tensor, pieces: dict[str, Piece]) -> Iterator[tuple[slice, Tensor]]:
-    """On a CPU a few rows at a time: whole weights, freed one after another, leave holes that grow the heap."""
+    """Yields the dequantised weight, on a CPU a few rows at a time: whole ones leave holes that grow the heap."""
     parts = packed.detach().view(torch.uint8).split([piece.size for piece in pieces.values()])
-    arrays = {
-        name: (part.clone() if piece.dtype.itemsize > 1 else part)
-        .view(getattr(torch, piece.dtype.name))
-        .view(piece.shape)
-        for (name, piece), part in zip(pieces.items(), parts, strict=True)  # floats are copied, to be aligned
-    }
+    arrays = {}
+    for (name, piece), part in zip(pieces.items(), parts, strict=True):
+        aligned = part.clone() if piece.dtype.itemsize > 1 else part
+        arrays[name] = aligned.view(getattr(torch, piece.dtype.name)).view(piece.shape)
     outputs = pieces["scales"].shape[-1]
     at_once = SCALES_PER_GROUP if packed.device.type == "cpu" else outputs
     for start in range(0, outputs, at_once):
-        own = some_outputs(arrays, start, start + at_once)
-        yield slice(start, start + at_once), expand(xp, own, partial(_look_up, packed.device), packed.dtype)
+        some = some_outputs(arrays, start, start + at_once)
+        yield slice(start, start + at_once), expand(xp, some, partial(_look_up, packed.device), packed.dtype)
 
 
 def _look_up(device: torch.device, levels: NDArray[Any], codes: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""From the plan of the roles to loaded components. Each rank reads its own rows of a weight, and no others."""
+"""From the role specs to loaded components. Each rank reads its own rows of a weight, and no others."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -59,25 +59,25 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def fill(own: Tensor, rows: slice, read: Callable[[Index], NDArray[Any]]) -> None:
-    """In parts, so that the host never holds a second copy of an embedding table."""
-    if own.numel():
+def fill(shard: Tensor, rows: slice, read: Callable[[Index], NDArray[Any]]) -> None:
+    """Reads `rows` of a tensor into `shard`, in parts, so that the host never holds a second embedding table."""
+    if shard.numel():
         start = rows.start
-        for part in own.split(max(VALUES_AT_ONCE // own[0].numel(), 1)):
+        for part in shard.split(max(VALUES_AT_ONCE // shard[0].numel(), 1)):
             part.copy_(to_device(read((slice(start, start + len(part)),)), torch.device("cpu")))
             start += len(part)
 
 
 def load_roles(specs: RoleSpecs, mesh: Mesh) -> tuple[dict[str, Role], Find]:
-    """Frozen parts get their values here, trained ones do not."""
+    """Builds the components of every role, and loads the frozen parts. The optimiser loads the trained ones."""
     parts, homes = specs.frozen | specs.trained, dict[tuple[str, str], Component]()
     for kind, build in COMPONENTS.items():
         keys = [specs.keys(role, kind) for role in specs.roles]
         for body in (key for key, part in parts.items() if kind in part.bodies):
-            own = {key: parts[key] for together in keys if body in together for key in together}
+            members = {key: parts[key] for together in keys if body in together for key in together}
             is_listed = isinstance(parts[body].network.arch, ListedArchitecture)
-            component = (AnyDecoder if is_listed else build)(parts[body], own, set(specs.trained), mesh)
-            homes |= {(key, kind): component for key in own}
+            component = (AnyDecoder if is_listed else build)(parts[body], members, set(specs.trained), mesh)
+            homes |= {(key, kind): component for key in members}
 
     def find(key: str, name: str) -> nn.Parameter:
         return homes[key, component_of(name)].parameter(key, name)
@@ -91,10 +91,10 @@ def load_roles(specs: RoleSpecs, mesh: Mesh) -> tuple[dict[str, Role], Find]:
                 fill(local(weight), mesh.own_rows(len(weight)), partial(part.read, name))
     roles = {
         role: Role(
-            {kind: homes[specs.keys(role, kind)[0], kind] for kind in plan.network.components},
-            [label(key) for key in plan.frozen + plan.trains],
-            "tokens" in plan.network.heads,
+            {kind: homes[specs.keys(role, kind)[0], kind] for kind in spec.network.components},
+            [label(key) for key in spec.frozen + spec.trains],
+            "tokens" in spec.network.heads,
         )
-        for role, plan in specs.roles.items()
+        for role, spec in specs.roles.items()
     }
     return roles, find

@@ -1,4 +1,4 @@
-"""transformers' vision towers and projectors, on the tiles that both engines are given."""
+"""transformers' vision encoders and projectors, on the tiles that both engines are given."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ class VisionEncoder(Component):
 
     def _build(self, body: Part) -> list[nn.Module]:
         whole = empty_model(body.base)
-        self.tower: Any = nn.Module()
+        self.tower: Any = nn.Module()  # its tensors are `tower.*`
         if visual := getattr(whole, "visual", None):
             self.tower.patch_embed, self.tower.layers, self.rope = visual.patch_embed, visual.blocks, visual.rotary_emb
         else:
@@ -30,29 +30,26 @@ class VisionEncoder(Component):
         return list(self.tower.layers)
 
     def _compute(self, tiles: Tiles) -> Tensor:
-        """[tiles, tokens, feature width]. A convolution whose stride is its size is a matmul."""
-        vision, tower = self.arch.vision, self.tower
+        """Returns the features, [tiles, tokens, feature_size]. A convolution whose stride is its size is a matmul."""
+        vision, encoder = self.arch.vision, self.tower
         assert vision
         count, patches = tiles.is_real.shape
         if vision.family != "qwen":
-            patch, places = tower.embeddings.patch_embedding, tiles.positions[..., 0] * (vision.tile // vision.patch)
+            patch, places = encoder.embeddings.patch_embedding, tiles.positions[..., 0] * (vision.tile // vision.patch)
             x = linear(tiles.patches.to(patch.weight.dtype), patch.weight.flatten(1), patch.bias)
-            x = x + tower.embeddings.position_embedding(places + tiles.positions[..., 1])
-            for layer in tower.layers:
+            x = x + encoder.embeddings.position_embedding(places + tiles.positions[..., 1])
+            for layer in encoder.layers:
                 x = layer(x, None)
-            return tower.post_layernorm(x).reshape(count, -1, vision.feature_size)
+            return encoder.post_layernorm(x).reshape(count, -1, vision.feature_size)
 
-        weight = tower.patch_embed.proj.weight
+        weight = encoder.patch_embed.proj.weight
         over_frames = weight.float().sum(2).flatten(1).to(weight.dtype)
         x = linear(tiles.patches.flatten(0, 1).to(weight.dtype), over_frames)
         # As one sequence, which the attention that it is given splits again.
-        whole = {
-            "cu_seqlens": torch.tensor([0, len(x)]),
-            "position_embeddings": self.rope(x, tiles.positions.flatten(0, 1)),
-        }
-        for index, layer in enumerate(tower.layers):
+        bounds, rope = torch.tensor([0, len(x)]), self.rope(x, tiles.positions.flatten(0, 1))
+        for index, layer in enumerate(encoder.layers):
             span = (vision.window * vision.merge) ** 2 if vision.windowed and vision.windowed[index] else patches
-            x = layer(x, **whole, attend=attend_within(span, tiles.is_real))
+            x = layer(x, cu_seqlens=bounds, position_embeddings=rope, attend=attend_within(span, tiles.is_real))
         return x.reshape(count, -1, vision.feature_size)
 
 
@@ -61,8 +58,8 @@ class Projector(Component):
 
     def _build(self, body: Part) -> list[nn.Module]:
         whole = empty_model(body.base)
-        own = getattr(whole, "multi_modal_projector", None) or getattr(whole, "connector", None)
-        self.projector: Any = own or whole.visual.merger
+        projector = getattr(whole, "multi_modal_projector", None) or getattr(whole, "connector", None)
+        self.projector: Any = projector or whole.visual.merger
         return []
 
     def _compute(self, features: Tensor) -> Tensor:

@@ -23,6 +23,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_json_if_present(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.is_file() else {}
+
+
 def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
@@ -55,7 +59,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
 
 
 def copy_files(source: Path, folder: Path, patterns: Iterable[str]) -> None:
-    """Without their permissions, so that the copy of a read-only folder can be written to."""
+    """Copies the files that match. Permissions stay behind, so the copy of a read-only folder can be written to."""
     for pattern in patterns:
         for file in filter(Path.is_file, source.glob(pattern)):
             target = folder / file.relative_to(source)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxrl.formats.files import copy_files, read_json_object, write_json
+from jaxrl.formats.files import copy_files, read_json_if_present, read_json_object, write_json
 from jaxrl.formats.names import SCORE, HfConfig, for_file
 from jaxrl.formats.tensors import INDEX_FILE, SHARD_BYTES, Stored, write_shards
 
@@ -32,15 +32,14 @@ TOKENIZER_FILES = (
 
 def write_model(folder: Path, tensors: Mapping[str, Stored], like: Path, shard_bytes: int = SHARD_BYTES) -> None:
     """Writes the weights, with the configs and the tokenizer of the model in the folder `like`."""
-    files = write_shards(folder, "model", for_file(read_json_object(like / CONFIG_FILE), tensors), shard_bytes)
-    if len(set(files.values())) > 1:
-        total = sum(tensor.size * tensor.dtype.itemsize for tensor in tensors.values())
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
+    split = write_shards(folder, "model", for_file(read_json_object(like / CONFIG_FILE), tensors), shard_bytes)
+    if split.is_sharded:
+        write_json(folder / INDEX_FILE, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
     write_description(folder, tensors, like)
 
 
 def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path) -> None:
-    """All of a model but its weights."""
+    """Writes all of a model but its weights: the configs and the tokenizer of the one in the folder `like`."""
     copy_files(like, folder, (GENERATION_FILE, *TOKENIZER_FILES))
     # transformers loads in the dtype named here, and a base's bfloat16 would round the training away.
     dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
@@ -52,18 +51,13 @@ def as_classifier(config: HfConfig) -> HfConfig:
     """The config of the same model with a score head of one label."""
     kinds = r"(ForCausalLM|ForConditionalGeneration|ForSequenceClassification|(LMHead)?Model)$"
     names = [re.sub(kinds, "ForSequenceClassification", name) for name in config.get("architectures") or ()]
-    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-    if len(config.get("id2label") or ()) == 1:
-        labels = {}
-    return config | labels | {"architectures": names or [f"{config['model_type'].title()}ForSequenceClassification"]}
-
-
-def copy_tokenizer(source: Path, folder: Path) -> None:
-    copy_files(source, folder, TOKENIZER_FILES)
+    if len(config.get("id2label") or ()) != 1:
+        config = config | {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    return config | {"architectures": names or [f"{config['model_type'].title()}ForSequenceClassification"]}
 
 
 def prefer_tokenizer(source: Path, folder: Path) -> None:
-    """An adapter may come with the template and the EOS token that it was trained with. They replace its base's."""
+    """Copies a tokenizer over the base's. An adapter may come with the template and EOS that it was trained with."""
     if (source / "tokenizer_config.json").exists():
         for template in list(folder.rglob("*.jinja")):
             template.unlink()  # it would win over a template in that file
@@ -71,16 +65,12 @@ def prefer_tokenizer(source: Path, folder: Path) -> None:
 
 
 def read_image_settings(folder: Path) -> HfConfig:
-    """Those of the image processor. transformers 5 nests them in the processor's file, and reads that first."""
-    processor, own = (
-        read_json_object(folder / name) if (folder / name).is_file() else {} for name in (PROCESSOR_FILE, IMAGE_FILE)
-    )
-    return processor.get("image_processor") or own
+    """The image processor's settings. transformers 5 nests them in the processor's file, and reads that first."""
+    nested = read_json_if_present(folder / PROCESSOR_FILE).get("image_processor")
+    return nested or read_json_if_present(folder / IMAGE_FILE)
 
 
 def write_image_settings(folder: Path, settings: HfConfig) -> None:
     write_json(folder / IMAGE_FILE, settings)
-    if (folder / PROCESSOR_FILE).is_file():
-        processor = read_json_object(folder / PROCESSOR_FILE)
-        if "image_processor" in processor:
-            write_json(folder / PROCESSOR_FILE, processor | {"image_processor": settings})
+    if "image_processor" in (processor := read_json_if_present(folder / PROCESSOR_FILE)):
+        write_json(folder / PROCESSOR_FILE, processor | {"image_processor": settings})

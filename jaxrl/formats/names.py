@@ -1,4 +1,4 @@
-"""Tensor names. Every family is held under Llama's, with `tower.` and `projector.` for the parts that see.
+"""Tensor names. Every family is held under Llama's, with `tower.` for a vision encoder and `projector.` after it.
 
 Files have their family's own names, which transformers has changed over the years. All of those are read.
 """
@@ -21,8 +21,8 @@ def _qwen(visual: str, language: str) -> Prefixes:
     return {"projector.": f"{visual}merger.", "tower.layers.": f"{visual}blocks.", "tower.": visual, "model.": language}
 
 
-def _siglip(tower: str, projector: str, language: str) -> Prefixes:
-    return {"tower.layers.": f"{tower}encoder.layers.", "tower.": tower, "projector.": projector, "model.": language}
+def _siglip(vision: str, projector: str, language: str) -> Prefixes:
+    return {"tower.layers.": f"{vision}encoder.layers.", "tower.": vision, "projector.": projector, "model.": language}
 
 
 _QWEN = _qwen("model.visual.", "model.language_model."), _qwen("visual.", "model.")
@@ -57,15 +57,16 @@ CHATGLM_PROJECTIONS = {
 
 
 def from_file(config: HfConfig, tensors: Mapping[str, Value]) -> dict[str, Value]:
-    """Names that are ours already stay as they are."""
+    """The tensors of a file, under our names. Names that are ours already stay as they are."""
     family = str(config.get("model_type"))
-    ours = {theirs: own for prefixes in PREFIXES.get(family, ()) for own, theirs in prefixes.items()}
-    longest_first = {theirs: ours[theirs] for theirs in sorted(ours, key=len, reverse=True)}
-    inner = {theirs: own for own, theirs in CHATGLM_PROJECTIONS.items()} if family == "chatglm" else {}
+    inverse = {theirs: ours for prefixes in PREFIXES.get(family, ()) for ours, theirs in prefixes.items()}
+    longest_first = {theirs: inverse[theirs] for theirs in sorted(inverse, key=len, reverse=True)}
+    inner = {theirs: ours for ours, theirs in CHATGLM_PROJECTIONS.items()} if family == "chatglm" else {}
     return {_renamed(name, longest_first, inner): tensor for name, tensor in tensors.items()}
 
 
 def for_file(config: HfConfig, tensors: Mapping[str, Value], is_adapter: bool = False) -> dict[str, Value]:
+    """The tensors under the names that their family's files, or its adapters, give them."""
     family = str(config.get("model_type"))
     prefixes = PREFIXES.get(family, ({},))[0 if is_adapter else -1]
     inner = CHATGLM_PROJECTIONS if family == "chatglm" else {}
@@ -96,7 +97,7 @@ def is_score(name: str) -> bool:
 
 
 def is_stacked(name: str) -> bool:
-    """`model.layers.*.x` holds `model.layers.N.x` of every layer, along its first axis."""
+    """Whether a name is like `model.layers.*.x`, which holds every `model.layers.N.x` along its first axis."""
     return ".layers.*." in name
 
 

@@ -36,48 +36,37 @@ def open_orbax(folder: Path) -> dict[str, Stored]:
         except ValueError as error:
             raise InputError(f"{folder}: the tensor {name} is missing or damaged.") from error
         layers = {name.replace("*", str(n)): array[n] for n in range(array.shape[0])} if is_stacked(name) else None
-        for own, view in (layers or {name: array}).items():
-            tensors[own] = Stored(view.shape, view.dtype.numpy_dtype, partial(_read, folder, own, view))
+        for key, view in (layers or {name: array}).items():
+            tensors[key] = Stored(view.shape, view.dtype.numpy_dtype, partial(_read, folder, key, view))
     return tensors
 
 
 def write_orbax(folder: Path, tensors: Mapping[str, Stored]) -> None:
-    """Orbax writes the tree with a placeholder for each array, and each is then replaced."""
+    """Writes a checkpoint. Orbax saves the tree with placeholders, which are then replaced a layer at a time."""
     import orbax.checkpoint as ocp
 
     stacks: dict[str, dict[int, Stored]] = {}
     for name, tensor in tensors.items():
         layer = LAYER.search(name)
         stacks.setdefault(LAYER.sub("*", name, 1), {})[int(layer[0]) if layer else 0] = tensor
-    tree: dict[str, Any] = {}
     for name, layers in stacks.items():
         if len(layers) <= max(layers) or len({tensor.shape for tensor in layers.values()}) > 1:
             raise InputError(f"The layers differ in {name}, so they cannot be stacked for Orbax.")
-        *parents, leaf = name.split("/")
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[leaf] = np.zeros(1)
+        if len({tensor.dtype for tensor in layers.values()}) > 1:
+            raise InputError(f"The layers of {name} differ in dtype, and cannot be stacked. Choose one with --dtype.")
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns that a file per array leaves it nothing to merge
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
-        checkpointer.save(folder.absolute(), tree)
+        checkpointer.save(folder.absolute(), ocp.tree.from_flat_dict({name: np.zeros(1) for name in stacks}, sep="/"))
 
     for name, layers in stacks.items():
         first, axis = layers[0], (len(layers),) if is_stacked(name) else ()
-        if any(tensor.dtype != first.dtype for tensor in layers.values()):
-            raise InputError(f"The layers of {name} differ in dtype, and cannot be stacked. Choose one with --dtype.")
-        array = tensorstore.open(
-            {
-                "driver": "zarr",
-                "kvstore": _store(folder, name, use_ocdbt=False),
-                "metadata": {"chunks": (1,) * len(axis) + first.shape, "compressor": None},
-                "store_data_equal_to_fill_value": True,
-            },
-            dtype=first.dtype,
-            shape=axis + first.shape,
-            create=True,
-            delete_existing=True,
-        ).result()
+        spec = {
+            "driver": "zarr",
+            "kvstore": _store(folder, name, use_ocdbt=False),
+            "metadata": {"shape": axis + first.shape, "chunks": (1,) * len(axis) + first.shape, "compressor": None},
+            "store_data_equal_to_fill_value": True,
+        }
+        array = tensorstore.open(spec, dtype=first.dtype, create=True, delete_existing=True).result()
         for number, tensor in layers.items():
             (array[number] if axis else array).write(tensor.whole()).result()
 

@@ -45,9 +45,10 @@ class Lora:
 
 @dataclass(frozen=True)
 class Adapter:
-    """W + (alpha / rank) * B @ A. Tensors are named like `model.layers.0.mlp.up_proj.lora_A.weight`.
+    """A LoRA adapter, which turns a weight W into W + (alpha / rank) * B @ A.
 
-    It may also hold a whole tower or projector, in place of its base's.
+    Its tensors are named like `model.layers.0.mlp.up_proj.lora_A.weight`. It may also hold a whole vision encoder or
+    projector, in place of its base's.
     """
 
     rank: int
@@ -63,7 +64,7 @@ class Adapter:
         return {component_of(name) for name in self.tensors if not is_lora(name) and not is_score(name)}
 
     def named_for(self, owner: object, base: HfConfig) -> "Adapter":
-        """Under our names, which its base's family decides."""
+        """The adapter under our tensor names, which depend on the family of its base."""
         tensors = from_file(base, self.tensors)
         for name in tensors:
             if not name.endswith((".lora_A.weight", ".lora_B.weight")) and component_of(name) == LANGUAGE:
@@ -82,13 +83,13 @@ def targets_among(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def module_pattern(names: Iterable[str]) -> str:
-    """For PEFT: just the modules that these tensors adapt. A tower's have the same last names as a decoder's."""
+    """PEFT's regex for just the modules that these tensors adapt. A vision encoder's end as a decoder's do."""
     paths = (re.escape(module_of(name)) for name in names if is_lora(name))
     return "|".join(sorted({re.sub(r"(?<=layers\\\.|blocks\\\.)\d+", r"\\d+", path) for path in paths}))
 
 
 def read_adapter(folder: Path) -> Adapter:
-    """Under the names in its file. A classifier's head is among `open_adapter_tensors`."""
+    """Reads an adapter under the names in its file. A classifier's head is left to `open_adapter_tensors`."""
     config = read_json_object(folder / CONFIG_FILE)
     if config.get("peft_type") != "LORA" or not {"r", "lora_alpha"} <= config.keys():
         raise InputError(f"{folder / CONFIG_FILE} does not describe a LoRA adapter.")
@@ -114,7 +115,6 @@ def write_adapter(
 ) -> None:
     tensors = for_file(base_config, adapter.tensors, is_adapter=True)
     write_tensors(folder / WEIGHTS_FILE, {PREFIX + name: array for name, array in tensors.items()})
-    sees = "vision_config" in base_config
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if any(map(is_score, tensors)) else "CAUSAL_LM",
@@ -124,7 +124,7 @@ def write_adapter(
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
         "lora_dropout": 0.0,
-        "target_modules": module_pattern(tensors) if sees else targets_among(tensors),
+        "target_modules": module_pattern(tensors) if "vision_config" in base_config else targets_among(tensors),
         "fan_in_fan_out": transposed,
         "bias": "none",
         "inference_mode": True,

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,7 +29,7 @@ def open_pickles(*files: Path) -> dict[str, Stored]:
 def _load(path: Path) -> dict[str, Any]:
     try:
         import torch
-    except (ImportError, RuntimeError):  # the second is torch-npu without CANN
+    except (ImportError, RuntimeError):  # torch-npu without CANN raises RuntimeError
         raise InputError(f"{path} needs torch, which does not load. `jaxrl doctor --backend torch` says why.") from None
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -47,8 +46,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _numpy_dtype(tensor: Any) -> np.dtype[Any]:
-    name = str(tensor.dtype).removeprefix("torch.")
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(str(tensor.dtype).removeprefix("torch."))  # ml_dtypes has taught NumPy the name bfloat16
 
 
 def _read(source: Path | dict[str, Any], name: str, index: Index) -> NDArray[Any]:

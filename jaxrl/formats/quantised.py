@@ -50,12 +50,15 @@ class Piece(NamedTuple):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Its size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 def pieces_of(kind: str, shape: Shape) -> dict[str, Piece]:
-    """NF4 lies with its outputs last, so that unpacking moves nothing along the axis that a device keeps together."""
+    """The arrays that stand for a weight of that shape.
+
+    NF4 lies with its outputs last, so that unpacking moves nothing along the axis that a device keeps together.
+    """
     (outputs, inputs), byte, number = shape, np.dtype("uint8"), np.dtype("float32")
     if kind == "int8":
         return {"scales": Piece((outputs,), number, (0,)), "codes": Piece(shape, np.dtype("int8"), (0, 1))}
@@ -77,24 +80,19 @@ def quantise(kind: str, weight: NDArray[Any]) -> Arrays:
     mean = np.float32(scales.mean(dtype=np.float64))
     grouped = np.pad(scales.ravel() - mean, (0, -scales.size % SCALES_PER_GROUP)).reshape(-1, SCALES_PER_GROUP)
     within, largest = _within_one(grouped)
-    levels = np.searchsorted(
-        _midpoints(_scale_levels(np, np.arange(256), np.take)), within.ravel()[: scales.size]
-    ).astype(np.uint8)
-    return {
-        "groups": np.append(largest, mean),
-        "scales": levels.reshape(scales.shape).T,
-        "codes": codes.transpose(1, 2, 0),
-    }
+    edges = _midpoints(_scale_levels(np, np.arange(256), np.take))
+    levels = np.searchsorted(edges, within.ravel()[: scales.size]).astype(np.uint8).reshape(scales.shape)
+    return {"groups": np.append(largest, mean), "scales": levels.T, "codes": codes.transpose(1, 2, 0)}
 
 
 def expand(xp: ModuleType, pieces: Mapping[str, Any], look_up: LookUp, dtype: Any) -> Any:
-    """The weight, [outputs, inputs]."""
+    """Dequantises the pieces into the weight, [outputs, inputs]."""
     codes, scales = pieces["codes"], pieces["scales"]
     if "groups" not in pieces:
         return xp.astype(xp.astype(codes, xp.float32) * scales[:, None], dtype)
     (blocks, outputs), largest, mean = scales.shape, pieces["groups"][:-1], pieces["groups"][-1]
-    of_each = xp.reshape(xp.broadcast_to(largest[:, None], (largest.shape[0], SCALES_PER_GROUP)), (-1,))
-    scales = _scale_levels(xp, scales, look_up) * xp.reshape(of_each[: blocks * outputs], (outputs, blocks)).T + mean
+    by_scale = xp.reshape(xp.broadcast_to(largest[:, None], (largest.shape[0], SCALES_PER_GROUP)), (-1,))
+    scales = _scale_levels(xp, scales, look_up) * xp.reshape(by_scale[: blocks * outputs], (outputs, blocks)).T + mean
     values = look_up(NF4_LEVELS, xp.concat([codes >> 4, codes & 15], axis=1)) * scales[:, None]
     return xp.reshape(xp.astype(values, dtype), (-1, outputs)).T
 
@@ -127,7 +125,7 @@ def _int8_rows(rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def _within_one(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Divided by the largest magnitude along the last axis, and that magnitude."""
+    """`values` divided by their largest magnitude along the last axis, and that magnitude."""
     largest = np.abs(values).max(-1)
     return values * (1 / np.maximum(largest, np.finfo(np.float32).tiny))[..., None], largest
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from huggingface_hub import StateDictSplit, split_state_dict_into_shards_factory
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jaxrl.errors import InputError
-from jaxrl.formats.files import read_json_object
+from jaxrl.formats.files import read_json_if_present
 
 Shape = tuple[int, ...]
 Index = tuple[slice, ...]  # over the first axes
@@ -43,12 +44,12 @@ class Stored:
 
 
 def held(array: NDArray[Any]) -> Stored:
-    """One that is in memory already."""
+    """A `Stored` for an array that is in memory already."""
     return Stored(array.shape, array.dtype, array.__getitem__)
 
 
 def open_tensors(*files: Path) -> dict[str, Stored]:
-    """Reads only the headers."""
+    """The tensors of safetensors files, by name. Only the headers are read."""
     tensors = {}
     for path in files:
         try:
@@ -80,7 +81,7 @@ def under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 
 
 def fingerprint(tensors: Mapping[str, Stored]) -> str:
-    """Tells one model from another in seconds at any size, by the first rows of every tensor."""
+    """A hash of the first rows of every tensor, which tells one model from another in seconds at any size."""
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}{tensor.shape}".encode())
@@ -102,8 +103,7 @@ def require_shapes(owner: object, found: Mapping[str, Shape], expected: Mapping[
 
 def model_file_names(folder: Path, single: str = MODEL_FILE) -> list[str]:
     """The files that hold a Hugging Face model's weights. `single` is the name of an unsharded one."""
-    index = folder / f"{single}.index.json"
-    shards = read_json_object(index).get("weight_map", {}).values() if index.exists() else ()
+    shards = read_json_if_present(folder / f"{single}.index.json").get("weight_map", {}).values()
     return sorted(set(shards)) or [single]
 
 
@@ -114,21 +114,14 @@ def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
 
 def write_shards(
     folder: Path, prefix: str, tensors: Mapping[str, Stored], shard_bytes: int = SHARD_BYTES
-) -> dict[str, str]:
-    """Holds one shard in memory at a time. Returns the file of each tensor."""
-    shards: list[list[str]] = [[]]
-    filled = 0
-    for name, tensor in tensors.items():
-        size = tensor.size * tensor.dtype.itemsize
-        if shards[-1] and filled + size > shard_bytes:
-            shards.append([])
-            filled = 0
-        shards[-1].append(name)
-        filled += size
-
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file_name = f"{prefix}{f'-{number:05}-of-{len(shards):05}' if len(shards) > 1 else ''}.safetensors"
-        write_tensors(folder / file_name, {name: tensors[name].whole() for name in names})
-        files |= dict.fromkeys(names, file_name)
-    return files
+) -> StateDictSplit:
+    """Writes the tensors into files of about `shard_bytes`, with one file's in memory at a time."""
+    split = split_state_dict_into_shards_factory(
+        dict(tensors),
+        get_storage_size=lambda tensor: tensor.size * tensor.dtype.itemsize,
+        filename_pattern=prefix + "{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_tensors(folder / file, {name: tensors[name].whole() for name in names})
+    return split

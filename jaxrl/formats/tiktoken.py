@@ -15,7 +15,10 @@ START = ("[gMASK]", "<sop>")
 
 
 def read_glm_tokenizer(folder: Path, settings: dict[str, Any]) -> Tokenizer:
-    """`settings` are its tokenizer_config.json. transformers' converter would import torch and need tiktoken."""
+    """Builds the tokenizer from its ranks and from `settings`, its tokenizer_config.json.
+
+    transformers' converter would import torch and need tiktoken.
+    """
     letters = _byte_letters()
     lines = (line.split() for line in (folder / RANKS_FILE).read_bytes().splitlines() if line.strip())
     ranks = {"".join(letters[byte] for byte in base64.b64decode(token)): int(rank) for token, rank in lines}
@@ -30,7 +33,8 @@ def read_glm_tokenizer(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     as_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(PIECES), "isolated"), as_letters])
     tokenizer.decoder = decoders.ByteLevel()
-    for number, token in sorted((int(key), x["content"]) for key, x in settings["added_tokens_decoder"].items()):
+    added = settings["added_tokens_decoder"]
+    for number, token in sorted((int(key), added[key]["content"]) for key in added):
         tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True)])
         if tokenizer.token_to_id(token) != number:
             raise ValueError(f"{token} does not follow the tokens of {RANKS_FILE}")
@@ -40,13 +44,13 @@ def read_glm_tokenizer(folder: Path, settings: dict[str, Any]) -> Tokenizer:
 
 
 def _byte_letters() -> dict[int, str]:
-    """Byte-level BPE writes a visible Latin-1 byte as itself, and the others in order from U+0100."""
+    """The letter for each byte in byte-level BPE: itself if it is visible in Latin-1, or else one from U+0100 on."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = iter(letter for letter in alphabet if ord(letter) > 255)
     return {byte: chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)}
 
 
 def tokenizer_file(folder: Path, config: dict[str, Any]) -> str | None:
-    """The one that is read, if the folder has any. Other families give chatglm's name to a SentencePiece file."""
+    """The tokenizer file to read, if there is one. Outside chatglm, tokenizer.model is a SentencePiece file."""
     names = ("tokenizer.json", *[RANKS_FILE] * (config.get("model_type") == "chatglm"))
     return next((name for name in names if (folder / name).is_file()), None)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object, write_json
 from jaxrl.formats.orbax import open_orbax, write_orbax
-from jaxrl.formats.tensors import Index, Stored, open_tensors, write_shards
+from jaxrl.formats.tensors import Index, Stored, held, open_tensors, write_shards
 
 JAX, TORCH = "jax", "torch"  # each engine's folder in a checkpoint
 KINDS = ("weights", "adam_mu", "adam_nu")
@@ -41,35 +40,38 @@ def open_state(checkpoint: Path) -> TrainingState:
     for file in sorted((checkpoint / TORCH).glob("*.safetensors")):
         for name, piece in open_tensors(file).items():
             pieces.setdefault(name, []).append(piece)
-    tensors = {
-        name: Stored((sum(each.shape[0] for each in own), *own[0].shape[1:]), own[0].dtype, partial(_read_rows, own))
-        for name, own in pieces.items()
-    }
+    tensors = {name: _joined(rows) for name, rows in pieces.items()}
     return TrainingState(tensors, read_json_object(checkpoint / TORCH / COUNT_FILE)[COUNT])
 
 
 def write_state(checkpoint: Path, backend: str, state: TrainingState) -> None:
     if backend == JAX:
-        count = np.array(state.adam_count, np.int32)
-        write_orbax(checkpoint / JAX, {**state.tensors, COUNT: Stored((), count.dtype, lambda _: count)})
+        write_orbax(checkpoint / JAX, {**state.tensors, COUNT: held(np.array(state.adam_count, np.int32))})
     else:
         write_torch_rows(checkpoint, state, rank=0)
 
 
 def write_torch_rows(checkpoint: Path, state: TrainingState, rank: int) -> None:
-    """One rank's rows of each tensor. A whole tensor is its rows from every file, in the order of the files' names."""
+    """Writes one rank's rows of each tensor. A whole tensor is its rows from every file, in the order of names."""
+    present = {name: rows for name, rows in state.tensors.items() if rows.size}
     (checkpoint / TORCH).mkdir(exist_ok=True)
-    write_shards(checkpoint / TORCH, f"rank-{rank:05}", {name: x for name, x in state.tensors.items() if x.size})
+    write_shards(checkpoint / TORCH, f"rank-{rank:05}", present)
     if rank == 0:
         write_json(checkpoint / TORCH / COUNT_FILE, {COUNT: state.adam_count})
 
 
-def _read_rows(pieces: Sequence[Stored], index: Index) -> NDArray[Any]:
-    start, stop, _ = (index or (slice(None),))[0].indices(sum(piece.shape[0] for piece in pieces))
-    parts = []
-    for piece in pieces:
-        rows = slice(max(start, 0), min(stop, piece.shape[0]))
-        if rows.start < rows.stop:
-            parts.append(piece.read((rows, *index[1:])))
-        start, stop = start - piece.shape[0], stop - piece.shape[0]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _joined(pieces: Sequence[Stored]) -> Stored:
+    """The pieces as one tensor, along their first axis."""
+    length = sum(piece.shape[0] for piece in pieces)
+
+    def read(index: Index) -> NDArray[Any]:
+        start, stop, _ = (index or (slice(None),))[0].indices(length)
+        parts = []
+        for piece in pieces:
+            rows = slice(max(start, 0), min(stop, piece.shape[0]))
+            if rows.start < rows.stop:
+                parts.append(piece.read((rows, *index[1:])))
+            start, stop = start - piece.shape[0], stop - piece.shape[0]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    return Stored((length, *pieces[0].shape[1:]), pieces[0].dtype, read)

@@ -12,7 +12,7 @@ NAMES = {"v_head.summary.weight": SCORE, "v_head.summary.bias": SCORE_BIAS}
 
 
 def open_value_head(folder: Path) -> dict[str, Stored]:
-    """Under a sequence classifier's names. It is empty if the folder has none."""
+    """The head's tensors under a sequence classifier's names, or nothing if the folder has none."""
     for name, open_file in zip(FILES, (open_tensors, open_pickles), strict=True):
         if (folder / name).is_file():
             tensors = open_file(folder / name)
@@ -23,9 +23,8 @@ def open_value_head(folder: Path) -> dict[str, Stored]:
 
 
 def is_critic(folder: Path) -> bool:
-    """LLaMA-Factory's PPO saves its critic in the same file. Only its log, here or one folder up, tells them apart."""
-    logs = [
-        place / "trainer_log.jsonl" for place in (folder, *([folder.parent] * folder.name.startswith("checkpoint-")))
-    ]
-    lines = [line for log in logs if log.is_file() for line in log.read_text(errors="replace").splitlines()]
+    """Whether the head is the critic of LLaMA-Factory's PPO. Only the run's log tells that from a reward model."""
+    places = (folder, folder.parent) if folder.name.startswith("checkpoint-") else (folder,)
+    logs = (log for place in places for log in place.glob("trainer_log.jsonl"))
+    lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
     return any('"reward":' in line and '"reward": null' not in line for line in lines)

@@ -22,7 +22,7 @@ DAY = 24 * 3600
 
 
 def save_state(checkpoint: Path, state: TrainState) -> Future[None]:
-    """Returns once the host has a copy."""
+    """Starts to write the state, and returns once the host has a copy."""
     tree, checkpointer = state._asdict(), ocp.StandardCheckpointer(async_options=ocp.AsyncOptions(timeout_secs=DAY))
 
     def finish() -> None:
@@ -35,7 +35,7 @@ def save_state(checkpoint: Path, state: TrainState) -> Future[None]:
 
 
 def restore_state(checkpoint: Path, like: TrainState) -> TrainState:
-    """Straight into the shardings of `like`, whatever mesh saved it. `like` is freed first, to make room."""
+    """Reads a state into the shardings of `like`, whatever mesh saved it. `like` is freed first, to make room."""
     target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like._asdict())
     for array in jax.tree.leaves(like):
         array.delete()
@@ -45,7 +45,7 @@ def restore_state(checkpoint: Path, like: TrainState) -> TrainState:
 
 @contextmanager
 def _fatal_among_processes() -> Iterator[None]:
-    """The others would wait at Orbax's next barrier, and never learn of the failure."""
+    """Exits on a failure if there are other processes, which would wait at Orbax's next barrier for ever."""
     try:
         yield
     except Exception as error:
@@ -57,5 +57,5 @@ def _fatal_among_processes() -> Iterator[None]:
 
 
 def _chunking(path: tuple[Any, ...], _: jax.Array) -> ocp.SaveArgs:
-    """Each layer apart, so that the converter can read one without the others."""
+    """Stores each layer apart, so that the converter can read one without the others."""
     return ocp.SaveArgs(shard_axes=(0,) if is_stacked(path[-1].key) else ())

@@ -1,6 +1,6 @@
 """Attention over whole sequences, in memory that grows linearly with their length.
 
-Queries are scaled already. They are [rows, heads, length, width], and keys and values have fewer heads.
+Queries are scaled already. They are [rows, heads, length, head_dim], and keys and values have fewer heads.
 """
 
 import logging
@@ -25,7 +25,7 @@ FUSED_TOLERANCE = 0.05  # of the largest value; bfloat16 is good to about 0.01
 
 
 class Pattern(NamedTuple):
-    """A token sees those before it, and with `prefixes` all of a prefix that it is in."""
+    """Which tokens a token sees: those before it, and with `prefixes` all of a prefix that it is in."""
 
     window: Any = None  # how many it sees, itself included. A kernel needs a plain number
     prefixes: Array | None = None  # [rows]
@@ -44,16 +44,16 @@ def attend(q: Array, k: Array, v: Array, pattern: Pattern, arch: Architecture, l
     by_head, by_row = (layout.sharding(q.shape, axes).spec for axes in (("rows", "heads"), ("rows",)))
 
     def within(window: int) -> Array:
-        def own(q: Array, k: Array, v: Array, prefixes: Array | None) -> Array:
+        def on_shard(q: Array, k: Array, v: Array, prefixes: Array | None) -> Array:
             return kernel(q, k, v, Pattern(window if 0 < window < q.shape[2] else None, prefixes, pattern.cap))
 
         specs: Any = {"in_specs": (by_head, by_head, by_head, by_row), "out_specs": by_head}
-        return jax.shard_map(own, mesh=layout.mesh, **specs, check_vma=False)(q, k, v, pattern.prefixes)
+        return jax.shard_map(on_shard, mesh=layout.mesh, **specs, check_vma=False)(q, k, v, pattern.prefixes)
 
     windows = sorted(set(arch.windows or (0,)))
     if len(windows) == 1:
         return within(windows[0])
-    return jax.lax.switch(jnp.argmax(np.array(windows) == pattern.window), [partial(within, x) for x in windows])
+    return jax.lax.switch(jnp.argmax(np.array(windows) == pattern.window), [partial(within, size) for size in windows])
 
 
 def fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> Kernel | None:
@@ -105,28 +105,28 @@ def self_test(kernel: Kernel, arch: Architecture, dtype: np.dtype[Any]) -> str |
 
 
 def in_blocks(q: Array, k: Array, v: Array, pattern: Pattern) -> Array:
-    """The scores of one block of queries are alive at a time, in either direction."""
-    length, width = q.shape[2:]
+    """Plain attention. Only the scores of one block of queries are alive at a time, in either direction."""
+    length, head_dim = q.shape[2:]
     grouped, places = q.reshape(*k.shape[:2], -1, *q.shape[2:]), jnp.arange(length)
 
-    def read(q: Array, own: Array) -> Array:
-        own = jnp.tile(own, q.shape[2])
-        ages = own[:, None] - places
+    def read(q: Array, queries: Array) -> Array:
+        queries = jnp.tile(queries, q.shape[2])
+        ages = queries[:, None] - places
         visible = ages >= 0 if pattern.window is None else (ages >= 0) & (ages < pattern.window)
         if pattern.prefixes is not None:
-            visible |= jnp.maximum(own[:, None], places) < pattern.prefixes.reshape(-1, 1, 1, 1)
+            visible |= jnp.maximum(queries[:, None], places) < pattern.prefixes.reshape(-1, 1, 1, 1)
         # A group's heads act as further queries, and the mask is added: on a CPU both are faster.
-        scores = capped(einsum("bkqd,bksd->bkqs", q.reshape(*k.shape[:2], -1, width), k, FLOAT32), pattern.cap)
+        scores = capped(einsum("bkqd,bksd->bkqs", q.reshape(*k.shape[:2], -1, head_dim), k, FLOAT32), pattern.cap)
         weights = jax.nn.softmax(scores + jnp.where(visible, 0, MASKED))
         return einsum("bkqs,bksd->bkqd", weights.astype(v.dtype), v).reshape(q.shape)
 
     count = -(-length // QUERIES_AT_ONCE)
     if count == 1:
         return read(grouped, places).reshape(q.shape)
-    filled = jnp.pad(grouped, [(0, 0)] * 3 + [(0, -length % count), (0, 0)])
-    blocks = jnp.stack(jnp.split(filled, count, axis=3)), jnp.arange(filled.shape[3]).reshape(count, -1)
+    padded = jnp.pad(grouped, [(0, 0)] * 3 + [(0, -length % count), (0, 0)])
+    blocks = jnp.stack(jnp.split(padded, count, axis=3)), jnp.arange(padded.shape[3]).reshape(count, -1)
     mixed = jax.lax.map(lambda block: jax.checkpoint(read)(*block), blocks)
-    return jnp.moveaxis(mixed, 0, 3).reshape(filled.shape)[:, :, :, :length].reshape(q.shape)
+    return jnp.moveaxis(mixed, 0, 3).reshape(padded.shape)[:, :, :, :length].reshape(q.shape)
 
 
 def cudnn(q: Array, k: Array, v: Array, pattern: Pattern, implementation: Any = "cudnn") -> Array:
@@ -161,5 +161,5 @@ def splash(q: Array, k: Array, v: Array, pattern: Pattern, interpret: bool = Fal
 
 
 def _prefix_or(within: Array, causal: Array, prefixes: Array) -> Array:
-    """Neither kernel takes a prefix, so its tokens get a pass of their own, in which they see it and no more."""
+    """`within` for a prefix's tokens and `causal` for the rest. Neither kernel takes a prefix, hence two passes."""
     return jnp.where(jnp.arange(causal.shape[2])[:, None] < prefixes.reshape(-1, 1, 1, 1), within, causal)

@@ -32,6 +32,8 @@ RULES: dict[str | None, tuple[tuple[str, ...], ...]] = {
 
 @dataclass(frozen=True)
 class Layout:
+    """How arrays lie on the mesh in one phase."""
+
     mesh: Mesh
     phase: Phase = "stored"
     fused_attention: bool = False
@@ -67,19 +69,19 @@ class Layout:
         return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(x.shape, axes))
 
     def constrain_tokens(self, x: Array, features: str | None) -> Array:
-        """For an activation of shape [tokens, ..., features]."""
+        """Constrains an activation of shape [tokens, ..., features]."""
         return self.constrain(x, ("tokens", *[None] * (x.ndim - 2), features))
 
     def put_rows(self, tree: Any) -> Any:
-        """Host arrays onto the devices, split along their first axis. Each process takes its own rows."""
+        """Puts host arrays onto the devices, split along their first axis. Each process takes its own rows."""
         return jax.tree.map(lambda x: self.put(x, ("rows",)), tree)
 
     def rows_by_process(self, count: int) -> list[list[int]]:
         """Of that many rows, those that lie on each process's devices."""
         rows: list[set[int]] = [set() for _ in range(jax.process_count())]
         device: Any
-        for device, (own,) in self.sharding((count,), ("rows",)).devices_indices_map((count,)).items():
-            rows[device.process_index].update(range(count)[own])
+        for device, (local,) in self.sharding((count,), ("rows",)).devices_indices_map((count,)).items():
+            rows[device.process_index].update(range(count)[local])
         return list(map(sorted, rows))
 
     def put(self, array: Any, axes: Sequence[str | None] = ()) -> Array:
@@ -87,7 +89,7 @@ class Layout:
 
 
 def to_host(tree: Any) -> Any:
-    """Whole, in every process."""
+    """The arrays of `tree` on the host, whole in every process."""
     if jax.process_count() == 1:
         return jax.device_get(tree)
     return multihost_utils.process_allgather(tree, tiled=True)

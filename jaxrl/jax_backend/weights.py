@@ -24,18 +24,19 @@ TRAINED_BYTES = 16  # for each value: the float32 weight, its gradient and Adam'
 
 
 def load_part(part: Part, layout: Layout) -> Weights:
-    """Each device's shard is read by itself, so that the host never holds a whole sharded weight at full width."""
+    """Loads a part onto the devices, a shard at a time, so that the host never holds all of a sharded weight."""
     weights: Weights = {}
-    for names, same in groupby(parameters_of(part), lambda each: list(each.tensors())):
+    for names, same in groupby(parameters_of(part), lambda parameter: list(parameter.tensors())):
         pieces = _quantised_stack(part, names) if part.network.pieces(names[0]) else {}
-        for each in same:
-            read = pieces[each.piece].__getitem__ if pieces else partial(_read_shard, part, each)
-            weights[each.name] = jax.make_array_from_callback(each.shape, layout.sharding(each.shape, each.axes), read)
+        for parameter in same:
+            read = pieces[parameter.piece].__getitem__ if pieces else partial(_read_shard, part, parameter)
+            sharding = layout.sharding(parameter.shape, parameter.axes)
+            weights[parameter.name] = jax.make_array_from_callback(parameter.shape, sharding, read)
     return weights
 
 
 def parameters_of(part: Part) -> list[Parameter]:
-    return [each for each in parameters(part.network) if each.tensors().keys() <= part.shapes.keys()]
+    return [parameter for parameter in parameters(part.network) if parameter.tensors().keys() <= part.shapes.keys()]
 
 
 def log_unsplit(specs: RoleSpecs, layout: Layout) -> None:
@@ -63,7 +64,8 @@ def log_unsplit(specs: RoleSpecs, layout: Layout) -> None:
 
 
 def _quantised_stack(part: Part, names: list[str]) -> Arrays:
-    stacks = {key: np.empty((len(names), *x.shape), x.dtype) for key, x in part.network.pieces(names[0]).items()}
+    pieces = part.network.pieces(names[0])
+    stacks = {key: np.empty((len(names), *piece.shape), piece.dtype) for key, piece in pieces.items()}
     for layer, name in enumerate(names):
         for key, piece in part.quantised(name).items():
             stacks[key][layer] = piece
@@ -78,7 +80,7 @@ def _read_shard(part: Part, parameter: Parameter, index: tuple[slice, ...]) -> N
 
 
 def named_tensors(part: Part, weights: Weights) -> Iterator[tuple[str, NDArray[Any]]]:
-    """The way back, one weight at a time. Copies, because a view would keep the buffer from being donated."""
+    """Yields a part's Hugging Face tensors on the host. They are copies: a view would block its buffer's donation."""
     for parameter in parameters_of(part):
         weight = np.array(to_host(weights[parameter.name]))
         yield from zip(parameter.tensors(), weight if is_stacked(parameter.name) else [weight], strict=True)

@@ -28,7 +28,7 @@ class Norms(NamedTuple):
 
 @dataclass(frozen=True)
 class Architecture:
-    """The defaults are Llama's."""
+    """A decoder's dimensions and switches. The defaults are Llama's."""
 
     vocabulary: int
     hidden_size: int
@@ -53,10 +53,12 @@ class Architecture:
     logit_cap: float | None = None
     windows: tuple[int, ...] = ()  # if any layer slides: how many tokens each one sees, and 0 for all
     vision: Vision | None = None
+    transposed: frozenset[str] = frozenset()  # the linear modules that are stored [inputs, outputs], as GPT-2's are
+    buffers: frozenset[str] = frozenset()  # the tensors in its files that are never trained
 
     @cached_property
     def projections(self) -> dict[str, tuple[int, int]]:
-        """A layer's, by their paths in it: [outputs, inputs]."""
+        """The linear modules of one layer, by their paths in it: [outputs, inputs]."""
         queries, keys, mlp = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.intermediate_size
         attention = {"qkv": queries + 2 * keys} if self.fused_qkv else {"q": queries, "k": keys, "v": keys}
         gated = {"gate_up": 2 * mlp} if self.fused_gate else {"gate": mlp, "up": mlp}
@@ -70,14 +72,15 @@ class Architecture:
     @cached_property
     def linears(self) -> dict[str, tuple[int, int]]:
         """Every module that LoRA can adapt, by its path: [outputs, inputs]."""
-        own = {f"model.layers.{n}.{path}": x for n in range(self.layers) for path, x in self.projections.items()}
-        return own | (self.vision.linears if self.vision else {})
+        layer = self.projections.items()
+        decoder = {f"model.layers.{n}.{path}": shape for n in range(self.layers) for path, shape in layer}
+        return decoder | (self.vision.linears if self.vision else {})
 
     def targets(self, component: str = LANGUAGE) -> tuple[str, ...]:
         return tuple(dict.fromkeys(target_of(path) for path in self.linears if component_of(path) == component))
 
     def tensor_shapes(self, heads: tuple[str, ...], lora: Lora | None = None) -> Shapes:
-        """`heads` are any of `tokens`, and `value` or `score`: a score head has no bias."""
+        """The shape of every tensor. `heads` may hold `tokens`, and `value` or `score`, which has no bias."""
         shapes = self._body_shapes("tokens" in heads)
         for path, (outputs, inputs) in self.linears.items():
             if lora and target_of(path) in lora.targets:
@@ -121,9 +124,7 @@ class ListedArchitecture(Architecture):
 
     body: tuple[tuple[str, Shape], ...] = ()
     token_head: tuple[tuple[str, Shape], ...] = ()
-    adaptable: tuple[tuple[str, tuple[int, int]], ...] = ()
-    transposed: frozenset[str] = frozenset()  # those of them that are stored [inputs, outputs], as GPT-2's are
-    buffers: frozenset[str] = frozenset()  # in its files, and never trained
+    adaptable: tuple[tuple[str, tuple[int, int]], ...] = ()  # its `linears`
     longest: int | None = None  # the positions that it has
 
     @cached_property
@@ -132,7 +133,7 @@ class ListedArchitecture(Architecture):
 
     def require_fit(self, model: object, tensors: Mapping[str, Stored], heads: tuple[str, ...]) -> None:
         expected = self.tensor_shapes(heads)
-        require_shapes(model, {name: x.shape for name, x in tensors.items() if name in expected}, expected)
+        require_shapes(model, {name: tensors[name].shape for name in expected if name in tensors}, expected)
 
     def _body_shapes(self, writes_text: bool) -> Shapes:
         return dict(self.body + self.token_head * writes_text)

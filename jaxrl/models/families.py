@@ -17,7 +17,7 @@ ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu")
 
 
 class Unsupported(InputError):
-    """transformers may know this model, but the decoder has no switch for it."""
+    """The decoder has no switch for this model, though transformers may know it."""
 
 
 class Unloadable(InputError):
@@ -43,8 +43,8 @@ def _qwen3(config: HfConfig) -> Switches:
 
 def _gemma(config: HfConfig) -> Switches:
     # Gemma 1's files say `gelu`, and mean the approximation.
-    own = {"activation": "gelu_pytorch_tanh", "norm_offset": 1, "embedding_scale": config["hidden_size"] ** 0.5}
-    return _llama(config) | own
+    scale = config["hidden_size"] ** 0.5
+    return _llama(config) | {"activation": "gelu_pytorch_tanh", "norm_offset": 1, "embedding_scale": scale}
 
 
 def _gemma2(config: HfConfig) -> Switches:
@@ -72,7 +72,7 @@ def _glm4(config: HfConfig) -> Switches:
 def _sliding(config: HfConfig, slides: Callable[[int], bool]) -> Switches:
     listed = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]
     window = config.get("sliding_window", 4096) or 0
-    windows = tuple(window * each for each in listed or map(slides, range(config["num_hidden_layers"])))
+    windows = tuple(window * is_sliding for is_sliding in listed or map(slides, range(config["num_hidden_layers"])))
     return {"windows": windows if any(windows) else ()}
 
 
@@ -110,7 +110,7 @@ LLAMA_DEFAULTS = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_l
 
 
 def read_architecture(model: object, config: HfConfig) -> Architecture:
-    """`model` names the config's owner in messages."""
+    """The architecture that a config.json describes. `model` names the config's owner in messages."""
     kind = config.get("model_type")
     if config.get("quantization_config"):
         raise Unloadable(f"{model} sets quantization_config in its config.json, which is not supported.")
@@ -126,7 +126,7 @@ def read_architecture(model: object, config: HfConfig) -> Architecture:
         if isinstance(error, InputError):
             raise
         raise InputError(f"{model} has a value of the wrong kind in its config.json ({error}).") from None
-    for activation in (each.activation for each in (arch, arch.vision) if each):
+    for activation in (part.activation for part in (arch, arch.vision) if part):
         if activation not in ACTIVATIONS:
             raise Unsupported(f"{model} sets hidden_act to {activation}, which is not among {', '.join(ACTIVATIONS)}.")
     return replace(arch, fused_qkv=kind == "chatglm")
@@ -142,7 +142,10 @@ def why_unsupported(model: object, config: HfConfig) -> str | None:
 
 
 def transformers_config(model: object, config: HfConfig) -> HfConfig:
-    """GLM-4's original form needs its makers' code. It is transformers' `glm`, with one projection for q, k and v."""
+    """The config in a form that transformers builds without remote code.
+
+    That changes only GLM-4's original form, which is transformers' `glm` with one projection for q, k and v.
+    """
     if config.get("model_type") != "chatglm":
         return config
     usual = {"rmsnorm": True, "post_layer_norm": True, "apply_residual_connection_post_layernorm": False}

@@ -18,7 +18,7 @@ class Rope(NamedTuple):
 
 
 def rope_settings(config: HfConfig) -> dict[str, Any]:
-    """transformers 4 wrote rope_theta and rope_scaling; 5 writes both into rope_parameters."""
+    """All of RoPE's settings in one dict. transformers 4 wrote rope_theta and rope_scaling, and 5 rope_parameters."""
     nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
     outer = ("rope_theta", "partial_rotary_factor", "mrope_section")
     defaults = {"rope_theta": 10_000, "partial_rotary_factor": 1, "rope_type": nested.get("type", "default")}

@@ -1,4 +1,4 @@
-"""The dimensions and tensors of a vision tower, and of the projector between it and the decoder."""
+"""The dimensions and tensors of a vision encoder, and of the projector between it and the decoder."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +10,9 @@ from jaxrl.formats.tensors import Shape
 
 @dataclass(frozen=True)
 class Vision:
-    """A tower reads a tile of an image as patches. Each square of `merge` by `merge` of them becomes one token."""
+    """A vision encoder's dimensions. It reads a tile as patches, and `merge` by `merge` of them become one token."""
 
-    family: Literal["qwen", "paligemma", "idefics3"]  # the last two have a SigLIP tower
+    family: Literal["qwen", "paligemma", "idefics3"]  # the last two have a SigLIP encoder
     token_ids: tuple[int, ...]  # placeholders, the image's first. No model may write one
     text_hidden_size: int
     hidden_size: int
@@ -23,7 +23,7 @@ class Vision:
     merge: int
     activation: str
     norm_eps: float = 1e-6
-    tile: int = 0  # SigLIP: pixels along a side. Qwen's tower takes any size
+    tile: int = 0  # SigLIP: pixels along a side. Qwen's encoder takes any size
     frames: int = 1  # Qwen: an image is a video of this many equal frames
     gated: bool = False  # Qwen2.5: a gated MLP, and RMS norms
     window: int = 1  # Qwen2.5: tokens along a side
@@ -31,7 +31,7 @@ class Vision:
 
     @property
     def feature_size(self) -> int:
-        """Of a token, between the tower and the projector."""
+        """The size of a token's features, between the vision encoder and the projector."""
         return self.hidden_size * self.merge**2
 
     @property
@@ -41,15 +41,12 @@ class Vision:
 
     @cached_property
     def projections(self) -> dict[str, tuple[int, int]]:
-        """A layer's, by their paths in it: [outputs, inputs]."""
-        square, up, down = (
-            (self.hidden_size,) * 2,
-            (self.intermediate_size, self.hidden_size),
-            (self.hidden_size, self.intermediate_size),
-        )
+        """The linear modules of one layer, by their paths in it: [outputs, inputs]."""
+        hidden, mlp = self.hidden_size, self.intermediate_size
+        square, up, down = (hidden, hidden), (mlp, hidden), (hidden, mlp)
         attention = {f"self_attn.{name}_proj": square for name in ("q", "k", "v", "out")}
         if self.family == "qwen":
-            attention = {"attn.qkv": (3 * self.hidden_size, self.hidden_size), "attn.proj": square}
+            attention = {"attn.qkv": (3 * hidden, hidden), "attn.proj": square}
         if self.gated:
             return attention | {"mlp.gate_proj": up, "mlp.up_proj": up, "mlp.down_proj": down}
         return attention | {"mlp.fc1": up, "mlp.fc2": down}
@@ -62,8 +59,8 @@ class Vision:
             "paligemma": {"projector.linear": last},
             "idefics3": {"projector.modality_projection.proj": last},
         }[self.family]
-        tower = {f"tower.layers.{n}.{path}": x for n in range(self.layers) for path, x in self.projections.items()}
-        return tower | projector
+        layer = self.projections.items()
+        return {f"tower.layers.{n}.{path}": shape for n in range(self.layers) for path, shape in layer} | projector
 
     def tensor_shapes(self) -> dict[str, Shape]:
         shapes: dict[str, Shape]
@@ -86,44 +83,43 @@ class Vision:
 
 
 def read_qwen_vision(config: HfConfig, text_hidden_size: int) -> Vision:
-    tower, gated = config["vision_config"], config["model_type"] == "qwen2_5_vl"
-    hidden_size, layers = tower["hidden_size"] if gated else tower.get("embed_dim", 1280), tower.get("depth", 32)
-    patch, merge = tower.get("patch_size", 14), tower.get("spatial_merge_size", 2)
-    full = tower.get("fullatt_block_indexes", (7, 15, 23, 31))
+    encoder, gated = config["vision_config"], config["model_type"] == "qwen2_5_vl"
+    hidden_size = encoder["hidden_size"] if gated else encoder.get("embed_dim", 1280)
+    mlp = encoder.get("intermediate_size", 3420) if gated else int(hidden_size * encoder.get("mlp_ratio", 4))
+    patch, merge = encoder.get("patch_size", 14), encoder.get("spatial_merge_size", 2)
+    layers, full = encoder.get("depth", 32), encoder.get("fullatt_block_indexes", (7, 15, 23, 31))
     return Vision(
         family="qwen",
         token_ids=(config.get("image_token_id", 151655), config.get("video_token_id", 151656)),
         text_hidden_size=text_hidden_size,
         hidden_size=hidden_size,
-        intermediate_size=tower.get("intermediate_size", 3420)
-        if gated
-        else int(hidden_size * tower.get("mlp_ratio", 4)),
+        intermediate_size=mlp,
         layers=layers,
-        heads=tower.get("num_heads", 16),
+        heads=encoder.get("num_heads", 16),
         patch=patch,
         merge=merge,
-        activation=tower.get("hidden_act", "silu" if gated else "quick_gelu"),
-        frames=tower.get("temporal_patch_size", 2),
+        activation=encoder.get("hidden_act", "silu" if gated else "quick_gelu"),
+        frames=encoder.get("temporal_patch_size", 2),
         gated=gated,
-        window=tower.get("window_size", 112) // (patch * merge) if gated else 1,
+        window=encoder.get("window_size", 112) // (patch * merge) if gated else 1,
         windowed=tuple(layer not in full for layer in range(layers)) if gated else (),
     )
 
 
 def read_siglip_vision(config: HfConfig, text_hidden_size: int) -> Vision:
-    tower, is_paligemma = config["vision_config"], config["model_type"] == "paligemma"
+    encoder, is_paligemma = config["vision_config"], config["model_type"] == "paligemma"
     hidden_size, heads, patch, token = (768, 12, 16, 256000) if is_paligemma else (1152, 16, 32, 128257)  # the defaults
     return Vision(
         family="paligemma" if is_paligemma else "idefics3",
         token_ids=(config.get("image_token_index") or config.get("image_token_id", token),),
         text_hidden_size=text_hidden_size,
-        hidden_size=tower.get("hidden_size", hidden_size),
-        intermediate_size=tower.get("intermediate_size", 3072),
-        layers=tower.get("num_hidden_layers", 12),
-        heads=tower.get("num_attention_heads", heads),
-        patch=tower.get("patch_size", patch),
+        hidden_size=encoder.get("hidden_size", hidden_size),
+        intermediate_size=encoder.get("intermediate_size", 3072),
+        layers=encoder.get("num_hidden_layers", 12),
+        heads=encoder.get("num_attention_heads", heads),
+        patch=encoder.get("patch_size", patch),
         merge=1 if is_paligemma else config.get("scale_factor", 2),
-        activation=tower.get("hidden_act", "gelu_pytorch_tanh"),
-        norm_eps=tower.get("layer_norm_eps", 1e-6),
-        tile=tower.get("image_size", 224),
+        activation=encoder.get("hidden_act", "gelu_pytorch_tanh"),
+        norm_eps=encoder.get("layer_norm_eps", 1e-6),
+        tile=encoder.get("image_size", 224),
     )

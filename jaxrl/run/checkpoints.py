@@ -31,14 +31,13 @@ from jaxrl.formats.huggingface import (
     PROCESSOR_FILES,
     STAMP_FILE,
     TEMPLATE_FILE,
+    TOKENIZER_FILES,
     as_classifier,
-    copy_tokenizer,
     write_image_settings,
 )
 from jaxrl.formats.names import LANGUAGE, SCORE, component_of
 from jaxrl.formats.tensors import Stored, open_tensors, require_shapes, shapes_of, under, write_tensors
 from jaxrl.formats.training_state import KINDS, TrainingState, backend_of, open_state, write_state
-from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.identity import Identity
@@ -53,7 +52,7 @@ DESCRIPTION = "description"
 
 
 class WriteFailed(InputError):
-    pass
+    """A checkpoint could not be written, as on a full disk."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Checkpoint:
 
     @classmethod
     def whole_at(cls, folder: Path) -> "Checkpoint | None":
-        """None for a folder of another kind."""
+        """The checkpoint in `folder`, or None if that is a folder of another kind. A damaged one is refused."""
         if not (folder / MANIFEST).is_file() or not (folder / DESCRIPTION).is_dir():
             return None
         if damaged := cls(folder).damaged_file():
@@ -71,7 +70,7 @@ class Checkpoint:
 
     @property
     def description(self) -> Path:
-        """The policy's configs and tokenizer."""
+        """The folder of the policy's configs and tokenizer."""
         return self.folder / DESCRIPTION
 
     @cached_property
@@ -87,12 +86,13 @@ class Checkpoint:
         return backend_of(self.folder)
 
     def damaged_file(self) -> Path | None:
+        """The first file that is missing or fails its checksum, if any."""
         try:
             manifest = dict(self.manifest)
         except InputError:
             return self.folder / MANIFEST
-        # One without a checksum is from before there were any. A flipped bit in that key leaves a fifth.
-        if manifest.pop("own_crc32", None) != _own_checksum(manifest) and len(self.manifest) > 4:
+        # The oldest manifests have four keys and no checksum. A flipped bit in the checksum's key still leaves five.
+        if manifest.pop("own_crc32", None) != _manifest_checksum(manifest) and len(self.manifest) > 4:
             return self.folder / MANIFEST
         require_known_format(self.folder / MANIFEST, manifest.get("format"), FORMAT)
         for name, checksum in self.manifest["crc32"].items():
@@ -101,7 +101,7 @@ class Checkpoint:
         return None
 
     def state(self) -> TrainingState:
-        """Refuses tensors other than those that the job trains."""
+        """The trained weights and Adam's state. Tensors other than those that the job trains are refused."""
         state, shapes = open_state(self.folder), self.job.shapes
         expected = {f"{kind}/{name}": tuple(map(int, shapes[name].split("x"))) for kind in KINDS for name in shapes}
         require_shapes(self.folder, shapes_of(state.tensors), expected)
@@ -114,7 +114,7 @@ class Checkpoint:
         return Policy(tensors | open_tensors(*self.folder.glob(UNTRAINED)))
 
     def as_model(self, key: str) -> ModelFiles:
-        """For a checkpoint of every weight."""
+        """The checkpoint as a whole model, which it is only if every weight was trained."""
         policy, config = self.policy(), read_json_object(self.description / CONFIG_FILE)
         if policy.lora:
             raise InputError(f"{key} ({self.folder}) holds a LoRA adapter, where a whole model is needed.")
@@ -168,7 +168,7 @@ class Checkpoints:
         return Checkpoint(self.folder / str(step))
 
     def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> Future[None]:
-        """Training may go on at once. The folder gets its name when all of it is on the disk."""
+        """Writes a checkpoint in the background. Its folder gets its name only when all of it is on the disk."""
 
         def finish(unfinished: ExitStack, state: AlgorithmState) -> None:
             with self._as_one_error(step), unfinished:
@@ -185,11 +185,11 @@ class Checkpoints:
             return writer().submit(finish, unfinished.pop_all(), dict(state))
 
     def remove(self, step: int) -> None:
-        """It loses its name first, so that a kill cannot leave half of it looking like a checkpoint."""
+        """Deletes a checkpoint. It is renamed first, so that a kill cannot leave half of it under its name."""
         shutil.rmtree(self.at(step).folder.rename(self.folder / f".{step}.removed"), ignore_errors=True)
 
     def remove_leftovers(self) -> None:
-        """Of a run that was killed."""
+        """Deletes the scratch folders that a killed run left behind."""
         for suffix in ("partial", "replaced", "removed"):
             for path in self.folder.glob(f".*.{suffix}"):
                 shutil.rmtree(path, ignore_errors=True)
@@ -198,7 +198,7 @@ class Checkpoints:
     def _as_one_error(self, step: int) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, SafetensorError) as error:  # Orbax's store raises the second
+        except (OSError, ValueError, SafetensorError) as error:  # Orbax's store raises ValueError
             cause = getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*=.*", "", str(error), flags=re.DOTALL)
             raise WriteFailed(
                 f"The checkpoint of step {step} could not be written to {self.folder} ({cause})."
@@ -223,37 +223,37 @@ def require_known_format(path: Path, found: object, newest: int) -> None:
 
 
 def _untrained(job: Identity, base: ModelFiles) -> dict[str, Stored]:
-    """What a checkpoint of a whole decoder lacks to be a whole model, such as a frozen tower."""
+    """What a checkpoint of a whole decoder lacks to be a whole model, such as a frozen vision encoder."""
     if job.config.model.lora:
         return {}
-    buffers = base.architecture.buffers if isinstance(base.architecture, ListedArchitecture) else ()
-    others = {name: x for name, x in base.weights.items() if component_of(name) != LANGUAGE or name in buffers}
-    return {name: tensor for name, tensor in others.items() if f"{POLICY}/{name}" not in job.shapes}
+    others = [name for name in base.weights if component_of(name) != LANGUAGE or name in base.architecture.buffers]
+    return {name: base.weights[name] for name in others if f"{POLICY}/{name}" not in job.shapes}
 
 
 def _describe(folder: Path, step: int, policy: Model) -> None:
     copy_files(policy.base.folder, folder, (CONFIG_FILE, GENERATION_FILE, *PROCESSOR_FILES))
     copy_files(policy.template_folder, folder, (TEMPLATE_FILE,))
-    copy_tokenizer(policy.tokenizer_folder, folder)
+    copy_files(policy.tokenizer_folder, folder, TOKENIZER_FILES)
     if policy.image_settings:
         write_image_settings(folder, policy.image_settings)
     write_json(folder / STAMP_FILE, {"step": step, "chat_template": policy.chat_template})
 
 
 def _seal(folder: Path, step: int, job: Identity) -> None:
+    """Writes the manifest, with a checksum of every file."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
     manifest = {"format": FORMAT, "step": step, "job": job.record(), "crc32": checksums}
-    write_json(folder / MANIFEST, manifest | {"own_crc32": _own_checksum(manifest)})
+    write_json(folder / MANIFEST, manifest | {"own_crc32": _manifest_checksum(manifest)})
 
 
-def _own_checksum(manifest: dict[str, Any]) -> int:
-    """Every format keeps this rule, so that a flipped bit is never taken for a newer format."""
+def _manifest_checksum(manifest: dict[str, Any]) -> int:
+    """The manifest's CRC-32. Every format computes it so, or a flipped bit could be taken for a newer format."""
     return zlib.crc32(json.dumps(manifest).encode())
 
 
 def _checksum(path: Path) -> int:
-    """Orbax restores a flipped bit without noticing."""
+    """A file's CRC-32. Orbax itself restores a flipped bit without noticing."""
     checksum = 0
     with path.open("rb") as file:
         while chunk := file.read(2**24):

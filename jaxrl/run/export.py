@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.errors import InputError
-from jaxrl.formats.huggingface import copy_tokenizer, write_model
+from jaxrl.formats.files import copy_files
+from jaxrl.formats.huggingface import TOKENIZER_FILES, write_model
 from jaxrl.formats.names import HEAD, LANGUAGE, SCORE, component_of, is_lora, is_score, module_of
 from jaxrl.formats.peft import Adapter, Lora, targets_among, write_adapter
 from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored, require_shapes, shapes_of
-from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.model import ModelFiles
 
 
@@ -28,50 +28,47 @@ class Policy:
         return cls(tensors, Lora(rank, alpha, targets_among(tensors)))
 
     def require_adapts(self, owner: object, base: ModelFiles) -> None:
+        """Refuses an adapter whose tensors do not fit `base`."""
         shapes = base.architecture.tensor_shapes(("score",) * (SCORE in self.tensors), self.lora)
         whole = {component_of(name) for name in self.tensors if not is_lora(name)} - {LANGUAGE}
-        expected = {
-            name: x for name, x in shapes.items() if is_lora(name) or is_score(name) or component_of(name) in whole
-        }
-        require_shapes(owner, shapes_of(self.tensors), expected)
+        expected = [name for name in shapes if is_lora(name) or is_score(name) or component_of(name) in whole]
+        require_shapes(owner, shapes_of(self.tensors), {name: shapes[name] for name in expected})
 
     def merged(self, base: ModelFiles) -> "Policy":
-        """In float32, since a narrower type would round much of the adapter away."""
+        """`base` with this adapter added in. It is float32, since a narrower type would round much of that away."""
         assert self.lora
         base.require_fit()
-        whole = {name: x for name, x in self.tensors.items() if not is_lora(name)}
-        tensors, scale = (
-            dict(Policy({**base.weights, **whole}).as_type(np.dtype("float32")).tensors),
-            self.lora.alpha / self.lora.rank,
-        )
+        whole = {name: tensor for name, tensor in self.tensors.items() if not is_lora(name)}
+        tensors = dict(Policy({**base.weights, **whole}).as_type(np.dtype("float32")).tensors)
+        scale, transposed = self.lora.alpha / self.lora.rank, base.architecture.transposed
         for path in {module_of(name) for name in self.tensors if is_lora(name)}:
             weight, (a, b) = tensors[f"{path}.weight"], (self.tensors[f"{path}.lora_{side}.weight"] for side in "AB")
-            read = partial(_read_merged, weight, a, b, scale, path in _transposed(base))
+            read = partial(_read_merged, weight, a, b, scale, path in transposed)
             tensors[f"{path}.weight"] = replace(weight, read=read)
         return Policy(tensors).with_score(tensors[SCORE], base) if SCORE in whole else Policy(tensors)
 
     def with_score(self, head: Stored, base: ModelFiles) -> "Policy":
-        """As a sequence classifier."""
+        """The policy as a sequence classifier, with `head` in place of its token head."""
         with_head, without = (base.architecture.tensor_shapes(heads).keys() for heads in (("tokens",), ()))
         dropped = {HEAD, *(with_head - without)}
-        return Policy({name: x for name, x in self.tensors.items() if name not in dropped} | {SCORE: head}, self.lora)
+        kept = {name: tensor for name, tensor in self.tensors.items() if name not in dropped}
+        return Policy(kept | {SCORE: head}, self.lora)
 
     def as_type(self, dtype: np.dtype[Any]) -> "Policy":
         cast = {name: Stored(x.shape, dtype, partial(_read_as, dtype, name, x)) for name, x in self.tensors.items()}
         return Policy(cast, self.lora)
 
     def write(self, folder: Path, base: ModelFiles, shard_bytes: int = SHARD_BYTES) -> None:
-        """The configs and the tokenizer are those of `base`."""
-        if self.lora and base.own_weights:
-            self.merged(base).write(folder, base, shard_bytes)  # PEFT could not load a checkpoint as its base
-            return
+        """Writes a model or an adapter, with the configs and the tokenizer of `base`."""
         if not self.lora:
             write_model(folder, self.tensors, base.folder, shard_bytes)
-            return
-        tensors = {name: tensor.whole() for name, tensor in self.tensors.items()}
-        adapter = Adapter(self.lora.rank, self.lora.alpha, tensors)
-        write_adapter(folder, adapter, base.name, base.revision, base.config, bool(_transposed(base)))
-        copy_tokenizer(base.folder, folder)
+        elif base.own_weights:  # PEFT could not load a checkpoint as its base
+            self.merged(base).write(folder, base, shard_bytes)
+        else:
+            tensors = {name: tensor.whole() for name, tensor in self.tensors.items()}
+            adapter = Adapter(self.lora.rank, self.lora.alpha, tensors)
+            write_adapter(folder, adapter, base.name, base.revision, base.config, bool(base.architecture.transposed))
+            copy_files(base.folder, folder, TOKENIZER_FILES)
 
 
 def _read_as(dtype: np.dtype[Any], name: str, tensor: Stored, index: Index) -> NDArray[Any]:
@@ -80,10 +77,6 @@ def _read_as(dtype: np.dtype[Any], name: str, tensor: Stored, index: Index) -> N
             return tensor.read(index).astype(dtype, copy=False)
     except FloatingPointError:
         raise InputError(f"{name} holds values too large for {dtype}. Choose bfloat16 or float32.") from None
-
-
-def _transposed(base: ModelFiles) -> frozenset[str]:
-    return base.architecture.transposed if isinstance(base.architecture, ListedArchitecture) else frozenset()
 
 
 def _read_merged(weight: Stored, a: Stored, b: Stored, scale: float, transposed: bool, index: Index) -> NDArray[Any]:

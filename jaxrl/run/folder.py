@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, count
+from itertools import chain, count, filterfalse
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,11 +16,18 @@ from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import AlgorithmState, Metrics
 from jaxrl.engine.protocol import Engine
 from jaxrl.errors import InputError
-from jaxrl.formats.files import read_json_object, whole_folder, write_json, write_text
+from jaxrl.formats.files import (
+    flush_to_disk,
+    read_json_if_present,
+    read_json_object,
+    whole_folder,
+    write_json,
+    write_text,
+)
 from jaxrl.formats.huggingface import STAMP_FILE, prefer_tokenizer
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.run.checkpoints import Checkpoints, require_known_format
-from jaxrl.run.identity import Identity, flatten
+from jaxrl.run.identity import Identity, flat_settings
 from jaxrl.run.logs import Log, Record
 
 log = logging.getLogger(__name__)
@@ -29,7 +36,7 @@ FORMAT = 1
 IDENTITY_FILE, CONFIG_FILE = "run.json", "config.yaml"
 THUMBNAILS, THUMBNAIL_SIDE = "thumbnails", 256
 SAMPLES_LOGGED = 4  # of each step
-ANSWERS_SHOWN = 8  # of an evaluation, in the report
+COMPLETIONS_SHOWN = 8  # of an evaluation, in the report
 
 
 class RunFolder:
@@ -47,9 +54,8 @@ class RunFolder:
         self._step_logs = (self.metrics, self.samples, self.eval_samples)
 
     def continuing(self, config: Config) -> Config:
-        """`config` on the commits that the job here started from. Refuses the settings of another job."""
-        earlier = self._earlier_job()
-        if not earlier:
+        """`config`, pinned to the commits that the job here started from. The settings of another job are refused."""
+        if not (earlier := self._earlier_job()):
             return config
         self._refuse(earlier.changed_settings(config))
         return earlier.pin_revisions(config)
@@ -68,14 +74,14 @@ class RunFolder:
             with self._writing():
                 write_json(self._identity_file, {"format": FORMAT, **job.record()})
                 write_text(self._config_file, config_to_yaml(_portable(job.config)))
-                for log in self._step_logs:
-                    log.replace(record for record in log.read() if done and record["step"] <= done)
+                for file in self._step_logs:
+                    file.replace(record for record in file.read() if done and record["step"] <= done)
                 self.bad_rows.replace(list(self.bad_rows.read()) if done else ())
             self._listed = {(row["file"], row["row"]) for row in self.bad_rows.read()}
             yield done
 
     def record_bad_rows(self, rows: Iterable[Row]) -> int:
-        """Each is listed once, however often it is met. Returns how many are new."""
+        """Lists each row in bad_rows.jsonl once, however often it is met. Returns how many are new."""
         new = {(row.file, row.number): row.problem for row in rows if (row.file, row.number) not in self._listed}
         with self._writing():
             self.bad_rows.append({"file": file, "row": row, "reason": reason} for (file, row), reason in new.items())
@@ -90,7 +96,7 @@ class RunFolder:
         return config
 
     def holds_unfinished(self, job: Identity) -> bool:
-        """This very job, cut short. A scheduler that starts its command again does not mean to overwrite it."""
+        """Whether this very job was cut short here. A scheduler that starts it again does not mean to overwrite it."""
         with suppress(InputError):
             earlier = self.job()
             if earlier.fingerprints == job.fingerprints and _portable(earlier.config) == _portable(job.config):
@@ -98,10 +104,10 @@ class RunFolder:
         return False
 
     def move_aside(self, config: Config) -> None:
-        """For `overwrite`. Nothing is deleted."""
+        """Renames the folder to `<name>.old-N`, for `overwrite`. Nothing is deleted."""
         if not self.path.is_dir() or not any(self.path.iterdir()):
             return
-        given = (value for key, value in flatten(config.model_dump(mode="json")) if key != "output_dir")
+        given = (value for key, value in flat_settings(config).items() if key != "output_dir")
         for path in (Path.cwd(), *(Path(text) for text in given if isinstance(text, str) and text.startswith("/"))):
             if path.resolve().is_relative_to(self.path.resolve()):
                 raise InputError(
@@ -109,32 +115,33 @@ class RunFolder:
                 )
         names = (self.path.with_name(f"{self.path.name}.old-{number}") for number in count(1))
         with self._locked(), self._writing():
-            log.info(f"What was in {self.path} is now in {self.path.rename(next(x for x in names if not x.exists()))}.")
+            moved = self.path.rename(next(filterfalse(Path.exists, names)))
+        log.info(f"What was in {self.path} is now in {moved}.")
 
     def record_step(self, metrics: Metrics, samples: list[Record]) -> None:
         with self._writing():
-            self.samples.append({"step": metrics["step"], **self._logged(x)} for x in samples[:SAMPLES_LOGGED])
+            self.samples.append({"step": metrics["step"], **self._logged(row)} for row in samples[:SAMPLES_LOGGED])
             self.metrics.append([metrics])
 
     def is_evaluated(self, step: int) -> bool:
         return any(row["step"] == step and any(name.startswith("eval/") for name in row) for row in self.metrics.read())
 
     def record_evaluation(self, step: int, metrics: Metrics, samples: list[Record]) -> None:
-        """The metrics join the step's own line. A second try, after a kill between the two writes, does no harm."""
+        """Logs an evaluation, with its metrics on the step's line. After a kill, a second try does no harm."""
         with self._writing():
-            samples = [self._logged(sample, is_shown=row < ANSWERS_SHOWN) for row, sample in enumerate(samples)]
+            samples = [self._logged(sample, is_shown=row < COMPLETIONS_SHOWN) for row, sample in enumerate(samples)]
             self.eval_samples.replace(chain((row for row in self.eval_samples.read() if row["step"] < step), samples))
             self.metrics.replace(row | metrics if row["step"] == step else row for row in self.metrics.read())
 
     def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> Future[None]:
         with self._writing():  # first the logs, so that no power cut leaves a checkpoint ahead of them
-            for log in self._step_logs:
-                log.sync()
+            for file in self._step_logs:
+                flush_to_disk(file.path)
         return self.checkpoints.save(step, job, policy, engine, state)
 
     def export(self, step: int, base: ModelFiles) -> None:
-        stamp = self.final / STAMP_FILE
-        if not stamp.exists() or read_json_object(stamp).get("step") != step:
+        """Writes final/ from the checkpoint of `step`, unless it holds that step already."""
+        if read_json_if_present(self.final / STAMP_FILE).get("step") != step:
             with self._writing(), whole_folder(self.final) as folder:
                 checkpoint = self.checkpoints.at(step)
                 checkpoint.policy().write(folder, base)
@@ -146,7 +153,7 @@ class RunFolder:
         return Identity.from_record(record)
 
     def _logged(self, sample: Record, is_shown: bool = True) -> Record:
-        """With the files of its thumbnails in place of its images."""
+        """A sample as it is logged: its images become the paths of thumbnails, which are written here."""
         files = {f"{THUMBNAILS}/{image.digest[:16]}.jpg": image for image in sample.get(THUMBNAILS, ()) if is_shown}
         for name, image in files.items():
             if not (self.path / name).exists():
@@ -154,7 +161,8 @@ class RunFolder:
                 (small := image.open()).thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
                 small.save(self.path / THUMBNAILS / ".partial", "JPEG")
                 (self.path / THUMBNAILS / ".partial").rename(self.path / name)
-        return {key: x for key, x in sample.items() if key != THUMBNAILS} | ({THUMBNAILS: list(files)} if files else {})
+        logged = {key: value for key, value in sample.items() if key != THUMBNAILS}
+        return logged | {THUMBNAILS: list(files)} if files else logged
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -179,9 +187,9 @@ class RunFolder:
             ) from None
 
     def _earlier_job(self) -> Identity | None:
-        """None also for a job that never finished a step: it left nothing to protect."""
+        """The job that the folder holds, if any. One that never finished a step has left nothing to protect."""
         if not self._identity_file.is_file():
-            logs = [log.path for log in (*self._step_logs, self.bad_rows)]
+            logs = [file.path for file in (*self._step_logs, self.bad_rows)]
             for path in (self._config_file, self.checkpoints.folder, self.final, self.report, *logs):
                 if path.exists():
                     raise InputError(f"{self.path} is not a run folder, and holds {path.name}. Change output_dir.")
@@ -204,5 +212,5 @@ class RunFolder:
 
 
 def _portable(config: Config) -> Config:
-    """Without this process's place in a cluster, which is another on each host and at each start."""
+    """`config` without this process's place in a cluster, which differs on each host and at each start."""
     return config.model_copy(update={"cluster": ClusterConfig(timeout=config.cluster.timeout)})

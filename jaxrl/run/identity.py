@@ -8,6 +8,7 @@ from typing import Any
 from jaxrl.config import Config
 from jaxrl.config.rewards import ModelReward
 
+# The settings that a resumed run may change.
 MAY_CHANGE = (
     "backend",
     "device",
@@ -51,6 +52,8 @@ LOCATIONS = (
 
 @dataclass(frozen=True)
 class Identity:
+    """What tells one job from another, as run.json and each checkpoint record it."""
+
     config: Config  # with each hub revision resolved to its commit
     fingerprints: dict[str, str]  # by config key
     base_config: dict[str, Any]  # the policy's config.json
@@ -67,20 +70,18 @@ class Identity:
 
     def pin_revisions(self, config: Config) -> Config:
         """Gives `config` the commits that this job started from, wherever it names the same model and no revision."""
-        commits = {each.model: each.revision for each in self.config.rewards if isinstance(each, ModelReward)}
-        rewards = [
-            each.model_copy(update={"revision": each.revision or commits.get(each.model)})
-            if isinstance(each, ModelReward)
-            else each
-            for each in config.rewards
-        ]
-        model = config.model
-        if model.path == self.config.model.path:
-            model = model.model_copy(update={"revision": model.revision or self.config.model.revision})
+        commits = {reward.model: reward.revision for reward in self.config.rewards if isinstance(reward, ModelReward)}
+        model, rewards = config.model, list(config.rewards)
+        if model.path == self.config.model.path and not model.revision:
+            model = model.model_copy(update={"revision": self.config.model.revision})
+        for index, reward in enumerate(rewards):
+            if isinstance(reward, ModelReward) and not reward.revision:
+                rewards[index] = reward.model_copy(update={"revision": commits.get(reward.model)})
         return config.model_copy(update={"model": model, "rewards": rewards})
 
     def changed_settings(self, config: Config) -> list[str]:
-        old, new = (dict(flatten(each.model_dump(mode="json"))) for each in (self.config, config))
+        """A line for each setting that differs in `config`, and that a resumed run may not change."""
+        old, new = flat_settings(self.config), flat_settings(config)
         if self.config.algorithm.name != config.algorithm.name:
             return [f"algorithm.name was {self.config.algorithm.name}, and is now {config.algorithm.name}"]
         # An adapter brings its own LoRA settings, and is compared by its content.
@@ -98,6 +99,11 @@ class Identity:
         """The keys whose files now hold something else."""
         keys = self.fingerprints | fingerprints
         return [key for key in keys if self.fingerprints.get(key) != fingerprints.get(key)]
+
+
+def flat_settings(config: Config) -> dict[str, Any]:
+    """Every setting by its dotted key, such as `rewards.0.weight`."""
+    return dict(flatten(config.model_dump(mode="json")))
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

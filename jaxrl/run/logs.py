@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxrl.formats.files import flush_to_disk, write_text
+from jaxrl.formats.files import write_text
 
 Record = dict[str, Any]
 
@@ -30,18 +30,16 @@ class Log:
     def replace(self, records: Iterable[Record]) -> None:
         write_text(self.path, as_lines(records))
 
-    def sync(self) -> None:
-        flush_to_disk(self.path)
-
 
 def as_lines(records: Iterable[Record]) -> str:
-    return "".join(json.dumps(_plain(record), ensure_ascii=False, default=_as_text) + "\n" for record in records)
+    plain = ({name: _plain(value) for name, value in record.items()} for record in records)
+    return "".join(json.dumps(record, ensure_ascii=False, default=_as_text) + "\n" for record in plain)
 
 
-def _plain(record: Record) -> Record:
-    """Python's own values in place of NumPy's, and null in place of NaN, which is not JSON."""
-    values = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
-    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
+def _plain(value: Any) -> Any:
+    """Python's value in place of NumPy's, and null in place of NaN, which is not JSON."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _as_text(value: object) -> str:

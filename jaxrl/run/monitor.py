@@ -15,16 +15,17 @@ from jaxrl.run.trackers import TRACKERS
 log = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 30
-TIME_SHARE = 0.02  # of a long run's, at most, for its report
+TIME_SHARE = 0.02  # the most of a long run's time that goes to its report
 
 
 class Monitor:
-    """Once it is open, none of its own failures stops the run."""
+    """Passes each row of metrics to the health checks, the trackers and the report. Their failures only warn."""
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._folder, self._checks, self._due = folder, HealthChecks(config), 0.0
-        self._trackers = {name: TRACKERS[name](config, folder.path, folder.metrics.read()) for name in config.report_to}
-        for row in folder.metrics.read():
+        settings, earlier = config.model_dump(mode="json"), list(folder.metrics.read())
+        self._trackers = {name: TRACKERS[name](folder.path, settings, earlier) for name in config.report_to}
+        for row in earlier:
             _warn(self._checks.observe(row))
 
     def observe(self, row: Record) -> None:
@@ -59,6 +60,7 @@ def _warn(findings: Iterable[Finding]) -> None:
 
 
 def _attempt(outcome: str, action: Callable[[], object]) -> bool:
+    """Whether `action` succeeded. If not, it warns of the `outcome`."""
     try:
         action()
     except Exception as error:

@@ -11,13 +11,16 @@ from jaxrl.run.logs import Record
 
 log = logging.getLogger(__name__)
 
-# By which the best checkpoint is chosen: the first that a run logs, and 1 where higher is better.
+# The best checkpoint is chosen by the first of these that a run logs. 1 means that higher is better.
 MEASURES = {"eval/reward": 1, "eval/loss": -1, "reward": 1, "loss": -1}
-AVERAGED_STEPS = 10  # a training metric is that noisy
+AVERAGED_STEPS = 10  # for a training metric, which is noisy
 
 
 class Saver:
-    """One failed write is a warning, since the disk may be cleared in time. A second in a row ends the run."""
+    """Starts each checkpoint, and sees it through.
+
+    One failed write is a warning, since the disk may be cleared in time. A second in a row ends the run.
+    """
 
     def __init__(self, folder: RunFolder, save: Callable[[int], Future[None]], saved: int, keep: int | str) -> None:
         self._folder, self._save, self.saved, self._keep = folder, save, saved, keep
@@ -81,7 +84,6 @@ def best_step(metrics: Iterable[Record], steps: Sequence[int]) -> int | None:
     for name, sign in MEASURES.items():
         span = 1 if name.startswith("eval/") else AVERAGED_STEPS
         recent = {step: [rows.get(step - back, {}).get(name) for back in range(span)] for step in steps}
-        means = {step: fmean(x for x in own if x is not None) for step, own in recent.items() if own[0] is not None}
-        if means:
-            return max((sign * mean, step) for step, mean in means.items())[1]
+        if logged := [step for step in steps if recent[step][0] is not None]:
+            return max((sign * fmean(value for value in recent[step] if value is not None), step) for step in logged)[1]
     return None

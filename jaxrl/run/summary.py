@@ -1,4 +1,4 @@
-"""What a run prints at its end: the held-out figures and a few answers, before and after."""
+"""What a run prints at its end: the held-out figures and a few completions, before and after."""
 
 import textwrap
 from collections import defaultdict
@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl.run.logs import Record
 
 HEADLINES = ("reward", "loss", "accuracy")
-ANSWERS_SHOWN = 4
+COMPLETIONS_SHOWN = 4
 SHOWN_CHARACTERS = 300
 
 
@@ -24,19 +24,19 @@ def mean_and_error(records: Sequence[Record], field: str) -> tuple[float, float]
 def summarise(eval_samples: Iterable[Record]) -> str:
     by_step: dict[int, list[Record]] = defaultdict(list)
     for record in eval_samples:
-        by_step[record["step"]].append({name: np.nan if x is None else x for name, x in record.items()})
+        by_step[record["step"]].append({name: np.nan if value is None else value for name, value in record.items()})
     if len(by_step) < 2:
         return ""
     first = by_step[min(by_step)]
-    lines = _answers(first, by_step[max(by_step)]) if "completion" in first[0] else []
+    lines = _completions(first, by_step[max(by_step)]) if "completion" in first[0] else []
     for field in filter(first[0].__contains__, HEADLINES):
         lines += _figures(by_step, field)
     return "\n".join(lines) + "\n"
 
 
-def _answers(first: list[Record], last: list[Record]) -> list[str]:
+def _completions(first: list[Record], last: list[Record]) -> list[str]:
     lines = []
-    for before, after in list(zip(first, last, strict=True))[:ANSWERS_SHOWN]:
+    for before, after in list(zip(first, last, strict=True))[:COMPLETIONS_SHOWN]:
         prompt = before["prompt"] if isinstance(before["prompt"], str) else before["prompt"][-1]["content"]
         lines += ["", _quote("", prompt)]
         lines += [_quote(f"  before {before['reward']:5.2f}  ", before["completion"])]
@@ -60,7 +60,7 @@ def _figures(by_step: dict[int, list[Record]], field: str) -> list[str]:
 
 
 def _quote(label: str, text: str) -> str:
-    """A model can write escape codes, which must not reach the terminal."""
+    """`text` wrapped beside its label, without the escape codes that a model can write."""
     plain = "".join(character if character.isprintable() else " " for character in text)
     plain = " ".join(plain.split()) or "(empty)"
     cut = plain if len(plain) <= SHOWN_CHARACTERS else plain[:SHOWN_CHARACTERS] + " [...]"

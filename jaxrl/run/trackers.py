@@ -2,20 +2,19 @@
 
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from jaxrl.config import Config
 from jaxrl.errors import InputError
 from jaxrl.run.logs import Record
 
 
 class TensorBoard:
-    """Its file is written anew on a resume, so that it too has each step once."""
+    """Logs to TensorBoard. A resumed run writes the file anew, so that it has each step once."""
 
-    def __init__(self, config: Config, run: Path, earlier: Iterable[Record]) -> None:
+    def __init__(self, run: Path, settings: Record, earlier: Sequence[Record]) -> None:
         library = _library("tensorboard", "tensorboardX")
         for file in (run / "tensorboard").glob("events.out.tfevents.*"):
             file.unlink()
@@ -33,11 +32,11 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """A resumed run goes on under the same id. The service drops the steps that it has already."""
+    """Logs to W&B. A resumed run goes on under the same id, and the service drops the steps that it has already."""
 
-    def __init__(self, config: Config, run: Path, earlier: Iterable[Record]) -> None:
+    def __init__(self, run: Path, settings: Record, earlier: Sequence[Record]) -> None:
         library, id_file = _library("wandb", "wandb"), run / "wandb" / "id"
-        if not id_file.exists() or not any(earlier):
+        if not id_file.exists() or not earlier:
             id_file.parent.mkdir(exist_ok=True)
             id_file.write_text(secrets.token_hex(6))
         try:
@@ -47,7 +46,7 @@ class WeightsAndBiases:
                 id=id_file.read_text(),
                 resume="allow",
                 dir=str(run),
-                config=config.model_dump(mode="json"),
+                config=settings,
             )
         except library.Error as error:
             raise InputError(

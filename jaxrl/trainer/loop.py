@@ -1,11 +1,12 @@
 """The one training loop, and what it does about faults and signals."""
 
 import logging
+import os
 import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 
 from jaxrl.config import Config
 from jaxrl.data.sources.row import Row
@@ -21,7 +22,7 @@ from jaxrl.run.summary import HEADLINES, summarise
 from jaxrl.trainer.dry_run import rehearse
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.job import Job, prepare
-from jaxrl.trainer.progress import log_from_handler, progress
+from jaxrl.trainer.progress import progress
 from jaxrl.trainer.startup import log_startup_summary
 from jaxrl.trainer.step import take_step
 
@@ -31,6 +32,7 @@ MOST_LOST_STEPS = 3  # in a row
 
 
 def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
+    """Trains the job in its output_dir, from the start or from the newest checkpoint, and exports the result."""
     folder = RunFolder(config.output_dir)
     job = prepare(folder.overwriting(config) if config.overwrite else folder.continuing(config), build_engine)
     if config.overwrite and not folder.holds_unfinished(job.identity):  # once the new job is known to be sound
@@ -39,11 +41,8 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
         log_startup_summary(job, folder)
         job.engine.load()
         if done:
-            log.info(
-                f"All {done} steps are done already."
-                if done == job.steps
-                else f"Resuming from the checkpoint of step {done}."
-            )
+            resuming = f"Resuming from the checkpoint of step {done}."
+            log.info(resuming if done < job.steps else f"All {done} steps are done already.")
             job.algorithm.state = folder.checkpoints.at(done).restore(job.engine)
         if job.config.train.rehearse and done < job.steps:  # a resume too, which may be on other devices
             log.info("Dry run: trying the longest rows, a checkpoint and the export.")
@@ -62,7 +61,7 @@ def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
     def save(step: int) -> Future[None]:
         return folder.save(step, job.identity, job.policy, job.engine, job.algorithm.state)
 
-    lost = 0
+    lost = 0  # steps in a row whose every update was skipped
     with (
         closing(Saver(folder, save, done, job.config.train.keep_checkpoints)) as saver,
         progress(done, job.steps) as show,
@@ -98,9 +97,9 @@ def _ask_to_stop() -> Callable[[int], None]:
             raise KeyboardInterrupt
         received.append(number)
         stopping.request(number)
-        log_from_handler(
-            "Saving and stopping after this step." + " Ctrl-C again stops without saving." * (number == signal.SIGINT)
-        )
+        again = " Ctrl-C again stops without saving." if number == signal.SIGINT else ""
+        with suppress(OSError):  # not through the log, since a signal may have interrupted another write
+            os.write(2, f"\nSaving and stopping after this step.{again}\n".encode())
 
     return handle
 

@@ -1,7 +1,6 @@
 """A model from its config files alone, for `jaxrl plan`. Its tensors have shapes, and no values."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ def open_meta_model(key: str, name: str, revision: str | None = None, base: Mode
     head = {SCORE: np.zeros((1, base.architecture.hidden_size), np.float32)} if is_scorer else {}
     # With no processor's file, the family's defaults hold.
     images = read_image_settings(folder) or read_image_settings(base.folder) or {"do_resize": True}
-    return replace(Model(key, name, commit, base, folder, adapter, head), image_settings=images)
+    return Model(key, name, commit, base, folder, adapter, head, image_settings=images)
 
 
 def _meta_adapter(folder: Path, settings: dict[str, Any], base: ModelFiles) -> peft.Adapter:
@@ -47,5 +46,6 @@ def _meta_adapter(folder: Path, settings: dict[str, Any], base: ModelFiles) -> p
     targets = {target_of(path) for name, path in weights.items() if re.fullmatch(pattern, name.removesuffix(".weight"))}
     # Patterns that were written for other releases of transformers may match nothing.
     lora = Lora(rank, settings.get("lora_alpha", rank), tuple(targets) or arch.targets())
-    shapes = {name: shape for name, shape in arch.tensor_shapes((), lora).items() if is_lora(name)}
-    return peft.Adapter(rank, lora.alpha, {name: np.broadcast_to(np.float32(0), x) for name, x in shapes.items()})
+    shapes = arch.tensor_shapes((), lora)
+    zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items() if is_lora(name)}
+    return peft.Adapter(rank, lora.alpha, zeros)

@@ -1,22 +1,16 @@
 """The progress of a run, on standard error."""
 
 import logging
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from statistics import median_low
 
 from tqdm import tqdm
 
 from jaxrl.engine.arrays import Metrics
 
 log = logging.getLogger(__name__)
-
-
-def log_from_handler(message: str) -> None:
-    """For a signal handler, which may have interrupted another write."""
-    with suppress(OSError):
-        os.write(2, f"\n{message}\n".encode())
 
 
 @contextmanager
@@ -28,12 +22,10 @@ def progress(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
 
         def show(metrics: Metrics) -> None:
             seconds.append(metrics["seconds"])
-            recent = sorted(seconds)  # their median, because a step that compiles is no guide
-            left = tqdm.format_interval((steps - metrics["step"]) * recent[(len(recent) - 1) // 2])
-            shown = [
-                name for name in (("reward", "kl") if "reward" in metrics else ("loss", "accuracy")) if name in metrics
-            ]
-            figures = "".join(f"{name} {metrics[name]:.3f}  " for name in shown)
+            # The median, because a step that compiles is no guide.
+            left = tqdm.format_interval((steps - metrics["step"]) * median_low(seconds))
+            shown = ("reward", "kl") if "reward" in metrics else ("loss", "accuracy")
+            figures = "".join(f"{name} {metrics[name]:.3f}  " for name in shown if name in metrics)
             status = f"{figures}{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
             if bar.disable:
                 log.info(f"step {metrics['step']}/{steps}  {status}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl.errors import InputError
 from jaxrl.formats import peft
-from jaxrl.formats.files import read_json_object
+from jaxrl.formats.files import read_json_if_present, read_json_object
 from jaxrl.formats.huggingface import STAMP_FILE, read_image_settings
 from jaxrl.formats.names import SCORE, is_score
 from jaxrl.formats.tensors import Stored, held
@@ -22,7 +22,7 @@ from jaxrl.run.folder import IDENTITY_FILE
 
 
 def open_model(key: str, name: str, revision: str | None = None, base: ModelFiles | None = None) -> Model:
-    """With a `base`, it must be an adapter, and goes onto that one whichever it names itself."""
+    """Opens the model that the config key `key` names. With a `base` it must be an adapter, and goes onto that."""
     folder, commit = find_folder(key, name, revision)
     if (folder / IDENTITY_FILE).is_file():
         raise InputError(f"{key} ({name}) is a run folder. Give its final folder, or one of its checkpoints.")
@@ -44,15 +44,13 @@ def open_model(key: str, name: str, revision: str | None = None, base: ModelFile
         base = _base_of(key, name, *named_base)
     base = base or (checkpoint.as_model(key) if checkpoint else find_model(key, name, commit))
 
-    own = checkpoint.description if checkpoint else folder
-    stamp = read_json_object(own / STAMP_FILE) if (own / STAMP_FILE).is_file() else {}
-    tokenizer_folder = own if tokenizer_file(own, base.config) else base.folder
+    description = checkpoint.description if checkpoint else folder
+    template = read_json_if_present(description / STAMP_FILE).get("chat_template")
+    tokenizer_folder = description if tokenizer_file(description, base.config) else base.folder
     arrays = {name: tensor.whole().astype(np.float32) for name, tensor in head.items()}
     adapter = adapter and adapter.named_for(f"{key} ({name})", base.config)
-    model = Model(
-        key, name, commit, base, tokenizer_folder, adapter, arrays, has_value_head, stamp.get("chat_template")
-    )
-    return replace(model, image_settings=read_image_settings(own) or read_image_settings(base.folder))
+    images = read_image_settings(description) or read_image_settings(base.folder)
+    return Model(key, name, commit, base, tokenizer_folder, adapter, arrays, has_value_head, template, images)
 
 
 def merged(model: Model) -> Model:
@@ -81,6 +79,6 @@ def _base_of(key: str, adapter: str, name: str, revision: str | None) -> ModelFi
 
 
 def open_whole(key: str, name: str, revision: str | None) -> ModelFiles:
-    """A model that needs no other."""
+    """Opens a model that needs no base: a Hugging Face model, or a checkpoint of every weight."""
     checkpoint = Checkpoint.whole_at(Path(name))
     return checkpoint.as_model(key) if checkpoint else find_model(key, name, revision)

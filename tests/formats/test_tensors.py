@@ -10,7 +10,7 @@ def test_shards_read_back_whole_or_by_slice(tmp_path):
     matrix = np.arange(24, dtype=np.float32).reshape(4, 6)
     tensors = {"plain": matrix, "transposed": matrix.T, "half": matrix.astype(ml_dtypes.bfloat16)}
     stored = {name: Stored(x.shape, x.dtype, x.__getitem__) for name, x in tensors.items()}
-    names = sorted(set(write_shards(tmp_path, "model", stored, shard_bytes=150).values()))
+    names = sorted(set(write_shards(tmp_path, "model", stored, shard_bytes=150).tensor_to_filename.values()))
     assert names == ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
     reader, part = open_tensors(*(tmp_path / name for name in names)), (slice(1, 3), slice(2, None))
     for name, tensor in tensors.items():

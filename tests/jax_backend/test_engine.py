@@ -36,7 +36,7 @@ def test_an_update_donates_the_old_state(engine):
 def test_adamw_matches_a_hand_calculation_and_clips_each_role_apart():
     weights = {"policy": {"a.weight": np.ones(2), "a.bias": np.ones(1)}, "critic": {"norm.weight": np.ones(1)}}
     gradients = {"policy": {"a.weight": [0.3, -0.4], "a.bias": [0.0]}, "critic": {"norm.weight": [100.0]}}
-    gradients = {owner: {name: np.array(x) for name, x in own.items()} for owner, own in gradients.items()}
+    gradients = {owner: {name: np.array(x) for name, x in tree.items()} for owner, tree in gradients.items()}
     weights, gradients = jax.tree.map(np.float32, (weights, gradients))
     zeros = jax.tree.map(np.zeros_like, weights)
     settings = OptimiserSettings(adam_eps=0.1, weight_decay=0.5, max_grad_norm=1.0)

@@ -48,7 +48,7 @@ def test_samples_and_gradients_are_those_of_one_device(
     configure, llama, reward_model, tmp_path, use_devices, on_one_device, name, layout
 ):
     adapter = tiny.save_adapter(tmp_path / "adapter", llama, rank=8)
-    settings = ["train.batch_size=11", *(each.format(adapter=adapter, reward=reward_model) for each in JOBS[name])]
+    settings = ["train.batch_size=11", *(line.format(adapter=adapter, reward=reward_model) for line in JOBS[name])]
     if name not in on_one_device:
         job = configure.job(*settings)
         take_step(job, 1)
@@ -119,7 +119,7 @@ def test_the_compiled_decode_loop_gathers_no_weights(
 
     assert tuple(job.engine.layout.mesh.shape.values()) == shape
     exchanges = re.findall(r"= (.+?) (?:all-gather|all-to-all|all-reduce|collective-permute)[-a-z]*\(", programs[0])
-    sizes = [math.prod(map(int, dims.split(","))) for each in exchanges for dims in re.findall(r"\[([\d,]+)\]", each)]
+    sizes = [math.prod(map(int, dims.split(","))) for line in exchanges for dims in re.findall(r"\[([\d,]+)\]", line)]
     assert exchanges, "the rows must at least agree on when to stop"
     assert max(sizes, default=0) <= rows * 256 < smallest_matrix
 
@@ -127,7 +127,7 @@ def test_the_compiled_decode_loop_gathers_no_weights(
 @pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(
-    ("name", "tower", "count", "mesh"),
+    ("name", "encoder", "count", "mesh"),
     [
         ("Qwen2.5-VL", "full", 2, "mesh.fsdp=2"),
         tiny.long("PaliGemma", "frozen", 2, "mesh.data=2"),
@@ -135,9 +135,9 @@ def test_the_compiled_decode_loop_gathers_no_weights(
     ],
 )
 def test_a_device_that_gets_only_text_changes_no_sample_loss_or_gradient(
-    configure, on, tmp_path, use_devices, name, tower, count, mesh
+    configure, on, tmp_path, use_devices, name, encoder, count, mesh
 ):
-    settings = [*on(name), "algorithm.name=xpo", "train.batch_size=2", f"model.vision_tower={tower}"]
+    settings = [*on(name), "algorithm.name=xpo", "train.batch_size=2", f"model.vision_tower={encoder}"]
     tiny.write_rows(tmp_path / "rows.jsonl", tiny.read_rows(tmp_path / "rows.jsonl")[:2])
 
     def observe(job):

@@ -127,18 +127,18 @@ def save(folder, name, **saving):
     return folder
 
 
-def save_rows(folder, sees=True):
+def save_rows(folder, images=True):
     """Every algorithm can take them: two images of different sizes, none, one, and one that has occurred before."""
     random = np.random.default_rng(0)
     for name, shape in {"wide": (11, 21, 3), "tall": (15, 5, 3), "square": (8, 8, 3)}.items():
         Image.fromarray(random.integers(256, size=shape, dtype=np.uint8)).save(folder / f"{name}.png")
     prompts = {"a <image> b c <image>": ["wide", "tall"], "a b c d e f g h": [], "a": ["square"], "d <image>": ["tall"]}
     rows = [
-        pair | {"prompt": prompt, "images": [f"{name}.png" for name in names] * sees}
+        pair | {"prompt": prompt, "images": [f"{name}.png" for name in names] * images}
         for pair, (prompt, names) in zip(tiny.PAIRS, prompts.items(), strict=False)
     ]
     return tiny.write_rows(
-        folder / "rows.jsonl", [row | {"prompt": row["prompt"].replace("<image>", "<image>" * sees)} for row in rows]
+        folder / "rows.jsonl", [row | {"prompt": row["prompt"].replace("<image>", "<image>" * images)} for row in rows]
     )
 
 

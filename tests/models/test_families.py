@@ -69,7 +69,7 @@ def test_a_row_beyond_a_table_of_positions_is_refused_before_the_run(configure, 
 
 
 @pytest.mark.parametrize("name", small.ARCHITECTURES)
-def test_every_gradient_through_the_tower_is_transformers(configure, backend, on, family, name):
+def test_every_gradient_through_the_vision_encoder_is_transformers(configure, backend, on, family, name):
     whole = ["model.lora=null", "model.vision_tower=full", "model.projector=full", "train.micro_batch_size=2"]
     job, model = configure.job(*configure.using("dpo"), *on(name), *whole), small.load(family(name), name)
     model.get_input_embeddings().padding_idx = None
@@ -78,12 +78,12 @@ def test_every_gradient_through_the_tower_is_transformers(configure, backend, on
     theirs = from_file(job.policy.base.config, {path: x.grad.numpy() for path, x in model.named_parameters()})
     ours = {path.removeprefix("policy/"): x for path, x in job.engine.gradients(tiny.likelihood(batch)).items()}
     for path in [path for path in theirs if path.endswith("k_proj.bias") and path.startswith("tower.")]:
-        assert max(np.abs(each.pop(path)).max() for each in (ours, theirs)) < 1e-5  # softmax cancels it: it is rounding
+        assert max(np.abs(side.pop(path)).max() for side in (ours, theirs)) < 1e-5  # softmax cancels it: it is rounding
     tiny.assert_same_tensors(ours, theirs, 1e-4)
 
 
 @pytest.mark.parametrize(
-    ("name", "lora", "tower", "projector"),
+    ("name", "lora", "encoder", "projector"),
     [
         ("Qwen2.5-VL", "{rank: 4}", "lora", "full"),
         ("PaliGemma", "{rank: 4}", "full", "lora"),
@@ -94,13 +94,13 @@ def test_every_gradient_through_the_tower_is_transformers(configure, backend, on
     ],
 )
 def test_what_is_trained_loads_in_transformers_and_in_the_next_job(
-    configure, on, tmp_path, name, lora, tower, projector
+    configure, on, tmp_path, name, lora, encoder, projector
 ):
-    modes = [f"model.lora={lora}", f"model.vision_tower={tower}", f"model.projector={projector}"]
+    modes = [f"model.lora={lora}", f"model.vision_tower={encoder}", f"model.projector={projector}"]
     settings = [*configure.using("dpo"), *on(name), "backend=torch"]
     config = configure(*settings, *modes)
     run, job = jaxrl.train(config), tiny.loaded_job(config, step=2)
-    for component, mode in (("tower", tower), ("projector", projector)):
+    for component, mode in (("tower", encoder), ("projector", projector)):
         kinds = {"lora" if ".lora_" in path else "full" for path in job.engine.weights() if f"/{component}." in path}
         assert kinds == {mode} - {"frozen"}
 

@@ -66,10 +66,10 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(
     expected = jaxrl.train(configure("train.steps=1", "train.schedule=constant", f"output_dir={tmp_path / 'short'}"))
     second_step, describe = threading.Event(), checkpoints._describe
     after_step(monkeypatch, lambda step: step == 2 and second_step.set())
-    monkeypatch.setattr(checkpoints, "_describe", lambda *own: describe(*own) if second_step.wait(60) else 1 / 0)
+    monkeypatch.setattr(checkpoints, "_describe", lambda *args: describe(*args) if second_step.wait(60) else 1 / 0)
     run = jaxrl.train(configure("train.save_every=1", "train.schedule=constant"))
-    found, wanted = (checkpoints.Checkpoint(each / "checkpoints/1").state().tensors for each in (run, expected))
-    assert all(np.array_equal(found[name].whole(), tensor.whole()) for name, tensor in wanted.items())
+    found, undisturbed = (checkpoints.Checkpoint(path / "checkpoints/1").state().tensors for path in (run, expected))
+    assert all(np.array_equal(found[name].whole(), tensor.whole()) for name, tensor in undisturbed.items())
 
 
 def test_the_last_checkpoints_and_the_best_are_kept(configure, tmp_path):

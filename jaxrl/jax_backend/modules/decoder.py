@@ -20,7 +20,7 @@ from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
 
 # (scaled queries, keys, values, the layer's window, its cache) -> (mixed values, what to keep from this layer).
-# Each array is [..., heads, head width].
+# Each array is [..., heads, head_dim].
 Attend = Callable[[Array, Array, Array, Array | None, Any], tuple[Array, Any]]
 UNLIMITED = 2**30  # the window of a layer that sees all
 
@@ -32,7 +32,7 @@ class Layer(Group):
             block, name = path.split(".")
             blocks[block][name] = linear(path, shape, target_of(path) in arch.biased, lora, quantization)
         if arch.head_norms:
-            blocks["self_attn"] |= {f"{x}_norm": RmsNorm(arch.head_dim, arch.norm_eps, axis=None) for x in "qk"}
+            blocks["self_attn"] |= {f"{name}_norm": RmsNorm(arch.head_dim, arch.norm_eps, axis=None) for name in "qk"}
         norms = {name: RmsNorm(arch.hidden_size, arch.norm_eps, arch.norm_offset) for name in arch.norms if name}
         super().__init__(**norms, **{block: Group(**members) for block, members in blocks.items()})
         self.arch = arch
@@ -55,7 +55,7 @@ class Layer(Group):
             q, k, v = (block[f"{name}_proj"](x, layout).reshape(*tokens, -1, arch.head_dim) for name in "qkv")
         if arch.head_norms:
             q, k = block.q_norm(q, layout), block.k_norm(k, layout)
-        q, k = (rotate(each, angles, arch.rope.scale, arch.rope.interleaved) for each in (q, k))
+        q, k = (rotate(heads, angles, arch.rope.scale, arch.rope.interleaved) for heads in (q, k))
         mixed, kept = attend(q * (arch.query_scale or arch.head_dim**-0.5), k, v)
         mixed = checkpoint_name(layout.constrain_tokens(mixed.reshape(*tokens, -1), "heads"), PROJECTED)
         return block.o_proj(mixed, layout), kept
@@ -102,8 +102,8 @@ class Trunk(nnx.Module):
         angles = (positions[..., rope.axes] if rope.axes else positions) * jnp.array(rope.frequencies, jnp.float32)
         windows = jnp.array([window or UNLIMITED for window in self.arch.windows]) if self.arch.windows else None
 
-        def step(x: Array, own: tuple[Layer, Array | None, Any]) -> tuple[Array, Any]:
-            layer, window, cache = own
+        def step(x: Array, scanned: tuple[Layer, Array | None, Any]) -> tuple[Array, Any]:
+            layer, window, cache = scanned
             return layer(x, angles, lambda q, k, v: attend(q, k, v, window, cache), layout)
 
         if unrolled:
@@ -121,10 +121,10 @@ class Trunk(nnx.Module):
 class Decoder(nnx.Module):
     def __init__(self, arch: Architecture, lora: Lora | None, heads: tuple[str, ...], quantization: str | None) -> None:
         self.model = Trunk(arch, lora, quantization)
-        has_own_head = "tokens" in heads and not arch.tied_head
-        self.lm_head = Matrix(("vocab", arch.vocabulary), ("embed", arch.hidden_size)) if has_own_head else None
+        has_lm_head = "tokens" in heads and not arch.tied_head
+        self.lm_head = Matrix(("vocab", arch.vocabulary), ("embed", arch.hidden_size)) if has_lm_head else None
         self.score = ScoreHead(arch.hidden_size, bias="value" in heads) if {"value", "score"} & set(heads) else None
-        self.tower = VisionEncoder(arch.vision, lora) if arch.vision else None
+        self.tower = VisionEncoder(arch.vision, lora) if arch.vision else None  # its tensors are `tower.*`
         self.projector = Projector(arch.vision, lora) if arch.vision else None
 
     @property

@@ -32,7 +32,10 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | None = None) -> Array:
-    """GPUs and TPUs round float32 operands unless told not to. A bfloat16 run keeps that speed in its gradients too."""
+    """An einsum that keeps float32 operands exact, which GPUs and TPUs would otherwise round.
+
+    A bfloat16 run keeps the faster default, in its gradients too.
+    """
     precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
 
@@ -42,7 +45,7 @@ def capped(x: Array, cap: float | None) -> Array:
 
 
 def rotate(x: Array, angles: Array, scale: float = 1, interleaved: bool = False) -> Array:
-    """RoPE on [..., heads, hidden_size], with `angles` [..., pairs of channels]."""
+    """RoPE on [..., heads, head_dim], with `angles` [..., pairs of channels]."""
     cos, sin = (scale * wave(angles)[..., None, :] for wave in (jnp.cos, jnp.sin))
     turned, rest = jnp.split(x, [2 * angles.shape[-1]], axis=-1)
     # Attention is the same for any order of the channels, so interleaved ones are not put back.
@@ -68,13 +71,14 @@ class Group(nnx.Module):
 
 
 class Quantised(Group):
-    """Its pieces are gathered as they are, and expanded where they are used: in the backward pass, again."""
+    """A quantised weight. Its pieces are gathered as they are, and expanded at each use, backward pass included."""
 
     def __init__(self, kind: str, shape: tuple[int, ...], axes: tuple[str | None, ...]) -> None:
         pieces = pieces_of(kind, shape)
-        own = {name: tuple(None if n is None else axes[n] for n in piece.follows) for name, piece in pieces.items()}
-        super().__init__(**{n: declare(*zip(own[n], x.shape, strict=True), dtype=x.dtype) for n, x in pieces.items()})
-        self.axes = tuple(own.items())
+        named = {name: tuple(None if n is None else axes[n] for n in piece.follows) for name, piece in pieces.items()}
+        for name, piece in pieces.items():
+            setattr(self, name, declare(*zip(named[name], piece.shape, strict=True), dtype=piece.dtype))
+        self.axes = tuple(named.items())
 
     def expanded(self, layout: Layout, dtype: jnp.dtype) -> Array:
         pieces = {name: layout.constrain(self[name][...], axes) for name, axes in self.axes}
@@ -86,7 +90,7 @@ def _look_up(levels: NDArray[Any], codes: Array) -> Array:
 
 
 def _select_by_bits(levels: NDArray[Any], codes: Array) -> Array:
-    """On a TPU this fuses with its neighbours, and a gather does not. A CPU would store each choice whole."""
+    """`levels[codes]` as selects, which a TPU fuses where it would not fuse a gather. A CPU would store each one."""
     if len(levels) == 1:
         return levels[0]
     half = len(levels) // 2
@@ -94,7 +98,7 @@ def _select_by_bits(levels: NDArray[Any], codes: Array) -> Array:
 
 
 class Matrix(nnx.Module):
-    """[outputs, inputs], as in Hugging Face files."""
+    """A weight of [outputs, inputs], as in Hugging Face files."""
 
     def __init__(self, outputs: Axis, inputs: Axis, quantization: str | None = None) -> None:
         self.axes, shape = (outputs[0], inputs[0]), (outputs[1], inputs[1])
@@ -155,7 +159,7 @@ class Linear(Matrix):
 
 
 def linear(path: str, shape: tuple[int, int], bias: bool, lora: Lora | None, quantization: str | None = None) -> Linear:
-    """A block's first projections are split over their outputs, and its last over its inputs."""
+    """The linear layer at `path`. A block's first ones are split over their outputs, and its last over its inputs."""
     inner = "mlp" if "mlp" in path else "heads"
     is_last = path.endswith((".o_proj", ".out_proj", ".proj", ".down_proj", ".fc2", ".2", ".linear"))
     outputs, inputs = zip(("embed", inner) if is_last else (inner, "embed"), shape, strict=True)
@@ -163,8 +167,8 @@ def linear(path: str, shape: tuple[int, int], bias: bool, lora: Lora | None, qua
 
 
 class RmsNorm(nnx.Module):
-    def __init__(self, hidden_size: int, eps: float, offset: float = 0, axis: str | None = "embed") -> None:
-        self.weight = declare((axis, hidden_size))
+    def __init__(self, size: int, eps: float, offset: float = 0, axis: str | None = "embed") -> None:
+        self.weight = declare((axis, size))
         self.eps, self.offset, self.axis = eps, offset, axis
 
     def __call__(self, x: Array, layout: Layout) -> Array:
@@ -176,8 +180,8 @@ class RmsNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, hidden_size: int, eps: float) -> None:
-        self.weight, self.bias = declare((None, hidden_size)), declare((None, hidden_size))
+    def __init__(self, size: int, eps: float) -> None:
+        self.weight, self.bias = declare((None, size)), declare((None, size))
         self.eps = eps
 
     def __call__(self, x: Array, layout: Layout) -> Array:

@@ -28,7 +28,7 @@ class Parameter(NamedTuple):
         return self.name.partition(".weight.")[2]
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
-        """Its names and shapes in a Hugging Face file, in order."""
+        """The names and shapes of its tensors in a Hugging Face file, in order."""
         if not is_stacked(self.name):
             return {self.name: self.shape}
         name = self.name.removesuffix(f".{self.piece}")
@@ -55,20 +55,26 @@ class Role:
 
 
 def sharing_once(first: Role, *others: Role) -> list[Role]:
-    """Leaves out the weights that they have in common with the first: a compiler counts each argument's memory."""
-    own: Any = [
-        {name: None if x is first.frozen.get(name) else x for name, x in role.frozen.items()} for role in others
-    ]
-    return [first, *(replace(role, frozen=frozen) for role, frozen in zip(others, own, strict=True))]
+    """The roles with None for each weight that the first has too, since a compiler counts each argument's memory."""
+
+    def without_shared(role: Role) -> Role:
+        shared: Any = {name: None for name, weight in role.frozen.items() if weight is first.frozen.get(name)}
+        return replace(role, frozen=role.frozen | shared)
+
+    return [first, *map(without_shared, others)]
 
 
 def made_whole(role: Role, first: Role) -> Role:
-    return replace(role, frozen={name: first.frozen[name] if x is None else x for name, x in role.frozen.items()})
+    """Undoes `sharing_once` for one role."""
+    shared = {name: first.frozen[name] for name, weight in role.frozen.items() if weight is None}
+    return replace(role, frozen=role.frozen | shared)
 
 
 def bind(network: Network, weights: Weights) -> Decoder:
+    """The network's decoder, with these values for its weights."""
     structure, paths = _split(network)
-    return nnx.merge(structure, nnx.from_flat_state({path: nnx.Param(weights[each.name]) for path, each in paths}))
+    state = {path: nnx.Param(weights[parameter.name]) for path, parameter in paths}
+    return nnx.merge(structure, nnx.from_flat_state(state))
 
 
 @cache

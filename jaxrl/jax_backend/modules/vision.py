@@ -1,4 +1,4 @@
-"""The vision towers, SigLIP's and Qwen's, and the projectors from their features to a decoder's embeddings."""
+"""The vision encoders, SigLIP's and Qwen's, and the projectors from their features to a decoder's embeddings."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,9 +30,7 @@ QUERIES_AT_ONCE = 1024
 
 
 def _norm(vision: Vision) -> RmsNorm | LayerNorm:
-    return (
-        RmsNorm(vision.hidden_size, vision.norm_eps) if vision.gated else LayerNorm(vision.hidden_size, vision.norm_eps)
-    )
+    return (RmsNorm if vision.gated else LayerNorm)(vision.hidden_size, vision.norm_eps)
 
 
 class VisionLayer(Group):
@@ -42,7 +40,8 @@ class VisionLayer(Group):
             block, name = path.split(".")
             blocks.setdefault(block, {})[name] = linear(f"tower.layers.*.{path}", shape, True, lora)
         self.norms = ("norm1", "norm2") if vision.family == "qwen" else ("layer_norm1", "layer_norm2")
-        super().__init__(**{x: _norm(vision) for x in self.norms}, **{x: Group(**own) for x, own in blocks.items()})
+        norms = {name: _norm(vision) for name in self.norms}
+        super().__init__(**norms, **{block: Group(**members) for block, members in blocks.items()})
         self.vision = vision
 
     def __call__(self, x: Array, angles: Array | None, attend: Callable[..., Array], layout: Layout) -> Array:
@@ -62,29 +61,28 @@ class VisionLayer(Group):
 
 class VisionEncoder(Group):
     def __init__(self, vision: Vision, lora: Lora | None) -> None:
-        hidden_size, patch = ("embed", vision.hidden_size), [(None, vision.patch)] * 2
+        embed, patch = ("embed", vision.hidden_size), [(None, vision.patch)] * 2
         if vision.family == "qwen":
-            super().__init__(
-                patch_embed=Group(proj=Group(weight=declare(hidden_size, (None, 3), (None, vision.frames), *patch)))
-            )
+            convolution = Group(weight=declare(embed, (None, 3), (None, vision.frames), *patch))
+            super().__init__(patch_embed=Group(proj=convolution))
         else:
             embeddings = Group(
-                patch_embedding=Group(weight=declare(hidden_size, (None, 3), *patch), bias=declare(hidden_size)),
-                position_embedding=Group(weight=declare((None, (vision.tile // vision.patch) ** 2), hidden_size)),
+                patch_embedding=Group(weight=declare(embed, (None, 3), *patch), bias=declare(embed)),
+                position_embedding=Group(weight=declare((None, (vision.tile // vision.patch) ** 2), embed)),
             )
             super().__init__(embeddings=embeddings, post_layernorm=_norm(vision))
         self.layers = VisionLayer(vision, lora)
         self.vision = vision
 
     def __call__(self, tiles: Tiles, dtype: jnp.dtype, layout: Layout) -> Array:
-        """[tiles, tokens, feature hidden_size]. The backward pass recomputes each layer."""
+        """Returns the features, [tiles, tokens, feature_size]. The backward pass recomputes each layer."""
         vision, (x, angles) = self.vision, self._embed(tiles, dtype)
         whole = partial(_attend, tiles.is_real, tiles.is_real.shape[1])
         within_windows = partial(_attend, tiles.is_real, (vision.window * vision.merge) ** 2)
 
         @partial(jax.checkpoint, prevent_cse=False)
-        def step(x: Array, own: tuple[VisionLayer, Array | None]) -> tuple[Array, None]:
-            layer, is_windowed = own
+        def step(x: Array, scanned: tuple[VisionLayer, Array | None]) -> tuple[Array, None]:
+            layer, is_windowed = scanned
             attend = whole if is_windowed is None else partial(jax.lax.cond, is_windowed, within_windows, whole)
             return layer(x, angles, attend, layout), None
 
@@ -110,15 +108,15 @@ class VisionEncoder(Group):
 
 class Projector(Group):
     def __init__(self, vision: Vision, lora: Lora | None) -> None:
-        def own(path: str, bias: bool = True) -> object:
+        def layer(path: str, bias: bool = True) -> object:
             return linear(f"projector.{path}", vision.linears[f"projector.{path}"], bias, lora)
 
         if vision.family == "qwen":
-            super().__init__(ln_q=_norm(vision), mlp=Group(**{name: own(f"mlp.{name}") for name in "02"}))
+            super().__init__(ln_q=_norm(vision), mlp=Group(**{name: layer(f"mlp.{name}") for name in "02"}))
         elif vision.family == "paligemma":
-            super().__init__(linear=own("linear"))
+            super().__init__(linear=layer("linear"))
         else:
-            super().__init__(modality_projection=Group(proj=own("modality_projection.proj", bias=False)))
+            super().__init__(modality_projection=Group(proj=layer("modality_projection.proj", bias=False)))
         self.vision = vision
 
     def __call__(self, features: Array, layout: Layout) -> Array:
@@ -132,7 +130,7 @@ class Projector(Group):
 
 
 def _attend(is_real: Array, span: int, q: Array, k: Array, v: Array) -> Array:
-    """Within each run of `span` patches. Queries go in chunks, so memory grows with an image's area and no faster."""
+    """Attention within each run of `span` patches. Queries go in chunks, so memory is linear in an image's area."""
     shape, is_real = q.shape, is_real.reshape(-1, 1, 1, span)
     q, k, v = (x.reshape(-1, span, *shape[2:]).swapaxes(1, 2) for x in (q * shape[-1] ** -0.5, k, v))
 

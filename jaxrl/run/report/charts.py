@@ -26,19 +26,18 @@ class Chart(NamedTuple):
 
 
 def chart(title: str, x_label: str, series: Sequence[Series]) -> Chart | None:
-    """None if there is nothing to draw."""
-    kept = [each._replace(points=_thinned(each.points)) for each in series]
-    points = [point for each in kept for point in each.points]
-    if not points:
+    """A chart with its points in pixels, or None if there is nothing to draw."""
+    kept = [line._replace(points=points) for line in series if (points := _thinned(line.points))]
+    if not kept:
         return None
-    xs, ys = zip(*points, strict=True)
+    xs, ys = zip(*(point for line in kept for point in line.points), strict=True)
     across, up = _Axis(xs, LEFT, RIGHT, smallest=x_label == "step"), _Axis(ys, BOTTOM, TOP)
-    placed = [each._replace(points=[(across.place(x), up.place(y)) for x, y in each.points]) for each in kept]
-    return Chart(title, x_label, [each for each in placed if each.points], across.ticks(), up.ticks())
+    placed = [line._replace(points=[(across.place(x), up.place(y)) for x, y in line.points]) for line in kept]
+    return Chart(title, x_label, placed, across.ticks(), up.ticks())
 
 
 def _thinned(points: Sequence[tuple[float | None, float | None]]) -> list[tuple[float, float]]:
-    """A long run is drawn as the means of neighbouring steps."""
+    """The finite points, at most MOST_POINTS of them. A long run is drawn as the means of neighbouring steps."""
     values = np.array(points, float).reshape(-1, 2)
     values = values[np.isfinite(values).all(axis=1)]
     parts = np.array_split(values, min(len(values), MOST_POINTS)) if len(values) else []
@@ -46,17 +45,14 @@ def _thinned(points: Sequence[tuple[float | None, float | None]]) -> list[tuple[
 
 
 class _Axis:
-    """It runs between two round numbers, with ticks that are 1, 2 or 5 times a power of ten apart."""
+    """An axis between two round numbers, with ticks that are 1, 2 or 5 times a power of ten apart."""
 
     def __init__(self, values: Sequence[float], start: float, end: float, smallest: float = 0) -> None:
         low, high = min(values), max(values)
-        wanted = (
-            max((high - low) / 5, abs(high) * 1e-4, smallest, 1e-12)
-            if high > low
-            else max(abs(high) / 2, smallest) or 1
-        )
-        power = 10.0 ** math.floor(math.log10(wanted))
-        self._gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= wanted)
+        least_gap = max((high - low) / 5, abs(high) * 1e-4, 1e-12) if high > low else abs(high) / 2
+        least_gap = max(least_gap, smallest) or 1
+        power = 10.0 ** math.floor(math.log10(least_gap))
+        self._gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least_gap)
         self._first, self._start, self._end = math.floor(low / self._gap), start, end
         self._last = max(math.ceil(high / self._gap), self._first + 1)
 

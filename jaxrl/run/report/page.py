@@ -4,18 +4,16 @@ import base64
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from jaxrl.config.loading import config_to_yaml
 from jaxrl.errors import InputError
 from jaxrl.formats.files import write_text
-from jaxrl.run.folder import ANSWERS_SHOWN, IDENTITY_FILE, THUMBNAILS, RunFolder
+from jaxrl.run.folder import COMPLETIONS_SHOWN, IDENTITY_FILE, THUMBNAILS, RunFolder
 from jaxrl.run.health import Finding, HealthChecks
-from jaxrl.run.identity import flatten
+from jaxrl.run.identity import flat_settings
 from jaxrl.run.logs import Record
 from jaxrl.run.report import charts
 from jaxrl.run.report.charts import Chart, Series, chart
@@ -35,22 +33,22 @@ CURVES = {
 }
 PHASES = ("rollout", "rewards", "forward", "update", "evaluation")
 MOST_RUNS = 8  # there are that many colours
+LOADER = jinja2.PackageLoader(__name__, ".")
+TEMPLATES = jinja2.Environment(loader=LOADER, autoescape=True, trim_blocks=True, lstrip_blocks=True)
 
 
 class Run:
+    """What the page shows of one run folder."""
+
     def __init__(self, path: Path, name: str) -> None:
         if not (path / IDENTITY_FILE).is_file():
             raise InputError(f"{path} is not a run folder: it has no {IDENTITY_FILE}.")
         self.folder, self.name = RunFolder(str(path)), name
         self.config, self.rows = self.folder.job().config, list(self.folder.metrics.read())
-        self.settings = dict(flatten(self.config.model_dump(mode="json")))
+        self.settings, self.yaml = flat_settings(self.config), config_to_yaml(self.config)
         self.held_out = _ends(self.folder.eval_samples.read())
 
     @property
-    def yaml(self) -> str:
-        return config_to_yaml(self.config)
-
-    @cached_property
     def findings(self) -> list[Finding]:
         checks = HealthChecks(self.config)
         found = [finding for row in self.rows for finding in checks.observe(row)]
@@ -73,10 +71,10 @@ class Run:
         return spent | {"other": max(other, 0)}
 
     @property
-    def answers(self) -> list[tuple[Record, ...]]:
-        """Each prompt's first and latest answers. With no held-out rows, the prompts differ."""
+    def completions(self) -> list[tuple[Record, ...]]:
+        """Each prompt's first and latest completions. With no held-out rows, the prompts differ."""
         if self.held_out and self.config.is_online:
-            return list(zip(*self.held_out, strict=False))[:ANSWERS_SHOWN]
+            return list(zip(*self.held_out, strict=False))[:COMPLETIONS_SHOWN]
         return [(sample,) for samples in _ends(self.folder.samples.read()) for sample in samples]
 
     def images(self, sample: Record) -> Iterator[str]:
@@ -97,14 +95,11 @@ def write_report(folders: Sequence[Path], output: Path) -> None:
     if len(folders) > MOST_RUNS:
         raise InputError(f"A report tells at most {MOST_RUNS} runs apart, and these are {len(folders)}.")
     names = [folder.resolve().name for folder in folders]
-    runs = [
-        Run(folder, name if names.count(name) == 1 else str(folder))
-        for folder, name in zip(folders, names, strict=True)
-    ]
+    runs = [Run(path, name if names.count(name) == 1 else str(path)) for path, name in zip(folders, names, strict=True)]
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
     differing = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
-    page = _template().render(runs=runs, charts=list(filter(None, _charts(runs))), differing=differing, plot=charts)
-    write_text(output, page)
+    page, drawn = TEMPLATES.get_template("page.html"), list(filter(None, _charts(runs)))
+    write_text(output, page.render(runs=runs, charts=drawn, differing=differing, plot=charts))
 
 
 def _charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
@@ -121,18 +116,10 @@ def _charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
 
 
 def _ends(records: Iterable[Record]) -> list[list[Record]]:
-    """Those of the first step and of the last."""
+    """The records of the first step, and those of the last."""
     by_step: dict[int, list[Record]] = defaultdict(list)
     for record in records:
         if record["step"] not in by_step and len(by_step) == 2:
             by_step.popitem()
         by_step[record["step"]].append(record)
     return list(by_step.values())
-
-
-@cache
-def _template() -> Any:
-    loader = jinja2.PackageLoader(__name__, ".")
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template(
-        "page.html"
-    )
