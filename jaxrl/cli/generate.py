@@ -13,7 +13,7 @@ from jaxrl.data.chat.layouts import with_completion
 from jaxrl.data.examples import as_prompt
 from jaxrl.distributed.leader import BuildEngine
 from jaxrl.rollout.rollout import Sampler
-from jaxrl.trainer.models import check_weights, find_models
+from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
 KEYS = (
     *inference.KEYS,
@@ -36,6 +36,7 @@ def generate(model: str, data: str, overrides: list[str]) -> None:
 def _print_completions(config: Config, build_engine: BuildEngine) -> None:
     """Samples with the random numbers of an evaluation, so that it repeats a run's held-out completions."""
     setup = find_models(config, "generate")
+    log_fallbacks(setup)
     engine, encoder = build_engine(setup), PolicyEncoder.of(setup.policy, config)
     batches = inference.read_batches(config, partial(as_prompt, config.data, encoder), bool(setup.policy.base.vision))
     check_weights(setup)

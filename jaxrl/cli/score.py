@@ -10,7 +10,7 @@ from jaxrl.data.sources.row import Row
 from jaxrl.distributed.leader import BuildEngine
 from jaxrl.errors import InputError
 from jaxrl.rewards.model import open_scorer
-from jaxrl.trainer.models import check_weights, find_models
+from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
 KEYS = (
     *inference.KEYS,
@@ -33,6 +33,7 @@ def score(model: str, data: str, overrides: list[str]) -> None:
 
 def _print_scores(config: Config, build_engine: BuildEngine) -> None:
     setup = find_models(config, "score")
+    log_fallbacks(setup)
     engine, settings = build_engine(setup) if setup.models else None, config.rewards[0]
     assert isinstance(settings, LearnedReward)
     scorer = open_scorer(setup, "rewards.0", settings, engine)

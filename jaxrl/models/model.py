@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from jaxrl.errors import InputError
 from jaxrl.formats import peft
-from jaxrl.formats.files import read_json_object
+from jaxrl.formats.files import read_json_if_present, read_json_object
 from jaxrl.formats.huggingface import (
     CONFIG_FILE,
     GENERATION_FILE,
@@ -103,9 +103,8 @@ class ModelFiles:
 
     def eos_ids(self) -> set[int]:
         """Returns every id that the model's configs list as the end of a completion."""
-        generation = self.folder / GENERATION_FILE
         ids: set[int] = set()
-        for config in (self.config, read_json_object(generation) if generation.exists() else {}):
+        for config in (self.config, read_json_if_present(self.folder / GENERATION_FILE)):
             listed = config.get("eos_token_id")
             ids.update([listed] if isinstance(listed, int) else listed or [])
         return ids

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+from jaxrl.cli.main import main
 from jaxrl.errors import InputError
 from jaxrl.trainer.models import find_models, log_fallbacks
+from tests import tiny
 
 
 @pytest.fixture
@@ -49,3 +51,15 @@ def test_a_policy_that_runs_through_transformers_says_so_once(configure, on, cap
     configure.job(*on("GPT-2"), "backend=torch")
     printed = capsys.readouterr().err
     assert "has model_type gpt2" in printed and printed.count("runs through transformers") == 1
+
+
+@pytest.mark.torch
+def test_generate_and_score_say_so_too(family, reward_model, tmp_path, capsys):
+    rows = str(tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}]))
+    assert main(["generate", str(family("GPT-2")), rows, "backend=torch", "rollout.max_new_tokens=2"]) == 0
+    assert capsys.readouterr().err.count("runs through transformers") == 1
+
+    file = shutil.copytree(reward_model, tmp_path / "changed") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"hidden_act": "relu"}))
+    assert main(["score", str(file.parent), rows]) == 0
+    assert capsys.readouterr().err.count("runs through transformers") == 1
