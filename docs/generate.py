@@ -12,7 +12,7 @@ from converters.migration import llama_factory, trl
 from converters.migration.trainer import TRAINER_FLAGS
 from converters.migration.translator import FlagTable
 from jaxrl import config
-from jaxrl.config.algorithms import AlgorithmConfig
+from jaxrl.config.algorithm import ALGORITHM_CONFIGS, DEFAULT_ALGORITHM
 from jaxrl.config.data import Source
 from jaxrl.config.rewards import RewardConfig
 
@@ -48,16 +48,20 @@ def rows_of(prefix: str, *classes: type[BaseModel]) -> Iterator[tuple[str, str, 
 
 
 def algorithm_rows() -> Iterator[tuple[str, str, str]]:
-    classes = {each.model_fields["name"].default: each for each in get_args(get_args(AlgorithmConfig)[0])}
-    yield "`algorithm.name`", "`ppo`", ", ".join(f"[`{name}`]({name.replace('_', '-')}.md)" for name in classes) + "."
-    every = [field for each in classes.values() for field in each.model_fields.items()]
-    for key in dict.fromkeys(key for key, _ in every if key != "name"):
-        users: dict[str, list[str]] = {}
-        for name, each in classes.items():
-            if key in each.model_fields:
-                users.setdefault(default_of(each.model_fields[key]), []).append(name)
-        defaults = "; ".join(f"{', '.join(names)}: {default}" for default, names in users.items())
-        yield f"`algorithm.{key}`", defaults, meaning_of(field for own, field in every if own == key)
+    """A key has a row for each meaning that it has."""
+    classes = dict(sorted(ALGORITHM_CONFIGS.items()))
+    links = ", ".join(f"[`{name}`]({name.replace('_', '-')}.md)" for name in classes)
+    yield "`algorithm.name`", f"`{DEFAULT_ALGORITHM}`", f"The algorithm: one of {links}."
+    users: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for name, section in classes.items():
+        for key in section.model_fields.keys() - {"name"}:
+            meaning = meaning_of(
+                base.model_fields[key] for base in section.mro() if key in getattr(base, "model_fields", ())
+            )
+            users.setdefault((key, meaning), {}).setdefault(default_of(section.model_fields[key]), []).append(name)
+    for (key, meaning), by_default in sorted(users.items()):
+        defaults = "; ".join(f"{', '.join(names)}: {default}" for default, names in by_default.items())
+        yield f"`algorithm.{key}`", defaults, meaning
 
 
 def flag_tables(known: FlagTable, without: FlagTable) -> str:

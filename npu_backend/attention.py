@@ -34,9 +34,9 @@ class Layer(NamedTuple):
 
 
 # (layer, queries, keys, values) -> mixed values.
-# The inputs are [rows, heads, tokens, width], and the result is [rows, tokens, heads, width].
+# The inputs are [rows, heads, tokens, head dim], and the result is [rows, tokens, heads, head dim].
 Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
-Cache = dict[int, tuple[Tensor, Tensor]]  # keys and values by layer, each [rows, key-value heads, slots, width]
+Cache = dict[int, tuple[Tensor, Tensor]]  # keys and values by layer, each [rows, key-value heads, slots, head dim]
 
 
 def _dispatch(
@@ -50,7 +50,7 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
 def attend_packed(packed: Packed, has_prefix: bool, cache: Cache | None = None, room: int = 0) -> Attend:
-    """Sequences are filled up on the right, so the causal mask alone keeps real tokens from seeing padding.
+    """Unpacks the tokens into sequences and attends. Padding is on the right, so the causal mask alone hides it.
 
     A `cache` receives their keys and values, with `room` empty slots after them.
     """
@@ -62,10 +62,10 @@ def attend_packed(packed: Packed, has_prefix: bool, cache: Cache | None = None, 
 
     def read(layer: Layer, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
         places = torch.arange(length, device=q.device)
-        own = places[start : start + q.shape[2], None]
-        visible = (own >= places) & (own - places < (layer.window or length))
+        queries = places[start : start + q.shape[2], None]
+        visible = (queries >= places) & (queries - places < (layer.window or length))
         if has_prefix:
-            visible = visible | (torch.maximum(own, places) < packed.prefixes.view(rows, 1, 1, 1))
+            visible = visible | (torch.maximum(queries, places) < packed.prefixes.view(rows, 1, 1, 1))
         return _mix(layer, q, k, v, visible)
 
     def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -105,14 +105,14 @@ def attend_cached(cache: Cache, slot: Tensor, ages: Tensor) -> Attend:
 
 
 def attend_within(span: int, is_real: Tensor) -> Attend:
-    """In both directions, within each run of `span` patches."""
+    """Attends in both directions, within each run of `span` patches."""
 
     def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rows, heads, _, width = q.shape
-        q, k, v = (x.transpose(1, 2).reshape(-1, span, heads, width).transpose(1, 2) for x in (q, k, v))
-        own = is_real.view(-1, 1, 1, span)
-        visible = own | ~own.any(-1, keepdim=True)  # no key at all would give NaN
-        return _mix(layer, q, k, v, visible).transpose(1, 2).reshape(rows, -1, heads, width)
+        rows, heads, _, head_dim = q.shape
+        q, k, v = (x.transpose(1, 2).reshape(-1, span, heads, head_dim).transpose(1, 2) for x in (q, k, v))
+        is_key = is_real.view(-1, 1, 1, span)
+        visible = is_key | ~is_key.any(-1, keepdim=True)  # no key at all would give NaN
+        return _mix(layer, q, k, v, visible).transpose(1, 2).reshape(rows, -1, heads, head_dim)
 
     return attend
 

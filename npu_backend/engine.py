@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import array_api_compat.torch as xp
@@ -11,16 +12,16 @@ import numpy as np
 import torch
 
 from jaxrl.config.roles import POLICY
-from jaxrl.engine.arrays import Floats, Ints, Metrics
+from jaxrl.engine.arrays import Floats, Metrics
 from jaxrl.engine.memory import Budget, Hardware
-from jaxrl.engine.micro_batches import plan_pass
-from jaxrl.engine.objective import Objective, TokenOutputs
-from jaxrl.engine.packing import MicroBatch, Packed, in_batch_order, rounds, share_of
+from jaxrl.engine.micro_batches import MicroBatch, in_batch_order, micro_batches
+from jaxrl.engine.objective import Objective, Segments, TokenOutputs
+from jaxrl.engine.packing import Packed, share_of
 from jaxrl.engine.phases import phase
 from jaxrl.engine.pools import writer
 from jaxrl.engine.positions import ImageLayout
-from jaxrl.engine.requests import Samples
-from jaxrl.engine.sequences import Batch, PromptImages
+from jaxrl.engine.requests import Request, Sample, rounds
+from jaxrl.engine.sequences import Batch
 from jaxrl.engine.setup import Setup
 from jaxrl.engine.tiles import Tiles
 from jaxrl.engine.vision_features import BatchFeatures, VisionFeatures
@@ -29,14 +30,14 @@ from jaxrl.formats.training_state import TORCH, open_state, write_torch_rows
 from npu_backend import devices
 from npu_backend.any_family import AnyDecoder
 from npu_backend.forward import PassSettings, token_outputs
-from npu_backend.generation import Answers, decode, decode_unpacked
+from npu_backend.generation import DecodeState, decode, decode_unpacked
 from npu_backend.optimiser import Optimiser, Trained
 from npu_backend.ranks import Mesh, Ranks
 from npu_backend.roles import load_roles
 
 
 class TorchEngine:
-    """An `Engine`, and the `VisionEncoders` of its `VisionFeatures`. Building one involves no other rank."""
+    """The methods are those of `Engine` and `VisionEncoders`. Building one involves no other rank."""
 
     backend = TORCH
 
@@ -51,7 +52,7 @@ class TorchEngine:
         self._has_copy = bool(policy and self.budget.decoding_copy(policy.network))
         self._gathers_per_token = self._is_sharded and not self._has_copy
         self._vision = VisionFeatures(self, self.budget, has_pixels=ranks.rank == 0)
-        self._samples = setup.task == "generate" or (setup.task == "train" and self._config.is_online)
+        self._samples = setup.task == "generate" or (setup.task == "train" and self._config.algorithm.is_online)
 
     @phase("loading")
     def load(self) -> None:
@@ -69,48 +70,37 @@ class TorchEngine:
 
     @phase("rollout")
     @torch.no_grad()
-    def generate(
-        self,
-        role: str,
-        prompts: Sequence[Ints],
-        uniforms: Floats,
-        stop_ids: Sequence[int],
-        prompt_images: Sequence[PromptImages] = (),
-    ) -> Samples:
-        sampler, ranks, per_token = self.roles[role], self._ranks, self._gathers_per_token
-        length, slots = self.budget.prompt_sizes(max(map(len, prompts)))
-        most_rows = self.budget.rollout_batch(self._specs.roles[role].network, slots, uniforms.shape[1])
-        copy = sampler.decoder.gathered() if self._is_sharded else sampler.decoder.merged(sampler.parts)
-        view, replay = self._vision.look([role], prompt_images), ranks.device.type == "cuda" and not self._is_sharded
+    def decode(self, requests: Sequence[Request]) -> list[Sample]:
+        name, stop_ids, ranks = requests[0].role, requests[0].stop_ids, self._ranks
+        role, version = self.roles[name], self.optimiser.count if self._specs.roles[name].trains else 0
+        copy = role.decoder.gathered() if self._is_sharded else role.decoder.merged(role.parts)
+        features = self._vision.of([name], (request.prompt_images for request in requests))
+        replay = ranks.device.type == "cuda" and not self._is_sharded
 
         def is_finished(here: bool) -> bool:
-            return all(ranks.gather(here)) if per_token else here
+            return all(ranks.gather(here)) if self._gathers_per_token else here
 
-        own = []
+        by_round = []
         with copy if self._has_copy else nullcontext():
-            for each in rounds(
-                prompts, view.image_layout, uniforms, ranks.size, most_rows, length, self.budget.fineness.tokens
-            ):
-                share = share_of(each, ranks.rank, ranks.size)
-                answers = Answers(share, self._config.rollout, stop_ids, ranks.device)
-                if isinstance(sampler.decoder, AnyDecoder):
-                    own.append(decode_unpacked(sampler, answers, is_finished))
+            for prompts in rounds(requests, features.layout, self.budget):
+                share = share_of(prompts, ranks.rank, ranks.size)
+                state = DecodeState(share, self._config.rollout, stop_ids, ranks.device)
+                if isinstance(role.decoder, AnyDecoder):
+                    decode_unpacked(role, state, is_finished)
                 else:
-                    own.append(decode(sampler, answers, self._features(view, share.packed)[0], is_finished, replay))
-        parts = [part for by_rank in zip(*ranks.gather(own), strict=True) for part in by_rank]
-        return Samples(*(np.concatenate(arrays)[: len(prompts)] for arrays in zip(*parts, strict=True)))
+                    decode(role, state, self._gather(features, share.packed)[0], is_finished, replay)
+                by_round.append(state.decoded().samples(version))
+        return [sample for by_rank in zip(*ranks.gather(by_round), strict=True) for part in by_rank for sample in part]
 
     @phase("forward")
     @torch.no_grad()
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
-        view = self._vision.look(self._specs.behind(role), batch.prompt_images)
-        roles = [self.roles[name] for name in view.roles]
-        own = []
-        for part, settings in self._split(role, batch, view.image_layout):
-            outputs = token_outputs(roles, part, self._features(view, part.packed), settings)._asdict()
-            own.append((part.rows, {name: devices.to_host(x) for name, x in outputs.items() if x is not None}))
-        rows, results = zip(*(result for by_rank in self._ranks.gather(own) for result in by_rank), strict=True)
-        return TokenOutputs(**{name: in_batch_order(rows, [each[name] for each in results]) for name in results[0]})
+        features = self._vision.of(self._specs.behind(role), batch.prompt_images)
+        roles, parts = [self.roles[name] for name in features.roles], []
+        for part, settings in self._micro_batches(role, batch, features.layout):
+            outputs = token_outputs(roles, part, self._gather(features, part.packed), settings)
+            parts.append((part.tokens[0], TokenOutputs(*(x if x is None else devices.to_host(x) for x in outputs))))
+        return in_batch_order(batch, [part for by_rank in self._ranks.gather(parts) for part in by_rank])
 
     @phase("update")
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
@@ -142,60 +132,68 @@ class TorchEngine:
 
     @torch.no_grad()
     def encode_tiles(self, role: str, tiles: Tiles | None) -> Floats:
-        features = self.roles[role].run(VISION_ENCODER, self._own_tiles(tiles))
+        features = self.roles[role].run(VISION_ENCODER, self._share_of_tiles(tiles))
         return np.concatenate(self._ranks.gather(devices.to_host(features.float())))
 
     @torch.enable_grad()
     def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
-        features, ranks = self.roles[role].run(VISION_ENCODER, self._own_tiles(tiles), remat=True), self._ranks
+        features, ranks = self.roles[role].run(VISION_ENCODER, self._share_of_tiles(tiles), remat=True), self._ranks
         features.backward(
             devices.to_device(share_of(gradients, ranks.rank, ranks.size), ranks.device).to(features.dtype)
         )
         self.optimiser.accumulate()
 
-    def _own_tiles(self, tiles: Tiles | None) -> Tiles:
+    def _share_of_tiles(self, tiles: Tiles | None) -> Tiles:
         ranks = self._ranks
-        own = ranks.scatter(tiles and [share_of(tiles, rank, ranks.size) for rank in range(ranks.size)])
-        return Tiles(*(devices.to_device(array, ranks.device) for array in own))
+        share = ranks.scatter(tiles and [share_of(tiles, rank, ranks.size) for rank in range(ranks.size)])
+        return Tiles(*(devices.to_device(array, ranks.device) for array in share))
 
-    def _features(self, view: BatchFeatures, packed: Packed) -> list[torch.Tensor | None]:
-        return [None if own is None else devices.to_device(own, self._ranks.device) for own in view.features(packed)]
+    def _gather(self, features: BatchFeatures, packed: Packed) -> list[torch.Tensor | None]:
+        return [None if x is None else devices.to_device(x, self._ranks.device) for x in features.gather(packed)]
 
-    def _split(self, role: str, batch: Batch, image_layout: ImageLayout) -> Iterator[tuple[MicroBatch, PassSettings]]:
-        """This rank's micro-batches. Every rank has as many."""
+    def _micro_batches(self, role: str, batch: Batch, images: ImageLayout) -> Iterator[tuple[MicroBatch, PassSettings]]:
+        """This rank's share of each micro-batch."""
         ranks, temperature = self._ranks, self._config.rollout.temperature
-        for part, remat in plan_pass(role, batch, image_layout, self.budget):
+        for part, remat in micro_batches(role, batch, images, self.budget):
             settings = PassSettings(ranks.device, temperature, self.budget.footprint.head_chunk, remat)
-            yield share_of(part, ranks.rank, ranks.size), settings
+            yield share_of(part, ranks.rank, ranks.size).without_spare_slots(), settings
 
     @torch.enable_grad()
     def _accumulate(self, objective: Objective) -> Metrics:
-        view = self._vision.look(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
-        roles, device = [self.roles[name] for name in view.roles], self._ranks.device
-        scalars = {name: devices.to_device(float(value), device) for name, value in objective.scalars.items()}
+        features = self._vision.of(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
+        roles, put = (
+            [self.roles[name] for name in features.roles],
+            partial(devices.to_device, device=self._ranks.device),
+        )
+        scalars, results = {name: put(float(value)) for name, value in objective.scalars.items()}, []
         self.optimiser.clear()
-        own = []
-        for part, settings in self._split(POLICY, objective.batch, view.image_layout):
-            targets = type(objective.targets)(*(devices.to_device(x, device) for x in part.take(objective.targets)))
-            features = self._features(view, part.packed)
-            seen = {
-                n: own.requires_grad_() for n, own in enumerate(features) if own is not None and n in view.gradients
-            }
-            outputs = token_outputs(roles, part, features, settings)
-            constant = None if outputs.logprobs is None else outputs.logprobs.detach()
-            loss, metrics = objective.loss(xp, outputs._replace(constant_logprobs=constant), targets, scalars)
+        for part, settings in self._micro_batches(POLICY, objective.batch, features.layout):
+            vision = self._gather(features, part.packed)
+            live = {n: x.requires_grad_() for n, x in enumerate(vision) if x is not None and n in features.gradients}
+            outputs = token_outputs(roles, part, vision, settings)
+            outputs = outputs._replace(
+                constant_logprobs=None if outputs.logprobs is None else outputs.logprobs.detach()
+            )
+            targets, segments = part.loss_inputs(objective)
+            targets, segments = (
+                {name: put(x[0]) for name, x in targets.items()},
+                Segments(*(put(x[0]) for x in segments)),
+            )
+            loss, metrics = objective.loss(xp, outputs, targets | scalars, segments)
             loss.backward()
-            view.collect(part.packed, {n: devices.to_host(own.grad) for n, own in seen.items() if own.grad is not None})
+            features.add_gradients(
+                part.packed, {n: devices.to_host(x.grad) for n, x in live.items() if x.grad is not None}
+            )
             self.optimiser.accumulate()
-            own.append({name: float(value.detach()) for name, value in {"loss": loss, **metrics}.items()})
-        for gradients in view.gradients.values():
+            results.append({name: float(value.detach()) for name, value in {"loss": loss, **metrics}.items()})
+        for gradients in features.gradients.values():
             self._ranks.sum_in_place(gradients)
-        self._vision.backward(view)
+        self._vision.backward(features)
         self.optimiser.sum_over_replicas()
-        results = [metrics for by_rank in self._ranks.gather(own) for metrics in by_rank]
+        results = [metrics for by_rank in self._ranks.gather(results) for metrics in by_rank]
         return {name: sum(metrics[name] for metrics in results) for name in results[0]}
 
     def _whole(self, pick: Callable[[Trained], torch.Tensor]) -> dict[str, Floats]:
-        own = {name: devices.to_host(pick(trained)) for name, trained in self.optimiser.trained.items()}
-        shards = self._mesh.gather_shards(own)
-        return {name: np.concatenate([shard[name] for shard in shards]) for name in own}
+        share = {name: devices.to_host(pick(trained)) for name, trained in self.optimiser.trained.items()}
+        shards = self._mesh.gather_shards(share)
+        return {name: np.concatenate([shard[name] for shard in shards]) for name in share}

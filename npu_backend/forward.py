@@ -1,16 +1,16 @@
-"""The pass over whole sequences: log-probs, entropy and values for the response tokens."""
+"""The pass over whole sequences: log-probs, entropy and values for the loss tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from jaxrl.engine.micro_batches import MicroBatch
 from jaxrl.engine.objective import TokenOutputs
-from jaxrl.engine.packing import MicroBatch, Packed
+from jaxrl.engine.packing import Packed
 from jaxrl.formats.names import LANGUAGE
 from npu_backend.any_family import AnyDecoder
 from npu_backend.attention import attend_packed, recomputed
@@ -29,31 +29,25 @@ class PassSettings:
 def token_outputs(
     roles: Sequence[Role], part: MicroBatch, features: Sequence[Tensor | None], settings: PassSettings
 ) -> TokenOutputs:
-    """What the heads of `roles` give for a micro-batch of one shard, each [prompts, samples, tokens]."""
-    put, mask = partial(to_device, device=settings.device), part.responses.mask[0]
-    packed = Packed(*map(put, part.packed))
-    # One slot even for nothing but padding: under FSDP2, every rank must take the same path through the weights.
-    slots = max(int(mask.sum()), 1)
-    readers, ids = put(part.responses.readers[0, :slots]), put(part.responses.ids[0, :slots])
-
+    """What the heads of `roles` give for the slots of one shard's micro-batch, with zero for padding."""
+    put = partial(to_device, device=settings.device)
+    packed, (ids, readers, segment_ids) = Packed(*map(put, part.packed)), (put(array[0]) for array in part.loss_tokens)
     outputs: dict[str, Tensor] = {}
-    for role, own in zip(roles, features, strict=True):
+    for role, vision in zip(roles, features, strict=True):
         if isinstance(role.decoder, AnyDecoder):
             inputs: tuple[Any, ...] = (partial(_read_unpacked, role, packed, readers, ids, settings),)
         else:
             read = partial(_read_packed, role, readers, ids, settings)
-            inputs = (packed.ids, packed.positions, role.images(own), attend_packed(packed, role.has_prefix), read)
+            inputs = (packed.ids, packed.positions, role.images(vision), attend_packed(packed, role.has_prefix), read)
         outputs |= role.run(LANGUAGE, *inputs, remat=settings.remat)
-    slot_of, is_real = put(np.maximum(mask.cumsum() - 1, 0)), put(mask)
-    laid_out = {name: x.index_select(0, slot_of).view(mask.shape) for name, x in outputs.items()}
-    return TokenOutputs(**{name: torch.where(is_real, x, 0.0) for name, x in laid_out.items()})
+    return TokenOutputs(**{name: torch.where(segment_ids >= 0, output, 0.0) for name, output in outputs.items()})
 
 
 def _read_packed(role: Role, readers: Tensor, ids: Tensor, settings: PassSettings, hidden: Tensor) -> dict[str, Tensor]:
     hidden = hidden.squeeze(0).index_select(0, readers)
     if not role.has_tokens:
         return _values(role, hidden)
-    run = _keeping_slopes if hidden.requires_grad and not role.decoder.head.requires_grad else recomputed
+    run = _through_frozen_head if hidden.requires_grad and not role.decoder.head.requires_grad else recomputed
     return _tokens(role.decoder.logprobs(settings.temperature), hidden, ids, settings, run) | _values(role, hidden)
 
 
@@ -75,7 +69,7 @@ def _values(role: Role, hidden: Tensor) -> dict[str, Tensor]:
 def _tokens(
     logprobs_of: Callable[[Tensor], Tensor], inputs: Tensor, ids: Tensor, settings: PassSettings, run: Any = recomputed
 ) -> dict[str, Tensor]:
-    """The log-probs of one chunk are alive at a time, in either direction."""
+    """Log-probs and entropy, with the logits of one chunk alive at a time in either direction."""
 
     def read(inputs: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = logprobs_of(inputs)
@@ -89,8 +83,10 @@ def _tokens(
     return dict(zip(("logprobs", "entropy"), map(torch.cat, zip(*chunks, strict=True)), strict=True))
 
 
-def _keeping_slopes(read: Callable[..., tuple[Tensor, Tensor]], hidden: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """A log-prob depends on its own hidden state alone. Keeping that slope spares computing the logits again."""
-    chosen, entropy = read(own := hidden.detach().requires_grad_(), ids)
-    (slopes,) = torch.autograd.grad(chosen.sum(), own)
-    return chosen.detach() + ((hidden - own.detach()).float() * slopes).sum(-1), entropy
+def _through_frozen_head(
+    read: Callable[..., tuple[Tensor, Tensor]], hidden: Tensor, ids: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Keeps each log-prob's gradient for its one hidden state, which spares computing the logits again."""
+    chosen, entropy = read(leaf := hidden.detach().requires_grad_(), ids)
+    (jacobian,) = torch.autograd.grad(chosen.sum(), leaf)
+    return chosen.detach() + ((hidden - leaf.detach()).float() * jacobian).sum(-1), entropy

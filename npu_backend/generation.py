@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from jaxrl.config import RolloutConfig
-from jaxrl.engine.packing import Packed, Round
-from jaxrl.engine.requests import Samples
+from jaxrl.engine.packing import Packed
+from jaxrl.engine.requests import Decoded, Round
 from jaxrl.engine.sampling import pick_tokens
 from jaxrl.formats.names import LANGUAGE
 from npu_backend.attention import Cache, attend_cached, attend_packed
@@ -20,8 +20,8 @@ from npu_backend.roles import Role
 IsFinished = Callable[[bool], bool]  # asked before each step, with whether every row here has stopped
 
 
-class Answers:
-    """To one shard's prompts. Every step has the same shapes and works in place, so that a GPU can replay it."""
+class DecodeState:
+    """The buffers of one shard's round. Every step has the same shapes and works in place, so a GPU can replay it."""
 
     def __init__(self, prompts: Round, rollout: RolloutConfig, stop_ids: Sequence[int], device: torch.device) -> None:
         put, (rows, self.limit, _) = partial(to_device, device=device), prompts.uniforms.shape
@@ -41,17 +41,16 @@ class Answers:
         self.stopped |= (tokens == self._stop_ids).any(-1)
         return tokens
 
-    def samples(self) -> Samples:
-        tokens, lengths = (to_host(x).astype(np.int32) for x in (self.tokens, self._lengths))
-        return Samples(tokens, lengths, to_host(self.stopped), to_host(self._logprobs))
+    def decoded(self) -> Decoded:
+        return Decoded(*map(to_host, (self.tokens, self._logprobs, self._lengths, self.stopped)))
 
 
-def decode(role: Role, answers: Answers, features: Tensor | None, is_finished: IsFinished, replay: bool) -> Samples:
-    """Prompts fill the cache from its start, and answers from a common slot."""
-    prompts, put, cache = answers.prompts, answers.put, Cache()
+def decode(role: Role, state: DecodeState, features: Tensor | None, is_finished: IsFinished, replay: bool) -> None:
+    """Decodes until all rows stop. Prompts fill the cache from its start, and completions from a common slot."""
+    prompts, put, cache = state.prompts, state.put, Cache()
     (_, rows, first_slot), axes = prompts.packed.sequences.shape, prompts.packed.positions.shape[-1]
-    slots, lengths = np.arange(first_slot + answers.limit), prompts.lengths[:, None]
-    # Each slot's place from the start of the answer. An empty one lies after every token.
+    slots, lengths = np.arange(first_slot + state.limit), prompts.lengths[:, None]
+    # Each slot's place from the start of the completion. An empty one lies after every token.
     places = put(
         np.where(slots < first_slot, np.where(slots < lengths, slots - lengths, len(slots)), slots - first_slot)
     )
@@ -59,46 +58,44 @@ def decode(role: Role, answers: Answers, features: Tensor | None, is_finished: I
     ends = put(prompts.packed.sequences[0, np.arange(rows), np.maximum(prompts.lengths - 1, 0)])
 
     def read(hidden: Tensor) -> Tensor:
-        return role.decoder.logprobs(answers.rollout.temperature)(hidden)
+        return role.decoder.logprobs(state.rollout.temperature)(hidden)
 
     def take_step() -> None:
-        attend = attend_cached(cache, first_slot + answers.newest, answers.newest - places)
-        ids = answers.tokens.index_select(1, answers.newest)
-        answers.pick(role.run(LANGUAGE, ids, starts + answers.newest, None, attend, lambda x: read(x[:, 0])))
+        attend = attend_cached(cache, first_slot + state.newest, state.newest - places)
+        ids = state.tokens.index_select(1, state.newest)
+        state.pick(role.run(LANGUAGE, ids, starts + state.newest, None, attend, lambda x: read(x[:, 0])))
 
     inputs = (
         packed.ids,
         packed.positions,
         role.images(features),
-        attend_packed(packed, role.has_prefix, cache, answers.limit),
+        attend_packed(packed, role.has_prefix, cache, state.limit),
     )
-    answers.pick(role.run(LANGUAGE, *inputs, lambda hidden: read(hidden[0].index_select(0, ends))))
+    state.pick(role.run(LANGUAGE, *inputs, lambda hidden: read(hidden[0].index_select(0, ends))))
     step: Callable[[], None] = take_step
-    for done in range(1, answers.limit):
-        if is_finished(bool(answers.stopped.all())):
+    for done in range(1, state.limit):
+        if is_finished(bool(state.stopped.all())):
             break
         if replay and done == 2:  # the step before has loaded its kernels
             step = _as_cuda_graph(take_step)
         step()
-    return answers.samples()
 
 
-def decode_unpacked(role: Role, answers: Answers, is_finished: IsFinished) -> Samples:
-    """For a family that keeps its own cache, and wants its padding on the left."""
-    packed, lengths = answers.prompts.packed, np.maximum(answers.prompts.lengths, 1)
+def decode_unpacked(role: Role, state: DecodeState, is_finished: IsFinished) -> None:
+    """Decodes with a family that keeps its own cache, and wants its padding on the left."""
+    packed, lengths = state.prompts.packed, np.maximum(state.prompts.lengths, 1)
     places = np.arange(lengths.max()) - (lengths.max() - lengths[:, None])
     ids = packed.ids[0][np.take_along_axis(packed.sequences[0], np.maximum(places, 0), axis=1)]
 
     def pick(logits: Tensor) -> Tensor:
-        return answers.pick(torch.log_softmax(logits.float() / answers.rollout.temperature, dim=-1))
+        return state.pick(torch.log_softmax(logits.float() / state.rollout.temperature, dim=-1))
 
-    inputs = answers.put(ids), answers.put((places >= 0).astype(int)), answers.limit
-    role.run(LANGUAGE, lambda: role.decoder.write(*inputs, pick, lambda: is_finished(bool(answers.stopped.all()))))
-    return answers.samples()
+    inputs = state.put(ids), state.put((places >= 0).astype(int)), state.limit
+    role.run(LANGUAGE, lambda: role.decoder.write(*inputs, pick, lambda: is_finished(bool(state.stopped.all()))))
 
 
 def _as_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
-    """Launching a step's kernels from Python takes several times as long as running them."""
+    """Captures a step, since launching its kernels from Python takes several times as long as running them."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         step()

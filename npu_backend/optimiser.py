@@ -79,10 +79,15 @@ class Optimiser:
         self._publish()
         return norms
 
+    @property
+    def count(self) -> int:
+        """The updates so far."""
+        return int(next(iter(self._adam.state.values()))["step"])
+
     def state(self) -> TrainingState:
         """A copy of this rank's rows, on the host."""
         tensors = {name: held(to_host(tensor)) for name, (_, tensor) in self._tensors().items()}
-        return TrainingState(tensors, int(next(iter(self._adam.state.values()))["step"]))
+        return TrainingState(tensors, self.count)
 
     def restore(self, state: TrainingState) -> None:
         """Takes this rank's rows from a state of whole tensors."""

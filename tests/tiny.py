@@ -4,7 +4,6 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -14,11 +13,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from jaxrl import load_config
 from jaxrl.api import run_on_backend
+from jaxrl.config.roles import POLICY
 from jaxrl.data.chat.layouts import read_dialogue
 from jaxrl.data.examples import Example
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.objective import Objective
-from jaxrl.engine.sequences import Batch
+from jaxrl.engine.randomness import RandomKey
+from jaxrl.engine.requests import Request
+from jaxrl.engine.sequences import Batch, PromptImages, TokenSequence
 from jaxrl.formats.peft import Adapter, write_adapter
 from jaxrl.rewards.base import Completion
 from jaxrl.run.folder import RunFolder
@@ -40,6 +42,7 @@ PAIRS = [
 OFFLINE = ("sft", "reward", "dpo")
 ONE_DEVICE = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}  # for a child process
 ENGINES = {"jax": "jaxrl.jax_backend.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
+ROUNDING = 2e-6  # of a metric that is a difference of log-probs
 REWARDS = """
 def count_a(completions):
     return [text.split().count("a") for text in completions]
@@ -169,30 +172,53 @@ def loaded_job(config, step=None):
     return job
 
 
-def answer(row, text, number=1):
+def completion(row, text, number=1):
     return Completion(Example(Row("rows.jsonl", number, row), read_dialogue(row), np.array([4])), [number, 0], text)
 
 
-def random_batch(prompts=6, samples=2, tokens=8, vocabulary=16):
-    """Uneven prompts with a common start, uneven responses, and EOS ids anywhere: masks must come from lengths."""
+def random_prompts(count=6, vocabulary=16):
+    """Uneven ones, with a common start."""
     random = np.random.default_rng(3)
-    texts = [np.r_[2, 5, random.integers(vocabulary, size=random.integers(9))].astype(np.int32) for _ in range(prompts)]
-    lengths = random.integers(1, tokens + 1, (prompts, samples), np.int32)
+    return [np.r_[2, 5, random.integers(vocabulary, size=random.integers(9))].astype(np.int32) for _ in range(count)]
+
+
+def random_batch(prompts=6, samples=2, tokens=8, vocabulary=16, coupled=False):
+    """Uneven completions with EOS ids anywhere: masks must come from lengths."""
+    random = np.random.default_rng(4)
+    lengths = random.integers(1, tokens + 1, (prompts, samples))
     lengths[0, 0], lengths[-1, -1] = 1, tokens
-    return Batch(texts, random.integers(vocabulary, size=(prompts, samples, tokens), dtype=np.int32), lengths)
+    completions = [[random.integers(vocabulary, size=length) for length in group] for group in lengths]
+    return batch_of(random_prompts(prompts, vocabulary), completions, coupled=coupled)
 
 
-class Frequencies(NamedTuple):
-    counts: np.ndarray  # [prompts, samples]
+def batch_of(prompts, completions, images=None, coupled=False):
+    """`completions` has a list of them for each prompt."""
+    rows = zip(prompts, completions, images or [PromptImages()] * len(prompts), strict=True)
+    return Batch.of(([TokenSequence.of(prompt, ids, seen) for ids in group] for prompt, group, seen in rows), coupled)
 
 
-def cross_entropy(xp, out, targets, scalars):
-    return -xp.sum(targets.counts * xp.sum(out.logprobs, axis=-1)), {}
+def completions_of(batch):
+    return [sequence.ids[sequence.loss_mask].tolist() for sequence in batch]
+
+
+def by_sequence(batch, per_token):
+    return np.split(per_token, batch.loss_offsets[1:-1])
+
+
+def requests(prompts, max_tokens=8, stop_ids=(), role=POLICY, images=None):
+    rows = enumerate(zip(prompts, images or [PromptImages()] * len(prompts), strict=True))
+    return [
+        Request(role, ids, RandomKey(0, "test", 1, row), max_tokens, tuple(stop_ids), seen) for row, (ids, seen) in rows
+    ]
+
+
+def cross_entropy(xp, out, targets, segments):
+    return -xp.sum(targets["counts"] * segments.sum(out.logprobs)), {}
 
 
 def likelihood(batch, counts=1):
-    """The objective that fits the policy to the batch's responses."""
-    return Objective(batch, cross_entropy, Frequencies(np.full(batch.lengths.shape, counts, np.float32)), {})
+    """The objective that fits the policy to the batch's completions."""
+    return Objective(batch, cross_entropy, per_sequence={"counts": np.full(len(batch), counts, np.float32)})
 
 
 def write_rows(path, rows):
@@ -215,16 +241,13 @@ def metrics_of(run):
     return [{name: row[name] for name in row if "second" not in name} for row in read_rows(run / "metrics.jsonl")]
 
 
-def assert_same_run(found, expected, tolerance=1e-3):
-    """The same sampled text, and metrics to within `tolerance`."""
+def assert_same_run(found, expected, tolerance=1e-4):
+    """The same sampled text, and each metric to within `tolerance` of its own size or float32's rounding of a sum."""
     for name in ("samples.jsonl", "eval_samples.jsonl"):
         ours, theirs = ([row.get("completion") for row in read_rows(run / name)] for run in (found, expected))
         assert ours == theirs
-    worst = 0
     for ours, theirs in zip(metrics_of(found), metrics_of(expected), strict=True):
-        assert ours == pytest.approx(theirs, rel=0, abs=tolerance)
-        worst = max(worst, *(abs(ours[name] - theirs[name]) for name in ours))
-    print(f"largest difference in a metric: {worst:.1e}")
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=ROUNDING)
 
 
 def snapshot(folder):

@@ -1,40 +1,41 @@
-"""From rewards to advantages, in NumPy. Tokens are the last axis, and whatever the mask leaves out comes back zero."""
+"""From rewards to advantages, in NumPy."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.engine.arrays import Bools, Floats
+from jaxrl.engine.arrays import Floats, Indices
 
 EPSILON = 1e-8
 GROUP_EPSILON = 1e-4
 
 
-def gae(rewards: Floats, values: Floats, mask: Bools, gamma: float, gae_lambda: float) -> Floats:
-    """Generalised advantage estimates. A response ends at its last token, also where the length limit cut it."""
-    rewards, values = np.where(mask, rewards, 0), np.where(mask, values, 0)
-    advantages = np.zeros(rewards.shape)
-    next_value, next_advantage = np.zeros((2, *rewards.shape[:-1]))
-    for t in reversed(range(rewards.shape[-1])):
-        delta = rewards[..., t] + gamma * next_value - values[..., t]
-        advantages[..., t] = delta + gamma * gae_lambda * next_advantage
-        next_value, next_advantage = values[..., t], advantages[..., t]
+def gae(rewards: Floats, values: Floats, offsets: Indices, gamma: float, gae_lambda: float) -> Floats:
+    """Generalised advantage estimates for the loss tokens of sequences that start at `offsets`.
+
+    A hole in the loss mask has no entries, so the token before it looks ahead to the token after it. A sequence ends
+    at its last loss token, also where the length limit cut it.
+    """
+    ends, lengths = offsets[1:], np.diff(offsets)
+    advantages = rewards.astype(np.float64) - values
+    for back in range(2, lengths.max() + 1):
+        now = ends[lengths >= back] - back
+        advantages[now] += gamma * (values[now + 1] + gae_lambda * advantages[now + 1])
     return advantages
 
 
-def whiten(x: Floats, mask: Bools, keep_mean: bool = False) -> Floats:
-    mean, variance = x[mask].mean(), x[mask].var()
-    return np.where(mask, (x - mean) / np.sqrt(variance + EPSILON) + (mean if keep_mean else 0), 0)
+def whiten(x: Floats, keep_mean: bool = False) -> Floats:
+    return (x - x.mean()) / np.sqrt(x.var() + EPSILON) + (x.mean() if keep_mean else 0)
 
 
 def group_advantages(scores: Floats, scale: bool) -> Floats:
-    """[prompts, group]: each score less its group's mean, and with `scale` over the group's deviation."""
+    """Each of [prompts, group] scores less its group's mean, and with `scale` over the group's standard deviation."""
     centred = scores - scores.mean(-1, keepdims=True)
     return centred / (scores.std(-1, ddof=1, keepdims=True) + GROUP_EPSILON) if scale else centred
 
 
 def leave_one_out(returns: Floats) -> Floats:
-    """[prompts, group]: each return less the mean of the others in its group."""
+    """Each of [prompts, group] returns less the mean of the others in its group."""
     return returns - (returns.sum(-1, keepdims=True) - returns) / (returns.shape[-1] - 1)
 
 

@@ -1,28 +1,27 @@
-"""What the loop asks of an algorithm, and the ways of forming batches that several of them share."""
+"""What the trainer asks of an algorithm, and the steps that several of them share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxrl.config.algorithms import Clipped
+from jaxrl.config.algorithm import ALGORITHM_CONFIGS, AlgorithmConfig
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock
-from jaxrl.data.datasets import NO_DATA, Dataset
+from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import AlgorithmState, Floats, Metrics
 from jaxrl.engine.objective import Objective, TokenOutputs
-from jaxrl.engine.packing import bucket
-from jaxrl.engine.randomness import generator
+from jaxrl.engine.protocol import Engine
 from jaxrl.engine.sequences import Batch
-from jaxrl.rollout.rollout import Rollout, Sampler
+from jaxrl.rollout.rollout import Rollout
+from jaxrl.rollout.worker import RolloutWorker
 
 
 @dataclass(frozen=True)
 class Experience:
-    """What `collect` hands the loop."""
+    """What `collect` hands the trainer."""
 
     objectives: Sequence[Objective]  # an optimiser step each; the step's metrics are their mean
     metrics: Metrics = field(default_factory=dict)
@@ -30,50 +29,54 @@ class Experience:
     replays: Sequence[Objective] = ()  # further optimiser steps on old data, which the metrics leave out
 
 
+@dataclass
 class Algorithm:
-    def __init__(self, settings: Any, sampler: Sampler, data: Dataset = NO_DATA) -> None:
-        self.settings, self.sampler, self.engine, self.data = settings, sampler, sampler.engine, data
-        self.state: AlgorithmState = {}
+    settings: Any  # its AlgorithmConfig
+    engine: Engine
+    worker: RolloutWorker
+    data: Dataset
+    seed: int
+    state: AlgorithmState = field(default_factory=dict)  # all that it passes to the next step; checkpoints hold it
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
+        """Turns a step's rows into the objectives of its updates."""
         raise NotImplementedError
 
-    def before_updates(self, rollout: Rollout) -> tuple[TokenOutputs, Floats, Metrics]:
-        """The policy's outputs on its own answers, the reference's log-probs, and what they say about the policy."""
-        batch, mask = rollout.batch, rollout.batch.mask
+    def eval_weight(self, batch: Batch) -> int:
+        """How much a held-out row with these sequences counts in the mean loss."""
+        return 1
+
+    def batch_of(self, examples: Sequence[Example]) -> Batch:
+        """The sequences that the data gives."""
+        return Batch.of((example.sequences for example in examples), self.settings.couples_groups)
+
+    def roll_out(self, examples: Sequence[Example], clock: Clock) -> Rollout:
+        """Samples and scores a group of completions for each example."""
+        return self.worker.roll_out(examples, self.settings.sampled_roles, clock, self.settings.couples_groups)
+
+    def old_outputs(self, rollout: Rollout) -> tuple[TokenOutputs, Floats, Metrics]:
+        """The policy's outputs before any update, the reference's log-probs, and the metrics that follow from them."""
+        batch = rollout.batch
         # Not the sampler's log-probs: in bfloat16 they differ enough to start the ratio away from 1.
         old, reference = self.engine.forward(POLICY, batch), self.engine.forward(REFERENCE, batch).logprobs
         metrics = {
-            "kl": float((old.logprobs.astype(np.float64) - reference).sum(-1).mean()),
-            "entropy": float(old.entropy[mask].mean()),
-            "sampler_gap": float(np.abs(old.logprobs - rollout.sampler_logprobs)[mask].mean()),
+            "kl": float(batch.sum(old.logprobs - reference).mean()),
+            "entropy": float(old.entropy.mean()),
+            "sampler_gap": float(np.abs(old.logprobs - rollout.sampler_logprobs).mean()),
         }
         return old, reference, metrics
 
-    def minibatches(self, prompts: int, clock: Clock) -> Iterator[NDArray[Any]]:
-        """The rows of each update. The answers to one prompt stay together."""
-        settings: Clipped = self.settings
-        for epoch in range(settings.epochs):
-            shuffle = generator(self.sampler.config.train.seed, "minibatches", clock.step, epoch)
-            # A whole batch keeps its order, and so is split and rounded as in the passes before.
-            order = shuffle.permutation(prompts) if settings.minibatches > 1 else np.arange(prompts)
-            yield from np.array_split(order, settings.minibatches)
+
+ALGORITHMS: dict[str, type[Algorithm]] = {}
+AlgorithmClass = TypeVar("AlgorithmClass", bound=type[Algorithm])
 
 
-def rows_of(targets: Any, rows: NDArray[Any]) -> Any:
-    return type(targets)(*(array[rows].astype(np.float32) for array in targets))
+def register(settings: type[AlgorithmConfig]) -> Callable[[AlgorithmClass], AlgorithmClass]:
+    """Makes an algorithm available under the `name` of its settings."""
 
+    def add(algorithm: AlgorithmClass) -> AlgorithmClass:
+        name = settings.model_fields["name"].default
+        ALGORITHM_CONFIGS[name], ALGORITHMS[name] = settings, algorithm
+        return algorithm
 
-def given_answers(examples: Sequence[Example]) -> Batch:
-    """The answers in the data. The width follows the longest text, so that it adds no shapes to compile."""
-    lengths = np.array([[len(answer.ids) for answer in example.completions] for example in examples], np.int32)
-    shape = (
-        *lengths.shape,
-        bucket(max(len(each.ids) + int(own.max()) for each, own in zip(examples, lengths, strict=True))),
-    )
-    responses, wanted = np.zeros(shape, np.int32), np.zeros(shape, bool)
-    for (row, sample), length in np.ndenumerate(lengths):
-        responses[row, sample, :length], wanted[row, sample, :length] = examples[row].completions[sample]
-    return Batch(
-        [example.ids for example in examples], responses, lengths, wanted, [each.prompt_images for each in examples]
-    )
+    return add

@@ -1,56 +1,61 @@
 """DPO (Rafailov et al. 2023) on the pairs in the data, with the IPO and hinge losses too."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, Literal
 
 import numpy as np
+from pydantic import Field
 
-from jaxrl.algorithms.base import Algorithm, Experience, given_answers
+from jaxrl.algorithms.base import Algorithm, Experience, register
 from jaxrl.algorithms.losses import PREFERENCE_LOSSES, wins
-from jaxrl.config.algorithms import DpoConfig
+from jaxrl.config.algorithm import AlgorithmConfig
+from jaxrl.config.fields import PositiveSchedule
 from jaxrl.config.roles import REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import Array, Namespace
-from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.arrays import Namespace
+from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
 
 
-class DpoTargets(NamedTuple):
-    weight: Array  # [pairs]: 1 / (pairs in the optimiser step)
-    reference_logprobs: Array  # [pairs, 2, tokens], the chosen answer first
-    scale: Array  # [pairs, 2]: 1, or for IPO 1 / (tokens in the answer)
+class DpoConfig(AlgorithmConfig):
+    name: Literal["dpo"] = "dpo"
+    beta: PositiveSchedule = 0.1
+    """The weight of the KL to the reference, above 0. It may be a [schedule](xpo.md#schedules)."""
+    loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
+    """The preference loss: `sigmoid` (DPO's own), `ipo` or `hinge`."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The share of preference labels that are taken to be wrong, from 0 to below 0.5."""
+
+    rows, couples_groups = "pairs", True
+
+    @property
+    def logistic_loss(self) -> str | None:
+        return "loss" if self.loss == "sigmoid" else None
 
 
-def dpo_loss(
-    preference_loss: Callable[..., Array],
-    xp: Namespace,
-    out: TokenOutputs,
-    targets: DpoTargets,
-    scalars: Mapping[str, Array],
-) -> tuple[Array, dict[str, Array]]:
-    log_ratio = targets.scale * xp.sum(out.logprobs - targets.reference_logprobs, axis=-1)  # [pairs, 2]
-    chosen, rejected, beta = log_ratio[:, 0], log_ratio[:, 1], scalars["beta"]
-    loss = preference_loss(xp, chosen - rejected, 1 - scalars["label_smoothing"], beta)
+def dpo_loss(kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
+    log_ratios, beta = targets["scale"] * segments.sum(out.logprobs - targets["reference_logprobs"]), targets["beta"]
+    chosen, rejected = segments.pairs(log_ratios)
+    loss = PREFERENCE_LOSSES[kind](xp, chosen - rejected, 1 - targets["label_smoothing"], beta)
     terms = {"accuracy": wins(xp, chosen - rejected), "chosen_score": beta * chosen, "rejected_score": beta * rejected}
-    return xp.sum(targets.weight * loss), {name: xp.sum(targets.weight * term) for name, term in terms.items()}
+    return segments.pair_mean(loss), {name: segments.pair_mean(term) for name, term in terms.items()}
 
 
-LOSSES = {name: partial(dpo_loss, preference_loss) for name, preference_loss in PREFERENCE_LOSSES.items()}
+LOSSES = {kind: partial(dpo_loss, kind) for kind in PREFERENCE_LOSSES}
 
 
+@register(DpoConfig)
 class Dpo(Algorithm):
     settings: DpoConfig
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        settings, batch = self.settings, given_answers(examples)
-        targets = DpoTargets(
-            weight=np.full(len(examples), 1 / len(examples), np.float32),
-            reference_logprobs=self.engine.forward(REFERENCE, batch).logprobs,
-            scale=(1 / batch.mask.sum(-1) if settings.loss == "ipo" else np.ones(batch.lengths.shape)).astype(
-                np.float32
-            ),
+        settings, batch, beta = self.settings, self.batch_of(examples), scheduled(self.settings.beta, clock)
+        objective = Objective(
+            batch,
+            LOSSES[settings.loss],
+            per_token={"reference_logprobs": self.engine.forward(REFERENCE, batch).logprobs},
+            per_sequence={"scale": 1 / batch.loss_lengths if settings.loss == "ipo" else np.ones(len(batch))},
+            scalars={"beta": beta, "label_smoothing": settings.label_smoothing},
         )
-        beta = scheduled(settings.beta, clock)
-        scalars = {"beta": beta, "label_smoothing": settings.label_smoothing}
-        return Experience([Objective(batch, LOSSES[settings.loss], targets, scalars)], {"beta": beta})
+        return Experience([objective], {"beta": beta})

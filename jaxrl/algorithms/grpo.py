@@ -1,108 +1,134 @@
-"""GRPO (Shao et al. 2024): each answer is judged against the others to its prompt, and the KL is a term of the loss.
+"""GRPO (Shao et al. 2024): each completion is judged against its group, and the KL is a term of the loss.
 
 Dr. GRPO, DAPO and GSPO are settings of it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, Any, Literal
 
-import numpy as np
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    model_validator,
+)
 
 from jaxrl.algorithms.advantages import group_advantages
-from jaxrl.algorithms.base import Algorithm, Experience, rows_of
+from jaxrl.algorithms.base import Algorithm, Experience, register
 from jaxrl.algorithms.losses import bounded_exp, clipped_policy_loss, is_clipped
-from jaxrl.config.algorithms import GrpoConfig
+from jaxrl.algorithms.minibatches import MinibatchConfig, minibatches
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import Array, Floats, Namespace
-from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.arrays import Floats, Namespace
+from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
 from jaxrl.rollout.rollout import Rollout
 
-
-class GrpoTargets(NamedTuple):
-    """Each is [prompts, group, tokens], or has 1 for its last axis."""
-
-    weight: Array
-    in_answer: Array  # 1 / (tokens in the answer), and 0 on padding
-    old_logprobs: Array
-    reference_logprobs: Array
-    advantages: Array
+VARIANTS: dict[str, dict[str, Any]] = {
+    "dr_grpo": {"beta": 0, "scale_advantages": False, "average": "constant"},
+    "dapo": {"beta": 0, "average": "token", "clip_range_high": 0.28, "skip_truncated": True, "skip_tied_groups": True},
+    "gspo": {"beta": 0, "ratio": "sequence", "clip_range": 3e-4, "clip_range_high": 4e-4},
+}
 
 
-def grpo_loss(
-    ratio: str, xp: Namespace, out: TokenOutputs, targets: GrpoTargets, scalars: Mapping[str, Array]
-) -> tuple[Array, dict[str, Array]]:
-    moved = out.logprobs - targets.old_logprobs
-    log_ratio = xp.sum(targets.in_answer * moved, axis=-1, keepdims=True) if ratio == "sequence" else moved
-    clip = scalars["clip_range"], scalars["clip_range_high"]
-    gap = targets.reference_logprobs - out.logprobs
+class GrpoConfig(MinibatchConfig):
+    name: Literal["grpo"] = "grpo"
+    variant: Literal["grpo", "dr_grpo", "dapo", "gspo"] = "grpo"
+    """The paper whose [defaults](grpo.md) the other settings take: `grpo`, `dr_grpo`, `dapo` or `gspo`."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """The number of completions that are sampled for each prompt, at least 2."""
+    beta: NonNegativeFloat = 0.04
+    """The weight of the KL to the reference, which is a term of the loss. 0 turns it off."""
+    kl_correction: bool = True
+    """`true` gives the KL term the gradient of KL(policy, reference). With `false` it is that of the reverse KL."""
+    scale_advantages: bool = True
+    """`true` divides each advantage by the standard deviation of its group's scores."""
+    average: Literal["sequence", "token", "constant"] = "sequence"
+    """How the tokens' losses are averaged. `sequence` averages within each completion and then over completions,
+    `token` over all tokens, and `constant` divides by completions times `rollout.max_new_tokens`."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Which probability ratio is clipped: each `token`'s own, or with `sequence` their geometric mean."""
+    clip_range_high: PositiveFloat | None = None
+    """How far the probability ratio may rise above 1 before it is clipped. `null` uses `clip_range`."""
+    skip_truncated: bool = False
+    """`true` leaves the completions that the length limit cut out of the loss."""
+    skip_tied_groups: bool = False
+    """`true` leaves the groups whose completions all have the same score out of the loss."""
+
+    @property
+    def sampled_roles(self) -> tuple[str, ...]:
+        return (POLICY,) * self.group_size
+
+    @model_validator(mode="before")
+    @classmethod
+    def _variant_sets_the_defaults(cls, given: Any) -> Any:
+        return VARIANTS.get(str(given.get("variant")), {}) | given if isinstance(given, dict) else given
+
+
+def grpo_loss(ratio: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
+    moved, clip = out.logprobs - targets["old_logprobs"], (targets["clip_range"], targets["clip_range_high"])
+    log_ratio = segments.broadcast(segments.sum(moved) * targets["inverse_length"]) if ratio == "sequence" else moved
+    gap = targets["reference_logprobs"] - out.logprobs
     # The ratio is 1 at first, but its gradient turns that of KL(reference, policy) into that of KL(policy, reference).
-    kl = (bounded_exp(xp, gap) - gap - 1) * bounded_exp(xp, scalars["kl_correction"] * moved)
-    terms = {"policy_loss": clipped_policy_loss(xp, log_ratio, targets.advantages, *clip), "kl_loss": kl}
-    sums = {name: xp.sum(targets.weight * term) for name, term in terms.items()}
+    kl = (bounded_exp(xp, gap) - gap - 1) * bounded_exp(xp, targets["kl_correction"] * moved)
+    terms = {"policy_loss": clipped_policy_loss(xp, log_ratio, targets["advantages"], *clip), "kl_loss": kl}
+    sums = {name: xp.sum(targets["weight"] * segments.sum(term)) / targets["divisor"] for name, term in terms.items()}
     watched = {"clip_fraction": is_clipped(xp, log_ratio, *clip), "update_kl": moved**2 / 2}
-    means = {name: xp.sum(targets.in_answer * term) / scalars["answers"] for name, term in watched.items()}
-    return sums["policy_loss"] + scalars["beta"] * sums["kl_loss"], sums | means
+    means = {name: segments.sequence_mean(segments.sum(x) * targets["inverse_length"]) for name, x in watched.items()}
+    return sums["policy_loss"] + targets["beta"] * sums["kl_loss"], sums | means
 
 
-def only_update_loss(
-    ratio: str, xp: Namespace, out: TokenOutputs, targets: GrpoTargets, scalars: Mapping[str, Array]
-) -> tuple[Array, dict[str, Array]]:
-    """The weights are still those that sampled, so this pass gives the old log-probs. `targets` has the sampler's."""
-    loss, metrics = grpo_loss(ratio, xp, out, targets._replace(old_logprobs=out.constant_logprobs), scalars)
+def on_policy_loss(
+    ratio: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments
+) -> LossAndMetrics:
+    """The loss of a rollout's only update, whose own pass gives the old log-probs. `targets` has the sampler's."""
+    loss, metrics = grpo_loss(ratio, xp, out, {**targets, "old_logprobs": out.constant_logprobs}, segments)
     return loss, metrics | {
-        "kl": xp.sum(out.logprobs - targets.reference_logprobs) / scalars["answers"],
-        "entropy": xp.sum(out.entropy) / scalars["tokens"],
-        "sampler_gap": xp.sum(xp.abs(out.logprobs - targets.old_logprobs)) / scalars["tokens"],
+        "kl": segments.sequence_mean(segments.sum(out.logprobs - targets["reference_logprobs"])),
+        "entropy": segments.token_mean(out.entropy),
+        "sampler_gap": segments.token_mean(xp.abs(out.logprobs - targets["old_logprobs"])),
     }
 
 
 LOSSES = {
-    (ratio, is_only): partial(only_update_loss if is_only else grpo_loss, ratio)
-    for ratio in ("token", "sequence")
-    for is_only in (False, True)
+    (loss, ratio): partial(loss, ratio) for loss in (grpo_loss, on_policy_loss) for ratio in ("token", "sequence")
 }
 
 
+@register(GrpoConfig)
 class Grpo(Algorithm):
     settings: GrpoConfig
 
-    @property
-    def has_one_update(self) -> bool:
-        return self.settings.epochs == self.settings.minibatches == 1
-
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        rollout = self.sampler.sample(examples, [POLICY] * self.settings.group_size, clock)
+        rollout = self.roll_out(examples, clock)
         metrics = {"tied_groups": rollout.tied_share}
-        if self.has_one_update:
+        if self.settings.updates_per_step == 1:
             old, reference = rollout.sampler_logprobs, self.engine.forward(REFERENCE, rollout.batch).logprobs
         else:
-            outputs, reference, measured = self.before_updates(rollout)
+            outputs, reference, measured = self.old_outputs(rollout)
             old, metrics = outputs.logprobs, metrics | measured
-        return Experience(self.objectives(rollout, old, reference, clock), metrics, rollout)
+        return Experience(list(self.objectives(rollout, old, reference, clock)), metrics, rollout)
 
-    def objectives(self, rollout: Rollout, old: Floats, reference: Floats, clock: Clock) -> list[Objective]:
-        settings, batch = self.settings, rollout.batch
-        groups = ~(rollout.tied & settings.skip_tied_groups)
-        counted = batch.mask & groups[:, None, None] & (rollout.stopped | (not settings.skip_truncated))[..., None]
-        in_answer = batch.mask / batch.lengths[..., None]
-        # Each token's weight, and what each prompt adds to the number that an update's weights are divided by.
-        weight, divisor = {
-            "sequence": (counted * in_answer, groups * settings.group_size),
-            "token": (counted, counted.sum((1, 2))),
-            "constant": (counted, groups * counted[0].size),
+    def objectives(self, rollout: Rollout, old: Floats, reference: Floats, clock: Clock) -> Iterator[Objective]:
+        settings, batch, lengths = self.settings, rollout.batch, rollout.lengths
+        is_kept = ~(rollout.tied & settings.skip_tied_groups)
+        counted = is_kept[:, None] & (rollout.stopped | (not settings.skip_truncated))
+        # The weight of each completion's tokens, and what each group adds to the divisor of its update.
+        weight, divisors = {
+            "sequence": (counted / lengths, is_kept * settings.group_size),
+            "token": (counted, (counted * lengths).sum(-1)),
+            "constant": (counted, is_kept * settings.group_size * self.worker.settings.max_new_tokens),
         }[settings.average]
-        advantages = group_advantages(rollout.scores, settings.scale_advantages)[..., None]
-        targets = GrpoTargets(weight, in_answer, old, reference, advantages)
-
+        advantages = batch.broadcast(group_advantages(rollout.scores, settings.scale_advantages))
+        objective = Objective(
+            batch,
+            LOSSES[on_policy_loss if settings.updates_per_step == 1 else grpo_loss, settings.ratio],
+            per_token={"old_logprobs": old, "reference_logprobs": reference, "advantages": advantages},
+            per_sequence={"weight": weight.ravel(), "inverse_length": 1 / lengths.ravel()},
+        )
         scalars = settings.model_dump(include={"beta", "kl_correction", "clip_range"})
         scalars["clip_range_high"] = settings.clip_range_high or settings.clip_range
-        objectives, loss = [], LOSSES[settings.ratio, self.has_one_update]
-        for rows in self.minibatches(len(batch.prompts), clock):
-            part = rows_of(targets, rows)
-            part = part._replace(weight=part.weight / np.float32(max(divisor[rows].sum(), 1)))
-            counts = {"answers": batch.lengths[rows].size, "tokens": int(batch.lengths[rows].sum())}
-            objectives.append(Objective(batch.take(rows), loss, part, scalars | counts))
-        return objectives
+        for groups in minibatches(settings, len(lengths), self.seed, clock.step):
+            yield replace(objective.take(groups), scalars=scalars | {"divisor": max(divisors[groups].sum(), 1)})

@@ -10,7 +10,7 @@ def bounded_exp(xp: Namespace, x: Array) -> Array:
 
 
 def softplus(xp: Namespace, x: Array) -> Array:
-    """-log sigmoid(-x)"""
+    """log(1 + exp(x)), which is -log sigmoid(-x)."""
     return xp.logaddexp(xp.zeros_like(x), x)
 
 

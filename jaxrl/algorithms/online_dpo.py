@@ -1,66 +1,78 @@
-"""Online DPO (Guo et al. 2024): DPO on a pair of the policy's own answers, which the rewards label."""
+"""Online DPO (Guo et al. 2024): DPO on a pair of the policy's own completions, which the rewards label."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Literal
 
 import numpy as np
 
-from jaxrl.algorithms.base import Algorithm, Experience
+from jaxrl.algorithms.base import Algorithm, Experience, register
 from jaxrl.algorithms.losses import PREFERENCE_LOSSES
-from jaxrl.config.algorithms import OnlinePairs
+from jaxrl.config.algorithm import AlgorithmConfig
+from jaxrl.config.fields import PositiveSchedule
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import Array, Floats, Namespace
-from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.arrays import Floats, Namespace
+from jaxrl.engine.objective import Loss, LossAndMetrics, Objective, Segments, Targets, TokenOutputs
 from jaxrl.rollout.rollout import Rollout
 
 
-class PairTargets(NamedTuple):
-    weight: Array  # [pairs]: 1 / (pairs in the optimiser step)
-    reference_logprobs: Array  # [pairs, 2, tokens]
-    first_wins: Array  # [pairs]: the probability that the first answer is the better one
+class OnlinePairConfig(AlgorithmConfig):
+    """The settings that online DPO shares with XPO."""
+
+    beta: PositiveSchedule = 0.1
+    """The weight of the KL to the reference, above 0. It may be a [schedule](xpo.md#schedules)."""
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """The preference loss: `sigmoid` (DPO's own) or `ipo`."""
+    labels: Literal["hard", "bradley_terry"] = "bradley_terry"
+    """How two scores become a preference. `hard` prefers the higher score. `bradley_terry` prefers it with probability
+    sigmoid(score difference)."""
+
+    couples_groups = True
+
+
+class OnlineDpoConfig(OnlinePairConfig):
+    name: Literal["online_dpo"] = "online_dpo"
+
+    @property
+    def sampled_roles(self) -> tuple[str, ...]:
+        return POLICY, POLICY
+
+    @property
+    def logistic_loss(self) -> str | None:
+        return "loss" if self.loss == "sigmoid" else None
 
 
 def online_dpo_loss(
-    preference_loss: Callable[..., Array],
-    xp: Namespace,
-    out: TokenOutputs,
-    targets: PairTargets,
-    scalars: Mapping[str, Array],
-) -> tuple[Array, dict[str, Array]]:
-    log_ratio = xp.sum(out.logprobs - targets.reference_logprobs, axis=-1)  # [pairs, 2]
-    loss = preference_loss(xp, log_ratio[:, 0] - log_ratio[:, 1], targets.first_wins, scalars["beta"])
-    terms = {
-        "kl": xp.mean(log_ratio, axis=-1),
-        "entropy": xp.mean(xp.sum(out.entropy, axis=-1), axis=-1) / scalars["mean_length"],
-    }
-    return xp.sum(targets.weight * loss), {name: xp.sum(targets.weight * term) for name, term in terms.items()}
+    kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments
+) -> LossAndMetrics:
+    log_ratios = segments.sum(out.logprobs - targets["reference_logprobs"])
+    (first, second), (first_wins, _) = segments.pairs(log_ratios), segments.pairs(targets["wins"])
+    loss = PREFERENCE_LOSSES[kind](xp, first - second, first_wins, targets["beta"])
+    metrics = {"kl": segments.sequence_mean(log_ratios), "entropy": segments.token_mean(out.entropy)}
+    return segments.pair_mean(loss), metrics
 
 
-LOSSES = {name: partial(online_dpo_loss, preference_loss) for name, preference_loss in PREFERENCE_LOSSES.items()}
+LOSSES = {kind: partial(online_dpo_loss, kind) for kind in PREFERENCE_LOSSES}
 
 
-def first_wins(scores: Floats, labels: str) -> Floats:
-    """[pairs, 2] -> [pairs]. A tie is 1/2 under either kind of label, so that it favours neither answer."""
-    gap = scores[:, 0] - scores[:, 1]
-    return (1 + (np.sign(gap) if labels == "hard" else np.tanh(gap / 2))) / 2  # (1 + tanh(x/2)) / 2 is sigmoid(x)
+def win_probabilities(scores: Floats, labels: str) -> Floats:
+    """The probability that each of [pairs, 2] completions is the better one. A tie is 1/2 under either label."""
+    gaps = scores - scores[:, ::-1]
+    return (1 + (np.sign(gaps) if labels == "hard" else np.tanh(gaps / 2))) / 2  # (1 + tanh(x/2)) / 2 is sigmoid(x)
 
 
+@register(OnlineDpoConfig)
 class OnlineDpo(Algorithm):
-    settings: OnlinePairs
+    settings: OnlinePairConfig
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        rollout, beta = self.sampler.sample(examples, [POLICY, POLICY], clock), scheduled(self.settings.beta, clock)
-        scalars = {"beta": beta, "mean_length": float(rollout.batch.lengths.mean())}
-        objective = Objective(rollout.batch, LOSSES[self.settings.loss], self.labelled(rollout), scalars)
-        return Experience([objective], {"beta": beta, "tied_groups": rollout.tied_share}, rollout)
+        rollout, scalars = self.roll_out(examples, clock), {"beta": scheduled(self.settings.beta, clock)}
+        objective = self.labelled(rollout, LOSSES[self.settings.loss], scalars)
+        return Experience([objective], scalars | {"tied_groups": rollout.tied_share}, rollout)
 
-    def labelled(self, rollout: Rollout) -> PairTargets:
-        pairs = len(rollout.scores)
-        return PairTargets(
-            weight=np.full(pairs, 1 / pairs, np.float32),
-            reference_logprobs=self.engine.forward(REFERENCE, rollout.batch).logprobs,
-            first_wins=first_wins(rollout.scores, self.settings.labels).astype(np.float32),
-        )
+    def labelled(self, rollout: Rollout, loss: Loss, scalars: dict[str, float]) -> Objective:
+        per_token = {"reference_logprobs": self.engine.forward(REFERENCE, rollout.batch).logprobs}
+        per_sequence = {"wins": win_probabilities(rollout.scores, self.settings.labels).ravel()}
+        return Objective(rollout.batch, loss, per_token, per_sequence, scalars)

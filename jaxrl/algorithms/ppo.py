@@ -1,85 +1,125 @@
 """PPO (Schulman et al. 2017), with the KL to the reference as a per-token reward (Ziegler et al. 2019)."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from jaxrl.algorithms.advantages import Moments, gae, whiten
-from jaxrl.algorithms.base import Algorithm, Experience, rows_of
+from jaxrl.algorithms.base import Algorithm, Experience, register
 from jaxrl.algorithms.losses import clipped_policy_loss, clipped_value_loss, is_clipped
-from jaxrl.config.algorithms import PpoConfig
-from jaxrl.config.roles import POLICY
+from jaxrl.algorithms.minibatches import MinibatchConfig, minibatches
+from jaxrl.config.fields import Fraction, Text
+from jaxrl.config.roles import CRITIC, RoleConfig
 from jaxrl.config.schedules import Clock
-from jaxrl.data.datasets import NO_DATA, Dataset
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import Array, Floats, Namespace
-from jaxrl.engine.objective import Objective, TokenOutputs
-from jaxrl.engine.sequences import Batch
-from jaxrl.rollout.rollout import Sampler
+from jaxrl.engine.arrays import Floats, Namespace
+from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
 
 
-class PpoTargets(NamedTuple):
-    """Each is [prompts, 1, tokens]."""
+class PpoConfig(MinibatchConfig):
+    name: Literal["ppo"] = "ppo"
+    epochs: PositiveInt = 2
+    beta: NonNegativeFloat = 0.05
+    """The weight of the KL to the reference, which is taken from the reward. 0 turns it off."""
+    target_kl: PositiveFloat | None = None
+    """The KL per completion, in nats, towards which beta adapts. `null` keeps beta fixed."""
+    kl_horizon: PositiveInt = 10_000
+    """The number of completions over which beta adapts to `target_kl`."""
+    critic: Literal["shared", "separate"] = "shared"
+    """Where the value head sits. `shared` puts it on the policy. `separate` gives it an adapter of its own, or without
+    LoRA a copy of the model."""
+    critic_from: Text | None = None
+    """A reward model from which a separate critic starts. With `null` it starts from the policy."""
+    gamma: Fraction = 1.0
+    """The discount for each token, from 0 to 1."""
+    gae_lambda: Fraction = 0.95
+    """GAE's lambda, from 0 (trust the critic's next value) to 1 (use the whole return)."""
+    value_clip_range: PositiveFloat = 0.2
+    """How far a value may move from its old one before it is clipped, in units of the reward."""
+    value_weight: NonNegativeFloat = 0.1
+    """The weight of the value loss beside the policy loss."""
+    normalize_scores: bool = False
+    """`true` normalises scores by the mean and standard deviation of all scores so far. In effect that multiplies beta
+    by the deviation."""
+    whiten_rewards: bool = False
+    """`true` scales per-token rewards to unit variance and keeps their mean. That acts as a length bonus or penalty."""
 
-    weight: Array  # 1 / (real tokens in the optimiser step), and 0 on padding
-    old_logprobs: Array
-    old_values: Array
-    advantages: Array
-    returns: Array
+    model_settings = ("critic_from",)
+
+    @property
+    def roles(self) -> dict[str, RoleConfig]:
+        critic = RoleConfig("value", True, self.critic_from and "critic_from", shares_policy=self.critic == "shared")
+        return super().roles | {CRITIC: critic}
+
+    @property
+    def expected_kl(self) -> float:
+        return self.target_kl or 0
+
+    @property
+    def cheaper_settings(self) -> dict[str, Any]:
+        return {"critic": "shared"}
+
+    def check_job(self, batch_size: int, is_streaming: bool) -> None:
+        super().check_job(batch_size, is_streaming)
+        if self.target_kl and self.kl_horizon < batch_size:
+            raise ValueError(f"algorithm.kl_horizon ({self.kl_horizon}) is below train.batch_size ({batch_size})")
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if self.target_kl and not self.beta:
+            raise ValueError("target_kl scales beta, so beta must be above 0")
+        if self.critic_from and self.critic != "separate":
+            raise ValueError("critic_from needs `critic: separate`")
+        return self
 
 
-def ppo_loss(
-    xp: Namespace, out: TokenOutputs, targets: PpoTargets, scalars: Mapping[str, Array]
-) -> tuple[Array, dict[str, Array]]:
-    log_ratio, clip = out.logprobs - targets.old_logprobs, scalars["clip_range"]
-    policy = clipped_policy_loss(xp, log_ratio, targets.advantages, clip, clip)
-    value = clipped_value_loss(xp, out.values, targets.old_values, targets.returns, scalars["value_clip_range"])
+def ppo_loss(xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
+    log_ratio, clip = out.logprobs - targets["old_logprobs"], targets["clip_range"]
+    value_targets = targets["old_values"], targets["returns"], targets["value_clip_range"]
     terms = {
-        "policy_loss": policy,
-        "value_loss": value,
+        "policy_loss": clipped_policy_loss(xp, log_ratio, targets["advantages"], clip, clip),
+        "value_loss": clipped_value_loss(xp, out.values, *value_targets),
         "clip_fraction": is_clipped(xp, log_ratio, clip, clip),
         "update_kl": log_ratio**2 / 2,
     }
-    means = {name: xp.sum(targets.weight * term) for name, term in terms.items()}
-    return means["policy_loss"] + scalars["value_weight"] * means["value_loss"], means
+    means = {name: segments.token_mean(term) for name, term in terms.items()}
+    return means["policy_loss"] + targets["value_weight"] * means["value_loss"], means
 
 
+@register(PpoConfig)
 class Ppo(Algorithm):
     settings: PpoConfig
 
-    def __init__(self, settings: PpoConfig, sampler: Sampler, data: Dataset = NO_DATA) -> None:
-        super().__init__(settings, sampler, data)
-        self.state = {"beta": np.array(settings.beta), "score_moments": np.array(Moments())}
-
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        settings, rollout = self.settings, self.sampler.sample(examples, [POLICY], clock)
-        batch, mask, beta = rollout.batch, rollout.batch.mask, float(self.state["beta"])
-        old, reference, metrics = self.before_updates(rollout)
-        log_ratio = old.logprobs.astype(np.float64) - reference
+        settings, rollout = self.settings, self.roll_out(examples, clock)
+        batch, beta = rollout.batch, float(self.state.get("beta", settings.beta))
+        old, reference, metrics = self.old_outputs(rollout)
 
-        is_last = np.arange(mask.shape[-1]) == batch.lengths[..., None] - 1
-        rewards = -beta * log_ratio + is_last * self._scaled(rollout.scores)[..., None]
+        rewards = -beta * (old.logprobs.astype(np.float64) - reference)
+        rewards[batch.loss_offsets[1:] - 1] += self._normalized(rollout.scores.ravel())
         if settings.whiten_rewards:
-            rewards = whiten(rewards, mask, keep_mean=True)
-        advantages = gae(rewards, old.values, mask, settings.gamma, settings.gae_lambda)
-        targets = PpoTargets(mask, old.logprobs, old.values, whiten(advantages, mask), advantages + old.values)
+            rewards = whiten(rewards, keep_mean=True)
+        advantages = gae(rewards, old.values, batch.loss_offsets, settings.gamma, settings.gae_lambda)
+        per_token = {
+            "old_logprobs": old.logprobs,
+            "old_values": old.values,
+            "advantages": whiten(advantages),
+            "returns": advantages + old.values,
+        }
+        scalars = settings.model_dump(include={"clip_range", "value_clip_range", "value_weight"})
+        objective = Objective(batch, ppo_loss, per_token, scalars=scalars)
 
         if settings.target_kl:
             error = np.clip(metrics["kl"] / settings.target_kl - 1, -0.2, 0.2)
             self.state["beta"] = np.array(beta * (1 + error * len(examples) / settings.kl_horizon))
-        metrics |= {"beta": beta, "value": float(old.values[mask].mean())}
-        return Experience(list(self._objectives(batch, targets, clock)), metrics, rollout)
+        objectives = list(map(objective.take, minibatches(settings, len(examples), self.seed, clock.step)))
+        return Experience(objectives, metrics | {"beta": beta, "value": float(old.values.mean())}, rollout)
 
-    def _scaled(self, scores: Floats) -> Floats:
+    def _normalized(self, scores: Floats) -> Floats:
         if not self.settings.normalize_scores:
             return scores
-        moments = Moments(*self.state["score_moments"]).including(scores)
+        moments = Moments(*self.state.get("score_moments", ())).including(scores)
         self.state["score_moments"] = np.array(moments)
         return moments.normalize(scores)
-
-    def _objectives(self, batch: Batch, targets: PpoTargets, clock: Clock) -> Iterator[Objective]:
-        scalars = self.settings.model_dump(include={"clip_range", "value_clip_range", "value_weight"})
-        for rows in self.minibatches(len(batch.prompts), clock):
-            part = rows_of(targets, rows)
-            yield Objective(batch.take(rows), ppo_loss, part._replace(weight=part.weight / part.weight.sum()), scalars)

@@ -1,39 +1,52 @@
 """A reward model from pairs: the Bradley-Terry loss, with a margin and centring."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
+from pydantic import NonNegativeFloat
 
-from jaxrl.algorithms.base import Algorithm, Experience, given_answers
+from jaxrl.algorithms.base import Algorithm, Experience, register
 from jaxrl.algorithms.losses import softplus, wins
-from jaxrl.config.algorithms import RewardModellingConfig
+from jaxrl.config.algorithm import AlgorithmConfig
+from jaxrl.config.roles import POLICY, RoleConfig
 from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import Array, Namespace
-from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.arrays import Namespace
+from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
 
 
-class RewardTargets(NamedTuple):
-    weight: Array  # [pairs]: 1 / (pairs in the optimiser step)
-    margin: Array  # [pairs]
+class RewardModellingConfig(AlgorithmConfig):
+    name: Literal["reward"] = "reward"
+    margin: NonNegativeFloat = 0.0
+    """The score by which the chosen completion should beat the rejected one. A row's own `margin` replaces it."""
+    centering: NonNegativeFloat = 0.01
+    """The weight of the loss term that keeps scores near zero."""
+
+    rows, couples_groups = "pairs", True
+
+    @property
+    def roles(self) -> dict[str, RoleConfig]:
+        return {POLICY: RoleConfig("score", is_trained=True)}
+
+    @property
+    def logistic_loss(self) -> str:
+        return "loss"
 
 
-def reward_loss(
-    xp: Namespace, out: TokenOutputs, targets: RewardTargets, scalars: Mapping[str, Array]
-) -> tuple[Array, dict[str, Array]]:
-    scores = xp.sum(out.values, axis=-1)  # [pairs, 2]: each text has one output, at its end
-    chosen, rejected = scores[:, 0], scores[:, 1]
-    loss = softplus(xp, targets.margin - (chosen - rejected)) + scalars["centering"] * (chosen + rejected) ** 2
+def reward_loss(xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
+    chosen, rejected = segments.pairs(segments.sum(out.values))  # a sequence has one loss token, at its end
+    margin, _ = segments.pairs(targets["margin"])
+    loss = softplus(xp, margin - (chosen - rejected)) + targets["centering"] * (chosen + rejected) ** 2
     terms = {"accuracy": wins(xp, chosen - rejected), "chosen_score": chosen, "rejected_score": rejected}
-    return xp.sum(targets.weight * loss), {name: xp.sum(targets.weight * term) for name, term in terms.items()}
+    return segments.pair_mean(loss), {name: segments.pair_mean(term) for name, term in terms.items()}
 
 
+@register(RewardModellingConfig)
 class RewardModelling(Algorithm):
     settings: RewardModellingConfig
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        margins = [self.settings.margin if each.dialogue.margin is None else each.dialogue.margin for each in examples]
-        targets = RewardTargets(np.full(len(examples), 1 / len(examples), np.float32), np.array(margins, np.float32))
-        scalars = {"centering": self.settings.centering}
-        return Experience([Objective(given_answers(examples), reward_loss, targets, scalars)])
+        margins = [self.settings.margin if row.dialogue.margin is None else row.dialogue.margin for row in examples]
+        per_sequence, scalars = {"margin": np.repeat(margins, 2)}, {"centering": self.settings.centering}
+        return Experience([Objective(self.batch_of(examples), reward_loss, {}, per_sequence, scalars)])

@@ -1,29 +1,36 @@
-"""Supervised fine-tuning: the likelihood of the answers in the data."""
+"""Supervised fine-tuning: the likelihood of the completions in the data."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal
 
-import numpy as np
-
-from jaxrl.algorithms.base import Algorithm, Experience, given_answers
+from jaxrl.algorithms.base import Algorithm, Experience, register
+from jaxrl.config.algorithm import AlgorithmConfig
+from jaxrl.config.roles import POLICY, RoleConfig
 from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import Array, Namespace
-from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.arrays import Namespace
+from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
+from jaxrl.engine.sequences import Batch
 
 
-class SftTargets(NamedTuple):
-    weight: Array  # [rows, 1, tokens]: 1 / (answer tokens in the optimiser step), and 0 elsewhere
+class SftConfig(AlgorithmConfig):
+    name: Literal["sft"] = "sft"
+
+    rows = "demonstrations"
+
+    @property
+    def roles(self) -> dict[str, RoleConfig]:
+        return {POLICY: RoleConfig(is_trained=True)}
 
 
-def sft_loss(
-    xp: Namespace, out: TokenOutputs, targets: SftTargets, scalars: Mapping[str, Array]
-) -> tuple[Array, dict[str, Array]]:
-    return -xp.sum(targets.weight * out.logprobs), {"entropy": xp.sum(targets.weight * out.entropy)}
+def sft_loss(xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
+    return -segments.token_mean(out.logprobs), {"entropy": segments.token_mean(out.entropy)}
 
 
+@register(SftConfig)
 class Sft(Algorithm):
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        batch = given_answers(examples)
-        weight = (batch.mask / batch.mask.sum()).astype(np.float32)
-        return Experience([Objective(batch, sft_loss, SftTargets(weight), {})])
+        return Experience([Objective(self.batch_of(examples), sft_loss)])
+
+    def eval_weight(self, batch: Batch) -> int:
+        return int(batch.loss_lengths.sum())

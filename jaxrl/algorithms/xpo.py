@@ -1,69 +1,85 @@
 """XPO (Xie et al. 2024): DPO on a pair of a policy sample and a reference sample, plus optimism."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import Literal
 
-from jaxrl.algorithms.base import Experience
+import numpy as np
+from pydantic import NonNegativeInt
+
+from jaxrl.algorithms.base import Experience, register
 from jaxrl.algorithms.losses import PREFERENCE_LOSSES
-from jaxrl.algorithms.online_dpo import OnlineDpo, PairTargets, first_wins
-from jaxrl.algorithms.replay import draw_from, remember
-from jaxrl.config.algorithms import XpoConfig
+from jaxrl.algorithms.online_dpo import OnlineDpo, OnlinePairConfig, win_probabilities
+from jaxrl.algorithms.replay import remember, replay
+from jaxrl.config.fields import Schedule
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import Array, Namespace
-from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.arrays import Namespace
+from jaxrl.engine.objective import LossAndMetrics, Segments, Targets, TokenOutputs
 from jaxrl.engine.randomness import generator
 
 
-def xpo_loss(
-    preference_loss: Callable[..., Array],
-    xp: Namespace,
-    out: TokenOutputs,
-    targets: PairTargets,
-    scalars: Mapping[str, Array],
-) -> tuple[Array, dict[str, Array]]:
-    log_ratio = xp.sum(out.logprobs - targets.reference_logprobs, axis=-1)  # [pairs, 2]
-    margin = log_ratio[:, 0] - log_ratio[:, 1]
+class XpoConfig(OnlinePairConfig):
+    name: Literal["xpo"] = "xpo"
+    alpha: Schedule = 1e-5
+    """The weight of the optimism term, which drives exploration. It may be a [schedule](xpo.md#schedules)."""
+    replay_updates: NonNegativeInt = 0
+    """The number of further updates in each step, on pairs drawn from the whole run so far."""
+
+    @property
+    def sampled_roles(self) -> tuple[str, ...]:
+        return POLICY, REFERENCE
+
+    @property
+    def updates_per_step(self) -> int:
+        return 1 + self.replay_updates
+
+    @property
+    def logistic_loss(self) -> str | None:
+        return "preference_loss" if self.loss == "sigmoid" else None
+
+    def check_job(self, batch_size: int, is_streaming: bool) -> None:
+        if is_streaming and self.replay_updates:
+            raise ValueError("algorithm.replay_updates goes back to earlier rows, which data.streaming does not keep")
+
+
+def xpo_loss(kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
+    """The first of each pair is the policy's sample, and the second the reference's."""
+    first, second = segments.pairs(segments.sum(out.logprobs - targets["reference_logprobs"]))
+    first_wins, _ = segments.pairs(targets["wins"])
     terms = {
-        "preference_loss": preference_loss(xp, margin, targets.first_wins, scalars["beta"]),
+        "preference_loss": PREFERENCE_LOSSES[kind](xp, first - second, first_wins, targets["beta"]),
         # Plus, in a minimised loss: it moves probability away from what the reference already says.
-        "optimism_loss": scalars["alpha"] * xp.sum(out.logprobs[:, 1], axis=-1),
-        "kl": log_ratio[:, 0],
-        "entropy": xp.sum(out.entropy[:, 0], axis=-1) / scalars["mean_length"],
+        "optimism_loss": targets["alpha"] * segments.pairs(segments.sum(out.logprobs))[1],
+        "kl": first,
+        "entropy": segments.pairs(segments.sum(out.entropy))[0] / targets["mean_length"],
     }
-    means = {name: xp.sum(targets.weight * term) for name, term in terms.items()}
+    means = {name: segments.pair_mean(term) for name, term in terms.items()}
     return means["preference_loss"] + means["optimism_loss"], means
 
 
-LOSSES = {name: partial(xpo_loss, preference_loss) for name, preference_loss in PREFERENCE_LOSSES.items()}
+LOSSES = {kind: partial(xpo_loss, kind) for kind in PREFERENCE_LOSSES}
 
 
+@register(XpoConfig)
 class Xpo(OnlineDpo):
-    """Its state is every pair so far, if they are replayed."""
-
     settings: XpoConfig
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        settings, rollout = self.settings, self.sampler.sample(examples, [POLICY, REFERENCE], clock)
-        batch, targets, loss = rollout.batch, self.labelled(rollout), LOSSES[settings.loss]
+        settings, rollout = self.settings, self.roll_out(examples, clock)
         strengths = {"alpha": scheduled(settings.alpha, clock), "beta": scheduled(settings.beta, clock)}
-        scalars = strengths | {"mean_length": float(batch.lengths[:, 0].mean())}
-
-        replays = []
+        scalars = strengths | {"mean_length": float(rollout.lengths[:, 0].mean())}
+        objective, replays = self.labelled(rollout, LOSSES[settings.loss], scalars), []
         if settings.replay_updates:
-            self.state = remember(self.state, examples, batch, targets)
-            draws = generator(self.sampler.config.train.seed, "replay", clock.step)
-            for _ in range(settings.replay_updates):
-                old_batch, old_targets = draw_from(self.state, self.data, len(examples), draws, PairTargets)
-                replays.append(Objective(old_batch, loss, old_targets, scalars))
+            self.state, draws = remember(self.state, examples, objective), generator(self.seed, "replay", clock.step)
+            replays = [replay(self.state, self.data, objective, draws) for _ in range(settings.replay_updates)]
 
+        # On the reference's completions, whose log-probs are at hand from both.
+        gaps = rollout.batch.sum(np.abs(objective.per_token["reference_logprobs"] - rollout.sampler_logprobs))
         metrics = strengths | {
             "reference_reward": float(rollout.rewards[:, 1].mean()),
-            # On the reference's answers, whose log-probs are at hand from both.
-            "sampler_gap": float(
-                abs(targets.reference_logprobs - rollout.sampler_logprobs)[:, 1][batch.mask[:, 1]].mean()
-            ),
-            "win_rate": float(first_wins(rollout.scores, "hard").mean()),
+            "sampler_gap": float(gaps[1::2].sum() / rollout.lengths[:, 1].sum()),
+            "win_rate": float(win_probabilities(rollout.scores, "hard")[:, 0].mean()),
         }
-        return Experience([Objective(batch, loss, targets, scalars)], metrics, rollout, replays)
+        return Experience([objective], metrics, rollout, replays)

@@ -61,7 +61,7 @@ def check(job: list[str]) -> int:
         print(_statistics(key, np.reshape(sizes, (-1, 3)), bad))
         usable = (item for item in reader.read(islice(every_row(), 64)) if isinstance(item, Example))
         for example in islice(usable, SHOWN * (key == "data.train")):
-            print(_tokens(example, encoder, is_scored=config.algorithm.name == "reward"))
+            print(_tokens(example, encoder, is_scored=config.algorithm.trains_reward_model))
         allowed = 0 if config.data.on_bad_row == "error" else MAX_BAD_SHARE * (bad + len(sizes) // 3)
         if bad > allowed or not sizes:
             print(f"\nTraining would not start: {key} has too many bad rows, or no others.")
@@ -101,7 +101,7 @@ def _measure(rows: Iterable[Row], reader: Reader[Example]) -> Iterator[Outcome]:
         if isinstance(item, Row):
             yield item
         else:
-            trained = max((int(completion.loss_mask.sum()) for completion in item.completions), default=0)
+            trained = max((int(sequence.loss_mask.sum()) for sequence in item.sequences), default=0)
             yield item.tokens, trained, len(item.dialogue.images)
 
 
@@ -123,13 +123,15 @@ def _tokens(example: Example, encoder: PolicyEncoder, is_scored: bool) -> str:
         return " ".join(f"{encoder.tokenizer.decode([i], controls=True)!r}:{i}" + f"*{n}" * (n > 1) for i, n in runs)
 
     lines = [f"\n{example.row}", f"  read     {shown(example.ids)}"]
-    sides = ("chosen", "rejected") if len(example.completions) == 2 else ("",)
-    for side, completion in zip(sides, example.completions, strict=False):
+    sides = ("chosen", "rejected") if len(example.sequences) == 2 else ("",)
+    for side, sequence in zip(sides, example.sequences, strict=False):
         lines += [f"  {side}:"] if side else []
-        for is_trained, run in groupby(zip(completion.ids, completion.loss_mask, strict=True), lambda pair: pair[1]):
+        for is_trained, run in groupby(
+            islice(zip(sequence.ids, sequence.loss_mask, strict=True), len(example.ids), None), lambda pair: pair[1]
+        ):
             tokens = "the score at that last token" if is_trained and is_scored else shown(token for token, _ in run)
             lines.append(f"  {'TRAINED' if is_trained else 'read':8} {tokens}")
-    return "\n".join(lines + ["  TRAINED  the answer that the model samples"] * (not example.completions))
+    return "\n".join(lines + ["  TRAINED  the answer that the model samples"] * (not example.sequences))
 
 
 def _printable(text: str) -> str:

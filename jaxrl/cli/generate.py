@@ -6,13 +6,13 @@ from converters.commands.dispatch import Commands
 from jaxrl.api import run_on_backend
 from jaxrl.cli import inference
 from jaxrl.config import Config
-from jaxrl.config.roles import POLICY
 from jaxrl.config.schedules import Clock
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import with_completion
 from jaxrl.data.examples import as_prompt
 from jaxrl.distributed.leader import BuildEngine
-from jaxrl.rollout.rollout import Sampler
+from jaxrl.rollout.sampler import EngineSampler
+from jaxrl.rollout.worker import RolloutWorker
 from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
 KEYS = (
@@ -41,11 +41,9 @@ def _print_completions(config: Config, build_engine: BuildEngine) -> None:
     batches = inference.read_batches(config, partial(as_prompt, config.data, encoder), bool(setup.policy.base.vision))
     check_weights(setup)
     engine.load()
-    sampler = Sampler(config, engine, encoder, ())
+    worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler(engine), encoder)
     for number, examples in enumerate(batches):
-        start = number * config.train.batch_size
-        uniforms = sampler.uniforms("evaluation", 0, range(start, start + len(examples)))
-        rollout = sampler.sample_with(examples, [(POLICY, uniforms)], Clock(0, 0, 0))
+        rollout = worker.roll_out_held_out(examples, number * config.train.batch_size, Clock(0, 0, 0))
         inference.print_records(
             with_completion(example.row.content, example.dialogue, completion.text) | {"eos": stopped}
             for example, completion, stopped in zip(examples, rollout.completions, rollout.stopped[:, 0], strict=True)

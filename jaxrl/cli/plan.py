@@ -31,20 +31,17 @@ def print_plan(config: Config, devices: Devices) -> int:
     plan = Plan.of(config, devices)
     rows, images = count_rows(config.data, takes_images=bool(plan.setup.policy.base.vision))
     plan = Plan(plan.setup, devices, images)
-    estimate, config, limits = plan.estimate(), plan.setup.config, plan.limits
+    estimate, config, sizes = plan.estimate(), plan.setup.config, plan.sizes
     footprint, train = estimate.budget.footprint, config.train
     steps, algorithm = count_steps(train, rows), config.algorithm
-    updates = getattr(algorithm, "epochs", 1) * getattr(algorithm, "minibatches", 1) + getattr(
-        algorithm, "replay_updates", 0
-    )
 
     lines = [
         f"{algorithm.name.upper()} on {config.model.path}: {steps:,} steps of {train.batch_size} rows, "
-        f"{f'out of {rows:,}' if rows else 'from a stream'}. That is {steps * updates:,} updates.",
+        f"{f'out of {rows:,}' if rows else 'from a stream'}. That is {steps * algorithm.updates_per_step:,} updates.",
         footprint.specs.describe("JAX" if config.backend == "jax" else "torch", devices.name, footprint.mesh),
-        f"At most {limits.prompt:,} tokens a "
-        + (f"prompt and {limits.answer:,} an answer" if config.is_online else "row")
-        + (f", with up to {images} image{'s' * (images > 1)}." if limits.tile else "."),
+        f"At most {sizes.prompt:,} tokens a "
+        + (f"prompt and {sizes.completion:,} a completion" if algorithm.is_online else "row")
+        + (f", with up to {images} image{'s' * (images > 1)}." if sizes.tile else "."),
         "",
         f"{'Held on each device':48}{'GiB':>8}",
     ]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from jaxrl.config.algorithms import AlgorithmConfig, Clipped, Offline, PpoConfig, XpoConfig
+from jaxrl.config.algorithm import AnyAlgorithm
 from jaxrl.config.data import DataConfig
 from jaxrl.config.fields import Auto, Every, OneOrMany, Quantization, Section, Share, Text, Texts
 from jaxrl.config.rewards import RewardConfig
@@ -14,12 +14,12 @@ Training = Literal["auto", "frozen", "lora", "full"]
 
 class LoraConfig(Section):
     rank: PositiveInt = 16
-    """Of each adapter matrix."""
+    """The rank of each LoRA adapter."""
     alpha: PositiveFloat = 32.0
     """The adapter's output is scaled by alpha / rank."""
     targets: Literal["all"] | Annotated[Texts, Field(min_length=1)] = "all"
-    """Or a list from `q_proj`, `k_proj`, `v_proj`, `o_proj`, `gate_proj`, `up_proj`, `down_proj`, or the family's own,
-    such as GLM's `gate_up_proj`."""
+    """The projections that get an adapter: `all`, or a list from `q_proj`, `k_proj`, `v_proj`, `o_proj`, `gate_proj`,
+    `up_proj`, `down_proj` and the family's own, such as GLM's `gate_up_proj`."""
 
 
 class ModelConfig(Section):
@@ -27,23 +27,27 @@ class ModelConfig(Section):
     """The hub id or folder of a model of a [known family](families.md). It may also be an adapter, or a run's `final/`
     or checkpoint."""
     revision: Text | None = None
-    """A hub branch, tag or commit. The run records the commit."""
+    """The hub branch, tag or commit of `model.path`. The run records the commit."""
     adapter: Text | None = None
     """A PEFT LoRA adapter to go on from. It is part of the reference, and its own rank, alpha and targets replace
     `model.lora`. With `model.lora: null` it is merged in first."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`float32` or `bfloat16`, for activations and frozen weights. `auto` is float32 on CPUs and on chips without
-    bfloat16. Trained weights are always float32."""
+    """The type of activations and frozen weights: `float32` or `bfloat16`. `auto` is float32 on CPUs and on chips
+    without bfloat16. Trained weights are always float32."""
     quantization: Quantization | None = None
-    """`nf4` or `int8` for the frozen layers, under LoRA; see [large models](large-models.md#quantisation)."""
+    """Stores the frozen layers as `nf4` or `int8`, which needs LoRA. `null` keeps them in `model.dtype`. See [large
+    models](large-models.md#quantisation)."""
     lora: LoraConfig | None = LoraConfig()
-    """`null` trains every weight."""
+    """The LoRA adapter's settings. `null` trains every weight."""
     vision_tower: Training = "auto"
-    """`frozen`, `lora` or `full`; see [images](vision.md#what-is-trained)."""
+    """How the vision encoder is trained: `frozen`, `lora` or `full`. `auto` is frozen, unless `model.adapter` trained
+    it. See [images](vision.md#what-is-trained)."""
     projector: Training = "auto"
-    """The same."""
+    """How the projector from the vision encoder to the decoder is trained: `frozen`, `lora` or `full`. `auto` is
+    frozen, unless `model.adapter` trained it."""
     fused_attention: bool = True
-    """`false` keeps the JAX engine from cuDNN's and the TPU's [kernels](hardware.md#attention)."""
+    """Whether the JAX engine uses cuDNN's or the TPU's [attention kernel](hardware.md#attention). `false` uses plain
+    attention."""
 
     @model_validator(mode="after")
     def _adapters_need_a_rank(self) -> Self:
@@ -56,73 +60,90 @@ class ModelConfig(Section):
 
 class RolloutConfig(Section):
     max_new_tokens: PositiveInt = 64
-    """The most in an answer, its stop token included."""
+    """The most tokens in a completion, its stop token included."""
     temperature: PositiveFloat = 1.0
-    """For sampling and for every log-prob, the reference's too."""
+    """The sampling temperature. Every log-prob is taken at it too, the reference's included."""
     top_k: NonNegativeInt = 0
-    """0 is off."""
+    """Samples from this many of the likeliest tokens, and 0 from all. Log-probs stay those of the whole vocabulary,
+    which biases the KL estimate."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """1 is off. Both narrow what is sampled and not the log-probs, so they bias the KL estimate. The run warns of
-    that."""
+    """Samples from the likeliest tokens that hold this share of the probability, and 1 from all. Log-probs stay those
+    of the whole vocabulary, which biases the KL estimate."""
     stop_ids: list[NonNegativeInt] = []
-    """Ids that end an answer, beside every EOS id of the tokenizer, `config.json` and `generation_config.json`."""
+    """Token ids that end a completion, beside every EOS id of the tokenizer, `config.json` and
+    `generation_config.json`."""
     missing_eos_penalty: NonNegativeFloat = 0.0
-    """Taken from the score of an answer that the length limit cut."""
+    """The amount that is taken from the score of a completion that the length limit cut."""
     batch_size: PositiveInt | Auto = "auto"
-    """Answers per device at one time. It does not change what is sampled."""
+    """The most completions that a device decodes at one time. `auto` fits it to the memory. It does not change what is
+    sampled."""
 
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
-    """Batches. If set, it replaces `train.epochs`."""
+    """The number of steps, each on one batch. If it is set, it replaces `train.epochs`."""
     epochs: PositiveFloat = 1.0
-    """Passes over the data, rounded up to whole steps. As an override, it replaces the file's `train.steps`."""
+    """The number of passes over the data, rounded up to whole steps. As an override, it replaces the file's
+    `train.steps`."""
     batch_size: PositiveInt = 16
-    """Rows per step, over all devices."""
+    """The rows of the data in each step, over all devices."""
     micro_batch_size: PositiveInt | Auto = "auto"
-    """Rows per device in one forward and backward pass. It does not change the update."""
+    """The most rows that a device takes in one forward and backward pass, each counted with all its completions. `auto`
+    goes by `train.micro_batch_tokens` alone. It does not change the update."""
+    micro_batch_tokens: PositiveInt | Auto = "auto"
+    """The token budget of a device in one forward and backward pass. A shared prompt counts once, a group may span
+    several passes, and a longer sequence or pair goes alone. `auto` fits it to the memory. It does not change the
+    update."""
     remat: bool | Auto = "auto"
-    """`true` recomputes each layer in the backward pass. `false` keeps activations, which is faster."""
+    """`true` recomputes each layer in the backward pass, which saves memory. `false` keeps the activations, which is
+    faster. `auto` keeps them where they fit."""
     learning_rate: NonNegativeFloat = 1e-5
-    """For AdamW with betas 0.9 and 0.999. The critic has the same rate."""
+    """The peak learning rate of AdamW, whose betas are 0.9 and 0.999. The critic has the same rate."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
-    """Or `linear` or `constant`. It advances once per step."""
+    """How the learning rate falls after the warm-up: to zero along a `cosine` or a `linear` line, or not at all with
+    `constant`. It advances once per step."""
     warmup_steps: NonNegativeInt | Share = 0
-    """A straight rise from a rate of zero. Below 1, it is a share of the steps."""
+    """The steps over which the learning rate rises from zero. Below 1, it is a share of all steps."""
     adam_eps: PositiveFloat = 1e-8
-    """Adam's epsilon."""
+    """The epsilon in AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0.0
-    """Biases and norms are exempt."""
+    """AdamW's weight decay. Biases and norms are exempt."""
     max_grad_norm: PositiveFloat | None = 1.0
-    """The policy and the critic are clipped apart. `null` is off."""
+    """The norm to which gradients are clipped, for the policy and the critic apart. `null` turns clipping off."""
     seed: NonNegativeInt = 0
-    """Of the data's order, new adapters and every sample."""
+    """The seed of the data's order, of new adapters and of every sample."""
     save_every: Every = 50
-    """Steps, a share of them below 1, or `epoch`. The last step is saved too."""
+    """How often a checkpoint is saved: a number of steps, a share of all steps below 1, or `epoch`. The last step is
+    saved too."""
     eval_every: Every = 50
-    """The same. There is also an evaluation before the first step and after the last."""
+    """How often the held-out rows are evaluated: a number of steps, a share of all steps below 1, or `epoch`. They are
+    also evaluated before the first step and after the last."""
     keep_checkpoints: PositiveInt | Literal["all"] = 3
-    """The newest so many are kept, and the [best](runs.md#checkpoints). Or `all`."""
+    """How many of the newest checkpoints are kept, beside the [best](runs.md#checkpoints) one. `all` keeps every
+    one."""
     rehearse: bool = True
-    """`false` skips the [rehearsal](runs.md#the-rehearsal)."""
+    """Whether a [dry run](runs.md#the-dry-run) tries the largest shapes before step 1. `false` skips it."""
 
 
 class MeshConfig(Section):
     data: PositiveInt | Auto = "auto"
-    """Replicas. The three sizes multiply to the number of devices; see [hardware](hardware.md)."""
+    """The number of replicas of the model. `auto` takes the devices that the other two sizes leave, since the three
+    multiply to the number of [devices](hardware.md)."""
     fsdp: PositiveInt | Auto = "auto"
-    """Shards of the weights and the optimiser state."""
+    """The number of devices over which the weights and the optimiser state are sharded. `auto` takes the fewest that
+    hold them."""
     tensor: PositiveInt | Auto = "auto"
-    """Shards of each matmul. JAX only."""
+    """The number of devices over which each matmul is sharded, in JAX only. `auto` is 1, unless the other two sizes
+    leave devices over."""
 
 
 class ClusterConfig(Section):
     coordinator: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
     """`host:port` of the first JAX process. Under Slurm and on a TPU pod it is found; see [clusters](clusters.md)."""
     processes: PositiveInt | Auto = "auto"
-    """The number of JAX processes. `1` keeps a process by itself under a launcher."""
+    """The number of JAX processes in the job. `auto` asks the launcher, and `1` keeps a process by itself under one."""
     process: NonNegativeInt | Auto = "auto"
-    """This one's number, from 0."""
+    """The number of this JAX process, from 0. `auto` asks the launcher."""
     timeout: PositiveFloat = 1800.0
     """With several processes of either engine, the seconds that one rollout, pass or update may take."""
 
@@ -134,12 +155,12 @@ class ClusterConfig(Section):
 
 
 class Config(Section):
-    algorithm: AlgorithmConfig = PpoConfig()
+    algorithm: AnyAlgorithm
     backend: Literal["auto", "jax", "torch"] = "auto"
-    """`jax` or `torch`. `auto` is torch for an Ascend NPU, and otherwise JAX."""
+    """The engine: `jax` or `torch`. `auto` is torch for an Ascend NPU, and otherwise JAX."""
     device: Literal["auto", "cpu", "gpu", "tpu", "npu"] = "auto"
-    """`cpu`, `gpu`, `tpu` (JAX) or `npu` (torch). Beside an accelerator that the engine cannot use, `auto` stops and
-    says what to install."""
+    """The kind of device: `cpu`, `gpu`, `tpu` (JAX) or `npu` (torch). `auto` takes the machine's accelerator. If the
+    engine cannot use that, it stops and says what to install."""
     model: ModelConfig
     data: DataConfig
     rewards: list[RewardConfig] = []
@@ -148,41 +169,23 @@ class Config(Section):
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
     output_dir: Text
-    """The [run folder](runs.md)."""
+    """The [run folder](runs.md), which gets the logs, the checkpoints and the trained model."""
     overwrite: bool = False
-    """Moves what is in `output_dir` to `<output_dir>.old-N`, and starts anew. Nothing is deleted. An unfinished run of
-    the very same job is resumed instead."""
+    """`true` moves what is in `output_dir` to `<output_dir>.old-N`, and starts anew. Nothing is deleted. An unfinished
+    run of the very same job is resumed instead."""
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
-    """`tensorboard`, `wandb` or both; see [the report](report.md#trackers)."""
-
-    @property
-    def is_online(self) -> bool:
-        return not isinstance(self.algorithm, Offline)
+    """The [trackers](report.md#trackers) that get the metrics: `tensorboard`, `wandb` or both."""
 
     @model_validator(mode="after")
-    def _algorithm_fits_the_batch(self) -> Self:
-        settings, batch_size = self.algorithm, self.train.batch_size
-        if isinstance(settings, Clipped) and settings.minibatches > batch_size:
-            raise ValueError(f"algorithm.minibatches ({settings.minibatches}) is above train.batch_size ({batch_size})")
-        if isinstance(settings, PpoConfig) and settings.target_kl and settings.kl_horizon < batch_size:
-            raise ValueError(f"algorithm.kl_horizon ({settings.kl_horizon}) is below train.batch_size ({batch_size})")
-        return self
-
-    @model_validator(mode="after")
-    def _a_stream_only_goes_forward(self) -> Self:
+    def _sections_agree(self) -> Self:
+        name, is_online = self.algorithm.name, self.algorithm.is_online
         if self.data.streaming and not self.train.steps:
             raise ValueError("data.streaming needs train.steps, since the length of a stream is not known")
-        if self.data.streaming and isinstance(self.algorithm, XpoConfig) and self.algorithm.replay_updates:
-            raise ValueError("algorithm.replay_updates goes back to earlier rows, which data.streaming does not keep")
-        return self
-
-    @model_validator(mode="after")
-    def _only_online_algorithms_sample(self) -> Self:
-        name = self.algorithm.name
-        if self.is_online and not self.rewards:
+        self.algorithm.check_job(self.train.batch_size, self.data.streaming)
+        if is_online and not self.rewards:
             raise ValueError(f"rewards is required for {name}")
         unused = ["rewards"] if self.rewards else []
         unused += [f"rollout.{key}" for key in self.rollout.model_dump(exclude={"stop_ids"}, exclude_defaults=True)]
-        if not self.is_online and unused:
-            raise ValueError(f"{unused[0]} does not apply to {name}, which learns from the answers in the data")
+        if not is_online and unused:
+            raise ValueError(f"{unused[0]} does not apply to {name}, which learns from the completions in the data")
         return self

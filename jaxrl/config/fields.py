@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt
 
 Auto = Literal["auto"]
 Quantization = Literal["nf4", "int8"]
@@ -27,3 +27,13 @@ class Ramp(Section):
 
 # A list holds a value for each epoch; its last one repeats.
 Schedule = NonNegativeFloat | Annotated[list[NonNegativeFloat], Field(min_length=1)] | Ramp
+
+
+def _stays_positive(beta: Schedule) -> Schedule:
+    values = [beta.start, beta.end] if isinstance(beta, Ramp) else beta if isinstance(beta, list) else [beta]
+    if min(values) == 0:
+        raise ValueError("should stay above 0: at 0 the preferences teach nothing")
+    return beta
+
+
+PositiveSchedule = Annotated[Schedule, AfterValidator(_stays_positive)]

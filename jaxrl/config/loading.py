@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from jaxrl.config import Config
+from jaxrl.config.algorithm import ALGORITHM_CONFIGS, DEFAULT_ALGORITHM
 from jaxrl.errors import InputError
 
 NULL = re.compile(r"^(~|null|Null|NULL|None|)$")
@@ -67,9 +68,7 @@ def build_config(origin: str, raw: dict[str, Any], overrides: Sequence[str] | Ma
 
 def config_to_yaml(config: Config, leave_defaults: bool = False) -> str:
     settings = config.model_dump(mode="json", exclude_defaults=leave_defaults)
-    settings = (
-        {"algorithm": None} | settings | {"algorithm": {"name": config.algorithm.name} | settings.get("algorithm", {})}
-    )
+    settings["algorithm"] = {"name": config.algorithm.name} | settings["algorithm"]
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
@@ -155,9 +154,10 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     rewards = raw["rewards"] if isinstance(raw.get("rewards"), list) else []
     has_names = isinstance(raw.get("data"), dict) and raw["data"].get("dataset_info")  # which are not paths
     data_keys = ("dataset_info", "image_dir", *(() if has_names else ("train", "eval")))
-    sections = [(raw.get("model"), ("path", "adapter")), (raw.get("data"), data_keys)]
+    sections: list[tuple[Any, Sequence[str]]] = [(raw.get("model"), ("path", "adapter")), (raw.get("data"), data_keys)]
     sections += [(reward, ("model", "base", "adapter", "function")) for reward in rewards]
-    for section, keys in [*sections, (raw.get("algorithm"), ("critic_from",))]:
+    sections += [(raw.get("algorithm"), algorithm.model_settings) for algorithm in ALGORITHM_CONFIGS.values()]
+    for section, keys in sections:
         if isinstance(section, dict):
             section.update({key: anchor(section[key]) for key in keys if key in section})
 
@@ -173,8 +173,8 @@ def _explain(error: ValidationError, raw: dict[str, Any]) -> Iterator[str]:
             yield f"{key} is not a known key.{_suggestion(key, raw)}"
         elif first["type"] == "missing":
             yield f"{key} is required."
-        elif first["type"] == "union_tag_invalid":
-            yield f"{key}.name should be one of {first['ctx']['expected_tags']}, not '{first['ctx']['tag']}'."
+        elif first["type"] == "algorithm_name":
+            yield f"{key}.name {first['msg']}."
         elif not any(other.startswith(f"{key}.") for other in by_key) or first["type"] == "value_error":
             may_be_secret = key.startswith("rewards") and not key.endswith(("weight", "function", "builtin", "pattern"))
             found = "" if may_be_secret or isinstance(first["input"], dict) else f" (found {first['input']!r})"
@@ -204,16 +204,17 @@ def _key_of(detail: ErrorDetails, raw: dict[str, Any]) -> str:
 
 def _suggestion(key: str, raw: dict[str, Any]) -> str:
     section, _, name = key.rpartition(".")
-    known = set(_known_keys())
+    known = known_keys()
     if key in known:
-        return f" It does not apply to {raw[section].get('name', 'ppo') if section == 'algorithm' else 'this entry'}."
+        owner = raw[section].get("name", DEFAULT_ALGORITHM) if section == "algorithm" else "this entry"
+        return f" It does not apply to {owner}."
     elsewhere = sorted(other for other in known if other.rpartition(".")[2] == name)
     close = elsewhere or difflib.get_close_matches(re.sub(r"\.\d+", ".0", key), known, n=1, cutoff=0.75)
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
-def _known_keys() -> Iterator[str]:
-    schema = Config.model_json_schema()
+def _keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    schema = section.model_json_schema()
 
     def walk(node: dict[str, Any], prefix: str) -> Iterator[str]:
         if "$ref" in node:
@@ -226,4 +227,11 @@ def _known_keys() -> Iterator[str]:
         if "items" in node:
             yield from walk(node["items"], f"{prefix}0.")
 
-    return walk(schema, "")
+    return walk(schema, prefix)
+
+
+def known_keys() -> set[str]:
+    return {
+        *_keys_of(Config),
+        *(key for section in ALGORITHM_CONFIGS.values() for key in _keys_of(section, "algorithm.")),
+    }

@@ -13,12 +13,13 @@ from jaxrl.config.data import DataConfig
 from jaxrl.config.schedules import count_of
 from jaxrl.data.chat.dialogue import Dialogue
 from jaxrl.data.chat.image_marks import IMAGE_COLUMNS
-from jaxrl.data.examples import AUTO_TOKENS, Example
+from jaxrl.data.examples import Example, token_limit
 from jaxrl.data.order import STREAM_BLOCK, rows_of_step, stream_rows_of_step
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.mixing import open_rows, stream_rows
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.randomness import generator
+from jaxrl.engine.sequences import TokenSequence
 from jaxrl.errors import InputError, StepError
 
 CHECKED_WHOLE, SAMPLE = 10_000, 1000  # rows
@@ -46,7 +47,7 @@ class Dataset:
         )
 
     def expect(self, places: Sequence[int]) -> None:
-        """These will be asked for soon."""
+        """Starts to read the rows that will be asked for soon."""
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -55,7 +56,8 @@ class Dataset:
             columns = {name: value for name, value in example.columns.items() if name not in IMAGE_COLUMNS}
             digest.update(example.ids.tobytes() + json.dumps(columns, sort_keys=True, default=repr).encode())
             digest.update("".join(image.digest for image in example.dialogue.images).encode())
-            digest.update(b"".join(array.tobytes() for answer in example.completions for array in answer))
+            for ids, loss_mask, _ in example.sequences:
+                digest.update(ids[len(example.ids) :].tobytes() + loss_mask[len(example.ids) :].tobytes())
         return digest.hexdigest()
 
     def longest(self, count: int) -> list[Example]:
@@ -67,7 +69,7 @@ class Dataset:
         return (examples[:count] * count)[:count]
 
     def split(self, held_out: int) -> tuple["Dataset", "Dataset"]:
-        """By a hash of the prompt: jobs on the same file hold out the same rows, and no prompt is on both sides."""
+        """Holds rows out by a hash of their prompts, so that jobs on one file agree and no prompt is on both sides."""
         keys = [hashlib.sha256(_question(example.dialogue).encode()).digest() for example in self.examples]
         held = set(sorted(keys)[:held_out])
         train, rest = (
@@ -79,7 +81,7 @@ class Dataset:
 
 @dataclass(frozen=True)
 class LargeDataset(Dataset):
-    """A row is checked when a step draws it. If it is bad, a random other takes its place."""
+    """A set whose rows are checked when a step draws them. A random other row takes the place of a bad one."""
 
     reader: Reader[Example]
     row_at: Callable[[int], Row]
@@ -93,11 +95,11 @@ class LargeDataset(Dataset):
 
     def __getitem__(self, place: int) -> Example:
         first, count = (0, self.length) if self.length else (place - place % STREAM_BLOCK, STREAM_BLOCK)
-        for own in (
+        for drawn in (
             place,
             *(first + generator(0, "in place of", place).integers(count, size=MOST_BAD_IN_A_ROW)).tolist(),
         ):
-            outcome = (self._started.pop(own, None) or self.reader.start(self.row_at(own)))()
+            outcome = (self._started.pop(drawn, None) or self.reader.start(self.row_at(drawn)))()
             if isinstance(outcome, Example):
                 return replace(outcome, place=place)
             self.bad_rows.append(bad := self.reader.skipped(outcome))
@@ -110,8 +112,8 @@ class LargeDataset(Dataset):
         return super().fingerprint() + self.content
 
     def longest(self, count: int) -> list[Example]:
-        """Drawn out to the config's limit, since any row that is still to come may reach it."""
-        return [_drawn_out(example, self.reader.config) for example in super().longest(count)]
+        """The longest rows, padded to the config's limit, since any row that is still to come may reach it."""
+        return [_padded_to_limit(example, self.reader.config) for example in super().longest(count)]
 
 
 NO_DATA = Dataset([], [])
@@ -148,7 +150,7 @@ def read_datasets(reader: Reader[Example]) -> tuple[Dataset, Dataset]:
 
 
 class _Stream:
-    """It starts again where it ends. A place is a count of rows, so a resume reads its way back there."""
+    """A stream that starts again where it ends. A place is a count of rows, so a resume reads its way there."""
 
     def __init__(self, start: Callable[[], Iterator[Row]]) -> None:
         self._start, self._rows, self._read = start, self._endless(), 0
@@ -175,11 +177,14 @@ class _Stream:
             yield from rows
 
 
-def _drawn_out(example: Example, config: DataConfig) -> Example:
-    key = "max_tokens" if example.completions else "max_prompt_tokens"
-    limit = getattr(config, key)
-    limit = AUTO_TOKENS[key] + sum(image.tokens for image in example.prompt_images.images) if limit == "auto" else limit
-    return replace(example, ids=np.pad(example.ids, (0, max(limit - example.tokens, 0))))
+def _padded_to_limit(example: Example, config: DataConfig) -> Example:
+    key, end = "max_tokens" if example.sequences else "max_prompt_tokens", len(example.ids)
+    places = [end] * max(token_limit(config, key, example.prompt_images.tokens) - example.tokens, 0)
+    sequences = (
+        TokenSequence(np.insert(ids, places, 0), np.insert(mask, places, False), images)
+        for ids, mask, images in example.sequences
+    )
+    return replace(example, ids=np.pad(example.ids, (0, len(places))), sequences=tuple(sequences))
 
 
 def _require_some(left: int, held_out: int, rows: int) -> None:
@@ -188,6 +193,6 @@ def _require_some(left: int, held_out: int, rows: int) -> None:
 
 
 def _question(dialogue: Dialogue) -> str:
-    """Plain text has no prompt, and goes by all of itself."""
+    """What tells one prompt from another. Plain text has no prompt, and goes by all of itself."""
     turns = dialogue.prompt if dialogue.prompt[-1]["content"] else [dialogue.prompt, dialogue.completions]
     return json.dumps(turns, default=repr) + "".join(image.digest for image in dialogue.images)

@@ -1,4 +1,4 @@
-"""Decodes and resizes images in the background."""
+"""Decodes and resizes a step's images in the background."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,22 +8,20 @@ from jaxrl.engine.pools import image_pool
 from jaxrl.errors import InputError, StepError
 
 
-def start_decoding(examples: Sequence[Example]) -> list[Example]:
-    """The same examples, which keep their pixels for as long as they live."""
+def prefetch_images(examples: Sequence[Example]) -> list[Example]:
+    """Returns the same examples, which now keep their pixels for as long as they live."""
     images = dict.fromkeys(image for example in examples for image in example.prompt_images.images)
     started = {image: replace(image, tiles=image_pool().submit(image.tiles).result) for image in images}
-    return [
-        replace(
-            each,
-            prompt_images=each.prompt_images._replace(
-                images=tuple(map(started.__getitem__, each.prompt_images.images))
-            ),
-        )
-        for each in examples
-    ]
+
+    def with_pixels(example: Example) -> Example:
+        prompt = example.prompt_images._replace(images=tuple(map(started.__getitem__, example.prompt_images.images)))
+        sequences = tuple(sequence._replace(prompt_images=prompt) for sequence in example.sequences)
+        return replace(example, sequences=sequences, prompt_images=prompt)
+
+    return list(map(with_pixels, examples))
 
 
-def finish_decoding(examples: Sequence[Example]) -> Sequence[Example]:
+def await_images(examples: Sequence[Example]) -> Sequence[Example]:
     for example in examples:
         for image in example.prompt_images.images:
             try:

@@ -1,6 +1,7 @@
 """Memory on one device by phase, for the longest rows that a job can meet."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,13 +10,13 @@ from jaxrl.engine.memory import Budget
 from jaxrl.engine.packing import bucket
 from jaxrl.engine.tiles import Grid, tile_batches
 
-ANSWERS = {"sft": 1, "ppo": 1}  # for each row, where there is no group_size. The others have a pair
 
+class Sizes(NamedTuple):
+    """The largest that a job's rows can be."""
 
-class Limits(NamedTuple):
-    prompt: int  # tokens, with the images'. Where the answers are in the data, all of a row's
-    answer: int = 0
-    tile: Grid | None = None  # the largest
+    prompt: int  # tokens, with the images'. Where the completions are in the data, all of a row's
+    completion: int = 0
+    tile: Grid | None = None
 
 
 class Phase(NamedTuple):
@@ -43,49 +44,47 @@ class Estimate:
         return self.peak <= self.budget.capacity
 
 
-def estimate(budget: Budget, limits: Limits) -> Estimate:
-    config, footprint, specs = budget.config, budget.footprint, budget.footprint.specs
-    samples = getattr(config.algorithm, "group_size", ANSWERS.get(config.algorithm.name, 2))
-    longest, phases = limits.prompt + limits.answer, []
-
-    def on_a_device(rows: int, most: int) -> int:
-        """They are dealt evenly into as few turns as will hold them."""
-        return math.ceil(rows / (budget.row_shards * math.ceil(rows / (budget.row_shards * most))))
-
-    if config.is_online:
-        network, slots = specs.roles[POLICY].network, budget.prompt_sizes(limits.prompt)[1]
-        own = config.train.batch_size * (1 if config.algorithm.name == "xpo" else samples)
-        rows = on_a_device(own, budget.rollout_batch(network, slots, limits.answer))
-        cost = footprint.rollout(network, slots, limits.answer, budget.decoding_copy(network))
-        phases.append(Phase("rollout", _rows(rows, "answer"), cost.of(rows)))
-
-    def worst_pass(name: str, role: str, rows: int, samples: int, longest: int) -> Phase:
-        """Shorter rows go in larger numbers, and may add up to more."""
-        networks, fineness, candidates = specs.sizing(role), budget.fineness, []
-        for own in {longest, *(min(2**power, longest) for power in range(4, longest.bit_length()))}:
-            (size, remat), length = budget.split(role, own, samples), bucket(own, fineness.lengths)
-            count = on_a_device(rows, size)
-            tokens = min(bucket(count * samples * own, fineness.tokens, smallest=64), count * samples * length)
-            cost = (
-                footprint.update(networks, length, remat) if name == "update" else footprint.forward(networks, length)
-            )
-            work = f"{count * samples} x {own:,} tokens" + ", with remat" * (remat and name == "update")
-            candidates.append(Phase(name, work, cost.of(tokens), own))
-        return max(candidates, key=lambda phase: (phase.bytes, phase.length))
-
-    rows, networks = config.train.batch_size, specs.sizing(POLICY)
-    phases += [worst_pass(role, role, rows * samples, 1, longest) for role in specs.roles if role.startswith("rewards")]
+def estimate(budget: Budget, sizes: Sizes) -> Estimate:
+    algorithm, rows, specs = budget.config.algorithm, budget.config.train.batch_size, budget.footprint.specs
+    longest, group = sizes.prompt + sizes.completion, algorithm.sequences_per_row
+    phases = [_rollout(budget, sizes)] if algorithm.is_online else []
+    phases += [_pass(budget, role, role, rows * group, longest) for role in specs.roles if role not in algorithm.roles]
     if REFERENCE in specs.roles:
-        phases.append(worst_pass("forward", POLICY, rows, samples, longest - 1))
-    rows = math.ceil(rows / getattr(config.algorithm, "minibatches", 1))
-    phases.append(worst_pass("update", POLICY, rows, samples, longest - 1))
+        phases.append(_pass(budget, "forward", POLICY, rows * group, longest - 1))
+    phases.append(_pass(budget, "update", POLICY, math.ceil(rows / algorithm.updates_per_epoch) * group, longest - 1))
 
-    if limits.tile and (vision := networks[0].arch.vision):
-        _, (tiles, patches) = next(tile_batches(vision, [limits.tile], 1, budget.patches_at_once, budget.tile_sizes))
-        needed = footprint.tower(networks[0], tiles * patches, patches, specs.trains_vision_encoder(POLICY))
-        phases.append(Phase("images", _rows(tiles, "tile"), needed))
+    network = specs.roles[POLICY].network
+    if sizes.tile and (vision := network.arch.vision):
+        _, (tiles, patches) = next(tile_batches(vision, [sizes.tile], 1, budget.patches_at_once))
+        needed = budget.footprint.vision_encoder(network, tiles * patches, patches, specs.trains_vision_encoder(POLICY))
+        phases.append(Phase("images", _at_once(tiles, "tile"), needed))
     return Estimate(budget, phases)
 
 
-def _rows(count: int, noun: str) -> str:
+def _rollout(budget: Budget, sizes: Sizes) -> Phase:
+    network, slots = budget.footprint.specs.roles[POLICY].network, budget.prompt_sizes(sizes.prompt)[1]
+    requests = budget.config.train.batch_size * max(Counter(budget.config.algorithm.sampled_roles).values())
+    rounds = math.ceil(requests / (budget.row_shards * budget.rollout_batch(POLICY, slots, sizes.completion)))
+    rows = math.ceil(requests / (budget.row_shards * rounds))
+    cost = budget.footprint.rollout(network, slots, sizes.completion, budget.decoding_copy(network))
+    return Phase("rollout", _at_once(rows, "completion"), cost.of(rows))
+
+
+def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int) -> Phase:
+    """The largest micro-batch of a pass. Shorter sequences go in larger numbers, and may add up to more."""
+    footprint, algorithm, candidates = budget.footprint, budget.config.algorithm, []
+    networks, unit = footprint.specs.sizing(role), algorithm.coupled_sequences if role == POLICY else 1
+    for length in {longest, *(min(2**power, longest) for power in range(4, longest.bit_length()))}:
+        limits = budget.limits(role, length)
+        rows = min(unit * math.ceil(sequences / unit / budget.row_shards), limits.rows)
+        tokens = min(rows * length, max(limits.tokens, unit * length))
+        tokens = min(bucket(tokens, budget.buckets.tokens, smallest=64), rows * limits.length)
+        is_update = name == "update"
+        cost = budget.pass_cost(role, limits.length, limits.remat) if is_update else footprint.forward(networks, length)
+        work = f"{tokens:,} tokens at once" + ", with remat" * (limits.remat and is_update)
+        candidates.append(Phase(name, work, cost.of(tokens, rows * limits.length), length))
+    return max(candidates, key=lambda phase: (phase.bytes, phase.length))
+
+
+def _at_once(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count > 1)} at once"

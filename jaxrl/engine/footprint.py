@@ -22,20 +22,23 @@ PROCESS_BYTES = 1.5 * 2**30
 
 
 def has_fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> bool:
-    """In the JAX engine."""
+    """Whether the JAX engine has a fused attention kernel for this model on this platform."""
     suits_cudnn = arch.head_dim <= 128 and arch.head_dim % 8 == 0 and not arch.score_cap
     return dtype.name == "bfloat16" and (platform == "tpu" or (platform == "gpu" and suits_cudnn))
 
 
 class Cost(NamedTuple):
+    """The bytes that a phase adds."""
+
     fixed: float
-    each: float  # answer of a rollout, or token of a pass
+    each: float  # for a completion of a rollout, or a token of a pass
+    attention: float = 0  # for each further token that attention sees, as padding or in a shared prefix
 
-    def of(self, count: int) -> float:
-        return self.fixed + count * self.each
+    def of(self, count: int, attended: int = 0) -> float:
+        return self.fixed + count * self.each + max(attended - count, 0) * self.attention
 
-    def most_within(self, room: float) -> int:
-        return max(int((room - self.fixed) // self.each), 1)
+    def most_within(self, room: float, attention_ratio: float = 1) -> int:
+        return max(int((room - self.fixed) // (self.each + (attention_ratio - 1) * self.attention)), 1)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Footprint:
 
     @cached_property
     def held_by_role(self) -> dict[str, float]:
-        """A base that roles share counts for the first of them."""
+        """The bytes of each role's weights and optimiser state. A shared base counts for its first role."""
         # The float32 weight, gradient and two moments. In torch, the model's own weight as well.
         per_value = 16 + self.specs.dtype.itemsize * (self.backend == TORCH)
         held = dict.fromkeys(self.specs.roles, 0.0)
@@ -71,7 +74,7 @@ class Footprint:
 
     @property
     def process_bytes(self) -> float:
-        """On a CPU the libraries share the memory, and freed arrays leave holes in the heap."""
+        """The bytes that a CPU loses to the libraries, and to the holes that freed arrays leave in the heap."""
         return PROCESS_BYTES * (self.platform == "cpu")
 
     @cached_property
@@ -79,7 +82,7 @@ class Footprint:
         return sum(self.held_by_role.values()) + self.process_bytes
 
     def decoding_copy(self, network: Network) -> float:
-        """Of the weights, in a form that decodes faster. It is made if there is room, and 0 means that none helps."""
+        """The bytes of the weights in a form that decodes faster, or 0 where no such copy helps."""
         if self.backend == TORCH and self.shards > 1:
             return network.bytes_of(name for name in network.shapes if component_of(name) == LANGUAGE)
         is_faster = not network.quantization and (network.lora or self.backend != TORCH)
@@ -97,7 +100,7 @@ class Footprint:
 
     def forward(self, networks: Sequence[Network], length: int) -> Cost:
         fixed = max(self._weights_and_logits(network, chunks=2) for network in networks)
-        return Cost(fixed, max(self._within_layer(network, length) for network in networks))
+        return Cost(fixed, *(max(cost(x, length) for x in networks) for cost in (self._within_layer, self._attention)))
 
     def update(self, networks: Sequence[Network], length: int, remat: bool) -> Cost:
         trained, tensor = self.specs.trained.values(), self.mesh["tensor"]
@@ -106,9 +109,13 @@ class Footprint:
         if any(LANGUAGE in part.bodies for part in trained):  # the head's and the embedding's, before they are split
             fixed += 4 * max(network.arch.vocabulary * network.arch.hidden_size for network in networks) / tensor
         kept = sum(self._kept(network, remat) for network in networks)
-        return Cost(fixed, kept + 2.5 * max(self._within_layer(network, length) for network in networks))
+        _, each, attention = self.forward(networks, length)
+        # Without remat, autograd keeps what every layer's attention read.
+        is_kept = self.backend == TORCH and not remat
+        kept_attention = sum(x.arch.layers * self._projected(x) * x.dtype.itemsize for x in networks) * is_kept
+        return Cost(fixed, kept + 2.5 * each, kept_attention + 2.5 * attention)
 
-    def tower(self, network: Network, patches: int, tile_patches: int, is_trained: bool) -> float:
+    def vision_encoder(self, network: Network, patches: int, tile_patches: int, is_trained: bool) -> float:
         vision, size = network.arch.vision, network.dtype.itemsize
         assert vision
         each = size * (8 * vision.hidden_size + 3 * vision.intermediate_size) + 8 * vision.heads * min(
@@ -117,28 +124,41 @@ class Footprint:
         return patches * (2.5 * each + vision.layers * vision.hidden_size * size if is_trained else each)
 
     def _within_layer(self, network: Network, length: int) -> float:
-        """For a token, in the one layer that is being computed."""
-        arch, tensor = network.arch, self.mesh["tensor"]
-        values = 4 * arch.hidden_size + 2 * arch.intermediate_size / tensor
-        if self.backend == TORCH:
-            is_fused = not arch.score_cap
-        else:
-            is_fused = self.fused_attention and has_fused_kernel(arch, network.dtype, self.platform)
-        scores = 0 if is_fused else 8 * arch.heads * min(length, QUERIES_AT_ONCE) / tensor
+        """A token's bytes in the one layer that is being computed."""
+        arch = network.arch
+        values = 4 * arch.hidden_size + 2 * arch.intermediate_size / self.mesh["tensor"]
         # Such a model's logits are not made in chunks.
         logits = 6 * arch.vocabulary * isinstance(arch, ListedArchitecture)
-        return values * network.dtype.itemsize + scores + logits
+        return values * network.dtype.itemsize + self._scores(network, length) + logits
+
+    def _attention(self, network: Network, length: int) -> float:
+        """A token's bytes in that layer's attention alone, and in its slot for the head."""
+        if isinstance(network.arch, ListedArchitecture):  # it is not packed, so the whole model reads the padding
+            return self._within_layer(network, length) + self._kept(network, remat=False)
+        values = self._projected(network) + network.arch.hidden_size
+        return values * network.dtype.itemsize + self._scores(network, length)
+
+    def _scores(self, network: Network, length: int) -> float:
+        if self.backend == TORCH:
+            is_fused = not network.arch.score_cap
+        else:
+            is_fused = self.fused_attention and has_fused_kernel(network.arch, network.dtype, self.platform)
+        return 0 if is_fused else 8 * network.arch.heads * min(length, QUERIES_AT_ONCE) / self.mesh["tensor"]
+
+    def _projected(self, network: Network) -> float:
+        """The values in a token's query, key and value, and in what attention makes of them."""
+        return 2 * (network.arch.heads + network.arch.kv_heads) * network.arch.head_dim / self.mesh["tensor"]
 
     def _kept(self, network: Network, remat: bool) -> float:
-        """For a token, from the forward pass to the backward pass."""
+        """A token's bytes that the forward pass keeps for the backward pass."""
         arch = network.arch
-        within = (2 * (arch.heads + arch.kv_heads) * arch.head_dim + 2 * arch.intermediate_size) / self.mesh["tensor"]
+        within = self._projected(network) + 2 * arch.intermediate_size / self.mesh["tensor"]
         if self.backend == TORCH:  # autograd keeps the inputs of norms, gates and adapters too
             within += 2 * arch.intermediate_size + 3 * arch.hidden_size
         return arch.layers * (arch.hidden_size + (0 if remat else arch.hidden_size + within)) * network.dtype.itemsize
 
     def _weights_and_logits(self, network: Network, chunks: int) -> float:
-        """The head may be gathered while a layer still is, but not beside all of its chunks of logits."""
+        """The bytes of gathered weights and logits. A layer may still be gathered beside the head's first chunk."""
         if "tokens" not in network.heads:
             return self._gathered(network)
         gathered, chunk = self._gathered(network), 4 * self.head_chunk * network.arch.vocabulary / self.mesh["tensor"]

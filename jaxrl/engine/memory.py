@@ -8,7 +8,8 @@ from numpy.typing import DTypeLike
 
 from jaxrl.config import Config
 from jaxrl.config.roles import POLICY
-from jaxrl.engine.footprint import Footprint
+from jaxrl.engine.balancing import Limits
+from jaxrl.engine.footprint import Cost, Footprint
 from jaxrl.engine.mesh import mesh_shape
 from jaxrl.engine.packing import bucket
 from jaxrl.engine.roles import Network, role_specs
@@ -29,16 +30,19 @@ class Hardware(NamedTuple):
     capacity: int  # the bytes that a program can use on each device
 
 
-class Fineness(NamedTuple):
-    """How many sizes there are for each doubling. More of them waste less, and cost more compiling."""
+class Buckets(NamedTuple):
+    """How many sizes a shape has for each doubling. More of them waste less, and cost more compiling."""
 
-    classes: int
+    rows: int
     lengths: int
     tokens: int
+    prefill: int  # the tokens of a round's prompts
 
 
 @dataclass(frozen=True)
 class Budget:
+    """A job's memory on one device, and the sizes that follow from it."""
+
     config: Config
     footprint: Footprint
     capacity: int
@@ -67,7 +71,7 @@ class Budget:
 
     @property
     def room(self) -> float:
-        """For activations or the KV cache."""
+        """The bytes that are left for activations or the KV cache."""
         return WORKING_SHARE * (self.capacity - self.footprint.held)
 
     @property
@@ -75,61 +79,66 @@ class Budget:
         return self.footprint.mesh["data"] * self.footprint.mesh["fsdp"]
 
     @property
-    def fineness(self) -> Fineness:
-        """torch compiles nothing. In JAX, padding costs a CPU more than compiling does, and an accelerator less."""
-        if self.footprint.backend == TORCH:
-            return Fineness(8, 32, 32)
-        return Fineness(1, 2, 8) if self._is_cpu else Fineness(1, 1, 2)
+    def buckets(self) -> Buckets:
+        if self.footprint.backend == TORCH:  # it compiles nothing
+            return Buckets(32, 32, 32, 32)
+        return Buckets(2, 2, 8, 4 if self._is_cpu else 1)
 
     @property
     def useful_tokens(self) -> int:
-        """A larger micro-batch than this gains too little speed for the memory that it takes."""
-        return 16_384 if not self._is_cpu else 1536 if self.footprint.backend == TORCH else 2560
+        """The default token budget. A larger micro-batch gains too little speed for the memory that it takes."""
+        return 16_384 if not self._is_cpu else 1280 if self.footprint.backend == TORCH else 2048
 
     @property
     def patches_at_once(self) -> int:
-        """For a vision tower, on each device. A larger tile goes alone."""
+        """The patches that each device gives the vision encoder at a time. A larger tile goes alone."""
         return 1024 if self._is_cpu else 8192
 
-    @property
-    def tile_sizes(self) -> int:
-        """For each doubling of a tile's area."""
-        return min(self.fineness.tokens, 2)
+    def limits(self, role: str, longest: int) -> Limits:
+        """The token budget of a micro-batch whose longest sequence has that length, and whether to remat."""
+        train, algorithm, length = self.config.train, self.config.algorithm, bucket(longest, self.buckets.lengths)
+        is_reward = role not in algorithm.roles
+        group, fewest_rows = (1, 1) if is_reward else (algorithm.sequences_per_row, algorithm.coupled_sequences)
+        given_rows = None if train.micro_batch_size == "auto" else train.micro_batch_size * group
+        given = [x for x in (train.micro_batch_tokens, given_rows and given_rows * length) if isinstance(x, int)]
 
-    def split(self, role: str, longest: int, samples: int) -> tuple[int, bool]:
-        """The prompts per device in a pass, each with `samples` sequences, and whether to remat."""
-        specs, length = self.footprint.specs, bucket(longest, self.fineness.lengths)
-        networks, remat, size = specs.sizing(role), self.config.train.remat, self.config.train.micro_batch_size
+        remat = train.remat
         if remat == "auto":
-            rows = max(self.useful_tokens // 4 // length, samples) if size == "auto" else size * samples
-            remat = self.footprint.update(networks, length, remat=False).of(rows * length) > self.room
-        if size == "auto":
-            is_trained = POLICY in specs.trained and networks == specs.sizing(POLICY)
-            cost = (
-                self.footprint.update(networks, length, remat)
-                if is_trained
-                else self.footprint.forward(networks, length)
-            )
-            size = max(min(self.useful_tokens, cost.most_within(self.room)) // (length * samples), 1)
-        return size, remat
+            smallest = max(min(given, default=self.useful_tokens // 4), fewest_rows * longest)
+            remat = self.pass_cost(role, length, remat=False).of(smallest, 2 * smallest) > self.room
+        cost = self.pass_cost(role, length, remat)
+        # Attention may pad to twice the tokens, and further if memory allows and a group can then share its prompt.
+        tokens = min(given, default=min(self.useful_tokens, cost.most_within(self.room, attention_ratio=2)))
+        tokens = max(tokens, longest)
+        padded = min(max(2 * tokens, group * length), tokens + (self.room - cost.of(tokens)) / cost.attention)
+        return Limits(tokens, given_rows or max(int(max(padded, tokens) // length), fewest_rows), length, remat)
+
+    def pass_cost(self, role: str, length: int, remat: bool) -> Cost:
+        """The memory of the most demanding pass that splits its batches as `role` does."""
+        specs = self.footprint.specs
+        networks = specs.sizing(role)
+        if POLICY in specs.trained and networks == specs.sizing(POLICY):
+            return self.footprint.update(networks, length, remat)
+        return self.footprint.forward(networks, length)
 
     def prompt_sizes(self, longest: int) -> tuple[int, int]:
-        """The length to which a rollout fills up its prompts, and their slots in the cache."""
+        """The length to which a rollout pads its prompts, and their slots in the cache."""
         if self.footprint.backend == TORCH:
-            return (bucket(longest, self.fineness.lengths),) * 2
+            return (bucket(longest, self.buckets.lengths),) * 2
         # Fewer slots still: of all programs, the decode loop is the slowest to compile.
         return bucket(longest, smallest=32), bucket(longest, smallest=128)
 
-    def rollout_batch(self, network: Network, slots: int, new_tokens: int) -> int:
-        """Answers per device."""
+    def rollout_batch(self, role: str, slots: int, new_tokens: int) -> int:
+        """The completions that one device decodes at a time."""
         if self.config.rollout.batch_size != "auto":
             return self.config.rollout.batch_size
+        network = self.footprint.specs.roles[role].network
         return self.footprint.rollout(network, slots, new_tokens, self.decoding_copy(network)).most_within(self.room)
 
     def decoding_copy(self, network: Network) -> float:
-        """Its bytes, or 0 where none is made."""
-        wanted = self.footprint.decoding_copy(network)
-        return wanted if wanted <= COPY_SHARE * self.room else 0
+        """The bytes of a copy of the weights that decodes faster, or 0 where none is made."""
+        needed = self.footprint.decoding_copy(network)
+        return needed if needed <= COPY_SHARE * self.room else 0
 
     @property
     def _is_cpu(self) -> bool:

@@ -1,24 +1,77 @@
-"""From a batch to the micro-batches of one pass over it."""
+"""From a batch to the micro-batches of one pass over it, and from their outputs back to the batch's order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
+
+from jaxrl.engine.arrays import Array, Ints
+from jaxrl.engine.balancing import balance
 from jaxrl.engine.memory import Budget
-from jaxrl.engine.packing import MicroBatch, bucket, length_classes, micro_batches
+from jaxrl.engine.objective import Objective, Segments, Targets, TokenOutputs
+from jaxrl.engine.packing import Packed, bucket, pack
 from jaxrl.engine.positions import ImageLayout
-from jaxrl.engine.sequences import Batch
+from jaxrl.engine.sequences import Batch, spans
 
 
-def plan_pass(role: str, batch: Batch, image_layout: ImageLayout, budget: Budget) -> Iterator[tuple[MicroBatch, bool]]:
-    """Each with whether to remat."""
-    shards, fineness, fit = (
-        budget.row_shards,
-        budget.fineness,
-        partial(budget.split, role, samples=batch.lengths.shape[1]),
-    )
-    for rows, longest in length_classes(batch, lambda longest: shards * fit(longest)[0], fineness.classes):
-        size, remat = fit(longest)
-        parts = micro_batches(
-            batch, rows, image_layout, shards, size, bucket(longest, fineness.lengths), fineness.tokens
-        )
-        yield from ((part, remat) for part in parts)
+class LossTokens(NamedTuple):
+    """The loss tokens of a micro-batch. Each array is [shards, slots], with the real ones first."""
+
+    ids: Array
+    readers: Array  # the packed token that predicts each
+    segment_ids: Array  # the row of each one's sequence, and -1 for padding
+
+
+class MicroBatch(NamedTuple):
+    packed: Packed
+    loss_tokens: LossTokens
+    sequences: Ints  # [shards, rows]: indices into the batch, and -1 for padding
+    tokens: Ints  # [shards, slots]: indices into the batch's per-token arrays, and -1 for padding
+
+    def loss_inputs(self, objective: Objective) -> tuple[Targets, Segments]:
+        return objective.loss_inputs(self.sequences, self.tokens, self.loss_tokens.segment_ids)
+
+    def without_spare_slots(self) -> "MicroBatch":
+        """Drops the slots of padding, but for one: under FSDP2, every rank must run the head."""
+        used = slice(max((self.tokens >= 0).sum(-1).max(), 1))
+        loss_tokens = LossTokens(*(array[:, used] for array in self.loss_tokens))
+        return self._replace(loss_tokens=loss_tokens, tokens=self.tokens[:, used])
+
+
+def micro_batches(role: str, batch: Batch, images: ImageLayout, budget: Budget) -> Iterator[tuple[MicroBatch, bool]]:
+    """Yields each micro-batch, with whether to remat. One is built at a time, so the host holds little padding."""
+    # The last token of a sequence is predicted and never read.
+    inputs = [images.decoder_input(ids[:-1], prompt) for ids, _, prompt in batch]
+    unit, buckets = len(batch.members[0]) if batch.coupled else 1, budget.buckets
+    for devices, limits in balance(batch, inputs, budget.row_shards, partial(budget.limits, role)):
+        most = max(map(len, devices))
+        rows = unit * max(min(bucket(most // unit, buckets.rows, smallest=1), limits.rows // unit), most // unit)
+        packed = pack([[inputs[n] for n in device] for device in devices], rows, limits.length, buckets.tokens)
+        yield _with_loss_tokens(batch, devices, packed), limits.remat
+
+
+def in_batch_order(batch: Batch, parts: Sequence[tuple[Ints, TokenOutputs]]) -> TokenOutputs:
+    """Joins the outputs of micro-batches, each of which comes with its `tokens`."""
+    joined = [None if output is None else np.empty(batch.loss_offsets[-1], np.float32) for output in parts[0][1]]
+    for tokens, outputs in parts:
+        for whole, output in zip(joined, outputs, strict=True):
+            if whole is not None:
+                whole[tokens[tokens >= 0]] = output[tokens >= 0]
+    return TokenOutputs(*joined)
+
+
+def _with_loss_tokens(batch: Batch, devices: list[list[int]], packed: Packed) -> MicroBatch:
+    """There is a slot for every token that attention sees, so the number of loss tokens adds no shape to compile."""
+    shards, rows, length = packed.sequences.shape
+    sequences = np.full((shards, rows), -1, np.int32)
+    ids, readers = np.zeros((2, shards, rows * length), np.int32)
+    segment_ids, tokens = np.full((2, shards, rows * length), -1, np.int32)
+    for shard, device in enumerate(devices):
+        places = spans(batch.offsets, device)
+        places = places[batch.loss_mask[places]]
+        row, real = np.repeat(np.arange(len(device)), batch.loss_lengths[device]), (shard, slice(len(places)))
+        sequences[shard, : len(device)], tokens[real] = device, spans(batch.loss_offsets, device)
+        ids[real], segment_ids[real] = batch.ids[places], row
+        readers[real] = packed.sequences[shard, row, places - batch.offsets[device][row] - 1]
+    return MicroBatch(packed, LossTokens(ids, readers, segment_ids), sequences, tokens)

@@ -1,15 +1,18 @@
-"""Objectives."""
+"""What an algorithm hands an engine to minimise, and what its loss is given there."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from jaxrl.engine.arrays import Array, Namespace
-from jaxrl.engine.sequences import Batch
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrl.engine.arrays import Array, Indices, Metrics, Namespace
+from jaxrl.engine.sequences import Batch, spans
 
 
 class TokenOutputs(NamedTuple):
-    """float32 [prompts, samples, tokens], zero outside the mask, and None where the role has no such head.
+    """A role's float32 outputs for each loss token, or None where it has no such head.
 
     Each is read at the position before its token. Log-probs are those of the tempered, untruncated distribution.
     """
@@ -17,12 +20,46 @@ class TokenOutputs(NamedTuple):
     logprobs: Array = None
     entropy: Array = None
     values: Array = None
-    constant_logprobs: Array = None  # for a loss: the log-probs again, with no gradient
+    constant_logprobs: Array = None  # within a loss: the log-probs again, with no gradient
 
 
-# (namespace, outputs, targets, scalars) -> (loss, metrics). The loss and each metric is a weighted sum over prompts, so
-# an engine may split the batch as it likes, and fill it up with prompts whose outputs and targets are all zero.
-Loss = Callable[[Namespace, TokenOutputs, Any, Mapping[str, Array]], tuple[Array, dict[str, Array]]]
+class Segments(NamedTuple):
+    """Tells a loss which sequence each of its tokens belongs to, and averages over the whole objective.
+
+    A loss sees one device's part of one micro-batch, with padding. The means leave the padding out and divide by the
+    objective's own counts, so that the parts add up to the same loss however the batch was split.
+    """
+
+    segment_ids: Array  # [tokens]: the row of each token's sequence, and -1 for padding
+    rows: Array  # [sequences]: 0, 1, 2 and so on
+    token_weight: Array  # [tokens]
+    sequence_weight: Array  # [sequences]
+
+    def sum(self, per_token: Array) -> Array:
+        """Each sequence's sum. It is a masked sum, since a GPU's scatter adds in no fixed order."""
+        return ((self.rows[:, None] == self.segment_ids) * per_token).sum(-1)
+
+    def broadcast(self, per_sequence: Array) -> Array:
+        """Gives each token its sequence's value."""
+        return ((self.rows == self.segment_ids[:, None]) * per_sequence).sum(-1)
+
+    def token_mean(self, per_token: Array) -> Array:
+        return (self.token_weight * per_token).sum()
+
+    def sequence_mean(self, per_sequence: Array) -> Array:
+        return (self.sequence_weight * per_sequence).sum()
+
+    def pairs(self, per_sequence: Array) -> tuple[Array, Array]:
+        """The first and the second of each pair. The algorithm must declare that it couples its groups."""
+        return per_sequence[::2], per_sequence[1::2]
+
+    def pair_mean(self, per_pair: Array) -> Array:
+        return (2 * self.sequence_weight[::2] * per_pair).sum()
+
+
+Targets = Mapping[str, Array]  # an objective's per-token arrays, per-sequence arrays and scalars. Padding is zero
+LossAndMetrics = tuple[Array, dict[str, Array]]
+Loss = Callable[[Namespace, TokenOutputs, Targets, Segments], LossAndMetrics]
 
 
 @dataclass(frozen=True)
@@ -31,5 +68,39 @@ class Objective:
 
     batch: Batch
     loss: Loss  # compiled once, so pass the same object every time
-    targets: Any  # a NamedTuple of float32 arrays, each with prompts as its first axis
-    scalars: Mapping[str, float]
+    per_token: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    per_sequence: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    scalars: Mapping[str, float] = field(default_factory=dict)
+
+    def take(self, groups: Iterable[int]) -> Self:
+        """The same objective on these groups alone."""
+        batch = self.batch
+        members = [batch.members[group] for group in groups]
+        sequences = np.concatenate(members)
+        tokens = spans(batch.loss_offsets, sequences)
+        return replace(
+            self,
+            batch=Batch.of((map(batch.__getitem__, group) for group in members), batch.coupled),
+            per_token={name: array[tokens] for name, array in self.per_token.items()},
+            per_sequence={name: array[sequences] for name, array in self.per_sequence.items()},
+        )
+
+    def loss_inputs(self, sequences: Indices, tokens: Indices, segment_ids: Indices) -> tuple[Targets, Segments]:
+        """The targets, less the scalars, and the segments of these sequences and loss tokens. -1 is padding."""
+        targets = {
+            name: np.where(indices >= 0, array[indices], 0).astype(np.float32)
+            for arrays, indices in ((self.per_token, tokens), (self.per_sequence, sequences))
+            for name, array in arrays.items()
+        }
+        weights = (tokens >= 0) / max(self.batch.loss_offsets[-1], 1), (sequences >= 0) / len(self.batch)
+        rows = np.indices(sequences.shape, np.int32)[-1]
+        return targets, Segments(segment_ids, rows, *(weight.astype(np.float32) for weight in weights))
+
+    def evaluate(self, outputs: TokenOutputs) -> Metrics:
+        """The loss and its metrics in NumPy, from the outputs for the whole batch."""
+        sequences = np.arange(len(self.batch))
+        segment_ids = self.batch.broadcast(sequences)
+        targets, segments = self.loss_inputs(sequences, np.arange(len(segment_ids)), segment_ids)
+        outputs = outputs._replace(constant_logprobs=outputs.logprobs)
+        loss, metrics = self.loss(np, outputs, {**targets, **self.scalars}, segments)
+        return {name: float(value) for name, value in {"loss": loss, **metrics}.items()}

@@ -1,25 +1,26 @@
 """The seam between algorithms and engines. NumPy goes in and NumPy comes out.
 
-Weights, optimiser state, caches and logits stay inside the engine. Arrays are laid out [prompts, samples, tokens], so
-an engine sees which responses share a prompt. They cover the whole step, whatever the number of devices.
+Weights, optimiser state, caches and logits stay inside the engine. A call covers the whole batch, whatever the number
+of devices.
 """
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from jaxrl.engine.arrays import Floats, Ints, Metrics
+from jaxrl.engine.arrays import Floats, Metrics
+from jaxrl.engine.memory import Budget
 from jaxrl.engine.objective import Objective, TokenOutputs
-from jaxrl.engine.requests import Samples
-from jaxrl.engine.sequences import Batch, PromptImages
+from jaxrl.engine.requests import Request, Sample
+from jaxrl.engine.sequences import Batch
 
 
 class Engine(Protocol):
-    """Building one checks the devices and the models' configs. Weights wait for `load`."""
+    """Computes with the models of a job. Building one checks the devices and configs, and weights wait for `load`."""
 
     backend: str  # its name in a config, and that of its folder in a checkpoint
-    budget: Any  # its jaxrl.engine.memory.Budget
+    budget: Budget
 
     def load(self) -> None:
         """Puts every role on the devices, as it is before step 1."""
@@ -27,18 +28,11 @@ class Engine(Protocol):
     def describe(self) -> str:
         """A line on the devices and on what is trained."""
 
-    def generate(
-        self,
-        role: str,
-        prompts: Sequence[Ints],
-        uniforms: Floats,
-        stop_ids: Sequence[int],
-        prompt_images: Sequence[PromptImages] = (),
-    ) -> Samples:
-        """One answer per prompt. `uniforms` [prompts, tokens, 2] picks the tokens, and sets the length limit."""
+    def decode(self, requests: Sequence[Request]) -> list[Sample]:
+        """Decodes requests that have the same role, `max_tokens` and `stop_ids`. Only a sampler calls it."""
 
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
-        """No gradient. The policy's outputs include the critic's values; a reward model's hold values alone."""
+        """A role's outputs, with no gradient. The policy's include the critic's values."""
 
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
         """Accumulates over micro-batches, clips, and steps. Returns the loss, its metrics and the gradient norms.
@@ -47,7 +41,7 @@ class Engine(Protocol):
         """
 
     def gradients(self, objective: Objective) -> dict[str, Floats]:
-        """What `update` would clip and apply, named as in `weights`. For comparing engines and meshes."""
+        """What `update` would clip and apply, named as in `weights`. It serves to compare engines and meshes."""
 
     def weights(self) -> dict[str, Floats]:
         """Every trained tensor, as `<role>/<Hugging Face name>`."""

@@ -4,6 +4,7 @@ Nothing here has state, so a resume needs none, and neither the engine nor the n
 """
 
 import zlib
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,17 @@ def generator(seed: int, purpose: str, *indices: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
-def token_uniforms(seed: int, purpose: str, step: int, rows: range, tokens: int) -> NDArray[np.float32]:
-    """The two numbers in [0, 1) that pick each token: [rows, tokens, 2]."""
-    return np.stack([generator(seed, purpose, step, row).random((tokens, 2), np.float32) for row in rows])
+class RandomKey(NamedTuple):
+    """Names the random numbers of one completion."""
+
+    seed: int
+    purpose: str
+    step: int
+    row: int
+
+    def uniforms(self, tokens: int) -> NDArray[np.float32]:
+        """The two numbers in [0, 1) that pick each token: [tokens, 2]."""
+        return generator(*self).random((tokens, 2), np.float32)
 
 
 def initial_lora(seed: int, role: str, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.config import Config, ModelConfig
-from jaxrl.config.algorithms import PpoConfig
+from jaxrl.config import ModelConfig
 from jaxrl.config.roles import CRITIC, POLICY, REFERENCE
 from jaxrl.engine.randomness import initial_lora
 from jaxrl.engine.setup import Setup
@@ -67,7 +66,7 @@ class Network:
 
     @cached_property
     def layer_bytes(self) -> int:
-        """Of all the decoder's layers, without their adapters."""
+        """The bytes of all the decoder's layers, without their adapters."""
         return self.bytes_of(x for x in self.shapes if x.startswith("model.layers.") and not is_lora(x))
 
 
@@ -90,18 +89,18 @@ class Part:
         return self.network.bytes_of(self.shapes, self.dtype)
 
     def quantised(self, name: str) -> Arrays:
-        """It reads the whole tensor, since NF4's scales are quantised around their mean."""
+        """Quantises a tensor. It is read whole, since NF4's scales are quantised around their mean."""
         assert self.network.quantization
         return quantise(self.network.quantization, self.read(name, ()))
 
     @cached_property
     def components(self) -> set[str]:
-        """Those that it has any weight of."""
+        """The components of which it has any weight."""
         return set(map(component_of, self.shapes))
 
     @cached_property
     def bodies(self) -> set[str]:
-        """Those that it has whole."""
+        """The components that it has whole."""
         return {component_of(name) for name in self.shapes if not _is_added(name)}
 
 
@@ -123,8 +122,8 @@ class RoleSpecs:
 
     @property
     def hidden_size(self) -> int:
-        """What divides this divides the width of every model."""
-        return math.gcd(*(plan.network.arch.hidden_size for plan in self.roles.values()))
+        """The greatest divisor of every model's hidden size."""
+        return math.gcd(*(spec.network.arch.hidden_size for spec in self.roles.values()))
 
     def behind(self, role: str) -> list[str]:
         """The roles that give the outputs of `role`. The policy's include the critic's values."""
@@ -143,13 +142,13 @@ class RoleSpecs:
         trained = (
             f", training {values:,} values{' with LoRA' if self.roles[POLICY].network.lora else ''}" if values else ""
         )
-        kinds = sorted({plan.network.quantization or "" for plan in self.roles.values()} - {""})
+        kinds = sorted({spec.network.quantization or "" for spec in self.roles.values()} - {""})
         return f"{engine} on {count} x {device}{shape} in {' and '.join([str(self.dtype), *kinds])}{trained}."
 
     def keys(self, role: str, component: str) -> tuple[str, ...]:
-        """Of the parts that make up that component of a role."""
-        plan, parts = self.roles[role], self.frozen | self.trained
-        return tuple(key for key in plan.frozen + plan.trains if component in parts[key].components)
+        """The keys of the parts that make up that component of a role."""
+        spec, parts = self.roles[role], self.frozen | self.trained
+        return tuple(key for key in spec.frozen + spec.trains if component in parts[key].components)
 
     def trains_vision_encoder(self, role: str) -> bool:
         return any(key in self.trained for key in self.keys(role, VISION_ENCODER))
@@ -162,33 +161,35 @@ class RoleSpecs:
             self.frozen[keys[-1]] = Part(network, model.base, added, FLOAT32, partial(_initial, 0, role, model, added))
         self.roles[role] = RoleSpec(network, tuple(keys))
 
-    def add_trained(self, role: str, model: Model, head: str, config: Config) -> None:
-        network, modes = self._network(model, head, _lora_of(model, config.model)), _vision_modes(config.model)
+    def add_trained(self, role: str, model: Model, head: str, settings: ModelConfig, seed: int) -> None:
+        network, modes = self._network(model, head, _lora_of(model, settings)), _vision_modes(settings)
         whole = {component for component, mode in modes.items() if mode == "full"}
         whole |= model.adapter.whole_components if model.adapter else set() if network.lora else {LANGUAGE}
         shapes = {name: x for name, x in network.shapes.items() if _is_added(name) or component_of(name) in whole}
-        read = partial(_initial, config.train.seed, role, model, shapes)
+        read = partial(_initial, seed, role, model, shapes)
         self.trained[role] = Part(network, model.base, shapes, FLOAT32, read)
-        frozen = (self._body(role, model, network, each) for each in network.components if each not in whole)
+        frozen = (
+            self._body(role, model, network, component) for component in network.components if component not in whole
+        )
         self.roles[role] = RoleSpec(network, tuple(frozen), (role,))
 
-    def add_shared_critic(self, model: Model) -> None:
+    def add_policy_head(self, role: str, model: Model, head: str) -> None:
         policy = self.roles[POLICY]
-        network = replace(policy.network, heads=("tokens", "value"))
+        network = replace(policy.network, heads=(*policy.network.heads, head))
         shapes = {name: shape for name, shape in network.shapes.items() if is_score(name)}
-        self.trained[CRITIC] = Part(network, model.base, shapes, FLOAT32, partial(_initial, 0, CRITIC, model, shapes))
-        self.roles[POLICY] = RoleSpec(network, policy.frozen, (POLICY, CRITIC))
+        self.trained[role] = Part(network, model.base, shapes, FLOAT32, partial(_initial, 0, role, model, shapes))
+        self.roles[POLICY] = RoleSpec(network, policy.frozen, (*policy.trains, role))
 
     def _network(self, model: Model, head: str, lora: Lora | None) -> Network:
         network = Network(model.base.architecture, self.dtype, (head,), lora, model.base.quantization)
         if model.adapter:
-            arch, own = network.arch, model.adapter
+            arch, adapter = network.arch, model.adapter
             _require_known_targets(
-                model, own.lora.targets, [x for each in network.components for x in arch.targets(each)]
+                model, adapter.lora.targets, [x for component in network.components for x in arch.targets(component)]
             )
-            shapes = arch.tensor_shapes((), own.lora)
+            shapes = arch.tensor_shapes((), adapter.lora)
             expected = {
-                name: x for name, x in shapes.items() if is_lora(name) or component_of(name) in own.whole_components
+                name: x for name, x in shapes.items() if is_lora(name) or component_of(name) in adapter.whole_components
             }
             require_shapes(model, shapes_of(model.adapter.tensors), expected)
         require_shapes(
@@ -214,27 +215,28 @@ def role_specs(setup: Setup, dtype: np.dtype[Any]) -> RoleSpecs:
     if setup.task == "generate":
         specs.add_frozen(POLICY, setup.policy, "tokens")
     elif setup.task == "train":
-        specs.add_trained(POLICY, setup.policy, "score" if config.algorithm.name == "reward" else "tokens", config)
-        if config.algorithm.name not in ("sft", "reward"):
-            specs.add_frozen(REFERENCE, setup.policy, "tokens")
-        if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic == "shared":
-            specs.add_shared_critic(setup.policy)
-        elif isinstance(config.algorithm, PpoConfig):
-            specs.add_trained(CRITIC, setup.models.get(CRITIC, setup.policy), "value", config)
+        for role, declared in config.algorithm.roles.items():
+            model = setup.models.get(role, setup.policy)
+            if declared.shares_policy:
+                specs.add_policy_head(role, model, declared.head)
+            elif declared.is_trained:
+                specs.add_trained(role, model, declared.head, config.model, config.train.seed)
+            else:
+                specs.add_frozen(role, model, declared.head)
     for role, model in setup.models.items():
-        if role not in (POLICY, CRITIC):
+        if role not in config.algorithm.roles:
             specs.add_frozen(role, model, "value" if SCORE_BIAS in model.head else "score")
     return specs
 
 
 def trained_shapes(setup: Setup) -> dict[str, str]:
-    """As a run records them."""
+    """The shapes of the trained tensors, as a run records them."""
     parts = role_specs(setup, FLOAT32).trained
     return {f"{role}/{name}": "x".join(map(str, x)) for role, part in parts.items() for name, x in part.shapes.items()}
 
 
 def decays(name: str) -> bool:
-    """As in transformers' Trainer, biases and norms do not."""
+    """Whether weight decay applies. As in transformers' Trainer, biases and norms are exempt."""
     return not re.search(r"(bias|(norm\d*|\bln_\w+)\.weight)$", name)
 
 
@@ -247,7 +249,7 @@ def _vision_modes(settings: ModelConfig) -> dict[str, str]:
 
 
 def _lora_of(model: Model, settings: ModelConfig) -> Lora | None:
-    """An adapter's own, or else the config's. Either is widened to the vision components that are to be adapted."""
+    """The adapter's LoRA settings or else the config's, widened to the vision components that are to be adapted."""
     arch = model.base.architecture
     if model.adapter:
         lora = model.adapter.lora
@@ -258,8 +260,10 @@ def _lora_of(model: Model, settings: ModelConfig) -> Lora | None:
         lora = Lora(settings.lora.rank, settings.lora.alpha, tuple(named))
     else:
         return None
-    adapted = {each for each, mode in _vision_modes(settings).items() if mode == "lora"}
-    added = [target for each in adapted - set(map(component_of, lora.targets)) for target in arch.targets(each)]
+    adapted = {component for component, mode in _vision_modes(settings).items() if mode == "lora"}
+    added = [
+        target for component in adapted - set(map(component_of, lora.targets)) for target in arch.targets(component)
+    ]
     return replace(lora, targets=tuple(sorted({*lora.targets, *added})))
 
 

@@ -1,27 +1,22 @@
-"""Sequences."""
+"""The sequence, which is the one unit from data to loss, and the flat batch that holds many of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxrl.engine.arrays import Bools, Floats, Ints
-
-
-def common_prefix(first: Ints, second: Ints) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+from jaxrl.engine.arrays import Bools, Floats, Indices, Ints
 
 
 @dataclass(frozen=True)
 class SizedImage:
-    """As one model's processor has sized it. Equal ones have equal pixels, so an engine may keep their features."""
+    """An image as one model's processor has sized it. Equal ones have equal pixels, and so equal vision features."""
 
     content: str  # a digest of its file
-    sizing: str  # and one of the processor's settings
+    sizing: str  # a digest of the processor's settings
     grids: tuple[tuple[int, int], ...]  # the rows and columns of tokens in each of its tiles
     tiles: Callable[[], Sequence[Floats]] = field(default=list, compare=False)  # normalised, [height, width, 3]
 
@@ -30,40 +25,101 @@ class SizedImage:
         return sum(rows * columns for rows, columns in self.grids)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only the process that reads the data has pixels."""
+        """Leaves the pixels out, since only the process that reads the data needs them."""
         return SizedImage, (self.content, self.sizing, self.grids)
 
 
 class PromptImages(NamedTuple):
-    """What a row's tokens do not say."""
+    """A prompt's images, and the length of any prefix that attends in both directions."""
 
     images: tuple[SizedImage, ...] = ()  # in the order of their placeholders
-    prefix: int = 0  # this many tokens at its start all see each other
+    prefix: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(image.tokens for image in self.images)
+
+
+class TokenSequence(NamedTuple):
+    """A prompt with its completion, or a whole conversation."""
+
+    ids: Ints
+    loss_mask: Bools  # the tokens that the loss reads. It may have holes, and never holds the first token
+    prompt_images: PromptImages = PromptImages()
+
+    @classmethod
+    def of(cls, prompt: Ints, completion: Ints, prompt_images: PromptImages = PromptImages()) -> Self:
+        ids = np.concatenate([prompt, completion], dtype=np.int32)
+        return cls(ids, np.arange(len(ids)) >= len(prompt), prompt_images)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Responses to prompts. Masks come from `lengths`; what lies past a length is never read."""
+    """Sequences laid end to end, with no padding. A group is the sequences of one row of the data, side by side.
 
-    prompts: Sequence[Ints]
-    responses: Ints  # [prompts, samples, tokens]
-    lengths: Ints  # [prompts, samples], each at least 1, the stop token included
-    loss_mask: Bools | None = None  # like `responses`: the tokens that get outputs, if not all of them
-    prompt_images: Sequence[PromptImages] = ()  # one for each prompt, or none
+    The tokens within the loss mask are its loss tokens. Log-probs, values, advantages and every other per-token array
+    have one entry for each of those, in order, so nothing that reads them meets a prompt, a hole or padding.
+    """
 
-    @property
-    def mask(self) -> Bools:
-        is_real = np.arange(self.responses.shape[-1]) < self.lengths[..., None]
-        return is_real if self.loss_mask is None else is_real & self.loss_mask
+    ids: Ints  # [tokens]
+    loss_mask: Bools  # [tokens]
+    offsets: Indices  # [sequences + 1]: where each sequence starts in those two
+    groups: Indices  # [sequences]: the number of each one's group, counted from 0
+    prompt_images: Sequence[PromptImages]
+    coupled: bool = False  # whether the loss reads a group's sequences together, so that no micro-batch may part them
 
-    @property
-    def input_lengths(self) -> Ints:
-        """Each row's longest. The last token of a response is predicted and never read, so it takes no place."""
-        return self.lengths.max(-1) + [len(prompt) - 1 for prompt in self.prompts]
+    @classmethod
+    def of(cls, groups: Iterable[Iterable[TokenSequence]], coupled: bool = False) -> Self:
+        numbers, sequences = zip(*((n, one) for n, group in enumerate(groups) for one in group), strict=True)
+        ids, masks, images = zip(*sequences, strict=True)
+        assert not any(mask[0] for mask in masks), "nothing predicts a sequence's first token"
+        offsets = offsets_of([len(sequence) for sequence in ids])
+        return cls(np.concatenate(ids), np.concatenate(masks), offsets, np.array(numbers), images, coupled)
 
-    def take(self, rows: NDArray[np.integer[Any]]) -> "Batch":
-        loss_mask = None if self.loss_mask is None else self.loss_mask[rows]
-        prompt_images = [self.prompt_images[row] for row in rows] if self.prompt_images else ()
-        return Batch(
-            [self.prompts[row] for row in rows], self.responses[rows], self.lengths[rows], loss_mask, prompt_images
-        )
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __iter__(self) -> Iterator[TokenSequence]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> TokenSequence:
+        span = slice(self.offsets[index], self.offsets[index + 1])
+        return TokenSequence(self.ids[span], self.loss_mask[span], self.prompt_images[index])
+
+    @cached_property
+    def members(self) -> list[range]:
+        """The sequences of each group."""
+        return [range(*ends) for ends in pairwise(offsets_of(np.bincount(self.groups)))]
+
+    @cached_property
+    def loss_lengths(self) -> Indices:
+        """The number of loss tokens in each sequence."""
+        return np.add.reduceat(self.loss_mask, self.offsets[:-1], dtype=int)
+
+    @cached_property
+    def loss_offsets(self) -> Indices:
+        """Where each sequence starts in a per-token array."""
+        return offsets_of(self.loss_lengths)
+
+    def sum(self, per_token: Floats) -> Floats:
+        """Each sequence's sum, in float64."""
+        return np.bincount(self.broadcast(np.arange(len(self))), per_token, len(self)).astype(float)
+
+    def broadcast(self, per_sequence: Any) -> Any:
+        """Gives each loss token its sequence's value."""
+        return np.repeat(np.ravel(per_sequence), self.loss_lengths)
+
+
+def offsets_of(lengths: Sequence[int] | Indices) -> Indices:
+    return np.cumulative_sum(np.asarray(lengths, int), include_initial=True)
+
+
+def spans(offsets: Indices, sequences: Iterable[int]) -> Indices:
+    """The indices that these sequences take in a flat array with those offsets."""
+    return np.concatenate([np.arange(0), *(np.arange(offsets[n], offsets[n + 1]) for n in sequences)])
+
+
+def common_prefix(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

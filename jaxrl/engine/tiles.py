@@ -1,4 +1,4 @@
-"""From the tiles of images to a few fixed shapes for a vision tower, on the host."""
+"""From the tiles of images to a few fixed shapes for the vision encoder, on the host."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,15 +16,15 @@ Grid = tuple[int, int]  # a tile's rows and columns of tokens
 
 
 class Tiles(NamedTuple):
-    """Patches lie window by window, and within one token by token. So a window and a token are each a reshape."""
+    """A batch of tiles. Patches lie window by window and token by token, so that each of those is a reshape."""
 
     patches: Array  # [tiles, patches, 3 * patch * patch]
     positions: Array  # [tiles, patches, 2]: row and column
-    is_real: Array  # [tiles, patches]: false for what fills up a window, a tile or the batch
+    is_real: Array  # [tiles, patches]: false for the padding of a window, a tile or the batch
 
 
 def tile_batches(
-    vision: Vision, grids: Sequence[Grid], shards: int, patches_at_once: int, per_doubling: int
+    vision: Vision, grids: Sequence[Grid], shards: int, patches_at_once: int
 ) -> Iterator[tuple[list[int], tuple[int, int]]]:
     """The indices of tiles that go together, and the [tiles, patches] of their batch.
 
@@ -33,7 +33,7 @@ def tile_batches(
 
     def patches(index: int) -> int:
         windows = math.prod(math.ceil(side / vision.window) for side in grids[index])
-        return (windows if vision.tile else bucket(windows, per_doubling, 4)) * (vision.window * vision.merge) ** 2
+        return (windows if vision.tile else bucket(windows, 2, 4)) * (vision.window * vision.merge) ** 2
 
     for size, group in groupby(sorted(range(len(grids)), key=patches), patches):
         indices, count = list(group), shards * min(max(patches_at_once // size, 1), 32)
@@ -56,7 +56,7 @@ def lay_out(vision: Vision, pixels: Sequence[Floats], shape: tuple[int, int]) ->
 
 @lru_cache(1024)
 def token_places(window: int, grid: Grid) -> Ints:
-    """Where each of a tile's tokens, taken row by row, lies in the tower's output."""
+    """Where each of a tile's tokens, taken row by row, lies in the vision encoder's output."""
     row, column = np.indices(grid, np.int32).reshape(2, -1)
     which = row // window * math.ceil(grid[1] / window) + column // window
     return (which * window + row % window) * window + column % window

@@ -1,10 +1,10 @@
-"""A vision tower runs apart from the decoder, so that neither one's shapes multiply the other's.
+"""The vision features of a step's images, which are computed once and wait on the host for every pass.
 
-Its features wait on the host for every role and pass that needs them. To train it, the passes' gradients for those
-features are summed here, and go back through the tower once.
+The vision encoder runs apart from the decoder, so that neither one's shapes multiply the other's. To train it, the
+passes' gradients for the features are summed here, and go back through it once.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,14 +20,14 @@ from jaxrl.engine.sequences import PromptImages, SizedImage
 from jaxrl.engine.tiles import Tiles, lay_out, tile_batches, token_places
 from jaxrl.formats.names import VISION_ENCODER
 
-Features = NDArray[Any]  # [tokens, feature width]
+Features = NDArray[Any]  # [tokens, feature size]
 
 
 class VisionEncoders(Protocol):
-    """An engine's. The tiles are None in a process that does not read the data."""
+    """An engine's vision encoders. The tiles are None in a process that does not read the data."""
 
     def encode_tiles(self, role: str, tiles: Tiles | None) -> NDArray[Any]:
-        """[tiles, tokens, feature width]"""
+        """Returns [tiles, tokens, feature size]."""
 
     def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
         """Adds to the gradients of the update that is under way."""
@@ -35,86 +35,87 @@ class VisionEncoders(Protocol):
 
 @dataclass(frozen=True)
 class BatchFeatures:
-    """The images of one batch, as each of the roles that read it sees them."""
+    """The vision features of one batch, for each of the roles that read it."""
 
-    image_layout: ImageLayout
+    layout: ImageLayout
     roles: Sequence[str]
     tables: list[Features | None]
-    gradients: dict[int, Floats]  # like `tables`, by the index of each role that trains its tower
+    gradients: dict[int, Floats]  # like `tables`, by the index of each role that trains its vision encoder
 
-    def features(self, packed: Packed) -> list[Features | None]:
-        """For each role, a feature for each token. A text token gets the first, and makes no use of it."""
+    def gather(self, packed: Packed) -> list[Features | None]:
+        """For each role, a feature for each packed token. A text token gets the first, and makes no use of it."""
         return [None if table is None else table[np.maximum(-1 - packed.ids, 0)] for table in self.tables]
 
-    def collect(self, packed: Packed, gradients: Mapping[int, NDArray[Any]]) -> None:
-        """The way back from `features`."""
+    def add_gradients(self, packed: Packed, gradients: Mapping[int, NDArray[Any]]) -> None:
+        """The backward pass of `gather`."""
         rows = -1 - packed.ids.ravel()
         places = np.flatnonzero(rows >= 0)
-        for index, own in gradients.items():
+        for index, gradient in gradients.items():
             # An image may occur twice, but not within a run of rising rows.
             for run in np.split(places, np.flatnonzero(np.diff(rows[places]) <= 0) + 1):
-                self.gradients[index][rows[run]] += own.reshape(len(rows), -1)[run]
+                self.gradients[index][rows[run]] += gradient.reshape(len(rows), -1)[run]
 
 
 class VisionFeatures:
-    def __init__(self, towers: VisionEncoders, budget: Budget, has_pixels: bool) -> None:
-        self._encoders, self._budget, self._has_pixels, self._specs = towers, budget, has_pixels, budget.footprint.specs
-        self._kept: dict[
-            tuple[tuple[str, ...], str], dict[SizedImage, Features]
-        ] = {}  # by the tower's parts, and sizing
+    """Computes vision features, and keeps them until a step with other images comes or the weights change."""
 
-    def look(
-        self, roles: Sequence[str], prompt_images: Sequence[PromptImages], for_update: bool = False
-    ) -> BatchFeatures:
-        image_layout = ImageLayout(self._specs.roles[roles[0]].network.arch, prompt_images)
-        tables = [self._features(role, image_layout.images) for role in roles]
-        trained = [n for n, role in enumerate(roles) if for_update and self._specs.trains_vision_encoder(role)]
-        gradients = {n: np.zeros(x.shape, np.float32) for n, x in enumerate(tables) if n in trained and x is not None}
-        return BatchFeatures(image_layout, roles, tables, gradients)
+    def __init__(self, encoders: VisionEncoders, budget: Budget, has_pixels: bool) -> None:
+        self._encoders, self._budget, self._has_pixels = encoders, budget, has_pixels
+        self._specs = budget.footprint.specs
+        # By the encoder's parts and the processor's settings.
+        self._cache: dict[tuple[tuple[str, ...], str], dict[SizedImage, Features]] = {}
 
-    def backward(self, view: BatchFeatures) -> None:
-        for index, gradients in view.gradients.items():
-            self._backward(view.roles[index], view.image_layout.images, gradients)
+    def of(self, roles: Sequence[str], prompts: Iterable[PromptImages], for_update: bool = False) -> BatchFeatures:
+        layout = ImageLayout(self._specs.roles[roles[0]].network.arch, prompts)
+        tables = [self._table(role, layout.images) for role in roles]
+        gradients = {
+            index: np.zeros(table.shape, np.float32)
+            for index, table in enumerate(tables)
+            if for_update and table is not None and self._specs.trains_vision_encoder(roles[index])
+        }
+        return BatchFeatures(layout, roles, tables, gradients)
+
+    def backward(self, features: BatchFeatures) -> None:
+        images = features.layout.images
+        ends = np.cumsum([rows * columns for image in images for rows, columns in image.grids])
+        for index, gradients in features.gradients.items():
+            role, by_tile = features.roles[index], np.split(gradients, ends[:-1])
+            for tiles, places, batch, shape in self._batches(role, images):
+                laid_out = np.zeros((*shape, gradients.shape[-1]), np.float32)
+                for slot, tile in enumerate(tiles):
+                    laid_out[slot, places[slot]] = by_tile[tile]
+                self._encoders.backward_tiles(role, batch, laid_out)
 
     def forget_trained(self) -> None:
-        """For when the trained weights have changed."""
-        self._kept = {key: kept for key, kept in self._kept.items() if self._specs.trained.keys().isdisjoint(key[0])}
+        """Drops the features of trained encoders, whose weights have changed."""
+        self._cache = {key: kept for key, kept in self._cache.items() if self._specs.trained.keys().isdisjoint(key[0])}
 
-    def _features(self, role: str, images: Sequence[SizedImage]) -> Features | None:
-        """Of all the images, one after another. A new image means a new step, and the old step's are let go."""
+    def _table(self, role: str, images: Sequence[SizedImage]) -> Features | None:
+        """The images' features, one after another. A new image means a new step, and the old step's are let go."""
         if not images:
             return None
-        kept = self._kept.setdefault((self._specs.keys(role, VISION_ENCODER), images[0].sizing), {})
+        kept = self._cache.setdefault((self._specs.keys(role, VISION_ENCODER), images[0].sizing), {})
         if missing := [image for image in images if image not in kept]:
             for old in kept.keys() - set(images):
                 del kept[old]
-            tiles = [np.zeros(0)] * sum(len(image.grids) for image in missing)
-            for indices, places, batch, _ in self._batches(role, missing):
-                for index, own, encoded in zip(indices, places, self._encoders.encode_tiles(role, batch), strict=False):
-                    tiles[index] = encoded[own]
-            in_order = iter(tiles)
+            by_tile: dict[int, Features] = {}
+            for tiles, places, batch, _ in self._batches(role, missing):
+                encoded = self._encoders.encode_tiles(role, batch)
+                by_tile |= {tile: encoded[slot][places[slot]] for slot, tile in enumerate(tiles)}
+            in_order = (by_tile[tile] for tile in sorted(by_tile))
             kept |= {image: np.concatenate([next(in_order) for _ in image.grids]) for image in missing}
         return np.concatenate([kept[image] for image in images])
-
-    def _backward(self, role: str, images: Sequence[SizedImage], gradients: Floats) -> None:
-        ends = np.cumsum([rows * columns for image in images for rows, columns in image.grids])
-        by_tile = np.split(gradients, ends[:-1])
-        for indices, places, batch, shape in self._batches(role, images):
-            laid_out = np.zeros((*shape, gradients.shape[-1]), np.float32)
-            for slot, (index, own) in enumerate(zip(indices, places, strict=True)):
-                laid_out[slot, own] = by_tile[index]
-            self._encoders.backward_tiles(role, batch, laid_out)
 
     def _batches(
         self, role: str, images: Sequence[SizedImage]
     ) -> Iterator[tuple[list[int], list[Ints], Tiles | None, tuple[int, int]]]:
-        """The tiles' indices, their tokens' places, their patches, and the [tiles, tokens] of the tower's output."""
+        """Yields the tiles' indices, their tokens' places, their patches, and the [tiles, tokens] of the output."""
         vision, budget = self._specs.roles[role].network.arch.vision, self._budget
         assert vision
         grids = [grid for image in images for grid in image.grids]
-        # A step's own are decoded already, but not those of another processor.
+        # A step's images are decoded already, but not at the sizes of another model's processor.
         pixels = [tile for tiles in image_pool().map(lambda image: image.tiles(), images) for tile in tiles]
-        for indices, shape in tile_batches(vision, grids, budget.row_shards, budget.patches_at_once, budget.tile_sizes):
+        for indices, shape in tile_batches(vision, grids, budget.row_shards, budget.patches_at_once):
             batch = lay_out(vision, [pixels[index] for index in indices], shape) if self._has_pixels else None
             places = [token_places(vision.window, grids[index]) for index in indices]
             yield indices, places, batch, (shape[0], shape[1] // vision.merge**2)

@@ -12,16 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.config.roles import POLICY
-from jaxrl.engine.arrays import Floats, Ints, Metrics
+from jaxrl.engine.arrays import Floats, Metrics
 from jaxrl.engine.machine import release_freed_memory
 from jaxrl.engine.memory import Budget, Hardware
-from jaxrl.engine.micro_batches import plan_pass
+from jaxrl.engine.micro_batches import MicroBatch, in_batch_order, micro_batches
 from jaxrl.engine.objective import Objective, TokenOutputs
-from jaxrl.engine.packing import MicroBatch, in_batch_order, rounds
 from jaxrl.engine.phases import phase
 from jaxrl.engine.positions import ImageLayout
-from jaxrl.engine.requests import Samples
-from jaxrl.engine.sequences import Batch, PromptImages
+from jaxrl.engine.requests import Request, Sample, rounds
+from jaxrl.engine.sequences import Batch
 from jaxrl.engine.setup import Setup
 from jaxrl.engine.tiles import Tiles
 from jaxrl.engine.vision_features import VisionFeatures
@@ -62,13 +61,13 @@ class JaxEngine:
         if self.layout.platform == "cpu":
             devices.release_memory_after_compiling()
         # Processes that planned each for itself could compile different programs.
-        archs, is_fused = [plan.network.arch for plan in self._specs.roles.values()], False
+        archs, is_fused = [spec.network.arch for spec in self._specs.roles.values()], False
         if self._peers.rank == 0:
             log_unsplit(self._specs, self.layout)
             if self._config.model.fused_attention:
                 is_fused = check_fused_attention(archs, self._specs.dtype, self.layout.platform)
-        own = self.budget.capacity, is_fused
-        capacity, is_fused = self._peers.from_leader(own) if self._peers.size > 1 else own
+        decided = self.budget.capacity, is_fused
+        capacity, is_fused = self._peers.from_leader(decided) if self._peers.size > 1 else decided
         self.budget, self.layout = (
             replace(self.budget, capacity=capacity, footprint=replace(self.budget.footprint, fused_attention=is_fused)),
             replace(self.layout, fused_attention=is_fused),
@@ -76,12 +75,12 @@ class JaxEngine:
         frozen = {key: load_part(part, self.layout) for key, part in self._specs.frozen.items()}
         self.roles = {
             role: Role(
-                {name: x for key in plan.frozen for name, x in frozen[key].items()},
-                plan.network,
-                plan.trains,
+                {name: x for key in spec.frozen for name, x in frozen[key].items()},
+                spec.network,
+                spec.trains,
                 self._specs.trains_vision_encoder(role),
             )
-            for role, plan in self._specs.roles.items()
+            for role, spec in self._specs.roles.items()
         }
         weights = {owner: load_part(part, self.layout) for owner, part in self._specs.trained.items()}
         count = self.layout.put(np.zeros((), np.int32))
@@ -108,43 +107,33 @@ class JaxEngine:
         return self._specs.describe("JAX", mesh.devices.flat[0].device_kind, mesh.shape)
 
     @phase("rollout")
-    def generate(
-        self,
-        role: str,
-        prompts: Sequence[Ints],
-        uniforms: Floats,
-        stop_ids: Sequence[int],
-        prompt_images: Sequence[PromptImages] = (),
-    ) -> Samples:
-        sampler, budget, rollout = self.roles[role], self.budget, self._config.rollout
+    def decode(self, requests: Sequence[Request]) -> list[Sample]:
+        role, rollout, trained = self.roles[requests[0].role], self._config.rollout, self.state.weights
         settings = DecodeSettings(self.layout.during("decoding"), rollout.temperature, rollout.top_k, rollout.top_p)
-        length, slots = budget.prompt_sizes(max(map(len, prompts)))
-        most_rows = budget.rollout_batch(sampler.network, slots, uniforms.shape[1])
-        view, packing = self._vision.look([role], prompt_images), self.layout.during("packed")
+        _, slots = self.budget.prompt_sizes(max(len(request.prompt) for request in requests))
+        features = self._vision.of([requests[0].role], (request.prompt_images for request in requests))
+        stop_ids, version = np.array(requests[0].stop_ids, np.int32), int(self.state.adam_count) if role.trains else 0
         self._release_memory()
-        model = decode_weights(sampler, self.state.weights, self.layout, bool(budget.decoding_copy(sampler.network)))
-        parts = []
-        for each in rounds(
-            prompts, view.image_layout, uniforms, budget.row_shards, most_rows, length, budget.fineness.tokens // 2
-        ):
-            (packed, lengths, *rest), (features,) = self.layout.put_rows((each, view.features(each.packed)))
-            hidden, cache = prefill(sampler, self.state.weights, packed, features, lengths, slots, packing)
-            end = decode(model, hidden, cache, lengths, *rest, np.array(stop_ids, np.int32), settings)
-            parts.append(to_host((end.tokens, end.lengths, end.stopped, end.logprobs)))
+        model, samples = decode_weights(role, trained, self.layout, bool(self.budget.decoding_copy(role.network))), []
+        for prompts in rounds(requests, features.layout, self.budget):
+            (packed, lengths, *rest), (vision,) = self.layout.put_rows((prompts, features.gather(prompts.packed)))
+            hidden, cache = prefill(role, trained, packed, vision, lengths, slots, self.layout.during("packed"))
+            end = decode(model, hidden, cache, lengths, *rest, stop_ids, settings)
+            samples += to_host(end.decoded).samples(version)
             del cache  # before the next round makes its own
         del model
         self._release_memory()
-        return Samples(*(np.concatenate(arrays)[: len(prompts)] for arrays in zip(*parts, strict=True)))
+        return samples
 
     @phase("forward")
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
-        roles, view = self._roles_behind(role), self._vision.look(self._specs.behind(role), batch.prompt_images)
-        rows, results = [], []
-        for part, settings in self._split(role, batch, view.image_layout):
-            rows.append(part.rows)
-            inputs = self.layout.put_rows((part.packed, part.responses, view.features(part.packed)))
-            results.append(forward(roles, self.state.weights, *inputs, settings))
-        return jax.tree.map(lambda *arrays: in_batch_order(rows, arrays), *to_host(results))
+        roles, features = self._roles_behind(role), self._vision.of(self._specs.behind(role), batch.prompt_images)
+        tokens, outputs = [], []
+        for part, settings in self._micro_batches(role, batch, features.layout):
+            inputs = self.layout.put_rows((part.packed, part.loss_tokens, features.gather(part.packed)))
+            tokens.append(part.tokens)
+            outputs.append(forward(roles, self.state.weights, *inputs, settings))
+        return in_batch_order(batch, list(zip(tokens, to_host(outputs), strict=True)))
 
     @phase("update")
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
@@ -182,16 +171,16 @@ class JaxEngine:
         )
 
     def _put_tiles(self, tiles: Tiles | None) -> Tiles:
-        """Only the first process has pixels. It sends each of the others its own rows."""
+        """Puts tiles on the devices. Only the first process has pixels, and sends each of the others its rows."""
         if self._peers.size == 1:
             return self.layout.put_rows(tiles)
         shares = tiles and [
             (len(tiles.is_real), Tiles(*(x[rows] for x in tiles)))
             for rows in self.layout.rows_by_process(len(tiles.is_real))
         ]
-        count, own = self._peers.scatter(shares)
+        count, share = self._peers.scatter(shares)
         sharding = self.layout.sharding((count,), ("rows",))
-        return Tiles(*(jax.make_array_from_process_local_data(sharding, x, (count, *x.shape[1:])) for x in own))
+        return Tiles(*(jax.make_array_from_process_local_data(sharding, x, (count, *x.shape[1:])) for x in share))
 
     def _release_memory(self) -> None:
         if self.layout.platform == "cpu" and sum(self.budget.footprint.held_by_role.values()) > WORTH_RELEASING:
@@ -200,25 +189,25 @@ class JaxEngine:
     def _roles_behind(self, role: str) -> list[Role]:
         return sharing_once(*(self.roles[name] for name in self._specs.behind(role)))
 
-    def _split(self, role: str, batch: Batch, image_layout: ImageLayout) -> Iterator[tuple[MicroBatch, PassSettings]]:
+    def _micro_batches(self, role: str, batch: Batch, images: ImageLayout) -> Iterator[tuple[MicroBatch, PassSettings]]:
         layout, temperature = self.layout.during("packed"), self._config.rollout.temperature
-        for part, remat in plan_pass(role, batch, image_layout, self.budget):
+        for part, remat in micro_batches(role, batch, images, self.budget):
             yield part, PassSettings(layout, temperature, self.budget.footprint.head_chunk, remat)
 
     def _accumulate(self, objective: Objective) -> tuple[Trained, Metrics]:
         roles = self._roles_behind(POLICY)
-        view = self._vision.look(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
+        features = self._vision.of(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
         scalars = {name: np.float32(value) for name, value in objective.scalars.items()}
         self._total, results = zeros_like(self.state.weights), []
-        for part, settings in self._split(POLICY, objective.batch, view.image_layout):
-            inputs = (part.packed, part.responses, view.features(part.packed), part.take(objective.targets))
+        for part, settings in self._micro_batches(POLICY, objective.batch, features.layout):
+            inputs = (part.packed, part.loss_tokens, features.gather(part.packed), *part.loss_inputs(objective))
             self._total, metrics, for_features = self._add_gradients(
                 self._total, self.state.weights, roles, *self.layout.put_rows(inputs), scalars, objective.loss, settings
             )
-            view.collect(part.packed, to_host(for_features))
+            features.add_gradients(part.packed, to_host(for_features))
             # A CPU would take the next one's scratch space while this one still holds its own.
             results.append(jax.block_until_ready(metrics) if self.layout.platform == "cpu" else metrics)
-        self._vision.backward(view)
+        self._vision.backward(features)
         total, self._total, results = self._total, {}, to_host(results)
         return total, {name: sum(float(metrics[name]) for metrics in results) for name in results[0]}
 

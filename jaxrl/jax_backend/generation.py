@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.engine.packing import Packed
+from jaxrl.engine.requests import Decoded
 from jaxrl.engine.roles import Network
 from jaxrl.engine.sampling import pick_tokens
-from jaxrl.jax_backend.attention import KeyValues, attend_cached, take_each
+from jaxrl.jax_backend.attention import KeyValues, attend_cached, gather
 from jaxrl.jax_backend.forward import hidden_states, tempered_logprobs
 from jaxrl.jax_backend.modules.layers import einsum
 from jaxrl.jax_backend.modules.network import Role, Trained, Weights, bind, parameters
@@ -39,17 +40,15 @@ class DecodeWeights:
 
 class Decoding(NamedTuple):
     steps: Array
-    hidden: Array  # [rows, width]: it predicts the next token
+    hidden: Array  # [rows, hidden size]: it predicts the next token
     caches: Any
-    tokens: Array  # [rows, new tokens]
-    logprobs: Array  # [rows, new tokens]
-    lengths: Array  # [rows]
-    stopped: Array  # [rows]
+    decoded: Decoded
 
 
 def decode_weights(role: Role, trained: Trained, layout: Layout, unroll: bool) -> DecodeWeights:
-    """Unrolling copies the layers out of their stack once, which a scan does for every token, and merges LoRA in.
+    """A role's weights in the form that decodes fastest.
 
+    Unrolling merges LoRA in, and copies the layers out of their stack once, which a scan does for every token.
     The policy and the reference then also share one compiled loop.
     """
     weights = role.weights(trained)
@@ -58,7 +57,9 @@ def decode_weights(role: Role, trained: Trained, layout: Layout, unroll: bool) -
     stacked = {name: weight for name, weight in weights.items() if name.startswith("model.layers.")}
     layers = [_merged_layer(stacked, index, role.network, layout) for index in range(role.network.arch.layers)]
     plain = replace(role.network, heads=("tokens",), lora=None)
-    others = {each.name: weights[each.name] for each in parameters(plain) if each.name not in stacked}
+    others = {
+        parameter.name: weights[parameter.name] for parameter in parameters(plain) if parameter.name not in stacked
+    }
     return DecodeWeights(plain, others, layers)
 
 
@@ -82,7 +83,7 @@ def prefill(
     """The hidden state at the end of each prompt, and the prompts' keys and values in that many `slots`."""
     hidden, cache = hidden_states(role.bind(trained), role.network.dtype, packed, features, layout)
     ends = jnp.maximum(lengths - 1, 0).reshape(*packed.sequences.shape[:2], 1)
-    last = take_each(hidden, jnp.take_along_axis(packed.sequences, ends, axis=-1)).reshape(len(lengths), -1)
+    last = gather(hidden, jnp.take_along_axis(packed.sequences, ends, axis=-1)).reshape(len(lengths), -1)
     return layout.constrain(last, ("rows",)), _with_slots(cache, slots, layout)
 
 
@@ -102,7 +103,7 @@ def decode(
     stop_ids: Array,
     settings: DecodeSettings,
 ) -> Decoding:
-    """A row whose prompt is empty is padding. Prompts fill the cache from its start, and answers from a common slot."""
+    """Decodes until all rows stop. Prompts fill the cache from its start, and completions from a common slot."""
     layout, dtype, arch = settings.layout, model.network.dtype, model.network.arch
     rows, limit, _ = uniforms.shape
     first_slot = prompt_cache.keys.shape[-2]
@@ -115,11 +116,11 @@ def decode(
     caches: Any = _with_slots(prompt_cache, len(slots), layout)
     unrolled = None
     if model.unrolled:
-        unrolled = [each.model.layers for each in decoders]
+        unrolled = [layer.model.layers for layer in decoders]
         caches = jax.lax.optimization_barrier([jax.tree.map(itemgetter(n), caches) for n in range(len(decoders))])
 
     def step(state: Decoding) -> Decoding:
-        t, running = state.steps, ~state.stopped
+        t, decoded, running = state.steps, state.decoded, ~state.decoded.stopped
         logprobs = layout.constrain(
             tempered_logprobs(state.hidden, head, arch, settings.temperature, layout), ("rows",)
         )
@@ -139,20 +140,24 @@ def decode(
             steps=t + 1,
             hidden=hidden,
             caches=jax.tree.map(write, caches, new),
-            tokens=state.tokens.at[:, t].set(jnp.where(running, tokens, 0)),
-            logprobs=state.logprobs.at[:, t].set(jnp.where(running, chosen, 0)),
-            lengths=state.lengths + running,
-            stopped=state.stopped | jnp.isin(tokens, stop_ids),
+            decoded=Decoded(
+                decoded.tokens.at[:, t].set(tokens),
+                decoded.logprobs.at[:, t].set(chosen),
+                decoded.lengths + running,
+                decoded.stopped | jnp.isin(tokens, stop_ids),
+            ),
         )
 
     start = Decoding(
         steps=jnp.int32(0),
         hidden=layout.constrain_tokens(hidden, "embed"),
         caches=caches,
-        tokens=jnp.zeros((rows, limit), jnp.int32),
-        logprobs=jnp.zeros((rows, limit), jnp.float32),
-        lengths=jnp.zeros(rows, jnp.int32),
-        stopped=prompt_lengths == 0,
+        decoded=Decoded(
+            jnp.zeros((rows, limit), jnp.int32),
+            jnp.zeros((rows, limit)),
+            jnp.zeros(rows, jnp.int32),
+            prompt_lengths == 0,
+        ),
     )
-    end = jax.lax.while_loop(lambda state: (state.steps < limit) & ~state.stopped.all(), step, start)
+    end = jax.lax.while_loop(lambda state: (state.steps < limit) & ~state.decoded.stopped.all(), step, start)
     return end._replace(caches=None)

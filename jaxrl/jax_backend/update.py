@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxrl.engine.objective import Loss
-from jaxrl.engine.packing import Packed, Responses
+from jaxrl.engine.micro_batches import LossTokens
+from jaxrl.engine.objective import Loss, LossAndMetrics, Segments, Targets, TokenOutputs
+from jaxrl.engine.packing import Packed
 from jaxrl.engine.roles import decays, norm_metric
 from jaxrl.jax_backend.forward import PassSettings, token_outputs
 from jaxrl.jax_backend.modules.network import Role, Trained
@@ -42,33 +43,41 @@ def add_gradients(
     trained: Trained,
     roles: Sequence[Role],
     packed: Packed,
-    responses: Responses,
+    loss_tokens: LossTokens,
     features: Sequence[Array | None],
-    targets: Any,
+    targets: Targets,
+    segments: Segments,
     scalars: Mapping[str, Array],
     loss: Loss,
     settings: PassSettings,
 ) -> tuple[Trained, dict[str, Array], dict[int, Array]]:
-    """Also returns the gradients for the features of each role that trains its tower, by the role's index."""
+    """Adds a micro-batch's gradients to `total`.
 
-    def objective(trained: Trained, seen: dict[int, Array]) -> tuple[Array, dict[str, Array]]:
-        every = [seen.get(index, own) for index, own in enumerate(features)]
-        outputs = token_outputs(roles, trained, packed, responses, every, settings)
-        return loss(jnp, outputs._replace(constant_logprobs=jax.lax.stop_gradient(outputs.logprobs)), targets, scalars)
+    It also returns the metrics, and the gradients for the vision features of each role that trains its encoder.
+    """
 
-    seen = {index: own for index, own in enumerate(features) if own is not None and roles[index].trains_vision_encoder}
-    (value, metrics), (gradients, for_seen) = jax.value_and_grad(objective, (0, 1), has_aux=True)(trained, seen)
-    return jax.tree.map(jnp.add, total, gradients), {"loss": value, **metrics}, for_seen
+    def shard_loss(outputs: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
+        outputs = outputs._replace(constant_logprobs=jax.lax.stop_gradient(outputs.logprobs))
+        return loss(jnp, outputs, {**targets, **scalars}, segments)
+
+    def whole_loss(trained: Trained, live: dict[int, Array]) -> LossAndMetrics:
+        vision = [live.get(index, constant) for index, constant in enumerate(features)]
+        outputs = token_outputs(roles, trained, packed, loss_tokens, vision, settings)
+        return jax.tree.map(jnp.sum, jax.vmap(shard_loss)(outputs, targets, segments))
+
+    live = {index: x for index, x in enumerate(features) if x is not None and roles[index].trains_vision_encoder}
+    (value, metrics), (gradients, for_features) = jax.value_and_grad(whole_loss, (0, 1), has_aux=True)(trained, live)
+    return jax.tree.map(jnp.add, total, gradients), {"loss": value, **metrics}, for_features
 
 
 def apply_gradients(
     state: TrainState, gradients: Trained, learning_rate: Array, settings: OptimiserSettings
 ) -> tuple[TrainState, dict[str, Array]]:
-    norms = {owner: optax.tree.norm(own) for owner, own in gradients.items()}
+    norms = {owner: optax.tree.norm(tree) for owner, tree in gradients.items()}
     if settings.max_grad_norm:
         # Clipped together, a large critic gradient would shrink the policy's.
         clip = optax.clip_by_global_norm(settings.max_grad_norm)
-        gradients = {owner: clip.update(own, optax.EmptyState())[0] for owner, own in gradients.items()}
+        gradients = {owner: clip.update(tree, optax.EmptyState())[0] for owner, tree in gradients.items()}
 
     adam = optax.ScaleByAdamState(state.adam_count, state.adam_mu, state.adam_nu)
     updates, adam = optax.scale_by_adam(eps=settings.adam_eps).update(gradients, adam)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from jaxrl.config.rewards import LearnedReward, ModelReward
 from jaxrl.data.chat.dialogue import Dialogue
 from jaxrl.data.chat.messages import Message, assistant
@@ -13,7 +11,7 @@ from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats
 from jaxrl.engine.protocol import Engine
-from jaxrl.engine.sequences import Batch
+from jaxrl.engine.sequences import Batch, TokenSequence
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.models.torch_import import import_torch
@@ -43,15 +41,13 @@ class EngineScorer:
         self._encoder = ScoreEncoder(self._model, Tokenizer(self._model), settings, setup.config.data.chat_template)
         self.takes_images = self._encoder.takes_images
 
-    def encode(self, dialogue: Dialogue, answer: list[Message]) -> Any:
-        return self._encoder.ids(dialogue, answer), self._encoder.prompt_images(dialogue)
+    def encode(self, dialogue: Dialogue, completion: list[Message]) -> TokenSequence:
+        return self._encoder.sequence(dialogue, completion)._replace(
+            prompt_images=self._encoder.prompt_images(dialogue)
+        )
 
-    def scores(self, encoded: Sequence[Any]) -> Floats:
-        # A text's score is the value at its last token, which is read for the token that would follow.
-        next_token = np.zeros((len(encoded), 1, 1), np.int32)
-        texts, prompt_images = zip(*encoded, strict=True)
-        batch = Batch(texts, next_token, lengths=np.ones((len(encoded), 1), np.int32), prompt_images=prompt_images)
-        return self._engine.forward(self._role, batch).values[:, 0, 0]
+    def scores(self, encoded: Sequence[TokenSequence]) -> Floats:
+        return self._engine.forward(self._role, Batch.of([sequence] for sequence in encoded)).values
 
     def fingerprint(self) -> str:
         return self._model.fingerprint()

@@ -1,4 +1,4 @@
-"""The ways in which a run fails quietly, as its metrics show them."""
+"""Health checks: the ways in which a run fails quietly, as its metrics show them."""
 
 import math
 from collections import deque
@@ -24,7 +24,7 @@ class Check(NamedTuple):
 
 
 class HealthChecks:
-    """It names each check once, at the step where it first holds."""
+    """Follows a run's metrics, and names each fault once, at the step where it first shows."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._first_entropies = config, list[float]()
@@ -40,11 +40,11 @@ class HealthChecks:
         return self._findings([check for check in self._waiting if check.steps <= len(self._recent)])
 
     def conclude(self) -> list[Finding]:
-        """A short run is judged on the steps that it had."""
+        """Judges a short run on the steps that it had."""
         return self._findings(self._waiting if len(self._recent) >= FEWEST_STEPS else [])
 
     def _findings(self, checks: Sequence[Check]) -> list[Finding]:
-        found = [each for each in checks if all(map(each.shows, list(self._recent)[-each.steps :]))]
+        found = [check for check in checks if all(map(check.shows, list(self._recent)[-check.steps :]))]
         self._waiting = [check for check in self._waiting if check not in found]
         return [Finding(self._recent[-1]["step"], check.text) for check in found]
 
@@ -53,27 +53,27 @@ class HealthChecks:
         yield Check(
             20,
             self._is_at_ln_2,
-            "The loss stays at ln 2, so the model prefers neither answer of a pair and is learning nothing. "
+            "The loss stays at ln 2, so the model prefers neither completion of a pair and is learning nothing. "
             "Try a train.learning_rate ten times as high.",
         )
-        if not config.is_online:
+        if not config.algorithm.is_online:
             return
         yield Check(
             3,
             lambda row: row["eos_rate"] == 0 and config.rollout.max_new_tokens > 1,
-            f"No answer reaches EOS within {config.rollout.max_new_tokens} tokens, so each reward is for a cut one. "
+            f"No completion reaches EOS within {config.rollout.max_new_tokens} tokens, so every one is cut. "
             "Raise rollout.max_new_tokens, or add the model's stop token to rollout.stop_ids.",
         )
         yield Check(
             3,
             lambda row: self._has_one_reward(row) and self._is_solved(row),
-            "Every answer now gets the highest reward so far, so these prompts have no more to teach. "
+            "Every completion now gets the highest reward so far, so these prompts have no more to teach. "
             "Lower train.steps, or add harder ones to data.train.",
         )
         yield Check(
             3,
             lambda row: self._has_one_reward(row) and not self._is_solved(row),
-            "The rewards do not vary between answers, so nothing is being learnt. "
+            "The rewards do not vary between completions, so nothing is being learnt. "
             "Read samples.jsonl to check the reward, or raise rollout.temperature.",
         )
         yield Check(
@@ -84,7 +84,7 @@ class HealthChecks:
         )
         yield Check(
             5,
-            lambda row: (row["entropy"] or 0) < fmean(self._first_entropies or [0]) / 10,
+            lambda row: (row.get("entropy") or 0) < fmean(self._first_entropies or [0]) / 10,
             "The entropy has collapsed to under a tenth of its start, so the policy no longer explores. "
             "Raise algorithm.beta, or lower train.learning_rate.",
         )
@@ -96,14 +96,9 @@ class HealthChecks:
         )
 
     def _is_at_ln_2(self, row: Record) -> bool:
-        algorithm = self._config.algorithm
-        is_sigmoid = algorithm.name == "reward" or getattr(algorithm, "loss", None) == "sigmoid"
+        metric = self._config.algorithm.logistic_loss
         is_warm = self._recent[-1]["learning_rate"] <= self._recent[len(self._recent) // 2]["learning_rate"]
-        return (
-            is_sigmoid
-            and is_warm
-            and abs(row["preference_loss" if "preference_loss" in row else "loss"] - math.log(2)) < 0.005
-        )
+        return bool(metric and is_warm and abs(row[metric] - math.log(2)) < 0.005)
 
     def _has_one_reward(self, row: Record) -> bool:
         rewards = {row["reward"], row.get("reference_reward", row["reward"]), self._recent[-1]["reward"]}
@@ -113,5 +108,5 @@ class HealthChecks:
         return row["reward_std"] == 0 and min(self._rewards) < row["reward"] == max(self._rewards)
 
     def _has_run_away(self, row: Record) -> bool:
-        kl, target = row["kl"] or 0, getattr(self._config.algorithm, "target_kl", None)
-        return kl > min(2 * row["length"], max(50, 10 * (target or 0), row["length"] / 5))
+        kl, target = row.get("kl") or 0, self._config.algorithm.expected_kl
+        return kl > min(2 * row["length"], max(50, 10 * target, row["length"] / 5))

@@ -39,7 +39,6 @@ LOCATIONS = (
     "model.path",
     "*.adapter",
     "*.revision",
-    "*.critic_from",
     "data.train.*",
     "data.eval",
     "data.eval.*",
@@ -88,7 +87,13 @@ class Identity:
         continues_adapter = self.config.model.adapter and self.config.model.lora and config.model.lora
         # Before the model is opened, `auto` is not yet what it was resolved to.
         undecided = tuple(key for key in ("model.vision_tower", "model.projector") if new[key] == "auto")
-        free = undecided + MAY_CHANGE + LOCATIONS + (("model.lora.*",) if continues_adapter else ())
+        free = (
+            undecided
+            + MAY_CHANGE
+            + LOCATIONS
+            + tuple(f"algorithm.{name}" for name in config.algorithm.model_settings)
+            + (("model.lora.*",) if continues_adapter else ())
+        )
         return [
             f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
             for key in old | new

@@ -1,26 +1,39 @@
-"""Before its first step, all that a run will do later, at the largest shapes that it can meet. It changes nothing."""
+"""A dry run before step 1, which tries each stage at its largest shapes so that a lack of memory shows at once."""
 
 import shutil
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from jaxrl.data.prefetch import finish_decoding, start_decoding
+from jaxrl.data.prefetch import await_images, prefetch_images
+from jaxrl.engine.requests import Request, Sample
+from jaxrl.rollout.sampler import Sampler
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.report.page import write_report
 from jaxrl.trainer.job import Job
 from jaxrl.trainer.step import take_step
 
 
-def rehearse(job: Job, folder: RunFolder) -> None:
-    """It writes inside the run folder, to try that disk."""
-    scratch = RunFolder(str(folder.path / ".rehearsal"))
+@dataclass(frozen=True)
+class _NeverStopping:
+    """Takes every completion to its full length. It keeps the number of stop ids, which is a compiled shape."""
+
+    sampler: Sampler
+
+    def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        return self.sampler.sample([request._replace(stop_ids=(-1,) * len(request.stop_ids)) for request in requests])
+
+
+def dry_run(job: Job, folder: RunFolder) -> None:
+    """Steps, saves, exports and reports. It changes no weights, and writes in the run folder to try its disk."""
+    scratch = RunFolder(str(folder.path / ".dry-run"))
     shutil.rmtree(scratch.path, ignore_errors=True)
-    sampler = replace(job.sampler, heeds_stops=False)
-    stand_in = replace(job, sampler=sampler, algorithm=type(job.algorithm)(job.algorithm.settings, sampler, job.train))
+    worker = replace(job.worker, sampler=_NeverStopping(job.worker.sampler))
+    stand_in = replace(job, worker=worker, algorithm=replace(job.algorithm, worker=worker, state={}))
     try:
         with scratch.claim(job.identity, job.steps):
             scratch.save(0, job.identity, job.policy, job.engine, job.algorithm.state).result()
-            examples = finish_decoding(start_decoding(job.train.longest(job.config.train.batch_size)))
-            one_epoch = getattr(job.config.algorithm, "minibatches", 1)
+            examples = await_images(prefetch_images(job.train.longest(job.config.train.batch_size)))
+            one_epoch = job.config.algorithm.updates_per_epoch
             metrics, samples, _ = take_step(stand_in, 1, examples, most_updates=one_epoch)
             scratch.record_step(metrics, samples)
             scratch.checkpoints.at(0).restore(job.engine)  # which undoes the update

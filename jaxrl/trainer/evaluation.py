@@ -1,15 +1,15 @@
-"""The held-out rows: the reward of the policy's answers, or the loss on the answers in the data."""
+"""Evaluates the held-out rows: the reward of the policy's completions, or the loss on the completions in the data."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxrl.algorithms.base import rows_of
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.data.examples import Example
-from jaxrl.data.prefetch import finish_decoding, start_decoding
-from jaxrl.engine.arrays import Metrics
+from jaxrl.data.prefetch import await_images, prefetch_images
+from jaxrl.engine.arrays import Floats, Metrics
 from jaxrl.engine.objective import TokenOutputs
+from jaxrl.engine.sequences import spans
 from jaxrl.run.logs import Record
 from jaxrl.run.summary import HEADLINES, mean_and_error
 from jaxrl.trainer.job import Job
@@ -19,12 +19,12 @@ NOT_AVERAGED = ("prompt", "completion", "images", "thumbnails", "weight")
 
 def evaluate(job: Job, step: int) -> tuple[Metrics, list[Record]]:
     examples = job.eval.examples
-    # As many answers at a time as a step has.
-    size = job.config.train.batch_size * getattr(job.config.algorithm, "group_size", 1)
+    # As many completions at a time as the policy writes in a step.
+    size = job.config.train.batch_size * max(job.config.algorithm.sampled_roles.count(POLICY), 1)
     records: list[Record] = []
     for start in range(0, len(examples), size):
-        part = finish_decoding(start_decoding(examples[start : start + size]))
-        records += _sampled(job, part, start, step) if job.config.is_online else _given(job, part, step)
+        part = await_images(prefetch_images(examples[start : start + size]))
+        records += _sampled(job, part, start, step) if job.config.algorithm.is_online else _given(job, part, step)
 
     metrics = {}
     for field in (name for name in records[0] if name not in NOT_AVERAGED and not name.startswith("logged/")):
@@ -36,27 +36,23 @@ def evaluate(job: Job, step: int) -> tuple[Metrics, list[Record]]:
 
 
 def _sampled(job: Job, examples: Sequence[Example], first_row: int, step: int) -> list[Record]:
-    """Each evaluation samples with the same uniforms, so that two of them differ by the policy alone."""
-    uniforms = job.sampler.uniforms("evaluation", 0, range(first_row, first_row + len(examples)))
-    rollout = job.sampler.sample_with(examples, [(POLICY, uniforms)], job.clock(step))
-    batch, kl = rollout.batch, np.zeros(len(examples))
-    if step:  # before step 1 the policy is the reference
-        kl = (rollout.sampler_logprobs - job.engine.forward(REFERENCE, batch).logprobs).sum(-1)[:, 0]
+    rollout = job.worker.roll_out_held_out(examples, first_row, job.clock(step))
+    kl: Floats = np.zeros(len(examples))
+    if step and REFERENCE in job.config.algorithm.roles:  # before step 1 the policy is the reference
+        kl = rollout.batch.sum(rollout.sampler_logprobs - job.engine.forward(REFERENCE, rollout.batch).logprobs)
     return [
-        record | {"kl": kl[row], "length": batch.lengths[row, 0], "eos": rollout.stopped[row, 0]}
+        record | {"kl": kl[row], "length": rollout.lengths[row, 0], "eos": rollout.stopped[row, 0]}
         for row, record in enumerate(rollout.records())
     ]
 
 
 def _given(job: Job, examples: Sequence[Example], step: int) -> list[Record]:
-    """The algorithm's own loss, in NumPy and a row at a time. A row's `weight` is its number of terms in that."""
+    """The algorithm's own loss and metrics for each row."""
     (objective,) = job.algorithm.collect(examples, job.clock(max(step, 1))).objectives
-    outputs, records = job.engine.forward(POLICY, objective.batch), []
-    for row, example in enumerate(examples):
-        own = TokenOutputs(*(None if array is None else array[[row]] for array in outputs))
-        targets = rows_of(objective.targets, np.array([row]))
-        loss, metrics = objective.loss(
-            np, own, targets._replace(weight=targets.weight / targets.weight.sum()), objective.scalars
-        )
-        records.append({"prompt": example.prompt, "weight": np.count_nonzero(targets.weight), "loss": loss, **metrics})
+    batch, records = objective.batch, []
+    outputs = job.engine.forward(POLICY, batch)
+    for group, example in enumerate(examples):
+        row, tokens = objective.take([group]), spans(batch.loss_offsets, batch.members[group])
+        metrics = row.evaluate(TokenOutputs(*(None if output is None else output[tokens] for output in outputs)))
+        records.append({"prompt": example.prompt, "weight": job.algorithm.eval_weight(row.batch), **metrics})
     return records

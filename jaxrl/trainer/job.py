@@ -4,26 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from jaxrl.algorithms.base import Algorithm
-from jaxrl.algorithms.dpo import Dpo
-from jaxrl.algorithms.grpo import Grpo
-from jaxrl.algorithms.online_dpo import OnlineDpo
-from jaxrl.algorithms.ppo import Ppo
-from jaxrl.algorithms.reward import RewardModelling
-from jaxrl.algorithms.rloo import Rloo
-from jaxrl.algorithms.sft import Sft
-from jaxrl.algorithms.xpo import Xpo
+from jaxrl.algorithms.base import ALGORITHMS, Algorithm
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
-from jaxrl.config.roles import CRITIC
 from jaxrl.config.schedules import Clock, count_of, count_steps
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset, read_datasets
 from jaxrl.data.examples import Encode, Example, as_demonstration, as_pair, as_prompt
-from jaxrl.data.prefetch import finish_decoding, start_decoding
+from jaxrl.data.prefetch import await_images, prefetch_images
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.paths import find_sources
 from jaxrl.engine.protocol import Engine
@@ -33,20 +25,10 @@ from jaxrl.errors import InputError
 from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.model import Model
 from jaxrl.rewards.assemble import build_rewards, fingerprints_of
-from jaxrl.rollout.rollout import Sampler
+from jaxrl.rollout.sampler import EngineSampler
+from jaxrl.rollout.worker import RolloutWorker
 from jaxrl.run.identity import Identity
 from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
-
-ALGORITHMS: dict[str, type[Algorithm]] = {
-    "sft": Sft,
-    "reward": RewardModelling,
-    "dpo": Dpo,
-    "online_dpo": OnlineDpo,
-    "xpo": Xpo,
-    "ppo": Ppo,
-    "grpo": Grpo,
-    "rloo": Rloo,
-}
 
 
 @dataclass(frozen=True)
@@ -54,7 +36,7 @@ class Job:
     identity: Identity
     policy: Model
     engine: Engine
-    sampler: Sampler
+    worker: RolloutWorker
     algorithm: Algorithm
     train: Dataset
     eval: Dataset
@@ -69,7 +51,7 @@ class Job:
         return count_steps(self.config.train, self.train.size or 0)
 
     def is_due(self, every: float | str, step: int) -> bool:
-        """By train.save_every or train.eval_every. The start and the end always are."""
+        """Whether train.save_every or train.eval_every falls on this step. The start and the end always do."""
         if step in (0, self.steps):
             return True
         if isinstance(every, str):
@@ -80,16 +62,16 @@ class Job:
         return Clock(step, self.steps, max(step - 1, 0) * self.config.train.batch_size / (self.train.size or math.inf))
 
     def examples(self, step: int) -> Sequence[Example]:
-        """The next step's images are decoded while this one's are in use."""
+        """A step's examples. The next step's images are decoded while these are in use."""
         examples = self._upcoming.get(step) or self._start(step)
         self._upcoming.clear()
         if step < self.steps:
             self._upcoming[step + 1] = self._start(step + 1)
-        return finish_decoding(examples)
+        return await_images(examples)
 
     def _start(self, step: int) -> list[Example]:
         places = partial(self.train.places, self.config.train.seed, batch_size=self.config.train.batch_size)
-        examples = start_decoding([self.train[place] for place in places(step)])
+        examples = prefetch_images([self.train[place] for place in places(step)])
         self.train.expect(places(step + 1) if step < self.steps else ())
         return examples
 
@@ -102,12 +84,13 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     engine, config = build_engine(setup), setup.config
 
     encoder = PolicyEncoder.of(setup.policy, config)
-    if CRITIC in setup.models:
-        _require_same_inputs(setup.models[CRITIC], setup.policy, encoder.tokenizer)
+    others = {role: setup.models[role] for role, declared in config.algorithm.roles.items() if declared.source}
+    for role, model in others.items():
+        _require_same_inputs(role, model, setup.policy, encoder.tokenizer)
     train, held_out = read_datasets(reader_for(setup, encoder))
     _require_positions(setup, train.longest(1) + held_out.examples)
     rewards = build_rewards(setup, engine, encoder.tokenizer, train.examples + held_out.examples)
-    sampler = Sampler(config, engine, encoder, rewards)
+    worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler(engine), encoder, rewards)
 
     # Last, because it is where the weights are downloaded.
     check_weights(setup)
@@ -115,12 +98,11 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     fingerprints["model.path"] = setup.policy.base.fingerprint()
     if setup.policy.adapter:
         fingerprints["model.adapter"] = setup.policy.fingerprint()
-    if CRITIC in setup.models:
-        fingerprints["algorithm.critic_from"] = setup.models[CRITIC].fingerprint()
+    fingerprints |= {model.key: model.fingerprint() for model in others.values()}
     identity = Identity(config, fingerprints, setup.policy.base.config, trained_shapes(setup))
     policy = replace(setup.policy, chat_template=_reward_template(config, train))
-    algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, sampler, train)
-    return Job(identity, policy, engine, sampler, algorithm, train, held_out)
+    algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, engine, worker, train, config.train.seed)
+    return Job(identity, policy, engine, worker, algorithm, train, held_out)
 
 
 def data_keys(config: Config) -> list[str]:
@@ -131,39 +113,42 @@ def reader_for(setup: Setup, encoder: PolicyEncoder) -> Reader[Example]:
     return Reader(setup.config.data, _encoder(setup, encoder), takes_images=bool(setup.policy.base.vision))
 
 
-def _require_same_inputs(critic: Model, policy: Model, tokenizer: Tokenizer) -> None:
-    if Tokenizer(critic).inner.get_vocab() != tokenizer.inner.get_vocab():
-        raise InputError(f"{critic} has another vocabulary than the policy, whose tokens a critic reads.")
-    sizes = [(x.family, x.patch, x.merge, x.tile) if (x := each.base.vision) else None for each in (critic, policy)]
+def _require_same_inputs(role: str, model: Model, policy: Model, tokenizer: Tokenizer) -> None:
+    if Tokenizer(model).inner.get_vocab() != tokenizer.inner.get_vocab():
+        raise InputError(f"{model} has another vocabulary than the policy, whose tokens a {role} reads.")
+    sizes = [(x.family, x.patch, x.merge, x.tile) if (x := one.base.vision) else None for one in (model, policy)]
     if sizes[0] != sizes[1]:
-        raise InputError(f"{critic} sees images in another way than the policy, whose images a critic reads.")
+        raise InputError(f"{model} sees images in another way than the policy, whose images a {role} reads.")
 
 
 def _require_positions(setup: Setup, examples: Sequence[Example]) -> None:
-    """A model with a table of positions, such as GPT-2, cannot go past its end."""
+    """Refuses rows that would run past the end of a table of positions, such as GPT-2's."""
     arch, config = setup.policy.base.architecture, setup.config
     if isinstance(arch, ListedArchitecture) and arch.longest:
         for example in examples:
-            length = example.tokens + config.rollout.max_new_tokens * config.is_online
+            length = example.tokens + config.rollout.max_new_tokens * config.algorithm.is_online
             if length > arch.longest:
-                keys = "data.max_prompt_tokens or rollout.max_new_tokens" if config.is_online else "data.max_tokens"
+                keys = (
+                    "data.max_prompt_tokens or rollout.max_new_tokens"
+                    if config.algorithm.is_online
+                    else "data.max_tokens"
+                )
                 raise InputError(
                     f"{example.row} can reach {length} tokens, and the model has {arch.longest}. Lower {keys}."
                 )
 
 
 def _encoder(setup: Setup, encoder: PolicyEncoder) -> Encode:
-    name, data = setup.config.algorithm.name, setup.config.data
-    if name == "reward":
+    algorithm, data = setup.config.algorithm, setup.config.data
+    as_example: Any = {"prompts": as_prompt, "demonstrations": as_demonstration, "pairs": as_pair}[algorithm.rows]
+    if algorithm.trains_reward_model:
         untrained = replace(setup.policy, chat_template=data.chat_template)
-        return partial(as_pair, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto"))
-    if name == "dpo":
-        return partial(as_pair, data, encoder)
-    return partial(as_demonstration if name == "sft" else as_prompt, data, encoder)
+        return partial(as_example, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto"))
+    return partial(as_example, data, encoder)
 
 
 def _reward_template(config: Config, train: Dataset) -> str | None:
-    """What a reward model must be read with later."""
-    if config.algorithm.name != "reward":
+    """The chat template with which a trained reward model must be read later."""
+    if not config.algorithm.trains_reward_model:
         return None
     return "none" if all(example.dialogue.is_raw for example in train.examples) else config.data.chat_template

@@ -19,7 +19,7 @@ from jaxrl.run.folder import RunFolder
 from jaxrl.run.monitor import Monitor
 from jaxrl.run.saver import Saver
 from jaxrl.run.summary import HEADLINES, summarise
-from jaxrl.trainer.dry_run import rehearse
+from jaxrl.trainer.dry_run import dry_run
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.job import Job, prepare
 from jaxrl.trainer.progress import progress
@@ -46,7 +46,7 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
             job.algorithm.state = folder.checkpoints.at(done).restore(job.engine)
         if job.config.train.rehearse and done < job.steps:  # a resume too, which may be on other devices
             log.info("Dry run: trying the longest rows, a checkpoint and the export.")
-            rehearse(job, folder)
+            dry_run(job, folder)
         if not folder.is_evaluated(done) and (evaluation := _evaluate_if_due(job, folder, done)):
             monitor.track({"step": done} | evaluation)
         with stopping.handled(_ask_to_stop()):

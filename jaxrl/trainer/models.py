@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from jaxrl.config import Config, LoraConfig, ModelConfig
-from jaxrl.config.algorithms import PpoConfig
 from jaxrl.config.rewards import AdapterReward, ModelReward
-from jaxrl.config.roles import CRITIC, POLICY
+from jaxrl.config.roles import POLICY
 from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
 from jaxrl.data.images.processors import within_pixels
 from jaxrl.engine.machine import choose_backend
@@ -29,13 +29,13 @@ Opener = Callable[..., Model]  # (key, name, revision, base)
 
 
 def find_models(config: Config, task: Task = "train", open_model: Opener = saved.open_model) -> Setup:
-    """Its config is resolved: revisions are commits, and an adapter is apart from its base, with its own settings."""
+    """Opens a job's models. In the result's config, revisions are commits and an adapter is apart from its base."""
     models: dict[str, Model] = {}
     bases: dict[tuple[Path, str | None], ModelFiles] = {}
 
     def sharing_its_base(model: Model, quantization: str | None = config.model.quantization) -> Model:
-        own = _quantised(model.base, quantization) if quantization else model.base
-        base = bases.setdefault((model.base.folder.resolve(), quantization), own)
+        base = _quantised(model.base, quantization) if quantization else model.base
+        base = bases.setdefault((model.base.folder.resolve(), quantization), base)
         settings = (
             within_pixels(model, config.data.max_image_pixels, config.data.chat_template in FIXED_TEMPLATES)
             if not why_unsupported(base, base.config)
@@ -44,32 +44,37 @@ def find_models(config: Config, task: Task = "train", open_model: Opener = saved
         return replace(model, base=base, image_settings=settings)
 
     if task != "score":
-        settings, policy = _policy(open_model, config.model, is_reward_model=config.algorithm.name == "reward")
+        settings, policy = _policy(open_model, config.model, config.algorithm.trains_reward_model)
         models[POLICY], config = sharing_its_base(policy), config.model_copy(update={"model": settings})
 
     rewards = list(config.rewards)
     for index, reward in enumerate(rewards):
         role = f"rewards.{index}"
         if isinstance(reward, ModelReward):
-            own = open_model(f"{role}.base", reward.base).base if reward.base else None
-            scorer = _scorer(open_model, f"{role}.model", reward.model, reward.revision, own)
+            named_base = open_model(f"{role}.base", reward.base).base if reward.base else None
+            scorer = _scorer(open_model, f"{role}.model", reward.model, reward.revision, named_base)
             models[role] = sharing_its_base(scorer, reward.quantization)
             rewards[index] = reward.model_copy(update={"revision": models[role].revision})
         elif isinstance(reward, AdapterReward):
             base = models[POLICY].base if POLICY in models else open_model("model.path", config.model.path).base
             models[role] = sharing_its_base(_scorer(open_model, f"{role}.adapter", reward.adapter, base=base))
 
-    if isinstance(config.algorithm, PpoConfig) and config.algorithm.critic_from:
-        models[CRITIC] = sharing_its_base(_scorer(open_model, "algorithm.critic_from", config.algorithm.critic_from))
-        if not models[CRITIC].head and len(models[CRITIC].base.labels) != 1:
-            raise InputError(f"{models[CRITIC]} has several labels. A critic starts from a reward model with one.")
+    roles = config.algorithm.roles
+    for role, (head, _, source, _) in roles.items():
+        if source:
+            key, name = f"algorithm.{source}", getattr(config.algorithm, source)
+            model = open_model(key, name) if head == "tokens" else _scorer(open_model, key, name)
+            if head != "tokens" and not model.head and len(model.base.labels) != 1:
+                raise InputError(f"{model} has several labels. A {role} starts from a reward model with one.")
+            models[role] = sharing_its_base(model)
+    declared = {role: model for role, model in models.items() if role in roles}
     if choose_backend(config.backend, config.device) != "torch":
-        _require_jax_families(*(models[role].base for role in (POLICY, CRITIC) if role in models))
-    if not config.model.lora and open_model is not saved.open_model:  # an outline has no values to merge
-        models |= {role: replace(models[role], adapter=None) for role in (POLICY, CRITIC) if role in models}
-    elif not config.model.lora:
-        models |= {role: saved.merged(models[role]) for role in (POLICY, CRITIC) if role in models}
-    foreign = {role: model for role, model in models.items() if role not in (POLICY, CRITIC) and not _is_native(model)}
+        _require_jax_families(*(model.base for model in declared.values()))
+    if not config.model.lora:
+        # A meta model has no values to merge.
+        merged = saved.merged if open_model is saved.open_model else partial(replace, adapter=None)
+        models |= {role: merged(model) for role, model in declared.items()}
+    foreign = {role: model for role, model in models.items() if role not in roles and not _is_native(model)}
     native = {role: model for role, model in models.items() if role not in foreign}
     return Setup(config.model_copy(update={"rewards": rewards}), task, native, foreign)
 
@@ -119,15 +124,15 @@ def _policy(open_model: Opener, settings: ModelConfig, is_reward_model: bool) ->
 
 
 def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapter | None, base: ModelFiles) -> str:
-    """An adapter goes on training all that it holds, since the one that is exported must hold that too."""
-    wanted, held = getattr(settings, key), None
+    """How a vision component is trained. An adapter goes on training all that it holds, since its export must too."""
+    asked, held = getattr(settings, key), None
     if adapter and any(component_of(name) == component for name in adapter.tensors):
         held = "full" if component in adapter.whole_components else "lora"
-    if held and wanted not in ("auto", held):
-        raise InputError(f"model.{key} is {wanted}, but the adapter trained it as {held}. Set it to auto.")
-    if wanted in ("lora", "full") and not base.vision:
-        raise InputError(f"model.{key} is {wanted}, but {base} has no vision tower that jaxrl knows.")
-    return held or ("frozen" if wanted == "auto" else wanted)
+    if held and asked not in ("auto", held):
+        raise InputError(f"model.{key} is {asked}, but the adapter trained it as {held}. Set it to auto.")
+    if asked in ("lora", "full") and not base.vision:
+        raise InputError(f"model.{key} is {asked}, but {base} has no vision encoder that jaxrl knows.")
+    return held or ("frozen" if asked == "auto" else asked)
 
 
 def _quantised(base: ModelFiles, kind: str) -> ModelFiles:

@@ -11,9 +11,9 @@ import numpy as np
 from jaxrl.config import Config
 from jaxrl.config.loading import build_config
 from jaxrl.config.rewards import ModelReward
-from jaxrl.data.examples import AUTO_TOKENS
+from jaxrl.data.examples import token_limit
 from jaxrl.data.images.processors import open_processor
-from jaxrl.engine.estimate import Estimate, Limits, estimate
+from jaxrl.engine.estimate import Estimate, Sizes, estimate
 from jaxrl.engine.hardware import Devices
 from jaxrl.engine.machine import choose_backend
 from jaxrl.engine.memory import Budget, Hardware
@@ -42,22 +42,24 @@ class Plan:
         return cls(find_models(config, open_model=open_meta_model), devices, images)
 
     @property
-    def limits(self) -> Limits:
+    def sizes(self) -> Sizes:
         config, processor = self.setup.config, open_processor(self.setup.policy)
         image = processor.largest() if processor and self.images else None
-        key = _length_key(config).removeprefix("data.")
-        tokens = getattr(config.data, key)
-        tokens = AUTO_TOKENS[key] + (self.images * image.tokens if image else 0) if tokens == "auto" else tokens
-        return Limits(tokens, config.rollout.max_new_tokens * config.is_online, image.grids[0] if image else None)
+        tokens = token_limit(
+            config.data, _length_key(config).removeprefix("data."), self.images * image.tokens if image else 0
+        )
+        return Sizes(
+            tokens, config.rollout.max_new_tokens * config.algorithm.is_online, image.grids[0] if image else None
+        )
 
     def estimate(self) -> Estimate:
         config, (_, platform, number, capacity) = self.setup.config, self.devices
         is_exact = config.model.dtype == "float32" or (config.model.dtype == "auto" and platform == "cpu")
         hardware = Hardware(config.backend, platform, number, capacity)
-        return estimate(Budget.of(self.setup, hardware, np.float32 if is_exact else ml_dtypes.bfloat16), self.limits)
+        return estimate(Budget.of(self.setup, hardware, np.float32 if is_exact else ml_dtypes.bfloat16), self.sizes)
 
     def smallest_change(self) -> Changes | None:
-        """One setting if one will do, and the earlier the less it costs. Otherwise as few together as will."""
+        """The cheapest single setting that makes the job fit, or else as few together as will."""
         candidates = list(self._candidates())
         if single := next((changes for changes in candidates if self._fits_with(changes)), None):
             return single
@@ -75,7 +77,7 @@ class Plan:
         return together
 
     def fewest_devices(self) -> int | None:
-        """With the mesh on auto."""
+        """The fewest such devices on which the job fits as it is, with the mesh on auto."""
         plan, number = self._with({"mesh": {}}), self.devices.number
         while plan and number <= MOST_DEVICES and self.devices.platform != "cpu":
             if replace(plan, devices=self.devices._replace(number=number)).estimate().fits:
@@ -84,30 +86,30 @@ class Plan:
         return None
 
     def _candidates(self) -> Iterator[Changes]:
-        """First those that leave the result as it is, then rounder weights, then another job."""
+        """Yields changes: first those that leave the result as it is, then rounder weights, then another job."""
         config, number = self.setup.config, self.devices.number
         yield {"train.remat": "true"}
         yield {"train.micro_batch_size": "auto"}
+        yield {"train.micro_batch_tokens": "auto"}
         yield {"rollout.batch_size": "auto"}
         yield from ({"mesh": {"fsdp": size}} for size in range(2, number + 1) if number % size == 0)
         if config.model.dtype == "float32":
             yield {"model.dtype": "bfloat16"}
-        rewards = [(f"rewards.{n}", each) for n, each in enumerate(config.rewards) if isinstance(each, ModelReward)]
+        rewards = [(f"rewards.{n}", entry) for n, entry in enumerate(config.rewards) if isinstance(entry, ModelReward)]
         for kind in ("int8", "nf4"):
             for key, settings in (*rewards, ("model", config.model)):
                 if getattr(settings, "quantization", None) != "nf4":
                     yield {f"{key}.quantization": kind}
-        if getattr(config.algorithm, "critic", None) == "separate":
-            yield {"algorithm.critic": "shared"}
+        yield from ({f"algorithm.{key}": value} for key, value in config.algorithm.cheaper_settings.items())
         if not config.model.lora:
             yield {"model.lora": {}}
-        prompt, answer, _ = self.limits
+        prompt, completion, _ = self.sizes
         for halving in range(1, 8):
-            lengths = {_length_key(config): prompt >> halving, "rollout.max_new_tokens": answer >> halving}
+            lengths = {_length_key(config): prompt >> halving, "rollout.max_new_tokens": completion >> halving}
             yield from ({key: length} for key, length in lengths.items() if length >= SHORTEST)
 
     def _with(self, changes: Changes) -> "Plan | None":
-        """None where they do not go together."""
+        """The plan with these changes, or None where they do not go together."""
         with suppress(InputError):
             config = build_config("plan", self.setup.config.model_dump(mode="json"), changes)
             plan = Plan.of(config, self.devices, self.images)
@@ -121,4 +123,4 @@ class Plan:
 
 
 def _length_key(config: Config) -> str:
-    return "data.max_prompt_tokens" if config.is_online else "data.max_tokens"
+    return "data.max_prompt_tokens" if config.algorithm.is_online else "data.max_tokens"

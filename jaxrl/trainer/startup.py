@@ -1,10 +1,10 @@
-"""What a run says about its input and its memory, before any weight loads."""
+"""The start-up summary: what a run says about its input and its memory, before any weight loads."""
 
 import logging
 import math
 
 from jaxrl.data.datasets import LargeDataset
-from jaxrl.engine.estimate import Limits, estimate
+from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.memory import GIB
 from jaxrl.run.folder import RunFolder
 from jaxrl.trainer.job import Job
@@ -40,10 +40,12 @@ def log_startup_summary(job: Job, folder: RunFolder) -> None:
 def _memory(job: Job) -> str:
     config, longest = job.config, job.train.longest(2)
     tile = max((example.largest_tile for example in longest), key=math.prod)
-    limits = Limits(
-        max(x.tokens for x in longest), config.rollout.max_new_tokens * config.is_online, tile if all(tile) else None
+    sizes = Sizes(
+        max(x.tokens for x in longest),
+        config.rollout.max_new_tokens * config.algorithm.is_online,
+        tile if all(tile) else None,
     )
-    needed = estimate(job.engine.budget, limits)
+    needed = estimate(job.engine.budget, sizes)
     amount = f"{needed.peak / GIB:.1f} of each device's {needed.budget.capacity / GIB:.1f} GiB"
     line = f"longest rows need about {amount}, in the {needed.largest.name} phase."
     return f"The {line}" if needed.fits else f"warning: the {line} `jaxrl plan` names a change that fits."

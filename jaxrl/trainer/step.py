@@ -1,4 +1,4 @@
-"""One step: examples -> collect -> update -> metrics."""
+"""One step of training: from examples through `collect` and the updates to metrics."""
 
 import math
 import time
@@ -17,15 +17,16 @@ from jaxrl.trainer.job import Job
 
 class Step(NamedTuple):
     metrics: Metrics
-    samples: list[Record]  # the policy's scored answers, if it sampled any
+    samples: list[Record]  # the policy's scored completions, if it sampled any
     is_lost: bool  # whether every update was skipped
 
 
 def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_updates: int | None = None) -> Step:
-    """On the step's own examples, unless it is given others."""
+    """Collects and updates, on the step's own examples unless it is given others."""
     started, clock, state = time.perf_counter(), job.clock(step), dict(job.algorithm.state)
     take_seconds()
-    experience = job.algorithm.collect(examples or job.examples(step), clock)
+    examples = examples or job.examples(step)
+    experience = job.algorithm.collect(examples, clock)
     rate, objectives = learning_rate(job.config.train, clock), (*experience.objectives, *experience.replays)
     updates = [job.engine.update(objective, rate) for objective in objectives[:most_updates]]
     skipped = sum(not _is_applied(update) for update in updates)
@@ -34,8 +35,7 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
 
     fresh, rollout = updates[: len(experience.objectives)], experience.rollout
     fresh = list(filter(_is_applied, fresh)) or fresh[:1]
-    batch = (rollout or experience.objectives[0]).batch
-    tokens = int(batch.lengths.sum()) + (0 if rollout else sum(map(len, batch.prompts)))
+    tokens = int(rollout.lengths.sum()) if rollout else sum(map(_distinct_tokens, examples))
     seconds = time.perf_counter() - started
     metrics = {
         "step": step,
@@ -47,9 +47,13 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
         "tokens": tokens,
         "tokens_per_second": tokens / seconds,
         "seconds": seconds,
-        **{f"seconds/{name}": own for name, own in take_seconds().items()},
+        **{f"seconds/{name}": spent for name, spent in take_seconds().items()},
     }
     return Step(metrics, rollout.records() if rollout else [], skipped == len(updates))
+
+
+def _distinct_tokens(example: Example) -> int:
+    return len(example.ids) + sum(len(sequence.ids) - len(example.ids) for sequence in example.sequences)
 
 
 def _is_applied(update: Metrics) -> bool:

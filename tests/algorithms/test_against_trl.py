@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli.main import main
-from jaxrl.engine.requests import Samples
+from jaxrl.engine.requests import Sample
 from jaxrl.run.folder import RunFolder
 from tests import tiny
 
@@ -99,7 +99,7 @@ def test_dpo(sides, llama, loss):
     ],
     ids=["GRPO", "plain k3", "Dr. GRPO", "DAPO", "GSPO"],
 )
-def test_grpo_on_trls_own_answers_after_the_weights_have_moved(sides, llama, monkeypatch, ours, theirs):
+def test_grpo_on_trls_own_completions_after_the_weights_have_moved(sides, llama, monkeypatch, ours, theirs):
     rows = [{"prompt": row["prompt"]} for row in PAIRS]
     algorithm = f"{{name: grpo, group_size: 3, epochs: 2, beta: 0.2, {ours}}}"
     job, first, second, build = sides(
@@ -121,7 +121,11 @@ def test_grpo_on_trls_own_answers_after_the_weights_have_moved(sides, llama, mon
     tokens = inputs["completion_ids"].numpy().astype(np.int32)
     stopped = (tokens == tiny.EOS).any(-1)
     lengths = np.where(stopped, (tokens == tiny.EOS).argmax(-1) + 1, 8).astype(np.int32)
-    monkeypatch.setattr(job.engine, "generate", lambda *_: Samples(tokens, lengths, stopped, np.zeros(tokens.shape)))
+    samples = [
+        Sample(ids[:n], np.zeros(n), "stop" if ended else "length", 1)
+        for ids, n, ended in zip(tokens, lengths, stopped, strict=True)
+    ]
+    monkeypatch.setattr(job.engine, "decode", lambda _: samples)
     objective = job.algorithm.collect(job.train.examples, job.clock(1)).objectives[0]
     RunFolder(job.config.output_dir).checkpoints.at(2).restore(job.engine)
     found = job.engine.update(objective, 0)

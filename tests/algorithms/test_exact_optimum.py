@@ -1,6 +1,6 @@
 """The real loop and a tiny transformer must reach the distribution that the maths says, not just a higher reward.
 
-Each problem has few enough responses to list. The reference is a transformer fitted to the problem's probabilities.
+Each problem has few enough completions to list. The reference is a transformer fitted to the problem's probabilities.
 """
 
 import itertools
@@ -14,7 +14,6 @@ import pytest
 
 import jaxrl
 from jaxrl.config.roles import POLICY
-from jaxrl.engine.sequences import Batch
 from jaxrl.formats.tensors import write_tensors
 from jaxrl.jax_backend import devices
 from tests import tiny
@@ -24,7 +23,7 @@ pytestmark = pytest.mark.slow
 TORCH = pytest.mark.torch
 TOLERANCE = 0.03  # total variation
 BETA = 0.5
-# The prompt's tokens are among those that a response can hold, so the vocabulary is the problem's own.
+# The prompt's tokens are among those that a completion can hold, so the vocabulary is the problem's own.
 PROMPT = "a b"
 
 # A: one token, out of four.
@@ -52,14 +51,12 @@ def text(completions):
 """
 
 
-def every_response(responses):
-    width = max(map(len, responses))
-    ids = np.array([[[*response, *[0] * (width - len(response))] for response in responses]], np.int32)
-    return Batch([np.array([1, 2], np.int32)], ids, np.array([list(map(len, responses))], np.int32))
+def every_completion(completions):
+    return tiny.batch_of([[1, 2]], [completions])
 
 
-ARM_RESPONSES = every_response([[arm] for arm in range(4)])
-TEXT_RESPONSES = every_response([[LETTERS.index(letter) for letter in text] for text in TEXT_OPTIMUM])
+ARM_COMPLETIONS = every_completion([[arm] for arm in range(4)])
+TEXT_COMPLETIONS = every_completion([[LETTERS.index(letter) for letter in text] for text in TEXT_OPTIMUM])
 
 
 def text_reference():
@@ -67,15 +64,15 @@ def text_reference():
     return np.array([np.prod([NEXT_LETTER[last][LETTERS.index(new)] for last, new in pairs]) for pairs in steps])
 
 
-def distribution(engine, responses):
-    return np.exp(engine.forward(POLICY, responses).logprobs.sum(-1))[0]
+def distribution(engine, completions):
+    return np.exp(completions.sum(engine.forward(POLICY, completions).logprobs))
 
 
 def total_variation(first, second):
     return np.abs(first - np.array(second)).sum() / 2
 
 
-def fit_reference(folder, words, responses, probabilities):
+def fit_reference(folder, words, completions, probabilities):
     model = tiny.save_model(folder / "random", words=words, controls=("<end>",))
     configure = tiny.Configure(tiny.save_job(folder, model))
     tiny.write_rows(folder / "prompts.jsonl", [{"prompt": PROMPT}])
@@ -83,9 +80,9 @@ def fit_reference(folder, words, responses, probabilities):
     with mock.patch.object(devices, "find_devices", lambda _: jax.devices()[:1]):
         engine = configure.job("data.chat_template=none", "model.lora=null", "algorithm.name=xpo").engine
     for rate in np.linspace(3e-3, 0, 800):
-        engine.update(tiny.likelihood(responses, probabilities), rate)
+        engine.update(tiny.likelihood(completions, probabilities), rate)
     # Adam leaves about 1e-4. The targets are those of the exact reference, so any misfit counts against the tests.
-    assert total_variation(distribution(engine, responses), probabilities) < TOLERANCE / 30
+    assert total_variation(distribution(engine, completions), probabilities) < TOLERANCE / 30
     fitted = {name.removeprefix("policy/"): weight for name, weight in engine.weights().items()}
     write_tensors(shutil.copytree(model, folder / "reference") / "model.safetensors", fitted)
     return configure
@@ -93,12 +90,12 @@ def fit_reference(folder, words, responses, probabilities):
 
 @pytest.fixture(scope="module")
 def arms(tmp_path_factory):
-    return fit_reference(tmp_path_factory.mktemp("arms"), ARMS[1:], ARM_RESPONSES, ARM_REFERENCE)
+    return fit_reference(tmp_path_factory.mktemp("arms"), ARMS[1:], ARM_COMPLETIONS, ARM_REFERENCE)
 
 
 @pytest.fixture(scope="module")
 def texts(tmp_path_factory):
-    return fit_reference(tmp_path_factory.mktemp("texts"), ("a", "b"), TEXT_RESPONSES, text_reference())
+    return fit_reference(tmp_path_factory.mktemp("texts"), ("a", "b"), TEXT_COMPLETIONS, text_reference())
 
 
 def trained_engine(configure, reward, steps, *overrides):
@@ -126,8 +123,8 @@ def trained_engine(configure, reward, steps, *overrides):
 def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, engine, critic):
     settings = [f"backend={engine}", "model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
     engine = trained_engine(texts, "text", 200, *settings, "train.learning_rate=1e-3", f"algorithm.critic={critic}")
-    distance = total_variation(distribution(engine, TEXT_RESPONSES), list(TEXT_OPTIMUM.values()))
-    first_value = engine.forward(POLICY, TEXT_RESPONSES).values[0, 0, 0]
+    distance = total_variation(distribution(engine, TEXT_COMPLETIONS), list(TEXT_OPTIMUM.values()))
+    first_value = engine.forward(POLICY, TEXT_COMPLETIONS).values[0]
     print(f"PPO, {critic} critic: total variation {distance:.4f}, value {first_value:.4f}")
     assert distance < TOLERANCE
     assert first_value == pytest.approx(TEXT_OPTIMAL_VALUE, abs=0.02)
@@ -152,7 +149,7 @@ def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, engine, critic
 def test_xpo_reaches_its_stationary_point_on_a_bandit(arms, settings, expected):
     xpo = ["algorithm.name=xpo", "algorithm.labels=bradley_terry", "rollout.max_new_tokens=1"]
     engine = trained_engine(arms, "arm", 120, *xpo, "train.learning_rate=1e-3", *settings)
-    distance = total_variation(distribution(engine, ARM_RESPONSES), expected)
+    distance = total_variation(distribution(engine, ARM_COMPLETIONS), expected)
     print(f"XPO, {settings}: total variation {distance:.4f}")
     assert distance < TOLERANCE
 
@@ -172,7 +169,7 @@ def test_online_dpo_and_grpo_reach_their_own_limits_on_a_bandit(arms, algorithm,
     settings = [f"algorithm.{setting}" for setting in algorithm.split()]
     settings += ["rollout.max_new_tokens=1", "model.lora=null", "train.learning_rate=1e-3"]
     engine = trained_engine(arms, "arm", 120, *settings, *["train.batch_size=48"] * ("grpo" in algorithm))
-    distance = total_variation(distribution(engine, ARM_RESPONSES), expected)
+    distance = total_variation(distribution(engine, ARM_COMPLETIONS), expected)
     print(f"{algorithm}: total variation {distance:.4f}")
     assert distance < TOLERANCE
 
@@ -181,6 +178,6 @@ def test_rloo_reaches_the_optimum_of_a_three_token_language(texts):
     """With the KL as a per-token loss, it would settle 0.106 away, at a higher reward."""
     settings = ["algorithm.name=rloo", "model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
     engine = trained_engine(texts, "text", 200, *settings, "train.learning_rate=1e-3", "train.batch_size=24")
-    distance = total_variation(distribution(engine, TEXT_RESPONSES), list(TEXT_OPTIMUM.values()))
+    distance = total_variation(distribution(engine, TEXT_COMPLETIONS), list(TEXT_OPTIMUM.values()))
     print(f"RLOO: total variation {distance:.4f}")
     assert distance < TOLERANCE

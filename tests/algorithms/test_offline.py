@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.algorithms.base import given_answers
 from jaxrl.config.roles import POLICY, REFERENCE
 from tests import tiny
 
@@ -25,16 +24,17 @@ def fit(configure, tmp_path):
         config = configure(*configure.using(algorithm), data, train, *overrides)
         jaxrl.train(config)
         job = tiny.loaded_job(config, 200)
-        return job, given_answers(job.train.examples[:1])
+        return job, job.algorithm.batch_of(job.train.examples[:1])
 
     return fit
 
 
-def test_sft_reaches_the_frequencies_of_answers_of_any_length(fit):
-    """A mean within each answer would favour the short one. Under LoRA, the frozen head could not be sure enough."""
+def test_sft_reaches_the_frequencies_of_completions_of_any_length(fit):
+    """A mean within each completion would favour the short one. Under LoRA, the frozen head could not be sure enough."""
     rows = [{"prompt": "c d", "completion": text} for text in ("a", "b e f", "b e f", "g h i")]
     job, _ = fit("sft", rows, "model.lora=null", "train.learning_rate=2e-2")
-    found = np.exp(job.engine.forward(POLICY, given_answers(job.train.examples)).logprobs.sum((1, 2)))
+    batch = job.algorithm.batch_of(job.train.examples)
+    found = np.exp(batch.sum(job.engine.forward(POLICY, batch).logprobs))
     print(f"SFT: {found}")
     np.testing.assert_allclose(found, [0.25, 0.5, 0.5, 0.25], atol=0.01)
 
@@ -46,7 +46,7 @@ def test_sft_reaches_the_frequencies_of_answers_of_any_length(fit):
 )
 def test_the_reward_model_reaches_the_log_odds_and_is_centred(fit, margin, gap):
     job, batch = fit(f"{{name: reward, centering: 0.1, margin: {margin}}}", THREE_TO_ONE)
-    scores = job.engine.forward(POLICY, batch).values.sum(-1)[0]
+    scores = job.engine.forward(POLICY, batch).values
     print(f"reward, margin {margin}: {scores} for {gap / 2}")
     np.testing.assert_allclose(scores, [gap / 2, -gap / 2], atol=0.01)
 
@@ -56,15 +56,15 @@ def test_the_reward_model_reaches_the_log_odds_and_is_centred(fit, margin, gap):
     [
         ("loss: sigmoid", THREE_TO_ONE, LOGIT / 0.5),
         ("label_smoothing: 0.1", [A_WINS], np.log(9) / 0.5),
-        ("loss: ipo", THREE_TO_ONE, 2 * 0.5 / (2 * 0.5)),  # per token, and an answer is a word and its EOS
+        ("loss: ipo", THREE_TO_ONE, 2 * 0.5 / (2 * 0.5)),  # per token, and a completion is a word and its EOS
         ("loss: hinge", THREE_TO_ONE, 1 / 0.5),
     ],
     ids=["sigmoid", "smoothed", "ipo", "hinge"],
 )
 def test_dpo_reaches_the_margin_of_its_loss(fit, settings, rows, expected):
     job, batch = fit(f"{{name: dpo, beta: 0.5, {settings}}}", rows)
-    chosen, rejected = np.subtract(*(job.engine.forward(role, batch).logprobs for role in (POLICY, REFERENCE)))[0].sum(
-        -1
+    chosen, rejected = batch.sum(
+        np.subtract(*(job.engine.forward(role, batch).logprobs for role in (POLICY, REFERENCE)))
     )
     print(f"DPO, {settings}: {chosen - rejected:.4f} for {expected:.4f}")
     assert chosen - rejected == pytest.approx(expected, abs=0.02)

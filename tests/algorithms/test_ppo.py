@@ -1,13 +1,20 @@
 import numpy as np
 import pytest
 
-from jaxrl.algorithms.ppo import PpoTargets, ppo_loss
+from jaxrl.algorithms.ppo import ppo_loss
 from jaxrl.config.roles import POLICY, REFERENCE
-from jaxrl.engine.objective import TokenOutputs
+from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.trainer.step import take_step
 from tests import tiny
 
 SCALARS = {"clip_range": 0.2, "value_clip_range": 0.1, "value_weight": 0.5}
+
+
+def one_token(outputs, **targets):
+    per_token = {
+        name: np.array([targets.get(name, 0)]) for name in ("old_logprobs", "old_values", "advantages", "returns")
+    }
+    return Objective(tiny.batch_of([[1]], [[[2]]]), ppo_loss, per_token, scalars=SCALARS).evaluate(outputs)
 
 
 @pytest.mark.parametrize(
@@ -15,23 +22,21 @@ SCALARS = {"clip_range": 0.2, "value_clip_range": 0.1, "value_weight": 0.5}
 )
 def test_the_policy_clip_only_ever_removes_a_gain(ratio, advantage, expected):
     out = TokenOutputs(logprobs=np.log([ratio]) - 1, values=np.zeros(1))
-    loss, metrics = ppo_loss(np, out, PpoTargets(1, -1, 0, advantage, 0), SCALARS)
-    assert loss == pytest.approx(expected)
+    metrics = one_token(out, old_logprobs=-1, advantages=advantage)
+    assert metrics["loss"] == pytest.approx(expected)
     assert metrics["clip_fraction"] == (ratio != 1.1)
 
 
 @pytest.mark.parametrize(("value", "error"), [(0.5, 0.9), (-0.5, 1.5), (0.05, 0.95)])
 def test_the_value_clip_takes_the_larger_error(value, error):
-    loss, _ = ppo_loss(np, TokenOutputs(np.zeros(1), values=np.array([value])), PpoTargets(1, 0, 0, 0, 1), SCALARS)
+    loss = one_token(TokenOutputs(np.zeros(1), values=np.array([value])), returns=1)["loss"]
     assert loss == pytest.approx(0.5 * error**2 / 2)
 
 
 def collect(job, step=1):
-    """The rollout, and the first pass's targets back in the rollout's order."""
+    """The experience, and the per-token targets of its first update."""
     experience = job.algorithm.collect(job.examples(step), job.clock(step))
-    objective, prompts = experience.objectives[0], [prompt.tolist() for prompt in experience.rollout.batch.prompts]
-    order = [[prompt.tolist() for prompt in objective.batch.prompts].index(prompt) for prompt in prompts]
-    return experience, PpoTargets(*(array[order] for array in objective.targets))
+    return experience, experience.objectives[0].per_token
 
 
 def test_each_return_is_the_score_less_the_penalty_where_no_stop_was_sampled(configure):
@@ -40,12 +45,13 @@ def test_each_return_is_the_score_less_the_penalty_where_no_stop_was_sampled(con
     job = configure.job("algorithm.gae_lambda=1", *penalty)
     experience, targets = collect(job)
     rollout = experience.rollout
-    last_ids = np.array([answer.ids[-1] for answer in rollout.completions])
+    last_ids = np.array([completion.ids[-1] for completion in rollout.completions])
     assert {tiny.EOS, 15} < set(last_ids)
-    scores = [answer.text.split().count("a") for answer in rollout.completions] - 3 * ~np.isin(last_ids, [tiny.EOS, 15])
-    np.testing.assert_allclose(targets.returns, scores[:, None, None] * rollout.batch.mask, atol=1e-6)
-    np.testing.assert_allclose(targets.weight, rollout.batch.mask / rollout.batch.lengths.sum())
-    advantages = targets.advantages[rollout.batch.mask]
+    scores = [completion.text.split().count("a") for completion in rollout.completions] - 3 * ~np.isin(
+        last_ids, [tiny.EOS, 15]
+    )
+    np.testing.assert_allclose(targets["returns"], rollout.batch.broadcast(scores), atol=1e-6)
+    advantages = targets["advantages"]
     assert (advantages.mean(), advantages.std()) == pytest.approx((0, 1), abs=1e-5)
 
 
@@ -60,11 +66,11 @@ def test_rewards_are_normalised_scores_and_a_kl_penalty_on_each_token(configure,
     log_ratio = job.engine.forward(POLICY, batch).logprobs - job.engine.forward(REFERENCE, batch).logprobs
     assert np.abs(log_ratio).max() > 0.1
     rewards, seen = -0.5 * log_ratio, np.r_[earlier, scores]
-    rewards[np.arange(6), 0, batch.lengths[:, 0] - 1] += (scores - seen.mean()) / seen.std()
+    rewards[np.cumsum(batch.loss_lengths) - 1] += (scores - seen.mean()) / seen.std()
     if whiten_rewards:
-        real = rewards[batch.mask]
-        rewards[batch.mask] = (real - real.mean()) / real.std() + real.mean()
-    np.testing.assert_allclose(targets.returns, np.cumsum(rewards[..., ::-1], -1)[..., ::-1], atol=1e-5)
+        rewards = (rewards - rewards.mean()) / rewards.std() + rewards.mean()
+    to_go = [np.cumsum(row[::-1])[::-1] for row in tiny.by_sequence(batch, rewards)]
+    np.testing.assert_allclose(targets["returns"], np.concatenate(to_go), atol=1e-5)
     assert experience.metrics["kl"] == pytest.approx(log_ratio.sum() / 6, abs=1e-5)
 
 
@@ -80,10 +86,9 @@ def test_adaptive_beta_falls_below_the_target_and_rises_above_it(configure):
 def test_every_pass_covers_every_row_once_in_a_new_order(configure):
     job = configure.job("algorithm.epochs=2", "algorithm.minibatches=3")
     objectives = job.algorithm.collect(job.examples(1), job.clock(1)).objectives
-    rows = [prompt.tolist() for objective in objectives for prompt in objective.batch.prompts]
+    rows = [ids[~mask].tolist() for objective in objectives for ids, mask, _ in objective.batch]
     assert len(objectives) == 6 and rows[:8] != rows[8:]
     assert sorted(rows[:8]) == sorted(rows[8:]) == sorted(example.ids.tolist() for example in job.examples(1))
-    assert [objective.targets.weight.sum() for objective in objectives] == pytest.approx([1] * 6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from jaxrl.algorithms.losses import PREFERENCE_LOSSES
-from jaxrl.algorithms.online_dpo import PairTargets, first_wins
-from jaxrl.algorithms.xpo import xpo_loss
-from jaxrl.engine.objective import TokenOutputs
+from jaxrl.algorithms.online_dpo import win_probabilities
+from jaxrl.algorithms.xpo import LOSSES
+from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.trainer.step import take_step
+from tests import tiny
 
 XPO = "algorithm.name=xpo"
 
@@ -20,32 +20,37 @@ def log_sigmoid(x):
 )
 def test_the_loss_matches_a_hand_calculation(kind, preference):
     # The log-ratios are +1 for the policy's sample and -2 for the reference's.
-    out = TokenOutputs(logprobs=np.array([[[-1.0, -1], [-4, -3]]]), entropy=np.ones((1, 2, 2)))
-    targets = PairTargets(np.ones(1), np.array([[[-1.0, -2], [-3, -2]]]), np.array([0.8]))
-    loss, metrics = xpo_loss(PREFERENCE_LOSSES[kind], np, out, targets, {"alpha": 0.1, "beta": 0.5, "mean_length": 2})
-    assert loss == pytest.approx(preference + 0.1 * -7)
+    objective = Objective(
+        tiny.batch_of([[1]], [[[2, 3], [4, 5]]], coupled=True),
+        LOSSES[kind],
+        per_token={"reference_logprobs": np.array([-1.0, -2, -3, -2])},
+        per_sequence={"wins": np.array([0.8, 0.2])},
+        scalars={"alpha": 0.1, "beta": 0.5, "mean_length": 2},
+    )
+    metrics = objective.evaluate(TokenOutputs(logprobs=np.array([-1.0, -1, -4, -3]), entropy=np.ones(4)))
+    assert metrics["loss"] == pytest.approx(preference + 0.1 * -7)
     assert (metrics["kl"], metrics["entropy"]) == (1, 1)
 
 
 def test_labels_favour_neither_sampler_in_a_tie():
     scores = np.array([[2.0, 1], [1, 1], [0, 1e6]])
-    assert first_wins(scores, "hard").tolist() == [1, 0.5, 0]
-    np.testing.assert_allclose(first_wins(scores, "bradley_terry"), [1 / (1 + np.exp(-1)), 0.5, 0])
+    assert win_probabilities(scores, "hard")[:, 0].tolist() == [1, 0.5, 0]
+    np.testing.assert_allclose(win_probabilities(scores, "bradley_terry")[:, 0], [1 / (1 + np.exp(-1)), 0.5, 0])
 
 
 @pytest.mark.parametrize("lora", ["{rank: 4, alpha: 8}", "null"])
 def test_training_changes_the_first_sample_and_never_the_second(configure, backend, lora):
     job = configure.job(XPO, f"model.lora={lora}", "train.learning_rate=0.03")
 
-    def responses():
-        return job.algorithm.collect(job.examples(1), job.clock(1)).rollout.batch.responses
+    def completions():
+        return tiny.completions_of(job.algorithm.collect(job.examples(1), job.clock(1)).rollout.batch)
 
-    before = responses()
-    assert (before[:, 0] != before[:, 1]).any()
+    before = completions()
+    assert before[::2] != before[1::2]
     take_step(job, 1)
-    after = responses()
-    assert (before[:, 0] != after[:, 0]).any()
-    np.testing.assert_array_equal(before[:, 1], after[:, 1])
+    after = completions()
+    assert before[::2] != after[::2]
+    assert before[1::2] == after[1::2]
 
 
 def test_the_missing_eos_penalty_decides_between_equal_rewards(configure):
@@ -53,7 +58,8 @@ def test_the_missing_eos_penalty_decides_between_equal_rewards(configure):
     experience = job.algorithm.collect(job.examples(1), job.clock(1))
     stopped = experience.rollout.stopped.astype(int)
     assert (stopped[:, 0] != stopped[:, 1]).any()
-    np.testing.assert_array_equal(experience.objectives[0].targets.first_wins, (1 + stopped[:, 0] - stopped[:, 1]) / 2)
+    first_wins = experience.objectives[0].per_sequence["wins"][::2]
+    np.testing.assert_array_equal(first_wins, (1 + stopped[:, 0] - stopped[:, 1]) / 2)
 
 
 def test_schedules_follow_epochs_and_steps(configure):
@@ -70,9 +76,9 @@ def test_replays_are_whole_pairs_from_this_step_and_earlier_ones(configure):
     first, second = (job.algorithm.collect(job.examples(step), job.clock(step)) for step in (1, 2))
 
     def pairs(objective):
-        batch = objective.batch
-        columns = (batch.prompts, batch.responses, batch.lengths, *objective.targets)
-        return {tuple(np.asarray(value).tobytes() for value in row) for row in zip(*columns, strict=True)}
+        rows = (objective.take([group]) for group in range(len(objective.batch.members)))
+        arrays = ((x.batch.ids, x.batch.loss_mask, *x.per_token.values(), *x.per_sequence.values()) for x in rows)
+        return {tuple(array.tobytes() for array in row) for row in arrays}
 
     old, new = pairs(first.objectives[0]), pairs(second.objectives[0])
     replayed = set().union(*map(pairs, second.replays))

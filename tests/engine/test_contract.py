@@ -1,19 +1,19 @@
 """What the Engine protocol promises, asked of each engine."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine import memory
-from jaxrl.engine.randomness import token_uniforms
-from jaxrl.engine.sequences import Batch
+from jaxrl.engine.micro_batches import micro_batches
+from jaxrl.engine.objective import Objective
+from jaxrl.engine.positions import ImageLayout
+from jaxrl.engine.sequences import Batch, TokenSequence
+from jaxrl.rollout.sampler import EngineSampler
 from jaxrl.trainer.step import take_step
 from tests import tiny
 
-PROMPTS = tiny.random_batch().prompts
-UNIFORMS = token_uniforms(0, "test", 1, range(len(PROMPTS)), 8)
+PROMPTS = tiny.random_prompts()
 
 
 @pytest.fixture
@@ -29,41 +29,88 @@ def engine(configure, backend, settings):
 
 def test_sample_frequencies_match_the_logprobs_at_the_temperature(engine):
     draws = 4000
-    samples = engine.generate(POLICY, [PROMPTS[0]] * draws, token_uniforms(0, "test", 1, range(draws), 1), [])
-    every_token = Batch(PROMPTS[:1], np.arange(16, dtype=np.int32).reshape(1, 16, 1), np.ones((1, 16), np.int32))
-    probabilities = np.exp(engine.forward(POLICY, every_token).logprobs.ravel())
-    counts = np.bincount(samples.tokens.ravel(), minlength=16)
+    samples = engine.decode(tiny.requests([PROMPTS[0]] * draws, max_tokens=1))
+    every_token = tiny.batch_of(PROMPTS[:1], [np.arange(16)[:, None]])
+    probabilities = np.exp(engine.forward(POLICY, every_token).logprobs)
+    counts = np.bincount([sample.ids.item() for sample in samples], minlength=16)
     assert (np.abs(counts - draws * probabilities) < 4 * np.sqrt(draws * probabilities) + 1).all()
 
 
 def test_a_row_ends_at_its_first_stop_id(engine):
-    free = engine.generate(POLICY, PROMPTS, UNIFORMS, [])
-    assert (free.lengths == 8).all() and not free.stopped.any()
+    free = engine.decode(tiny.requests(PROMPTS))
+    assert {(len(sample.ids), sample.stop_reason) for sample in free} == {(8, "length")}
 
-    stop_ids = sorted(set(free.tokens[:, 2].tolist()))
-    cut = engine.generate(POLICY, PROMPTS, UNIFORMS, stop_ids)
-    np.testing.assert_array_equal(cut.lengths, np.isin(free.tokens, stop_ids).argmax(-1) + 1)
-    np.testing.assert_array_equal(cut.tokens, free.tokens * (np.arange(8) < cut.lengths[:, None]))
-    assert cut.stopped.all()
+    stop_ids = sorted({int(sample.ids[2]) for sample in free})
+    for cut, whole in zip(engine.decode(tiny.requests(PROMPTS, stop_ids=stop_ids)), free, strict=True):
+        np.testing.assert_array_equal(cut.ids, whole.ids[: np.isin(whole.ids, stop_ids).argmax() + 1])
+        assert cut.stop_reason == "stop"
+
+
+def assert_same_samples(found, expected):
+    assert [(x.ids.tolist(), x.stop_reason) for x in found] == [(x.ids.tolist(), x.stop_reason) for x in expected]
+    np.testing.assert_allclose(*(np.concatenate([x.logprobs for x in side]) for side in (found, expected)), atol=1e-5)
 
 
 def test_a_device_with_little_memory_samples_the_same_in_rounds(configure, settings, engine, monkeypatch):
-    expected = engine.generate(POLICY, PROMPTS[:5], UNIFORMS[:5], [tiny.EOS])
+    requests = tiny.requests(PROMPTS[:5], stop_ids=[tiny.EOS])
+    expected = engine.decode(requests)
     monkeypatch.setattr(memory.Budget, "rollout_batch", lambda *_: 2)
     monkeypatch.setattr(memory, "COPY_SHARE", 0)
-    found = configure.job(*settings).engine.generate(POLICY, PROMPTS[:5], UNIFORMS[:5], [tiny.EOS])
-    np.testing.assert_equal(found[:3], expected[:3])
-    np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-5)
+    assert_same_samples(configure.job(*settings).engine.decode(requests), expected)
 
 
-def test_logprobs_are_the_same_alone_and_with_any_ids_in_the_padding(engine):
+def test_the_sampler_serves_any_mix_of_requests_and_gives_the_weights_version(engine):
+    engine.update(tiny.likelihood(tiny.random_batch()), 1e-2)
+    kinds = [tiny.requests(PROMPTS[:2]), tiny.requests(PROMPTS[2:4], role=REFERENCE), tiny.requests(PROMPTS[:2], 3)]
+    mixed = EngineSampler(engine).sample([requests[row] for row in range(2) for requests in kinds])
+    for index, requests in enumerate(kinds):
+        assert_same_samples(mixed[index::3], engine.decode(requests))
+    assert [sample.weights_version for sample in mixed] == [1, 0, 1] * 2
+
+
+def test_logprobs_are_the_same_alone_as_in_a_batch(engine):
     batch = tiny.random_batch()
     together = engine.forward(POLICY, batch).logprobs
-    assert ((together < 0) == batch.mask).all()
-    garbage = replace(batch, responses=np.where(batch.mask, batch.responses, 10**6))
-    np.testing.assert_array_equal(engine.forward(POLICY, garbage).logprobs, together)
-    for row in range(len(batch.prompts)):
-        np.testing.assert_allclose(engine.forward(POLICY, batch.take([row])).logprobs[0], together[row], atol=1e-5)
+    assert len(together) == batch.loss_mask.sum() and (together < 0).all()
+    for sequence, expected in zip(batch, tiny.by_sequence(batch, together), strict=True):
+        np.testing.assert_allclose(engine.forward(POLICY, Batch.of([[sequence]])).logprobs, expected, atol=1e-5)
+
+
+def test_a_hole_in_the_loss_mask_is_read_but_gives_no_output_and_no_gradient(engine):
+    ids, whole, holed = np.arange(2, 12, dtype=np.int32), np.arange(10) > 1, np.isin(np.arange(10), [2, 3, 7, 8])
+    batches = [Batch.of([[TokenSequence(ids, mask)]]) for mask in (whole, holed)]
+    every, some = (engine.forward(POLICY, batch).logprobs for batch in batches)
+    np.testing.assert_allclose(some, every[holed[whole]], atol=1e-6)
+
+    def weighted(xp, out, targets, segments):
+        return -xp.sum(targets["weight"] * out.logprobs), {}
+
+    expected = engine.gradients(Objective(batches[0], weighted, {"weight": holed[whole]}))
+    tiny.assert_same_tensors(engine.gradients(tiny.likelihood(batches[1])), expected, 1e-5)
+
+
+@pytest.mark.parametrize("ratio", ["token", "sequence"])
+def test_one_group_over_several_micro_batches_gives_the_same_update(configure, backend, use_devices, ratio):
+    """In JAX it spans four devices too. tests/distributed has torch's ranks."""
+    algorithm = f"algorithm={{name: grpo, group_size: 16, epochs: 2, ratio: {ratio}}}"
+    settings = algorithm, "train.batch_size=1", "train.adam_eps=1e-3", "model.lora=null"
+    whole = configure.job(*settings)
+    use_devices(4)
+    split = configure.job(*settings, "train.micro_batch_tokens=20")
+    objective = whole.algorithm.collect(whole.examples(1), whole.clock(1)).objectives[0]
+    parts = [
+        [part.sequences for part, _ in micro_batches(POLICY, objective.batch, ImageLayout(), job.engine.budget)]
+        for job in (whole, split)
+    ]
+    assert len(parts[0]) == 1 < len(parts[1]) and (parts[1][0][:, 0] >= 0).sum() == (4 if backend == "jax" else 1)
+
+    start = whole.engine.weights()
+    for _ in range(2):  # the second has a ratio away from 1
+        expected, found = (job.engine.update(objective, 1e-2) for job in (whole, split))
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    assert expected["update_kl"] > 1e-3
+    moves = [{name: weight - start[name] for name, weight in job.engine.weights().items()} for job in (split, whole)]
+    tiny.assert_same_tensors(*moves, 1e-4)
 
 
 @pytest.mark.parametrize("remat", [False, True])
@@ -96,7 +143,8 @@ def test_updates_too_small_for_bfloat16_still_add_up(configure, backend):
 
 def test_rows_of_very_different_lengths_come_back_in_their_order(configure, backend):
     engine, batch = configure.job("algorithm.name=xpo", "train.micro_batch_size=2").engine, tiny.random_batch(prompts=5)
-    expected = engine.forward(POLICY, batch).logprobs
-    found = engine.forward(POLICY, replace(batch, prompts=[*batch.prompts[:3], np.arange(300) % 16, batch.prompts[4]]))
-    np.testing.assert_allclose(found.logprobs[[0, 1, 2, 4]], expected[[0, 1, 2, 4]], atol=1e-5)
-    assert ((found.logprobs < 0) == batch.mask).all()
+    expected, sequences = engine.forward(POLICY, batch).logprobs, list(batch)
+    longer = Batch.of([x] for x in (*sequences[:3], TokenSequence.of(np.arange(300) % 16, [4, 5]), *sequences[3:]))
+    found = tiny.by_sequence(longer, engine.forward(POLICY, longer).logprobs)
+    assert (found.pop(3) < 0).all()
+    np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-5)

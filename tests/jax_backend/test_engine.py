@@ -2,15 +2,12 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.config.roles import POLICY
-from jaxrl.engine.randomness import token_uniforms
 from jaxrl.jax_backend import engine as engine_module
 from jaxrl.jax_backend import generation
 from jaxrl.jax_backend.update import OptimiserSettings, TrainState, apply_gradients
 from tests import tiny
 
-PROMPTS = tiny.random_batch().prompts
-UNIFORMS = token_uniforms(0, "test", 1, range(len(PROMPTS)), 8)
+PROMPTS = tiny.random_prompts()
 
 
 @pytest.fixture
@@ -21,9 +18,9 @@ def engine(configure):
 def test_the_decode_loop_ends_with_the_last_row(engine, monkeypatch):
     ends = []
     monkeypatch.setattr(engine_module, "decode", lambda *inputs: ends.append(generation.decode(*inputs)) or ends[-1])
-    free = engine.generate(POLICY, PROMPTS, UNIFORMS, [])
-    cut = engine.generate(POLICY, PROMPTS, UNIFORMS, sorted(set(free.tokens[:, 2].tolist())))
-    assert [end.steps for end in ends] == [8, cut.lengths.max()]
+    free = engine.decode(tiny.requests(PROMPTS))
+    cut = engine.decode(tiny.requests(PROMPTS, stop_ids={int(sample.ids[2]) for sample in free}))
+    assert [end.steps for end in ends] == [8, max(len(sample.ids) for sample in cut)]
 
 
 def test_an_update_donates_the_old_state(engine):

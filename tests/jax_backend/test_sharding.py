@@ -61,7 +61,7 @@ def test_samples_and_gradients_are_those_of_one_device(
     job = configure.job(*settings, *overrides)
     job.engine.restore(checkpoint)
     rollout, gradients = second_step(job)
-    np.testing.assert_array_equal(rollout.batch.responses, expected_rollout.batch.responses)
+    assert tiny.completions_of(rollout.batch) == tiny.completions_of(expected_rollout.batch)
     np.testing.assert_allclose(rollout.rewards, expected_rollout.rewards, atol=1e-5)
     assert all(np.abs(gradient).max() > 0 for gradient in expected.values())
     print(max(np.abs(gradients[key] - value).max() / np.abs(value).max() for key, value in expected.items()))
@@ -115,7 +115,7 @@ def test_the_compiled_decode_loop_gathers_no_weights(
     monkeypatch.setattr(engine, "decode", decode)
     monkeypatch.setattr(devices, "memory_per_device", lambda _: memory)
     job = configure.job(f"model.path={model}", "model.lora.rank=32", mesh)
-    job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
+    job.worker.roll_out(job.examples(1), [POLICY], job.clock(1))
 
     assert tuple(job.engine.layout.mesh.shape.values()) == shape
     exchanges = re.findall(r"= (.+?) (?:all-gather|all-to-all|all-reduce|collective-permute)[-a-z]*\(", programs[0])
@@ -145,7 +145,7 @@ def test_a_device_that_gets_only_text_changes_no_sample_loss_or_gradient(
         objective = tiny.likelihood(experience.rollout.batch)
         # Softmax cancels the bias of SigLIP's keys, and the rest of its gradient is rounding.
         found = {key: x for key, x in job.engine.gradients(objective).items() if not key.endswith("k_proj.bias")}
-        return found | {"tokens": objective.batch.responses, "loss": job.engine.update(objective, 0.0)["loss"]}
+        return found | {"tokens": objective.batch.ids, "loss": job.engine.update(objective, 0.0)["loss"]}
 
     expected = observe(configure.job(*settings))
     use_devices(count)

@@ -42,7 +42,7 @@ def test_the_final_number(text, number):
 )
 def test_each_scores_its_rows(settings, expected):
     rows = {" 18\n": {"answer": 18, "names": "a"}, "It is 7.0": {"answer": "#### 7"}, "b": {"names": ["a", "b"]}}
-    completions = [tiny.answer({"prompt": "?", **row}, text) for text, row in rows.items()]
+    completions = [tiny.completion({"prompt": "?", **row}, text) for text, row in rows.items()]
     assert Builtin("rewards.0", BuiltinReward(**settings), ["answer", "names"])(completions, None) == expected
 
 

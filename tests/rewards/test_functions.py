@@ -14,7 +14,7 @@ from tests import tiny
 CHAT = [{"role": "user", "content": "hi"}]
 ROWS = [{"prompt": "2+2?", "answer": "4"}, {"prompt": CHAT}]
 COMPLETIONS = [
-    tiny.answer(row, text, number) for number, (row, text) in enumerate(zip(ROWS, ["4", "hello"], strict=True), 1)
+    tiny.completion(row, text, number) for number, (row, text) in enumerate(zip(ROWS, ["4", "hello"], strict=True), 1)
 ]
 
 

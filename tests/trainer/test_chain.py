@@ -57,7 +57,7 @@ def test_sft_then_a_reward_model_then_ppo_and_a_text_has_one_score(
     critic = f"algorithm={{critic: separate, critic_from: {reward / source}}}"
     config = configure(*start, critic, f"rewards=[{{model: {reward / source}}}]")
     ppo = tiny.loaded_job(config)
-    answers = [tiny.answer(row, row[side]) for row in tiny.PAIRS for side in ("chosen", "rejected")]
+    answers = [tiny.completion(row, row[side]) for row in tiny.PAIRS for side in ("chosen", "rejected")]
     np.testing.assert_allclose(ppo.sampler.rewards[0].score(answers, None), in_training.ravel(), atol=1e-5)
     np.testing.assert_allclose(ppo.engine.forward(POLICY, pairs).values.sum(-1), in_training, atol=1e-5)
     texts = Batch(pairs.prompts, pairs.responses, pairs.lengths)

@@ -19,7 +19,6 @@ from jaxrl.config import Config
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.objective import Objective
 from jaxrl.engine.protocol import Engine
-from jaxrl.engine.sequences import Batch
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.trainer.job import prepare
@@ -69,12 +68,10 @@ def observe(config: Config, build_engine: Callable[[Setup], Engine]) -> Observed
         if len(objectives) < step:
             objectives.append(job.algorithm.collect(job.examples(step), job.clock(step)).objectives[0])
         objective, when = objectives[step - 1], f"step {step}"
-        prompts = objective.batch.prompts
-        uniforms = job.sampler.uniforms("doctor", step, range(len(prompts)))
-        own = engine.generate(POLICY, prompts, uniforms, job.sampler.encoder.stop_ids)
-        rescored = engine.forward(POLICY, Batch(prompts, own.tokens[:, None], own.lengths[:, None])).logprobs[:, 0]
-        arrays["tokens"][when] = own.tokens[:, :2]
-        arrays["decoding"][when] = _relative_error(own.logprobs, rescored)
+        rollout = job.worker.roll_out_held_out(job.examples(step), step * config.train.batch_size, job.clock(step))
+        batch = rollout.batch
+        arrays["tokens"][when] = batch.ids[batch.loss_mask][batch.loss_offsets[:-1]]  # each completion's first
+        arrays["decoding"][when] = _relative_error(rollout.sampler_logprobs, engine.forward(POLICY, batch).logprobs)
         arrays["log-probs"][when] = engine.forward(POLICY, objective.batch).logprobs
         arrays["gradients"] |= {f"{name}, {when}": x for name, x in engine.gradients(objective).items()}
         arrays["loss"][when] = engine.update(objective, config.train.learning_rate)["loss"]

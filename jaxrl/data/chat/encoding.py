@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,19 +13,12 @@ from jaxrl.data.chat.messages import Message
 from jaxrl.data.chat.rendering import Renderer
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.images.processors import open_processor
-from jaxrl.engine.arrays import Bools, Ints
-from jaxrl.engine.sequences import PromptImages, common_prefix
+from jaxrl.engine.arrays import Ints
+from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
 
 MERGED_TOKENS = 2  # at most this many at the end of a prompt join the completion's first, as "\n" and "\n" do
-
-
-class Text(NamedTuple):
-    """A prompt with one answer."""
-
-    ids: Ints
-    loss_mask: Bools  # the tokens whose outputs the loss reads
 
 
 @dataclass(frozen=True)
@@ -58,7 +50,7 @@ class PolicyEncoder:
         start = self.renderer.completion_start if self.renderer.is_chat(dialogue) else ""
         return self.tokenizer.decode(ids).removeprefix(start)
 
-    def sequence(self, dialogue: Dialogue, completion: list[Message], with_history: bool = False) -> Text:
+    def sequence(self, dialogue: Dialogue, completion: list[Message], with_history: bool = False) -> TokenSequence:
         """The prompt and the completion as one sequence.
 
         The loss mask covers each assistant's turn of the completion, from after its header to its stop token.
@@ -67,7 +59,7 @@ class PolicyEncoder:
         if not self.renderer.is_chat(dialogue):
             whole = self.renderer.raw(dialogue, _raw_text(dialogue.prompt) + _raw_text(completion))
             ids = self._with_stop_token(whole, len(whole) - 1)
-            return Text(ids, np.arange(len(ids)) >= max(common_prefix(self.prompt_ids(dialogue), ids), 1))
+            return TokenSequence(ids, np.arange(len(ids)) >= max(common_prefix(self.prompt_ids(dialogue), ids), 1))
 
         turns, first = [*dialogue.prompt, *completion], 1 if with_history else len(dialogue.prompt)
         ids = self.renderer.chat(dialogue, turns)
@@ -84,7 +76,7 @@ class PolicyEncoder:
         loss_mask = np.zeros(spans[-1].stop, bool)
         for span in spans:
             loss_mask[span] = True
-        return Text(ids[: len(loss_mask)], loss_mask)
+        return TokenSequence(ids[: len(loss_mask)], loss_mask)
 
     def _span(self, dialogue: Dialogue, turns: list[Message], number: int, ids: Ints) -> slice:
         """Where the text and the stop token of turn `number` lie in `ids`, which are those of all the `turns`."""

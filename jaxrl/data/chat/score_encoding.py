@@ -4,14 +4,13 @@ import numpy as np
 
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.data.chat.dialogue import Dialogue
-from jaxrl.data.chat.encoding import Text
 from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
 from jaxrl.data.chat.messages import Message, without_marks
 from jaxrl.data.chat.rendering import Renderer
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.images.processors import open_processor
 from jaxrl.engine.arrays import Ints
-from jaxrl.engine.sequences import PromptImages, common_prefix
+from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
 
@@ -68,10 +67,10 @@ class ScoreEncoder:
         ends = np.flatnonzero(np.isin(ids, self._stop_ids) if self._score_at == "eos" else ids != self._skipped_id)
         return ids[: ends[-1] + 1] if ends.size else ids
 
-    def sequence(self, dialogue: Dialogue, completion: list[Message]) -> Text:
+    def sequence(self, dialogue: Dialogue, completion: list[Message]) -> TokenSequence:
         """The sequence to train on. It ends with a dummy token, whose output is the value at the last real one."""
         ids = np.append(self.ids(dialogue, completion), np.int32(0))
-        return Text(ids, np.arange(len(ids)) == len(ids) - 1)
+        return TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1)
 
     def _has_ending(self, dialogue: Dialogue, ids: Ints) -> bool:
         """Whether a stop token follows the prompt. GLM ends no turn: its stop token is the user's header."""

@@ -73,7 +73,7 @@ class Run:
     @property
     def completions(self) -> list[tuple[Record, ...]]:
         """Each prompt's first and latest completions. With no held-out rows, the prompts differ."""
-        if self.held_out and self.config.is_online:
+        if self.held_out and self.config.algorithm.is_online:
             return list(zip(*self.held_out, strict=False))[:COMPLETIONS_SHOWN]
         return [(sample,) for samples in _ends(self.folder.samples.read()) for sample in samples]
 

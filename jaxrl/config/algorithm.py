@@ -1,0 +1,96 @@
+"""The `algorithm` section, through which an algorithm declares itself to the rest of jaxrl.
+
+Each algorithm's file holds its subclass. No other code branches on an algorithm's name or class: it asks these.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic_core import PydanticCustomError
+
+from jaxrl.config.fields import Section
+from jaxrl.config.roles import POLICY, REFERENCE, RoleConfig
+
+
+class AlgorithmConfig(Section):
+    name: str
+
+    # What a row of the data must hold: a prompt to sample from, a completion to learn, or a chosen and a rejected one.
+    rows: ClassVar[Literal["prompts", "demonstrations", "pairs"]] = "prompts"
+    # Whether its loss reads a group's sequences together, as a pair's does. Other groups may span micro-batches.
+    couples_groups: ClassVar[bool] = False
+    # Its settings that name a model. Their paths are resolved, and may move between runs, as the policy's.
+    model_settings: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def roles(self) -> dict[str, RoleConfig]:
+        """The models that it needs, with the policy first."""
+        return {POLICY: RoleConfig(is_trained=True), REFERENCE: RoleConfig()}
+
+    @property
+    def sampled_roles(self) -> tuple[str, ...]:
+        """The role that writes each completion of a prompt, with the policy's first."""
+        return (POLICY,) if self.is_online else ()
+
+    @property
+    def updates_per_epoch(self) -> int:
+        """The optimiser steps over which a step's rows are spread."""
+        return 1
+
+    @property
+    def updates_per_step(self) -> int:
+        return 1
+
+    @property
+    def logistic_loss(self) -> str | None:
+        """The metric, if any, that stays at ln 2 while the model prefers neither completion of a pair."""
+        return None
+
+    @property
+    def expected_kl(self) -> float:
+        """The KL per completion that it aims for, or 0."""
+        return 0
+
+    @property
+    def cheaper_settings(self) -> dict[str, Any]:
+        """Settings of its own that would save memory, for `jaxrl plan` to suggest."""
+        return {}
+
+    def check_job(self, batch_size: int, is_streaming: bool) -> None:
+        """Raises a ValueError if its settings do not suit the rest of the job."""
+
+    @property
+    def is_online(self) -> bool:
+        return self.rows == "prompts"
+
+    @property
+    def trains_reward_model(self) -> bool:
+        return self.roles[POLICY].head == "score"
+
+    @property
+    def sequences_per_row(self) -> int:
+        return len(self.sampled_roles) or (2 if self.rows == "pairs" else 1)
+
+    @property
+    def coupled_sequences(self) -> int:
+        """The fewest that a micro-batch can hold."""
+        return self.sequences_per_row if self.couples_groups else 1
+
+
+ALGORITHM_CONFIGS: dict[str, type[AlgorithmConfig]] = {}  # filled as jaxrl.algorithms is imported
+DEFAULT_ALGORITHM = "ppo"
+
+
+def _as_named_class(section: Any) -> Any:
+    if not isinstance(section, dict):
+        return section
+    name = str(section.get("name", DEFAULT_ALGORITHM))
+    if name not in ALGORITHM_CONFIGS:
+        names = ", ".join(map(repr, sorted(ALGORITHM_CONFIGS)))
+        raise PydanticCustomError("algorithm_name", f"should be one of {names}, not {{name}}", {"name": repr(name)})
+    return ALGORITHM_CONFIGS[name].model_validate(section)
+
+
+AnyAlgorithm = Annotated[
+    SerializeAsAny[AlgorithmConfig], BeforeValidator(_as_named_class), Field(default={}, validate_default=True)
+]
