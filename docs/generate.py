@@ -55,9 +55,8 @@ def algorithm_rows() -> Iterator[tuple[str, str, str]]:
     users: dict[tuple[str, str], dict[str, list[str]]] = {}
     for name, section in classes.items():
         for key in section.model_fields.keys() - {"name"}:
-            meaning = meaning_of(
-                base.model_fields[key] for base in section.mro() if key in getattr(base, "model_fields", ())
-            )
+            bases = [base for base in section.mro() if issubclass(base, BaseModel)]
+            meaning = meaning_of(base.model_fields[key] for base in bases if key in base.model_fields)
             users.setdefault((key, meaning), {}).setdefault(default_of(section.model_fields[key]), []).append(name)
     for (key, meaning), by_default in sorted(users.items()):
         defaults = "; ".join(f"{', '.join(names)}: {default}" for default, names in by_default.items())

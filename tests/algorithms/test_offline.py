@@ -30,7 +30,7 @@ def fit(configure, tmp_path):
 
 
 def test_sft_reaches_the_frequencies_of_completions_of_any_length(fit):
-    """A mean within each completion would favour the short one. Under LoRA, the frozen head could not be sure enough."""
+    """A mean within each completion would favour the short one. LoRA's frozen head could not be sure enough."""
     rows = [{"prompt": "c d", "completion": text} for text in ("a", "b e f", "b e f", "g h i")]
     job, _ = fit("sft", rows, "model.lora=null", "train.learning_rate=2e-2")
     batch = job.algorithm.batch_of(job.train.examples)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from jaxrl import load_config
-from jaxrl.config.loading import _known_keys, config_to_yaml, recipe_names
+from jaxrl.config.loading import config_to_yaml, known_keys, recipe_names
 from jaxrl.data.sources.file_rows import read_rows
 from jaxrl.errors import InputError
 
@@ -40,7 +40,7 @@ def test_shipped_recipes_load_and_find_their_files_from_anywhere(recipe, tmp_pat
 
 def test_the_reference_page_lists_exactly_the_keys_of_the_schema():
     page = (Path(__file__).parents[2] / "docs" / "config.md").read_text().partition("## Job")[2]
-    keys = {key.replace(".0.", ".N.") for key in _known_keys() if not re.search(r"\.(start|end)$|^data\.eval\.", key)}
+    keys = {key.replace(".0.", ".N.") for key in known_keys() if not re.search(r"\.(start|end)$|^data\.eval\.", key)}
     sections = {"algorithm", "model", "data", "rewards", "rollout", "train", "mesh", "cluster"}
     assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == keys - sections
 
