@@ -24,7 +24,7 @@ ONE_COMPLETION_EACH = ["train.batch_size=2", "rollout.max_new_tokens=16", "rollo
 LITTLE_MEMORY = """
 import os, sys
 from jaxrl.cli.main import main
-from jaxrl.planning import footprint, memory
+from jaxrl.engine import footprint, memory
 from npu_backend import devices
 
 memory.COPY_SHARE = footprint.PROCESS_BYTES = 0
