@@ -1,30 +1,29 @@
 """The Engine protocol in torch. Every rank gets each call with the whole batch, and works on its own share of it."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import array_api_compat.torch as xp
 import numpy as np
 import torch
 
 from jaxrl.config.roles import POLICY
-from jaxrl.engine.arrays import Floats, Metrics
-from jaxrl.engine.memory import Budget, Hardware
-from jaxrl.engine.micro_batches import MicroBatch, in_batch_order, micro_batches
+from jaxrl.engine.arrays import Floats, Ints, Metrics
+from jaxrl.engine.memory import Hardware
+from jaxrl.engine.micro_batches import MicroBatch
 from jaxrl.engine.objective import Objective, Segments, TokenOutputs
 from jaxrl.engine.packing import Packed, share_of
 from jaxrl.engine.phases import phase
 from jaxrl.engine.pools import writer
-from jaxrl.engine.positions import ImageLayout
+from jaxrl.engine.protocol import Engine, MicroBatches
 from jaxrl.engine.requests import Request, Sample, rounds
-from jaxrl.engine.sequences import Batch
 from jaxrl.engine.setup import Setup
 from jaxrl.engine.tiles import Tiles
-from jaxrl.engine.vision_features import BatchFeatures, VisionFeatures
+from jaxrl.engine.vision_features import BatchFeatures
 from jaxrl.formats.names import VISION_ENCODER
 from jaxrl.formats.training_state import TORCH, open_state, write_torch_rows
 from npu_backend import devices
@@ -36,22 +35,17 @@ from npu_backend.ranks import Mesh, Ranks
 from npu_backend.roles import load_roles
 
 
-class TorchEngine:
-    """The methods are those of `Engine` and `VisionEncoders`. Building one involves no other rank."""
-
-    backend = TORCH
-
+class TorchEngine(Engine):
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
-        self._config, self._ranks = setup.config, ranks
+        """Involves no other rank."""
         hardware = Hardware(TORCH, ranks.device.type.replace("cuda", "gpu"), ranks.size, ranks.capacity)
-        self.budget = Budget.of(setup, hardware, ranks.compute_dtype(self._config.model.dtype))
-        self.budget.require_room_for_weights()
-        self._specs, self._shape = self.budget.footprint.specs, self.budget.footprint.mesh
+        super().__init__(setup, hardware, ranks.compute_dtype(setup.config.model.dtype), is_leader=ranks.rank == 0)
+        self._ranks, self._shape = ranks, self.budget.footprint.mesh
+        self._put = partial(devices.to_device, device=ranks.device)
         self._is_sharded, policy = self._shape["fsdp"] > 1, self._specs.roles.get(POLICY)
         # Decoding is faster on a copy: of the whole policy where it is sharded, or else with LoRA merged in.
         self._has_copy = bool(policy and self.budget.decoding_copy(policy.network))
         self._gathers_per_token = self._is_sharded and not self._has_copy
-        self._vision = VisionFeatures(self, self.budget, has_pixels=ranks.rank == 0)
         self._samples = setup.task == "generate" or (setup.task == "train" and self._config.algorithm.is_online)
 
     @phase("loading")
@@ -92,25 +86,9 @@ class TorchEngine:
                 by_round.append(state.decoded().samples(version))
         return [sample for by_rank in zip(*ranks.gather(by_round), strict=True) for part in by_rank for sample in part]
 
-    @phase("forward")
-    @torch.no_grad()
-    def forward(self, role: str, batch: Batch) -> TokenOutputs:
-        features = self._vision.of(self._specs.behind(role), batch.prompt_images)
-        roles, parts = [self.roles[name] for name in features.roles], []
-        for part, settings in self._micro_batches(role, batch, features.layout):
-            outputs = token_outputs(roles, part, self._gather(features, part.packed), settings)
-            parts.append((part.tokens[0], TokenOutputs(*(x if x is None else devices.to_host(x) for x in outputs))))
-        return in_batch_order(batch, [part for by_rank in self._ranks.gather(parts) for part in by_rank])
-
-    @phase("update")
-    def update(self, objective: Objective, learning_rate: float) -> Metrics:
-        metrics = self._accumulate(objective)
-        metrics |= self.optimiser.step(learning_rate) if math.isfinite(metrics["loss"]) else {}
-        self._vision.forget_trained()
-        return metrics
-
     def gradients(self, objective: Objective) -> dict[str, Floats]:
         self._accumulate(objective)
+        self.optimiser.sum_over_replicas()
         return self._whole(lambda trained: trained.gradient)
 
     def weights(self) -> dict[str, Floats]:
@@ -138,60 +116,58 @@ class TorchEngine:
     @torch.enable_grad()
     def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
         features, ranks = self.roles[role].run(VISION_ENCODER, self._share_of_tiles(tiles), remat=True), self._ranks
-        features.backward(
-            devices.to_device(share_of(gradients, ranks.rank, ranks.size), ranks.device).to(features.dtype)
-        )
+        features.backward(self._put(share_of(gradients, ranks.rank, ranks.size)).to(features.dtype))
         self.optimiser.accumulate()
 
     def _share_of_tiles(self, tiles: Tiles | None) -> Tiles:
         ranks = self._ranks
         share = ranks.scatter(tiles and [share_of(tiles, rank, ranks.size) for rank in range(ranks.size)])
-        return Tiles(*(devices.to_device(array, ranks.device) for array in share))
+        return Tiles(*map(self._put, share))
 
     def _gather(self, features: BatchFeatures, packed: Packed) -> list[torch.Tensor | None]:
-        return [None if x is None else devices.to_device(x, self._ranks.device) for x in features.gather(packed)]
+        return [None if x is None else self._put(x) for x in features.gather(packed)]
 
-    def _micro_batches(self, role: str, batch: Batch, images: ImageLayout) -> Iterator[tuple[MicroBatch, PassSettings]]:
-        """This rank's share of each micro-batch."""
+    def _run(
+        self, parts: MicroBatches, features: BatchFeatures
+    ) -> Iterator[tuple[MicroBatch, list[Any], TokenOutputs]]:
+        """Yields this rank's share of each micro-batch, with its vision features and its outputs."""
         ranks, temperature = self._ranks, self._config.rollout.temperature
-        for part, remat in micro_batches(role, batch, images, self.budget):
-            settings = PassSettings(ranks.device, temperature, self.budget.footprint.head_chunk, remat)
-            yield share_of(part, ranks.rank, ranks.size).without_spare_slots(), settings
+        roles = [self.roles[name] for name in features.roles]
+        settings = partial(PassSettings, ranks.device, temperature, self.budget.footprint.head_chunk)
+        for whole, remat in parts:
+            part = share_of(whole, ranks.rank, ranks.size).without_spare_slots()
+            vision: list[Any] = self._gather(features, part.packed)
+            for index in features.gradients:
+                vision[index].requires_grad_()
+            yield part, vision, token_outputs(roles, part, vision, settings(remat))
+
+    @torch.no_grad()
+    def _forward(self, parts: MicroBatches, features: BatchFeatures) -> list[tuple[Ints, TokenOutputs]]:
+        results = [
+            (part.tokens[0], TokenOutputs(*(None if output is None else devices.to_host(output) for output in outputs)))
+            for part, _, outputs in self._run(parts, features)
+        ]
+        return [result for by_rank in self._ranks.gather(results) for result in by_rank]
 
     @torch.enable_grad()
-    def _accumulate(self, objective: Objective) -> Metrics:
-        features = self._vision.of(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
-        roles, put = (
-            [self.roles[name] for name in features.roles],
-            partial(devices.to_device, device=self._ranks.device),
-        )
-        scalars, results = {name: put(float(value)) for name, value in objective.scalars.items()}, []
+    def _backward(self, parts: MicroBatches, features: BatchFeatures, objective: Objective) -> list[Metrics]:
+        scalars, results = {name: self._put(float(value)) for name, value in objective.scalars.items()}, []
         self.optimiser.clear()
-        for part, settings in self._micro_batches(POLICY, objective.batch, features.layout):
-            vision = self._gather(features, part.packed)
-            live = {n: x.requires_grad_() for n, x in enumerate(vision) if x is not None and n in features.gradients}
-            outputs = token_outputs(roles, part, vision, settings)
-            outputs = outputs._replace(
-                constant_logprobs=None if outputs.logprobs is None else outputs.logprobs.detach()
-            )
-            targets, segments = part.loss_inputs(objective)
-            targets, segments = (
-                {name: put(x[0]) for name, x in targets.items()},
-                Segments(*(put(x[0]) for x in segments)),
-            )
-            loss, metrics = objective.loss(xp, outputs, targets | scalars, segments)
+        for part, vision, outputs in self._run(parts, features):
+            arrays, segments = part.loss_inputs(objective)
+            targets = scalars | {name: self._put(array[0]) for name, array in arrays.items()}
+            loss, metrics = objective.loss(xp, outputs, targets, Segments(*(self._put(x[0]) for x in segments)))
             loss.backward()
-            features.add_gradients(
-                part.packed, {n: devices.to_host(x.grad) for n, x in live.items() if x.grad is not None}
-            )
+            features.add_gradients(part.packed, {n: devices.to_host(vision[n].grad) for n in features.gradients})
             self.optimiser.accumulate()
             results.append({name: float(value.detach()) for name, value in {"loss": loss, **metrics}.items()})
         for gradients in features.gradients.values():
             self._ranks.sum_in_place(gradients)
-        self._vision.backward(features)
+        return [metrics for by_rank in self._ranks.gather(results) for metrics in by_rank]
+
+    def _step(self, learning_rate: float) -> Metrics:
         self.optimiser.sum_over_replicas()
-        results = [metrics for by_rank in self._ranks.gather(results) for metrics in by_rank]
-        return {name: sum(metrics[name] for metrics in results) for name in results[0]}
+        return self.optimiser.step(learning_rate)
 
     def _whole(self, pick: Callable[[Trained], torch.Tensor]) -> dict[str, Floats]:
         share = {name: devices.to_host(pick(trained)) for name, trained in self.optimiser.trained.items()}

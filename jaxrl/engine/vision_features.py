@@ -4,9 +4,10 @@ The vision encoder runs apart from the decoder, so that neither one's shapes mul
 passes' gradients for the features are summed here, and go back through it once.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +24,14 @@ from jaxrl.formats.names import VISION_ENCODER
 Features = NDArray[Any]  # [tokens, feature size]
 
 
-class VisionEncoders(Protocol):
+class VisionEncoders(ABC):
     """An engine's vision encoders. The tiles are None in a process that does not read the data."""
 
+    @abstractmethod
     def encode_tiles(self, role: str, tiles: Tiles | None) -> NDArray[Any]:
         """Returns [tiles, tokens, feature size]."""
 
+    @abstractmethod
     def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
         """Adds to the gradients of the update that is under way."""
 

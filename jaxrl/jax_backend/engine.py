@@ -1,6 +1,5 @@
 """The Engine protocol in JAX: it splits host batches into fixed shapes, and hands them to the compiled programs."""
 
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -11,19 +10,16 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.config.roles import POLICY
-from jaxrl.engine.arrays import Floats, Metrics
+from jaxrl.engine.arrays import Floats, Ints, Metrics
 from jaxrl.engine.machine import release_freed_memory
-from jaxrl.engine.memory import Budget, Hardware
-from jaxrl.engine.micro_batches import MicroBatch, in_batch_order, micro_batches
+from jaxrl.engine.memory import Hardware
 from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.phases import phase
-from jaxrl.engine.positions import ImageLayout
+from jaxrl.engine.protocol import Engine, MicroBatches
 from jaxrl.engine.requests import Request, Sample, rounds
-from jaxrl.engine.sequences import Batch
 from jaxrl.engine.setup import Setup
 from jaxrl.engine.tiles import Tiles
-from jaxrl.engine.vision_features import VisionFeatures
+from jaxrl.engine.vision_features import BatchFeatures
 from jaxrl.formats.training_state import JAX
 from jaxrl.jax_backend import devices
 from jaxrl.jax_backend.checkpoint import restore_state, save_state
@@ -40,20 +36,13 @@ from jaxrl.jax_backend.weights import load_part, log_unsplit, named_tensors
 WORTH_RELEASING = 2**26  # for a smaller model, the walk through the heap takes longer than a step
 
 
-class JaxEngine:
-    """The methods are described in `jaxrl.engine.protocol.Engine` and `jaxrl.engine.vision_features.VisionEncoders`."""
-
-    backend = JAX
-
+class JaxEngine(Engine):
     def __init__(self, setup: Setup) -> None:
-        self._config, self._peers = setup.config, processes()
-        found = devices.find_devices(self._config.device)
+        self._peers, found = processes(), devices.find_devices(setup.config.device)
         hardware = Hardware(JAX, found[0].platform, len(found), devices.memory_per_device(found))
-        self.budget = Budget.of(setup, hardware, devices.compute_dtype(self._config.model.dtype, found[0]))
-        self.budget.require_room_for_weights()
-        self._specs = self.budget.footprint.specs
+        dtype = devices.compute_dtype(setup.config.model.dtype, found[0])
+        super().__init__(setup, hardware, dtype, is_leader=self._peers.rank == 0)
         self.layout = Layout(build_mesh(self.budget.footprint.mesh, found))
-        self._vision = VisionFeatures(self, self.budget, has_pixels=self._peers.rank == 0)
 
     @phase("loading")
     def load(self) -> None:
@@ -68,10 +57,9 @@ class JaxEngine:
                 is_fused = check_fused_attention(archs, self._specs.dtype, self.layout.platform)
         decided = self.budget.capacity, is_fused
         capacity, is_fused = self._peers.from_leader(decided) if self._peers.size > 1 else decided
-        self.budget, self.layout = (
-            replace(self.budget, capacity=capacity, footprint=replace(self.budget.footprint, fused_attention=is_fused)),
-            replace(self.layout, fused_attention=is_fused),
-        )
+        footprint = replace(self.budget.footprint, fused_attention=is_fused)
+        self.budget = replace(self.budget, capacity=capacity, footprint=footprint)
+        self.layout = replace(self.layout, fused_attention=is_fused)
         frozen = {key: load_part(part, self.layout) for key, part in self._specs.frozen.items()}
         self.roles = {
             role: Role(
@@ -125,29 +113,9 @@ class JaxEngine:
         self._release_memory()
         return samples
 
-    @phase("forward")
-    def forward(self, role: str, batch: Batch) -> TokenOutputs:
-        roles, features = self._roles_behind(role), self._vision.of(self._specs.behind(role), batch.prompt_images)
-        tokens, outputs = [], []
-        for part, settings in self._micro_batches(role, batch, features.layout):
-            inputs = self.layout.put_rows((part.packed, part.loss_tokens, features.gather(part.packed)))
-            tokens.append(part.tokens)
-            outputs.append(forward(roles, self.state.weights, *inputs, settings))
-        return in_batch_order(batch, list(zip(tokens, to_host(outputs), strict=True)))
-
-    @phase("update")
-    def update(self, objective: Objective, learning_rate: float) -> Metrics:
-        gradients, metrics = self._accumulate(objective)
-        if not math.isfinite(metrics["loss"]):
-            return metrics
-        train = self._config.train
-        settings = OptimiserSettings(train.adam_eps, train.weight_decay, train.max_grad_norm)
-        self.state, norms = self._apply_gradients(self.state, gradients, np.float32(learning_rate), settings)
-        self._vision.forget_trained()
-        return metrics | {name: float(norm) for name, norm in to_host(norms).items()}
-
     def gradients(self, objective: Objective) -> dict[str, Floats]:
-        return dict(self._named(self._accumulate(objective)[0]))
+        self._accumulate(objective)
+        return dict(self._named(self._total))
 
     def weights(self) -> dict[str, Floats]:
         return dict(self._named(self.state.weights))
@@ -186,30 +154,38 @@ class JaxEngine:
         if self.layout.platform == "cpu" and sum(self.budget.footprint.held_by_role.values()) > WORTH_RELEASING:
             release_freed_memory()
 
-    def _roles_behind(self, role: str) -> list[Role]:
-        return sharing_once(*(self.roles[name] for name in self._specs.behind(role)))
+    def _forward(self, parts: MicroBatches, features: BatchFeatures) -> list[tuple[Ints, TokenOutputs]]:
+        roles, tokens, outputs = sharing_once(*(self.roles[name] for name in features.roles)), [], []
+        for part, remat in parts:
+            inputs = self.layout.put_rows((part.packed, part.loss_tokens, features.gather(part.packed)))
+            tokens.append(part.tokens)
+            outputs.append(forward(roles, self.state.weights, *inputs, self._pass_settings(remat)))
+        return list(zip(tokens, to_host(outputs), strict=True))
 
-    def _micro_batches(self, role: str, batch: Batch, images: ImageLayout) -> Iterator[tuple[MicroBatch, PassSettings]]:
-        layout, temperature = self.layout.during("packed"), self._config.rollout.temperature
-        for part, remat in micro_batches(role, batch, images, self.budget):
-            yield part, PassSettings(layout, temperature, self.budget.footprint.head_chunk, remat)
-
-    def _accumulate(self, objective: Objective) -> tuple[Trained, Metrics]:
-        roles = self._roles_behind(POLICY)
-        features = self._vision.of(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
+    def _backward(self, parts: MicroBatches, features: BatchFeatures, objective: Objective) -> list[Metrics]:
+        roles = sharing_once(*(self.roles[name] for name in features.roles))
         scalars = {name: np.float32(value) for name, value in objective.scalars.items()}
         self._total, results = zeros_like(self.state.weights), []
-        for part, settings in self._micro_batches(POLICY, objective.batch, features.layout):
+        for part, remat in parts:
             inputs = (part.packed, part.loss_tokens, features.gather(part.packed), *part.loss_inputs(objective))
+            inputs, settings = self.layout.put_rows(inputs), self._pass_settings(remat)
             self._total, metrics, for_features = self._add_gradients(
-                self._total, self.state.weights, roles, *self.layout.put_rows(inputs), scalars, objective.loss, settings
+                self._total, self.state.weights, roles, *inputs, scalars, objective.loss, settings
             )
             features.add_gradients(part.packed, to_host(for_features))
             # A CPU would take the next one's scratch space while this one still holds its own.
             results.append(jax.block_until_ready(metrics) if self.layout.platform == "cpu" else metrics)
-        self._vision.backward(features)
-        total, self._total, results = self._total, {}, to_host(results)
-        return total, {name: sum(float(metrics[name]) for metrics in results) for name in results[0]}
+        return to_host(results)
+
+    def _step(self, learning_rate: float) -> Metrics:
+        train, gradients, self._total = self._config.train, self._total, {}
+        settings = OptimiserSettings(train.adam_eps, train.weight_decay, train.max_grad_norm)
+        self.state, norms = self._apply_gradients(self.state, gradients, np.float32(learning_rate), settings)
+        return {name: float(norm) for name, norm in to_host(norms).items()}
+
+    def _pass_settings(self, remat: bool) -> PassSettings:
+        temperature, head_chunk = self._config.rollout.temperature, self.budget.footprint.head_chunk
+        return PassSettings(self.layout.during("packed"), temperature, head_chunk, remat)
 
     def _named(self, trained: Trained) -> Iterator[tuple[str, Any]]:
         for owner, part in self._specs.trained.items():
