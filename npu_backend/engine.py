@@ -127,9 +127,7 @@ class TorchEngine(Engine):
     def _gather(self, features: BatchFeatures, packed: Packed) -> list[torch.Tensor | None]:
         return [None if x is None else self._put(x) for x in features.gather(packed)]
 
-    def _run(
-        self, parts: MicroBatches, features: BatchFeatures
-    ) -> Iterator[tuple[MicroBatch, list[Any], TokenOutputs]]:
+    def _run(self, parts: MicroBatches, features: BatchFeatures) -> Iterator[tuple[MicroBatch, Any, TokenOutputs]]:
         """Yields this rank's share of each micro-batch, with its vision features and its outputs."""
         ranks, temperature = self._ranks, self._config.rollout.temperature
         roles = [self.roles[name] for name in features.roles]
@@ -154,11 +152,14 @@ class TorchEngine(Engine):
         scalars, results = {name: self._put(float(value)) for name, value in objective.scalars.items()}, []
         self.optimiser.clear()
         for part, vision, outputs in self._run(parts, features):
+            if outputs.logprobs is not None:
+                outputs = outputs._replace(constant_logprobs=outputs.logprobs.detach())
             arrays, segments = part.loss_inputs(objective)
             targets = scalars | {name: self._put(array[0]) for name, array in arrays.items()}
             loss, metrics = objective.loss(xp, outputs, targets, Segments(*(self._put(x[0]) for x in segments)))
             loss.backward()
-            features.add_gradients(part.packed, {n: devices.to_host(vision[n].grad) for n in features.gradients})
+            reached = [index for index in features.gradients if vision[index].grad is not None]
+            features.add_gradients(part.packed, {index: devices.to_host(vision[index].grad) for index in reached})
             self.optimiser.accumulate()
             results.append({name: float(value.detach()) for name, value in {"loss": loss, **metrics}.items()})
         for gradients in features.gradients.values():

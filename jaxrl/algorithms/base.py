@@ -1,22 +1,23 @@
 """What the trainer asks of an algorithm, and the steps that several of them share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
+from pydantic import PositiveFloat, PositiveInt
 
 from jaxrl.config.algorithm import ALGORITHM_CONFIGS, AlgorithmConfig
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock
 from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import AlgorithmState, Floats, Metrics
+from jaxrl.engine.arrays import AlgorithmState, Floats, Indices, Metrics
 from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.protocol import Engine
+from jaxrl.engine.randomness import generator
 from jaxrl.engine.sequences import Batch
-from jaxrl.rollout.rollout import Rollout
-from jaxrl.rollout.worker import RolloutWorker
+from jaxrl.rollout.rollout import Rollout, RolloutWorker
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Algorithm:
 
     def roll_out(self, examples: Sequence[Example], clock: Clock) -> Rollout:
         """Samples and scores a group of completions for each example."""
-        return self.worker.roll_out(examples, self.settings.sampled_roles, clock, self.settings.couples_groups)
+        rollout = self.worker.roll_out(examples, self.settings.sampled_roles, clock)
+        return replace(rollout, batch=replace(rollout.batch, coupled=self.settings.couples_groups))
 
     def old_outputs(self, rollout: Rollout) -> tuple[TokenOutputs, Floats, Metrics]:
         """The policy's outputs before any update, the reference's log-probs, and the metrics that follow from them."""
@@ -65,6 +67,38 @@ class Algorithm:
             "sampler_gap": float(np.abs(old.logprobs - rollout.sampler_logprobs).mean()),
         }
         return old, reference, metrics
+
+
+class MinibatchConfig(AlgorithmConfig):
+    """The settings of an algorithm that makes several clipped updates on each rollout."""
+
+    epochs: PositiveInt = 1
+    """The number of passes over each rollout."""
+    minibatches: PositiveInt = 1
+    """The number of updates into which each pass over a rollout is split."""
+    clip_range: PositiveFloat = 0.2
+    """How far the probability ratio to the policy that sampled may move from 1 before it is clipped."""
+
+    @property
+    def updates_per_epoch(self) -> int:
+        return self.minibatches
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.epochs * self.minibatches
+
+    def check_job(self, batch_size: int, is_streaming: bool) -> None:
+        if self.minibatches > batch_size:
+            raise ValueError(f"algorithm.minibatches ({self.minibatches}) is above train.batch_size ({batch_size})")
+
+
+def minibatches(settings: MinibatchConfig, groups: int, seed: int, step: int) -> Iterator[Indices]:
+    """Yields the groups of each update."""
+    for epoch in range(settings.epochs):
+        shuffle = generator(seed, "minibatches", step, epoch)
+        # A whole batch keeps its order, and so is split and rounded as in the passes before.
+        order = shuffle.permutation(groups) if settings.minibatches > 1 else np.arange(groups)
+        yield from np.array_split(order, settings.minibatches)
 
 
 ALGORITHMS: dict[str, type[Algorithm]] = {}

@@ -29,10 +29,6 @@ class DpoConfig(AlgorithmConfig):
 
     rows, couples_groups = "pairs", True
 
-    @property
-    def logistic_loss(self) -> str | None:
-        return "loss" if self.loss == "sigmoid" else None
-
 
 def dpo_loss(kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
     log_ratios, beta = targets["scale"] * segments.sum(out.logprobs - targets["reference_logprobs"]), targets["beta"]

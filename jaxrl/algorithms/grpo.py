@@ -16,9 +16,8 @@ from pydantic import (
 )
 
 from jaxrl.algorithms.advantages import group_advantages
-from jaxrl.algorithms.base import Algorithm, Experience, register
+from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, minibatches, register
 from jaxrl.algorithms.losses import bounded_exp, clipped_policy_loss, is_clipped
-from jaxrl.algorithms.minibatches import MinibatchConfig, minibatches
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example

@@ -39,10 +39,6 @@ class OnlineDpoConfig(OnlinePairConfig):
     def sampled_roles(self) -> tuple[str, ...]:
         return POLICY, POLICY
 
-    @property
-    def logistic_loss(self) -> str | None:
-        return "loss" if self.loss == "sigmoid" else None
-
 
 def online_dpo_loss(
     kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments

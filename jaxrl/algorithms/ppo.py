@@ -1,15 +1,15 @@
 """PPO (Schulman et al. 2017), with the KL to the reference as a per-token reward (Ziegler et al. 2019)."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from types import MappingProxyType
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from jaxrl.algorithms.advantages import Moments, gae, whiten
-from jaxrl.algorithms.base import Algorithm, Experience, register
+from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, minibatches, register
 from jaxrl.algorithms.losses import clipped_policy_loss, clipped_value_loss, is_clipped
-from jaxrl.algorithms.minibatches import MinibatchConfig, minibatches
 from jaxrl.config.fields import Fraction, Text
 from jaxrl.config.roles import CRITIC, RoleConfig
 from jaxrl.config.schedules import Clock
@@ -47,6 +47,7 @@ class PpoConfig(MinibatchConfig):
     """`true` scales per-token rewards to unit variance and keeps their mean. That acts as a length bonus or penalty."""
 
     model_settings = ("critic_from",)
+    cheaper_settings = MappingProxyType({"critic": "shared"})
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
@@ -56,10 +57,6 @@ class PpoConfig(MinibatchConfig):
     @property
     def expected_kl(self) -> float:
         return self.target_kl or 0
-
-    @property
-    def cheaper_settings(self) -> dict[str, Any]:
-        return {"critic": "shared"}
 
     def check_job(self, batch_size: int, is_streaming: bool) -> None:
         super().check_job(batch_size, is_streaming)

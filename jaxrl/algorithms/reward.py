@@ -29,10 +29,6 @@ class RewardModellingConfig(AlgorithmConfig):
     def roles(self) -> dict[str, RoleConfig]:
         return {POLICY: RoleConfig("score", is_trained=True)}
 
-    @property
-    def logistic_loss(self) -> str:
-        return "loss"
-
 
 def reward_loss(xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
     chosen, rejected = segments.pairs(segments.sum(out.values))  # a sequence has one loss token, at its end

@@ -9,9 +9,8 @@ from pydantic import (
 )
 
 from jaxrl.algorithms.advantages import leave_one_out
-from jaxrl.algorithms.base import Algorithm, Experience, register
+from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, minibatches, register
 from jaxrl.algorithms.losses import clipped_policy_loss, is_clipped
-from jaxrl.algorithms.minibatches import MinibatchConfig, minibatches
 from jaxrl.config.roles import POLICY
 from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example

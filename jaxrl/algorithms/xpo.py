@@ -1,6 +1,7 @@
 """XPO (Xie et al. 2024): DPO on a pair of a policy sample and a reference sample, plus optimism."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -10,14 +11,15 @@ from pydantic import NonNegativeInt
 from jaxrl.algorithms.base import Experience, register
 from jaxrl.algorithms.losses import PREFERENCE_LOSSES
 from jaxrl.algorithms.online_dpo import OnlineDpo, OnlinePairConfig, win_probabilities
-from jaxrl.algorithms.replay import remember, replay
 from jaxrl.config.fields import Schedule
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
+from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import Namespace
-from jaxrl.engine.objective import LossAndMetrics, Segments, Targets, TokenOutputs
+from jaxrl.engine.arrays import AlgorithmState, Namespace
+from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
 from jaxrl.engine.randomness import generator
+from jaxrl.engine.sequences import Batch, TokenSequence, offsets_of, spans
 
 
 class XpoConfig(OnlinePairConfig):
@@ -34,10 +36,6 @@ class XpoConfig(OnlinePairConfig):
     @property
     def updates_per_step(self) -> int:
         return 1 + self.replay_updates
-
-    @property
-    def logistic_loss(self) -> str | None:
-        return "preference_loss" if self.loss == "sigmoid" else None
 
     def check_job(self, batch_size: int, is_streaming: bool) -> None:
         if is_streaming and self.replay_updates:
@@ -83,3 +81,44 @@ class Xpo(OnlineDpo):
             "win_rate": float(win_probabilities(rollout.scores, "hard")[:, 0].mean()),
         }
         return Experience([objective], metrics, rollout, replays)
+
+
+def remember(buffer: AlgorithmState, examples: Sequence[Example], objective: Objective) -> AlgorithmState:
+    """Adds a step's pairs to the replay buffer. A prompt is kept as its place in the training data."""
+    batch, buffer = objective.batch, _from_format_1(buffer) if "responses" in buffer else buffer
+    new = {
+        "places": np.array([example.place for example in examples]),
+        "completions": batch.ids[batch.loss_mask],
+        "lengths": batch.loss_lengths,
+        **objective.per_token,
+        **objective.per_sequence,
+    }
+    return {name: np.concatenate([buffer[name], array]) if buffer else array for name, array in new.items()}
+
+
+def replay(buffer: AlgorithmState, data: Dataset, like: Objective, draws: np.random.Generator) -> Objective:
+    """The same objective on as many different pairs from the buffer, each as likely as any other."""
+    pairs = draws.choice(len(buffer["places"]), len(like.batch.members), replace=False)
+    sequences, offsets = np.stack([2 * pairs, 2 * pairs + 1], axis=1), offsets_of(buffer["lengths"])
+    groups = [
+        [TokenSequence.of(example.ids, buffer["completions"][spans(offsets, [n])], example.prompt_images) for n in pair]
+        for example, pair in zip(map(data.__getitem__, buffer["places"][pairs].tolist()), sequences, strict=True)
+    ]
+    return replace(
+        like,
+        batch=Batch.of(groups, coupled=True),
+        per_token={name: buffer[name][spans(offsets, sequences.ravel())] for name in like.per_token},
+        per_sequence={name: buffer[name][sequences.ravel()] for name in like.per_sequence},
+    )
+
+
+def _from_format_1(buffer: AlgorithmState) -> AlgorithmState:
+    """Checkpoints of format 1 hold [pairs, 2, tokens] arrays, padded to the length limit."""
+    is_real = np.arange(buffer["responses"].shape[-1]) < buffer["lengths"][..., None]
+    return {
+        "places": buffer["places"],
+        "completions": buffer["responses"][is_real],
+        "lengths": buffer["lengths"].ravel(),
+        "reference_logprobs": buffer["reference_logprobs"][is_real],
+        "wins": np.stack([buffer["first_wins"], 1 - buffer["first_wins"]], axis=1).ravel(),
+    }

@@ -11,8 +11,8 @@ from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import with_completion
 from jaxrl.data.examples import as_prompt
 from jaxrl.distributed.leader import BuildEngine
+from jaxrl.rollout.rollout import RolloutWorker
 from jaxrl.rollout.sampler import EngineSampler
-from jaxrl.rollout.worker import RolloutWorker
 from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
 KEYS = (

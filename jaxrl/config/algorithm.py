@@ -3,6 +3,7 @@
 Each algorithm's file holds its subclass. No other code branches on an algorithm's name or class: it asks these.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
@@ -21,6 +22,8 @@ class AlgorithmConfig(Section):
     couples_groups: ClassVar[bool] = False
     # Its settings that name a model. Their paths are resolved, and may move between runs, as the policy's.
     model_settings: ClassVar[tuple[str, ...]] = ()
+    # Values of its settings that save memory, for `jaxrl plan` to suggest.
+    cheaper_settings: ClassVar[Mapping[str, Any]] = {}
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
@@ -42,19 +45,9 @@ class AlgorithmConfig(Section):
         return 1
 
     @property
-    def logistic_loss(self) -> str | None:
-        """The metric, if any, that stays at ln 2 while the model prefers neither completion of a pair."""
-        return None
-
-    @property
     def expected_kl(self) -> float:
         """The KL per completion that it aims for, or 0."""
         return 0
-
-    @property
-    def cheaper_settings(self) -> dict[str, Any]:
-        """Settings of its own that would save memory, for `jaxrl plan` to suggest."""
-        return {}
 
     def check_job(self, batch_size: int, is_streaming: bool) -> None:
         """Raises a ValueError if its settings do not suit the rest of the job."""

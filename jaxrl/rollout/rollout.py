@@ -1,19 +1,30 @@
-"""The scored completions of a step, and what the logs say of them."""
+"""From prompts to scored completions: the first half of every online algorithm, and of evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from jaxrl.config import RolloutConfig
 from jaxrl.config.roles import POLICY
+from jaxrl.config.schedules import Clock
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Bools, Floats, Indices, Metrics
-from jaxrl.engine.sequences import Batch
-from jaxrl.rewards.base import Completion, Feedback
+from jaxrl.engine.randomness import RandomKey
+from jaxrl.engine.requests import Request
+from jaxrl.engine.sequences import Batch, TokenSequence
+from jaxrl.rewards.base import Completion, Feedback, Reward, total_reward
+from jaxrl.rollout.sampler import Sampler
+
+KeyOf = Callable[[int, int], tuple[str, int, int]]  # from a row and a member of its group to the rest of a RandomKey
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """The scored completions of a step."""
+
     batch: Batch
     completions: Sequence[Completion]  # one for each sequence
     roles: Sequence[str]  # that wrote the members of each group
@@ -65,3 +76,47 @@ class Rollout:
                 record |= {"images": [image.name for image in images], "thumbnails": images}
             records.append(record | {f"logged/{name}": values[index] for name, values in self.feedback.columns.items()})
         return records
+
+
+@dataclass(frozen=True)
+class RolloutWorker:
+    settings: RolloutConfig
+    seed: int
+    sampler: Sampler
+    encoder: PolicyEncoder
+    rewards: Sequence[Reward] = ()
+
+    def roll_out(self, examples: Sequence[Example], roles: Sequence[str], clock: Clock) -> Rollout:
+        """Samples and scores a group for each example, with a completion from each of `roles`."""
+        return self._run(examples, roles, clock, lambda row, member: (f"sample {member}", clock.step, row))
+
+    def roll_out_held_out(self, examples: Sequence[Example], first_row: int, clock: Clock) -> Rollout:
+        """Samples with the same random numbers at every step, so that two evaluations differ by the policy alone."""
+        return self._run(examples, [POLICY], clock, lambda row, _: ("evaluation", 0, first_row + row))
+
+    def _run(self, examples: Sequence[Example], roles: Sequence[str], clock: Clock, key_of: KeyOf) -> Rollout:
+        limits = self.settings.max_new_tokens, tuple(self.encoder.stop_ids)
+        requests = [
+            Request(role, example.ids, RandomKey(self.seed, *key_of(row, member)), *limits, example.prompt_images)
+            for row, example in enumerate(examples)
+            for member, role in enumerate(roles)
+        ]
+        samples, shape = self.sampler.sample(requests), (len(examples), len(roles))
+        completions, groups = [], [list[TokenSequence]() for _ in examples]
+        for index, sample in enumerate(samples):
+            example, ids = examples[index // len(roles)], sample.ids.tolist()
+            text = self.encoder.completion_text(example.dialogue, ids[:-1] if sample.stop_reason == "stop" else ids)
+            completions.append(Completion(example, ids, text))
+            groups[index // len(roles)].append(TokenSequence.of(example.ids, sample.ids, example.prompt_images))
+        stopped = np.reshape([sample.stop_reason == "stop" for sample in samples], shape)
+        rewards = total_reward(self.rewards, completions, feedback := Feedback(clock)).reshape(shape)
+        return Rollout(
+            Batch.of(groups),
+            completions,
+            roles,
+            sampler_logprobs=np.concatenate([sample.logprobs for sample in samples]),
+            stopped=stopped,
+            rewards=rewards,
+            scores=rewards - self.settings.missing_eos_penalty * ~stopped,
+            feedback=feedback,
+        )

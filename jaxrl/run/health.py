@@ -96,9 +96,9 @@ class HealthChecks:
         )
 
     def _is_at_ln_2(self, row: Record) -> bool:
-        metric = self._config.algorithm.logistic_loss
+        loss = row.get("preference_loss", row["loss"])
         is_warm = self._recent[-1]["learning_rate"] <= self._recent[len(self._recent) // 2]["learning_rate"]
-        return bool(metric and is_warm and abs(row[metric] - math.log(2)) < 0.005)
+        return self._config.algorithm.couples_groups and is_warm and abs(loss - math.log(2)) < 0.005
 
     def _has_one_reward(self, row: Record) -> bool:
         rewards = {row["reward"], row.get("reference_reward", row["reward"]), self._recent[-1]["reward"]}

@@ -25,8 +25,8 @@ from jaxrl.errors import InputError
 from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.model import Model
 from jaxrl.rewards.assemble import build_rewards, fingerprints_of
+from jaxrl.rollout.rollout import RolloutWorker
 from jaxrl.rollout.sampler import EngineSampler
-from jaxrl.rollout.worker import RolloutWorker
 from jaxrl.run.identity import Identity
 from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 

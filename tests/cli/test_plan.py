@@ -6,7 +6,7 @@ import pytest
 from benchmarks.shapes import write_shape
 from jaxrl.cli.main import main
 from jaxrl.engine import footprint
-from jaxrl.engine.estimate import Limits, estimate
+from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.hardware import read_devices
 from jaxrl.engine.phases import OutOfMemory
 from jaxrl.errors import InputError
@@ -51,29 +51,75 @@ def test_counts_and_weights_are_those_worked_out_by_hand(plan):
     ],
 )
 def test_a_job_that_does_not_fit_gets_a_change_that_does(plan, policy, reward, arguments, change):
+    """The change is applied as it was printed, and each of its parts is needed."""
+
+    def peak_and_capacity(printed):
+        return map(float, re.search(r"The peak is ([\d.]+) GiB, of the ([\d.]+) ", printed).groups())
+
     status, printed = plan(policy, *arguments.split(), reward=reward)
-    assert status == 1 and "It does not fit" in printed and f"that fits: {change}\n" in printed
-    assert plan(policy, *arguments.split()[:-2], *shlex.split(change), *arguments.split()[-2:], reward=reward)[0] == 0
+    peak, capacity = peak_and_capacity(printed)
+    assert status == 1 and peak > capacity and f"that fits: {change}\n" in printed
+
+    overrides, devices, changes = arguments.split()[:-2], arguments.split()[-2:], shlex.split(change)
+    status, printed = plan(policy, *overrides, *changes, *devices, reward=reward)
+    assert status == 0 and next(peak_and_capacity(printed)) <= capacity
+    for left_out in changes:
+        assert plan(policy, *overrides, *(x for x in changes if x != left_out), *devices, reward=reward)[0] == 1
+
+
+@pytest.mark.parametrize("engine", ["jax", "torch"])
+def test_a_7b_model_trains_on_groups_of_16_by_8k_tokens_on_8_h100s(plan, engine):
+    """It does not if a device must take a whole group at once."""
+    job = [
+        "algorithm={name: grpo, group_size: 16}",
+        "model.lora=null",
+        "rollout.max_new_tokens=8192",
+        f"backend={engine}",
+    ]
+    status, printed = plan("qwen2.5-7b", *job, "--devices", "8xh100")
+    assert status == 0 and "training 7,615,616,512 values" in printed
+    status, printed = plan("qwen2.5-7b", *job, "train.micro_batch_size=1", "--devices", "8xh100")
+    # With remat, each of 28 layers keeps 3,584 bfloat16 values for each token.
+    assert status == 1 and float(re.search(r"update .* ([\d.]+)\n", printed)[1]) > 16 * 8703 * 28 * 3584 * 2 / 2**30
 
 
 def test_images_count_at_the_largest_size_that_the_config_allows(plan, tmp_path):
     tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "a", "images": ["unread.png"] * n} for n in (0, 2)])
-    printed = plan("qwen2.5-vl-7b", f"data.max_image_pixels={400 * 28 * 28}", "--devices", "h100")[1]
-    assert "At most 1,312 tokens a prompt and 8 an answer, with up to 2 images" in printed and "  images " in printed
+    small, large = (
+        plan("qwen2.5-vl-7b", f"data.max_image_pixels={n * 28 * 28}", "--devices", "h100")[1] for n in (400, 4096)
+    )
+    assert "At most 1,312 tokens a prompt and 8 a completion, with up to 2 images" in small
+    assert "At most 8,704 tokens a prompt" in large
+    needed = [float(re.search(r"  images .* ([\d.]+)\n", printed)[1]) for printed in (small, large)]
+    assert needed[1] > 1.5 * needed[0] > 0
 
 
-@pytest.mark.parametrize("text", ["8xb7", "0xh100", "x", "8x0gb", ""])
+@pytest.mark.parametrize(
+    ("text", "platform", "number", "gib"),
+    [
+        ("8xA100", "gpu", 8, 72),
+        ("tpu-v5e", "tpu", 1, 15.36),
+        ("4 x ascend-910b4", "npu", 4, 28.8),
+        ("2x48gb", "gpu", 2, 43.2),
+    ],
+)
+def test_devices_are_read_as_people_write_them(text, platform, number, gib):
+    devices = read_devices(text)
+    assert (devices.platform, devices.number, devices.capacity / 2**30) == (platform, number, pytest.approx(gib))
+
+
+@pytest.mark.parametrize("text", ["8xb7", "0xh100", "x", "8x0gb", "8x"])
 def test_unknown_devices_are_named(text):
     with pytest.raises(InputError, match="give a count and one of a100"):
-        read_devices(text or "?")
+        read_devices(text)
 
 
 def test_auto_takes_the_most_rows_that_the_same_estimate_lets_fit(configure, backend, monkeypatch):
     monkeypatch.setattr(footprint, "PROCESS_BYTES", 0)
     budget = configure.job("train.batch_size=256").engine.budget
     small = type(budget)(budget.config, budget.footprint, 3 * 10**6)
-    assert 1 < small.split("policy", 63, 1)[0] < budget.split("policy", 63, 1)[0]
-    assert 0.6 * small.capacity < estimate(small, Limits(56, 8)).peak <= small.capacity
+    assert 1 < small.limits("policy", 63).rows < budget.limits("policy", 63).rows
+    assert 0.6 * small.capacity < estimate(small, Sizes(56, 8)).peak <= small.capacity
 
 
 def test_running_out_of_memory_names_the_phase_and_the_setting(configure, backend, monkeypatch):

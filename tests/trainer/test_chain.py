@@ -98,6 +98,7 @@ def test_a_reward_model_of_raw_text_loads_in_transformers_and_stays_raw(stage, c
 )
 def test_a_stage_may_train_other_weights_than_the_one_before(stage, loras):
     import transformers
+
     from tests.engine.test_against_transformers import their_outputs
 
     sft, taught = stage("sft", "backend=torch", f"model.lora={loras[0]}")
