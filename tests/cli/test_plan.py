@@ -85,13 +85,11 @@ def test_a_7b_model_trains_on_groups_of_16_by_8k_tokens_on_8_h100s(plan, engine)
 
 def test_images_count_at_the_largest_size_that_the_config_allows(plan, tmp_path):
     tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "a", "images": ["unread.png"] * n} for n in (0, 2)])
-    small, large = (
-        plan("qwen2.5-vl-7b", f"data.max_image_pixels={n * 28 * 28}", "--devices", "h100")[1] for n in (400, 4096)
-    )
-    assert "At most 1,312 tokens a prompt and 8 a completion, with up to 2 images" in small
-    assert "At most 8,704 tokens a prompt" in large
-    needed = [float(re.search(r"  images .* ([\d.]+)\n", printed)[1]) for printed in (small, large)]
-    assert needed[1] > 1.5 * needed[0] > 0
+    # The encoder takes 8,192 patches at once. It pads 100 tokens to 12 windows of 64 patches, and 400 to 32.
+    for tokens, prompt, tiles in ((100, "712", 10), (400, "1,312", 4)):
+        printed = plan("qwen2.5-vl-7b", f"data.max_image_pixels={tokens * 28 * 28}", "--devices", "h100")[1]
+        assert f"At most {prompt} tokens a prompt and 8 a completion, with up to 2 images" in printed
+        assert float(re.search(rf"  images +{tiles} tiles at once +([\d.]+)\n", printed)[1]) > 0
 
 
 @pytest.mark.parametrize(
