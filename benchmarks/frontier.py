@@ -1,6 +1,6 @@
 """Held-out reward against KL for four algorithms on the `sentiment` recipe, beside the best curve that any policy has.
 
-Every run gets the same number of sampled answers, the same beta and the same learning rate. Finished runs are reused.
+Every run gets the same number of sampled completions, beta and learning rate. Finished runs are reused.
 """
 
 import argparse
@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 import jaxrl
 from jaxrl.run.logs import Log
 
-ANSWERS_PER_STEP = 32
-EVAL_REPEATS = 8  # answers to each held-out prompt, at each evaluation
+COMPLETIONS_PER_STEP = 32
+EVAL_REPEATS = 8  # completions of each held-out prompt, at each evaluation
 REFERENCE_SAMPLES = 128  # for each held-out prompt
 FEWEST_EFFECTIVE = 10  # of those, for the best curve to be drawn
-# Each algorithm's settings, and its answers for each prompt.
+# Each algorithm's settings, and its completions for each prompt.
 RUNS = {
     "PPO": ("{name: ppo, beta: 0.05, epochs: 1}", 1),
     "XPO": ("{name: xpo, beta: 0.05}", 2),
@@ -41,12 +41,12 @@ def reference_rewards(folder: Path, prompts: list[str], shared: list[str]) -> Fl
     """[prompts, samples], from the untrained model."""
     recipe = jaxrl.load_config("sentiment")
     reward = recipe.rewards[0].model_dump()
-    asked, answered, scored = (folder / f"reference-{name}.jsonl" for name in ("prompts", "answers", "scores"))
+    asked, sampled, scored = (folder / f"reference-{name}.jsonl" for name in ("prompts", "completions", "scores"))
     asked.write_text("".join(prompt * REFERENCE_SAMPLES for prompt in prompts))
     raw = ["data.chat_template=none", "train.batch_size=128", *shared]
     sampling = [f"rollout.max_new_tokens={recipe.rollout.max_new_tokens}", "train.seed=1"]
-    command("generate", recipe.model.path, asked, *sampling, *raw, output=answered)
-    command("score", reward["model"], answered, f"rewards.0.label={reward['label']}", *raw, output=scored)
+    command("generate", recipe.model.path, asked, *sampling, *raw, output=sampled)
+    command("score", reward["model"], sampled, f"rewards.0.label={reward['label']}", *raw, output=scored)
     return np.array([row["score"] for row in Log(scored).read()]).reshape(len(prompts), -1)
 
 
@@ -62,7 +62,7 @@ def best_curve(rewards: Floats) -> tuple[Floats, Floats, Floats]:
 
 
 def points_of(run: Path, prompts: int) -> list[dict[str, float]]:
-    """The errors are those of sampling answers to these prompts. They leave out the choice of prompts and of seed."""
+    """Each evaluation's KL and reward. Their errors are those of sampling, and not of the choice of prompts or seed."""
     records, points = list(Log(run / "eval_samples.jsonl").read()), []
     for step in sorted({record["step"] for record in records}):
         point = {"step": step}
@@ -80,10 +80,10 @@ def plot(curves: dict[str, list[dict[str, float]]], kl: Floats, reward: Floats, 
     axes.plot(kl, reward, color="black", label="best possible (estimated)")
     for (name, points), marker in zip(curves.items(), "os^D", strict=True):
         x, y, x_error, y_error = (
-            [each[key] for each in points] for key in ("kl", "reward", "kl_error", "reward_error")
+            [point[key] for point in points] for key in ("kl", "reward", "kl_error", "reward_error")
         )
         axes.errorbar(x, y, y_error, x_error, marker=marker, markersize=4, linewidth=1.2, elinewidth=0.6, label=name)
-    axes.set(xlabel="KL from the reference, nats per answer", ylabel="held-out P(positive)")
+    axes.set(xlabel="KL from the reference, nats per completion", ylabel="held-out P(positive)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
@@ -100,9 +100,9 @@ def main() -> None:
     (folder / "eval.jsonl").write_text("".join(prompt * EVAL_REPEATS for prompt in prompts))
 
     curves = {}
-    for name, (algorithm, answers) in RUNS.items():
+    for name, (algorithm, completions) in RUNS.items():
         run = folder / name.lower().replace(" ", "-")
-        settings = [f"algorithm={algorithm}", f"train.batch_size={ANSWERS_PER_STEP // answers}", *shared]
+        settings = [f"algorithm={algorithm}", f"train.batch_size={COMPLETIONS_PER_STEP // completions}", *shared]
         command("train", "sentiment", *settings, f"data.eval={folder / 'eval.jsonl'}", f"output_dir={run}")
         curves[name] = points_of(run, len(prompts))
     kl, reward, effective = best_curve(reference_rewards(folder, prompts, shared))

@@ -13,6 +13,8 @@ from jaxrl.api import run_on_backend
 from jaxrl.config import Config
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.machine import keep_freed_memory
+from jaxrl.engine.randomness import RandomKey
+from jaxrl.engine.requests import Request
 from jaxrl.trainer.job import prepare
 
 PPO = {"name": "ppo", "epochs": workload.PPO_EPOCHS}
@@ -50,17 +52,19 @@ def config_of(folder: Path, side: str, name: str) -> Config:
 
 
 def decode(config: Config, metrics: Path) -> None:
-    """Every answer runs to its full length."""
+    """Every completion runs to its full length."""
     job = run_on_backend(config, prepare)
     job.engine.load()
     metrics.parent.mkdir()
     with metrics.open("w", buffering=1) as file:
         for step in range(1, job.steps + 1):
-            started, prompts = time.perf_counter(), [example.ids for example in job.examples(step)]
-            samples = job.engine.generate(POLICY, prompts, job.sampler.uniforms("", step, range(len(prompts))), [-1])
-            print(
-                json.dumps({"seconds": time.perf_counter() - started, "tokens": int(samples.lengths.sum())}), file=file
-            )
+            started, limit = time.perf_counter(), config.rollout.max_new_tokens
+            requests = [
+                Request(POLICY, example.ids, RandomKey(config.train.seed, "", step, row), limit, stop_ids=(-1,))
+                for row, example in enumerate(job.examples(step))
+            ]
+            tokens = sum(len(sample.ids) for sample in job.worker.sampler.sample(requests))
+            print(json.dumps({"seconds": time.perf_counter() - started, "tokens": tokens}), file=file)
 
 
 def main() -> None:

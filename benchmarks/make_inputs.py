@@ -6,21 +6,21 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
-from workload import MAX_ANSWER_TOKENS, MAX_PROMPT_TOKENS, Workload, write_rows
+from workload import MAX_COMPLETION_TOKENS, MAX_PROMPT_TOKENS, Workload, write_rows
 
 
 def main(data: Path, folder: Path) -> None:
     work = Workload.load(folder)
     tokenizer = AutoTokenizer.from_pretrained(work.model)
-    prompts, answered = [], []
+    prompts, demonstrations = [], []
     for row in json.loads(data.read_bytes()):
         prompt = f"{row['instruction']}\n{row.get('input', '')}".strip()
         chat = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
         if len(chat["input_ids"]) <= MAX_PROMPT_TOKENS:
             prompts.append(prompt)
-            if len(tokenizer.encode(row["output"])) <= MAX_ANSWER_TOKENS:
-                answered.append((prompt, row["output"]))
-    write_rows(folder, work, prompts, answered)
+            if len(tokenizer.encode(row["output"])) <= MAX_COMPLETION_TOKENS:
+                demonstrations.append((prompt, row["output"]))
+    write_rows(folder, work, prompts, demonstrations)
 
     # The head is random: the work does not depend on what it has learnt.
     torch.manual_seed(0)

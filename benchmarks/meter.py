@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Ints
+from jaxrl.engine.requests import Request, Sample
 from jaxrl.engine.sequences import Batch, common_prefix
 
 ENGINES = {"jax": "jaxrl.jax_backend.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
@@ -24,7 +25,7 @@ class Meter:
         self.phases: list[dict[str, Counter[str]]] = []  # for each step
         self._step, self._compiling = step, list[tuple[float, float]]()
         engine = pkgutil.resolve_name(ENGINES[side])
-        for name in ("generate", "forward", "update"):
+        for name in ("decode", "forward", "update"):
             setattr(engine, name, self._timed(getattr(engine, name), getattr(self, f"_{name}")))
         if side == "jax":
             pkgutil.resolve_name("jax.monitoring:register_event_time_span_listener")(self._note)
@@ -48,11 +49,11 @@ class Meter:
 
         return timed
 
-    def _generate(self, specs: Any, samples: Any, role: str, prompts: Sequence[Ints], *_: Any) -> Any:
-        network, tokens = specs.roles[role].network, int(samples.lengths.sum())
-        layers, head = _values(network)
-        operations = 2 * (layers * (_distinct(prompts) + tokens) + head * tokens)
-        read = int(samples.lengths.max()) * (layers + head) * network.dtype.itemsize
+    def _decode(self, specs: Any, samples: Sequence[Sample], requests: Sequence[Request]) -> Any:
+        network, lengths = specs.roles[requests[0].role].network, [len(sample.ids) for sample in samples]
+        (layers, head), tokens = _values(network), sum(lengths)
+        operations = 2 * (layers * (_distinct([request.prompt for request in requests]) + tokens) + head * tokens)
+        read = max(lengths) * (layers + head) * network.dtype.itemsize
         return "rollout", {"tokens": tokens, "operations": operations, "bytes": read}
 
     def _forward(self, specs: Any, _: Any, role: str, batch: Batch) -> Any:
@@ -64,12 +65,10 @@ class Meter:
 
 
 def _pass(specs: Any, role: str, batch: Batch, ways: int) -> dict[str, int]:
-    rows = zip(batch.prompts, batch.responses, batch.lengths, strict=True)
-    texts = [np.r_[prompt, own[: end - 1]] for prompt, many, ends in rows for own, end in zip(many, ends, strict=True)]
-    operations, tokens = 0, _distinct(texts)
+    operations, tokens = 0, _distinct([sequence.ids[:-1] for sequence in batch])
     for network in (specs.roles[name].network for name in specs.behind(role)):
         layers, head = _values(network)
-        operations += 2 * ways * (layers * tokens + head * int(batch.mask.sum()) * ("tokens" in network.heads))
+        operations += 2 * ways * (layers * tokens + head * int(batch.loss_mask.sum()) * ("tokens" in network.heads))
     return {"tokens": tokens, "operations": operations}
 
 
@@ -79,7 +78,7 @@ def _values(network: Any) -> tuple[int, int]:
     return arch.layers * sum(map(math.prod, arch.projections.values())), arch.vocabulary * arch.hidden_size
 
 
-def _distinct(texts: Sequence[Ints]) -> int:
+def _distinct(sequences: Sequence[Ints]) -> int:
     """A prefix that several share counts once."""
-    ordered = sorted(texts, key=np.ndarray.tolist)
+    ordered = sorted(sequences, key=np.ndarray.tolist)
     return sum(map(len, ordered)) - sum(common_prefix(*pair) for pair in pairwise(ordered))

@@ -102,7 +102,7 @@ class Peer:
         self._count_rows("completion")
 
     def decoding(self) -> None:
-        """Every answer runs to its full length."""
+        """Every completion runs to its full length."""
         size, new, device = self.work.prompts_per_step, self.work.new_tokens, self.work.device.replace("gpu", "cuda")
         self.policy.to(device)
         self.meter.on_train_begin()
@@ -136,10 +136,10 @@ class Peer:
     def _ids(self, chat: list[dict[str, str]], is_prompt: bool = False) -> list[int]:
         return self.tokenizer.apply_chat_template(chat, add_generation_prompt=is_prompt)["input_ids"]
 
-    def _count_rows(self, *answers: str) -> None:
+    def _count_rows(self, *columns: str) -> None:
         """A pair's prompt counts once."""
-        whole = sum(len(self._ids(row["prompt"] + row[key])) for row in self.rows for key in answers)
-        tokens = whole - (len(answers) - 1) * sum(len(self._ids(row["prompt"], True)) for row in self.rows)
+        whole = sum(len(self._ids(row["prompt"] + row[key])) for row in self.rows for key in columns)
+        tokens = whole - (len(columns) - 1) * sum(len(self._ids(row["prompt"], True)) for row in self.rows)
         self.meter.totals = [step * tokens for step in range(len(self.meter.times))]
 
 

@@ -10,7 +10,7 @@ from jaxrl.cli.doctor.random_model import CONTROLS, write_random_model
 
 
 def write_inputs(shape: str, work: Workload, folder: Path) -> None:
-    """The prompts share no prefix, and an answer hardly ever ends early."""
+    """The prompts share no prefix, and a completion hardly ever ends early."""
     config = SHAPES[shape]
     write_random_model(Path(work.model), config, dtype="bfloat16")
     write_random_model(folder / "reward", config | CLASSIFIER, head="score", dtype="bfloat16")

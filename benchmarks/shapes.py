@@ -52,7 +52,7 @@ CLASSIFIER = {"architectures": ["Qwen2ForSequenceClassification"], "id2label": {
 
 def write_shape(folder: Path, name: str, is_reward: bool = False) -> str:
     """A folder with a config and no weights."""
-    own = folder / f"{name}{'-reward' * is_reward}"
-    own.mkdir(exist_ok=True)
-    (own / "config.json").write_text(json.dumps(SHAPES[name] | (CLASSIFIER if is_reward else {})))
-    return str(own)
+    model = folder / f"{name}{'-reward' * is_reward}"
+    model.mkdir(exist_ok=True)
+    (model / "config.json").write_text(json.dumps(SHAPES[name] | (CLASSIFIER if is_reward else {})))
+    return str(model)

@@ -94,11 +94,11 @@ def kills(folder: Path, backend: str, count: int) -> bool:
     start_seconds = 1.0
     for number in range(count):
         started, shown, process = time.monotonic(), steps_shown(), start("killed")
-        if number % 4 == 2:  # while it loads, rehearses, restores or cuts its logs
+        if number % 4 == 2:  # while it loads, makes its dry run, restores or cuts its logs
             time.sleep(draws.uniform(0, start_seconds / 1.5))
         else:
-            wanted = shown + draws.randint(1, 5)
-            wait_until(lambda wanted=wanted: steps_shown() >= wanted)
+            target = shown + draws.randint(1, 5)
+            wait_until(lambda target=target: steps_shown() >= target)
             start_seconds = time.monotonic() - started
             if number % 2:
                 wait_until(lambda: any(run.glob("checkpoints/.*.partial")))

@@ -37,8 +37,8 @@ def phases(folder: Path, works: Sequence[str], engines: Sequence[str]) -> str:
                 rates = f"{total['seconds'] / len(steps):.3g}", f"{total['tokens'] / total['seconds']:.0f}"
                 rows.append((name, engine, phase, *rates, *shares))
     notes = [
-        f"The limits in {engine}: {own['operations'] / 1e9:,.0f} GFLOP/s and {own['bytes'] / 1e9:,.0f} GB/s."
-        for engine, own in limits.items()
+        f"The limits in {engine}: {best['operations'] / 1e9:,.0f} GFLOP/s and {best['bytes'] / 1e9:,.0f} GB/s."
+        for engine, best in limits.items()
     ]
     columns = ("Work", "Engine", "Phase", "Seconds", "Tokens/s", "Of the matmul limit", "Of the bandwidth")
     return "\n".join([_table(columns, rows), "", *notes])
@@ -58,8 +58,8 @@ def agreement(folder: Path, name: str) -> str:
         for key in ours
         if "second" not in key
     )
-    answers = f"{sum(same)} of {len(same)} logged answers are the same"
-    return f"{name} on the two engines: {answers}, and metrics differ by at most {gap:.1e} ({metric})."
+    completions = f"{sum(same)} of {len(same)} logged completions are the same"
+    return f"{name} on the two engines: {completions}, and metrics differ by at most {gap:.1e} ({metric})."
 
 
 def _results(folder: Path, name: str, engines: Sequence[str]) -> list[Any]:

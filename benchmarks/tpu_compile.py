@@ -28,12 +28,15 @@ from jax.experimental import topologies
 from shapes import write_shape
 from without_devices import Programs, engine_on
 
-from jaxrl.algorithms import online_dpo, ppo, sft, xpo
+from jaxrl.algorithms import ppo, sft, xpo
 from jaxrl.config.loading import build_config
 from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.engine.arrays import Ints
 from jaxrl.engine.hardware import read_devices
 from jaxrl.engine.objective import Objective
-from jaxrl.engine.sequences import Batch, PromptImages, SizedImage
+from jaxrl.engine.randomness import RandomKey
+from jaxrl.engine.requests import Request
+from jaxrl.engine.sequences import Batch, PromptImages, SizedImage, TokenSequence
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.trainer.planner import Plan
 
@@ -71,22 +74,31 @@ def plan_of(case: Case, folder: Path) -> Plan:
     return Plan.of(config, read_devices(f"{np.prod(list(map(int, sides.split('x'))))}x{kind}"))
 
 
-def batch_of(plan: Plan, length: int, new: int) -> Batch:
-    """No two prompts share a token, and no answer ends early."""
-    config, tile, vision = plan.setup.config, plan.limits.tile, plan.setup.policy.base.vision
-    rows, samples, draws = config.train.batch_size, 1 + (config.algorithm.name == "xpo"), np.random.default_rng(0)
-    prompts, prompt_images = draws.integers(10_000, size=(rows, length), dtype=np.int32), []
-    if vision and tile and np.prod(tile) < length:
-        pixels = [np.zeros((*(side * vision.patch * vision.merge for side in tile), 3), np.float32)]
-        prompt_images = [PromptImages((SizedImage(str(row), "", (tile,), lambda: pixels),)) for row in range(rows)]
-        prompts[:, 1 : 1 + np.prod(tile)] = vision.token_ids[0]
-    responses = draws.integers(10_000, size=(rows, samples, new), dtype=np.int32)
-    return Batch(list(prompts), responses, np.full((rows, samples), new, np.int32), None, prompt_images)
+def prompts_of(plan: Plan, length: int) -> list[tuple[Ints, PromptImages]]:
+    """No two share a token, and each has the largest image if it has room for one."""
+    rows, tile, vision = plan.setup.config.train.batch_size, plan.sizes.tile, plan.setup.policy.base.vision
+    prompts = np.random.default_rng(0).integers(10_000, size=(rows, length), dtype=np.int32)
+    if not (vision and tile and np.prod(tile) < length):
+        return [(ids, PromptImages()) for ids in prompts]
+    pixels = [np.zeros((*(side * vision.patch * vision.merge for side in tile), 3), np.float32)]
+    prompts[:, 1 : 1 + np.prod(tile)] = vision.token_ids[0]
+    return [(ids, PromptImages((SizedImage(str(n), "", (tile,), lambda: pixels),))) for n, ids in enumerate(prompts)]
+
+
+def batch_of(plan: Plan, prompt_tokens: int, new_tokens: int) -> Batch:
+    """No completion ends early."""
+    algorithm, draws = plan.setup.config.algorithm, np.random.default_rng(1)
+    shape = algorithm.sequences_per_row, new_tokens
+    groups = (
+        [TokenSequence.of(ids, completion, images) for completion in draws.integers(10_000, size=shape)]
+        for ids, images in prompts_of(plan, prompt_tokens)
+    )
+    return Batch.of(groups, algorithm.couples_groups)
 
 
 def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
-    """Each phase at the length at which the plan expects it to need most."""
-    config, (prompt, new, _), held = plan.setup.config, plan.limits, programs.held
+    """Runs each phase at the length at which the plan expects it to need most."""
+    algorithm, (prompt_tokens, new_tokens, _), held = plan.setup.config.algorithm, plan.sizes, programs.held
     lengths = {phase.name: phase.length for phase in plan.estimate().phases}
 
     def call(label: str, method: Any, *arguments: Any) -> None:
@@ -94,31 +106,33 @@ def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
         method(*arguments)
 
     def batch_for(phase: str) -> Batch:
-        answer = min(new or prompt, lengths[phase] // 8)
-        return batch_of(plan, lengths[phase] + 1 - answer, answer)
+        completion = min(new_tokens or prompt_tokens, lengths[phase] // 8)
+        return batch_of(plan, lengths[phase] + 1 - completion, completion)
 
-    samples = (batch := batch_for("update")).lengths.shape[1]
-    if config.is_online:
-        asked, uniforms = batch_of(plan, prompt, new), np.zeros((config.train.batch_size, new, 2), np.float32)
-        for role in (POLICY, REFERENCE)[:samples]:
-            call(role, engine.generate, role, asked.prompts, uniforms, [0], asked.prompt_images)
-        for role in (REFERENCE, POLICY)[: 3 - samples]:
+    batch = batch_for("update")
+    if algorithm.is_online:
+        prompts, key = prompts_of(plan, prompt_tokens), RandomKey(0, "", 0, 0)
+        for role in algorithm.sampled_roles:
+            call(role, engine.decode, [Request(role, ids, key, new_tokens, (0,), images) for ids, images in prompts])
+        for role in (REFERENCE, POLICY) if algorithm.name == "ppo" else (REFERENCE,):
             call(role, engine.forward, role, batch_for("forward"))
     if "rewards.0" in lengths:
-        texts = np.random.default_rng(0).integers(
-            10_000, size=(batch.lengths.size, lengths["rewards.0"]), dtype=np.int32
-        )
-        ends = np.ones((len(texts), 1), np.int32)
-        call("reward", engine.forward, "rewards.0", Batch(list(texts), ends[..., None], ends))
+        texts = np.random.default_rng(0).integers(10_000, size=(len(batch), lengths["rewards.0"] + 1))
+        call("reward", engine.forward, "rewards.0", Batch.of([TokenSequence.of(ids[:-1], ids[-1:])] for ids in texts))
 
-    zeros = np.zeros(batch.responses.shape, np.float32)
-    loss, targets = {
-        "ppo": (ppo.ppo_loss, ppo.PpoTargets(*[zeros] * 5)),
-        "xpo": (xpo.LOSSES["sigmoid"], online_dpo.PairTargets(zeros[:, 0, 0], zeros, zeros[:, 0, 0])),
-        "sft": (sft.sft_loss, sft.SftTargets(zeros)),
-    }[config.algorithm.name]
-    scalars = dict.fromkeys(("clip_range", "value_clip_range", "value_weight", "alpha", "beta", "mean_length"), 1.0)
-    call(POLICY, engine.update, Objective(batch, loss, targets, scalars), 0.0)
+    loss, per_token, per_sequence = {
+        "ppo": (ppo.ppo_loss, ("old_logprobs", "old_values", "advantages", "returns"), ()),
+        "xpo": (xpo.LOSSES["sigmoid"], ("reference_logprobs",), ("wins",)),
+        "sft": (sft.sft_loss, (), ()),
+    }[algorithm.name]
+    objective = Objective(
+        batch,
+        loss,
+        dict.fromkeys(per_token, np.zeros(batch.loss_offsets[-1])),
+        dict.fromkeys(per_sequence, np.zeros(len(batch))),
+        dict.fromkeys(("clip_range", "value_clip_range", "value_weight", "alpha", "beta", "mean_length"), 1.0),
+    )
+    call(POLICY, engine.update, objective, 0.0)
 
 
 def compile_for_tpu(name: str, case: Case, plan: Plan) -> bool:

@@ -63,13 +63,14 @@ class Programs:
         for x in (shaped(x.shape, x.dtype, sharding) for x, sharding in inputs if sharding):
             if (x.shape, x.dtype, size_of(x)) in others:
                 others.remove((x.shape, x.dtype, size_of(x)))
-        own = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        self.peaks[name] = own + memory.temp_size_in_bytes + sum(size for *_, size in others)
+        buffers = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        self.peaks[name] = buffers + memory.temp_size_in_bytes + sum(size for *_, size in others)
         print(
             f"  compiled {name:32}{self.peaks[name] / 2**30:6.2f} GiB, in {time.perf_counter() - started:.0f} s",
             file=sys.stderr,
         )
-        return jax.tree.map(lambda x, own: shaped(x.shape, x.dtype, own), compiled.out_info, compiled.output_shardings)
+        outputs, shardings = compiled.out_info, compiled.output_shardings
+        return jax.tree.map(lambda x, sharding: shaped(x.shape, x.dtype, sharding), outputs, shardings)
 
 
 def shaped(shape: Any, dtype: Any, sharding: Any) -> jax.ShapeDtypeStruct:
@@ -84,9 +85,10 @@ def size_of(x: Any) -> int:
 def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs) -> Iterator[engine.JaxEngine]:
     def load_part(part: Any, layout: Layout) -> Any:
         weights = {}
-        for each in parameters_of(part):
-            piece = part.network.pieces(next(iter(each.tensors()))).get(each.piece)
-            weights[each.name] = shaped(each.shape, (piece or part).dtype, layout.sharding(each.shape, each.axes))
+        for parameter in parameters_of(part):
+            piece = part.network.pieces(next(iter(parameter.tensors()))).get(parameter.piece)
+            sharding = layout.sharding(parameter.shape, parameter.axes)
+            weights[parameter.name] = shaped(parameter.shape, (piece or part).dtype, sharding)
         programs.held += weights.values()
         return weights
 

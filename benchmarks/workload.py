@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-MAX_PROMPT_TOKENS = MAX_ANSWER_TOKENS = 128
+MAX_PROMPT_TOKENS = MAX_COMPLETION_TOKENS = 128
 LORA_RANK, LORA_ALPHA = 16, 32
 LEARNING_RATE = 1e-5
 PPO_EPOCHS = 2
@@ -34,7 +34,7 @@ class Workload:
 
     @property
     def groups(self) -> int:
-        """GRPO samples as many answers as XPO does."""
+        """GRPO samples as many completions as XPO does."""
         return max(2 * self.prompts_per_step // GROUP_SIZE, 1)
 
     def save(self, folder: Path) -> None:
@@ -45,19 +45,19 @@ class Workload:
         return cls(**json.loads((folder / "workload.json").read_text()))
 
 
-def write_rows(folder: Path, work: Workload, prompts: list[str], answered: list[tuple[str, str]]) -> None:
+def write_rows(folder: Path, work: Workload, prompts: list[str], demonstrations: list[tuple[str, str]]) -> None:
     """SFT, DPO and GRPO get one batch, over and over, so that every side has the same rows in every step."""
 
     def turn(role: str, text: str) -> list[dict[str, str]]:
         return [{"role": role, "content": text}]
 
-    asked = [{"prompt": turn("user", prompt)} for prompt, _ in answered[: work.prompts_per_step]]
-    answers = [turn("assistant", answer) for _, answer in answered]
+    asked = [{"prompt": turn("user", prompt)} for prompt, _ in demonstrations[: work.prompts_per_step]]
+    completions = [turn("assistant", completion) for _, completion in demonstrations]
     files = {
         "prompts": [{"prompt": turn("user", prompt)} for prompt in prompts[: work.prompts_per_step * work.steps]],
         "grpo": [{"prompt": turn("user", prompt)} for prompt in prompts[: work.groups]],
-        "sft": [row | {"completion": answers[n]} for n, row in enumerate(asked)],
-        "dpo": [row | {"chosen": answers[n], "rejected": answers[-n - 1]} for n, row in enumerate(asked)],
+        "sft": [row | {"completion": completions[n]} for n, row in enumerate(asked)],
+        "dpo": [row | {"chosen": completions[n], "rejected": completions[-n - 1]} for n, row in enumerate(asked)],
     }
     for name, rows in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

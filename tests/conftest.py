@@ -58,7 +58,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reward_model(tmp_path_factory):
-    """Of another family and width than the policy, with other ids for the same words and another template."""
+    """Of another family and hidden size than the policy, with other ids for the same words and another template."""
     return tiny.save_model(
         tmp_path_factory.mktemp("reward"),
         words=tiny.WORDS[::-1],

@@ -39,9 +39,9 @@ def start_ranks(backend, count, *arguments, devices=1, before=None, logs=None):
         cluster = f"cluster.coordinator=127.0.0.1:{port} cluster.processes={count} cluster.process={rank}".split()
         torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1"}
         torchrun |= {"MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-        own, variables = (cluster, {}) if backend == "jax" else ([], torchrun)
+        settings, variables = (cluster, {}) if backend == "jax" else ([], torchrun)
         log = logs and logs / f"rank{rank}.log"
-        ranks.append(start(*arguments, *own, devices=devices, variables=variables, before=before, log=log))
+        ranks.append(start(*arguments, *settings, devices=devices, variables=variables, before=before, log=log))
     return ranks
 
 
@@ -86,10 +86,10 @@ def set_value(name, value):
 
 
 def after_call(method, call, action):
-    own, calls = pkgutil.resolve_name(method), itertools.count(1)
+    original, calls = pkgutil.resolve_name(method), itertools.count(1)
 
     def counting(*arguments):
-        result = own(*arguments)
+        result = original(*arguments)
         if next(calls) == call:
             action()
         return result
@@ -105,9 +105,9 @@ def stall_in(method):
     """The second rank hangs in its third call, and its other threads live on. By then nothing is left to compile."""
 
     def stall():
-        for each in gc.get_objects():
-            if type(each) is Watchdog:
-                each._timeout = 2
+        for instance in gc.get_objects():
+            if type(instance) is Watchdog:
+                instance._timeout = 2
         time.sleep(3600 * int(os.environ.get("RANK") or jax.process_index()))
 
     after_call(method, 3, stall)

@@ -17,6 +17,7 @@ from jaxrl.data import examples
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.datasets import read_datasets
 from jaxrl.data.reader import Reader
+from jaxrl.engine.sequences import TokenSequence
 from jaxrl.errors import InputError
 from jaxrl.trainer.job import prepare
 from jaxrl.trainer.models import find_models
@@ -57,10 +58,10 @@ def read(configure, on, tmp_path, monkeypatch):
         if data.bad_rows:
             return data.bad_rows[0].problem
         example, tokens = data.examples[0], encoder.tokenizer.inner.convert_ids_to_tokens
-        pairs = [(token, False) for token in tokens(example.ids)]
-        pairs += [
-            pair for text in example.completions[:1] for pair in zip(tokens(text.ids), text.loss_mask, strict=True)
-        ]
+        ids, loss_mask, _ = (
+            example.sequences[0] if example.sequences else TokenSequence.of(example.ids, example.ids[:0])
+        )
+        pairs = zip(tokens(ids), loss_mask, strict=True)
         return "".join(token.upper() if is_trained else SHORT.get(token, token) for token, is_trained in pairs)
 
     return read

@@ -42,11 +42,13 @@ def shown(encoder, make, row):
     def letters(ids):
         return [short.get(token, token) for token in encoder.tokenizer.inner.convert_ids_to_tokens(ids)]
 
-    completions = [
-        "".join(f"[{x}]" if is_trained else x for x, is_trained in zip(letters(part.ids), part.loss_mask, strict=True))
-        for part in example.completions
-    ]
-    return "".join(letters(example.ids)) + " / ".join(completions).replace("][", "")
+    def completion(sequence):
+        start = len(example.ids)
+        assert sequence.ids[:start].tolist() == example.ids.tolist() and not sequence.loss_mask[:start].any()
+        tokens = zip(letters(sequence.ids[start:]), sequence.loss_mask[start:], strict=True)
+        return "".join(f"[{token}]" if is_trained else token for token, is_trained in tokens)
+
+    return "".join(letters(example.ids)) + " / ".join(map(completion, example.sequences)).replace("][", "")
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,7 @@ def test_a_bad_pair_says_why(encoder, row, reason):
     ],
 )
 def test_sft_learns_nothing_from_a_row_without_a_good_completion(encoder, row):
-    with pytest.raises(InputError, match="no answer to learn"):
+    with pytest.raises(InputError, match="no completion to learn"):
         shown(encoder, partial(as_demonstration, CONFIG, encoder), row)
 
 

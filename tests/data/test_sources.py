@@ -312,7 +312,7 @@ def test_check_lists_bad_rows_lengths_and_the_trained_tokens(configure, numbered
     command = ["check", str(configure.path), *configure.using("sft"), f"data.train={numbered}"]
     assert main(command) == 0
     printed = capsys.readouterr().out
-    assert printed.count("it has no answer to learn") == 6 and "train.jsonl, row 51:" in printed
+    assert printed.count("it has no completion to learn") == 6 and "train.jsonl, row 51:" in printed
     assert "54 usable rows, and 6 bad" in printed and printed.partition("  tokens")[2].split()[:5] == list("67777")
     assert "read     '<user>':2 'b':5 '<end>':1 '<assistant>':3\n  TRAINED  'a':4 '<end>':1\n" in printed
     monkeypatch.setattr(check, "WORTH_PROCESSES", 10)

@@ -11,8 +11,7 @@ import jaxrl
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine import memory
 from jaxrl.engine.packing import pack
-from jaxrl.engine.positions import DecoderInput
-from jaxrl.engine.sequences import Batch
+from jaxrl.engine.positions import ImageLayout
 from jaxrl.jax_backend.forward import hidden_states
 from jaxrl.jax_backend.generation import DecodeSettings, decode, decode_weights, prefill
 from tests import tiny
@@ -38,13 +37,12 @@ def their_logits(model, ids):
 
 def their_outputs(model, batch, temperature=1.0):
     """Log-probs and entropy, one sequence at a time and with no padding."""
-    logprobs, entropy = np.zeros((2, *batch.responses.shape))
-    for (row, sample), length in np.ndenumerate(batch.lengths):
-        prompt, response = batch.prompts[row], batch.responses[row, sample, :length]
-        every = (their_logits(model, [*prompt, *response])[len(prompt) - 1 : -1] / temperature).log_softmax(-1).numpy()
-        logprobs[row, sample, :length] = every[np.arange(length), response]
-        entropy[row, sample, :length] = -(np.exp(every) * every).sum(-1)
-    return logprobs, entropy
+    logprobs, entropy = [], []
+    for ids, loss_mask, _ in batch:
+        every = (their_logits(model, ids)[:-1] / temperature).log_softmax(-1).numpy()[loss_mask[1:]]
+        logprobs.append(every[np.arange(len(every)), ids[loss_mask]])
+        entropy.append(-(np.exp(every) * every).sum(-1))
+    return np.concatenate(logprobs), np.concatenate(entropy)
 
 
 @pytest.mark.parametrize("lora", [True, False])
@@ -55,10 +53,9 @@ def test_gradients_match_torch(transformers, configure, backend, llama, tmp_path
     model, batch = transformers.AutoModelForCausalLM.from_pretrained(llama), tiny.random_batch()
     if lora:
         model = peft.PeftModel.from_pretrained(model, tiny.save_adapter(tmp_path / "adapter", llama), is_trainable=True)
-    for (row, sample), length in np.ndenumerate(batch.lengths):
-        ids = torch.tensor([[*batch.prompts[row].tolist(), *batch.responses[row, sample, :length].tolist()]])
-        labels = torch.where(torch.arange(ids.shape[1]) < len(batch.prompts[row]), -100, ids)
-        (model(ids, labels=labels).loss * length).backward()
+    for ids, loss_mask, _ in batch:
+        inputs, labels = (torch.tensor(x[None]).long() for x in (ids, np.where(loss_mask, ids, -100)))
+        (model(inputs, labels=labels).loss * loss_mask.sum()).backward()
     theirs = {
         "policy/" + name.removeprefix("base_model.model.").replace(".default", ""): weight.grad.numpy()
         for name, weight in model.named_parameters()
@@ -113,12 +110,13 @@ def test_a_reward_model_scores_as_transformers_does_alone(
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"pad_token_id": pad_id}))
     job = configure.job(f"rewards=[{{model: {folder}}}]")
-    rollout = job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
+    rollout = job.worker.roll_out(job.examples(1), [POLICY], job.clock(1))
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    for answer, reward in zip(rollout.completions, rollout.rewards[:, 0], strict=True):
-        chat = [{"role": "user", "content": answer.example.prompt}, {"role": "assistant", "content": answer.text}]
+    for completion, reward in zip(rollout.completions, rollout.rewards[:, 0], strict=True):
+        turns = {"user": completion.example.prompt, "assistant": completion.text}
+        chat = [{"role": role, "content": content} for role, content in turns.items()]
         assert reward == pytest.approx(
             their_logits(model, tokenizer.apply_chat_template(chat)["input_ids"]).item(), abs=1e-4
         )
@@ -141,10 +139,8 @@ def test_smollm2_logits_match_cached_or_not_and_alone_or_in_a_batch(transformers
 
     errors = {}
     for name, texts in {"alone": prompts[:1], "in a batch": prompts}.items():
-        packed, lengths = (
-            pack([list(map(DecoderInput.of_text, texts))], len(texts), 64),
-            np.array([len(text) for text in texts], np.int32),
-        )
+        packed = pack([list(map(ImageLayout().decoder_input, texts))], len(texts), 64)
+        lengths = np.array([len(text) for text in texts], np.int32)
         hidden, _ = hidden_states(decoder, jnp.float32, packed, None, layout.during("packed"))
         errors[f"uncached, {name}"] = max(
             worst_error(hidden[0, packed.sequences[0, row, : len(text)]], text, slice(None))
@@ -153,12 +149,12 @@ def test_smollm2_logits_match_cached_or_not_and_alone_or_in_a_batch(transformers
         settings = DecodeSettings(layout.during("decoding"), 1.0, 0, 1.0)
         start = prefill(role, {}, packed, None, lengths, 128, layout.during("packed"))
         weights = decode_weights(role, {}, layout, unroll=name != "alone")
-        uniforms = job.sampler.uniforms("test", 1, range(len(texts)))
+        uniforms = np.stack([request.key.uniforms(request.max_tokens) for request in tiny.requests(texts)])
         end = decode(weights, *start, lengths, lengths, uniforms, np.array([-1]), settings)
         errors[f"cached, {name}"] = max(
-            worst_error(end.hidden[row], [*text, *end.tokens[row]], -1) for row, text in enumerate(texts)
+            worst_error(end.hidden[row], [*text, *end.decoded.tokens[row]], -1) for row, text in enumerate(texts)
         )
-    batch = Batch(prompts, np.asarray(end.tokens)[:, None], np.asarray(end.lengths)[:, None])
+    batch = tiny.batch_of(prompts, np.asarray(end.decoded.tokens)[:, None])
     errors["log-probs"] = np.abs(job.engine.forward(POLICY, batch).logprobs - their_outputs(model, batch)[0]).max()
     print(errors)
     assert max(errors.values()) < 1e-3

@@ -57,7 +57,7 @@ def test_another_image_changes_the_logprobs_the_value_and_the_reward(configure, 
     job = configure.job(
         *on(name), f"algorithm={{critic: separate, critic_from: {reward}}}", f"rewards=[{{adapter: {reward}}}]"
     )
-    rollout = job.sampler.sample(job.train.examples, [POLICY], job.clock(1))
+    rollout = job.worker.roll_out(job.train.examples, [POLICY], job.clock(1))
 
     def inverted(image):
         return replace(image, content="other" + image.content, tiles=lambda: [-tile for tile in image.tiles()])
@@ -66,29 +66,26 @@ def test_another_image_changes_the_logprobs_the_value_and_the_reward(configure, 
         def changed(prompt_images):
             return prompt_images._replace(images=tuple(map(change, prompt_images.images)))
 
-        batch, scorer = (
-            replace(rollout.batch, prompt_images=list(map(changed, rollout.batch.prompt_images))),
-            job.sampler.rewards[0].score.scorer,
-        )
+        batch = replace(rollout.batch, prompt_images=list(map(changed, rollout.batch.prompt_images)))
         policy, reference = (job.engine.forward(role, batch) for role in (POLICY, REFERENCE))
-        texts = [
-            scorer.encode(x.example.dialogue, [{"role": "assistant", "content": x.text}]) for x in rollout.completions
-        ]
-        scores = scorer.scores([(ids, changed(prompt_images)) for ids, prompt_images in texts])
-        return np.stack([*(x[:, 0, 0] for x in (policy.logprobs, reference.logprobs, policy.values)), scores])
+        reward_model = job.worker.rewards[0].score
+        sequences = [reward_model.encode(completion.example, completion.text) for completion in rollout.completions]
+        scores = reward_model.scorer.scores([x._replace(prompt_images=changed(x.prompt_images)) for x in sequences])
+        firsts = batch.loss_offsets[:-1]
+        return np.stack([policy.logprobs[firsts], reference.logprobs[firsts], policy.values[firsts], scores])
 
     before = observe(lambda image: image)
     np.testing.assert_allclose(before[-1], rollout.rewards[:, 0], atol=1e-5)
     assert (np.abs(observe(inverted) - before) > 1e-4).tolist() == [[True, False, True, True]] * 4
 
 
-@pytest.mark.parametrize(("tower", "passes"), [("frozen", 1), ("lora", 4)])
-def test_a_frozen_tower_encodes_an_image_once_for_all_roles_and_passes(
-    configure, backend, on, reward_adapter, monkeypatch, tower, passes
+@pytest.mark.parametrize(("tuning", "passes"), [("frozen", 1), ("lora", 4)])
+def test_a_frozen_vision_encoder_encodes_an_image_once_for_all_roles_and_passes(
+    configure, backend, on, reward_adapter, monkeypatch, tuning, passes
 ):
-    """One that is trained does so after each of two updates, beside the critic's own and the frozen one."""
+    """One that is trained does so after each of two updates, beside the critic's and the frozen one."""
     settings = ["algorithm.critic=separate", f"rewards=[{{adapter: {reward_adapter('Qwen2.5-VL')}}}]"]
-    job, encoded = configure.job(*on("Qwen2.5-VL"), *settings, f"model.vision_tower={tower}"), Counter()
+    job, encoded = configure.job(*on("Qwen2.5-VL"), *settings, f"model.vision_tower={tuning}"), Counter()
     encode = job.engine.encode_tiles
 
     def counting(role, tiles):
@@ -97,7 +94,7 @@ def test_a_frozen_tower_encodes_an_image_once_for_all_roles_and_passes(
 
     monkeypatch.setattr(job.engine, "encode_tiles", counting)
     take_step(job, 1)
-    assert list(encoded.values()) == [passes + (tower == "lora")] * 3
+    assert list(encoded.values()) == [passes + (tuning == "lora")] * 3
 
 
 def test_a_placeholder_is_never_sampled_though_the_model_favours_it(configure, backend, on, family, tmp_path):
@@ -108,22 +105,22 @@ def test_a_placeholder_is_never_sampled_though_the_model_favours_it(configure, b
     tiny.save_file(tensors, file)
     job = configure.job(*on("Qwen2-VL"), f"model.path={folder}")
     experience = job.algorithm.collect(job.examples(1), job.clock(1))
-    assert not np.isin(experience.rollout.batch.responses, banned).any()
+    assert not np.isin(np.concatenate(tiny.completions_of(experience.rollout.batch)), banned).any()
     assert experience.metrics["sampler_gap"] < 1e-5 and experience.metrics["entropy"] > 1
 
 
 def test_a_function_gets_the_images_and_a_text_model_says_that_it_does_not(
     configure, on, reward_model, tmp_path, capsys
 ):
-    (tmp_path / "width.py").write_text("def width(images): return [sum(x.width for x in own) for own in images]")
+    (tmp_path / "width.py").write_text("def width(images): return [sum(x.width for x in row) for row in images]")
     job = configure.job(
         *on("Idefics3"),
         "backend=torch",
         f"rewards=[{{function: {tmp_path}/width.py:width}}, {{model: {reward_model}}}]",
     )
     assert "reads text alone, and does not see the images" in capsys.readouterr().err
-    rollout = job.sampler.sample(job.train.examples, [POLICY], job.clock(1))
-    assert job.sampler.rewards[0].score(rollout.completions, Feedback(job.clock(1))) == [26, 0, 8, 5]
+    rollout = job.worker.roll_out(job.train.examples, [POLICY], job.clock(1))
+    assert job.worker.rewards[0].score(rollout.completions, Feedback(job.clock(1))) == [26, 0, 8, 5]
     assert rollout.records()[0]["images"] == ["wide.png", "tall.png"]
 
 
@@ -134,9 +131,9 @@ def test_generate_needs_no_torch_and_its_rows_keep_their_images_for_score(
     reward = reward_adapter("Qwen2.5-VL")
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     command = ["generate", str(family("Qwen2.5-VL")), str(tmp_path / "rows.jsonl"), "rollout.max_new_tokens=8"]
-    answered = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *command], capture_output=True, text=True)
-    assert answered.returncode == 0, answered.stderr
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(answered.stdout.encode())))
+    generated = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *command], capture_output=True, text=True)
+    assert generated.returncode == 0, generated.stderr
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(generated.stdout.encode())))
     capsys.readouterr()
     assert main(["score", str(reward), "-", "backend=torch"]) == 0
     rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
@@ -181,14 +178,13 @@ def test_bfloat16_stays_near_float32(configure, backend, on, name):
     """It keeps 8 bits, so a pass through a few layers is good to about a hundredth."""
     settings = [*on(name), "algorithm.name=xpo", "model.vision_tower=full", "model.projector=lora"]
     narrow, exact = (configure.job(*settings, *x) for x in (["model.dtype=bfloat16"], ["backend=torch", "device=cpu"]))
-    rollout = narrow.sampler.sample(narrow.train.examples, [POLICY], narrow.clock(1))
+    rollout = narrow.worker.roll_out(narrow.train.examples, [POLICY], narrow.clock(1))
     expected = exact.engine.forward(POLICY, rollout.batch).logprobs
-    assert np.abs(rollout.sampler_logprobs - expected)[rollout.batch.mask].mean() < 0.03
-    found, wanted = (
-        np.concatenate(
-            [x for key, x in sorted(job.engine.gradients(tiny.likelihood(rollout.batch)).items()) if "/tower." in key],
-            axis=None,
-        )
-        for job in (narrow, exact)
-    )
-    assert np.linalg.norm(found - wanted) < 0.2 * np.linalg.norm(wanted)
+    assert np.abs(rollout.sampler_logprobs - expected).mean() < 0.03
+
+    def encoder_gradients(job):
+        gradients = job.engine.gradients(tiny.likelihood(rollout.batch))
+        return np.concatenate([gradients[name] for name in sorted(gradients) if "/tower." in name], axis=None)
+
+    found, expected = encoder_gradients(narrow), encoder_gradients(exact)
+    assert np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)

@@ -70,8 +70,11 @@ def test_a_quantised_base_acts_as_its_rounded_weights_do(configure, backend, wid
 
     def observe(*settings):
         job = configure.job(*common, *settings)
-        samples = job.engine.generate(POLICY, batch.prompts, job.sampler.uniforms("test", 1, range(6)), [tiny.EOS])
-        return job.engine.gradients(tiny.likelihood(batch)) | {"tokens": samples.tokens, "logprobs": samples.logprobs}
+        samples = job.engine.decode(tiny.requests(tiny.random_prompts(), stop_ids=[tiny.EOS]))
+        tokens, logprobs = np.zeros((2, len(samples), 8))
+        for row, sample in enumerate(samples):
+            tokens[row, : len(sample.ids)], logprobs[row, : len(sample.ids)] = sample.ids, sample.logprobs
+        return job.engine.gradients(tiny.likelihood(batch)) | {"tokens": tokens, "logprobs": logprobs}
 
     expected = observe(f"model.path={plain}")
     tiny.assert_same_tensors(observe(f"model.path={wide}", f"model.quantization={kind}"), expected, 2e-5)

@@ -142,12 +142,12 @@ def save_rows(folder, images=True):
     )
 
 
-def their_logprobs(model, example, responses, temperature=1.0):
+def their_logprobs(model, example, completions, temperature=1.0):
     """[samples, tokens, vocabulary], from transformers' own pixels. The placeholders are ruled out, as ours are."""
     import torch
 
     kind, start = model.config.model_type, len(example.ids)
-    ids = torch.tensor(np.c_[np.tile(example.ids, (len(responses), 1)), responses], dtype=torch.long)
+    ids = torch.tensor(np.c_[np.tile(example.ids, (len(completions), 1)), completions], dtype=torch.long)
     in_prompt, inputs = (torch.arange(ids.shape[1]) < start).expand_as(ids), {}
     placeholders = [getattr(model.config, f"{name}_token_id", None) for name in ("image", "video")]
     if images := [Image.open(image.source) for image in example.dialogue.images]:
@@ -161,11 +161,16 @@ def their_logprobs(model, example, responses, temperature=1.0):
 
 
 def chosen_logprobs(model, examples, batch, temperature=1.0):
-    """Laid out like an engine's."""
+    """One for each loss token, like an engine's. Each example has a group of the batch."""
     import torch
 
-    rows = []
-    for example, responses in zip(examples, batch.responses, strict=True):
-        every = their_logprobs(model, example, responses, temperature)
-        rows.append(every.gather(-1, torch.tensor(responses, dtype=torch.long)[..., None])[..., 0])
-    return torch.stack(rows) * torch.tensor(batch.mask)
+    groups = []
+    for example, members in zip(examples, batch.members, strict=True):
+        start, longest = len(example.ids), max(len(batch[n].ids) for n in members)
+        completions, loss_mask = (
+            np.stack([np.pad(array, (0, longest - len(array)))[start:] for array in arrays])
+            for arrays in ([batch[n].ids for n in members], [batch[n].loss_mask for n in members])
+        )
+        every = their_logprobs(model, example, completions, temperature)
+        groups.append(every.gather(-1, torch.tensor(completions).long()[..., None])[..., 0][torch.tensor(loss_mask)])
+    return torch.cat(groups)

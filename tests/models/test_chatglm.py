@@ -34,8 +34,8 @@ def test_the_tokens_are_tiktokens(family):
         assert ours.decode(ids[2:], controls=True) == text
 
 
-def test_a_turn_ends_with_the_next_header_and_an_answers_line_break_is_not_its_text(configure, on):
-    encoder = configure.job(*on("chatglm"), "backend=torch").sampler.encoder
+def test_a_turn_ends_with_the_next_header_and_a_completions_line_break_is_not_its_text(configure, on):
+    encoder = configure.job(*on("chatglm"), "backend=torch").worker.encoder
     turns = [{"role": role, "content": "x"} for role in ("user", "assistant") * 2]
     dialogue = read_dialogue({"messages": turns})
     text = encoder.sequence(dialogue, dialogue.completions[0], with_history=True)
@@ -67,16 +67,14 @@ def test_ppo_goes_on_from_a_fused_adapter_with_a_fused_reward_and_exports_it_fus
     assert targets == ["dense", "dense_4h_to_h", "dense_h_to_4h", "query_key_value"]
 
     examples = job.train.examples
-    rollout = job.sampler.sample(examples, [POLICY], job.clock(1))
+    rollout = job.worker.roll_out(examples, [POLICY], job.clock(1))
     for found, adapter in (
         (rollout.sampler_logprobs, final),
         (job.engine.forward(REFERENCE, rollout.batch).logprobs, start),
     ):
         expected = small.chosen_logprobs(chatglm.twin(adapter), examples, rollout.batch).detach()
         np.testing.assert_allclose(found, expected, atol=1e-4)
-    ids = job.sampler.rewards[0].score.scorer.encode(
-        examples[0].dialogue, [{"role": "assistant", "content": rollout.completions[0].text}]
-    )[0]
+    ids = job.worker.rewards[0].score.encode(examples[0], rollout.completions[0].text).ids
     hidden = chatglm.twin(reward).model(torch.tensor(ids[None]).long())[0][0, -1].detach().numpy()
     assert rollout.rewards[0, 0] == pytest.approx(head["v_head.summary.weight"][0] @ hidden + 0.5, abs=1e-4)
 

@@ -8,11 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxrl
-from jaxrl.algorithms.base import given_answers
 from jaxrl.cli.main import main
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine import memory
-from jaxrl.engine.sequences import Batch
 from jaxrl.errors import InputError
 from jaxrl.formats.names import from_file
 from jaxrl.trainer.saved_models import open_model
@@ -29,15 +27,14 @@ def assert_same_distribution(job, model):
     examples, temperature = job.train.examples, job.config.rollout.temperature
     vision = job.policy.base.vision
     last = [token for token in range(32) if not vision or token not in vision.token_ids]
-    responses = np.tile(np.array([[20, 17, token] for token in last], np.int32), (len(examples), 1, 1))
-    lengths = np.full(responses.shape[:2], 3, np.int32)
-    batch = Batch([x.ids for x in examples], responses, lengths, prompt_images=[x.prompt_images for x in examples])
-    rollout = job.sampler.sample(examples, [POLICY], job.clock(1))
+    completions = [[[20, 17, token] for token in last]] * len(examples)
+    batch = tiny.batch_of([x.ids for x in examples], completions, [x.prompt_images for x in examples])
+    rollout = job.worker.roll_out(examples, [POLICY], job.clock(1))
     found = [job.engine.forward(POLICY, batch).logprobs, rollout.sampler_logprobs]
     expected = [small.chosen_logprobs(model, examples, x, temperature).detach().numpy() for x in (batch, rollout.batch)]
     errors = [np.abs(ours - theirs).max() for ours, theirs in zip(found, expected, strict=True)]
     print(f"uncached {errors[0]:.1e}, cached {errors[1]:.1e}")
-    assert max(errors) < 1e-4 and rollout.batch.lengths.max() == 8
+    assert max(errors) < 1e-4 and rollout.lengths.max() == 8
 
 
 @pytest.mark.parametrize("name", KNOWN)
@@ -73,7 +70,7 @@ def test_every_gradient_through_the_vision_encoder_is_transformers(configure, ba
     whole = ["model.lora=null", "model.vision_tower=full", "model.projector=full", "train.micro_batch_size=2"]
     job, model = configure.job(*configure.using("dpo"), *on(name), *whole), small.load(family(name), name)
     model.get_input_embeddings().padding_idx = None
-    batch = given_answers(job.train.examples)
+    batch = job.algorithm.batch_of(job.train.examples)
     (-small.chosen_logprobs(model, job.train.examples, batch).sum()).backward()
     theirs = from_file(job.policy.base.config, {path: x.grad.numpy() for path, x in model.named_parameters()})
     ours = {path.removeprefix("policy/"): x for path, x in job.engine.gradients(tiny.likelihood(batch)).items()}
@@ -104,7 +101,7 @@ def test_what_is_trained_loads_in_transformers_and_in_the_next_job(
         kinds = {"lora" if ".lora_" in path else "full" for path in job.engine.weights() if f"/{component}." in path}
         assert kinds == {mode} - {"frozen"}
 
-    batch = given_answers(job.train.examples)
+    batch = job.algorithm.batch_of(job.train.examples)
     ours = job.engine.forward(POLICY, batch).logprobs
     assert np.abs(ours - job.engine.forward(REFERENCE, batch).logprobs).max() > 0.1
     models = [small.load(run / "final", name)]

@@ -28,7 +28,7 @@ def test_the_tokens_pixels_and_logits_of_a_photo_are_transformers(configure, tmp
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Who is this?"}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
-    (example,), renderer = job.train.examples, job.sampler.encoder.renderer
+    (example,), renderer = job.train.examples, job.worker.encoder.renderer
 
     tiled = replace(
         renderer, processor=type(renderer.processor)(renderer.processor.vision, processor.image_processor.to_dict())
@@ -42,9 +42,12 @@ def test_the_tokens_pixels_and_logits_of_a_photo_are_transformers(configure, tmp
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     with torch.no_grad():
         expected = model(**processor(text=text, images=[Image.open(photo)], return_tensors="pt")).logits[0].numpy()
-    view, decoder = job.engine._vision.look([REFERENCE], [example.prompt_images]), job.engine.roles[REFERENCE].bind({})
-    packed = pack([[view.image_layout.line(0, example.ids)]], 1, 128)
-    hidden, _ = hidden_states(decoder, np.float32, packed, *view.features(packed), job.engine.layout.during("packed"))
+    features, decoder = (
+        job.engine._vision.of([REFERENCE], [example.prompt_images]),
+        job.engine.roles[REFERENCE].bind({}),
+    )
+    packed = pack([[features.layout.decoder_input(example.ids, example.prompt_images)]], 1, 128)
+    hidden, _ = hidden_states(decoder, np.float32, packed, *features.gather(packed), job.engine.layout.during("packed"))
     error = np.abs(hidden[0, : len(example.ids)] @ decoder.token_head.weight[...].T - expected).max()
     print(f"SmolVLM's logits: {error:.1e}")
     assert error < 1e-3

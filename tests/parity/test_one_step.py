@@ -79,7 +79,7 @@ def test_the_optimisers_agree_on_identical_gradients(configure, qwen, schedule):
     ours, theirs = (configure.job(*settings, f"backend={backend}") for backend in ("torch", "jax"))
     start, random = theirs.engine.weights(), np.random.default_rng(0)
     network = theirs.engine.roles[POLICY].network
-    layers = {each.name: list(each.tensors()) for each in parameters(network)}
+    layers = {parameter.name: list(parameter.tensors()) for parameter in parameters(network)}
 
     for step in range(1, 9):
         # The policy's are clipped in every other step, and the critic's in the rest.

@@ -10,7 +10,7 @@ from tests import tiny
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
-# The logs hold only a few of the answers. This puts every token of the policy's into a metric.
+# The logs hold only a few of the completions. This puts every token of the policy's into a metric.
 DIGEST = """
 def digest(completion_ids):
     return [hash(tuple(ids)) % 1009 for ids in completion_ids]

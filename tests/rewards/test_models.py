@@ -131,7 +131,7 @@ def test_an_adapter_goes_on_the_policys_base_wherever_its_own_was(configure, bac
     name = "model.embed_tokens.weight"
     assert policy.frozen[name] is reward.frozen[name] if backend == "jax" else policy.decoder is reward.decoder
 
-    rollout = job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
+    rollout = job.worker.roll_out(job.examples(1), [POLICY], job.clock(1))
     alone = score(folder, f"model.path={llama}", f"backend={backend}", rows=rollout.records())
     np.testing.assert_allclose(rollout.rewards[:, 0], alone, atol=1e-5)
 
@@ -152,7 +152,7 @@ def test_a_classifier_of_another_family_gives_the_probability_of_its_label(score
     assert found[3] < 0.1, "a long text must keep its end"
 
     job = configure.job(f"rewards=[{{model: {SENTIMENT}, label: POSITIVE}}]")
-    rollout = job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
+    rollout = job.worker.roll_out(job.examples(1), [POLICY], job.clock(1))
     alone = score(SENTIMENT, "rewards.0.label=POSITIVE", "train.batch_size=1", rows=rollout.records())
     np.testing.assert_allclose(rollout.rewards[:, 0], alone, atol=1e-5)
 

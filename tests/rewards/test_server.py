@@ -113,7 +113,7 @@ def test_a_wrong_reply_is_not_asked_for_again(server, configure, fault, message)
     server.faults = [fault]
     job = configure.job(server.setting)
     with pytest.raises(InputError, match=message) as caught:
-        job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
+        job.worker.roll_out(job.examples(1), [POLICY], job.clock(1))
     assert len(server.requests) == 1 and TOKEN not in str(caught.value)
 
 

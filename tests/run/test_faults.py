@@ -3,6 +3,7 @@
 import resource
 import signal
 import threading
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -33,7 +34,7 @@ def after_step(monkeypatch, action):
 def test_the_dry_run_leaves_the_result_unchanged(configure, backend, tmp_path, algorithm):
     expected = outcome(jaxrl.train(configure(*configure.using(algorithm), f"output_dir={tmp_path / 'plain'}")))
     run = jaxrl.train(configure(*configure.using(algorithm), "train.rehearse=true"))
-    assert outcome(run) == expected and not (run / ".rehearsal").exists()
+    assert outcome(run) == expected and not (run / ".dry-run").exists()
 
 
 def test_the_dry_run_takes_the_longest_rows_to_their_full_length(configure, backend, tmp_path):
@@ -138,7 +139,7 @@ def test_a_requeued_command_resumes_although_it_says_overwrite(configure, tmp_pa
     assert sorted(path.name for path in tmp_path.glob("run*")) == ["run", "run.old-1"]
 
 
-def steep(xp, out, targets, scalars):
+def steep(xp, out, targets, segments):
     """Finite, with a gradient that is not."""
     return xp.sum(xp.sqrt(out.logprobs * 0)), {}
 
@@ -147,7 +148,7 @@ def test_an_update_that_is_not_finite_changes_nothing(configure, backend, tmp_pa
     engines = [configure.job("algorithm.name=xpo").engine for _ in range(2)]
     good = tiny.likelihood(tiny.random_batch())
     assert np.isnan(engines[0].update(tiny.likelihood(good.batch, np.nan), 0.1)["loss"])
-    metrics = engines[0].update(type(good)(good.batch, steep, good.targets, {}), 0.1)
+    metrics = engines[0].update(replace(good, loss=steep), 0.1)
     assert metrics["loss"] == 0 and not np.isfinite(metrics["grad_norm"])
     for engine in engines:
         engine.update(good, 0.1)

@@ -96,7 +96,7 @@ def test_a_browser_draws_it_and_runs_nothing(run, tmp_path):
 
 
 @pytest.mark.torch
-def test_logged_answers_keep_their_images(configure, on):
+def test_logged_completions_keep_their_images(configure, on):
     run = jaxrl.train(configure(*on("Idefics3"), "backend=torch"))
     thumbnails = [name for row in tiny.read_rows(run / "samples.jsonl") for name in row.get("thumbnails", ())]
     assert (run / "report.html").read_text().count("data:image/jpeg;base64,/9j/") == len(thumbnails) > 0
@@ -112,7 +112,7 @@ def test_a_chart_takes_gaps_constants_and_long_runs():
 @pytest.mark.parametrize(
     ("change", "words", "setting"),
     [
-        ({"eos_rate": 0}, "No answer reaches EOS", "rollout.max_new_tokens"),
+        ({"eos_rate": 0}, "No completion reaches EOS", "rollout.max_new_tokens"),
         ({"reward": 1, "reward_std": 0}, "do not vary", "rollout.temperature"),
         ({"reward": 99, "reward_std": 0}, "highest reward", "data.train"),
         ({"tied_groups": 1}, "do not vary", "rollout.temperature"),

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.algorithms.base import given_answers
 from jaxrl.cli.main import main
 from jaxrl.config.roles import POLICY, REFERENCE
-from jaxrl.engine.sequences import Batch
+from jaxrl.engine.sequences import Batch, TokenSequence
 from jaxrl.errors import InputError
 from tests import tiny
 
@@ -47,8 +46,8 @@ def test_sft_then_a_reward_model_then_ppo_and_a_text_has_one_score(
     sft, taught = stage("sft", f"model.lora={lora}")
     start = [f"model.lora={lora}", f"model.path={sft / source}"]
     reward, trained = stage("reward", *start)
-    pairs = given_answers(trained.train.examples)
-    in_training = trained.engine.forward(POLICY, pairs).values.sum(-1)
+    pairs = trained.algorithm.batch_of(trained.train.examples)
+    in_training = trained.engine.forward(POLICY, pairs).values.reshape(-1, 2)
     assert np.abs(in_training).min() > 1e-3
 
     rows = command("score", reward / source, tmp_path / "pairs.jsonl", f"backend={backend}", "train.batch_size=1")
@@ -57,10 +56,10 @@ def test_sft_then_a_reward_model_then_ppo_and_a_text_has_one_score(
     critic = f"algorithm={{critic: separate, critic_from: {reward / source}}}"
     config = configure(*start, critic, f"rewards=[{{model: {reward / source}}}]")
     ppo = tiny.loaded_job(config)
-    answers = [tiny.completion(row, row[side]) for row in tiny.PAIRS for side in ("chosen", "rejected")]
-    np.testing.assert_allclose(ppo.sampler.rewards[0].score(answers, None), in_training.ravel(), atol=1e-5)
-    np.testing.assert_allclose(ppo.engine.forward(POLICY, pairs).values.sum(-1), in_training, atol=1e-5)
-    texts = Batch(pairs.prompts, pairs.responses, pairs.lengths)
+    completions = [tiny.completion(row, row[side]) for row in tiny.PAIRS for side in ("chosen", "rejected")]
+    np.testing.assert_allclose(ppo.worker.rewards[0].score(completions, None), in_training.ravel(), atol=1e-5)
+    np.testing.assert_allclose(ppo.engine.forward(POLICY, pairs).values, in_training.ravel(), atol=1e-5)
+    texts = Batch.of([TokenSequence.of(ids[:1], ids[1:])] for ids, *_ in pairs)
     for role in (POLICY, REFERENCE):
         found, expected = ppo.engine.forward(role, texts), taught.engine.forward(POLICY, texts)
         np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=1e-5)
@@ -78,7 +77,7 @@ def test_a_reward_model_of_raw_text_loads_in_transformers_and_stays_raw(stage, c
     run, job = stage(
         "reward", "backend=torch", f"model.lora={lora}", f"data.train={tiny.write_rows(tmp_path / 'raw.json', rows)}"
     )
-    ours = job.engine.forward(POLICY, given_answers(job.train.examples)).values.sum(-1)[:, 0]
+    ours = job.engine.forward(POLICY, job.algorithm.batch_of(job.train.examples)).values[::2]
     model = transformers.AutoModelForSequenceClassification.from_pretrained(run / "final", num_labels=1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(run / "final")
     theirs = [model(torch.tensor([tokenizer.encode(f"{row['chosen']} <end>")])).logits.item() for row in rows]
@@ -111,7 +110,7 @@ def test_a_stage_may_train_other_weights_than_the_one_before(stage, loras):
     np.testing.assert_allclose(job.engine.forward(POLICY, batch)[0], their_outputs(final, batch)[0], atol=1e-4)
 
 
-def test_generate_repeats_the_runs_held_out_answers_and_feeds_score(
+def test_generate_repeats_the_runs_held_out_completions_and_feeds_score(
     command, configure, backend, reward_model, tmp_path, monkeypatch
 ):
     prompts = tmp_path / "prompts.jsonl"

@@ -23,7 +23,7 @@ def registered(configure, tmp_path):
         (example,) = configure.job(
             *configure.using(algorithm), f"data.dataset_info={tmp_path}", "data.train=set"
         ).train.examples
-        return [[*example.ids, *completion.ids] for completion in example.completions]
+        return [sequence.ids.tolist() for sequence in example.sequences]
 
     return examples
 
@@ -57,7 +57,7 @@ def test_a_reward_gets_its_own_rows_output_after_shuffling_and_repeating(configu
 def test_every_listed_eos_id_ends_a_completion(configure, tmp_path):
     """trl#7039: only one of several EOS ids was honoured."""
     job = configure.job(f"model.path={tiny.save_model(tmp_path / 'model', eos_token_id=[1, 6, 7])}")
-    rollout = job.sampler.sample(job.examples(1), [POLICY], job.clock(1))
+    rollout = job.worker.roll_out(job.examples(1), [POLICY], job.clock(1))
     lasts = np.array([completion.ids[-1] for completion in rollout.completions])
     assert {6, 7} & set(lasts) and (np.isin(lasts, [1, 6, 7]) == rollout.stopped[:, 0]).all()
     assert not any({1, 6, 7} & set(completion.ids[:-1]) for completion in rollout.completions)
@@ -68,7 +68,7 @@ def test_a_cut_completion_is_trained_as_it_was_sampled(configure, reward_model):
     job = configure.job(f"rewards=[{{model: {reward_model}}}]", "algorithm.epochs=1")
     experience = job.algorithm.collect(job.examples(1), job.clock(1))
     batch, cut = experience.objectives[0].batch, np.count_nonzero(~experience.rollout.stopped)
-    assert np.count_nonzero((batch.lengths == 8) & (batch.responses[..., -1] != tiny.EOS)) == cut > 0
+    assert sum(len(ids) == 8 and ids[-1] != tiny.EOS for ids in tiny.completions_of(batch)) == cut > 0
 
 
 def test_any_checkpoint_of_a_reward_model_scores_and_an_sft_adapter_is_refused(configure, llama, tmp_path):

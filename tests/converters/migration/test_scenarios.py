@@ -86,15 +86,19 @@ def test_a_the_image_changes_the_sample_the_logprobs_the_value_and_the_reward(fa
     words = [*A, "--max_steps", "1", f"backend={backend}", "train.rehearse=false"]
     assert main(["train", *words]) == 0 and not Path("saves/ppo/bad_rows.jsonl").read_text()
     job = tiny.loaded_job(read_command_line(words)[0], step=1)
-    examples, uniforms = job.train.examples * 8, job.sampler.uniforms("test", 1, range(8)).repeat(2, axis=0)
-    rollout = job.sampler.sample_with(examples, [(POLICY, uniforms)], job.clock(1))
-    assert not np.array_equal(rollout.batch.responses[::2], rollout.batch.responses[1::2])
-    same_answers = replace(
-        rollout.batch, responses=rollout.batch.responses[[0] * 16], lengths=rollout.batch.lengths[[0] * 16]
-    )
-    outputs, (reward,) = job.engine.forward(POLICY, same_answers), job.sampler.rewards
-    scores = reward.score([replace(rollout.completions[0], example=example) for example in examples], None)
-    for first, second, again, *_ in (outputs.logprobs[:, 0, 0], outputs.values[:, 0, 0], scores):
+    examples, limits = job.train.examples, (job.config.rollout.max_new_tokens, job.worker.encoder.stop_ids)
+
+    def sampled(example):
+        """With the same random numbers for every example."""
+        requests = tiny.requests([example.ids] * 8, *limits, images=[example.prompt_images] * 8)
+        return [sample.ids.tolist() for sample in job.engine.decode(requests)]
+
+    assert sampled(examples[0]) != sampled(examples[1])
+    (completion,), examples = job.worker.roll_out(examples[:1], [POLICY], job.clock(1)).completions, examples * 8
+    batch = tiny.batch_of([x.ids for x in examples], [[completion.ids]] * 16, [x.prompt_images for x in examples])
+    outputs, (reward,), firsts = job.engine.forward(POLICY, batch), job.worker.rewards, batch.loss_offsets[:-1]
+    scores = reward.score([replace(completion, example=example) for example in examples], None)
+    for first, second, again, *_ in (outputs.logprobs[firsts], outputs.values[firsts], scores):
         assert abs(first - second) > 100 * abs(first - again) + 1e-7
 
 
