@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -12,6 +13,9 @@ from safetensors.numpy import load_file
 
 import jaxrl
 from jaxrl.cli.main import main
+from jaxrl.config.roles import POLICY
+from jaxrl.engine.micro_batches import micro_batches
+from jaxrl.engine.positions import ImageLayout
 from tests import tiny, warm
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
@@ -67,6 +71,22 @@ def test_replicas_of_shards_match_one_process_when_completions_end_early(configu
     run = on_ranks(configure, 4, *XPO, *ONE_COMPLETION_EACH, "train.batch_size=3", "mesh={data: 2, fsdp: 2}")
     assert len(list(run.glob("checkpoints/4/torch/*.safetensors"))) == 2
     assert_same_as_one_process(configure, run, *XPO, *ONE_COMPLETION_EACH, "train.batch_size=3")
+
+
+def test_one_group_over_several_micro_batches_and_ranks_matches_one_process(configure, reward_model):
+    group = ["algorithm={name: grpo, group_size: 16, beta: 0.05}", "train.batch_size=1"]
+    group += [f"rewards=[{{model: {reward_model}}}]"]
+    split = "train.micro_batch_tokens=24"
+
+    job = configure.job(*COMMON, *group, split)
+    (objective,) = job.algorithm.collect(job.examples(1), job.clock(1)).objectives
+    two_ranks = replace(job.engine.budget.footprint, mesh={"data": 1, "fsdp": 2, "tensor": 1})
+    parts = micro_batches(POLICY, objective.batch, ImageLayout(), replace(job.engine.budget, footprint=two_ranks))
+    assert sum((part.sequences[:, 0] >= 0).all() for part, _ in parts) > 1, "both ranks work in several micro-batches"
+
+    run = on_ranks(configure, 2, *group, split, "mesh.fsdp=2")
+    assert all(row["grad_norm"] > 0 for row in tiny.metrics_of(run))
+    assert_same_as_one_process(configure, run, *group)
 
 
 def test_under_torchrun_a_rank_that_ends_early_goes_on_lending_its_shards(configure, tmp_path):
