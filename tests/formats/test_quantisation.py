@@ -103,7 +103,7 @@ def test_torch_keeps_no_expanded_weight_for_the_backward_pass(configure, wide):
 
     job, kept = configure.job("backend=torch", f"model.path={wide}", "model.quantization=nf4"), set()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.add(tuple(x.shape)) or x, lambda x: x):
-        job.engine.gradients(tiny.likelihood(tiny.random_batch()))
+        job.engine.gradients(tiny.likelihood(tiny.random_batch(prompts=2)))  # few tokens, so unlike a weight in shape
     assert kept and not kept & {(128, 320), (320, 128), (256, 128), (128, 128)}
 
 
