@@ -1,4 +1,4 @@
-# PPO on GLM-4-9B-Chat, going on from an SFT adapter. Sized for eight Ascend 910B2.
+# PPO on GLM-4-9B-Chat, going on from an SFT adapter. It is sized for eight Ascend 910B2.
 # The id is ModelScope's: set USE_MODELSCOPE_HUB=1. Give your own data.train and adapters.
 algorithm:
   name: ppo

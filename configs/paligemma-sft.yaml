@@ -1,4 +1,5 @@
-# SFT of every weight of PaliGemma-3B's decoder, on text and images, with the tower frozen. Sized for eight GPUs.
+# SFT of every weight of PaliGemma-3B's decoder, on text and images, with the vision encoder frozen.
+# It is sized for eight GPUs.
 # Run it in a LLaMA-Factory checkout, whose dataset_info.json has these sets. Two are on the hub, and need `datasets`.
 algorithm: {name: sft}
 model:

@@ -1,4 +1,4 @@
-# PPO with images on Qwen2.5-VL-7B, with a reward adapter that LLaMA-Factory trained. Sized for four GPUs.
+# PPO with images on Qwen2.5-VL-7B, with a reward adapter that LLaMA-Factory trained. It is sized for four GPUs.
 # Give your own data.train and rewards.0.adapter.
 algorithm:
   name: ppo

@@ -1,4 +1,4 @@
-# XPO on a 4-bit Qwen2.5-14B, sharded over all devices. Sized for eight GPUs.
+# XPO on a 4-bit Qwen2.5-14B, sharded over all devices. It is sized for eight GPUs.
 # Give your own model.path, data.train and rewards.0.model.
 algorithm: {name: xpo, labels: hard}
 model:
