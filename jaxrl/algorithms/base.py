@@ -77,7 +77,7 @@ class MinibatchConfig(AlgorithmConfig):
     minibatches: PositiveInt = 1
     """The number of updates into which each pass over a rollout is split."""
     clip_range: PositiveFloat = 0.2
-    """How far the probability ratio to the policy that sampled may move from 1 before it is clipped."""
+    """How far the ratio of the new probability to that at the rollout may move from 1 before it is clipped."""
 
     @property
     def updates_per_epoch(self) -> int:

@@ -41,7 +41,8 @@ class GrpoConfig(MinibatchConfig):
     beta: NonNegativeFloat = 0.04
     """The weight of the KL to the reference, which is a term of the loss. 0 turns it off."""
     kl_correction: bool = True
-    """`true` gives the KL term the gradient of KL(policy, reference). With `false` it is that of the reverse KL."""
+    """Which gradient the KL term has. `true` gives it that of KL(policy, reference), and `false`, as in GRPO's paper,
+    that of KL(reference, policy)."""
     scale_advantages: bool = True
     """`true` divides each advantage by the standard deviation of its group's scores."""
     average: Literal["sequence", "token", "constant"] = "sequence"
@@ -52,9 +53,9 @@ class GrpoConfig(MinibatchConfig):
     clip_range_high: PositiveFloat | None = None
     """How far the probability ratio may rise above 1 before it is clipped. `null` uses `clip_range`."""
     skip_truncated: bool = False
-    """`true` leaves the completions that the length limit cut out of the loss."""
+    """Whether the loss leaves out each completion that `rollout.max_new_tokens` cut short."""
     skip_tied_groups: bool = False
-    """`true` leaves the groups whose completions all have the same score out of the loss."""
+    """Whether the loss leaves out each group whose completions all have the same score."""
 
     @property
     def sampled_roles(self) -> tuple[str, ...]:

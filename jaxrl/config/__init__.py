@@ -16,7 +16,7 @@ class LoraConfig(Section):
     rank: PositiveInt = 16
     """The rank of each LoRA adapter."""
     alpha: PositiveFloat = 32.0
-    """The adapter's output is scaled by alpha / rank."""
+    """LoRA's alpha. Each adapter's output is scaled by alpha / rank."""
     targets: Literal["all"] | Annotated[Texts, Field(min_length=1)] = "all"
     """The projections that get an adapter: `all`, or a list from `q_proj`, `k_proj`, `v_proj`, `o_proj`, `gate_proj`,
     `up_proj`, `down_proj` and the family's own, such as GLM's `gate_up_proj`."""
@@ -27,7 +27,7 @@ class ModelConfig(Section):
     """The hub id or folder of a model of a [known family](families.md). It may also be an adapter, or a run's `final/`
     or checkpoint."""
     revision: Text | None = None
-    """The hub branch, tag or commit of `model.path`. The run records the commit."""
+    """The hub branch, tag or commit of `model.path`. `null` is the default branch. The run records the commit."""
     adapter: Text | None = None
     """A PEFT LoRA adapter to go on from. It is part of the reference, and its own rank, alpha and targets replace
     `model.lora`. With `model.lora: null` it is merged in first."""
@@ -35,8 +35,8 @@ class ModelConfig(Section):
     """The type of activations and frozen weights: `float32` or `bfloat16`. `auto` is float32 on CPUs and on chips
     without bfloat16. Trained weights are always float32."""
     quantization: Quantization | None = None
-    """Stores the frozen layers as `nf4` or `int8`, which needs LoRA. `null` keeps them in `model.dtype`. See [large
-    models](large-models.md#quantisation)."""
+    """The format in which the policy's frozen layers are stored: `nf4` or `int8`, which both need LoRA. `null` keeps
+    them in `model.dtype`. See [large models](large-models.md#quantisation)."""
     lora: LoraConfig | None = LoraConfig()
     """The LoRA adapter's settings. `null` trains every weight."""
     vision_tower: Training = "auto"
@@ -64,11 +64,11 @@ class RolloutConfig(Section):
     temperature: PositiveFloat = 1.0
     """The sampling temperature. Every log-prob is taken at it too, the reference's included."""
     top_k: NonNegativeInt = 0
-    """Samples from this many of the likeliest tokens, and 0 from all. Log-probs stay those of the whole vocabulary,
+    """The number of likeliest tokens that are sampled from, or 0 for all. Log-probs stay those of the whole vocabulary,
     which biases the KL estimate."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Samples from the likeliest tokens that hold this share of the probability, and 1 from all. Log-probs stay those
-    of the whole vocabulary, which biases the KL estimate."""
+    """The share of the probability, from the likeliest token down, that is sampled from, or 1 for all. Log-probs stay
+    those of the whole vocabulary, which biases the KL estimate."""
     stop_ids: list[NonNegativeInt] = []
     """Token ids that end a completion, beside every EOS id of the tokenizer, `config.json` and
     `generation_config.json`."""
@@ -81,7 +81,7 @@ class RolloutConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
-    """The number of steps, each on one batch. If it is set, it replaces `train.epochs`."""
+    """The number of steps, each on one batch. With `null`, `train.epochs` sets the length of the run."""
     epochs: PositiveFloat = 1.0
     """The number of passes over the data, rounded up to whole steps. As an override, it replaces the file's
     `train.steps`."""
@@ -100,8 +100,8 @@ class TrainConfig(Section):
     learning_rate: NonNegativeFloat = 1e-5
     """The peak learning rate of AdamW, whose betas are 0.9 and 0.999. The critic has the same rate."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
-    """How the learning rate falls after the warm-up: to zero along a `cosine` or a `linear` line, or not at all with
-    `constant`. It advances once per step."""
+    """How the learning rate changes after the warm-up. `cosine` and `linear` take it down to zero, and `constant` keeps
+    it. The schedule advances once per step."""
     warmup_steps: NonNegativeInt | Share = 0
     """The steps over which the learning rate rises from zero. Below 1, it is a share of all steps."""
     adam_eps: PositiveFloat = 1e-8
@@ -109,7 +109,7 @@ class TrainConfig(Section):
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay. Biases and norms are exempt."""
     max_grad_norm: PositiveFloat | None = 1.0
-    """The norm to which gradients are clipped, for the policy and the critic apart. `null` turns clipping off."""
+    """The norm to which gradients are clipped, separately for the policy and the critic. `null` turns clipping off."""
     seed: NonNegativeInt = 0
     """The seed of the data's order, of new adapters and of every sample."""
     save_every: Every = 50
@@ -127,25 +127,28 @@ class TrainConfig(Section):
 
 class MeshConfig(Section):
     data: PositiveInt | Auto = "auto"
-    """The number of replicas of the model. `auto` takes the devices that the other two sizes leave, since the three
-    multiply to the number of [devices](hardware.md)."""
+    """The number of replicas of the model. `mesh.data`, `mesh.fsdp` and `mesh.tensor` multiply to the number of
+    [devices](hardware.md#the-mesh), and `auto` takes those that the other two leave."""
     fsdp: PositiveInt | Auto = "auto"
     """The number of devices over which the weights and the optimiser state are sharded. `auto` takes the fewest that
     hold them."""
     tensor: PositiveInt | Auto = "auto"
-    """The number of devices over which each matmul is sharded, in JAX only. `auto` is 1, unless the other two sizes
-    leave devices over."""
+    """The number of devices over which each matmul is sharded, in JAX only. `auto` is 1, unless `mesh.data` and
+    `mesh.fsdp` are both given and leave devices over."""
 
 
 class ClusterConfig(Section):
     coordinator: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
-    """`host:port` of the first JAX process. Under Slurm and on a TPU pod it is found; see [clusters](clusters.md)."""
+    """The `host:port` of the first JAX process. With `null`, it is found under Slurm and on a TPU pod; see
+    [clusters](clusters.md)."""
     processes: PositiveInt | Auto = "auto"
-    """The number of JAX processes in the job. `auto` asks the launcher, and `1` keeps a process by itself under one."""
+    """The number of JAX processes in the job. `auto` asks the launcher. `1` runs this process alone, even under a
+    launcher or on a TPU host."""
     process: NonNegativeInt | Auto = "auto"
     """The number of this JAX process, from 0. `auto` asks the launcher."""
     timeout: PositiveFloat = 1800.0
-    """With several processes of either engine, the seconds that one rollout, pass or update may take."""
+    """The time limit, in seconds, on one rollout, pass or update, where a job has several processes of either
+    engine."""
 
     @model_validator(mode="after")
     def _numbers_agree(self) -> Self:
@@ -171,8 +174,8 @@ class Config(Section):
     output_dir: Text
     """The [run folder](runs.md), which gets the logs, the checkpoints and the trained model."""
     overwrite: bool = False
-    """`true` moves what is in `output_dir` to `<output_dir>.old-N`, and starts anew. Nothing is deleted. An unfinished
-    run of the very same job is resumed instead."""
+    """Whether to start anew where `output_dir` holds a run. `true` moves that run to `<output_dir>.old-N`, and deletes
+    nothing. An unfinished run of the very same job is resumed instead."""
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMany] = []
     """The [trackers](report.md#trackers) that get the metrics: `tensorboard`, `wandb` or both."""
 

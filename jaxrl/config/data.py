@@ -40,8 +40,8 @@ class Source(Section):
     subset: Text | None = None
     """The subset to read: the name of a hub set's config, or a subfolder of a local set. `null` reads the default."""
     split: Text | None = None
-    """The split to read: a hub set's, or the word in a folder's file names. `null` reads all of a folder, and of a hub
-    set `train`, or for `data.eval` `test`."""
+    """The split to read: a hub set's split, or a word in a folder's file names. `null` reads all of a folder. Of a hub
+    set it reads `train`, or `test` for `data.eval`."""
     folder: Text | None = None
     """The folder within the set that holds its files. `null` is the top of the set."""
     layout: Literal["auto", "alpaca", "sharegpt", "text"] = "auto"
