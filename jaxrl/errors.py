@@ -1,5 +1,8 @@
 """The error that blames the input, kept in the lowest layer so that every reader can raise it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 BAD_INPUT = 2  # the exit status
 
 
@@ -11,3 +14,13 @@ class InputError(ValueError):
 
 class StepError(InputError):
     """A step failed before it changed anything, so the steps before it can be kept."""
+
+
+@contextmanager
+def as_input_error(problem: str, *kinds: type[Exception], advice: str = "") -> Iterator[None]:
+    """Turns an error of these `kinds` into an InputError, which gives the problem, its cause and any advice."""
+    try:
+        yield
+    except kinds as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        raise InputError(f"{problem} ({cause})" + (f". {advice}." if advice else "")) from error

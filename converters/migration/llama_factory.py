@@ -7,7 +7,7 @@ from typing import Any
 from converters.migration import reasons
 from converters.migration.trainer import TRAINER_FLAGS, note_dropout, rows_per_update, translate_dpo, translate_trainer
 from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
-from jaxrl.data.sources.dataset_info import FILE
+from jaxrl.data.sources.paths import DATASET_INFO
 from jaxrl.errors import InputError
 
 STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}
@@ -113,7 +113,7 @@ def _data(flags: FlagTranslator, name: str) -> bool:
     """Translates the data's flags, and returns whether any rows are held out."""
     folder = flags.text("dataset_dir", "data")
     is_online = folder == "ONLINE"
-    flags.put("data.dataset_info", None if is_online else str(Path(folder, FILE)))
+    flags.put("data.dataset_info", None if is_online else str(Path(folder, DATASET_INFO)))
     flags.put("data.image_dir", flags.text("media_dir") or flags.text("image_dir") or (None if is_online else folder))
     mix = flags.choice("mix_strategy", MIXES)
     flags.put("data.mix", mix)

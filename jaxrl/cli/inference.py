@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from converters.commands.dispatch import Commands, add_command
 from jaxrl.config import Config
 from jaxrl.config.loading import build_config
-from jaxrl.data.chat.dialogue import Dialogue
+from jaxrl.data.chat.messages import Dialogue
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.mixing import stream_rows
 from jaxrl.data.sources.row import Row

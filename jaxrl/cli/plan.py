@@ -8,7 +8,7 @@ from converters.commands.dispatch import Commands, add_job_command, read_job
 from jaxrl.config import Config
 from jaxrl.config.roles import REFERENCE
 from jaxrl.config.schedules import count_steps
-from jaxrl.data.row_count import count_rows
+from jaxrl.data.datasets import count_rows
 from jaxrl.engine.hardware import KINDS, Devices, read_devices
 from jaxrl.engine.memory import GIB
 from jaxrl.trainer.planner import Changes, Plan

@@ -5,7 +5,7 @@ from jaxrl.api import run_on_backend
 from jaxrl.cli import inference
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
-from jaxrl.data.chat.dialogue import Dialogue
+from jaxrl.data.chat.messages import Dialogue
 from jaxrl.data.sources.row import Row
 from jaxrl.distributed.leader import BuildEngine
 from jaxrl.errors import InputError

@@ -2,18 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    Discriminator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Tag,
-    model_validator,
-)
+from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
 
-from jaxrl.config.fields import Auto, OneOrMany, Section, Share, Text
+from jaxrl.config.fields import Auto, Encoding, OneOrMany, Section, Share, Text
 
 Column = Literal[
     "prompt", "query", "response", "history", "messages", "system", "tools", "images", "chosen", "rejected"
@@ -21,14 +12,6 @@ Column = Literal[
 RoleTag = Literal[
     "role_tag", "content_tag", "user_tag", "assistant_tag", "observation_tag", "function_tag", "system_tag"
 ]
-
-
-def _is_a_codec(name: str) -> str:
-    try:
-        "".encode(name)
-    except (LookupError, ValueError):
-        raise ValueError("should be a text encoding, such as utf-8, gbk or cp1252") from None
-    return name
 
 
 class Source(Section):
@@ -94,7 +77,7 @@ class DataConfig(Section):
     draws each row's set by weight until one set has run out, and `interleave_over` until each has."""
     streaming: bool = False
     """Whether rows are read as the steps need them, and not all before the run. `true` needs `train.steps`."""
-    encoding: Auto | Annotated[Text, AfterValidator(_is_a_codec)] = "auto"
+    encoding: Auto | Encoding = "auto"
     """The encoding of text files that have no byte-order mark: a Python codec, such as `gbk` or `cp1252`, or `auto` for
     UTF-8."""
     delimiter: Auto | Literal[",", ";", "|", "tab"] = "auto"

@@ -36,4 +36,13 @@ def _stays_positive(beta: Schedule) -> Schedule:
     return beta
 
 
+def _is_a_codec(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("should be a text encoding, such as utf-8, gbk or cp1252") from None
+    return name
+
+
+Encoding = Annotated[Text, AfterValidator(_is_a_codec)]
 PositiveSchedule = Annotated[Schedule, AfterValidator(_stays_positive)]

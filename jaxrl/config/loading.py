@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from jaxrl.config import Config
 from jaxrl.config.algorithm import ALGORITHM_CONFIGS, DEFAULT_ALGORITHM
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 
+RECIPES = Path(str(resources.files("jaxrl.recipes")))
 NULL = re.compile(r"^(~|null|Null|NULL|None|)$")
 
 
@@ -43,7 +44,7 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"),
 
 
 def recipe_names() -> list[str]:
-    return sorted(path.stem for path in _recipes().glob("*.yaml"))
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
 def read_config(name: str, overrides: Sequence[str] | Mapping[str, object]) -> Config:
@@ -72,15 +73,9 @@ def config_to_yaml(config: Config, leave_defaults: bool = False) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _recipes() -> Path:
-    return Path(str(resources.files("jaxrl.recipes")))
-
-
 def read_yaml(path: Path) -> dict[str, Any]:
-    try:
+    with as_input_error(f"{path} cannot be read", OSError):
         raw = _parse_yaml(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from error
     if not isinstance(raw, dict):
         raise InputError(f"{path} should hold `key: value` settings, such as model, data and rewards.")
     return raw
@@ -89,7 +84,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def find_config(name: str) -> Path:
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     if name in recipe_names() and not path.is_file():
-        return _recipes() / f"{name}.yaml"
+        return RECIPES / f"{name}.yaml"
     if not os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{name} is neither a file nor a shipped recipe ({', '.join(recipe_names())}).")
     return path
@@ -213,25 +208,14 @@ def _suggestion(key: str, raw: dict[str, Any]) -> str:
     return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
-def _keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    schema = section.model_json_schema()
-
-    def walk(node: dict[str, Any], prefix: str) -> Iterator[str]:
-        if "$ref" in node:
-            node = schema["$defs"][node["$ref"].rpartition("/")[2]]
-        for name, child in node.get("properties", {}).items():
-            yield prefix + name
-            yield from walk(child, f"{prefix}{name}.")
-        for option in node.get("anyOf", []) + node.get("oneOf", []):
-            yield from walk(option, prefix)
-        if "items" in node:
-            yield from walk(node["items"], f"{prefix}0.")
-
-    return walk(schema, prefix)
+def _keys_of(kind: Any, prefix: str = "") -> Iterator[str]:
+    """The dotted keys within a type. A list's entries go by the index 0."""
+    for name, field in getattr(kind, "model_fields", {}).items():
+        yield prefix + name
+        yield from _keys_of(field.annotation, f"{prefix}{name}.")
+    for member in get_args(kind):
+        yield from _keys_of(member, f"{prefix}0." if get_origin(kind) is list else prefix)
 
 
 def known_keys() -> set[str]:
-    return {
-        *_keys_of(Config),
-        *(key for section in ALGORITHM_CONFIGS.values() for key in _keys_of(section, "algorithm.")),
-    }
+    return set(_keys_of(Config)).union(*(_keys_of(section, "algorithm.") for section in ALGORITHM_CONFIGS.values()))

@@ -3,27 +3,31 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import islice
 
 import numpy as np
 
 from jaxrl.config.data import DataConfig
 from jaxrl.config.schedules import count_of
-from jaxrl.data.chat.dialogue import Dialogue
-from jaxrl.data.chat.image_marks import IMAGE_COLUMNS
+from jaxrl.data.chat.layouts import IMAGE_COLUMNS, column_cells
+from jaxrl.data.chat.messages import Dialogue
 from jaxrl.data.examples import Example, token_limit
-from jaxrl.data.order import STREAM_BLOCK, rows_of_step, stream_rows_of_step
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.mixing import open_rows, stream_rows
 from jaxrl.data.sources.row import Row
+from jaxrl.engine.arrays import Indices
 from jaxrl.engine.randomness import generator
 from jaxrl.engine.sequences import TokenSequence
 from jaxrl.errors import InputError, StepError
 
 CHECKED_WHOLE, SAMPLE = 10_000, 1000  # rows
+STREAM_BLOCK = 1024  # rows that a stream shuffles at a time
 MOST_BAD_IN_A_ROW = 200
+IMAGE_IN_A_MESSAGE = re.compile(r"'type': '(?:input_)?image")
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,13 @@ class Dataset:
         return replace(self.examples[place], place=place)
 
     def places(self, seed: int, step: int, batch_size: int) -> list[int]:
-        return (
-            rows_of_step(seed, step, batch_size, self.size)
-            if self.size
-            else stream_rows_of_step(seed, step, batch_size)
-        )
+        """The indices of a step's rows. The step is the whole position, so a resume has nothing to restore.
+
+        Epochs follow each other, each in its own order, so no batch is short. A stream has blocks in their place.
+        """
+        rows, stride = (self.size, 0) if self.size else (STREAM_BLOCK, STREAM_BLOCK)
+        positions = (divmod(position, rows) for position in range((step - 1) * batch_size, step * batch_size))
+        return [epoch * stride + int(_order(seed, epoch, rows)[offset]) for epoch, offset in positions]
 
     def expect(self, places: Sequence[int]) -> None:
         """Starts to read the rows that will be asked for soon."""
@@ -72,9 +78,8 @@ class Dataset:
         """Holds rows out by a hash of their prompts, so that jobs on one file agree and no prompt is on both sides."""
         keys = [hashlib.sha256(_question(example.dialogue).encode()).digest() for example in self.examples]
         held = set(sorted(keys)[:held_out])
-        train, rest = (
-            [x for key, x in zip(keys, self.examples, strict=True) if (key in held) == side] for side in (0, 1)
-        )
+        train = [example for key, example in zip(keys, self.examples, strict=True) if key not in held]
+        rest = [example for key, example in zip(keys, self.examples, strict=True) if key in held]
         _require_some(len(train), held_out, len(keys))
         return Dataset(train, self.bad_rows), Dataset(rest, [])
 
@@ -95,10 +100,8 @@ class LargeDataset(Dataset):
 
     def __getitem__(self, place: int) -> Example:
         first, count = (0, self.length) if self.length else (place - place % STREAM_BLOCK, STREAM_BLOCK)
-        for drawn in (
-            place,
-            *(first + generator(0, "in place of", place).integers(count, size=MOST_BAD_IN_A_ROW)).tolist(),
-        ):
+        substitutes = first + generator(0, "in place of", place).integers(count, size=MOST_BAD_IN_A_ROW)
+        for drawn in (place, *substitutes.tolist()):
             outcome = (self._started.pop(drawn, None) or self.reader.start(self.row_at(drawn)))()
             if isinstance(outcome, Example):
                 return replace(outcome, place=place)
@@ -116,23 +119,18 @@ class LargeDataset(Dataset):
         return [_padded_to_limit(example, self.reader.config) for example in super().longest(count)]
 
 
-NO_DATA = Dataset([], [])
-
-
 def read_datasets(reader: Reader[Example]) -> tuple[Dataset, Dataset]:
     """The training rows and the held-out ones."""
-    config = reader.config
-    held_out = NO_DATA
+    config, held_out = reader.config, Dataset([], [])
     if config.eval:
-        held_out = Dataset(
-            *reader.usable("data.eval", (stream_rows if config.streaming else open_rows)("data.eval", config))
-        )
+        eval_rows = (stream_rows if config.streaming else open_rows)("data.eval", config)
+        held_out = Dataset(*reader.usable("data.eval", eval_rows))
     if config.streaming:
-        count = int(config.eval_size)
-        if count:
+        if count := int(config.eval_size):
             held_out = Dataset(*reader.usable("data.eval_size", islice(stream_rows("data.train", config), count)))
         stream = _Stream(lambda: islice(stream_rows("data.train", config), count, None))
-        return LargeDataset(*reader.usable("data.train", stream.first(SAMPLE)), reader, stream.row_at, None), held_out
+        checked = reader.usable("data.train", islice(stream.start(), SAMPLE))
+        return LargeDataset(*checked, reader, stream.row_at, None), held_out
 
     rows = open_rows("data.train", config)
     count = count_of(config.eval_size, len(rows))
@@ -143,21 +141,31 @@ def read_datasets(reader: Reader[Example]) -> tuple[Dataset, Dataset]:
         (rows, rest), whole = rows.split(count), len(rows)
         _require_some(len(rows), count, whole)
         held_out = Dataset(*reader.usable("data.eval_size", rest))
-    sample = map(rows.__getitem__, np.sort(generator(0, "checked").choice(len(rows), SAMPLE, replace=False)))
-    return LargeDataset(
-        *reader.usable("data.train", sample), reader, rows.__getitem__, len(rows), rows.fingerprint()
-    ), held_out
+    sample = np.sort(generator(0, "checked").choice(len(rows), SAMPLE, replace=False))
+    checked = reader.usable("data.train", map(rows.__getitem__, sample))
+    return LargeDataset(*checked, reader, rows.__getitem__, len(rows), rows.fingerprint()), held_out
+
+
+def count_rows(config: DataConfig, takes_images: bool) -> tuple[int, int]:
+    """The number of training rows, bad ones included or 0 for a stream, and the most images in a sampled row."""
+    sample: Iterator[Row]
+    if config.streaming:
+        count, sample = 0, islice(stream_rows("data.train", config), SAMPLE)
+    else:
+        rows = open_rows("data.train", config)
+        count = max(len(rows) - count_of(config.eval_size, len(rows)), 0)
+        sample = map(rows.__getitem__, range(0, len(rows), len(rows) // CHECKED_WHOLE + 1))
+    contents = (row.fields for row in sample if isinstance(row.fields, dict))
+    images = (len(column_cells(content) or IMAGE_IN_A_MESSAGE.findall(repr(content))) for content in contents)
+    return count, max(images, default=0) if takes_images else 0
 
 
 class _Stream:
     """A stream that starts again where it ends. A place is a count of rows, so a resume reads its way there."""
 
     def __init__(self, start: Callable[[], Iterator[Row]]) -> None:
-        self._start, self._rows, self._read = start, self._endless(), 0
+        self.start, self._rows, self._read = start, self._endless(), 0
         self._kept: dict[int, Row] = {}
-
-    def first(self, count: int) -> Iterator[Row]:
-        return islice(self._start(), count)
 
     def row_at(self, place: int) -> Row:
         if place < self._read and place not in self._kept:
@@ -170,11 +178,16 @@ class _Stream:
 
     def _endless(self) -> Iterator[Row]:
         while True:
-            rows = self._start()
+            rows = self.start()
             if (first := next(rows, None)) is None:
                 raise StepError("data.train: the stream has no rows any more.")
             yield first
             yield from rows
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, rows: int) -> Indices:
+    return generator(seed, "data order", epoch).permutation(rows)
 
 
 def _padded_to_limit(example: Example, config: DataConfig) -> Example:

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from jaxrl.config.data import DataConfig
-from jaxrl.data.chat.dialogue import Dialogue
-from jaxrl.data.chat.encoding import PolicyEncoder
-from jaxrl.data.chat.messages import Message
-from jaxrl.data.chat.score_encoding import ScoreEncoder
+from jaxrl.data.chat.encoding import PolicyEncoder, ScoreEncoder
+from jaxrl.data.chat.messages import Dialogue, Message
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Ints
+from jaxrl.engine.pools import image_pool
 from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, StepError
 
 AUTO_TOKENS = {"max_prompt_tokens": 512, "max_tokens": 2048}  # beside the images'
 # Past these, a row is refused before it is tokenised.
@@ -105,9 +104,8 @@ def _with_sequences(
     if config.max_prompt_tokens != "auto":
         _require_within(start, images, config, "max_prompt_tokens")
     images = images._replace(prefix=min(images.prefix, start))
-    return Example(
-        row, dialogue, sequences[0].ids[:start], tuple(x._replace(prompt_images=images) for x in sequences), images
-    )
+    with_images = tuple(sequence._replace(prompt_images=images) for sequence in sequences)
+    return Example(row, dialogue, sequences[0].ids[:start], with_images, images)
 
 
 def token_limit(config: DataConfig, key: str, image_tokens: int = 0) -> int:
@@ -124,10 +122,30 @@ def _require_short(turns: list[Message], config: DataConfig, key: str) -> None:
         raise InputError(f"{characters:,} characters is far above data.{key} ({limit})")
 
 
-def _require_within(tokens: int, prompt_images: PromptImages, config: DataConfig, key: str) -> None:
-    limit = token_limit(config, key, prompt_images.tokens)
-    if tokens > limit:
-        hint = f". Its images take {prompt_images.tokens}, which data.max_image_pixels can lower" * bool(
-            prompt_images.images
-        )
+def _require_within(tokens: int, images: PromptImages, config: DataConfig, key: str) -> None:
+    if tokens > (limit := token_limit(config, key, images.tokens)):
+        hint = f". Its images take {images.tokens}, which data.max_image_pixels can lower" if images.images else ""
         raise InputError(f"{tokens} tokens is above data.{key} ({limit}){hint}")
+
+
+def prefetch_images(examples: Sequence[Example]) -> list[Example]:
+    """Starts to decode the images in the background. The examples that it returns keep their pixels."""
+    images = dict.fromkeys(image for example in examples for image in example.prompt_images.images)
+    started = {image: replace(image, tiles=image_pool().submit(image.tiles).result) for image in images}
+
+    def with_pixels(example: Example) -> Example:
+        prompt = example.prompt_images._replace(images=tuple(map(started.__getitem__, example.prompt_images.images)))
+        sequences = tuple(sequence._replace(prompt_images=prompt) for sequence in example.sequences)
+        return replace(example, sequences=sequences, prompt_images=prompt)
+
+    return list(map(with_pixels, examples))
+
+
+def await_images(examples: Sequence[Example]) -> Sequence[Example]:
+    for example in examples:
+        for image in example.prompt_images.images:
+            try:
+                image.tiles()
+            except InputError as error:
+                raise StepError(f"{example.row}: {error}. Restore it, and run the same command again.") from None
+    return examples

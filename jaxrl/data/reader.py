@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from jaxrl.config.data import DataConfig
-from jaxrl.data.chat.dialogue import Dialogue
-from jaxrl.data.chat.image_marks import ImageFinder
-from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.chat.layouts import image_cells, marked_prompt, read_dialogue, with_system
+from jaxrl.data.chat.messages import Dialogue
+from jaxrl.data.images.files import inspect_image, locate_image
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.pools import image_pool
 from jaxrl.errors import InputError, StepError
@@ -22,12 +23,13 @@ class Reader(Generic[Item]):
     """Reads each row as a dialogue and hands it to `encode`. A bad row comes back as a `Row` with its problem."""
 
     def __init__(self, config: DataConfig, encode: Callable[[Row, Dialogue], Item], takes_images: bool = False) -> None:
-        self.config, self._encode, self._finder = config, encode, ImageFinder(takes_images, config.image_dir)
+        self.config, self._encode, self._takes_images = config, encode, takes_images
+        self._inspect = lru_cache(256)(inspect_image)
 
     def start(self, row: Row) -> Callable[[], Item | Row]:
         """Starts to decode the row's images in the background, and returns the call that finishes the row."""
         dialogue: Callable[[], Dialogue] = partial(self._dialogue, row)
-        if self._finder.takes_images:
+        if self._takes_images:
             dialogue = image_pool().submit(dialogue).result
         return partial(self._finish, row, dialogue)
 
@@ -73,6 +75,13 @@ class Reader(Generic[Item]):
         is_string = isinstance(row.fields.get("prompt"), str) and len(dialogue.prompt) == 1 and not has_turns
         if self.config.raw_strings and is_string:
             dialogue = replace(dialogue, is_raw=True)
-        if self.config.system and not dialogue.is_raw and dialogue.prompt[0]["role"] != "system":
-            dialogue = replace(dialogue, prompt=[{"role": "system", "content": self.config.system}, *dialogue.prompt])
-        return self._finder.add_images(row, dialogue)
+        dialogue = with_system(dialogue, self.config.system)
+        cells = image_cells(row.fields, dialogue)
+        if not self._takes_images:
+            if cells:
+                raise InputError("it has images, which a text model would not see")
+            return dialogue
+        prompt = marked_prompt(dialogue, len(cells))
+        folders = list(dict.fromkeys((Path(self.config.image_dir or Path(row.file).parent), Path.cwd())))
+        images = tuple(self._inspect(*locate_image(cell, folders)) for cell in cells)  # decodes each, as a check
+        return replace(dialogue, prompt=prompt, images=images)

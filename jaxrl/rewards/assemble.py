@@ -33,7 +33,8 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
             return Reward(settings.builtin, settings.weight, Builtin(key, settings, columns))
         if isinstance(settings, UrlReward):
             return Reward("server", settings.weight, RewardServer(key, settings, tokenizer))
-        name = _short_name(settings.model if isinstance(settings, ModelReward) else settings.adapter)
+        path = settings.model if isinstance(settings, ModelReward) else settings.adapter
+        name = PurePath(re.sub(r"/(final|checkpoints/\d+)$", "", path)).name  # a run's model goes by the run's name
         model = RewardModel(name, open_scorer(setup, key, settings, engine))
         for example in examples:  # its template may refuse a row that the policy's takes
             model.encode(example, "A completion")
@@ -59,8 +60,3 @@ def fingerprints_of(rewards: list[Reward]) -> dict[str, str]:
         elif isinstance(reward.score, RewardModel):
             found[f"rewards.{index}"] = reward.score.scorer.fingerprint()
     return found
-
-
-def _short_name(model: str) -> str:
-    """The last part of a model's path or hub id. A run's `final` or checkpoint goes by the run's name."""
-    return PurePath(re.sub(r"/(final|checkpoints/\d+)$", "", model)).name

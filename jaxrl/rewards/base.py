@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,21 +79,12 @@ def _checked(name: str, returned: Any, completions: Sequence[Completion]) -> Flo
     scores = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(scores, list | tuple) or len(scores) != len(completions):
         found = f"{len(scores)} values" if isinstance(scores, list | tuple) else f"a {type(scores).__name__}"
-        raise RewardError(
-            f"The reward {name} returned {found} for {len(completions)} completions ({rows_of(completions)}). "
-            "Return one for each."
-        )
+        asked = f"{len(completions)} completions ({rows_of(completions)})"
+        raise RewardError(f"The reward {name} returned {found} for {asked}. Return one for each.")
     for score, completion in zip(scores, completions, strict=True):
-        if score is not None and not _is_finite_number(score):
-            raise RewardError(
-                f"The reward {name} returned {score!r} for {completion.example.row}. "
-                "Return a finite number, or None where it does not apply."
-            )
+        with suppress(TypeError, ValueError, OverflowError):
+            if score is None or math.isfinite(score):
+                continue
+        advice = "Return a finite number, or None where it does not apply"
+        raise RewardError(f"The reward {name} returned {score!r} for {completion.example.row}. {advice}.")
     return np.array([np.nan if score is None else float(score) for score in scores])
-
-
-def _is_finite_number(score: Any) -> bool:
-    try:
-        return math.isfinite(score)
-    except (TypeError, ValueError, OverflowError):
-        return False

@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from fractions import Fraction
+from functools import partial
 
 from jaxrl.config.rewards import BuiltinReward
+from jaxrl.config.user_code import Overdue, call_within
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError
-from jaxrl.rewards.deadline import Overdue, call_within
 
 MATCH_SECONDS = 60
 # A minus that follows a digit or a word is a dash or a subtraction.
@@ -37,10 +38,8 @@ class Builtin:
     def __init__(self, key: str, settings: BuiltinReward, columns: Collection[str]) -> None:
         self._settings, self._column = settings, settings.column or "answer"
         if settings.builtin in ("exact_match", "final_number") and self._column not in columns:
-            raise InputError(
-                f"{key}: {settings.builtin} compares with the column `{self._column}`, which no row has. "
-                f"Set its `column` to one of: {', '.join(sorted(columns)) or 'none'}."
-            )
+            advice = f"Set its `column` to one of: {', '.join(sorted(columns)) or 'none'}"
+            raise InputError(f"{key}: {settings.builtin} reads `{self._column}`, which no row has. {advice}.")
 
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> list[float | None]:
         return [self._score(completion) for completion in completions]
@@ -48,7 +47,11 @@ class Builtin:
     def _score(self, completion: Completion) -> float | None:
         settings, expected = self._settings, completion.example.row.content.get(self._column)
         if settings.pattern:
-            return self._matches(settings.pattern, completion)
+            try:
+                return bool(call_within(MATCH_SECONDS, partial(re.search, settings.pattern, completion.text)))
+            except Overdue:
+                problem = f"took over {MATCH_SECONDS} s on a completion to {completion.example.row}"
+                raise RewardError(f"The reward regex {problem}. Its pattern backtracks too much.") from None
         if settings.tokens:
             return -abs(len(completion.ids) - settings.tokens) / settings.tokens
         if expected is None:
@@ -58,10 +61,3 @@ class Builtin:
             return completion.text.strip() in [str(value).strip() for value in accepted]
         numbers = set(map(_as_number, accepted)) - {None}
         return final_number(completion.text) in numbers if numbers else None
-
-    def _matches(self, pattern: str, completion: Completion) -> bool:
-        try:
-            return bool(call_within(MATCH_SECONDS, lambda: re.search(pattern, completion.text)))
-        except Overdue:
-            problem = f"took over {MATCH_SECONDS} s on a completion to {completion.example.row}"
-            raise RewardError(f"The reward regex {problem}. Its pattern backtracks too much.") from None

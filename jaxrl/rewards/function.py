@@ -14,14 +14,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from jaxrl.config.user_code import describe, import_function, place_of
-from jaxrl.data.chat.image_marks import IMAGE_COLUMNS
+from jaxrl.config.user_code import Overdue, call_within, describe, import_function, place_of
+from jaxrl.data.chat.layouts import IMAGE_COLUMNS
 from jaxrl.data.chat.messages import assistant
 from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.pools import image_pool
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
-from jaxrl.rewards.deadline import Overdue, call_within
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -41,10 +40,8 @@ class RewardFunction:
         named = {name: parameter for name, parameter in parameters.items() if parameter.kind not in VARIADIC}
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in offered:
-                raise InputError(
-                    f"{key}: {self.name} needs `{name}`, which is not a column of the data. "
-                    f"It can take: {', '.join(offered)}."
-                )
+                problem = f"{self.name} needs `{name}`, which is not a column of the data"
+                raise InputError(f"{key}: {problem}. It can take: {', '.join(offered)}.")
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self._keywords = offered if takes_all else [name for name in named if name in offered]
 
@@ -52,10 +49,9 @@ class RewardFunction:
         try:
             return self._call(completions, feedback)
         except Overdue as error:
-            failure = RewardError(
-                f"The reward {self.name} did not return within its timeout of {self._timeout:g} s{place_of(error)}, "
-                f"for {self._culprit(completions, feedback, Overdue)}."
-            )
+            problem = f"did not return within its timeout of {self._timeout:g} s{place_of(error)}"
+            rows = self._culprit(completions, feedback, Overdue)
+            failure = RewardError(f"The reward {self.name} {problem}, for {rows}.")
             failure.leaves_threads = True
             raise failure from None
         except (Exception, SystemExit) as error:
@@ -64,10 +60,7 @@ class RewardFunction:
 
     def _call(self, completions: Sequence[Completion], feedback: Feedback) -> Any:
         supplied = _supplied(completions, feedback)
-        arguments = {
-            keyword: supplied[keyword] if keyword in supplied else _column(completions, keyword, self._has_images)
-            for keyword in self._keywords
-        }
+        arguments = {name: supplied.get(name) or self._column(completions, name) for name in self._keywords}
 
         def call() -> Any:
             scores = self._function(**arguments)
@@ -89,20 +82,16 @@ class RewardFunction:
                 break
         return rows_of(completions)
 
-
-def _column(completions: Sequence[Completion], name: str, has_images: bool) -> list[Any]:
-    if name in IMAGE_COLUMNS and has_images:
-        return _images(completions, is_one=name == "image")
-    # Copies, so that a function which edits its arguments cannot edit the data.
-    return [copy.deepcopy(completion.example.row.content.get(name)) for completion in completions]
-
-
-def _images(completions: Sequence[Completion], is_one: bool) -> list[Any]:
-    """The images of each completion's row as Pillow images, which is how TRL hands them over."""
-    files = dict.fromkeys(image for completion in completions for image in completion.example.dialogue.images)
-    opened = dict(zip(files, image_pool().map(ImageFile.open, files), strict=True))
-    lists = [[opened[image] for image in completion.example.dialogue.images] for completion in completions]
-    return [next(iter(images), None) for images in lists] if is_one else lists
+    def _column(self, completions: Sequence[Completion], name: str) -> list[Any]:
+        """Each completion's cell in a column. Images are Pillow's, which is how TRL hands them over."""
+        examples = [completion.example for completion in completions]
+        if not (name in IMAGE_COLUMNS and self._has_images):
+            # Copies, so that a function which edits its arguments cannot edit the data.
+            return [copy.deepcopy(example.row.content.get(name)) for example in examples]
+        files = dict.fromkeys(image for example in examples for image in example.dialogue.images)
+        opened = dict(zip(files, image_pool().map(ImageFile.open, files), strict=True))
+        lists = [[opened[image] for image in example.dialogue.images] for example in examples]
+        return [next(iter(images), None) for images in lists] if name == "image" else lists
 
 
 def _supplied(completions: Sequence[Completion], feedback: Feedback) -> dict[str, Any]:
@@ -114,13 +103,11 @@ def _supplied(completions: Sequence[Completion], feedback: Feedback) -> dict[str
             raise ValueError(f"log_extra got {len(values)} values for {len(completions)} completions")
         feedback.columns[column] = list(values)
 
-    clock, texts = feedback.clock, [completion.text for completion in completions]
-    prompts = [copy.deepcopy(completion.example.prompt) for completion in completions]
+    clock, prompts = feedback.clock, [copy.deepcopy(completion.example.prompt) for completion in completions]
+    pairs = zip(prompts, (completion.text for completion in completions), strict=True)
     return {
         "prompts": prompts,
-        "completions": [
-            text if isinstance(prompt, str) else [assistant(text)] for prompt, text in zip(prompts, texts, strict=True)
-        ],
+        "completions": [text if isinstance(prompt, str) else [assistant(text)] for prompt, text in pairs],
         "completion_ids": [list(completion.ids) for completion in completions],
         "trainer_state": SimpleNamespace(global_step=max(clock.step - 1, 0), max_steps=clock.steps, epoch=clock.epoch),
         "log_metric": log_metric,

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from jaxrl.config.rewards import LearnedReward, ModelReward
-from jaxrl.data.chat.dialogue import Dialogue
-from jaxrl.data.chat.messages import Message, assistant
-from jaxrl.data.chat.score_encoding import ScoreEncoder
+from jaxrl.data.chat.encoding import ScoreEncoder
+from jaxrl.data.chat.messages import Dialogue, Message, assistant
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats
@@ -39,12 +38,11 @@ class EngineScorer:
         if (isinstance(settings, ModelReward) and settings.label) or settings.reads == "pair":
             raise InputError(f"{self._model} is a decoder with one score, so it takes no `label` and reads no pair.")
         self._encoder = ScoreEncoder(self._model, Tokenizer(self._model), settings, setup.config.data.chat_template)
-        self.takes_images = self._encoder.takes_images
+        self.takes_images = self._encoder.processor is not None
 
     def encode(self, dialogue: Dialogue, completion: list[Message]) -> TokenSequence:
-        return self._encoder.sequence(dialogue, completion)._replace(
-            prompt_images=self._encoder.prompt_images(dialogue)
-        )
+        sequence = self._encoder.sequence(dialogue, completion)
+        return sequence._replace(prompt_images=self._encoder.prompt_images(dialogue))
 
     def scores(self, encoded: Sequence[TokenSequence]) -> Floats:
         return self._engine.forward(self._role, Batch.of([sequence] for sequence in encoded)).values

@@ -11,20 +11,17 @@ from typing import Any
 import httpx2
 
 from jaxrl.config.rewards import UrlReward
+from jaxrl.config.user_code import Overdue, call_within
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
-from jaxrl.rewards.deadline import Overdue, call_within
 
 log = logging.getLogger(__name__)
 
 TEXTS_PER_REQUEST = 32  # LLaMA-Factory's server runs each request as one batch
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds
 TRANSIENT = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)  # beside every 5xx
-
-
-class _TryAgain(Exception):
-    """A request failed in a way that may pass."""
+DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
 class RewardServer:
@@ -51,7 +48,7 @@ class RewardServer:
         for attempt in range(settings.retries + 1):
             try:
                 return self._request(client, texts)
-            except _TryAgain as error:
+            except ConnectionError as error:
                 problem, pause = f"{error} in {attempt + 1} tries", min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE)
                 if attempt < settings.retries:
                     log.warning(f"{name} {error}. Trying again in {pause:g} s.")
@@ -62,21 +59,20 @@ class RewardServer:
         raise RewardError(f"{name} {problem}, for {rows_of(completions)}.")
 
     def _request(self, client: httpx2.Client, texts: list[str]) -> list[Any]:
+        """Raises ConnectionError for a failure that may pass, and ValueError for one that will not."""
         post = partial(client.post, self._settings.url, json={"model": "model", "messages": texts})
         try:
             # The client's own limit is on each read, which a trickle never reaches.
             response = call_within(self._settings.timeout, post)
         except (Overdue, httpx2.TimeoutException):
-            raise _TryAgain(f"did not answer within its timeout of {self._settings.timeout:g} s") from None
+            raise ConnectionError(f"did not answer within its timeout of {self._settings.timeout:g} s") from None
         except httpx2.HTTPError as error:
-            raise _TryAgain(f"could not be reached ({type(error).__name__})") from None
+            raise ConnectionError(f"could not be reached ({type(error).__name__})") from None
         status = response.status_code
-        if response.is_server_error or status in TRANSIENT:
-            raise _TryAgain(f"answered with status {status}")
-        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            raise ValueError(f"answered with status {status} (token_env must name a variable with its key)")
         if not response.is_success:
-            raise ValueError(f"answered with status {status}")
+            hint = " (token_env must name a variable with its key)" if status in DENIED else ""
+            failure = ConnectionError if response.is_server_error or status in TRANSIENT else ValueError
+            raise failure(f"answered with status {status}{hint}")
         try:
             scores = response.json()["scores"]
         except (ValueError, KeyError, TypeError):

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jaxrl.data.prefetch import await_images, prefetch_images
+from jaxrl.data.examples import await_images, prefetch_images
 from jaxrl.engine.requests import Request, Sample
 from jaxrl.rollout.sampler import Sampler
 from jaxrl.run.folder import RunFolder

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxrl.config.roles import POLICY, REFERENCE
-from jaxrl.data.examples import Example
-from jaxrl.data.prefetch import await_images, prefetch_images
+from jaxrl.data.examples import Example, await_images, prefetch_images
 from jaxrl.engine.arrays import Floats, Metrics
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.engine.sequences import spans

@@ -10,12 +10,10 @@ from jaxrl.algorithms.base import ALGORITHMS, Algorithm
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.config.schedules import Clock, count_of, count_steps
-from jaxrl.data.chat.encoding import PolicyEncoder
-from jaxrl.data.chat.score_encoding import ScoreEncoder
+from jaxrl.data.chat.encoding import PolicyEncoder, ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset, read_datasets
-from jaxrl.data.examples import Encode, Example, as_demonstration, as_pair, as_prompt
-from jaxrl.data.prefetch import await_images, prefetch_images
+from jaxrl.data.examples import Encode, Example, as_demonstration, as_pair, as_prompt, await_images, prefetch_images
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.paths import find_sources
 from jaxrl.engine.protocol import Engine

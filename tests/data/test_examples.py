@@ -7,11 +7,9 @@ import pytest
 
 from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.chat.encoding import PolicyEncoder
-from jaxrl.data.chat.rendering import Renderer
 from jaxrl.data.chat.tokenizer import TEMPLATE_DATE, Tokenizer
-from jaxrl.data.datasets import read_datasets
+from jaxrl.data.datasets import Dataset, read_datasets
 from jaxrl.data.examples import as_prompt
-from jaxrl.data.order import rows_of_step
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.paths import find_files
 from jaxrl.errors import InputError
@@ -31,7 +29,7 @@ def read(llama, tmp_path):
         path = tmp_path / "rows[1].json"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         config = DataConfig(train=str(path), **settings)
-        encoder = PolicyEncoder(Renderer(tokenizer, tokenizer.template(config.chat_template)), [END])
+        encoder = PolicyEncoder(tokenizer, tokenizer.template(config.chat_template), [END])
         return read_datasets(Reader(config, partial(as_prompt, config, encoder)))[0]
 
     return read
@@ -67,7 +65,10 @@ def test_files_as_people_save_them_give_the_same_rows(read, text, encoding):
         ('{"prompt": "\\ud83d"}', "surrogate"),
         ('{"prompt": [{"from": "human"}]}', "`role` and `content`"),
         ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "have 1 images"),
-        ('{"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]}', "nothing to answer"),
+        (
+            '{"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]}',
+            "nothing to answer",
+        ),
         ('{"prompt": [{"role": "judge", "content": "a"}]}', "the role 'judge'"),
         ('{"prompt": "a", "images": ["cat.png"]}', "a text model would not see"),
         ('{"prompt": "a a a a a a a a"}', "11 tokens is above data.max_prompt_tokens (10)"),
@@ -120,9 +121,10 @@ def test_the_types_of_examples_and_rewards_import_without_transformers():
 
 
 def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():
-    rows = [row for step in range(1, 6) for row in rows_of_step(seed=0, step=step, batch_size=4, rows=10)]
+    places = Dataset([None] * 10, []).places
+    rows = [row for step in range(1, 6) for row in places(seed=0, step=step, batch_size=4)]
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
-    assert rows[:10] != rows[10:] and rows[:4] != rows_of_step(seed=1, step=1, batch_size=4, rows=10)
+    assert rows[:10] != rows[10:] and rows[:4] != places(seed=1, step=1, batch_size=4)
 
 
 def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(llama):

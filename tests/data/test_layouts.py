@@ -8,7 +8,6 @@ import pytest
 from jaxrl.config.data import DataConfig
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import read_dialogue
-from jaxrl.data.chat.rendering import Renderer
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import as_demonstration, as_pair, as_prompt
@@ -32,7 +31,7 @@ def sharegpt(*turns):
 
 @pytest.fixture
 def encoder(llama):
-    return PolicyEncoder(Renderer(Tokenizer(open_model("model.path", str(llama))), TEMPLATE), [tiny.EOS])
+    return PolicyEncoder(Tokenizer(open_model("model.path", str(llama))), TEMPLATE, [tiny.EOS])
 
 
 def shown(encoder, make, row):
@@ -124,7 +123,7 @@ def test_pairs(encoder, row, expected):
     ids=["raw", "text after the end of a turn", "no end of turn"],
 )
 def test_a_completion_ends_with_one_stop_token_under_any_template(encoder, template, expected):
-    make = partial(as_demonstration, CONFIG, replace(encoder, renderer=Renderer(encoder.tokenizer, template)))
+    make = partial(as_demonstration, CONFIG, replace(encoder, template=template))
     assert shown(encoder, make, {"prompt": "a", "completion": " b"}) == expected
 
 
@@ -163,7 +162,7 @@ def test_sft_learns_nothing_from_a_row_without_a_good_completion(encoder, row):
 
 def test_a_template_that_rewrites_earlier_turns_is_not_guessed_at(encoder):
     forgetful = TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' else '' }}")
-    make = partial(as_demonstration, CONFIG, replace(encoder, renderer=Renderer(encoder.tokenizer, forgetful)))
+    make = partial(as_demonstration, CONFIG, replace(encoder, template=forgetful))
     with pytest.raises(InputError, match="writes a turn differently"):
         shown(encoder, make, {"messages": openai("Ua", "Ab c d", "Ue", "Af")})
 

@@ -9,11 +9,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.data.chat import tokenizer
-from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.encoding import PolicyEncoder, ScoreEncoder
 from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
 from jaxrl.data.chat.layouts import read_dialogue
-from jaxrl.data.chat.rendering import Renderer
-from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.errors import InputError
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny
@@ -47,7 +45,7 @@ def encoder_with(tmp_path):
             json.dumps({"eos_token": eos, "bos_token": "<bos>", "chat_template": template})
         )
         opened = tokenizer.Tokenizer(open_model("model.path", str(folder)))
-        return PolicyEncoder(Renderer(opened, opened.template(), **options), [opened.eos_id])
+        return PolicyEncoder(opened, opened.template(), [opened.eos_id], **options)
 
     return build
 
@@ -100,7 +98,7 @@ def test_a_template_whose_space_before_a_completion_cannot_be_found_says_so_once
 
 def test_rows_with_tools_leave_a_fixed_template_for_the_models_with_one_warning(encoder_with, capsys):
     encoder, dialogue = encoder_with("qwen3"), chat("Hi", "Yo", tools=[{"name": "f"}])
-    fixed = replace(encoder, renderer=Renderer(encoder.tokenizer, FIXED_TEMPLATES["qwen"]))
+    fixed = replace(encoder, template=FIXED_TEMPLATES["qwen"])
     assert shown(fixed, dialogue, only_trained=False) == shown(encoder, dialogue, only_trained=False)
     assert capsys.readouterr().err.count("is used for rows with tools") == 1
 

@@ -23,7 +23,6 @@ from jaxrl.config.data import DataConfig
 from jaxrl.data import datasets
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import read_dialogue
-from jaxrl.data.chat.rendering import Renderer
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import as_demonstration, as_pair, as_prompt
 from jaxrl.data.reader import Reader
@@ -322,7 +321,7 @@ def test_check_lists_bad_rows_lengths_and_the_trained_tokens(configure, numbered
 @pytest.fixture
 def outcome_of(llama, tmp_path):
     tokenizer = Tokenizer(open_model("model.path", str(llama)))
-    encoder = PolicyEncoder(Renderer(tokenizer, tokenizer.template()), [tiny.EOS])
+    encoder = PolicyEncoder(tokenizer, tokenizer.template(), [tiny.EOS])
 
     def outcome_of(name, content, make, takes_images=False, **source):
         (tmp_path / name).write_bytes(content)

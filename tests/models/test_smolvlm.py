@@ -28,7 +28,7 @@ def test_the_tokens_pixels_and_logits_of_a_photo_are_transformers(configure, tmp
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Who is this?"}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
-    (example,), renderer = job.train.examples, job.worker.encoder.renderer
+    (example,), renderer = job.train.examples, job.worker.encoder
 
     tiled = replace(
         renderer, processor=type(renderer.processor)(renderer.processor.vision, processor.image_processor.to_dict())

@@ -1,53 +1,37 @@
-"""Turns a dialogue into the tokens that a policy reads, and the loss mask over them."""
+"""Turns a dialogue into the tokens that a policy or a reward model reads, and the loss mask over them."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from jaxrl.config import Config
-from jaxrl.data.chat.dialogue import Dialogue
-from jaxrl.data.chat.messages import Message
-from jaxrl.data.chat.rendering import Renderer
+from jaxrl.config.rewards import LearnedReward
+from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
+from jaxrl.data.chat.messages import Dialogue, Message, without_marks
+from jaxrl.data.chat.rendering import Renderer, raw_text
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.images.processors import open_processor
 from jaxrl.engine.arrays import Ints
-from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
+from jaxrl.engine.sequences import TokenSequence, common_prefix
 from jaxrl.errors import InputError
 from jaxrl.models.model import Model
 
 MERGED_TOKENS = 2  # at most this many at the end of a prompt join the completion's first, as "\n" and "\n" do
 
 
-@dataclass(frozen=True)
-class PolicyEncoder:
-    renderer: Renderer
-    stop_ids: Sequence[int]
-
+class PolicyEncoder(Renderer):
     @classmethod
     def of(cls, model: Model, config: Config) -> "PolicyEncoder":
         tokenizer = Tokenizer(model)
         template = tokenizer.template(config.data.chat_template)
-        renderer = Renderer(tokenizer, template, open_processor(model), config.data.enable_thinking)
-        return cls(renderer, tokenizer.stop_ids(config.rollout.stop_ids, template))
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self.renderer.tokenizer
-
-    def prompt_images(self, dialogue: Dialogue) -> PromptImages:
-        return self.renderer.prompt_images(dialogue)
-
-    def prompt_ids(self, dialogue: Dialogue) -> Ints:
-        if self.renderer.is_chat(dialogue):
-            return self.renderer.chat(dialogue, dialogue.prompt, add_generation_prompt=True)
-        return self.renderer.raw(dialogue, _raw_text(dialogue.prompt))
+        stop_ids = tokenizer.stop_ids(config.rollout.stop_ids, template)
+        return cls(tokenizer, template, stop_ids, open_processor(model), config.data.enable_thinking)
 
     def completion_text(self, dialogue: Dialogue, ids: Sequence[int]) -> str:
         """The text of a sampled completion, as a message would hold it."""
-        start = self.renderer.completion_start if self.renderer.is_chat(dialogue) else ""
+        start = self.completion_start if self.is_chat(dialogue) else ""
         return self.tokenizer.decode(ids).removeprefix(start)
 
     def sequence(self, dialogue: Dialogue, completion: list[Message], with_history: bool = False) -> TokenSequence:
@@ -56,17 +40,15 @@ class PolicyEncoder:
         The loss mask covers each assistant's turn of the completion, from after its header to its stop token.
         `with_history` adds those of the prompt.
         """
-        if not self.renderer.is_chat(dialogue):
-            whole = self.renderer.raw(dialogue, _raw_text(dialogue.prompt) + _raw_text(completion))
+        if not self.is_chat(dialogue):
+            whole = self.raw(dialogue, raw_text(dialogue.prompt) + raw_text(completion))
             ids = self._with_stop_token(whole, len(whole) - 1)
             return TokenSequence(ids, np.arange(len(ids)) >= max(common_prefix(self.prompt_ids(dialogue), ids), 1))
 
         turns, first = [*dialogue.prompt, *completion], 1 if with_history else len(dialogue.prompt)
-        ids = self.renderer.chat(dialogue, turns)
-        # OpenAI's format leaves a turn out of the loss with `weight: 0`.
-        trained = [
-            n for n in range(first, len(turns)) if turns[n]["role"] == "assistant" and turns[n].get("weight") != 0
-        ]
+        ids = self.chat(dialogue, turns)
+        of_assistant = [n for n in range(first, len(turns)) if turns[n]["role"] == "assistant"]
+        trained = [n for n in of_assistant if turns[n].get("weight") != 0]  # OpenAI's way to leave a turn out
         spans = [self._span(dialogue, turns, n, ids) for n in trained]
         if not spans:
             raise InputError("every turn of the assistant in it has weight 0")
@@ -80,7 +62,7 @@ class PolicyEncoder:
 
     def _span(self, dialogue: Dialogue, turns: list[Message], number: int, ids: Ints) -> slice:
         """Where the text and the stop token of turn `number` lie in `ids`, which are those of all the `turns`."""
-        chat = partial(self.renderer.chat, dialogue)
+        chat = partial(self.chat, dialogue)
         before, through = chat(turns[:number], True), chat(turns[: number + 1])
         start, shared = common_prefix(before, ids), common_prefix(through, ids)
         # One further: GLM ends a turn with the next one's header. Qwen3 writes a last turn unlike the rest.
@@ -93,9 +75,7 @@ class PolicyEncoder:
         written, trained = self._bare_text(self.tokenizer.encode_raw(text, controls=False)), self._bare_text(ids[span])
         is_moved = len(before) - start > MERGED_TOKENS and len(chat(turns[:number])) - start > MERGED_TOKENS
         if is_moved or written not in trained:
-            raise InputError(
-                "the chat template leaves out part of a completion, or writes a turn differently once more follows"
-            )
+            raise InputError("the chat template cuts a completion, or writes a turn differently once more follows")
         return span
 
     def _bare_text(self, ids: Ints) -> str:
@@ -111,7 +91,56 @@ class PolicyEncoder:
         return np.append(ids, np.int32(min(self.stop_ids) if eos is None else eos))
 
 
-def _raw_text(turns: list[Message]) -> str:
-    if len(turns) > 1:
-        raise InputError("it has several messages, but data.chat_template is none")
-    return turns[0]["content"]
+class ScoreEncoder(Renderer):
+    """Encodes for a reward model: in its training, as a reward and in `jaxrl score`."""
+
+    def __init__(self, model: Model, tokenizer: Tokenizer, settings: LearnedReward, chat_template: str) -> None:
+        """`chat_template` is the job's, which says whether text is raw. The one that trained the model wins over it."""
+        # LLaMA-Factory's reward models do not record their template, and share the policy's.
+        is_shared = chat_template == "none" or (chat_template in FIXED_TEMPLATES and model.has_value_head)
+        chat_template = model.chat_template or (chat_template if is_shared else "auto")
+        has_template = tokenizer.inner.chat_template or chat_template in FIXED_TEMPLATES
+        self._is_raw, self._score_at = chat_template == "none", settings.score_at
+        self.reads: str = settings.reads
+        if self.reads == "auto":
+            self.reads = "chat" if has_template and not self._is_raw else "plain"
+        if self.reads == "chat" and not has_template:
+            raise InputError(f"{model} has no chat template. Set its `reads` to plain.")
+        template = tokenizer.template("auto" if self._is_raw else chat_template) if self.reads == "chat" else None
+        processor = open_processor(model) if self.reads != "completion" else None
+        super().__init__(tokenizer, template, tokenizer.stop_ids((), template), processor)
+        self._needs_ending = model.has_value_head or settings.score_at == "eos"
+        # transformers trains and reads a head at the last token that is not the pad id. LLaMA-Factory does not.
+        self._skipped_id = None if model.has_value_head else model.base.config.get("pad_token_id")
+
+    def texts(self, dialogue: Dialogue, completion: list[Message]) -> list[str]:
+        """The text for a model that reads no template, or with `reads: pair` its two texts."""
+        joint = "" if self._is_raw or dialogue.is_raw else "\n\n"
+        asked = dialogue.prompt if self.processor else without_marks(dialogue.prompt, len(dialogue.images))
+        prompt, reply = ("\n\n".join(turn["content"] for turn in turns) for turns in (asked, completion))
+        return {"pair": [prompt, reply], "completion": [reply]}.get(self.reads, [prompt + joint + reply])
+
+    def has_controls(self, dialogue: Dialogue) -> bool:
+        """Whether a control token that is typed in the text counts as one."""
+        return self._is_raw or dialogue.is_raw
+
+    def ids(self, dialogue: Dialogue, completion: list[Message]) -> Ints:
+        """The ids that a decoder reads. Its score is its head's value at the last of them."""
+        if self.is_chat(dialogue):
+            ids = self.chat(dialogue, [*dialogue.prompt, *completion])
+            adds_eos = self._needs_ending
+            if adds_eos:  # unless a stop token follows the prompt. GLM ends no turn: its stop token is a user's header
+                adds_eos = not np.isin(ids[common_prefix(self.prompt_ids(dialogue), ids) :], self.stop_ids).any()
+        else:
+            text = "\n\n".join(self.texts(dialogue, completion))
+            ids = self.raw(dialogue, text, self.has_controls(dialogue))
+            adds_eos = self.tokenizer.eos_id not in ids[-1:]  # TRL's reward training ends every plain text with EOS
+        if adds_eos and self.tokenizer.eos_id is not None:
+            ids = np.append(ids, np.int32(self.tokenizer.eos_id))
+        ends = np.flatnonzero(np.isin(ids, self.stop_ids) if self._score_at == "eos" else ids != self._skipped_id)
+        return ids[: ends[-1] + 1] if ends.size else ids
+
+    def sequence(self, dialogue: Dialogue, completion: list[Message]) -> TokenSequence:
+        """The sequence to train on. It ends with a dummy token, whose output is the value at the last real one."""
+        ids = np.append(self.ids(dialogue, completion), np.int32(0))
+        return TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1)

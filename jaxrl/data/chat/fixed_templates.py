@@ -23,7 +23,6 @@ class Control(str):
 class FixedTemplate:
     """A format for each role's turn, with `{}` for the turn's text."""
 
-    name: str
     user: str  # with the assistant's header
     assistant: str
     system: str | None = None  # with none, its text and `system_joint` go before the first user's
@@ -32,10 +31,6 @@ class FixedTemplate:
     start: str = ""
     stops: tuple[str, ...] = ()
     images_lead: bool = False  # all come before the start, and not where they are marked
-
-    @property
-    def completion_start(self) -> str:
-        return self.assistant.partition(TEXT)[0]
 
     def pieces(self, turns: Sequence[Message], mark: str) -> Iterator[str]:
         """The conversation as pieces to tokenise one by one. `mark` stands for an image."""
@@ -49,7 +44,7 @@ class FixedTemplate:
             yield from _filled(self.system, [system])
         for number, turn in enumerate(turns):
             if turn["role"] != ("user", "assistant")[number % 2]:
-                raise InputError(f"the template {self.name} takes alternating turns of the user and the assistant")
+                raise InputError("LLaMA-Factory's templates take alternating turns of the user and the assistant")
             lead = [system + self.system_joint] if system and not self.system and not number else []
             content = [*lead, *_parts(turn, "" if self.images_lead else mark)]
             yield from _filled(self.assistant if number % 2 else self.user, content)
@@ -72,7 +67,6 @@ def _filled(form: str, content: list[str]) -> Iterator[str]:
 
 
 _QWEN = FixedTemplate(
-    "qwen",
     user="<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n",
     assistant="{}<|im_end|>\n",
     system="<|im_start|>system\n{}<|im_end|>\n",
@@ -81,34 +75,28 @@ _QWEN = FixedTemplate(
 )
 _LLAMA_HEADER = "<|start_header_id|>%s<|end_header_id|>\n\n"
 FIXED_TEMPLATES = {
-    template.name: template
-    for template in (
-        _QWEN,
-        replace(_QWEN, name="qwen2_vl", default_system="You are a helpful assistant."),
-        FixedTemplate(
-            "glm4",
-            user="<|user|>\n{}<|assistant|>",
-            assistant="\n{}",
-            system="<|system|>\n{}",
-            start="[gMASK]<sop>",
-            stops=("<|user|>", "<|observation|>"),
-        ),
-        FixedTemplate("paligemma", user="{}\n", assistant="{}" + EOS, start=BOS, images_lead=True),
-        FixedTemplate(
-            "llama3",
-            user=_LLAMA_HEADER % "user" + "{}<|eot_id|>" + _LLAMA_HEADER % "assistant",
-            assistant="{}<|eot_id|>",
-            system=_LLAMA_HEADER % "system" + "{}<|eot_id|>",
-            start=BOS,
-            stops=("<|eot_id|>", "<|eom_id|>"),
-        ),
-        FixedTemplate(
-            "gemma",
-            user="<start_of_turn>user\n{}<end_of_turn>\n<start_of_turn>model\n",
-            assistant="{}<end_of_turn>\n",
-            system_joint="\n\n",
-            start=BOS,
-            stops=("<end_of_turn>",),
-        ),
-    )
+    "qwen": _QWEN,
+    "qwen2_vl": replace(_QWEN, default_system="You are a helpful assistant."),
+    "glm4": FixedTemplate(
+        user="<|user|>\n{}<|assistant|>",
+        assistant="\n{}",
+        system="<|system|>\n{}",
+        start="[gMASK]<sop>",
+        stops=("<|user|>", "<|observation|>"),
+    ),
+    "paligemma": FixedTemplate(user="{}\n", assistant="{}" + EOS, start=BOS, images_lead=True),
+    "llama3": FixedTemplate(
+        user=_LLAMA_HEADER % "user" + "{}<|eot_id|>" + _LLAMA_HEADER % "assistant",
+        assistant="{}<|eot_id|>",
+        system=_LLAMA_HEADER % "system" + "{}<|eot_id|>",
+        start=BOS,
+        stops=("<|eot_id|>", "<|eom_id|>"),
+    ),
+    "gemma": FixedTemplate(
+        user="<start_of_turn>user\n{}<end_of_turn>\n<start_of_turn>model\n",
+        assistant="{}<end_of_turn>\n",
+        system_joint="\n\n",
+        start=BOS,
+        stops=("<end_of_turn>",),
+    ),
 }

@@ -1,19 +1,20 @@
-"""Reads a row as a prompt and its completions. The row's keys say which layout it has."""
+"""Reads a row as a prompt, its images and its completions. The row's keys say which layout it has."""
 
 import json
 import math
 import os
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-from jaxrl.data.chat.dialogue import Dialogue
-from jaxrl.data.chat.image_marks import IMAGE_COLUMNS, column_cells
-from jaxrl.data.chat.messages import IMAGES, Message, as_text, assistant, read_messages, user
+from jaxrl.data.chat.messages import IMAGES, MARK, Dialogue, Message, as_text, assistant, read_messages, user
 from jaxrl.data.sources.columns import LAYOUTS, MEDIA_COLUMNS
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 
 Content = dict[str, Any]
+IMAGE_COLUMNS = ("images", "image")
+SIDED_COLUMNS = tuple(f"{side}_{column}" for side in ("chosen", "rejected") for column in IMAGE_COLUMNS)
 
 
 def read_dialogue(row: object) -> Dialogue:
@@ -22,7 +23,9 @@ def read_dialogue(row: object) -> Dialogue:
     for column in MEDIA_COLUMNS:
         if row.get(column):
             raise InputError(f"it has `{column}`, and only text and images can be read")
-    content = {key: cell for key, cell in row.items() if not _is_null(cell)}
+    # A table that joins several sets fills the others' columns with null, and pandas with NaN.
+    content = {key: cell for key, cell in row.items() if cell is not None}
+    content = {key: cell for key, cell in content.items() if not (isinstance(cell, float) and math.isnan(cell))}
     key = next((key for key in LAYOUTS if key in content), None)
     if "chosen" in content or "rejected" in content:
         dialogue = _pair(content, key)
@@ -34,10 +37,16 @@ def read_dialogue(row: object) -> Dialogue:
         found = ", ".join(content) or "none"
         raise InputError(f"it has none of the keys {', '.join(LAYOUTS)}, text or chosen (found: {found})")
     if not dialogue.is_raw:
-        prompt = _with_system(dialogue.prompt, content)
-        _check_prompt(prompt, key or "chosen", has_images=bool(column_cells(content)))
-        dialogue = replace(dialogue, prompt=prompt)
+        dialogue = with_system(dialogue, as_text(content.get("system", ""), "system"))
+        _check_prompt(dialogue.prompt, key or "chosen", has_images=bool(column_cells(content)))
     return replace(dialogue, tools=_tools(content), enable_thinking=_thinking(content))
+
+
+def with_system(dialogue: Dialogue, system: str | None) -> Dialogue:
+    """The dialogue with `system` as its first turn, unless that is empty, or it is raw or has a system turn."""
+    if not system or dialogue.is_raw or any(turn["role"] == "system" for turn in dialogue.prompt[:1]):
+        return dialogue
+    return replace(dialogue, prompt=[{"role": "system", "content": system}, *dialogue.prompt])
 
 
 def with_completion(row: Content, dialogue: Dialogue, text: str) -> Content:
@@ -45,14 +54,38 @@ def with_completion(row: Content, dialogue: Dialogue, text: str) -> Content:
     is_text = len(dialogue.prompt) == 1 and not isinstance(row.get("prompt"), list)
     written: Content = {"prompt": dialogue.prompt[0]["content"] if is_text else dialogue.prompt, "completion": text}
     written |= {"images": [image.as_cell() for image in dialogue.images]} if dialogue.images else {}
-    return written | {
-        key: cell for key, cell in row.items() if key not in (*written, *IMAGE_COLUMNS, "chosen", "rejected")
-    }
+    replaced = (*written, *IMAGE_COLUMNS, "chosen", "rejected")
+    return written | {key: cell for key, cell in row.items() if key not in replaced}
 
 
-def _is_null(cell: object) -> bool:
-    # A table that joins several sets fills the others' columns with null, and pandas with NaN.
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+def column_cells(content: Content) -> list[Any]:
+    """The images in a row's `images` or `image` column. Null, an empty list and empty text all mean none."""
+    value: Any = next((content[name] for name in IMAGE_COLUMNS if content.get(name)), [])
+    return value if isinstance(value, list) else [value]
+
+
+def image_cells(content: Content, dialogue: Dialogue) -> list[Any]:
+    """The images of a row's prompt: those in its column, or else those in its messages."""
+    if any(map(content.get, SIDED_COLUMNS)) or any(IMAGES in turn for turn in chain(*dialogue.completions)):
+        raise InputError("a completion has images of its own. Images belong to the prompt, which a pair shares")
+    held, listed = [cell for turn in dialogue.prompt for cell in turn.get(IMAGES, ())], column_cells(content)
+    if held and len(held) != len(listed) and (listed or None in held):
+        raise InputError(f"its messages have {len(held)} images, and its `images` {len(listed)}")
+    return listed or held
+
+
+def marked_prompt(dialogue: Dialogue, images: int) -> list[Message]:
+    """The prompt with a mark for each image. If it has none, they start the first user's turn."""
+    turns = [{key: value for key, value in turn.items() if key != IMAGES} for turn in dialogue.prompt]
+    marks = sum(turn["content"].count(MARK) for turn in turns if turn["role"] != "assistant")
+    if images and not marks and any(MARK in turn["content"] for turn in chain(*dialogue.completions)):
+        raise InputError(f"its {MARK} marks are in a completion. Images belong to the prompt")
+    if not marks:
+        first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
+        first["content"] = MARK * images + first["content"]
+    elif marks != images:
+        raise InputError(f"its prompt marks {marks} images, and it has {images}")
+    return turns
 
 
 def _single(content: Content, key: str) -> Dialogue:
@@ -141,13 +174,6 @@ def _completion(value: object, key: str) -> list[Message]:
     return turns
 
 
-def _with_system(prompt: list[Message], content: Content) -> list[Message]:
-    """The prompt with the row's `system` column as its first turn, unless that is empty or it has a system turn."""
-    system = as_text(content.get("system", ""), "system")
-    has_system = any(turn["role"] == "system" for turn in prompt[:1])
-    return [{"role": "system", "content": system}, *prompt] if system and not has_system else prompt
-
-
 def _check_prompt(prompt: list[Message], key: str, has_images: bool) -> None:
     asked = [turn for turn in prompt if turn["role"] == "user"] or prompt
     if not any(turn["content"].strip() or has_images for turn in asked if turn["role"] != "assistant"):
@@ -158,10 +184,8 @@ def _check_prompt(prompt: list[Message], key: str, has_images: bool) -> None:
 
 def _tools(content: Content) -> list[Any] | None:
     tools = content.get("tools") or []
-    try:
+    with as_input_error("`tools` is not valid JSON", ValueError, RecursionError):
         tools = json.loads(tools) if isinstance(tools, str) else tools
-    except (ValueError, RecursionError):
-        raise InputError("`tools` is not valid JSON") from None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise InputError("`tools` should be a list of objects")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None

@@ -1,9 +1,14 @@
-"""Reads messages in OpenAI's form or in sharegpt's, and writes them as chat templates take them."""
+"""The dialogue that every row is read into, and its messages.
+
+Messages are read in OpenAI's form or in sharegpt's, and written as chat templates take them.
+"""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
-from jaxrl.errors import InputError
+from jaxrl.data.images.files import ImageFile
+from jaxrl.errors import InputError, as_input_error
 
 Message = dict[str, Any]
 
@@ -12,7 +17,27 @@ ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 MARK = "<image>"  # where an image stands in a message's text
 IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE_KEYS = ("image", "image_url", "path", "url")  # where such a part holds its image
 IMAGES = "images"  # the key of a message's images while a row is read. None stands for one in the row's column
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """A prompt and its completions, as messages."""
+
+    prompt: list[Message]  # it ends before the assistant's turn
+    completions: tuple[list[Message], ...] = ()  # none, one, or the chosen and the rejected
+    teaches_history: bool = False  # whether SFT learns the assistant's turns in the prompt too
+    is_raw: bool = False  # text with no turns, which takes no template
+    tools: list[Any] | None = None
+    margin: float | None = None
+    enable_thinking: bool | None = None
+    images: tuple[ImageFile, ...] = ()  # the prompt has a mark for each
+
+    @property
+    def has_tools(self) -> bool:
+        turns = (turn for messages in (self.prompt, *self.completions) for turn in messages)
+        return bool(self.tools) or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
 
 
 def user(text: str) -> Message:
@@ -45,12 +70,12 @@ def _message(turn: object, key: str) -> Message:
         raise InputError(f"each message in `{key}` should have `role` and `content`, or `from` and `value`")
     message = {name: value for name, value in turn.items() if value is not None}
     role = SHAREGPT_ROLES.get(turn["role"], turn["role"])
-    if role == "function_call":
-        return assistant("") | {"tool_calls": _calls(_content(message))}
-    if role not in ROLES:
+    if role not in (*ROLES, "function_call"):
         raise InputError(f"the role {role!r} is not one of {', '.join(ROLES)}")
-    held = [_cell(part) for part in _parts(message) if _is_image_part(part)]
-    return message | {"role": role, "content": _content(message)} | ({IMAGES: held} if held else {})
+    text, images = _read_content(message.get("content", "" if message.get("tool_calls") else None))
+    if role == "function_call":
+        return assistant("") | {"tool_calls": _calls(text)}
+    return message | {"role": role, "content": text} | ({IMAGES: images} if images else {})
 
 
 def as_parts(turns: list[Message], images: int) -> list[Message]:
@@ -74,37 +99,27 @@ def without_marks(turns: list[Message], images: int) -> list[Message]:
     return [turn | {"content": "".join(part.get("text", "") for part in turn["content"])} for turn in parted]
 
 
-def _parts(message: Message) -> list[Any]:
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    return content if isinstance(content, list) else [content]
-
-
-def _is_image_part(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") in IMAGE_PARTS
-
-
-def _cell(part: dict[str, Any]) -> object:
-    return next((part[key] for key in ("image", "image_url", "path", "url") if part.get(key) is not None), None)
-
-
-def _content(message: Message) -> str:
-    return "".join(map(_text_of, _parts(message)))
-
-
-def _text_of(part: object) -> str:
-    if _is_image_part(part):
-        return MARK
-    if isinstance(part, dict) and part.get("text") is None:
-        raise InputError(f"a message has a part of type {part.get('type')!r}, which is neither text nor an image")
-    return as_text(part["text"] if isinstance(part, dict) else part, "content")
+def _read_content(content: object) -> tuple[str, list[object]]:
+    """A message's text, with a mark for each image, and the cells of those images."""
+    text, images = "", []
+    for part in content if isinstance(content, list) else [content]:
+        if not isinstance(part, dict):
+            text += as_text(part, "content")
+        elif part.get("type") in IMAGE_PARTS:
+            text += MARK
+            images.append(next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None))
+        elif part.get("text") is not None:
+            text += as_text(part["text"], "content")
+        else:
+            raise InputError(f"a message has a part of type {part.get('type')!r}, which is neither text nor an image")
+    return text, images
 
 
 def _calls(text: str) -> list[dict[str, Any]]:
-    try:
+    problem = "a function_call turn should be JSON with `name` and `arguments`"
+    with as_input_error(problem, ValueError, TypeError, KeyError, RecursionError):
         calls = json.loads(text)
         return [
             {"type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
             for call in (calls if isinstance(calls, list) else [calls])
         ]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise InputError("a function_call turn should be JSON with `name` and `arguments`") from None

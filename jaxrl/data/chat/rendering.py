@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import takewhile
 
 import numpy as np
 
-from jaxrl.data.chat.dialogue import Dialogue
-from jaxrl.data.chat.fixed_templates import FixedTemplate
-from jaxrl.data.chat.image_template import TEMPLATE_ERRORS
-from jaxrl.data.chat.messages import MARK, Message, as_parts, assistant, user, without_marks
-from jaxrl.data.chat.tokenizer import Tokenizer
+from jaxrl.data.chat.fixed_templates import TEXT, FixedTemplate
+from jaxrl.data.chat.messages import MARK, Dialogue, Message, as_parts, assistant, user, without_marks
+from jaxrl.data.chat.tokenizer import TEMPLATE_ERRORS, Tokenizer
 from jaxrl.data.images.processors import Processor
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.sequences import PromptImages
@@ -23,12 +22,13 @@ log = logging.getLogger(__name__)
 SYSTEM, QUESTION, REPLY = {"role": "system", "content": "INSTRUCTIONS"}, user("QUESTION"), assistant("REPLY")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Renderer:
     """A tokenizer with a chat template and an image processor. With no processor, the images are left out."""
 
     tokenizer: Tokenizer
     template: str | FixedTemplate | None
+    stop_ids: Sequence[int]
     processor: Processor | None = None
     enable_thinking: bool | None = None
 
@@ -36,7 +36,7 @@ class Renderer:
     def completion_start(self) -> str:
         """The space that the template puts before a completion, and leaves to the model. GLM's is a line break."""
         if not isinstance(self.template, str):
-            return self.template.completion_start if self.template else ""
+            return self.template.assistant.partition(TEXT)[0] if self.template else ""
         try:
             prompt, whole = self._probe([QUESTION], add_generation_prompt=True), self._probe([QUESTION, REPLY])
         except TEMPLATE_ERRORS as error:
@@ -61,7 +61,7 @@ class Renderer:
     def _tool_renderer(self) -> "Renderer":
         template = self.tokenizer.template()
         self._warn("is used for rows with tools, since the one that data.chat_template names cannot write them")
-        return replace(self, template=template)
+        return Renderer(self.tokenizer, template, self.stop_ids, self.processor, self.enable_thinking)
 
     @property
     def _image_mark(self) -> str:
@@ -105,14 +105,19 @@ class Renderer:
         ids = self.tokenizer.encode_raw(text.replace(MARK, self._image_mark, count), controls)
         return self._with_images(ids, dialogue, count)
 
+    def prompt_ids(self, dialogue: Dialogue) -> Ints:
+        if self.is_chat(dialogue):
+            return self.chat(dialogue, dialogue.prompt, add_generation_prompt=True)
+        return self.raw(dialogue, raw_text(dialogue.prompt))
+
     def prompt_images(self, dialogue: Dialogue) -> PromptImages:
         if not self.processor:
             return PromptImages()
-        images, turns = tuple(map(self.processor.image, dialogue.images)), dialogue.prompt
+        images = tuple(map(self.processor.image, dialogue.images))
         if not self.processor.vision.has_prefix:
             return PromptImages(images)
         # The prefix ends before the assistant's first turn, so that no token attends to one that it must predict.
-        first = turns[: next((n for n, turn in enumerate(turns) if turn["role"] == "assistant"), None)]
+        first = list(takewhile(lambda turn: turn["role"] != "assistant", dialogue.prompt))
         ids = self.chat(dialogue, first, True) if self.is_chat(dialogue) else self.raw(dialogue, first[0]["content"])
         return PromptImages(images, len(ids))
 
@@ -128,3 +133,9 @@ class Renderer:
         for number, image in enumerate(dialogue.images[:count], 1):
             pieces[number] = np.concatenate([self.processor.ids(image, encode), pieces[number][1:]])
         return np.concatenate(pieces, dtype=np.int32)
+
+
+def raw_text(turns: list[Message]) -> str:
+    if len(turns) > 1:
+        raise InputError("it has several messages, but data.chat_template is none")
+    return turns[0]["content"]

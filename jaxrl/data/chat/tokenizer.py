@@ -1,20 +1,32 @@
 """A model's tokenizer and chat template."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from jaxrl.data.chat.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
-from jaxrl.data.chat.image_template import TEMPLATE_ERRORS, image_template
-from jaxrl.data.chat.messages import Message, assistant, user
+from jaxrl.data.chat.messages import MARK, Message, as_parts, assistant, user
 from jaxrl.engine.arrays import Ints
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.files import read_json_object
+from jaxrl.formats.huggingface import TEMPLATE_FILE
 from jaxrl.formats.tiktoken import RANKS_FILE, read_glm_tokenizer, tokenizer_file
 from jaxrl.models.model import Model
+from jaxrl.models.vision import Vision
 
+log = logging.getLogger(__name__)
+
+TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)  # how a template refuses a conversation
+# PaliGemma ships no template. It was trained on the images, BOS, the prompt and a line break.
+PALIGEMMA_TEMPLATE = (
+    "{% for m in messages %}{% for part in m.content if part.type == 'image' %}<image>{% endfor %}{% endfor %}"
+    "{{ bos_token }}{% for m in messages %}{% for part in m.content if part.type == 'text' %}{{ part.text }}"
+    "{% endfor %}{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
+)
 # Llama 3.2's template writes today's date unless it is given one, so no run would resume after midnight.
 # This is the date that Llama 3.1's has.
 TEMPLATE_DATE = "26 Jul 2024"
@@ -34,15 +46,13 @@ class Tokenizer:
             raise InputError(f"{model} has no tokenizer.json. Save its tokenizer there with transformers.")
         from transformers import PreTrainedTokenizerFast  # here, so that `import jaxrl` stays quick
 
-        try:
+        with as_input_error(f"{model}: its tokenizer files are damaged", Exception):  # the Rust parser's only kind
             if file == RANKS_FILE:
                 self.inner = PreTrainedTokenizerFast(**_glm_arguments(folder))
             else:
                 self.inner = (loader or PreTrainedTokenizerFast).from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # the Rust parser raises nothing narrower
-            raise InputError(f"{model}: its tokenizer files are damaged ({error}).") from error
-        if model.base.vision:
-            self.inner.chat_template = image_template(model, self.inner)
+        if vision := model.base.vision:
+            self.inner.chat_template = _image_template(model, vision, self.inner)
         added, templates = self.inner.added_tokens_decoder, str(self.inner.chat_template)
         tokens = {token.content for token in added.values()} - set(WRITTEN_TOKENS)
         self.inner.chat_control_tokens = sorted(token for token in tokens if token.strip() and token in templates)
@@ -51,14 +61,8 @@ class Tokenizer:
         self.size = min(len(self.inner), embedded)
         # Gemma 3's text models have no place for their tokenizer's image token.
         if not all(number in added and added[number].special for number in range(self.size, len(self.inner))):
-            raise InputError(
-                f"{model} embeds {embedded} ids, but its tokenizer has {len(self.inner)}. They do not match."
-            )
+            raise InputError(f"{model} embeds {embedded} ids, which does not match its tokenizer's {len(self.inner)}.")
         self.eos_id: int | None = self.inner.eos_token_id
-
-    @property
-    def has_template(self) -> bool:
-        return bool(self.inner.chat_template)
 
     def template(self, name: str = "auto") -> str | FixedTemplate | None:
         """The template that a value of data.chat_template names: Jinja text, one of LLaMA-Factory's, or None."""
@@ -112,11 +116,9 @@ class Tokenizer:
                 **{**variables, **changes},
             )
 
-        try:
+        with as_input_error(f"the chat template of {self.model} refuses it", *TEMPLATE_ERRORS):
             ids = apply()
             drops_tools = variables.get("tools") and ids == apply(tools=None)
-        except TEMPLATE_ERRORS as error:
-            raise InputError(f"the chat template of {self.model} refuses it: {error}") from error
         if drops_tools or (any(turn.get("tool_calls") for turn in messages) and "tool_calls" not in template):
             raise InputError(f"the chat template of {self.model} would leave out its tools")
         return np.array(ids, np.int32)
@@ -148,3 +150,35 @@ def _glm_arguments(folder: Path) -> dict[str, Any]:
         "eos_token": settings.get("eos_token"),
         "chat_template": file.read_text(encoding="utf-8") if file.is_file() else settings.get("chat_template"),
     }
+
+
+def _image_template(model: Model, vision: Vision, inner: Any) -> Any:
+    """The first of the model's templates that writes an image's placeholder. A trainer may have saved one for text.
+
+    If none does, it is the tokenizer's, and every row with an image is refused when it is rendered.
+    """
+    found = [*_templates_in(model.template_folder), ("the tokenizer's template", inner.chat_template)]
+    found += _templates_in(model.base.folder)
+    found += [("PaliGemma's own format", PALIGEMMA_TEMPLATE)] if vision.family == "paligemma" else []
+    placeholder, rejection = inner.convert_ids_to_tokens(vision.token_ids[0]), ""
+    for origin, template in found:
+        if not isinstance(template, str):
+            continue
+        try:
+            text = inner.apply_chat_template(as_parts([user(MARK)], 1), chat_template=template, tokenize=False)
+        except TEMPLATE_ERRORS as error:
+            rejection = rejection or f"{origin} refuses an image ({error})"
+            continue
+        if placeholder and placeholder in text:
+            if rejection:
+                log.warning(f"{model}: {rejection}, so {origin} takes its place as the model's chat template.")
+            return template
+        rejection = rejection or f"{origin} leaves images out"
+    return inner.chat_template
+
+
+def _templates_in(folder: Path) -> Iterator[tuple[str, object]]:
+    if (file := folder / TEMPLATE_FILE).is_file():
+        yield str(file), read_json_object(file).get("chat_template")
+    if (file := folder / "chat_template.jinja").is_file():
+        yield str(file), file.read_text(encoding="utf-8")

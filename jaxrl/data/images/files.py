@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 
 warn_once = cache(logging.getLogger(__name__).warning)  # an image is decoded again in each epoch
 
@@ -85,17 +85,13 @@ def locate_image(cell: object, folders: Sequence[Path]) -> tuple[str, Path | byt
 
 
 def _from_base64(text: str) -> bytes:
-    try:
+    with as_input_error("the image in it is not valid base64", ValueError, TypeError):
         return base64.b64decode(text)
-    except (ValueError, TypeError):
-        raise InputError("the image in it is not valid base64") from None
 
 
 def _content(name: str, source: Path | bytes) -> bytes:
-    try:
+    with as_input_error(f"the image {name} cannot be read", OSError):
         return source if isinstance(source, bytes) else source.read_bytes()
-    except OSError as error:
-        raise InputError(f"the image {name} cannot be read ({error.strerror})") from None
 
 
 def _decode(name: str, content: bytes) -> tuple[Image.Image, bool]:

@@ -8,17 +8,39 @@ from contextlib import contextmanager
 from typing import Any
 
 from jaxrl.config.data import Source
-from jaxrl.data.sources.dataset_info import MODELSCOPE
+from jaxrl.data.sources.paths import MODELSCOPE
 from jaxrl.data.sources.row import Row, numbered
-from jaxrl.errors import InputError, StepError
+from jaxrl.errors import StepError, as_input_error
 from jaxrl.models.hub import from_modelscope
 
 
 class HubRows(Sequence[Row]):
-    """The rows of a hub set, each read on demand from the cache of `datasets`."""
+    """The rows of a hub set, each read on demand from the cache of `datasets`. A stream can only be iterated over."""
 
-    def __init__(self, key: str, source: Source) -> None:
-        self._name, self._rows = _name(source), _load(key, source, streaming=False)
+    def __init__(self, key: str, source: Source, streaming: bool = False) -> None:
+        self._name = "/".join(filter(None, (source.path, source.subset, source.split)))
+        self._problem, path = f"{key}: {source.path} is not a file", source.path
+        os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+        with as_input_error(self._problem, ImportError, advice="To read it from the hub, run `pip install datasets`"):
+            import datasets
+
+        def undecoded(feature: Any) -> Any:
+            """The feature with its media left as bytes, so that a damaged image costs a row and not the run."""
+            if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
+                return type(feature)(decode=False)
+            if isinstance(feature, datasets.List | datasets.LargeList):
+                return dataclasses.replace(feature, feature=undecoded(feature.feature))
+            return {name: undecoded(part) for name, part in feature.items()} if isinstance(feature, dict) else feature
+
+        if path.startswith(MODELSCOPE):
+            path = str(from_modelscope(key, path.removeprefix(MODELSCOPE), repo_type="dataset"))
+        with self._as_step_error():
+            split = source.split or ("test" if key == "data.eval" else "train")
+            rows = datasets.load_dataset(path, source.subset, data_dir=source.folder, split=split, streaming=streaming)
+            for column, feature in (rows.features or {}).items():
+                if undecoded(feature) != feature:
+                    rows = rows.cast_column(column, undecoded(feature))
+        self._rows = rows
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -26,51 +48,15 @@ class HubRows(Sequence[Row]):
     def __getitem__(self, index: Any) -> Any:
         return Row(self._name, index + 1, self._rows[int(index)])
 
+    def __iter__(self) -> Iterator[Row]:
+        with self._as_step_error():
+            yield from numbered(self._name, self._rows)
 
-def stream_hub_rows(key: str, source: Source) -> Iterator[Row]:
-    rows = _load(key, source, streaming=True)
-    with _as_step_error(key, source):
-        yield from numbered(_name(source), rows)
-
-
-def _name(source: Source) -> str:
-    return "/".join(filter(None, (source.path, source.subset, source.split)))
-
-
-def _load(key: str, source: Source, streaming: bool) -> Any:
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    try:
-        import datasets
-    except ImportError:
-        advice = "To read it from the hub, run `pip install datasets`"
-        raise InputError(f"{key}: {source.path} is not a file. {advice}.") from None
-
-    def undecoded(feature: Any) -> Any:
-        """The feature with its media left as bytes, so that a damaged image costs a row and not the run."""
-        if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
-            return type(feature)(decode=False)
-        if isinstance(feature, datasets.List | datasets.LargeList):
-            return dataclasses.replace(feature, feature=undecoded(feature.feature))
-        return {name: undecoded(part) for name, part in feature.items()} if isinstance(feature, dict) else feature
-
-    path = source.path
-    if path.startswith(MODELSCOPE):
-        path = str(from_modelscope(key, path.removeprefix(MODELSCOPE), repo_type="dataset"))
-    with _as_step_error(key, source):
-        split = source.split or ("test" if key == "data.eval" else "train")
-        rows = datasets.load_dataset(path, source.subset, data_dir=source.folder, split=split, streaming=streaming)
-        for column, feature in (rows.features or {}).items():
-            if undecoded(feature) != feature:
-                rows = rows.cast_column(column, undecoded(feature))
-        return rows
-
-
-@contextmanager
-def _as_step_error(key: str, source: Source) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the library, its parsers and its client raise many kinds
-        cause = re.sub(r"https?://\S+", "the hub", str(error).partition("\n")[0])  # a mirror's URL may hold a password
-        raise StepError(
-            f"{key}: {source.path} is not a file, and `datasets` cannot read it ({type(error).__name__}: {cause})."
-        ) from None
+    @contextmanager
+    def _as_step_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the library, its parsers and its client raise many kinds
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            cause = re.sub(r"https?://\S+", "the hub", cause)  # a mirror's URL may hold a password
+            raise StepError(f"{self._problem}, and `datasets` cannot read it ({cause}).") from None

@@ -38,7 +38,7 @@ def read_json(name: str, text: TextIO, head: str) -> Iterator[Row]:
     is_document = head.startswith("[") or first_line.strip() == "{"
     with suppress(ValueError, RecursionError):
         is_document = is_document or DECODER.raw_decode(head)[1] > len(first_line)
-    return numbered(name, _Document(name, text).values()) if is_document else _lines(name, text)
+    return numbered(name, _document(name, text)) if is_document else _lines(name, text)
 
 
 def _lines(name: str, text: TextIO) -> Iterator[Row]:
@@ -52,59 +52,37 @@ def _lines(name: str, text: TextIO) -> Iterator[Row]:
                 yield Row(name, number, problem=f"not valid JSON: {_cause(error)}")
 
 
-class _Document:
+def _document(name: str, text: TextIO) -> Iterator[Any]:
     """Parses JSON a chunk at a time, which `json.load` cannot. An array at the top level gives its items."""
+    buffer, place, line, in_array = "", 0, 1, False
+    while True:
+        place = _past_spaces(buffer, place)
+        if buffer.startswith("]" if in_array else "[", place):
+            place, in_array = place + 1, not in_array
+            continue
+        try:
+            value, end = DECODER.raw_decode(buffer, place)
+            end = _past_spaces(buffer, end)
+            if in_array and not buffer.startswith((",", "]"), end):
+                raise json.JSONDecodeError("Expecting , or ]", buffer, end)
+        except (ValueError, RecursionError) as error:  # most often, the chunk ends within the row
+            faulty_line = line + buffer.count("\n", 0, getattr(error, "pos", place))
+            failure, unparsed = f"{name} is not valid JSON: {_cause(error)}, in line {faulty_line}.", buffer[place:]
+            if len(unparsed) > MAX_ROW_CHARACTERS:
+                raise InputError(f"{failure} Or else that row has {TOO_LONG}.") from None
+            # Doubling the unparsed text means that a long row is parsed only a few times.
+            if not (more := text.read(max(CHUNK, len(unparsed)))):
+                if unparsed or in_array:
+                    raise InputError(failure) from None
+                return
+            buffer, place, line = unparsed + more, 0, line + buffer.count("\n", 0, place)
+        else:
+            place = end + (in_array and buffer[end] == ",")
+            yield value
 
-    def __init__(self, name: str, text: TextIO) -> None:
-        self._name, self._text, self._buffer, self._place, self._line = name, text, "", 0, 1
 
-    def values(self) -> Iterator[Any]:
-        while self._peek():
-            if not self._skip("["):
-                yield self._value()
-                continue
-            while not self._skip("]"):
-                yield self._value()
-                if not self._skip(",") and self._peek() != "]":
-                    raise self._invalid("Expecting , or ]", self._place)
-
-    def _peek(self) -> str:
-        """Skips spaces, and returns the next character, or "" at the end."""
-        while True:
-            self._place = GAP.match(self._buffer, self._place).end()  # type: ignore[union-attr]
-            if self._place < len(self._buffer) or not self._read_more():
-                return self._buffer[self._place : self._place + 1]
-
-    def _skip(self, character: str) -> bool:
-        is_there = self._peek() == character
-        self._place += is_there
-        return is_there
-
-    def _value(self) -> Any:
-        self._peek()
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self._buffer, self._place)
-            except (ValueError, RecursionError) as error:
-                failure = self._invalid(_cause(error), getattr(error, "pos", self._place))
-                if len(self._buffer) - self._place > MAX_ROW_CHARACTERS:
-                    raise InputError(f"{failure} Or else that row has {TOO_LONG}.") from None
-                if not self._read_more():
-                    raise failure from None
-            else:
-                self._place = end
-                return value
-
-    def _read_more(self) -> bool:
-        """Doubles the unparsed text, so that a long row is parsed only a few times. False at the end of the file."""
-        more = self._text.read(max(CHUNK, len(self._buffer) - self._place))
-        self._line += self._buffer.count("\n", 0, self._place)
-        self._buffer, self._place = self._buffer[self._place :] + more, 0
-        return bool(more)
-
-    def _invalid(self, cause: str, place: int) -> InputError:
-        line = self._line + self._buffer.count("\n", 0, place)
-        return InputError(f"{self._name} is not valid JSON: {cause}, in line {line}.")
+def _past_spaces(text: str, place: int) -> int:
+    return GAP.match(text, place).end()  # type: ignore[union-attr]
 
 
 def _cause(error: Exception) -> str:

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.sources.columns import Columns
 from jaxrl.data.sources.file_rows import read_rows
-from jaxrl.data.sources.hub_rows import HubRows, stream_hub_rows
+from jaxrl.data.sources.hub_rows import HubRows
 from jaxrl.data.sources.paths import find_files, find_sources, is_on_hub
-from jaxrl.data.sources.row import Row
-from jaxrl.data.sources.spool import Spool
+from jaxrl.data.sources.row import Row, Spool
 from jaxrl.engine.randomness import generator
 from jaxrl.errors import InputError
 
@@ -75,12 +74,11 @@ def stream_rows(key: str, config: DataConfig) -> Iterator[Row]:
     """One pass over the rows under `key`, which keeps none of them."""
     sources = find_sources(key, config)
     if any(source.sample_rows for source in sources):
-        problem = "sample_rows draws from a whole set, which data.streaming does not have"
-        raise InputError(f"{key}: {problem}. Use max_rows.")
+        raise InputError(f"{key}: sample_rows draws from a whole set, which data.streaming lacks. Use max_rows.")
 
     def rows_of(source: Source) -> Iterator[Row]:
         columns = Columns(source)
-        rows = stream_hub_rows(key, source) if is_on_hub(source) else _file_rows(key, source, config, columns)
+        rows = HubRows(key, source, streaming=True) if is_on_hub(source) else _file_rows(key, source, config, columns)
         return map(columns.read, islice(rows, source.max_rows))
 
     if config.mix == "join" or key == "data.eval":

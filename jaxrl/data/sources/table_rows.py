@@ -6,7 +6,7 @@ import io
 import json
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -25,30 +25,26 @@ MESSAGES = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']""")
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 
 
-def read_table(
-    name: str, reopen: Callable[[], TextIO], head: str, delimiter: str, known: Collection[str]
-) -> Iterator[Row]:
+def read_table(name: str, text: TextIO, head: str, delimiter: str, known: Collection[str]) -> Iterator[Row]:
     """Reads the rows below the header: the line that names most of the `known` columns, which are in lower case."""
     header_line, header, mark = _find_header(name, head, delimiter, known)
     # Spreadsheets quote the cells of a TSV file, and other programs leave its quotes as text.
     quoting: Any = csv.QUOTE_MINIMAL
-    if mark == "\t" and not _is_quoted(reopen, header_line, len(header)):
+    if mark == "\t" and not _is_quoted(islice(text, header_line, None), len(header)):
         warn_once(f"the quotes in {name} do not enclose whole cells, so all of them are read as text.")
         quoting = csv.QUOTE_NONE
     is_spaced = len(header) > 1 and all(column.startswith(" ") for column in header[1:])
-    with reopen() as text:
-        records = csv.reader(
-            islice(text, header_line, None), delimiter=mark, quoting=quoting, strict=True, skipinitialspace=is_spaced
-        )
-        names, number = [column.strip() for column in header], header_line + 1
-        try:
-            for cells in records:
-                if any(map(str.strip, cells)) and cells != header:  # joining files repeats their headers
-                    yield _row(name, number, names, cells)
-                number = header_line + records.line_num + 1
-        except csv.Error as error:
-            advice = "A quote within a quoted cell is written twice"
-            raise InputError(f"{name}, line {number}: {error}. {advice}.") from None
+    text.seek(0)
+    lines = islice(text, header_line, None)
+    records = csv.reader(lines, delimiter=mark, quoting=quoting, strict=True, skipinitialspace=is_spaced)
+    names, number = [column.strip() for column in header], header_line + 1
+    try:
+        for cells in records:
+            if any(map(str.strip, cells)) and cells != header:  # joining files repeats their headers
+                yield _row(name, number, names, cells)
+            number = header_line + records.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{name}, line {number}: {error}. A quote within a quoted cell is written twice.") from None
 
 
 def _find_header(name: str, head: str, delimiter: str, known: Collection[str]) -> tuple[int, list[str], str]:
@@ -62,10 +58,8 @@ def _find_header(name: str, head: str, delimiter: str, known: Collection[str]) -
     ]
     named = [sum(cell.strip(' "').lower() in known for cell in cells) for _, cells, _ in lines]
     if not any(named):
-        raise InputError(
-            f"{name} has no header that names a column such as prompt, instruction or text. "
-            "Add one, or declare the file's names in the set's `columns`."
-        )
+        advice = "Add one, or declare the file's names in the set's `columns`"
+        raise InputError(f"{name} has no header that names a column such as prompt, instruction or text. {advice}.")
     number, header, mark = lines[named.index(max(named))]
     names = [column.strip().lower() for column in header if column.strip()]
     if repeated := [column for column in names if names.count(column) > 1]:
@@ -73,9 +67,9 @@ def _find_header(name: str, head: str, delimiter: str, known: Collection[str]) -
     return number, header, mark
 
 
-def _is_quoted(reopen: Callable[[], TextIO], header_line: int, columns: int) -> bool:
-    with reopen() as text, suppress(csv.Error):
-        records = csv.reader(islice(text, header_line, None), delimiter="\t", strict=True)
+def _is_quoted(lines: Iterator[str], columns: int) -> bool:
+    with suppress(csv.Error):
+        records = csv.reader(lines, delimiter="\t", strict=True)
         # A cell that has swallowed whole rows began with a quote that was only text.
         return not any("\n" in cell and cell.count("\t") >= max(columns - 1, 1) for cells in records for cell in cells)
     return False

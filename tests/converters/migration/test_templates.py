@@ -4,7 +4,6 @@ import pytest
 
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import read_dialogue
-from jaxrl.data.chat.rendering import Renderer
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.images.files import ImageFile
 from jaxrl.data.images.processors import QwenProcessor
@@ -26,7 +25,7 @@ def tokenizer(tmp_path_factory):
 
 def encoder_for(tokenizer, name):
     template = tokenizer.template(name)
-    return PolicyEncoder(Renderer(tokenizer, template), tokenizer.stop_ids((), template))
+    return PolicyEncoder(tokenizer, template, tokenizer.stop_ids((), template))
 
 
 def chat(system, texts):
@@ -40,9 +39,7 @@ def test_prompts_and_completions_have_llama_factorys_ids(tokenizer, name):
     for texts, (prompt, completion) in zip(theirs.CHATS, RECORD[name], strict=True):
         dialogue = chat(*texts)
         assert encoder.prompt_ids(dialogue).tolist() == prompt
-        assert (
-            encoder.renderer.chat(dialogue, dialogue.prompt + dialogue.completions[0]).tolist() == prompt + completion
-        )
+        assert encoder.chat(dialogue, dialogue.prompt + dialogue.completions[0]).tolist() == prompt + completion
         # It ends at the stop token: GLM's is added as there, and a line break after one is not trained.
         ending = completion + [tokenizer.eos_id] * (name == "glm4")
         text = encoder.sequence(dialogue, dialogue.completions[0])
