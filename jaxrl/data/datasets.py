@@ -116,7 +116,16 @@ class LargeDataset(Dataset):
 
     def longest(self, count: int) -> list[Example]:
         """The longest rows, padded to the config's limit, since any row that is still to come may reach it."""
-        return [_padded_to_limit(example, self.reader.config) for example in super().longest(count)]
+        return list(map(self._padded_to_limit, super().longest(count)))
+
+    def _padded_to_limit(self, example: Example) -> Example:
+        key, end = "max_tokens" if example.sequences else "max_prompt_tokens", len(example.ids)
+        places = [end] * max(token_limit(self.reader.config, key, example.prompt_images.tokens) - example.tokens, 0)
+        sequences = (
+            TokenSequence(np.insert(ids, places, 0), np.insert(mask, places, False), images)
+            for ids, mask, images in example.sequences
+        )
+        return replace(example, ids=np.pad(example.ids, (0, len(places))), sequences=tuple(sequences))
 
 
 def read_datasets(reader: Reader[Example]) -> tuple[Dataset, Dataset]:
@@ -188,16 +197,6 @@ class _Stream:
 @lru_cache(maxsize=2)
 def _order(seed: int, epoch: int, rows: int) -> Indices:
     return generator(seed, "data order", epoch).permutation(rows)
-
-
-def _padded_to_limit(example: Example, config: DataConfig) -> Example:
-    key, end = "max_tokens" if example.sequences else "max_prompt_tokens", len(example.ids)
-    places = [end] * max(token_limit(config, key, example.prompt_images.tokens) - example.tokens, 0)
-    sequences = (
-        TokenSequence(np.insert(ids, places, 0), np.insert(mask, places, False), images)
-        for ids, mask, images in example.sequences
-    )
-    return replace(example, ids=np.pad(example.ids, (0, len(places))), sequences=tuple(sequences))
 
 
 def _require_some(left: int, held_out: int, rows: int) -> None:

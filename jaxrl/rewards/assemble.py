@@ -28,7 +28,7 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
     def build(key: str, settings: RewardConfig) -> Reward:
         if isinstance(settings, FunctionReward):
             function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout, has_images)
-            return Reward(function.name, settings.weight, function)
+            return Reward(function.name, settings.weight, function, lambda: {f"{key}.function": function.fingerprint})
         if isinstance(settings, BuiltinReward):
             return Reward(settings.builtin, settings.weight, Builtin(key, settings, columns))
         if isinstance(settings, UrlReward):
@@ -38,7 +38,7 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
         model = RewardModel(name, open_scorer(setup, key, settings, engine))
         for example in examples:  # its template may refuse a row that the policy's takes
             model.encode(example, "A completion")
-        return Reward(name, settings.weight, model)
+        return Reward(name, settings.weight, model, lambda: {key: model.scorer.fingerprint()})
 
     rewards: list[Reward] = []
     for index, settings in enumerate(setup.config.rewards):
@@ -49,14 +49,3 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
         is_taken = any(other.name == reward.name for other in rewards)
         rewards.append(replace(reward, name=f"{reward.name}_{index}") if is_taken else reward)
     return rewards
-
-
-def fingerprints_of(rewards: list[Reward]) -> dict[str, str]:
-    """The fingerprint of each reward function and model, by config key. It fetches the models' weights."""
-    found = {}
-    for index, reward in enumerate(rewards):
-        if isinstance(reward.score, RewardFunction):
-            found[reward.score.key] = reward.score.fingerprint
-        elif isinstance(reward.score, RewardModel):
-            found[f"rewards.{index}"] = reward.score.scorer.fingerprint()
-    return found

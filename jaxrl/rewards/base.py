@@ -48,6 +48,7 @@ class Reward:
     name: str
     weight: float
     score: Callable[[Sequence[Completion], Feedback], Any]  # a number per completion; None where it does not apply
+    fingerprints: Callable[[], dict[str, str]] = dict  # by config key. The call fetches a model's weights
 
 
 def rows_of(completions: Sequence[Completion]) -> str:

@@ -33,7 +33,7 @@ class RewardFunction:
         """`reference` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
         self._function, self.name, module = import_function(key, reference)
         self._timeout, self._has_images = timeout, has_images
-        self.key, self.fingerprint = key, hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
+        self.fingerprint = hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
 
         offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
         parameters = inspect.signature(self._function).parameters

@@ -34,12 +34,10 @@ class RewardServer:
             self._headers["Authorization"] = f"Bearer {token}"
 
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> list[Any]:
-        scores: list[Any] = []
+        parts = (completions[n : n + TEXTS_PER_REQUEST] for n in range(0, len(completions), TEXTS_PER_REQUEST))
         # Nothing that the server says is quoted in a message, since it may echo the token.
         with httpx2.Client(headers=self._headers, timeout=self._settings.timeout) as client:
-            for start in range(0, len(completions), TEXTS_PER_REQUEST):
-                scores += self._scores(client, completions[start : start + TEXTS_PER_REQUEST])
-        return scores
+            return [score for part in parts for score in self._scores(client, part)]
 
     def _scores(self, client: httpx2.Client, completions: Sequence[Completion]) -> list[Any]:
         settings, name = self._settings, f"The reward {self._key} ({self._settings.url})"

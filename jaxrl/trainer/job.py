@@ -22,7 +22,7 @@ from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.model import Model
-from jaxrl.rewards.assemble import build_rewards, fingerprints_of
+from jaxrl.rewards.assemble import build_rewards
 from jaxrl.rollout.rollout import RolloutWorker
 from jaxrl.rollout.sampler import EngineSampler
 from jaxrl.run.identity import Identity
@@ -92,7 +92,9 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
 
     # Last, because it is where the weights are downloaded.
     check_weights(setup)
-    fingerprints = {"data.train": train.fingerprint(), "data.eval": held_out.fingerprint()} | fingerprints_of(rewards)
+    fingerprints = {"data.train": train.fingerprint(), "data.eval": held_out.fingerprint()}
+    for reward in rewards:
+        fingerprints |= reward.fingerprints()
     fingerprints["model.path"] = setup.policy.base.fingerprint()
     if setup.policy.adapter:
         fingerprints["model.adapter"] = setup.policy.fingerprint()

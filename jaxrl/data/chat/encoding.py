@@ -22,6 +22,8 @@ MERGED_TOKENS = 2  # at most this many at the end of a prompt join the completio
 
 
 class PolicyEncoder(Renderer):
+    """Encodes for a model that writes completions, or learns to."""
+
     @classmethod
     def of(cls, model: Model, config: Config) -> "PolicyEncoder":
         tokenizer = Tokenizer(model)
@@ -75,7 +77,8 @@ class PolicyEncoder(Renderer):
         written, trained = self._bare_text(self.tokenizer.encode_raw(text, controls=False)), self._bare_text(ids[span])
         is_moved = len(before) - start > MERGED_TOKENS and len(chat(turns[:number])) - start > MERGED_TOKENS
         if is_moved or written not in trained:
-            raise InputError("the chat template cuts a completion, or writes a turn differently once more follows")
+            problem = "leaves out part of a completion, or writes a turn differently once more follows"
+            raise InputError(f"the chat template {problem}")
         return span
 
     def _bare_text(self, ids: Ints) -> str:

@@ -63,10 +63,6 @@ class Renderer:
         self._warn("is used for rows with tools, since the one that data.chat_template names cannot write them")
         return Renderer(self.tokenizer, template, self.stop_ids, self.processor, self.enable_thinking)
 
-    @property
-    def _image_mark(self) -> str:
-        return self.processor.mark if self.processor else ""
-
     def _probe(self, turns: list[Message], **options: bool) -> str:
         turns = as_parts(turns, 0) if self.processor else turns
         return self.tokenizer.inner.apply_chat_template(turns, chat_template=self.template, tokenize=False, **options)
@@ -92,17 +88,18 @@ class Renderer:
         thinking = self.enable_thinking if dialogue.enable_thinking is None else dialogue.enable_thinking
         variables = {"tools": dialogue.tools} | ({} if thinking is None else {"enable_thinking": thinking})
         if isinstance(self.template, FixedTemplate):
-            ids = self.tokenizer.encode_pieces(self.template.pieces(turns, self._image_mark))
+            mark = self.processor.mark if self.processor else ""
+            ids = self.tokenizer.encode_pieces(self.template.pieces(turns, mark))
         else:
             ids = self.tokenizer.encode_chat(turns, self.template, add_generation_prompt, variables)
         parts = [part for turn in turns for part in turn["content"]] if self.processor else []
         return self._with_images(ids, dialogue, parts.count({"type": "image"}))
 
     def raw(self, dialogue: Dialogue, text: str, controls: bool = True) -> Ints:
-        count = len(dialogue.images)
+        count, mark = len(dialogue.images), self.processor.mark if self.processor else ""
         if self.processor and count and not controls:
             raise InputError("a vision model reads images in its chat template. Set its `reads` to chat")
-        ids = self.tokenizer.encode_raw(text.replace(MARK, self._image_mark, count), controls)
+        ids = self.tokenizer.encode_raw(text.replace(MARK, mark, count), controls)
         return self._with_images(ids, dialogue, count)
 
     def prompt_ids(self, dialogue: Dialogue) -> Ints:

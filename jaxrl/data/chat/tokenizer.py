@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -103,19 +104,9 @@ class Tokenizer:
         self, messages: Sequence[Message], template: str, add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> Ints:
         """The ids of a conversation in a Jinja template. A control token that is typed in a message stays text."""
-
-        def apply(**changes: None) -> list[int]:
-            return self.inner.apply_chat_template(
-                list(messages),
-                chat_template=template,
-                add_generation_prompt=add_generation_prompt,
-                sanitize_control_tokens=True,
-                return_dict=False,
-                date_string=TEMPLATE_DATE,
-                tokenizer_kwargs={"verbose": False},
-                **{**variables, **changes},
-            )
-
+        options = {"add_generation_prompt": add_generation_prompt, "date_string": TEMPLATE_DATE, **variables}
+        options |= {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        apply = partial(self.inner.apply_chat_template, list(messages), chat_template=template, **options)
         with as_input_error(f"the chat template of {self.model} refuses it", *TEMPLATE_ERRORS):
             ids = apply()
             drops_tools = variables.get("tools") and ids == apply(tools=None)

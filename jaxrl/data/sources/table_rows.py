@@ -88,12 +88,10 @@ def _value(column: str, cell: str) -> Any:
     if column in LIST_COLUMNS:
         return parse_cell(cell) or None
     value = parse_cell(cell) if MESSAGES.match(cell) else cell
-    turns = value if isinstance(value, list) else [value]
-    return value if all(map(_is_message, turns)) else cell or None
-
-
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and (value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"})
+    for turn in value if isinstance(value, list) else [value]:
+        if not (isinstance(turn, dict) and (turn.keys() >= {"role", "content"} or turn.keys() >= {"from", "value"})):
+            return cell or None
+    return value
 
 
 def parse_cell(cell: Any) -> Any:
