@@ -1,7 +1,7 @@
 """From rows to tokenised examples. A row that cannot be one is named and counted, never cut or guessed at."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,9 +51,6 @@ class Example:
     @property
     def largest_tile(self) -> tuple[int, int]:
         return max((grid for image in self.prompt_images.images for grid in image.grids), key=math.prod, default=(0, 0))
-
-
-Encode = Callable[[Row, Dialogue], Example]
 
 
 def as_prompt(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Dialogue) -> Example:

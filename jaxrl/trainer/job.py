@@ -13,7 +13,7 @@ from jaxrl.config.schedules import Clock, count_of, count_steps
 from jaxrl.data.chat.encoding import PolicyEncoder, ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset, read_datasets
-from jaxrl.data.examples import Encode, Example, as_demonstration, as_pair, as_prompt, await_images, prefetch_images
+from jaxrl.data.examples import Example, as_demonstration, as_pair, as_prompt, await_images, prefetch_images
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.paths import find_sources
 from jaxrl.engine.protocol import Engine
@@ -110,7 +110,13 @@ def data_keys(config: Config) -> list[str]:
 
 
 def reader_for(setup: Setup, encoder: PolicyEncoder) -> Reader[Example]:
-    return Reader(setup.config.data, _encoder(setup, encoder), takes_images=bool(setup.policy.base.vision))
+    algorithm, data = setup.config.algorithm, setup.config.data
+    as_example: Any = {"prompts": as_prompt, "demonstrations": as_demonstration, "pairs": as_pair}[algorithm.rows]
+    encode = partial(as_example, data, encoder)
+    if algorithm.trains_reward_model:
+        untrained = replace(setup.policy, chat_template=data.chat_template)
+        encode = partial(as_example, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto"))
+    return Reader(data, encode, takes_images=bool(setup.policy.base.vision))
 
 
 def _require_same_inputs(role: str, model: Model, policy: Model, tokenizer: Tokenizer) -> None:
@@ -136,15 +142,6 @@ def _require_positions(setup: Setup, examples: Sequence[Example]) -> None:
                 raise InputError(
                     f"{example.row} can reach {length} tokens, and the model has {arch.longest}. Lower {keys}."
                 )
-
-
-def _encoder(setup: Setup, encoder: PolicyEncoder) -> Encode:
-    algorithm, data = setup.config.algorithm, setup.config.data
-    as_example: Any = {"prompts": as_prompt, "demonstrations": as_demonstration, "pairs": as_pair}[algorithm.rows]
-    if algorithm.trains_reward_model:
-        untrained = replace(setup.policy, chat_template=data.chat_template)
-        return partial(as_example, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto"))
-    return partial(as_example, data, encoder)
 
 
 def _reward_template(config: Config, train: Dataset) -> str | None:

@@ -40,6 +40,7 @@ class Processor:
 
     defaults: HfConfig = {"image_mean": 0.5, "image_std": 0.5, "resample": Image.Resampling.BICUBIC}  # noqa: RUF012
     mark = "<image>"  # what a chat template writes for an image
+    usual_limit: int | None = None  # the pixels that data.max_image_pixels=auto stands for. None keeps the model's
 
     def __init__(self, vision: Vision, settings: HfConfig) -> None:
         self.vision = vision
@@ -49,10 +50,6 @@ class Processor:
     def within(self, pixels: int) -> HfConfig:
         """The changes to the settings that keep the vision encoder's input for an image within `pixels`."""
         return {}
-
-    def usual_limit(self) -> int | None:
-        """The limit in pixels that data.max_image_pixels=auto stands for. None keeps the model's."""
-        return None
 
     def cut(self, size: Size) -> Cut:
         return Cut(((self.vision.tile,) * 2,))
@@ -105,15 +102,13 @@ class QwenProcessor(Processor):
     }
     mark = "<|vision_start|><|image_pad|><|vision_end|>"
 
-    @property
-    def _limits(self) -> tuple[int, int]:
+    def __init__(self, vision: Vision, settings: HfConfig) -> None:
+        super().__init__(vision, settings)
         given = self.settings.get("size", {}) | self.settings
         fewest = given.get("min_pixels") or given.get("shortest_edge") or 56 * 56
-        return fewest, given.get("max_pixels") or given.get("longest_edge") or 28 * 28 * 1280
-
-    def usual_limit(self) -> int | None:
-        """Qwen allows 16,384 tokens an image. LLaMA-Factory's adapters were trained at 768 x 768."""
-        return 768 * 768 if self._limits[1] >= 16_384 * 28 * 28 else None
+        self._limits = fewest, given.get("max_pixels") or given.get("longest_edge") or 28 * 28 * 1280
+        # Qwen allows 16,384 tokens an image. LLaMA-Factory's adapters were trained at 768 x 768.
+        self.usual_limit = 768 * 768 if self._limits[1] >= 16_384 * 28 * 28 else None
 
     def within(self, pixels: int) -> HfConfig:
         fewest, most = (min(limit, pixels) for limit in self._limits)
@@ -188,7 +183,7 @@ def within_pixels(model: Model, pixels: int | str, as_llama_factory: bool = Fals
     if processor and (as_llama_factory or FIRST_LIMIT in model.image_settings):
         limit = pixels if isinstance(pixels, int) else model.image_settings.get(FIRST_LIMIT, 768 * 768)
         return model.image_settings | {FIRST_LIMIT: limit}
-    limit = pixels if isinstance(pixels, int) else processor.usual_limit() if processor else None
+    limit = pixels if isinstance(pixels, int) else processor.usual_limit if processor else None
     return model.image_settings | (processor.within(limit) if processor and limit else {})
 
 
