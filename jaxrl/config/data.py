@@ -1,6 +1,6 @@
 """The `data` section."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
 
@@ -52,11 +52,8 @@ class Source(Section):
         return self
 
 
-def _form(entry: Any) -> str:
-    return "as settings" if isinstance(entry, dict | Source) else "as a path"
-
-
-Entry = Annotated[Annotated[Text, Tag("as a path")] | Annotated[Source, Tag("as settings")], Discriminator(_form)]
+BY_FORM = Discriminator(lambda entry: "as settings" if isinstance(entry, dict | Source) else "as a path")
+Entry = Annotated[Annotated[Text, Tag("as a path")] | Annotated[Source, Tag("as settings")], BY_FORM]
 Sources = Annotated[list[Entry], OneOrMany]
 
 

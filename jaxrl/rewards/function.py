@@ -7,7 +7,7 @@ import inspect
 import os
 import threading
 import time
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -27,11 +27,9 @@ VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class RewardFunction:
-    def __init__(
-        self, key: str, reference: str, columns: Iterable[str], timeout: float, has_images: bool = False
-    ) -> None:
-        """`reference` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
-        self._function, self.name, module = import_function(key, reference)
+    def __init__(self, key: str, target: str, columns: Iterable[str], timeout: float, has_images: bool = False) -> None:
+        """`target` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
+        self._function, self.name, module = import_function(key, target)
         self._timeout, self._has_images = timeout, has_images
         self.fingerprint = hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
 
@@ -61,12 +59,7 @@ class RewardFunction:
     def _call(self, completions: Sequence[Completion], feedback: Feedback) -> Any:
         supplied = _supplied(completions, feedback)
         arguments = {name: supplied.get(name) or self._column(completions, name) for name in self._keywords}
-
-        def call() -> Any:
-            scores = self._function(**arguments)
-            return _wait_for(scores) if inspect.isawaitable(scores) else scores
-
-        return call_within(self._timeout, call)
+        return call_within(self._timeout, lambda: _awaited(self._function(**arguments)))
 
     def _culprit(self, completions: Sequence[Completion], feedback: Feedback, failure: type[BaseException]) -> str:
         """Names the first row that fails alone in the same way. After one more timeout, it names all the rows."""
@@ -115,7 +108,9 @@ def _supplied(completions: Sequence[Completion], feedback: Feedback) -> dict[str
     }
 
 
-def _wait_for(scores: Awaitable[Any]) -> Any:
+def _awaited(scores: Any) -> Any:
+    if not inspect.isawaitable(scores):
+        return scores
     future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(scores, None), _event_loop())
     try:
         return future.result()

@@ -78,12 +78,13 @@ class Renderer:
             turns = [first | {"content": MARK * count + first["content"]}, *rest]
         turns = as_parts(turns, count) if self.processor else without_marks(turns, count)
         thinking = self.enable_thinking if dialogue.enable_thinking is None else dialogue.enable_thinking
-        variables = {"tools": dialogue.tools} | ({} if thinking is None else {"enable_thinking": thinking})
+        variables = {"tools": dialogue.tools, "add_generation_prompt": add_generation_prompt}
+        variables |= {} if thinking is None else {"enable_thinking": thinking}
         if isinstance(self.template, FixedTemplate):
             mark = self.processor.mark if self.processor else ""
             ids = self.tokenizer.encode_pieces(self.template.pieces(turns, mark))
         else:
-            ids = self.tokenizer.encode_chat(turns, self.template, add_generation_prompt, variables)
+            ids = self.tokenizer.encode_chat(turns, self.template, variables)
         parts = [part for turn in turns for part in turn["content"]] if self.processor else []
         return self._with_images(ids, dialogue, parts.count({"type": "image"}))
 

@@ -1,7 +1,7 @@
 """A model's tokenizer and chat template."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -100,13 +100,11 @@ class Tokenizer:
             raise InputError(f"it holds {token}, which the model cannot read")
         return ids
 
-    def encode_chat(
-        self, messages: Sequence[Message], template: str, add_generation_prompt: bool, variables: Mapping[str, Any]
-    ) -> Ints:
+    def encode_chat(self, messages: list[Message], template: str, variables: dict[str, Any]) -> Ints:
         """The ids of a conversation in a Jinja template. A control token that is typed in a message stays text."""
-        options = {"add_generation_prompt": add_generation_prompt, "date_string": TEMPLATE_DATE, **variables}
-        options |= {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        apply = partial(self.inner.apply_chat_template, list(messages), chat_template=template, **options)
+        options = {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        variables = variables | {"date_string": TEMPLATE_DATE}
+        apply = partial(self.inner.apply_chat_template, messages, chat_template=template, **options, **variables)
         with as_input_error(f"the chat template of {self.model} refuses it", *TEMPLATE_ERRORS):
             ids = apply()
             drops_tools = variables.get("tools") and ids == apply(tools=None)
