@@ -18,20 +18,18 @@ MARK = re.compile(r"\\boxed\{|####(?=\s*[-$€£]*\d)(?!\s*\d+[.):] )")  # but n
 LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 
 
-def final_number(text: str) -> Fraction | None:
-    """The first number after the last \\boxed{ or ####, and without those the last number."""
-    text = LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",").replace("\\$", "$").replace("\N{MINUS SIGN}", "-")
+def final_number(value: object) -> Fraction | None:
+    """A number itself. Of a text, the first number after the last \\boxed{ or ####, and without those the last."""
+    if type(value) is int or (isinstance(value, float) and math.isfinite(value)):
+        return Fraction(str(value))
+    text = LATEX_FRACTION.sub(r"\1/\2", str(value))
+    text = text.replace("{,}", ",").replace("\\$", "$").replace("\N{MINUS SIGN}", "-")
     marks = list(MARK.finditer(text))
     numbers = NUMBER.findall(text[marks[-1].end() :])[:1] if marks else NUMBER.findall(text)[-1:]
     try:
         return Fraction("".join(numbers[0]).replace(",", ""))
     except (IndexError, ValueError, ZeroDivisionError):
         return None
-
-
-def _as_number(value: object) -> Fraction | None:
-    is_number = type(value) is int or (isinstance(value, float) and math.isfinite(value))
-    return Fraction(str(value)) if is_number else final_number(str(value))
 
 
 class Builtin:
@@ -59,5 +57,5 @@ class Builtin:
         accepted = expected if isinstance(expected, list) else [expected]
         if settings.builtin == "exact_match":
             return completion.text.strip() in [str(value).strip() for value in accepted]
-        numbers = set(map(_as_number, accepted)) - {None}
+        numbers = set(map(final_number, accepted)) - {None}
         return final_number(completion.text) in numbers if numbers else None

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from pydantic import ValidationError
 
@@ -70,16 +70,8 @@ def _files_of_split(key: str, folder: Path, files: list[Path], split: str | None
 
 def _registered_source(registry: Path, source: Source) -> Source:
     """The set that `registry` has under the name `source.path`. The other settings of `source` win over its entry."""
-    entry = _read_entry(registry / DATASET_INFO if registry.is_dir() else registry, source.path)
-    try:
-        return Source.model_validate(entry | source.model_dump(exclude={"path"}, exclude_defaults=True))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{registry}: in {source.path}, {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
-
-
-def _read_entry(registry: Path, name: str) -> dict[str, Any]:
-    entries = read_json_object(registry)
+    registry = registry / DATASET_INFO if registry.is_dir() else registry
+    entries, name = read_json_object(registry), source.path
     if name not in entries:
         hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, entries, n=1))
         raise InputError(f"{registry} has no set named {name}.{hint}")
@@ -100,10 +92,15 @@ def _read_entry(registry: Path, name: str) -> dict[str, Any]:
         raise InputError(f"{registry}: {name} has videos or audio, and only text and images can be read.")
     formatting = entry.get("formatting", "alpaca")
     on_hub = {"subset": entry.get("subset"), "split": entry.get("split", "train"), "folder": entry.get("folder")}
-    return {
+    settings = {
         "path": path,
         "layout": "sharegpt" if formatting == "openai" else formatting,
         "columns": {column: columns.get(column) or None for column in get_args(Column)},
         "tags": {tag: value for tag, value in entry.get("tags", {}).items() if value and tag.endswith("_tag")},
         "sample_rows": entry.get("num_samples"),
     } | ({} if Path(path).is_absolute() else on_hub)
+    try:
+        return Source.model_validate(settings | source.model_dump(exclude={"path"}, exclude_defaults=True))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{registry}: in {name}, {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
