@@ -1,9 +1,10 @@
 """`python -m converters ...`, the same as `jaxrl convert`."""
 
 import sys
+from argparse import ArgumentParser
 
-from converters.commands import parser
 from converters.commands.dispatch import dispatch
+from converters.commands.parser import add_converter
 
 if __name__ == "__main__":
-    sys.exit(dispatch([parser.register], ["convert", *sys.argv[1:]]))
+    sys.exit(dispatch(add_converter(ArgumentParser("jaxrl convert"))))

@@ -1,18 +1,21 @@
 """From the words after a command to a config: a native file or recipe, or a job of LLaMA-Factory or TRL."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from converters.migration import llama_factory, trl
-from converters.migration.flags import parse_flags
 from converters.migration.translator import FlagTranslator
 from jaxrl.config import Config
 from jaxrl.config.loading import build_config, find_config, parse_override, read_config, read_yaml
 from jaxrl.engine.machine import visible_devices
 from jaxrl.errors import InputError
+
+FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
+OVERRIDE = re.compile(r"[A-Za-z_][\w.]*=.*", re.DOTALL)
 
 Overrides = Sequence[str] | Mapping[str, object]
 
@@ -28,9 +31,7 @@ def read_command_line(words: Sequence[str], devices: int | None = None) -> tuple
     if first.startswith("--"):
         flags, overrides = parse_flags(words)
         if "dataset_name" in flags:
-            raise InputError(
-                f"These are TRL's flags. Put the algorithm before them: one of {', '.join(trl.LEARNING_RATES)}."
-            )
+            raise InputError(f"These are TRL's flags. Put the algorithm before them: {', '.join(trl.LEARNING_RATES)}.")
         return _build(llama_factory.translate(flags, devices), overrides)
     flags, overrides = parse_flags(words[1:])
     if first in trl.LEARNING_RATES and flags:
@@ -52,13 +53,30 @@ def read_file(
         raise InputError(f"{name} is TRL's. Put the algorithm first, as in: xpo --config {name}")
     # LLaMA-Factory's own overrides look like ours, with no section.
     pairs = dict(overrides) if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))
-    ours = {
-        key: value for key, value in pairs.items() if key.partition(".")[0] in Config.model_fields and key not in raw
-    }
-    theirs = {
-        key: value if isinstance(value, list | None) else str(value) for key, value in pairs.items() if key not in ours
-    }
+    ours = {key: pairs[key] for key in pairs if key.partition(".")[0] in Config.model_fields and key not in raw}
+    theirs = {key: x if isinstance(x, list | None) else str(x) for key, x in pairs.items() if key not in ours}
     return _build(llama_factory.translate(raw | dict(flags) | theirs, devices or visible_devices()), ours)
+
+
+def parse_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Splits `words` into the other tool's flags and our overrides.
+
+    A bare flag is true, several values are a list, and a repeated flag takes its last.
+    """
+    flags, overrides = dict[str, list[str]](), []
+    values: list[str] | None = None
+    for word in words:
+        if flag := FLAG.fullmatch(word):
+            values = flags[flag[1].replace("-", "_")] = [] if flag[2] is None else [flag[2]]
+        # A flag's first value may hold an equals sign too, but no section of ours stands before it.
+        elif OVERRIDE.fullmatch(word) and (values != [] or re.split("[.=]", word)[0] in Config.model_fields):
+            overrides.append(word)
+            values = None
+        elif values is None:
+            raise InputError("A value on the command line follows no flag. Write --flag value, or key.sub=value.")
+        else:
+            values.append(word)
+    return {name: given[0] if len(given) == 1 else given or "true" for name, given in flags.items()}, overrides
 
 
 def _build(translator: FlagTranslator, overrides: Overrides) -> tuple[Config, str]:

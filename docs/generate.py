@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from converters.migration import llama_factory, trl
-from converters.migration.trainer import TRAINER_FLAGS
+from converters.migration.common import TRAINER_FLAGS
 from converters.migration.translator import FlagTable
 from jaxrl import config
 from jaxrl.config.algorithm import ALGORITHM_CONFIGS, DEFAULT_ALGORITHM

@@ -11,6 +11,7 @@ from jaxrl.distributed.leader import BuildEngine, Program, run_as_rank
 from jaxrl.engine.machine import USABLE_SHARE, choose_backend, is_under_torchrun, keep_freed_memory
 from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import InputError
+from jaxrl.models.torch_import import import_torch
 from jaxrl.trainer import loop
 from jaxrl.trainer.models import check_weights, find_models
 
@@ -44,13 +45,9 @@ def run_on_backend(config: Config, task: Callable[[Config, BuildEngine], Any]) -
     """
     keep_freed_memory(config.device)
     program = Program(config, task, _fetch_models)
-    return _run_on_torch(program) if choose_backend(config.backend, config.device) == "torch" else _run_on_jax(program)
-
-
-def _run_on_torch(program: Program) -> Any:
-    from npu_backend.ascend import import_torch_engine
-
-    import_torch_engine()
+    if choose_backend(config.backend, config.device) == "jax":
+        return _run_on_jax(program)
+    import_torch("backend: this job uses the torch engine.", ("torch", "peft", "array_api_compat"))
     from npu_backend.launch import launch
 
     return launch(program)
@@ -65,7 +62,7 @@ def _run_on_jax(program: Program) -> Any:
     from jaxrl.jax_backend.processes import join, processes
 
     if join(program.config.cluster, program.config.device):
-        return run_as_rank(program, processes(), processes(), JaxEngine)
+        return run_as_rank(program, processes(), JaxEngine)
     return program.lead(program.config, JaxEngine)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxrl.engine.machine import exit_now, keep_freed_memory
 from jaxrl.errors import InputError
-from npu_backend.ascend import import_torch_engine
+from jaxrl.models.torch_import import import_torch
 
 RUN_FILE, OUTCOME_FILE = "run.pickle", "outcome.pickle"
 
@@ -24,7 +24,7 @@ def end_with(parent: int) -> None:
 def main(folder: Path, device: str, parent: int) -> None:
     keep_freed_memory(device)
     threading.Thread(target=end_with, args=(parent,), daemon=True).start()
-    import_torch_engine()
+    import_torch("This is a rank of the torch engine.")
     run = pickle.loads((folder / RUN_FILE).read_bytes())  # this imports torch
     try:
         outcome = run()

@@ -8,7 +8,6 @@ import torch
 
 from jaxrl.engine.machine import USABLE_SHARE
 from jaxrl.errors import InputError
-from npu_backend import ascend
 
 
 def visible(kind: str) -> int:
@@ -22,8 +21,9 @@ def select(kind: str, index: int) -> torch.device:
     if index >= visible(kind):
         raise InputError(f"There are more processes on this host than its {visible(kind)} devices. Start one for each.")
     getattr(torch, kind).set_device(index)
-    if kind == "npu":
-        ascend.prepare_device()
+    if kind == "npu":  # prebuilt kernels and plain layouts, since compiling an op for each new shape takes minutes
+        torch.npu.set_compile_mode(jit_compile=False)  # type: ignore[attr-defined]
+        torch.npu.config.allow_internal_format = False  # type: ignore[attr-defined]
     else:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change with every step
     return torch.device(kind, index)

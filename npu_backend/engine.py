@@ -50,7 +50,7 @@ class TorchEngine(Engine):
 
     @phase("loading")
     def load(self) -> None:
-        self._mesh = Mesh.over(self._ranks, self._shape["fsdp"])
+        self._mesh = Mesh(self._ranks, self._shape["fsdp"])
         self.roles, find = load_roles(self._specs, self._mesh)
         if self._specs.trained:
             self.optimiser = Optimiser(self._specs.trained, find, self._config.train, self._mesh)
@@ -101,7 +101,7 @@ class TorchEngine(Engine):
             if state:
                 write_torch_rows(folder, state, self._ranks.rank)
 
-        return writer().submit(self._ranks.all_succeed, write)
+        return writer.submit(self._ranks.all_succeed, write)
 
     def restore(self, folder: Path) -> None:
         self.optimiser.restore(open_state(folder))

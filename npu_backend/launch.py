@@ -7,8 +7,6 @@ import pickle
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -24,11 +22,9 @@ from jaxrl.engine.torch_devices import find_kind
 from jaxrl.errors import BAD_INPUT, InputError
 from npu_backend import child, devices
 from npu_backend.engine import TorchEngine
-from npu_backend.ranks import Ranks, SharedStore
+from npu_backend.ranks import Ranks
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
-# Ranks wait this long for the leader's downloads, rewards and files. The watchdog notices if it dies.
-PATIENCE = timedelta(days=7)
 
 
 def launch(program: Program) -> Any:
@@ -44,7 +40,7 @@ def launch(program: Program) -> Any:
     count = math.prod(sizes) if kind == "cpu" else devices.visible(kind)
     if count > 1:
         return _run_in_children(program, count)
-    return program.lead(config, partial(TorchEngine, ranks=Ranks.on(devices.select(kind, 0))))
+    return program.lead(config, partial(TorchEngine, ranks=Ranks(devices.select(kind, 0))))
 
 
 def _join_and_run(program: Program, meeting_point: str) -> Any:
@@ -54,8 +50,8 @@ def _join_and_run(program: Program, meeting_point: str) -> Any:
         limit = timedelta(seconds=program.config.cluster.timeout + 300)  # after the watchdog, which says more
         dist.init_process_group(BACKENDS[kind], meeting_point, limit, size, rank)
         atexit.register(dist.destroy_process_group)
-    ranks = Ranks.on(device, rank, size, *(dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2)))
-    return run_as_rank(program, ranks, SharedStore(ranks.hosts), partial(TorchEngine, ranks=ranks))
+    ranks = Ranks(device, rank, size)
+    return run_as_rank(program, ranks, partial(TorchEngine, ranks=ranks))
 
 
 def _run_in_children(program: Program, count: int) -> Any:
@@ -65,7 +61,8 @@ def _run_in_children(program: Program, count: int) -> Any:
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // count, 1))),
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"),
     }
-    with tempfile.TemporaryDirectory() as name, _restoring_signal_handlers() as ignored:
+    handlers = {number: signal.getsignal(number) for number in signal.Signals}  # the launcher replaces some for good
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run = partial(_join_and_run, program, (folder / "store").as_uri())
         (folder / child.RUN_FILE).write_bytes(pickle.dumps(run))
@@ -78,14 +75,14 @@ def _run_in_children(program: Program, count: int) -> Any:
             logs_specs=DefaultLogsSpecs(name),
         )
         try:
-            for number in ignored:  # as nohup ignores SIGHUP
-                signal.signal(number, signal.SIG_IGN)
+            _restore({number: old for number, old in handlers.items() if old == signal.SIG_IGN})  # as under nohup
             with stopping.handled(partial(os.kill, children.pids()[0])):  # rank 0 saves, and dismisses the others
                 result = children.wait(period=0.1)
         except SignalException as stop:
             raise stopping.as_exception(stop.sigval) from None
         finally:
             children.close(signal.SIGKILL)
+            _restore(handlers)
         if not (folder / child.OUTCOME_FILE).exists():
             assert result
             first = min(result.failures.values(), key=lambda failure: failure.exitcode == -signal.SIGTERM)
@@ -100,13 +97,7 @@ def _run_in_children(program: Program, count: int) -> Any:
     return outcome
 
 
-@contextmanager
-def _restoring_signal_handlers() -> Iterator[list[signal.Signals]]:
-    """Restores the handlers that torch's launcher replaces for good. Yields the signals that are ignored now."""
-    handlers = {number: signal.getsignal(number) for number in signal.Signals}
-    try:
-        yield [number for number, handler in handlers.items() if handler == signal.SIG_IGN]
-    finally:
-        for number, handler in handlers.items():
-            if signal.getsignal(number) != handler:
-                signal.signal(number, handler)
+def _restore(handlers: dict[signal.Signals, Any]) -> None:
+    for number, handler in handlers.items():
+        if signal.getsignal(number) != handler:
+            signal.signal(number, handler)

@@ -1,44 +1,40 @@
 """The processes of a run, one for each device, and how they exchange what is on the host."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 
 from jaxrl.engine.torch_devices import has_bfloat16
 from jaxrl.errors import InputError
 from npu_backend import devices
 
 T = TypeVar("T")
+PATIENCE = timedelta(days=7)  # for the leader's downloads, rewards and files. The watchdog notices if it dies
 
 
-@dataclass(frozen=True)
 class Ranks:
-    device: torch.device
-    rank: int
-    size: int
-    hosts: Any  # a gloo group of all the ranks
-    writers: Any  # another, for the threads that write checkpoints
-    # Those of the weakest device: ranks that planned from their own would split one batch in different ways.
-    capacity: int
-    has_bfloat16: bool
+    """The torch engine's `Peers`. Several ranks need torch's default process group first."""
 
-    @classmethod
-    def on(cls, device: torch.device, rank: int = 0, size: int = 1, hosts: Any = None, writers: Any = None) -> "Ranks":
-        ranks = cls(device, rank, size, hosts, writers, devices.memory_of(device, size), has_bfloat16(device))
-        capacities, supports = ranks.gather(ranks.capacity), ranks.gather(ranks.has_bfloat16)
-        return replace(ranks, capacity=min(capacities), has_bfloat16=all(supports))
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        self._writers = None
+        if size > 1:  # the threads that write checkpoints need a group of their own, and the watchdog a connection
+            self._hosts, self._writers = (dist.new_group(backend="gloo", timeout=PATIENCE) for _ in range(2))
+            self._store = self._hosts.get_group_store().clone()
+        # Those of the weakest device: ranks that planned from their own would split one batch in different ways.
+        self.capacity = min(self.gather(devices.memory_of(device, size)))
+        self.has_bfloat16 = all(self.gather(has_bfloat16(device)))
 
     def compute_dtype(self, dtype: str) -> np.dtype[Any]:
         if dtype == "bfloat16" and not self.has_bfloat16:
-            raise InputError(
-                f"model.dtype: the {devices.name_of(self.device)} has no bfloat16. Set it to auto or float32."
-            )
+            name = devices.name_of(self.device)
+            raise InputError(f"model.dtype: the {name} has no bfloat16. Set it to auto or float32.")
         is_faster = self.has_bfloat16 and self.device.type != "cpu"
         return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" or (dtype == "auto" and is_faster) else np.float32)
 
@@ -46,7 +42,7 @@ class Ranks:
         """Returns every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group or self.hosts)
+            dist.all_gather_object(values, value, group or self._hosts)
         return values
 
     def meet(self) -> None:
@@ -59,31 +55,24 @@ class Ranks:
             write()
         except Exception as error:  # safetensors has a kind of its own
             problem = f"rank {self.rank}: {error}" if self.size > 1 else str(error)
-        if problems := list(filter(None, self.gather(problem, self.writers))):
+        if problems := list(filter(None, self.gather(problem, self._writers))):
             raise OSError(problems[0])
 
     def scatter(self, shares: list[T] | None) -> T:
         """Returns this rank's share, of the `shares` that rank 0 gives."""
         box: list[Any] = [shares[0] if shares else None]
         if self.size > 1:
-            dist.scatter_object_list(box, shares, 0, self.hosts)
+            dist.scatter_object_list(box, shares, 0, self._hosts)
         return box[0]
 
     def sum_in_place(self, array: np.ndarray[Any, Any]) -> None:
         if self.size > 1:
-            dist.all_reduce(torch.from_numpy(array), group=self.hosts)
+            dist.all_reduce(torch.from_numpy(array), group=self._hosts)
 
     def from_leader(self, value: Any = None) -> Any:
         box = [value]
-        dist.broadcast_object_list(box, 0, self.hosts)
+        dist.broadcast_object_list(box, 0, self._hosts)
         return box[0]
-
-
-class SharedStore:
-    """The watchdog's `Store`. It has its own connection, since the main thread may be waiting on the group's."""
-
-    def __init__(self, group: Any) -> None:
-        self._store = group.get_group_store().clone()
 
     def put(self, key: str, value: str) -> None:
         self._store.set(key, value)
@@ -92,28 +81,15 @@ class SharedStore:
         return self._store.get(key).decode() if self._store.check([key]) else None
 
 
-@dataclass(frozen=True)
 class Mesh:
     """The ranks as replicas, each sharded over neighbours. FSDP2 works within a replica, and one sum across them."""
 
-    ranks: Ranks
-    shards: int
-    grid: DeviceMesh | None
-
-    @classmethod
-    def over(cls, ranks: Ranks, shards: int) -> "Mesh":
-        if ranks.size == 1:
-            return cls(ranks, 1, None)
-        shape = (ranks.size // shards, shards)
-        return cls(ranks, shards, init_device_mesh(ranks.device.type, shape, mesh_dim_names=("data", "fsdp")))
-
-    @property
-    def within_replica(self) -> DeviceMesh | None:
-        return self.grid["fsdp"] if self.grid is not None and self.shards > 1 else None
-
-    @property
-    def is_first_replica(self) -> bool:
-        return self.ranks.rank < self.shards
+    def __init__(self, ranks: Ranks, shards: int) -> None:
+        self.ranks, self.shards, self.is_first_replica = ranks, shards, ranks.rank < shards
+        if ranks.size > 1:
+            shape = (ranks.size // shards, shards)
+            self._grid = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("data", "fsdp"))
+        self.within_replica = self._grid["fsdp"] if shards > 1 else None
 
     def own_rows(self, rows: int) -> slice:
         """Returns this rank's part of a weight's first axis, as FSDP2 cuts it. It may be empty."""
@@ -126,5 +102,5 @@ class Mesh:
 
     def sum_over_replicas(self, tensor: torch.Tensor) -> None:
         assert tensor.dtype == torch.float32, "HCCL has no float64, and ranks must not differ in dtype"
-        if self.grid is not None and self.ranks.size > self.shards:
-            dist.all_reduce(tensor, group=self.grid.get_group("data"))
+        if self.ranks.size > self.shards:
+            dist.all_reduce(tensor, group=self._grid.get_group("data"))

@@ -4,8 +4,7 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from converters.command_line import read_command_line
@@ -15,18 +14,18 @@ from jaxrl.engine.machine import exit_now
 from jaxrl.errors import BAD_INPUT, InputError
 
 INTERRUPTED, CLOSED_PIPE = 130, 141  # exit statuses
-JOB_COMMANDS = ("train", "check", "plan", "convert recipe")
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
-def dispatch(registrations: Iterable[Callable[[Commands], None]], words: Sequence[str]) -> int:
-    """Runs the command that `words` name, among those that `registrations` add, and returns its exit status."""
-    parser = argparse.ArgumentParser(prog="jaxrl", description="RLHF for language models.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for register in registrations:
-        register(commands)
-    arguments = vars(parser.parse_args(_with_job_marked(list(words))))
+def dispatch(parser: argparse.ArgumentParser, words: Sequence[str] | None = None) -> int:
+    """Runs the command that `words` name, and returns its exit status."""
+    known, others = parser.parse_known_args(words)
+    arguments = vars(known)
+    if "job" in arguments:
+        arguments["job"] = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     # Without torch, transformers announces that it cannot load models. A JAX run uses only its tokenizers.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":  # a terminal may lack a character
@@ -57,14 +56,14 @@ def add_command(commands: Commands, function: Callable[..., int | None]) -> argp
 
 
 def add_job_command(commands: Commands, function: Callable[..., int | None]) -> argparse.ArgumentParser:
-    """Adds one of `JOB_COMMANDS`, whose function takes `job`, the words for `read_job`."""
+    """Adds a command whose function takes `job`, for `read_job`: all the words that are not the command's flags."""
     command = add_command(commands, function)
-    command.add_argument(
-        "job",
-        nargs="+",
-        metavar="JOB",
-        help=f"a YAML file or a shipped recipe ({', '.join(recipe_names())}); or LLaMA-Factory's flags or YAML; "
-        "or an algorithm's name and TRL's flags. Then any settings to change, as key.sub=value",
+    command.set_defaults(job=[])
+    command.allow_abbrev = False  # or another tool's flag could pass for one of ours
+    command.usage = "%(prog)s [options] JOB [key.sub=value ...]"
+    command.epilog = (
+        f"JOB is a YAML file or a shipped recipe ({', '.join(recipe_names())}); or LLaMA-Factory's flags or YAML; "
+        "or an algorithm's name and TRL's flags. Any settings to change follow it."
     )
     return command
 
@@ -75,18 +74,3 @@ def read_job(words: Sequence[str], devices: int | None = None) -> Config:
     if explanation and os.environ.get("RANK", "0") == "0":
         print(explanation, end="\n\n", file=sys.stderr)
     return config
-
-
-def _with_job_marked(words: list[str]) -> list[str]:
-    """Puts a job's words after a `--` and our flags before it, so that argparse leaves another tool's flags alone."""
-    start = 1 + (words[:1] == ["convert"])
-    if " ".join(words[:start]) not in JOB_COMMANDS or {"-h", "--help"} & set(words):
-        return words
-    ours, job = words[:start], []
-    remaining = iter(words[start:])
-    for word in remaining:
-        if word.partition("=")[0] == "--devices":
-            ours += [word, *islice(remaining, int("=" not in word))]
-        else:
-            job.append(word)
-    return [*ours, "--", *job]

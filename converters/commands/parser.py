@@ -1,21 +1,23 @@
 """The arguments of the converter's commands."""
 
 import argparse
-import re
+from typing import Annotated
+
+from pydantic import ByteSize, Field, TypeAdapter
 
 from converters.commands import compare, convert
-from converters.commands.dispatch import Commands, add_command, add_job_command, read_job
+from converters.commands.dispatch import add_command, add_job_command, read_job
 from jaxrl.config.loading import config_to_yaml
 from jaxrl.engine.hardware import read_devices
 
-UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+SUMMARY = "Move weights between the engines and Hugging Face files."
 SOURCE = "a run folder, a checkpoint, a Hugging Face model or hub id, a PEFT adapter, or what to-orbax wrote"
+DTYPES = ("float32", "bfloat16", "float16")
 OUTPUT = "a folder that does not exist yet, or is empty"
 
 
-def register(outer: Commands) -> None:
-    summary = "Move weights between the engines and Hugging Face files."
-    parser = outer.add_parser("convert", help=summary, description=summary)
+def add_converter(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.description = SUMMARY
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     to_hf = add_command(commands, convert.to_hf)
@@ -27,9 +29,7 @@ def register(outer: Commands) -> None:
         command.add_argument("source", help=SOURCE)
         command.add_argument("output", help=OUTPUT)
         command.add_argument("--base", help="where the base model is now, if it has moved")
-        command.add_argument(
-            "--dtype", choices=["float32", "bfloat16", "float16"], help="default: as stored, and float32 for a merge"
-        )
+        command.add_argument("--dtype", choices=DTYPES, help="default: as stored, and float32 for a merge")
     for command in (to_hf, to_classifier):
         command.add_argument("--shard-size", type=byte_count, default="2GB", help="of a model's files (default: 2GB)")
 
@@ -49,6 +49,7 @@ def register(outer: Commands) -> None:
 
     command = add_job_command(commands, recipe)
     command.add_argument("--devices", help="such as 8xa100-80gb, for the batch size (default: the visible ones)")
+    return parser
 
 
 def recipe(job: list[str], devices: str | None) -> None:
@@ -58,7 +59,4 @@ def recipe(job: list[str], devices: str | None) -> None:
 
 
 def byte_count(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Z]*)", text.upper())
-    if not match or match[2] not in UNITS or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"{text} is not a size such as 500MB or 2GiB")
-    return int(float(match[1]) * UNITS[match[2]])
+    return int(TypeAdapter(Annotated[ByteSize, Field(gt=0)]).validate_python(text))

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from converters.migration import reasons
-from converters.migration.trainer import TRAINER_FLAGS, note_dropout, rows_per_update, translate_dpo, translate_trainer
+from converters.migration import common
 from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
 from jaxrl.data.sources.paths import DATASET_INFO
 from jaxrl.errors import InputError
@@ -14,7 +13,7 @@ STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}
 TEMPLATES = ("qwen", "qwen2_vl", "glm4", "paligemma", "llama3", "gemma")
 BITS = {"4": "nf4", "8": "int8"}
 MIXES = {"concat": "join", "interleave_under": "interleave_under", "interleave_over": "interleave_over"}
-FLAGS = TRAINER_FLAGS | FlagTable(
+FLAGS = common.TRAINER_FLAGS | FlagTable(
     mapped={
         "stage": "`algorithm.name`: sft, rm, dpo or ppo",
         "finetuning_type": "`model.lora`: lora or full",
@@ -48,9 +47,9 @@ FLAGS = TRAINER_FLAGS | FlagTable(
         "max_new_tokens temperature top_k top_p": "The same keys of `rollout`",
     },
     ignored={
-        "flash_attn enable_liger_kernel use_unsloth use_v1_kernels": reasons.ENGINE_CHOOSES,
-        "use_unsloth_gc disable_gradient_checkpointing use_reentrant_gc": reasons.RECOMPUTED,
-        "use_kv_cache": reasons.KV_CACHE,
+        "flash_attn enable_liger_kernel use_unsloth use_v1_kernels": common.ENGINE_CHOOSES,
+        "use_unsloth_gc disable_gradient_checkpointing use_reentrant_gc": common.RECOMPUTED,
+        "use_kv_cache": common.KV_CACHE,
         "overwrite_cache preprocessing_num_workers preprocessing_batch_size data_shared_file_system": (
             "rows are read anew in each run, and nothing is cached"
         ),
@@ -58,7 +57,7 @@ FLAGS = TRAINER_FLAGS | FlagTable(
         "plot_loss compute_accuracy include_effective_tokens_per_second print_param_status": (
             "report.html has the curves"
         ),
-        "double_quantization": reasons.NF4_SCALES,
+        "double_quantization": common.NF4_SCALES,
         "upcast_layernorm upcast_lmhead_output": "norms and log-probs are always computed in float32",
         "low_cpu_mem_usage use_fast_tokenizer visual_inputs": "it is always so",
         "cache_dir": "set HF_HOME instead",
@@ -66,16 +65,16 @@ FLAGS = TRAINER_FLAGS | FlagTable(
         "video_max_pixels video_min_pixels video_fps video_maxlen": "a row with a video is skipped",
     },
     fixed={
-        "packing neat_packing": reasons.NO_PACKING,
+        "packing neat_packing": common.NO_PACKING,
         "train_on_prompt mask_history": off("every turn of the assistant is trained, and nothing else"),
         "create_new_adapter": off("merge the old one first, with `jaxrl convert to-hf --merge`"),
-        "ref_model ref_model_adapters": off(reasons.REFERENCE),
+        "ref_model ref_model_adapters": off(common.REFERENCE),
         "quantization_method": Fixed(("bnb", "bitsandbytes"), "weights are quantised as bitsandbytes does it"),
-        "quantization_type": reasons.ONLY_NF4,
+        "quantization_type": common.ONLY_NF4,
         "image_min_pixels": Fixed(("1024",), "an image is scaled up to 32 x 32 pixels"),
         "rope_scaling": Fixed(NOTHING, "the model's config.json sets it"),
         "do_sample": Fixed(("true",), "PPO samples"),
-        "num_beams length_penalty": reasons.PLAIN_SAMPLING,
+        "num_beams length_penalty": common.PLAIN_SAMPLING,
         "additional_target loraplus_lr_ratio pissa_init pref_ftx resize_vocab shift_attn tokenized_path": off(),
         "use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_swanlab": off(),
         "freeze_language_model train_mm_proj_only disable_shuffling": off(),
@@ -87,25 +86,23 @@ def translate(given: Mapping[str, Any], devices: int) -> FlagTranslator:
     flags = FlagTranslator("LLaMA-Factory", FLAGS, given, devices)
     name = flags.choice("stage", STAGES, "sft")
     flags.put("algorithm.name", name)
-    rows, how = rows_per_update(flags)
+    rows, how = common.rows_per_update(flags)
     buffer = flags.count("ppo_buffer_size", 1) if name == "ppo" else 1
     flags.put("train.batch_size", rows * buffer, how + f" x {buffer} in the buffer" * (buffer > 1))
     has_eval = _data(flags, name)
     is_mixed = flags.switch("pure_bf16")
     flags.note("trained weights stay float32")
-    translate_trainer(flags, 5e-5, is_mixed, has_eval)
+    common.translate_trainer(flags, 5e-5, is_mixed, has_eval)
     _model(flags)
     if name == "ppo":
         _ppo(flags, buffer)
     elif name == "dpo":
         beta = flags.number("pref_beta", flags.number("dpo_beta", 0.1))
-        translate_dpo(flags, beta, "pref_loss", "dpo_label_smoothing")
+        common.translate_dpo(flags, beta, "pref_loss", "dpo_label_smoothing")
     elif name == "reward":
         flags.put("algorithm.centering", 0)
     if name in ("ppo", "dpo"):
-        flags.differences.append(
-            "The reference is the policy as the run finds it, with its adapter. So the KL starts at 0."
-        )
+        flags.differ("The reference is the policy as the run finds it, with its adapter. So the KL starts at 0.")
     return flags
 
 
@@ -129,9 +126,8 @@ def _data(flags: FlagTranslator, name: str) -> bool:
     flags.put("data.streaming", flags.switch("streaming") or None)
     template = flags.text("template")
     if template not in (None, *TEMPLATES):
-        raise InputError(
-            f"template is {template}, and jaxrl has {', '.join(TEMPLATES)}. Remove it to use the tokenizer's own."
-        )
+        known = ", ".join(TEMPLATES)
+        raise InputError(f"template is {template}, and jaxrl has {known}. Remove it to use the tokenizer's own.")
     flags.put("data.chat_template", template)
     if flags.is_empty("default_system"):
         raise InputError("default_system is empty, and a template's own system turn cannot be removed. Give a text.")
@@ -140,26 +136,28 @@ def _data(flags: FlagTranslator, name: str) -> bool:
         flags.put("data.enable_thinking", flags.switch("enable_thinking", True))
     flags.put("data.max_prompt_tokens" if name == "ppo" else "data.max_tokens", flags.count("cutoff_len", 2048))
     flags.put("data.max_image_pixels", flags.count("image_max_pixels", 768 * 768))
-    flags.differences.append("Images are turned upright. A row with tools is written in the model's own template.")
+    flags.differ("Images are turned upright. A row with tools is written in the model's own template.")
     if template == "paligemma":
-        flags.differences.append("The prompt's tokens all see each other, as the image's do. Its makers trained it so.")
+        flags.differ("The prompt's tokens all see each other, as the image's do. Its makers trained it so.")
     return bool(flags.settings.keys() & {"data.eval", "data.eval_size"})
 
 
+def _one_adapter(flags: FlagTranslator, flag: str) -> str | None:
+    if len(adapters := flags.texts(flag)) > 1:
+        raise InputError(f"{flag} has several adapters. Merge all but the last with `jaxrl convert to-hf --merge`.")
+    return adapters[0] if adapters else None
+
+
 def _model(flags: FlagTranslator) -> None:
-    adapters = flags.texts("adapter_name_or_path")
-    if len(adapters) > 1:
-        raise InputError(
-            "adapter_name_or_path has several adapters. Merge all but the last with `jaxrl convert to-hf --merge`."
-        )
-    flags.put("model.adapter", adapters[0] if adapters else None)
+    adapter = _one_adapter(flags, "adapter_name_or_path")
+    flags.put("model.adapter", adapter)
     is_lora = flags.choice("finetuning_type", {"lora": True, "full": False}, "lora")
     if is_lora:
         rank, targets = flags.count("lora_rank", 8), flags.texts("lora_target")
         alpha = flags.number("lora_alpha", 2 * rank)
         lora = {"rank": rank, "alpha": alpha, "targets": "all" if targets in ([], ["all"]) else targets}
-        flags.put("model.lora", lora, "the adapter's own settings win" * bool(adapters))
-        note_dropout(flags, 0)
+        flags.put("model.lora", lora, "the adapter's own settings win" * bool(adapter))
+        common.note_dropout(flags, 0)
     else:
         flags.put("model.lora", OFF)
     flags.put("model.quantization", flags.choice("quantization_bit", BITS))
@@ -173,10 +171,8 @@ def _ppo(flags: FlagTranslator, buffer: int) -> None:
     kind = flags.choice("reward_model_type", {"lora": "adapter", "full": "model", "api": "url"}, "lora")
     reward = {kind: flags.required("reward_model")}
     if kind == "model":
-        if adapters := flags.texts("reward_model_adapters"):
-            if len(adapters) > 1:
-                raise InputError("reward_model_adapters has several adapters. Merge all but the last into its model.")
-            reward = {"model": adapters[0], "base": reward["model"]}
+        if adapter := _one_adapter(flags, "reward_model_adapters"):
+            reward = {"model": adapter, "base": reward["model"]}
         reward |= {"quantization": bits} if (bits := flags.choice("reward_model_quantization_bit", BITS)) else {}
     flags.put("rewards", [reward])
     flags.put("algorithm.beta", 0.2)
@@ -187,5 +183,4 @@ def _ppo(flags: FlagTranslator, buffer: int) -> None:
     flags.put("algorithm.whiten_rewards", flags.switch("ppo_whiten_rewards"))
     for flag, default in {"max_new_tokens": 1024, "temperature": 0.95, "top_k": 50, "top_p": 0.7}.items():
         flags.put(f"rollout.{flag}", flags.number(flag, default))
-    flags.differences.append(reasons.TEMPERATURE)
-    flags.differences.append("The critic's head starts at zero. A reward model reads text, through its own tokenizer.")
+    flags.differ(common.TEMPERATURE, "The critic's head starts at zero.", common.READS_TEXT)

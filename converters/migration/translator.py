@@ -15,7 +15,7 @@ TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0":
 class Fixed(NamedTuple):
     """A flag that we can honour at these values only. Any other would change the result."""
 
-    values: tuple[str, ...]
+    values: Collection[str]
     advice: str
 
 
@@ -51,7 +51,7 @@ class FlagTranslator:
     def __init__(self, tool: str, table: FlagTable, given: Mapping[str, Any], devices: int) -> None:
         self.tool, self.devices, self._table = tool, devices, table
         self.settings: dict[str, Any] = {}  # by dotted key
-        self.differences: list[str] = []  # where jaxrl differs from the tool on purpose
+        self._differences: list[str] = []
         self._given = dict(map(_negated, given.items()))
         self._unread = dict(self._given)
         self._sources: list[str] = []  # the flags that were read since the last `put` or `note`
@@ -82,13 +82,21 @@ class FlagTranslator:
         return [item.strip() for item in self.text(flag, "").split(",") if item.strip()]
 
     def number(self, flag: str, default: Any = None) -> Any:
-        return self._parsed(flag, default, "a number", _number)
+        if (text := self.text(flag)) is None:
+            return default
+        if not isinstance(number := _plain(text), float) or not math.isfinite(number):
+            raise InputError(f"{flag} should be a number, not {text!r}.")
+        return int(number) if number.is_integer() else number
 
     def count(self, flag: str, default: Any = None) -> Any:
-        return self._parsed(flag, default, "a whole number above 0", _count)
+        if (number := self.number(flag)) is not None and (number % 1 or number < 1):
+            raise InputError(f"{flag} should be a whole number above 0, not {self._given[flag]!r}.")
+        return number or default
 
     def switch(self, flag: str, default: bool = False) -> bool:
-        return self._parsed(flag, default, "true or false", lambda text: TRUTH[text.lower()])
+        if (text := self.text(flag, str(default))).lower() not in TRUTH:
+            raise InputError(f"{flag} should be true or false, not {text!r}.")
+        return TRUTH[text.lower()]
 
     def choice(self, flag: str, choices: Collection[str], default: str | None = None) -> Any:
         """Returns a flag's value, which must be among `choices`. If they are a mapping, returns what it maps to."""
@@ -116,6 +124,10 @@ class FlagTranslator:
         if sources := self._take_sources():
             self._lines.append(f"  {sources}: {text}")
 
+    def differ(self, *texts: str) -> None:
+        """Says where jaxrl differs from the tool on purpose."""
+        self._differences += texts
+
     def explain(self, show: Callable[[str], str]) -> str:
         """Says what became of each flag. `show` gives a key's final value, which our overrides may have changed."""
         lines = [f"From {self.tool}'s flags:"]
@@ -128,18 +140,11 @@ class FlagTranslator:
             reasons.setdefault(self._table.ignored.get(flag, why), []).append(flag)
         if reasons:
             lines += ["No effect here:", *(f"  {', '.join(flags)}: {why}" for why, flags in reasons.items())]
-        return "\n".join([*lines, f"Unlike {self.tool}, on purpose:", *(f"  {text}" for text in self.differences)])
+        return "\n".join([*lines, f"Unlike {self.tool}, on purpose:", *(f"  {text}" for text in self._differences)])
 
     def _take_sources(self) -> str:
         sources, self._sources = self._sources, []
         return ", ".join(dict.fromkeys(sources))
-
-    def _parsed(self, flag: str, default: Any, kind: str, parse: Callable[[str], Any]) -> Any:
-        text = self.text(flag)
-        try:
-            return default if text is None else parse(text)
-        except (ValueError, KeyError):
-            raise InputError(f"{flag} should be {kind}, not {text!r}.") from None
 
     def _require_known(self) -> None:
         table, problems = self._table, []
@@ -166,15 +171,3 @@ def _plain(value: object) -> object:
         return float(str(value))
     except ValueError:
         return str(value).lower()
-
-
-def _number(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError
-    return int(number) if number.is_integer() else number
-
-
-def _count(text: str) -> int:
-    if not isinstance(number := _number(text), int) or number < 1:
-        raise ValueError
-    return number

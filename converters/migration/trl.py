@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from converters.migration import reasons
-from converters.migration.trainer import TRAINER_FLAGS, note_dropout, rows_per_update, translate_dpo, translate_trainer
+from converters.migration import common
 from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
 from jaxrl.errors import InputError
 
@@ -29,7 +28,7 @@ PPO_KEYS = {
     "lam": "gae_lambda",
     "num_mini_batches": "minibatches",
 }
-FLAGS = TRAINER_FLAGS | FlagTable(
+FLAGS = common.TRAINER_FLAGS | FlagTable(
     mapped={
         "dataset_name dataset_config dataset_train_split dataset_test_split": (
             "`data.train`, and with an `eval_strategy` `data.eval`"
@@ -65,16 +64,14 @@ FLAGS = TRAINER_FLAGS | FlagTable(
     },
     ignored={
         "dtype torch_dtype": "`bf16` decides the type, and trained weights are float32",
-        "use_bnb_nested_quant bnb_4bit_quant_storage": reasons.NF4_SCALES,
+        "use_bnb_nested_quant bnb_4bit_quant_storage": common.NF4_SCALES,
         "lora_task_type": "the algorithm decides it",
         "dataset_num_proc shuffle_dataset": "rows are read anew in each run, and always shuffled",
         "padding_free pad_to_multiple_of pad_token activation_offloading local_rollout_forward_batch_size": (
-            reasons.ENGINE_CHOOSES
+            common.ENGINE_CHOOSES
         ),
         "precompute_ref_log_probs precompute_ref_batch_size": "the reference runs in each step, with the same result",
-        "use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size vllm_max_model_length": (
-            "the engine samples by itself"
-        ),
+        "use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size vllm_max_model_length "
         "vllm_server_host vllm_server_port vllm_server_base_url vllm_enable_sleep_mode ds3_gather_for_generation": (
             "the engine samples by itself"
         ),
@@ -84,15 +81,15 @@ FLAGS = TRAINER_FLAGS | FlagTable(
         "disable_dropout": "there is no dropout",
     },
     fixed={
-        "packing": reasons.NO_PACKING,
+        "packing": common.NO_PACKING,
         "assistant_only_loss completion_only_loss": Fixed(("true", *NOTHING), "only completions are trained"),
         "eos_token": off("the model's own EOS ids end a completion, and rollout.stop_ids adds more"),
-        "bnb_4bit_quant_type": reasons.ONLY_NF4,
+        "bnb_4bit_quant_type": common.ONLY_NF4,
         "stop_token": Fixed(("eos",), "completions end at EOS"),
         "kl_estimator": Fixed(("k1",), "PPO's KL is the log-ratio"),
         "generation_batch_size steps_per_generation": off("a rollout is one update's batch"),
         "judge": off("give a reward model, or a function as rewards=[{function: file.py:name}]"),
-        "sync_ref_model": off(reasons.REFERENCE),
+        "sync_ref_model": off(common.REFERENCE),
         "lora_modules_to_save chat_template_path min_p delta ld_alpha use_weighting normalize_advantages": off(),
     },
 )
@@ -101,7 +98,7 @@ FLAGS = TRAINER_FLAGS | FlagTable(
 def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslator:
     flags, updates = FlagTranslator("TRL", FLAGS, given, devices), 1
     flags.put("algorithm.name", name)
-    rows, how = rows_per_update(flags)
+    rows, how = common.rows_per_update(flags)
     if name in ("grpo", "rloo"):
         group = flags.count("num_generations", 8 if name == "grpo" else 2)
         if rows % group:
@@ -111,7 +108,7 @@ def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslat
         flags.put("algorithm.epochs", updates := flags.count("num_iterations", 1))
     else:
         flags.put("train.batch_size", rows, how)
-    translate_trainer(flags, LEARNING_RATES[name], True, _data(flags, name), updates)
+    common.translate_trainer(flags, LEARNING_RATES[name], True, _data(flags, name), updates)
     _model(flags, name)
     if name in ("sft", "reward", "dpo"):
         _offline(flags, name)
@@ -128,10 +125,7 @@ def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslat
     for flag in ("top_k", "top_p", "missing_eos_penalty"):
         flags.put(f"rollout.{flag}", flags.number(flag))
     {"ppo": _ppo, "grpo": _groups, "rloo": _groups}.get(name, _pairs)(flags, name)
-    flags.differences.append(reasons.TEMPERATURE)
-    flags.differences.append(
-        "The reference is the policy as the run finds it. A reward model reads text, through its own tokenizer."
-    )
+    flags.differ(common.TEMPERATURE, "The reference is the policy as the run finds it.", common.READS_TEXT)
     return flags
 
 
@@ -163,14 +157,14 @@ def _model(flags: FlagTranslator, name: str) -> None:
         lora = {"rank": flags.count("lora_r", 16), "alpha": flags.number("lora_alpha", 32)}
         lora["targets"] = "all" if targets == ["all-linear"] else targets
         flags.put("model.lora", lora, "in the language model")
-        note_dropout(flags, 0.05 * (name in ("sft", "grpo", "rloo")))
+        common.note_dropout(flags, 0.05 * (name in ("sft", "grpo", "rloo")))
     else:
         flags.put("model.lora", OFF)
     kinds = [kind for flag, kind in (("load_in_4bit", "nf4"), ("load_in_8bit", "int8")) if flags.switch(flag)]
     if len(kinds) > 1:
         raise InputError("Give load_in_4bit or load_in_8bit, not both.")
     flags.put("model.quantization", kinds[0] if kinds else None)
-    flags.differences.append("A vision encoder and its projector are frozen, unless model.vision_tower says otherwise.")
+    flags.differ("A vision encoder and its projector are frozen, unless model.vision_tower says otherwise.")
 
 
 def _rewards(flags: FlagTranslator) -> None:
@@ -190,18 +184,14 @@ def _rewards(flags: FlagTranslator) -> None:
 
 def _offline(flags: FlagTranslator, name: str) -> None:
     if name == "dpo":
-        translate_dpo(flags, flags.number("beta", 0.1), "loss_type", "label_smoothing")
+        common.translate_dpo(flags, flags.number("beta", 0.1), "loss_type", "label_smoothing")
     elif name == "reward":
         flags.put("algorithm.centering", flags.number("center_rewards_coefficient", 0))
     else:
         flags.choice("loss_type", ("nll", "chunked_nll"))
         flags.note("that is the loss here")
-        flags.differences.append(
-            "A row's prompt and completion come before its `text`, unless dataset_text_field names it."
-        )
-        flags.differences.append(
-            "Of a conversation, only the assistant's turns are trained, as with assistant_only_loss."
-        )
+        flags.differ("A row's prompt and completion come before its `text`, unless dataset_text_field names it.")
+        flags.differ("Of a conversation, only the assistant's turns are trained, as with assistant_only_loss.")
 
 
 def _pairs(flags: FlagTranslator, name: str) -> None:
@@ -210,7 +200,7 @@ def _pairs(flags: FlagTranslator, name: str) -> None:
         flags.put(f"algorithm.{flag}", values[0] if len(values) == 1 else values or None)
     flags.put("algorithm.loss", flags.choice("loss_type", ("sigmoid", "ipo")))
     flags.put("algorithm.labels", "hard")
-    flags.differences.append("A tie favours neither completion. The missing-EOS penalty looks at the completion alone.")
+    flags.differ("A tie favours neither completion. The missing-EOS penalty looks at the completion alone.")
 
 
 def _groups(flags: FlagTranslator, name: str) -> None:
@@ -233,7 +223,7 @@ def _groups(flags: FlagTranslator, name: str) -> None:
 def _ppo(flags: FlagTranslator, _: str) -> None:
     if flags.text("sft_model_path") not in (None, flags.settings["model.path"]):
         raise InputError("sft_model_path differs from the policy, which is the reference here. Remove it.")
-    flags.note(reasons.REFERENCE)
+    flags.note(common.REFERENCE)
     if episodes := flags.count("total_episodes"):
         flags.put("train.steps", -(-episodes // flags.settings["train.batch_size"]))
     flags.put("algorithm.epochs", flags.count("num_ppo_epochs", 4))

@@ -6,6 +6,7 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -13,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from converters.commands.dispatch import Commands, add_job_command, read_job
+from converters.commands.dispatch import read_job
 from jaxrl.config import Config
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.examples import Example
 from jaxrl.data.reader import MAX_BAD_SHARE, Reader
-from jaxrl.data.sources.mixing import Rows, open_rows, stream_rows
+from jaxrl.data.sources.mixing import open_rows, stream_rows
 from jaxrl.data.sources.row import Row
 from jaxrl.errors import BAD_INPUT
 from jaxrl.trainer.job import data_keys, reader_for
@@ -32,10 +33,6 @@ Outcome = tuple[int, int, int] | Row  # the tokens that are read and trained and
 _readers: list[Reader[Example]] = []  # in a worker process, its one reader
 
 
-def register(commands: Commands) -> None:
-    add_job_command(commands, check)
-
-
 def check(job: list[str]) -> int:
     """Read every row and image of a job, list the bad ones, and show the tokens of a few.
 
@@ -46,10 +43,7 @@ def check(job: list[str]) -> int:
     status = 0
     for key in data_keys(config):
         rows = None if config.data.streaming else open_rows(key, config.data)
-
-        def every_row(rows: Rows | None = rows, key: str = key) -> Iterator[Row]:
-            return stream_rows(key, config.data) if rows is None else iter(rows)
-
+        every_row = partial(stream_rows, key, config.data) if rows is None else partial(iter, rows)
         sizes, bad = array("q"), 0
         outcomes = _measure_all(config, reader, every_row())
         for outcome in tqdm(outcomes, key, len(rows) if rows else None, unit=" rows", disable=None, leave=False):
@@ -79,20 +73,18 @@ def _measure_all(config: Config, reader: Reader[Example], rows: Iterator[Row]) -
     """Yields each row's outcome, in order. A large set goes to processes, since threads cannot share out templates."""
     yield from _measure(islice(rows, WORTH_PROCESSES), reader)
     workers, waiting = min(os.cpu_count() or 1, 32), deque[Future[list[Outcome]]]()
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (config,)) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         while part := list(islice(rows, ROWS_AT_ONCE)):
-            waiting.append(pool.submit(_measure_in_worker, part))
+            waiting.append(pool.submit(_measure_in_worker, config, part))
             if len(waiting) > 2 * workers:
                 yield from waiting.popleft().result()
         for result in waiting:
             yield from result.result()
 
 
-def _start_worker(config: Config) -> None:
-    _readers.append(_open(config)[0])
-
-
-def _measure_in_worker(rows: list[Row]) -> list[Outcome]:
+def _measure_in_worker(config: Config, rows: list[Row]) -> list[Outcome]:
+    if not _readers:
+        _readers.append(_open(config)[0])
     return list(_measure(rows, _readers[0]))
 
 
@@ -126,9 +118,8 @@ def _tokens(example: Example, encoder: PolicyEncoder, is_scored: bool) -> str:
     sides = ("chosen", "rejected") if len(example.sequences) == 2 else ("",)
     for side, sequence in zip(sides, example.sequences, strict=False):
         lines += [f"  {side}:"] if side else []
-        for is_trained, run in groupby(
-            islice(zip(sequence.ids, sequence.loss_mask, strict=True), len(example.ids), None), lambda pair: pair[1]
-        ):
+        after_prompt = islice(zip(sequence.ids, sequence.loss_mask, strict=True), len(example.ids), None)
+        for is_trained, run in groupby(after_prompt, lambda pair: pair[1]):
             tokens = "the score at that last token" if is_trained and is_scored else shown(token for token, _ in run)
             lines.append(f"  {'TRAINED' if is_trained else 'read':8} {tokens}")
     return "\n".join(lines + ["  TRAINED  the answer that the model samples"] * (not example.sequences))

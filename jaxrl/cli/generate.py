@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from converters.commands.dispatch import Commands
 from jaxrl.api import run_on_backend
 from jaxrl.cli import inference
 from jaxrl.config import Config
@@ -21,10 +20,6 @@ KEYS = (
     *("data.max_prompt_tokens", "data.enable_thinking", "rollout.", "train.seed"),
 )
 UNUSED_REWARD = {"builtin": "length", "tokens": 1}  # the schema is that of a job, which must have one
-
-
-def register(commands: Commands) -> None:
-    inference.register(commands, generate, KEYS)
 
 
 def generate(model: str, data: str, overrides: list[str]) -> None:

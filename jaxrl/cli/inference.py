@@ -3,12 +3,11 @@
 import logging
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from converters.commands.dispatch import Commands, add_command
 from jaxrl.config import Config
 from jaxrl.config.loading import build_config
 from jaxrl.data.chat.messages import Dialogue
@@ -27,13 +26,6 @@ KEYS = (  # the settings that apply to both commands
     *("data.chat_template", "data.on_bad_row", "data.encoding", "data.delimiter", "data.raw_strings"),
     *("data.image_dir", "data.max_image_pixels"),
 )
-
-
-def register(commands: Commands, function: Callable[[str, str, list[str]], None], keys: Sequence[str]) -> None:
-    command = add_command(commands, function)
-    command.add_argument("model", help="a hub id or folder, an adapter, or a run's final folder or checkpoint")
-    command.add_argument("data", help="a data file, or - for standard input")
-    command.add_argument("overrides", nargs="*", default=[], metavar="key.sub=value", help=", ".join(keys))
 
 
 @contextmanager

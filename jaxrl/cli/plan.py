@@ -1,36 +1,28 @@
 """What `jaxrl plan` prints."""
 
 import shlex
+from functools import partial
 
 import yaml
 
-from converters.commands.dispatch import Commands, add_job_command, read_job
-from jaxrl.config import Config
+from converters.commands.dispatch import read_job
 from jaxrl.config.roles import REFERENCE
 from jaxrl.config.schedules import count_steps
 from jaxrl.data.datasets import count_rows
-from jaxrl.engine.hardware import KINDS, Devices, read_devices
+from jaxrl.engine.hardware import read_devices
 from jaxrl.engine.memory import GIB
 from jaxrl.trainer.planner import Changes, Plan
 
 DOES_NOT_FIT = 1  # the exit status
 
 
-def register(commands: Commands) -> None:
-    command = add_job_command(commands, plan)
-    command.add_argument("--devices", help=f"such as 8xa100-80gb, or 8x48gb. The kinds are {', '.join(KINDS)} and cpu")
-
-
 def plan(job: list[str], devices: str | None) -> int:
     """Print a job's counts and its memory on each device. It loads no weights."""
     hardware = read_devices(devices)
-    return print_plan(read_job(job, hardware.number), hardware)
-
-
-def print_plan(config: Config, devices: Devices) -> int:
-    plan = Plan.of(config, devices)
+    config = read_job(job, hardware.number)
+    plan = Plan.of(config, hardware)
     rows, images = count_rows(config.data, takes_images=bool(plan.setup.policy.base.vision))
-    plan = Plan(plan.setup, devices, images)
+    plan = Plan(plan.setup, hardware, images)
     estimate, config, sizes = plan.estimate(), plan.setup.config, plan.sizes
     footprint, train = estimate.budget.footprint, config.train
     steps, algorithm = count_steps(train, rows), config.algorithm
@@ -38,7 +30,7 @@ def print_plan(config: Config, devices: Devices) -> int:
     lines = [
         f"{algorithm.name.upper()} on {config.model.path}: {steps:,} steps of {train.batch_size} rows, "
         f"{f'out of {rows:,}' if rows else 'from a stream'}. That is {steps * algorithm.updates_per_step:,} updates.",
-        footprint.specs.describe("JAX" if config.backend == "jax" else "torch", devices.name, footprint.mesh),
+        footprint.specs.describe("JAX" if config.backend == "jax" else "torch", hardware.name, footprint.mesh),
         f"At most {sizes.prompt:,} tokens a "
         + (f"prompt and {sizes.completion:,} a completion" if algorithm.is_online else "row")
         + (f", with up to {images} image{'s' * (images > 1)}." if sizes.tile else "."),
@@ -47,13 +39,13 @@ def print_plan(config: Config, devices: Devices) -> int:
     ]
     for role, held in footprint.held_by_role.items():
         lines.append(_line(role, "shares the policy's base" * (role == REFERENCE and not held), held))
-    if devices.platform == "cpu":
+    if hardware.platform == "cpu":
         lines.append(_line("libraries", "", footprint.process_bytes))
     lines += ["Added by one phase at a time", *(_line(*phase[:3]) for phase in estimate.phases), ""]
     lines += [f"{model} runs through transformers, and is not counted." for model in plan.setup.foreign.values()]
     verdict = "It fits." if estimate.fits else "It does not fit."
     lines.append(
-        f"The peak is {estimate.peak / GIB:.1f} GiB, of the {devices.capacity / GIB:.1f} that can be used. {verdict}"
+        f"The peak is {estimate.peak / GIB:.1f} GiB, of the {hardware.capacity / GIB:.1f} that can be used. {verdict}"
     )
     print("\n".join(lines), flush=True)
     if estimate.fits:
@@ -70,8 +62,5 @@ def _line(name: str, note: str, size: float) -> str:
 
 
 def _as_overrides(changes: Changes) -> str:
-    texts = {
-        key: yaml.safe_dump(x, default_flow_style=True).strip() if isinstance(x, dict) else x
-        for key, x in changes.items()
-    }
-    return shlex.join(f"{key}={text}" for key, text in texts.items())
+    as_yaml = partial(yaml.safe_dump, default_flow_style=True)
+    return shlex.join(f"{key}={as_yaml(x).strip() if isinstance(x, dict) else x}" for key, x in changes.items())

@@ -2,15 +2,8 @@
 
 from pathlib import Path
 
-from converters.commands.dispatch import Commands, add_command
 from jaxrl.errors import InputError
 from jaxrl.run.report.page import write_report
-
-
-def register(commands: Commands) -> None:
-    command = add_command(commands, report)
-    command.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
-    command.add_argument("-o", "--output", help="default: the run's report.html, or for several comparison.html")
 
 
 def report(runs: list[str], output: str | None) -> None:

@@ -1,6 +1,5 @@
 """`jaxrl score`."""
 
-from converters.commands.dispatch import Commands
 from jaxrl.api import run_on_backend
 from jaxrl.cli import inference
 from jaxrl.config import Config
@@ -18,10 +17,6 @@ KEYS = (
     *(f"rewards.0.{key}" for key in ("label", "reads", "score_at", "revision", "base", "quantization")),
 )
 COLUMNS = {1: ("score",), 2: ("chosen_score", "rejected_score")}  # by the number of a row's completions
-
-
-def register(commands: Commands) -> None:
-    inference.register(commands, score, KEYS)
 
 
 def score(model: str, data: str, overrides: list[str]) -> None:

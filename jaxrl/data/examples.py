@@ -128,7 +128,7 @@ def _require_within(tokens: int, images: PromptImages, config: DataConfig, key: 
 def prefetch_images(examples: Sequence[Example]) -> list[Example]:
     """Starts to decode the images in the background. The examples that it returns keep their pixels."""
     images = dict.fromkeys(image for example in examples for image in example.prompt_images.images)
-    started = {image: replace(image, tiles=image_pool().submit(image.tiles).result) for image in images}
+    started = {image: replace(image, tiles=image_pool.submit(image.tiles).result) for image in images}
 
     def with_pixels(example: Example) -> Example:
         prompt = example.prompt_images._replace(images=tuple(map(started.__getitem__, example.prompt_images.images)))

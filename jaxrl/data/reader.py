@@ -30,7 +30,7 @@ class Reader(Generic[Item]):
         """Starts to decode the row's images in the background, and returns the call that finishes the row."""
         dialogue: Callable[[], Dialogue] = partial(self._dialogue, row)
         if self._takes_images:
-            dialogue = image_pool().submit(dialogue).result
+            dialogue = image_pool.submit(dialogue).result
         return partial(self._finish, row, dialogue)
 
     def read(self, rows: Iterable[Row]) -> Iterator[Item | Row]:

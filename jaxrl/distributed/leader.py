@@ -5,15 +5,17 @@ branches.
 """
 
 import logging
+import math
+import time
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 from jaxrl.config import Config
 from jaxrl.distributed import stopping
-from jaxrl.distributed.watchdog import Store, Watchdog
+from jaxrl.distributed.watchdog import Peers, Watchdog
 from jaxrl.engine.machine import exit_now
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup, Task
@@ -35,74 +37,54 @@ class Program(NamedTuple):
     fetch_models: Callable[[Config, Task], Setup]  # on the other ranks, since another host has a cache of its own
 
 
-class Peers(Protocol):
-    """How the ranks talk on the host. They wait for each other without a limit: the watchdog sets that."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    def from_leader(self, value: Any = None) -> Any: ...
-
-    def meet(self) -> None: ...
-
-
-def run_as_rank(program: Program, peers: Peers, store: Store, build_engine: BuildEngine) -> Any:
+def run_as_rank(program: Program, peers: Peers, build_engine: BuildEngine) -> Any:
     """Runs this rank's part of `program`. Returns the task's result on rank 0, and None on the others."""
-    rank = _Rank(peers, Watchdog(store, peers.rank, peers.size, program.config.cluster.timeout), build_engine)
+    watchdog = Watchdog(peers, program.config.cluster.timeout)
+
+    def call(engine: Engine, setup: Setup, name: str, *arguments: Any) -> Any:
+        watchdog.call = name, math.inf  # the wait for the other ranks is not timed
+        if not peers.rank:
+            peers.from_leader((name, (setup.config, setup.task) if name == "load" else arguments))
+        if name == "load":  # or a slow download would run out the first collective's time to connect
+            peers.meet()
+        watchdog.call = name, math.inf if name in UNTIMED else time.monotonic()
+        result = getattr(engine, name)(*arguments)
+        watchdog.call = None
+        return result
+
+    def build_followed(setup: Setup) -> Any:
+        return _Followed(build_engine(setup), setup, call)
+
     try:
-        return rank.follow(program) if peers.rank else program.lead(program.config, rank.lead)
+        if not peers.rank:
+            return program.lead(program.config, build_followed)
+        with stopping.handled():
+            while announced := peers.from_leader():
+                name, arguments = announced
+                if name == "load":
+                    engine, arguments = build_followed(program.fetch_models(*arguments)), ()
+                getattr(engine, name)(*arguments)
     except BaseException as error:
-        if peers.rank or rank.is_in_call:
+        if peers.rank or watchdog.call:
             _abandon(peers.rank, error)
         raise
     finally:
         if not peers.rank:
             peers.from_leader(None)
-        rank.watchdog.finish()
+        watchdog.finish()
 
 
-class _Rank:
-    def __init__(self, peers: Peers, watchdog: Watchdog, build_engine: BuildEngine) -> None:
-        self._peers, self.watchdog, self._build_engine = peers, watchdog, build_engine
-        self.is_in_call = False
-
-    def lead(self, setup: Setup) -> Engine:
-        """Builds an engine whose calls every rank repeats. The others follow the one that was loaded last."""
-        engine: Any = _Followed(self, self._build_engine(setup), setup)
-        return engine
-
-    def announce(self, engine: Engine, setup: Setup, name: str, *arguments: Any) -> Any:
-        self.is_in_call = True
-        self._peers.from_leader((name, (setup.config, setup.task) if name == "load" else arguments))
-        result = self._call(engine, name, arguments)
-        self.is_in_call = False
-        return result
-
-    def follow(self, program: Program) -> None:
-        with stopping.handled():
-            while call := self._peers.from_leader():
-                name, arguments = call
-                if name == "load":
-                    engine, arguments = self._build_engine(program.fetch_models(*arguments)), ()
-                self._call(engine, name, arguments)
-
-    def _call(self, engine: Engine, name: str, arguments: Any) -> Any:
-        if name == "load":  # or a slow download would run out the first collective's time to connect
-            self._peers.meet()
-        with nullcontext() if name in UNTIMED else self.watchdog.timing(name):
-            return getattr(engine, name)(*arguments)
-
-
+@dataclass
 class _Followed:
-    def __init__(self, leader: _Rank, engine: Engine, setup: Setup) -> None:
-        self._leader, self._engine, self._setup = leader, engine, setup
+    """An engine whose calls every rank repeats. The ranks follow the one that was loaded last."""
+
+    engine: Engine
+    setup: Setup
+    call: Callable[..., Any]
 
     def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._engine, name)
-        return attribute if name in LOCAL else partial(self._leader.announce, self._engine, self._setup, name)
+        attribute = getattr(self.engine, name)
+        return attribute if name in LOCAL else partial(self.call, self.engine, self.setup, name)
 
 
 def _abandon(rank: int, error: BaseException) -> NoReturn:

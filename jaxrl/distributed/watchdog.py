@@ -3,9 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Protocol
+from contextlib import suppress
+from typing import Any, Protocol
 
 from jaxrl.distributed import stopping
 from jaxrl.engine.machine import exit_now
@@ -16,8 +15,15 @@ SILENCE = 100.0  # seconds without a heartbeat, after which a rank counts as los
 BEAT = 0.5
 
 
-class Store(Protocol):
-    """Text that all ranks share, and that needs no device."""
+class Peers(Protocol):
+    """How the ranks talk on the host. `put` and `get` share text. The others wait until the watchdog ends the rank."""
+
+    rank: int
+    size: int
+
+    def from_leader(self, value: Any = None) -> Any: ...
+
+    def meet(self) -> None: ...
 
     def put(self, key: str, value: str) -> None: ...
 
@@ -27,24 +33,16 @@ class Store(Protocol):
 class Watchdog:
     """Exchanges heartbeats between rank 0 and each other rank. A heartbeat also carries a request to stop."""
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
-        self._store, self._rank, self._timeout, self._silence = store, rank, timeout, min(SILENCE, timeout)
-        self._heard = dict.fromkeys([0] if rank else range(1, size), ("", time.monotonic()))
-        self._call: tuple[str, float] | None = None
+    def __init__(self, peers: Peers, timeout: float) -> None:
+        self._peers, self._timeout, self._silence = peers, timeout, min(SILENCE, timeout)
+        self._heard = dict.fromkeys([0] if peers.rank else range(1, peers.size), ("", time.monotonic()))
+        self.call: tuple[str, float] | None = None  # the engine call under way, and from when it is timed
         self._verdict = ""
         self._finished = threading.Event()
         # Two, because the store itself may hang.
         self._threads = [threading.Thread(target=target, daemon=True) for target in (self._exchange, self._judge)]
         for thread in self._threads:
             thread.start()
-
-    @contextmanager
-    def timing(self, call: str) -> Iterator[None]:
-        self._call = call, time.monotonic()
-        try:
-            yield
-        finally:
-            self._call = None
 
     def finish(self) -> None:
         self._finished.set()
@@ -53,9 +51,9 @@ class Watchdog:
     def _exchange(self) -> None:
         while not self._finished.wait(BEAT):
             with suppress(RuntimeError):  # a store that is gone is silence too
-                self._store.put(f"beat/{self._rank}", f"{time.time()} {stopping.requested()} {self._verdict}")
+                self._peers.put(f"beat/{self._peers.rank}", f"{time.time()} {stopping.requested()} {self._verdict}")
                 for rank, (last, _) in list(self._heard.items()):
-                    if (beat := self._store.get(f"beat/{rank}")) and beat != last:
+                    if (beat := self._peers.get(f"beat/{rank}")) and beat != last:
                         self._heard[rank] = beat, time.monotonic()
                         _, signal, verdict = beat.split(" ", 2)
                         self._verdict = self._verdict or verdict
@@ -67,12 +65,12 @@ class Watchdog:
             if self._finished.wait(BEAT):
                 return
             self._verdict = self._verdict or self._fault()
-        log.error(f"rank {self._rank} stops, because {self._verdict}. The same command resumes the run.")
+        log.error(f"rank {self._peers.rank} stops, because {self._verdict}. The same command resumes the run.")
         time.sleep(4 * BEAT)  # for the others to hear why
         exit_now(1)
 
     def _fault(self) -> str:
-        now, call = time.monotonic(), self._call
+        now, call = time.monotonic(), self.call
         for rank, (_, when) in list(self._heard.items()):
             if now - when > self._silence:
                 return f"rank {rank} has been silent for {self._silence:g} s: it has died or is frozen"

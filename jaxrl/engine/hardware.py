@@ -8,22 +8,12 @@ import psutil
 from jaxrl.engine.machine import USABLE_SHARE, installed_accelerator
 from jaxrl.errors import InputError
 
-# The platform and the GiB of one device.
-KINDS = {
-    "a100-40gb": ("gpu", 40),
-    "a100-80gb": ("gpu", 80),
-    "h100": ("gpu", 80),
-    "h200": ("gpu", 140),
-    "l40s": ("gpu", 45),
-    "v4": ("tpu", 32),
-    "v5e": ("tpu", 16),
-    "v5p": ("tpu", 95),
-    "v6e": ("tpu", 32),
-    "910b1": ("npu", 64),
-    "910b2": ("npu", 64),
-    "910b3": ("npu", 64),
-    "910b4": ("npu", 32),
+GIB_BY_PLATFORM = {
+    "gpu": {"a100-40gb": 40, "a100-80gb": 80, "h100": 80, "h200": 140, "l40s": 45},
+    "tpu": {"v4": 32, "v5e": 16, "v5p": 95, "v6e": 32},
+    "npu": {"910b1": 64, "910b2": 64, "910b3": 64, "910b4": 32},
 }
+KINDS = {kind: (platform, gib) for platform, sizes in GIB_BY_PLATFORM.items() for kind, gib in sizes.items()}
 ALIASES = {"a100": "a100-80gb", "h100-80gb": "h100", "910b": "910b2"}
 TPU_SHARE = 0.96  # the runtime keeps the rest
 
@@ -38,9 +28,8 @@ class Devices(NamedTuple):
 def read_devices(text: str | None) -> Devices:
     if text is None and installed_accelerator():
         raise InputError("Say which devices to plan for, as in --devices 8xa100-80gb.")
-    match = re.fullmatch(
-        r"(?:([1-9]\d{0,4})x)?(?:tpu-?|ascend-?)?(.*)", (text or "cpu").lower().replace(" ", ""), re.DOTALL
-    )
+    plain = "".join((text or "cpu").lower().split())
+    match = re.fullmatch(r"(?:([1-9]\d{0,4})x)?(?:tpu-?|ascend-?)?(.*)", plain)
     assert match
     number, name = int(match[1] or 1), ALIASES.get(match[2], match[2])
     if name == "cpu":

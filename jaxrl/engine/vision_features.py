@@ -117,7 +117,7 @@ class VisionFeatures:
         assert vision
         grids = [grid for image in images for grid in image.grids]
         # A step's images are decoded already, but not at the sizes of another model's processor.
-        pixels = [tile for tiles in image_pool().map(lambda image: image.tiles(), images) for tile in tiles]
+        pixels = [tile for tiles in image_pool.map(lambda image: image.tiles(), images) for tile in tiles]
         for indices, shape in tile_batches(vision, grids, budget.row_shards, budget.patches_at_once):
             batch = lay_out(vision, [pixels[index] for index in indices], shape) if self._has_pixels else None
             places = [token_places(vision.window, grids[index]) for index in indices]

@@ -31,7 +31,7 @@ def save_state(checkpoint: Path, state: TrainState) -> Future[None]:
 
     with _fatal_among_processes():
         checkpointer.save(checkpoint.absolute() / JAX, tree, save_args=jax.tree.map_with_path(_chunking, tree))
-    return writer().submit(finish)
+    return writer.submit(finish)
 
 
 def restore_state(checkpoint: Path, like: TrainState) -> TrainState:

@@ -68,7 +68,7 @@ def _is_one_of_several(cluster: ClusterConfig) -> bool:
 
 
 class Processes:
-    """The leader's `Peers` and the watchdog's `Store`, on the coordinator's key-value store."""
+    """The JAX engine's `Peers`, on the coordinator's key-value store."""
 
     def __init__(self) -> None:
         self.rank, self.size = jax.process_index(), jax.process_count()
@@ -109,6 +109,4 @@ class Processes:
         return values[name]
 
 
-@cache
-def processes() -> Processes:
-    return Processes()
+processes = cache(Processes)

@@ -82,7 +82,7 @@ class RewardFunction:
             # Copies, so that a function which edits its arguments cannot edit the data.
             return [copy.deepcopy(example.row.content.get(name)) for example in examples]
         files = dict.fromkeys(image for example in examples for image in example.dialogue.images)
-        opened = dict(zip(files, image_pool().map(ImageFile.open, files), strict=True))
+        opened = dict(zip(files, image_pool.map(ImageFile.open, files), strict=True))
         lists = [[opened[image] for image in example.dialogue.images] for example in examples]
         return [next(iter(images), None) for images in lists] if name == "image" else lists
 

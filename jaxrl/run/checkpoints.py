@@ -182,7 +182,7 @@ class Checkpoints:
         with self._as_one_error(step), ExitStack() as unfinished:
             folder = unfinished.enter_context(whole_folder(self.at(step).folder))
             written = engine.save(folder)
-            return writer().submit(finish, unfinished.pop_all(), dict(state))
+            return writer.submit(finish, unfinished.pop_all(), dict(state))
 
     def remove(self, step: int) -> None:
         """Deletes a checkpoint. It is renamed first, so that a kill cannot leave half of it under its name."""

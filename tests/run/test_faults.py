@@ -99,7 +99,7 @@ def test_a_full_disk_is_reported_at_once_and_costs_no_checkpoint(
     settings = ["train.steps=8", "train.save_every=2", "train.keep_checkpoints=1", "model.lora=null"]
     expected = outcome(jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'whole'}")))
     with monkeypatch.context() as patches, pytest.raises(InputError, match=r"step 6 could not be written.*from step 2"):
-        after_step(patches, lambda step: step == 3 and writer().submit(limit_files, 12_000).result())
+        after_step(patches, lambda step: step == 3 and writer.submit(limit_files, 12_000).result())
         jaxrl.train(configure(*settings))
     limit_files(None)
     assert "warning: The checkpoint of step 4 could not be written" in capsys.readouterr().err

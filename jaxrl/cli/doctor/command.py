@@ -8,28 +8,15 @@ from importlib import metadata
 
 import psutil
 
-from converters.commands.dispatch import Commands, add_command
 from jaxrl.cli.doctor.self_test import FAILED, PASSED, UNUSABLE, self_test
 from jaxrl.engine.machine import call_in_child, choose_backend, installed_accelerator
 
-PACKAGES = (
-    "jaxrl jax jaxlib jax-cuda13-plugin libtpu flax optax orbax-checkpoint torch torch-npu transformers peft numpy"
-)
+PACKAGES = "jax jaxlib jax-cuda13-plugin libtpu flax optax orbax-checkpoint torch torch-npu transformers peft numpy"
 # Only those that choose devices or kernels. Others may hold secrets.
 VARIABLES = (
-    "JAX_PLATFORMS",
-    "CUDA_VISIBLE_DEVICES",
-    "ASCEND_RT_VISIBLE_DEVICES",
-    "PYTORCH_NPU_ALLOC_CONF",
-    "TASK_QUEUE_ENABLE",
-    "TORCH_NPU_FALLBACK_CPU_DISABLE",
+    *("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"),
+    *("PYTORCH_NPU_ALLOC_CONF", "TASK_QUEUE_ENABLE", "TORCH_NPU_FALLBACK_CPU_DISABLE"),
 )
-
-
-def register(commands: Commands) -> None:
-    command = add_command(commands, doctor)
-    command.add_argument("--backend", choices=["jax", "torch"], help="test one engine (default: both)")
-    command.add_argument("--device", choices=["auto", "cpu", "gpu", "tpu", "npu"], default="auto")
 
 
 def doctor(backend: str | None, device: str) -> int:
@@ -63,7 +50,7 @@ def _machine() -> list[str]:
         "accelerator": installed_accelerator() or "none found",
         "python": platform.python_version(),
     }
-    for name in PACKAGES.split():
+    for name in ("jaxrl", *PACKAGES.split()):
         with suppress(metadata.PackageNotFoundError):
             facts[name] = metadata.version(name)
     facts |= {name: os.environ[name] for name in VARIABLES if name in os.environ}

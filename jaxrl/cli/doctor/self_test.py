@@ -4,7 +4,9 @@ The accelerator trains on the CPU's rollouts, so one token that it picks differe
 """
 
 import json
+import os
 import pickle
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,13 +19,11 @@ from jaxrl.api import run_on_backend
 from jaxrl.cli.doctor.random_model import write_random_model
 from jaxrl.config import Config
 from jaxrl.config.roles import POLICY
+from jaxrl.distributed.leader import BuildEngine
 from jaxrl.engine.objective import Objective
-from jaxrl.engine.protocol import Engine
-from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.trainer.job import prepare
 from jaxrl.trainer.models import find_models
-from npu_backend import ascend
 
 STEPS = 3
 ROLLOUTS_FILE = "rollouts.pickle"
@@ -57,7 +57,7 @@ def share_of_even_words(completion_ids: list[list[int]]) -> list[float]:
     return [float(np.mean(np.array(ids) % 2 == 0)) for ids in completion_ids]
 
 
-def observe(config: Config, build_engine: Callable[[Setup], Engine]) -> Observed:
+def observe(config: Config, build_engine: BuildEngine) -> Observed:
     """The first run in `output_dir` leaves its rollouts there, for the later ones."""
     job, recorded = prepare(config, build_engine), Path(config.output_dir, ROLLOUTS_FILE)
     engine, arrays = job.engine, defaultdict[str, dict[str, Any]](dict)
@@ -94,7 +94,7 @@ def worst_error(measure: str, found: Observed, expected: Observed) -> tuple[floa
 def self_test(backend: str, device: str) -> int:
     """Prints a line for each comparison, and returns an exit status."""
     status = PASSED
-    ascend.forbid_cpu_fallback()
+    os.environ.setdefault("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")  # an op without an NPU kernel is then an error
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_random_model(folder / "model", MODEL)
@@ -105,11 +105,10 @@ def self_test(backend: str, device: str) -> int:
         except InputError as error:
             print(f"  cannot run: {error}")
             return UNUSABLE
-        is_cpu = " x cpu" in devices
         print(f"  {devices.partition(', training')[0]}", flush=True)
-        if backend == "torch" and (cann := ascend.cann_version()):
-            print(f"  CANN {cann}")
-        if is_cpu:
+        if backend == "torch" and (npu := getattr(sys.modules["torch"], "npu", None)):
+            print(f"  CANN {npu.utils.get_cann_version()}")
+        if " x cpu" in devices:
             print("  There is no accelerator, so the CPU is compared with itself, in other micro-batches.")
         for case in CASES:
             (folder / case).mkdir()
@@ -121,7 +120,7 @@ def self_test(backend: str, device: str) -> int:
     return status
 
 
-def describe(config: Config, build_engine: Callable[[Setup], Engine]) -> str:
+def describe(config: Config, build_engine: BuildEngine) -> str:
     return build_engine(find_models(config)).describe()
 
 

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.formats.names import target_of
 from jaxrl.formats.peft import Lora
-from jaxrl.jax_backend.modules.layers import ACTIVATIONS, PROJECTED, Group, Matrix, RmsNorm, ScoreHead, linear, rotate
+from jaxrl.jax_backend.modules.layers import ACTIVATIONS, PROJECTED, Group, Linear, Matrix, RmsNorm, ScoreHead, rotate
 from jaxrl.jax_backend.modules.vision import Projector, VisionEncoder
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
@@ -27,14 +27,13 @@ UNLIMITED = 2**30  # the window of a layer that sees all
 
 class Layer(Group):
     def __init__(self, arch: Architecture, lora: Lora | None, quantization: str | None) -> None:
-        blocks: dict[str, dict[str, object]] = {"self_attn": {}, "mlp": {}}
+        members: dict[str, object] = {}
         for path, shape in arch.projections.items():
-            block, name = path.split(".")
-            blocks[block][name] = linear(path, shape, target_of(path) in arch.biased, lora, quantization)
+            members[path] = Linear(path, shape, target_of(path) in arch.biased, lora, quantization)
         if arch.head_norms:
-            blocks["self_attn"] |= {f"{name}_norm": RmsNorm(arch.head_dim, arch.norm_eps, axis=None) for name in "qk"}
-        norms = {name: RmsNorm(arch.hidden_size, arch.norm_eps, arch.norm_offset) for name in arch.norms if name}
-        super().__init__(**norms, **{block: Group(**members) for block, members in blocks.items()})
+            members |= {f"self_attn.{name}_norm": RmsNorm(arch.head_dim, arch.norm_eps, axis=None) for name in "qk"}
+        members |= {name: RmsNorm(arch.hidden_size, arch.norm_eps, arch.norm_offset) for name in arch.norms if name}
+        super().__init__(members)
         self.arch = arch
 
     def __call__(self, x: Array, angles: Array, attend: Callable[..., Any], layout: Layout) -> tuple[Array, Any]:

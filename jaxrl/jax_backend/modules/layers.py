@@ -1,7 +1,8 @@
 """The modules that hold weights. They declare shapes and logical axes; values are bound later."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from jaxrl.formats.names import target_of
 from jaxrl.formats.peft import Lora
 from jaxrl.formats.quantised import expand, pieces_of
+from jaxrl.formats.tensors import Shape
 from jaxrl.jax_backend.sharding import Layout
 
 Axis = tuple[str | None, int]  # its logical name and its size
@@ -60,14 +62,15 @@ def declare(*axes: Axis, dtype: Any = jnp.float32) -> nnx.Param[jax.ShapeDtypeSt
 
 
 class Group(nnx.Module):
-    """Modules and weights under the names that a checkpoint gives them."""
+    """Modules and weights under the paths that a checkpoint gives them. A path with dots makes nested groups."""
 
-    def __init__(self, **members: object) -> None:
-        for name, member in members.items():
-            setattr(self, name, member)
+    def __init__(self, members: Mapping[str, object]) -> None:
+        for name in dict.fromkeys(path.partition(".")[0] for path in members):
+            below = {path.partition(".")[2]: x for path, x in members.items() if path.startswith(f"{name}.")}
+            setattr(self, name, Group(below) if below else members[name])
 
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
+    def __getitem__(self, path: str) -> Any:
+        return attrgetter(path)(self)
 
 
 class Quantised(Group):
@@ -139,11 +142,16 @@ def _widen(x: Array, weight: Array) -> tuple[Array, Callable[[Array], tuple[Arra
 
 
 class Linear(Matrix):
-    def __init__(self, outputs: Axis, inputs: Axis, bias: bool, lora: Lora | None, quantization: str | None) -> None:
+    """The linear layer at `path`. A block's first ones are split over their outputs, and its last over its inputs."""
+
+    def __init__(self, path: str, shape: Shape, bias: bool, lora: Lora | None, quantization: str | None = None) -> None:
+        inner = "mlp" if "mlp" in path else "heads"
+        is_last = path.endswith((".o_proj", ".out_proj", ".proj", ".down_proj", ".fc2", ".2", ".linear"))
+        outputs, inputs = zip(("embed", inner) if is_last else (inner, "embed"), shape, strict=True)
         super().__init__(outputs, inputs, quantization)
         self.bias = declare(outputs) if bias else None
-        self.lora_scale = lora.alpha / lora.rank if lora else None
-        if lora:
+        self.lora_scale = lora.alpha / lora.rank if lora and target_of(path) in lora.targets else None
+        if lora and self.lora_scale is not None:
             # FSDP splits `embed`; the matrix that has no such axis is split along its rank.
             self.lora_A = Matrix((None if inputs[0] == "embed" else "rank", lora.rank), inputs)
             self.lora_B = Matrix(outputs, (None if outputs[0] == "embed" else "rank", lora.rank))
@@ -158,14 +166,6 @@ class Linear(Matrix):
         return checkpoint_name(y, PROJECTED)
 
 
-def linear(path: str, shape: tuple[int, int], bias: bool, lora: Lora | None, quantization: str | None = None) -> Linear:
-    """The linear layer at `path`. A block's first ones are split over their outputs, and its last over its inputs."""
-    inner = "mlp" if "mlp" in path else "heads"
-    is_last = path.endswith((".o_proj", ".out_proj", ".proj", ".down_proj", ".fc2", ".2", ".linear"))
-    outputs, inputs = zip(("embed", inner) if is_last else (inner, "embed"), shape, strict=True)
-    return Linear(outputs, inputs, bias, lora if lora and target_of(path) in lora.targets else None, quantization)
-
-
 class RmsNorm(nnx.Module):
     def __init__(self, size: int, eps: float, offset: float = 0, axis: str | None = "embed") -> None:
         self.weight = declare((axis, size))
@@ -177,17 +177,6 @@ class RmsNorm(nnx.Module):
         if self.offset:  # in bfloat16, the sum would lose most of the weight
             return (normed * (self.offset + weight.astype(jnp.float32))).astype(x.dtype)
         return normed.astype(x.dtype) * weight
-
-
-class LayerNorm(nnx.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        self.weight, self.bias = declare((None, size)), declare((None, size))
-        self.eps = eps
-
-    def __call__(self, x: Array, layout: Layout) -> Array:
-        centred = x - jnp.mean(x, axis=-1, keepdims=True, dtype=jnp.float32)
-        normed = centred * jax.lax.rsqrt(jnp.mean(centred**2, axis=-1, keepdims=True) + self.eps)
-        return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
 class ScoreHead(nnx.Module):

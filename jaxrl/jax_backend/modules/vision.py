@@ -6,27 +6,28 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from jaxrl.engine.tiles import Tiles
 from jaxrl.formats.peft import Lora
-from jaxrl.jax_backend.modules.layers import (
-    ACTIVATIONS,
-    FLOAT32,
-    MASKED,
-    Group,
-    LayerNorm,
-    RmsNorm,
-    declare,
-    einsum,
-    linear,
-    rotate,
-)
+from jaxrl.jax_backend.modules.layers import ACTIVATIONS, MASKED, Group, Linear, RmsNorm, declare, einsum, rotate
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.vision import Vision
 
 ROPE_THETA = 10_000
 QUERIES_AT_ONCE = 1024
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        self.weight, self.bias = declare((None, size)), declare((None, size))
+        self.eps = eps
+
+    def __call__(self, x: Array, layout: Layout) -> Array:
+        centred = x - jnp.mean(x, axis=-1, keepdims=True, dtype=jnp.float32)
+        normed = centred * jax.lax.rsqrt(jnp.mean(centred**2, axis=-1, keepdims=True) + self.eps)
+        return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
 def _norm(vision: Vision) -> RmsNorm | LayerNorm:
@@ -35,13 +36,11 @@ def _norm(vision: Vision) -> RmsNorm | LayerNorm:
 
 class VisionLayer(Group):
     def __init__(self, vision: Vision, lora: Lora | None) -> None:
-        blocks: dict[str, dict[str, object]] = {}
-        for path, shape in vision.projections.items():
-            block, name = path.split(".")
-            blocks.setdefault(block, {})[name] = linear(f"tower.layers.*.{path}", shape, True, lora)
+        linears = {
+            path: Linear(f"tower.layers.*.{path}", shape, True, lora) for path, shape in vision.projections.items()
+        }
         self.norms = ("norm1", "norm2") if vision.family == "qwen" else ("layer_norm1", "layer_norm2")
-        norms = {name: _norm(vision) for name in self.norms}
-        super().__init__(**norms, **{block: Group(**members) for block, members in blocks.items()})
+        super().__init__(linears | {name: _norm(vision) for name in self.norms})
         self.vision = vision
 
     def __call__(self, x: Array, angles: Array | None, attend: Callable[..., Array], layout: Layout) -> Array:
@@ -63,14 +62,14 @@ class VisionEncoder(Group):
     def __init__(self, vision: Vision, lora: Lora | None) -> None:
         embed, patch = ("embed", vision.hidden_size), [(None, vision.patch)] * 2
         if vision.family == "qwen":
-            convolution = Group(weight=declare(embed, (None, 3), (None, vision.frames), *patch))
-            super().__init__(patch_embed=Group(proj=convolution))
+            super().__init__({"patch_embed.proj.weight": declare(embed, (None, 3), (None, vision.frames), *patch)})
         else:
-            embeddings = Group(
-                patch_embedding=Group(weight=declare(embed, (None, 3), *patch), bias=declare(embed)),
-                position_embedding=Group(weight=declare((None, (vision.tile // vision.patch) ** 2), embed)),
-            )
-            super().__init__(embeddings=embeddings, post_layernorm=_norm(vision))
+            embeddings = {
+                "patch_embedding.weight": declare(embed, (None, 3), *patch),
+                "patch_embedding.bias": declare(embed),
+                "position_embedding.weight": declare((None, (vision.tile // vision.patch) ** 2), embed),
+            }
+            super().__init__({"embeddings": Group(embeddings), "post_layernorm": _norm(vision)})
         self.layers = VisionLayer(vision, lora)
         self.vision = vision
 
@@ -108,15 +107,11 @@ class VisionEncoder(Group):
 
 class Projector(Group):
     def __init__(self, vision: Vision, lora: Lora | None) -> None:
-        def layer(path: str, bias: bool = True) -> object:
-            return linear(f"projector.{path}", vision.linears[f"projector.{path}"], bias, lora)
-
-        if vision.family == "qwen":
-            super().__init__(ln_q=_norm(vision), mlp=Group(**{name: layer(f"mlp.{name}") for name in "02"}))
-        elif vision.family == "paligemma":
-            super().__init__(linear=layer("linear"))
-        else:
-            super().__init__(modality_projection=Group(proj=layer("modality_projection.proj", bias=False)))
+        members: dict[str, object] = {"ln_q": _norm(vision)} if vision.family == "qwen" else {}
+        for path, shape in vision.linears.items():
+            if path.startswith("projector."):
+                members[path.removeprefix("projector.")] = Linear(path, shape, vision.family != "idefics3", lora)
+        super().__init__(members)
         self.vision = vision
 
     def __call__(self, features: Array, layout: Layout) -> Array:
@@ -125,8 +120,8 @@ class Projector(Group):
         if self.vision.family == "idefics3":
             return self["modality_projection"].proj(features, layout)
         by_patch = features.reshape(*features.shape[:-1], -1, self.vision.hidden_size)
-        hidden = self["mlp"]["0"](self["ln_q"](by_patch, layout).reshape(features.shape), layout)
-        return self["mlp"]["2"](ACTIVATIONS["gelu"](hidden), layout)
+        hidden = self["mlp.0"](self["ln_q"](by_patch, layout).reshape(features.shape), layout)
+        return self["mlp.2"](ACTIVATIONS["gelu"](hidden), layout)
 
 
 def _attend(is_real: Array, span: int, q: Array, k: Array, v: Array) -> Array:
@@ -135,7 +130,7 @@ def _attend(is_real: Array, span: int, q: Array, k: Array, v: Array) -> Array:
     q, k, v = (x.reshape(-1, span, *shape[2:]).swapaxes(1, 2) for x in (q * shape[-1] ** -0.5, k, v))
 
     def read(q: Array) -> Array:
-        scores = einsum("bhqd,bhsd->bhqs", q, k, FLOAT32)
+        scores = einsum("bhqd,bhsd->bhqs", q, k, jnp.dtype("float32"))
         return einsum("bhqs,bhsd->bhqd", jax.nn.softmax(jnp.where(is_real, scores, MASKED)).astype(v.dtype), v)
 
     chunks = next(count for count in range(1, span + 1) if span % count == 0 and span // count <= QUERIES_AT_ONCE)

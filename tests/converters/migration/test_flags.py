@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxrl
-from converters.command_line import read_command_line
+from converters.command_line import parse_flags, read_command_line
 from converters.migration import llama_factory, trl
-from converters.migration.flags import parse_flags
 from jaxrl.cli.main import main
 from jaxrl.engine import machine
 from jaxrl.errors import InputError

@@ -1,23 +1,27 @@
-"""The flags of transformers' Trainer, which both tools take."""
+"""What both tools share: the flags of transformers' Trainer, and the reasons for what works differently here."""
 
 import math
 from pathlib import Path
 
-from converters.migration import reasons
 from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object
 
+ENGINE_CHOOSES = "the engine picks its own kernels and micro-batches"
+RECOMPUTED = "layers are recomputed when memory demands it"
+KV_CACHE = "rollouts always use a KV cache"
+NF4_SCALES = "NF4's scales are always quantised too"
+REFERENCE = "the reference is the starting policy"
+READS_TEXT = "A reward model reads text, through its own tokenizer."
+TEMPERATURE = "Log-probs use the sampling temperature, so that they are those of what was sampled."
+
+NO_PACKING = off("rows never see each other, and a batch is counted in rows")
+ONLY_NF4 = Fixed(("nf4",), "4 bits are NF4")
+PLAIN_SAMPLING = Fixed(("1",), "completions are sampled from the policy as it is")
+
 TRACKERS = ("tensorboard", "wandb")
 NEVER = 10**9  # steps
-ADAMW = (
-    "adamw_torch",
-    "adamw_torch_fused",
-    "adamw_hf",
-    "adamw_torch_npu_fused",
-    "adamw_apex_fused",
-    "paged_adamw_32bit",
-)
+ADAMW = "adamw_torch adamw_torch_fused adamw_hf adamw_torch_npu_fused adamw_apex_fused paged_adamw_32bit"
 TRAINER_FLAGS = FlagTable(
     mapped={
         "model_name_or_path": "`model.path`",
@@ -50,12 +54,11 @@ TRAINER_FLAGS = FlagTable(
         "do_eval eval_on_start per_device_eval_batch_size eval_accumulation_steps": (
             "held-out rows are evaluated at the start and the end too, in training's batches"
         ),
-        "gradient_checkpointing gradient_checkpointing_kwargs": reasons.RECOMPUTED,
-        "use_liger_kernel torch_compile tf32 attn_implementation auto_find_batch_size torch_empty_cache_steps": (
-            reasons.ENGINE_CHOOSES
-        ),
+        "gradient_checkpointing gradient_checkpointing_kwargs": RECOMPUTED,
+        "use_liger_kernel torch_compile tf32 attn_implementation": ENGINE_CHOOSES,
+        "auto_find_batch_size torch_empty_cache_steps": ENGINE_CHOOSES,
         "logging_steps": "every step is logged",
-        "use_cache": reasons.KV_CACHE,
+        "use_cache": KV_CACHE,
         "dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor dataloader_persistent_workers": (
             "there is no data loader"
         ),
@@ -73,7 +76,7 @@ TRAINER_FLAGS = FlagTable(
     fixed={
         "do_train": Fixed(("true",), "this command only trains"),
         "do_predict predict_with_generate": off("use `jaxrl generate` or `jaxrl score`"),
-        "optim": Fixed(ADAMW, "the optimiser is AdamW with float32 state"),
+        "optim": Fixed(ADAMW.split(), "the optimiser is AdamW with float32 state"),
         "adam_beta1": Fixed(("0.9",), "Adam's betas are 0.9 and 0.999"),
         "adam_beta2": Fixed(("0.999",), "Adam's betas are 0.9 and 0.999"),
         "resume_from_checkpoint": Fixed(
@@ -84,7 +87,7 @@ TRAINER_FLAGS = FlagTable(
         "fsdp fsdp_config": off("set mesh.fsdp"),
         "use_dora use_rslora": off("new adapters are plain LoRA"),
         "neftune_noise_alpha label_smoothing_factor lr_scheduler_kwargs": off(),
-        "repetition_penalty": reasons.PLAIN_SAMPLING,
+        "repetition_penalty": PLAIN_SAMPLING,
     },
 )
 
@@ -144,9 +147,7 @@ def translate_trainer(
     flags.put("report_to", trackers or None, f"jaxrl has {' and '.join(TRACKERS)}")
     if path := flags.text("deepspeed"):
         _translate_deepspeed(flags, Path(path))
-    flags.differences.append(
-        "A row that is too long is skipped and listed, and never cut. No batch is short or dropped."
-    )
+    flags.differ("A row that is too long is skipped and listed, and never cut. No batch is short or dropped.")
 
 
 def translate_dpo(flags: FlagTranslator, beta: float, loss_flag: str, smoothing_flag: str) -> None:
@@ -157,9 +158,7 @@ def translate_dpo(flags: FlagTranslator, beta: float, loss_flag: str, smoothing_
 
 def note_dropout(flags: FlagTranslator, default: float) -> None:
     if flags.number("lora_dropout", default):
-        flags.differences.append(
-            "There is no dropout, so that the sampler and the trainer agree and a resume is exact."
-        )
+        flags.differ("There is no dropout, so that the sampler and the trainer agree and a resume is exact.")
     flags.note("there is no dropout")
 
 
