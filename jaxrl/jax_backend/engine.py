@@ -100,7 +100,8 @@ class JaxEngine(Engine):
         settings = DecodeSettings(self.layout.during("decoding"), rollout.temperature, rollout.top_k, rollout.top_p)
         _, slots = self.budget.prompt_sizes(max(len(request.prompt) for request in requests))
         features = self._vision.of([requests[0].role], (request.prompt_images for request in requests))
-        stop_ids, version = np.array(requests[0].stop_ids, np.int32), int(self.state.adam_count) if role.trains else 0
+        stop_ids = np.array(requests[0].stop_ids, np.int32)
+        version = int(to_host(self.state.adam_count)) if role.trains else 0
         self._release_memory()
         model, samples = decode_weights(role, trained, self.layout, bool(self.budget.decoding_copy(role.network))), []
         for prompts in rounds(requests, features.layout, self.budget):
