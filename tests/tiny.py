@@ -247,7 +247,7 @@ def assert_same_run(found, expected, tolerance=1e-4):
         ours, theirs = ([row.get("completion") for row in read_rows(run / name)] for run in (found, expected))
         assert ours == theirs
     for ours, theirs in zip(metrics_of(found), metrics_of(expected), strict=True):
-        assert ours == pytest.approx(theirs, rel=tolerance, abs=ROUNDING)
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=ROUNDING), f"{ours} != {theirs}"
 
 
 def snapshot(folder):
