@@ -168,7 +168,7 @@ def loaded_job(config, step=None):
     job = run_on_backend(config, prepare)
     job.engine.load()
     if step:
-        RunFolder(config.output_dir).checkpoints.at(step).restore(job.engine)
+        RunFolder(config.output_dir).checkpoint(step).restore(job.engine)
     return job
 
 

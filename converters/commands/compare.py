@@ -3,9 +3,9 @@
 import numpy as np
 
 from converters.commands.sources import Source, open_source
+from jaxrl.formats.huggingface import open_value_head
 from jaxrl.formats.names import SCORE, from_file
 from jaxrl.formats.tensors import Stored
-from jaxrl.formats.value_head import open_value_head
 from jaxrl.run.folder import RunFolder
 
 
@@ -64,7 +64,7 @@ def _facts(source: Source) -> dict[str, str]:
         facts["written by"] = f"the {checkpoint.backend} engine, in format {checkpoint.manifest['format']}"
         facts["trains"] = " and ".join(dict.fromkeys(name.split("/")[1] for name in state.tensors))
     if source.is_run:
-        facts["checkpoints"] = ", ".join(map(str, RunFolder(str(source.folder)).checkpoints.steps()))
+        facts["checkpoints"] = ", ".join(map(str, RunFolder(str(source.folder)).saved_steps()))
     if source.model:
         hf_config = source.model.config
         facts["model"] = ", ".join(hf_config.get("architectures") or [str(hf_config.get("model_type"))])

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,11 @@ from jaxrl.config.loading import config_to_yaml
 from jaxrl.errors import InputError
 from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json, write_text
 from jaxrl.formats.huggingface import CONFIG_FILE as MODEL_CONFIG
-from jaxrl.formats.huggingface import prefer_tokenizer, write_description
+from jaxrl.formats.huggingface import open_value_head, prefer_tokenizer, write_description
 from jaxrl.formats.names import SCORE, SCORE_BIAS, from_file
 from jaxrl.formats.orbax import write_orbax
+from jaxrl.formats.peft import targets_among
 from jaxrl.formats.tensors import require_shapes
-from jaxrl.formats.value_head import open_value_head
 from jaxrl.models.model import ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import CONFIG_FILE, RunFolder
@@ -109,8 +110,10 @@ def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str |
     else:
         model = _find_base(source, base, needs_weights=merge or base is not None)
     if policy.lora:
-        policy = Policy.of_adapter(from_file(model.config, policy.tensors), policy.lora.rank, policy.lora.alpha)
-        policy.require_adapts(source.folder, model)
+        tensors = from_file(model.config, policy.tensors)
+        lora = replace(policy.lora, targets=targets_among(tensors))
+        model.architecture.require_adapter_fit(source.folder, tensors, lora)
+        policy = Policy(tensors, lora)
     if merge:
         policy = policy.merged(model)
     return policy.as_type(np.dtype(dtype)) if dtype else policy, model

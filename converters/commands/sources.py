@@ -51,10 +51,10 @@ def open_source(name: str) -> Source:
     if is_on_hub := not folder.exists():
         folder, _ = find_folder(KEY, name)
     if (folder / IDENTITY_FILE).is_file():
-        checkpoints = RunFolder(name).checkpoints
-        if not (step := checkpoints.newest_whole()):
+        run = RunFolder(name)
+        if not (step := run.newest_whole()):
             raise InputError(f"{name} is a run folder with no checkpoint.")
-        return _open_checkpoint("a run folder", folder, checkpoints.at(step))
+        return _open_checkpoint("a run folder", folder, run.checkpoint(step))
     if checkpoint := Checkpoint.whole_at(folder):
         return _open_checkpoint("a checkpoint", folder, checkpoint)
     if (folder / peft.CONFIG_FILE).is_file():
@@ -81,8 +81,7 @@ def _open_checkpoint(kind: str, folder: Path, checkpoint: Checkpoint) -> Source:
 
 
 def _open_adapter(folder: Path) -> Source:
-    adapter, config = peft.read_adapter(folder), read_json_object(folder / peft.CONFIG_FILE)
-    policy = Policy(peft.open_adapter_tensors(folder), adapter.lora)
+    policy, config = Policy(*peft.open_adapter(folder)), read_json_object(folder / peft.CONFIG_FILE)
     return Source(
         "a PEFT LoRA adapter", folder, policy, None, config.get("base_model_name_or_path"), config.get("revision")
     )

@@ -187,11 +187,7 @@ class RoleSpecs:
             _require_known_targets(
                 model, adapter.lora.targets, [x for component in network.components for x in arch.targets(component)]
             )
-            shapes = arch.tensor_shapes((), adapter.lora)
-            expected = {
-                name: x for name, x in shapes.items() if is_lora(name) or component_of(name) in adapter.whole_components
-            }
-            require_shapes(model, shapes_of(model.adapter.tensors), expected)
+            arch.require_adapter_fit(model, adapter.tensors, adapter.lora)
         require_shapes(
             model, shapes_of(model.head), {name: network.arch.tensor_shapes(("value",))[name] for name in model.head}
         )

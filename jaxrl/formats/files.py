@@ -8,16 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    try:
+    with as_input_error(f"Cannot read {path}", OSError), as_input_error(f"{path} is not valid JSON", ValueError):
         content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} should hold a JSON object.")
     return content

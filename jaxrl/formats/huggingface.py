@@ -1,12 +1,14 @@
-"""Model folders that transformers loads."""
+"""Model folders that transformers loads, and the value head that LLaMA-Factory keeps in one, or beside an adapter."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from jaxrl.errors import InputError
 from jaxrl.formats.files import copy_files, read_json_if_present, read_json_object, write_json
-from jaxrl.formats.names import SCORE, HfConfig, for_file
-from jaxrl.formats.tensors import INDEX_FILE, SHARD_BYTES, Stored, write_shards
+from jaxrl.formats.names import SCORE, SCORE_BIAS, HfConfig, for_file
+from jaxrl.formats.pickled import open_pickles
+from jaxrl.formats.tensors import INDEX_FILE, SHARD_BYTES, Stored, open_tensors, write_shards
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -14,20 +16,12 @@ STAMP_FILE = "jaxrl.json"  # beside what jaxrl trained: the step, and how a rewa
 IMAGE_FILE, PROCESSOR_FILE, TEMPLATE_FILE = "preprocessor_config.json", "processor_config.json", "chat_template.json"
 PROCESSOR_FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
 CHATGLM_CODE = "*_chatglm.py"  # copied for those who load the result, and never run
-TOKENIZER_FILES = (
-    *PROCESSOR_FILES,
-    TEMPLATE_FILE,
-    CHATGLM_CODE,
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-)
+JINJA_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+FAST_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *JINJA_FILES)
+SLOW_TOKENIZER_FILES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt", CHATGLM_CODE)
+TOKENIZER_FILES = (*FAST_TOKENIZER_FILES, *SLOW_TOKENIZER_FILES, *PROCESSOR_FILES, TEMPLATE_FILE)
+VALUE_HEAD_FILES = {"value_head.safetensors": open_tensors, "value_head.bin": open_pickles}
+VALUE_HEAD_NAMES = {"v_head.summary.weight": SCORE, "v_head.summary.bias": SCORE_BIAS}
 
 
 def write_model(folder: Path, tensors: Mapping[str, Stored], like: Path, shard_bytes: int = SHARD_BYTES) -> None:
@@ -74,3 +68,22 @@ def write_image_settings(folder: Path, settings: HfConfig) -> None:
     write_json(folder / IMAGE_FILE, settings)
     if "image_processor" in (processor := read_json_if_present(folder / PROCESSOR_FILE)):
         write_json(folder / PROCESSOR_FILE, processor | {"image_processor": settings})
+
+
+def open_value_head(folder: Path) -> dict[str, Stored]:
+    """The value head's tensors under a sequence classifier's names, or nothing if the folder has none."""
+    for name, open_file in VALUE_HEAD_FILES.items():
+        if (folder / name).is_file():
+            tensors = open_file(folder / name)
+            if missing := VALUE_HEAD_NAMES.keys() - tensors.keys():
+                raise InputError(f"{folder / name} lacks the tensor {max(missing)}.")
+            return {ours: tensors[theirs] for theirs, ours in VALUE_HEAD_NAMES.items()}
+    return {}
+
+
+def is_critic(folder: Path) -> bool:
+    """Whether a value head is the critic of LLaMA-Factory's PPO. Only the run's log tells that from a reward model."""
+    places = (folder, folder.parent) if folder.name.startswith("checkpoint-") else (folder,)
+    logs = (log for place in places for log in place.glob("trainer_log.jsonl"))
+    lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
+    return any('"reward":' in line and '"reward": null' not in line for line in lines)

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,7 @@ from numpy.typing import NDArray
 
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object, write_json
-from jaxrl.formats.names import (
-    LANGUAGE,
-    HfConfig,
-    component_of,
-    for_file,
-    from_file,
-    is_lora,
-    is_score,
-    module_of,
-    target_of,
-)
+from jaxrl.formats.names import LANGUAGE, component_of, for_file, from_file, is_lora, is_score, module_of, target_of
 from jaxrl.formats.pickled import open_pickles
 from jaxrl.formats.tensors import Stored, open_tensors, write_tensors
 
@@ -63,14 +53,6 @@ class Adapter:
     def whole_components(self) -> set[str]:
         return {component_of(name) for name in self.tensors if not is_lora(name) and not is_score(name)}
 
-    def named_for(self, owner: object, base: HfConfig) -> "Adapter":
-        """The adapter under our tensor names, which depend on the family of its base."""
-        tensors = from_file(base, self.tensors)
-        for name in tensors:
-            if not name.endswith((".lora_A.weight", ".lora_B.weight")) and component_of(name) == LANGUAGE:
-                raise InputError(f"{owner} holds {name}, which is not a LoRA matrix. {ADVICE}")
-        return replace(self, tensors=tensors)
-
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.alpha / self.rank).encode())
         for name, tensor in sorted(self.tensors.items()):
@@ -88,8 +70,8 @@ def module_pattern(names: Iterable[str]) -> str:
     return "|".join(sorted({re.sub(r"(?<=layers\\\.|blocks\\\.)\d+", r"\\d+", path) for path in paths}))
 
 
-def read_adapter(folder: Path) -> Adapter:
-    """Reads an adapter under the names in its file. A classifier's head is left to `open_adapter_tensors`."""
+def open_adapter(folder: Path) -> tuple[dict[str, Stored], Lora]:
+    """An adapter's tensors, under the names in its file, and its settings."""
     config = read_json_object(folder / CONFIG_FILE)
     if config.get("peft_type") != "LORA" or not {"r", "lora_alpha"} <= config.keys():
         raise InputError(f"{folder / CONFIG_FILE} does not describe a LoRA adapter.")
@@ -98,33 +80,38 @@ def read_adapter(folder: Path) -> Adapter:
             raise InputError(f"{folder / CONFIG_FILE} sets {option}, which is not supported. {ADVICE}")
     if (start := config.get("init_lora_weights", True)) not in PLAIN_STARTS:
         raise InputError(f"{folder / CONFIG_FILE} sets init_lora_weights to {start}, which changes the base. {ADVICE}")
-    stored = {name: tensor for name, tensor in open_adapter_tensors(folder).items() if not is_score(name)}
-    rank = config["r"]
-    alpha = config["lora_alpha"] * (rank**0.5 if config.get("use_rslora") else 1)
-    return Adapter(rank, alpha, {name: tensor.whole().astype(np.float32) for name, tensor in stored.items()})
-
-
-def open_adapter_tensors(folder: Path) -> dict[str, Stored]:
+    alpha = config["lora_alpha"] * (config["r"] ** 0.5 if config.get("use_rslora") else 1)
     is_pickled = (folder / PICKLED_FILE).exists() and not (folder / WEIGHTS_FILE).exists()
-    tensors = open_pickles(folder / PICKLED_FILE) if is_pickled else open_tensors(folder / WEIGHTS_FILE)
-    return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
+    stored = open_pickles(folder / PICKLED_FILE) if is_pickled else open_tensors(folder / WEIGHTS_FILE)
+    tensors = {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
+    return tensors, Lora(config["r"], alpha, targets_among(tensors))
+
+
+def read_adapter(owner: object, stored: Mapping[str, Stored], lora: Lora, base: dict[str, Any]) -> Adapter:
+    """Reads all but a score head, under our tensor names, which depend on the config of its `base`."""
+    tensors = {name: tensor for name, tensor in from_file(base, stored).items() if not is_score(name)}
+    for name in tensors:
+        if not name.endswith((".lora_A.weight", ".lora_B.weight")) and component_of(name) == LANGUAGE:
+            raise InputError(f"{owner} holds {name}, which is not a LoRA matrix. {ADVICE}")
+    return Adapter(lora.rank, lora.alpha, {name: tensor.whole().astype(np.float32) for name, tensor in tensors.items()})
 
 
 def write_adapter(
-    folder: Path, adapter: Adapter, base: str, revision: str | None, base_config: HfConfig, transposed: bool = False
+    folder: Path, adapter: Adapter, name: str, revision: str | None, base: dict[str, Any], transposed: bool = False
 ) -> None:
-    tensors = for_file(base_config, adapter.tensors, is_adapter=True)
+    """Writes an adapter for the model of that `name` and `revision`, whose config is `base`."""
+    tensors = for_file(base, adapter.tensors, is_adapter=True)
     write_tensors(folder / WEIGHTS_FILE, {PREFIX + name: array for name, array in tensors.items()})
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if any(map(is_score, tensors)) else "CAUSAL_LM",
         "modules_to_save": sorted({module_of(name) for name in tensors if not is_lora(name)}) or None,
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": name,
         "revision": revision,
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
         "lora_dropout": 0.0,
-        "target_modules": module_pattern(tensors) if "vision_config" in base_config else targets_among(tensors),
+        "target_modules": module_pattern(tensors) if "vision_config" in base else targets_among(tensors),
         "fan_in_fan_out": transposed,
         "bias": "none",
         "inference_mode": True,

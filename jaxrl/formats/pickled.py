@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.tensors import Index, Stored
 
 MODEL_FILE = "pytorch_model.bin"
@@ -27,10 +27,9 @@ def open_pickles(*files: Path) -> dict[str, Stored]:
 
 
 def _load(path: Path) -> dict[str, Any]:
-    try:
+    # torch-npu without CANN raises RuntimeError.
+    with as_input_error(f"{path} needs torch", ImportError, RuntimeError, advice="Run `jaxrl doctor --backend torch`"):
         import torch
-    except (ImportError, RuntimeError):  # torch-npu without CANN raises RuntimeError
-        raise InputError(f"{path} needs torch, which does not load. `jaxrl doctor --backend torch` says why.") from None
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
@@ -50,8 +49,11 @@ def _numpy_dtype(tensor: Any) -> np.dtype[Any]:
 
 
 def _read(source: Path | dict[str, Any], name: str, index: Index) -> NDArray[Any]:
+    return as_array((_load(source) if isinstance(source, Path) else source)[name].detach()[index]).copy()
+
+
+def as_array(tensor: Any) -> NDArray[Any]:
+    """A torch tensor as an array. It goes over as bytes, because torch cannot hand NumPy a bfloat16."""
     import torch
 
-    tensor = (_load(source) if isinstance(source, Path) else source)[name].detach()[index]
-    # As bytes, because torch cannot hand NumPy a bfloat16.
-    return tensor.reshape(-1).view(torch.uint8).numpy().view(_numpy_dtype(tensor)).reshape(tensor.shape).copy()
+    return tensor.reshape(-1).view(torch.uint8).numpy().view(_numpy_dtype(tensor)).reshape(tensor.shape)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.files import read_json_if_present
 
 Shape = tuple[int, ...]
@@ -52,16 +52,14 @@ def open_tensors(*files: Path) -> dict[str, Stored]:
     """The tensors of safetensors files, by name. Only the headers are read."""
     tensors = {}
     for path in files:
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in file.offset_keys():
-                    header = file.get_slice(name)
-                    if header.get_dtype() not in FLOAT_TYPES:
-                        raise InputError(f"{path}: {name} is {header.get_dtype()}. Use unquantised weights.")
-                    dtype = np.dtype(FLOAT_TYPES[header.get_dtype()])
-                    tensors[name] = Stored(tuple(header.get_shape()), dtype, partial(_read, path, name))
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{path} is missing or damaged ({error}). Download or copy it again.") from error
+        problem, advice = f"{path} is missing or damaged", "Download or copy it again"
+        with as_input_error(problem, OSError, SafetensorError, advice=advice), safe_open(path, "numpy") as file:
+            for name in file.offset_keys():
+                header = file.get_slice(name)
+                if header.get_dtype() not in FLOAT_TYPES:
+                    raise InputError(f"{path}: {name} is {header.get_dtype()}. Use unquantised weights.")
+                dtype = np.dtype(FLOAT_TYPES[header.get_dtype()])
+                tensors[name] = Stored(tuple(header.get_shape()), dtype, partial(_read, path, name))
     return tensors
 
 
@@ -73,11 +71,6 @@ def _read(path: Path, name: str, index: Index) -> NDArray[Any]:
 
 def shapes_of(tensors: Mapping[str, Any]) -> dict[str, Shape]:
     return {name: tensor.shape for name, tensor in tensors.items()}
-
-
-def under(prefix: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """The tensors whose names start with `prefix`, without it."""
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def fingerprint(tensors: Mapping[str, Stored]) -> str:

@@ -4,17 +4,15 @@ import copy
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-import torch
 from accelerate import init_empty_weights
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.names import HfConfig
+from jaxrl.formats.pickled import as_array
 from jaxrl.formats.tensors import Stored, held
 from jaxrl.models.architecture import ListedArchitecture
 
@@ -64,22 +62,15 @@ def load_weights(base: object, folder: Path, is_classifier: bool) -> dict[str, S
     """Reads all the weights to the host through transformers, which may rename, join or split the files' tensors."""
     logging.disable_progress_bar()
     loader = AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM
-    try:
+    with as_input_error(f"{base} does not load in transformers", OSError, ValueError, RuntimeError):
         model, found = loader.from_pretrained(folder, output_loading_info=True, trust_remote_code=False)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"{base} does not load in transformers: {str(error).splitlines()[0]}") from error
     if found["missing_keys"]:
         raise InputError(f"{base} lacks the tensor {min(found['missing_keys'])}, which the model calls for.")
     distinct = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
-    return {name: held(_as_array(tensor)) for name, tensor in model.state_dict().items() if name in distinct}
+    return {name: held(as_array(tensor)) for name, tensor in model.state_dict().items() if name in distinct}
 
 
 def build_model(config: HfConfig) -> Any:
     """Builds transformers' causal LM for `config`, without reading any weights."""
     settings = AutoConfig.for_model(**copy.deepcopy(config))
     return AutoModelForCausalLM.from_config(settings, trust_remote_code=False)
-
-
-def _as_array(tensor: Tensor) -> np.ndarray[Any, Any]:
-    is_bfloat16 = tensor.dtype == torch.bfloat16
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat16 else tensor.numpy()

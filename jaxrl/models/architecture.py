@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl.errors import InputError
-from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, component_of, target_of
+from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score, target_of
 from jaxrl.formats.peft import Lora
-from jaxrl.formats.tensors import Shape, Stored, require_shapes
+from jaxrl.formats.tensors import Shape, Stored, require_shapes, shapes_of
 from jaxrl.models.rope import Rope
 from jaxrl.models.vision import Vision
 
@@ -102,6 +102,13 @@ class Architecture:
             head, embedding = (tensors[name].read((slice(0, 1),)) for name in (HEAD, EMBEDDING))
             if not np.array_equal(head, embedding):
                 raise InputError(f"{model} has an {HEAD} of its own. Set tie_word_embeddings to false in config.json.")
+
+    def require_adapter_fit(self, owner: object, tensors: Mapping[str, Any], lora: Lora) -> None:
+        """Refuses an adapter whose tensors do not fit. It may hold a score head, and whole vision components."""
+        shapes = self.tensor_shapes(("score",) * (SCORE in tensors), lora)
+        whole = {component_of(name) for name in tensors if not is_lora(name)} - {LANGUAGE}
+        expected = [name for name in shapes if is_lora(name) or is_score(name) or component_of(name) in whole]
+        require_shapes(owner, shapes_of(tensors), {name: shapes[name] for name in expected})
 
     def _body_shapes(self, writes_text: bool) -> Shapes:
         layer: Shapes = {f"{norm}.weight": (self.hidden_size,) for norm in self.norms if norm}

@@ -28,10 +28,6 @@ def _llama(config: HfConfig) -> Switches:
     return {"biased": (*QKV, "o_proj") * bool(config.get("attention_bias")) + MLP * bool(config.get("mlp_bias"))}
 
 
-def _mistral(config: HfConfig) -> Switches:
-    return _sliding(config, lambda layer: True)
-
-
 def _qwen2(config: HfConfig) -> Switches:
     slides = config.get("use_sliding_window")
     return {"biased": QKV} | (_sliding(config, lambda layer: layer >= config["max_window_layers"]) if slides else {})
@@ -69,7 +65,7 @@ def _glm4(config: HfConfig) -> Switches:
     return _glm(config) | {"norms": Norms(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm")}
 
 
-def _sliding(config: HfConfig, slides: Callable[[int], bool]) -> Switches:
+def _sliding(config: HfConfig, slides: Callable[[int], bool] = lambda layer: True) -> Switches:
     listed = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]
     window = config.get("sliding_window", 4096) or 0
     windows = tuple(window * is_sliding for is_sliding in listed or map(slides, range(config["num_hidden_layers"])))
@@ -87,7 +83,7 @@ _GLM = {"head_dim": 128, "num_key_value_heads": 2, "rms_norm_eps": 1.5625e-7, "p
 _QWEN_VL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80, "mrope_section": (16, 24, 24)}
 FAMILIES = {
     "llama": Family(_llama, {}),
-    "mistral": Family(_mistral, {"num_key_value_heads": 8}),
+    "mistral": Family(_sliding, {"num_key_value_heads": 8}),
     "qwen2": Family(_qwen2, {"max_window_layers": 28}),
     "qwen3": Family(_qwen3, {"max_window_layers": 28, "head_dim": 128}),
     "gemma": Family(_gemma, _GEMMA | {"num_key_value_heads": 16}),
@@ -130,15 +126,6 @@ def read_architecture(model: object, config: HfConfig) -> Architecture:
         if activation not in ACTIVATIONS:
             raise Unsupported(f"{model} sets hidden_act to {activation}, which is not among {', '.join(ACTIVATIONS)}.")
     return replace(arch, fused_qkv=kind == "chatglm")
-
-
-def why_unsupported(model: object, config: HfConfig) -> str | None:
-    """Why only transformers can run this model, or None if the engines can. A damaged config is refused."""
-    try:
-        read_architecture(model, config)
-    except (Unsupported, Unloadable) as error:
-        return str(error)
-    return None
 
 
 def transformers_config(model: object, config: HfConfig) -> HfConfig:

@@ -15,38 +15,18 @@ from typing import Any
 from huggingface_hub import errors, is_offline_mode, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from jaxrl.errors import InputError
-from jaxrl.formats import peft, value_head
-from jaxrl.formats.files import read_json_object
-from jaxrl.formats.huggingface import (
-    CHATGLM_CODE,
-    CONFIG_FILE,
-    GENERATION_FILE,
-    PROCESSOR_FILES,
-    STAMP_FILE,
-    TEMPLATE_FILE,
-)
+from jaxrl.errors import InputError, as_input_error
+from jaxrl.formats import huggingface as hf
+from jaxrl.formats import peft
+from jaxrl.formats.files import read_json_if_present
 from jaxrl.formats.tensors import INDEX_FILE
 from jaxrl.formats.tiktoken import RANKS_FILE
 
 log = logging.getLogger(__name__)
 
 # Of an ordinary model, only what transformers also fetches, so that its cache serves offline.
-DESCRIPTION_FILES = (
-    CONFIG_FILE,
-    GENERATION_FILE,
-    INDEX_FILE,
-    peft.CONFIG_FILE,
-    *value_head.FILES,
-    STAMP_FILE,
-    *PROCESSOR_FILES,
-    TEMPLATE_FILE,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-)
+CONFIG_FILES = (hf.CONFIG_FILE, hf.GENERATION_FILE, hf.STAMP_FILE, peft.CONFIG_FILE, INDEX_FILE, *hf.PROCESSOR_FILES)
+DESCRIPTION_FILES = (*CONFIG_FILES, *hf.FAST_TOKENIZER_FILES, hf.TEMPLATE_FILE, *hf.VALUE_HEAD_FILES)
 
 
 def find_folder(
@@ -59,8 +39,8 @@ def find_folder(
     commit = (revision or "master") if prefers_modelscope() else folder.name
     if with_adapter_weights and (folder / peft.CONFIG_FILE).is_file():
         download(key, name, commit, (peft.WEIGHTS_FILE, peft.PICKLED_FILE))
-    if (folder / CONFIG_FILE).is_file() and read_json_object(folder / CONFIG_FILE).get("model_type") == "chatglm":
-        download(key, name, commit, (RANKS_FILE, CHATGLM_CODE))
+    if read_json_if_present(folder / hf.CONFIG_FILE).get("model_type") == "chatglm":
+        download(key, name, commit, (RANKS_FILE, hf.CHATGLM_CODE))
     return folder, commit
 
 
@@ -110,13 +90,10 @@ def prefers_modelscope() -> bool:
 
 
 def from_modelscope(key: str, name: str, **options: Any) -> Path:
-    try:
+    with as_input_error(f"{key} ({name}) needs ModelScope", ImportError, advice="Run `pip install modelscope`"):
         library = import_module("modelscope")
-    except ImportError:
-        raise InputError(f"{key} ({name}) is to come from ModelScope. Run `pip install modelscope`.") from None
     try:
         return Path(library.snapshot_download(name, **options))
     except Exception as error:  # its own kinds, and those of requests
-        raise InputError(
-            f"{key} ({name}) is not a folder, and ModelScope did not serve it ({type(error).__name__})."
-        ) from None
+        cause = type(error).__name__
+        raise InputError(f"{key} ({name}) is not a folder, and ModelScope did not serve it ({cause}).") from None

@@ -13,15 +13,11 @@ from numpy.typing import NDArray
 from jaxrl.errors import InputError
 from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_if_present, read_json_object
-from jaxrl.formats.huggingface import (
-    CONFIG_FILE,
-    GENERATION_FILE,
-    TEMPLATE_FILE,
-)
+from jaxrl.formats.huggingface import CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE
 from jaxrl.formats.names import HfConfig, from_file
 from jaxrl.formats.tensors import Stored, fingerprint, model_file_names, open_tensors
 from jaxrl.models.architecture import Architecture, ListedArchitecture
-from jaxrl.models.families import VISION_FAMILIES, Unsupported, read_architecture
+from jaxrl.models.families import VISION_FAMILIES, Unloadable, Unsupported, read_architecture
 from jaxrl.models.hub import download, find_folder
 from jaxrl.models.torch_import import import_torch
 from jaxrl.models.vision import Vision
@@ -51,6 +47,15 @@ class ModelFiles:
         from jaxrl.models.any_family import list_architecture
 
         return list_architecture(self, self.config)
+
+    @cached_property
+    def why_unsupported(self) -> str | None:
+        """Why only transformers can run this model, or None if the engines can. A damaged config is refused."""
+        try:
+            read_architecture(self, self.config)
+        except (Unsupported, Unloadable) as error:
+            return str(error)
+        return None
 
     @cached_property
     def weights(self) -> Mapping[str, Stored]:

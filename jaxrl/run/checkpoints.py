@@ -3,16 +3,12 @@
 import json
 import logging
 import os
-import re
-import shutil
 import sys
 import zlib
-from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors import SafetensorError
@@ -21,22 +17,13 @@ from safetensors.numpy import load_file
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import AlgorithmState
 from jaxrl.engine.machine import call_in_child
-from jaxrl.engine.pools import writer
 from jaxrl.engine.protocol import Engine
-from jaxrl.errors import InputError
-from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json
-from jaxrl.formats.huggingface import (
-    CONFIG_FILE,
-    GENERATION_FILE,
-    PROCESSOR_FILES,
-    STAMP_FILE,
-    TEMPLATE_FILE,
-    TOKENIZER_FILES,
-    as_classifier,
-    write_image_settings,
-)
+from jaxrl.errors import InputError, as_input_error
+from jaxrl.formats import huggingface as hf
+from jaxrl.formats.files import copy_files, read_json_object, write_json
 from jaxrl.formats.names import LANGUAGE, SCORE, component_of
-from jaxrl.formats.tensors import Stored, open_tensors, require_shapes, shapes_of, under, write_tensors
+from jaxrl.formats.peft import Lora, targets_among
+from jaxrl.formats.tensors import open_tensors, require_shapes, shapes_of, write_tensors
 from jaxrl.formats.training_state import KINDS, TrainingState, backend_of, open_state, write_state
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.run.export import Policy
@@ -49,10 +36,6 @@ MANIFEST = "manifest.json"
 ALGORITHM_STATE = "algorithm.safetensors"
 UNTRAINED = "untrained.safetensors"
 DESCRIPTION = "description"
-
-
-class WriteFailed(InputError):
-    """A checkpoint could not be written, as on a full disk."""
 
 
 @dataclass(frozen=True)
@@ -108,17 +91,18 @@ class Checkpoint:
         return TrainingState({name: state.tensors[name] for name in expected}, state.adam_count)
 
     def policy(self) -> Policy:
-        tensors, lora = under(f"weights/{POLICY}/", self.state().tensors), self.job.config.model.lora
-        if lora:
-            return Policy.of_adapter(tensors, lora.rank, lora.alpha)
+        prefix, stored = f"weights/{POLICY}/", self.state().tensors
+        tensors = {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
+        if lora := self.job.config.model.lora:
+            return Policy(tensors, Lora(lora.rank, lora.alpha, targets_among(tensors)))
         return Policy(tensors | open_tensors(*self.folder.glob(UNTRAINED)))
 
     def as_model(self, key: str) -> ModelFiles:
         """The checkpoint as a whole model, which it is only if every weight was trained."""
-        policy, config = self.policy(), read_json_object(self.description / CONFIG_FILE)
+        policy, config = self.policy(), read_json_object(self.description / hf.CONFIG_FILE)
         if policy.lora:
             raise InputError(f"{key} ({self.folder}) holds a LoRA adapter, where a whole model is needed.")
-        config = as_classifier(config) if SCORE in policy.tensors else config
+        config = hf.as_classifier(config) if SCORE in policy.tensors else config
         return ModelFiles(key, str(self.folder), None, self.description, config, policy.tensors)
 
     def convert(self, backend: str, folder: Path) -> None:
@@ -127,94 +111,36 @@ class Checkpoint:
         copy_files(self.folder, folder, (ALGORITHM_STATE, UNTRAINED, f"{DESCRIPTION}/**/*"))
         _seal(folder, self.manifest["step"], self.job)
 
+    def complete(self, step: int, job: Identity, policy: Model, state: AlgorithmState) -> None:
+        """Adds all the rest to the files that an engine has written."""
+        write_tensors(self.folder / ALGORITHM_STATE, state)
+        if not job.config.model.lora and (untrained := _untrained(job, policy.base)):
+            write_tensors(self.folder / UNTRAINED, untrained)
+        _describe(self.description, step, policy)
+        _seal(self.folder, step, job)
+
     def restore(self, engine: Engine) -> AlgorithmState:
+        """Loads the engine's state, from either engine's format, and returns the algorithm's."""
         if self.backend == engine.backend:
             engine.restore(self.folder)
         else:
-            self._restore_converted(engine)
+            log.info(f"Converting it from {self.backend} to {engine.backend}.")
+            scratch = partial(TemporaryDirectory, ".partial", ".", self.folder.parent, ignore_cleanup_errors=True)
+            failure = f"{self.folder} could not be converted, and is as it was"
+            with as_input_error(failure, OSError), scratch() as converted:
+                # A child converts, so that this process imports one framework only, and keeps the accelerator.
+                child = call_in_child(partial(self._convert_as_child, engine.backend, Path(converted)), capture=True)
+                if child.returncode:
+                    raise InputError(f"{failure}.\n{child.stderr.decode(errors='replace').strip()}")
+                engine.restore(Path(converted))
         return load_file(self.folder / ALGORITHM_STATE)
-
-    def _restore_converted(self, engine: Engine) -> None:
-        """A child process converts, so that this one imports one framework only, and the accelerator stays its own."""
-        log.info(f"Converting it from {self.backend} to {engine.backend}.")
-        converted = self.folder.with_name(".converted")
-        shutil.rmtree(converted, ignore_errors=True)
-        try:
-            child = call_in_child(partial(self._convert_as_child, engine.backend, converted), capture=True)
-            if child.returncode:
-                reason = child.stderr.decode(errors="replace").strip()
-                raise InputError(f"{self.folder} could not be converted, and is as it was.\n{reason}")
-            engine.restore(converted)
-        finally:
-            shutil.rmtree(converted, ignore_errors=True)
 
     def _convert_as_child(self, backend: str, folder: Path) -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take an accelerator
         try:
-            folder.mkdir()
             self.convert(backend, folder)
         except (InputError, OSError, SafetensorError) as error:
             sys.exit(str(error))
-
-
-@dataclass(frozen=True)
-class Checkpoints:
-    folder: Path
-
-    def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
-
-    def at(self, step: int) -> Checkpoint:
-        return Checkpoint(self.folder / str(step))
-
-    def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> Future[None]:
-        """Writes a checkpoint in the background. Its folder gets its name only when all of it is on the disk."""
-
-        def finish(unfinished: ExitStack, state: AlgorithmState) -> None:
-            with self._as_one_error(step), unfinished:
-                written.result()
-                write_tensors(folder / ALGORITHM_STATE, state)
-                if untrained := _untrained(job, policy.base):
-                    write_tensors(folder / UNTRAINED, {name: tensor.whole() for name, tensor in untrained.items()})
-                _describe(Checkpoint(folder).description, step, policy)
-                _seal(folder, step, job)
-
-        with self._as_one_error(step), ExitStack() as unfinished:
-            folder = unfinished.enter_context(whole_folder(self.at(step).folder))
-            written = engine.save(folder)
-            return writer.submit(finish, unfinished.pop_all(), dict(state))
-
-    def remove(self, step: int) -> None:
-        """Deletes a checkpoint. It is renamed first, so that a kill cannot leave half of it under its name."""
-        shutil.rmtree(self.at(step).folder.rename(self.folder / f".{step}.removed"), ignore_errors=True)
-
-    def remove_leftovers(self) -> None:
-        """Deletes the scratch folders that a killed run left behind."""
-        for suffix in ("partial", "replaced", "removed"):
-            for path in self.folder.glob(f".*.{suffix}"):
-                shutil.rmtree(path, ignore_errors=True)
-
-    @contextmanager
-    def _as_one_error(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, SafetensorError) as error:  # Orbax's store raises ValueError
-            cause = getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*=.*", "", str(error), flags=re.DOTALL)
-            raise WriteFailed(
-                f"The checkpoint of step {step} could not be written to {self.folder} ({cause})."
-            ) from error
-
-    def newest_whole(self) -> int:
-        """The step to resume from, or 0 for a run that has saved nothing."""
-        steps = self.steps()
-        for step in reversed(steps):
-            damaged = self.at(step).damaged_file()
-            if not damaged:
-                return step
-            log.warning(f"checkpoint {step} is passed over, because {damaged} is missing or damaged.")
-        if steps:
-            raise InputError(f"No checkpoint in {self.folder} is whole. Restore one, or choose another output_dir.")
-        return 0
 
 
 def require_known_format(path: Path, found: object, newest: int) -> None:
@@ -222,21 +148,19 @@ def require_known_format(path: Path, found: object, newest: int) -> None:
         raise InputError(f"{path} has format {found}, and this jaxrl reads up to format {newest}. Upgrade jaxrl.")
 
 
-def _untrained(job: Identity, base: ModelFiles) -> dict[str, Stored]:
+def _untrained(job: Identity, base: ModelFiles) -> dict[str, Any]:
     """What a checkpoint of a whole decoder lacks to be a whole model, such as a frozen vision encoder."""
-    if job.config.model.lora:
-        return {}
     others = [name for name in base.weights if component_of(name) != LANGUAGE or name in base.architecture.buffers]
-    return {name: base.weights[name] for name in others if f"{POLICY}/{name}" not in job.shapes}
+    return {name: base.weights[name].whole() for name in others if f"{POLICY}/{name}" not in job.shapes}
 
 
 def _describe(folder: Path, step: int, policy: Model) -> None:
-    copy_files(policy.base.folder, folder, (CONFIG_FILE, GENERATION_FILE, *PROCESSOR_FILES))
-    copy_files(policy.template_folder, folder, (TEMPLATE_FILE,))
-    copy_files(policy.tokenizer_folder, folder, TOKENIZER_FILES)
+    copy_files(policy.base.folder, folder, (hf.CONFIG_FILE, hf.GENERATION_FILE, *hf.PROCESSOR_FILES))
+    copy_files(policy.template_folder, folder, (hf.TEMPLATE_FILE,))
+    copy_files(policy.tokenizer_folder, folder, hf.TOKENIZER_FILES)
     if policy.image_settings:
-        write_image_settings(folder, policy.image_settings)
-    write_json(folder / STAMP_FILE, {"step": step, "chat_template": policy.chat_template})
+        hf.write_image_settings(folder, policy.image_settings)
+    write_json(folder / hf.STAMP_FILE, {"step": step, "chat_template": policy.chat_template})
 
 
 def _seal(folder: Path, step: int, job: Identity) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.errors import InputError
+from jaxrl.errors import as_input_error
 from jaxrl.formats.files import copy_files
 from jaxrl.formats.huggingface import TOKENIZER_FILES, write_model
-from jaxrl.formats.names import HEAD, LANGUAGE, SCORE, component_of, is_lora, is_score, module_of
-from jaxrl.formats.peft import Adapter, Lora, targets_among, write_adapter
-from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored, require_shapes, shapes_of
+from jaxrl.formats.names import HEAD, SCORE, is_lora, module_of
+from jaxrl.formats.peft import Adapter, Lora, write_adapter
+from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored
 from jaxrl.models.model import ModelFiles
 
 
@@ -22,17 +22,6 @@ from jaxrl.models.model import ModelFiles
 class Policy:
     tensors: Mapping[str, Stored]  # a whole model's, or with `lora` an adapter's
     lora: Lora | None = None
-
-    @classmethod
-    def of_adapter(cls, tensors: Mapping[str, Stored], rank: int, alpha: float) -> "Policy":
-        return cls(tensors, Lora(rank, alpha, targets_among(tensors)))
-
-    def require_adapts(self, owner: object, base: ModelFiles) -> None:
-        """Refuses an adapter whose tensors do not fit `base`."""
-        shapes = base.architecture.tensor_shapes(("score",) * (SCORE in self.tensors), self.lora)
-        whole = {component_of(name) for name in self.tensors if not is_lora(name)} - {LANGUAGE}
-        expected = [name for name in shapes if is_lora(name) or is_score(name) or component_of(name) in whole]
-        require_shapes(owner, shapes_of(self.tensors), {name: shapes[name] for name in expected})
 
     def merged(self, base: ModelFiles) -> "Policy":
         """`base` with this adapter added in. It is float32, since a narrower type would round much of that away."""
@@ -72,11 +61,9 @@ class Policy:
 
 
 def _read_as(dtype: np.dtype[Any], name: str, tensor: Stored, index: Index) -> NDArray[Any]:
-    try:
-        with np.errstate(over="raise"):
-            return tensor.read(index).astype(dtype, copy=False)
-    except FloatingPointError:
-        raise InputError(f"{name} holds values too large for {dtype}. Choose bfloat16 or float32.") from None
+    problem, advice = f"{name} holds values too large for {dtype}", "Choose bfloat16 or float32"
+    with as_input_error(problem, FloatingPointError, advice=advice), np.errstate(over="raise"):
+        return tensor.read(index).astype(dtype, copy=False)
 
 
 def _read_merged(weight: Stored, a: Stored, b: Stored, scale: float, transposed: bool, index: Index) -> NDArray[Any]:

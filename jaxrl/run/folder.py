@@ -1,9 +1,9 @@
 """The run folder. It belongs to one job, and to one process at a time."""
 
 import logging
+import shutil
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain, count, filterfalse
 from pathlib import Path
 
@@ -13,20 +13,12 @@ from safetensors import SafetensorError
 from jaxrl.config import ClusterConfig, Config
 from jaxrl.config.loading import config_to_yaml
 from jaxrl.data.sources.row import Row
-from jaxrl.engine.arrays import AlgorithmState, Metrics
-from jaxrl.engine.protocol import Engine
-from jaxrl.errors import InputError
-from jaxrl.formats.files import (
-    flush_to_disk,
-    read_json_if_present,
-    read_json_object,
-    whole_folder,
-    write_json,
-    write_text,
-)
+from jaxrl.engine.arrays import Metrics
+from jaxrl.errors import InputError, as_input_error
+from jaxrl.formats.files import read_json_if_present, read_json_object, whole_folder, write_json, write_text
 from jaxrl.formats.huggingface import STAMP_FILE, prefer_tokenizer
-from jaxrl.models.model import Model, ModelFiles
-from jaxrl.run.checkpoints import Checkpoints, require_known_format
+from jaxrl.models.model import ModelFiles
+from jaxrl.run.checkpoints import Checkpoint, require_known_format
 from jaxrl.run.identity import Identity, flat_settings
 from jaxrl.run.logs import Log, Record
 
@@ -46,12 +38,12 @@ class RunFolder:
         self.samples = Log(self.path / "samples.jsonl")
         self.eval_samples = Log(self.path / "eval_samples.jsonl")
         self.bad_rows = Log(self.path / "bad_rows.jsonl")
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = self.path / "checkpoints"
         self.final = self.path / "final"
         self.report = self.path / "report.html"
         self._config_file = self.path / CONFIG_FILE
         self._identity_file = self.path / IDENTITY_FILE  # apart from config.yaml, which people edit and run again
-        self._step_logs = (self.metrics, self.samples, self.eval_samples)
+        self.step_logs = (self.metrics, self.samples, self.eval_samples)
 
     def continuing(self, config: Config) -> Config:
         """`config`, pinned to the commits that the job here started from. The settings of another job are refused."""
@@ -66,15 +58,17 @@ class RunFolder:
         with self._locked():
             if earlier := self._earlier_job():
                 self._require_same(earlier, job)
-            done = self.checkpoints.newest_whole()
+            done = self.newest_whole()
             if done > steps:
                 raise InputError(f"{self.path} is at step {done} already. train.steps cannot be lowered to {steps}.")
 
-            self.checkpoints.remove_leftovers()
+            for suffix in ("partial", "replaced", "removed"):  # the scratch folders that a killed run left behind
+                for path in self.checkpoints.glob(f".*.{suffix}"):
+                    shutil.rmtree(path, ignore_errors=True)
             with self._writing():
                 write_json(self._identity_file, {"format": FORMAT, **job.record()})
                 write_text(self._config_file, config_to_yaml(_portable(job.config)))
-                for file in self._step_logs:
+                for file in self.step_logs:
                     file.replace(record for record in file.read() if done and record["step"] <= done)
                 self.bad_rows.replace(list(self.bad_rows.read()) if done else ())
             self._listed = {(row["file"], row["row"]) for row in self.bad_rows.read()}
@@ -100,7 +94,7 @@ class RunFolder:
         with suppress(InputError):
             earlier = self.job()
             if earlier.fingerprints == job.fingerprints and _portable(earlier.config) == _portable(job.config):
-                return not self.final.exists() and self.checkpoints.newest_whole() > 0
+                return not self.final.exists() and self.newest_whole() > 0
         return False
 
     def move_aside(self, config: Config) -> None:
@@ -110,9 +104,7 @@ class RunFolder:
         given = (value for key, value in flat_settings(config).items() if key != "output_dir")
         for path in (Path.cwd(), *(Path(text) for text in given if isinstance(text, str) and text.startswith("/"))):
             if path.resolve().is_relative_to(self.path.resolve()):
-                raise InputError(
-                    f"overwrite would move {self.path} aside, and {path} is in use there. Change output_dir."
-                )
+                raise InputError(f"overwrite would move {self.path}, and {path} is in use there. Change output_dir.")
         names = (self.path.with_name(f"{self.path.name}.old-{number}") for number in count(1))
         with self._locked(), self._writing():
             moved = self.path.rename(next(filterfalse(Path.exists, names)))
@@ -133,17 +125,27 @@ class RunFolder:
             self.eval_samples.replace(chain((row for row in self.eval_samples.read() if row["step"] < step), samples))
             self.metrics.replace(row | metrics if row["step"] == step else row for row in self.metrics.read())
 
-    def save(self, step: int, job: Identity, policy: Model, engine: Engine, state: AlgorithmState) -> Future[None]:
-        with self._writing():  # first the logs, so that no power cut leaves a checkpoint ahead of them
-            for file in self._step_logs:
-                flush_to_disk(file.path)
-        return self.checkpoints.save(step, job, policy, engine, state)
+    def saved_steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        return Checkpoint(self.checkpoints / str(step))
+
+    def newest_whole(self) -> int:
+        """The step to resume from, or 0 for a run that has saved nothing."""
+        for step in reversed(self.saved_steps()):
+            if not (damaged := self.checkpoint(step).damaged_file()):
+                return step
+            log.warning(f"checkpoint {step} is passed over, because {damaged} is missing or damaged.")
+        if self.saved_steps():
+            raise InputError(f"No checkpoint in {self.checkpoints} is whole. Restore one, or change output_dir.")
+        return 0
 
     def export(self, step: int, base: ModelFiles) -> None:
         """Writes final/ from the checkpoint of `step`, unless it holds that step already."""
         if read_json_if_present(self.final / STAMP_FILE).get("step") != step:
             with self._writing(), whole_folder(self.final) as folder:
-                checkpoint = self.checkpoints.at(step)
+                checkpoint = self.checkpoint(step)
                 checkpoint.policy().write(folder, base)
                 prefer_tokenizer(checkpoint.description, folder)
 
@@ -164,41 +166,34 @@ class RunFolder:
         logged = {key: value for key, value in sample.items() if key != THUMBNAILS}
         return logged | {THUMBNAILS: list(files)} if files else logged
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with ExitStack() as held:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(self.path / ".lock", blocking=False))
-            except Timeout:
-                raise InputError(f"Another job is running in {self.path}. Wait, or change output_dir.") from None
-            except OSError as error:
-                raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
-            yield
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _locked(self) -> AbstractContextManager[object]:
+        """Takes the folder's lock, which is released when the result's block ends."""
         try:
-            yield
-        except (OSError, SafetensorError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(
-                f"Cannot write to {self.path} ({cause}). Make room there. The same command then resumes."
-            ) from None
+            self.path.mkdir(parents=True, exist_ok=True)
+            return FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another job is running in {self.path}. Wait, or change output_dir.") from None
+        except OSError as error:
+            raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
+
+    def _writing(self) -> AbstractContextManager[None]:
+        advice = "Make room there. The same command then resumes"
+        return as_input_error(f"Cannot write to {self.path}", OSError, SafetensorError, advice=advice)
 
     def _earlier_job(self) -> Identity | None:
         """The job that the folder holds, if any. One that never finished a step has left nothing to protect."""
         if not self._identity_file.is_file():
-            logs = [file.path for file in (*self._step_logs, self.bad_rows)]
-            for path in (self._config_file, self.checkpoints.folder, self.final, self.report, *logs):
+            logs = [file.path for file in (*self.step_logs, self.bad_rows)]
+            for path in (self._config_file, self.checkpoints, self.final, self.report, *logs):
                 if path.exists():
                     raise InputError(f"{self.path} is not a run folder, and holds {path.name}. Change output_dir.")
             return None
         job = self.job()
-        return job if self.checkpoints.steps() or self.final.exists() or any(self.metrics.read()) else None
+        return job if self.saved_steps() or self.final.exists() or any(self.metrics.read()) else None
 
     def _require_same(self, earlier: Identity, job: Identity) -> None:
-        changed = earlier.changed_contents(job.fingerprints)
+        old, new = earlier.fingerprints, job.fingerprints
+        changed = [key for key in old | new if old.get(key) != new.get(key)]
         code = [key for key in changed if key.endswith(".function")]
         contents = [f"the content of {key} differs" for key in changed if key not in code]
         self._refuse(earlier.changed_settings(job.config) + contents)

@@ -5,48 +5,22 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from jaxrl.config import Config
 from jaxrl.config.rewards import ModelReward
 
-# The settings that a resumed run may change.
-MAY_CHANGE = (
-    "backend",
-    "device",
-    "mesh.*",
-    "cluster.*",
-    "model.fused_attention",
-    "rollout.batch_size",
-    "train.keep_checkpoints",
-    "train.rehearse",
-    "output_dir",
-    "overwrite",
-    "report_to",
-    "data.on_bad_row",
-    "train.steps",
-    "train.epochs",
-    "train.micro_batch_size",
-    "train.micro_batch_tokens",
-    "train.remat",
-    "train.save_every",
-    "train.eval_every",
-    "rewards.*.url",
-    "rewards.*.token_env",
-    "rewards.*.timeout",
-    "rewards.*.retries",
-)
+# A resumed run may change where it runs, how it splits its work, how long it goes on, and what it keeps and reports.
+PLACEMENT = ("backend", "device", "mesh.*", "cluster.*")
+SPLITTING = ("model.fused_attention", "rollout.batch_size", "train.micro_batch_*", "train.remat")
+DURATION = ("train.steps", "train.epochs")
+RECORDS = ("output_dir", "overwrite", "report_to", "train.save_every", "train.eval_every", "train.keep_checkpoints")
+PRECAUTIONS = ("train.rehearse", "data.on_bad_row")
+SERVERS = ("rewards.*.url", "rewards.*.token_env", "rewards.*.timeout", "rewards.*.retries")
 # Files may move, as they do between machines. Their fingerprints are compared instead.
-LOCATIONS = (
-    "model.path",
-    "*.adapter",
-    "*.revision",
-    "data.train.*",
-    "data.eval",
-    "data.eval.*",
-    "data.dataset_info",
-    "data.image_dir",
-    "rewards.*.model",
-    "rewards.*.base",
-)
+MODEL_PATHS = ("model.path", "*.adapter", "*.revision", "rewards.*.model", "rewards.*.base")
+DATA_PATHS = ("data.train.*", "data.eval", "data.eval.*", "data.dataset_info", "data.image_dir")
+MAY_CHANGE = PLACEMENT + SPLITTING + DURATION + RECORDS + PRECAUTIONS + SERVERS + MODEL_PATHS + DATA_PATHS
 
 
 @dataclass(frozen=True)
@@ -60,9 +34,7 @@ class Identity:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Identity":
-        return cls(
-            Config.model_validate(record["config"]), record["fingerprints"], record["base_config"], record["shapes"]
-        )
+        return TypeAdapter(cls).validate_python(record)
 
     def record(self) -> dict[str, Any]:
         return vars(self) | {"config": self.config.model_dump(mode="json")}
@@ -83,27 +55,16 @@ class Identity:
         old, new = flat_settings(self.config), flat_settings(config)
         if self.config.algorithm.name != config.algorithm.name:
             return [f"algorithm.name was {self.config.algorithm.name}, and is now {config.algorithm.name}"]
-        # An adapter brings its own LoRA settings, and is compared by its content.
-        continues_adapter = self.config.model.adapter and self.config.model.lora and config.model.lora
+        free = [*MAY_CHANGE, *(f"algorithm.{name}" for name in config.algorithm.model_settings)]
         # Before the model is opened, `auto` is not yet what it was resolved to.
-        undecided = tuple(key for key in ("model.vision_tower", "model.projector") if new[key] == "auto")
-        free = (
-            undecided
-            + MAY_CHANGE
-            + LOCATIONS
-            + tuple(f"algorithm.{name}" for name in config.algorithm.model_settings)
-            + (("model.lora.*",) if continues_adapter else ())
-        )
+        free += [key for key in ("model.vision_tower", "model.projector") if new[key] == "auto"]
+        if self.config.model.adapter and self.config.model.lora and config.model.lora:
+            free.append("model.lora.*")  # an adapter brings its own, and is compared by its content
         return [
             f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
             for key in old | new
             if old.get(key) != new.get(key) and not any(fnmatch(key, pattern) for pattern in free)
         ]
-
-    def changed_contents(self, fingerprints: dict[str, str]) -> list[str]:
-        """The keys whose files now hold something else."""
-        keys = self.fingerprints | fingerprints
-        return [key for key in keys if self.fingerprints.get(key) != fingerprints.get(key)]
 
 
 def flat_settings(config: Config) -> dict[str, Any]:

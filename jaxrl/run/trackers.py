@@ -5,9 +5,8 @@ import secrets
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 from jaxrl.run.logs import Record
 
 
@@ -15,7 +14,8 @@ class TensorBoard:
     """Logs to TensorBoard. A resumed run writes the file anew, so that it has each step once."""
 
     def __init__(self, run: Path, settings: Record, earlier: Sequence[Record]) -> None:
-        library = _library("tensorboard", "tensorboardX")
+        with as_input_error("report_to needs a library", ImportError, advice="Run `pip install tensorboardX`"):
+            library = import_module("tensorboardX")
         for file in (run / "tensorboard").glob("events.out.tfevents.*"):
             file.unlink()
         self._writer = library.SummaryWriter(str(run / "tensorboard"), flush_secs=10)
@@ -35,7 +35,9 @@ class WeightsAndBiases:
     """Logs to W&B. A resumed run goes on under the same id, and the service drops the steps that it has already."""
 
     def __init__(self, run: Path, settings: Record, earlier: Sequence[Record]) -> None:
-        library, id_file = _library("wandb", "wandb"), run / "wandb" / "id"
+        with as_input_error("report_to needs a library", ImportError, advice="Run `pip install wandb`"):
+            library = import_module("wandb")
+        id_file = run / "wandb" / "id"
         if not id_file.exists() or not earlier:
             id_file.parent.mkdir(exist_ok=True)
             id_file.write_text(secrets.token_hex(6))
@@ -49,9 +51,8 @@ class WeightsAndBiases:
                 config=settings,
             )
         except library.Error as error:
-            raise InputError(
-                f"report_to: wandb cannot start ({type(error).__name__}). Run `wandb login`, or set WANDB_MODE=offline."
-            ) from None
+            advice = "Run `wandb login`, or set WANDB_MODE=offline."
+            raise InputError(f"report_to: wandb cannot start ({type(error).__name__}). {advice}") from None
 
     def log(self, row: Record) -> None:
         self._run.log({name: value for name, value in row.items() if name != "step"}, step=row["step"], commit=True)
@@ -61,10 +62,3 @@ class WeightsAndBiases:
 
 
 TRACKERS: dict[str, type[TensorBoard | WeightsAndBiases]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
-
-
-def _library(extra: str, name: str) -> ModuleType:
-    try:
-        return import_module(name)
-    except ImportError:
-        raise InputError(f"report_to: {extra} needs a library. Run `pip install {name}`.") from None

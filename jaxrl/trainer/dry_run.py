@@ -10,6 +10,7 @@ from jaxrl.rollout.sampler import Sampler
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.report.page import write_report
 from jaxrl.trainer.job import Job
+from jaxrl.trainer.saver import Saver
 from jaxrl.trainer.step import take_step
 
 
@@ -31,12 +32,12 @@ def dry_run(job: Job, folder: RunFolder) -> None:
     stand_in = replace(job, worker=worker, algorithm=replace(job.algorithm, worker=worker, state={}))
     try:
         with scratch.claim(job.identity, job.steps):
-            scratch.save(0, job.identity, job.policy, job.engine, job.algorithm.state).result()
+            Saver(job, scratch).secure(0)
             examples = await_images(prefetch_images(job.train.longest(job.config.train.batch_size)))
             one_epoch = job.config.algorithm.updates_per_epoch
             metrics, samples, _ = take_step(stand_in, 1, examples, most_updates=one_epoch)
             scratch.record_step(metrics, samples)
-            scratch.checkpoints.at(0).restore(job.engine)  # which undoes the update
+            scratch.checkpoint(0).restore(job.engine)  # which undoes the update
             scratch.export(0, job.policy.base)
             write_report([scratch.path], scratch.report)
     finally:

@@ -130,18 +130,12 @@ def _require_same_inputs(role: str, model: Model, policy: Model, tokenizer: Toke
 def _require_positions(setup: Setup, examples: Sequence[Example]) -> None:
     """Refuses rows that would run past the end of a table of positions, such as GPT-2's."""
     arch, config = setup.policy.base.architecture, setup.config
-    if isinstance(arch, ListedArchitecture) and arch.longest:
-        for example in examples:
-            length = example.tokens + config.rollout.max_new_tokens * config.algorithm.is_online
-            if length > arch.longest:
-                keys = (
-                    "data.max_prompt_tokens or rollout.max_new_tokens"
-                    if config.algorithm.is_online
-                    else "data.max_tokens"
-                )
-                raise InputError(
-                    f"{example.row} can reach {length} tokens, and the model has {arch.longest}. Lower {keys}."
-                )
+    positions = arch.longest if isinstance(arch, ListedArchitecture) else None
+    keys = "data.max_prompt_tokens or rollout.max_new_tokens" if config.algorithm.is_online else "data.max_tokens"
+    for example in examples:
+        length = example.tokens + config.rollout.max_new_tokens * config.algorithm.is_online
+        if positions and length > positions:
+            raise InputError(f"{example.row} can reach {length} tokens, and the model has {positions}. Lower {keys}.")
 
 
 def _reward_template(config: Config, train: Dataset) -> str | None:

@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import closing, suppress
 
 from jaxrl.config import Config
@@ -15,14 +14,14 @@ from jaxrl.engine.arrays import Metrics
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError, StepError
+from jaxrl.run.console import progress
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.monitor import Monitor
-from jaxrl.run.saver import Saver
 from jaxrl.run.summary import HEADLINES, summarise
 from jaxrl.trainer.dry_run import dry_run
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.job import Job, prepare
-from jaxrl.trainer.progress import progress
+from jaxrl.trainer.saver import Saver
 from jaxrl.trainer.startup import log_startup_summary
 from jaxrl.trainer.step import take_step
 
@@ -43,7 +42,7 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
         if done:
             resuming = f"Resuming from the checkpoint of step {done}."
             log.info(resuming if done < job.steps else f"All {done} steps are done already.")
-            job.algorithm.state = folder.checkpoints.at(done).restore(job.engine)
+            job.algorithm.state = folder.checkpoint(done).restore(job.engine)
         if job.config.train.rehearse and done < job.steps:  # a resume too, which may be on other devices
             log.info("Dry run: trying the longest rows, a checkpoint and the export.")
             dry_run(job, folder)
@@ -58,14 +57,8 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
 
 
 def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
-    def save(step: int) -> Future[None]:
-        return folder.save(step, job.identity, job.policy, job.engine, job.algorithm.state)
-
     lost = 0  # steps in a row whose every update was skipped
-    with (
-        closing(Saver(folder, save, done, job.config.train.keep_checkpoints)) as saver,
-        progress(done, job.steps) as show,
-    ):
+    with closing(Saver(job, folder, done)) as saver, progress(done, job.steps) as show:
         try:
             while done < job.steps and not stopping.requested():
                 metrics, samples, is_lost = take_step(job, done + 1)

@@ -1,7 +1,6 @@
 """Every model of a job, by its role."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,37 +13,33 @@ from jaxrl.data.images.processors import within_pixels
 from jaxrl.engine.machine import choose_backend
 from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import InputError
+from jaxrl.formats.huggingface import is_critic
 from jaxrl.formats.names import LANGUAGE, PROJECTOR, SCORE, VISION_ENCODER, component_of
 from jaxrl.formats.peft import Adapter
 from jaxrl.formats.quantised import BLOCK
-from jaxrl.formats.value_head import is_critic
 from jaxrl.models.architecture import ListedArchitecture
-from jaxrl.models.families import Unsupported, read_architecture, why_unsupported
+from jaxrl.models.families import Unsupported, read_architecture
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
 
 log = logging.getLogger(__name__)
 
-Opener = Callable[..., Model]  # (key, name, revision, base)
 
-
-def find_models(config: Config, task: Task = "train", open_model: Opener = saved.open_model) -> Setup:
+def find_models(config: Config, task: Task = "train", meta: bool = False) -> Setup:
     """Opens a job's models. In the result's config, revisions are commits and an adapter is apart from its base."""
+    open_model = partial(saved.open_model, meta=meta)
     models: dict[str, Model] = {}
     bases: dict[tuple[Path, str | None], ModelFiles] = {}
 
     def sharing_its_base(model: Model, quantization: str | None = config.model.quantization) -> Model:
         base = _quantised(model.base, quantization) if quantization else model.base
         base = bases.setdefault((model.base.folder.resolve(), quantization), base)
-        settings = (
-            within_pixels(model, config.data.max_image_pixels, config.data.chat_template in FIXED_TEMPLATES)
-            if not why_unsupported(base, base.config)
-            else {}
-        )
+        is_fixed = config.data.chat_template in FIXED_TEMPLATES
+        settings = {} if base.why_unsupported else within_pixels(model, config.data.max_image_pixels, is_fixed)
         return replace(model, base=base, image_settings=settings)
 
     if task != "score":
-        settings, policy = _policy(open_model, config.model, config.algorithm.trains_reward_model)
+        settings, policy = _policy(config.model, config.algorithm.trains_reward_model, meta)
         models[POLICY], config = sharing_its_base(policy), config.model_copy(update={"model": settings})
 
     rewards = list(config.rewards)
@@ -52,27 +47,30 @@ def find_models(config: Config, task: Task = "train", open_model: Opener = saved
         role = f"rewards.{index}"
         if isinstance(reward, ModelReward):
             named_base = open_model(f"{role}.base", reward.base).base if reward.base else None
-            scorer = _scorer(open_model, f"{role}.model", reward.model, reward.revision, named_base)
+            scorer = _as_scorer(open_model(f"{role}.model", reward.model, reward.revision, named_base))
             models[role] = sharing_its_base(scorer, reward.quantization)
             rewards[index] = reward.model_copy(update={"revision": models[role].revision})
         elif isinstance(reward, AdapterReward):
             base = models[POLICY].base if POLICY in models else open_model("model.path", config.model.path).base
-            models[role] = sharing_its_base(_scorer(open_model, f"{role}.adapter", reward.adapter, base=base))
+            models[role] = sharing_its_base(_as_scorer(open_model(f"{role}.adapter", reward.adapter, base=base)))
 
     roles = config.algorithm.roles
     for role, (head, _, source, _) in roles.items():
         if source:
-            key, name = f"algorithm.{source}", getattr(config.algorithm, source)
-            model = open_model(key, name) if head == "tokens" else _scorer(open_model, key, name)
-            if head != "tokens" and not model.head and len(model.base.labels) != 1:
+            model = open_model(f"algorithm.{source}", getattr(config.algorithm, source))
+            if head != "tokens" and not _as_scorer(model).head and len(model.base.labels) != 1:
                 raise InputError(f"{model} has several labels. A {role} starts from a reward model with one.")
             models[role] = sharing_its_base(model)
     declared = {role: model for role, model in models.items() if role in roles}
     if choose_backend(config.backend, config.device) != "torch":
-        _require_jax_families(*(model.base for model in declared.values()))
+        try:
+            for model in declared.values():
+                read_architecture(model.base, model.base.config)
+        except Unsupported as error:
+            raise InputError(f"{error} With backend=torch, any causal LM that transformers has will do.") from None
     if not config.model.lora:
         # A meta model has no values to merge.
-        merged = saved.merged if open_model is saved.open_model else partial(replace, adapter=None)
+        merged = partial(replace, adapter=None) if meta else saved.merged
         models |= {role: merged(model) for role, model in declared.items()}
     foreign = {role: model for role, model in models.items() if role not in roles and not _is_native(model)}
     native = {role: model for role, model in models.items() if role not in foreign}
@@ -83,10 +81,10 @@ def log_fallbacks(setup: Setup) -> None:
     """Names each model that runs through transformers in place of the engine's decoder, and why."""
     for model in setup.models.values():
         if isinstance(model.base.architecture, ListedArchitecture):
-            reason = why_unsupported(model.base, model.base.config)
+            reason = model.base.why_unsupported
             log.info(f"{reason} It runs through transformers on padded rows, which takes more time and memory.")
     for model in setup.foreign.values():
-        reason = why_unsupported(model.base, model.base.config) or f"{model} has several labels."
+        reason = model.base.why_unsupported or f"{model} has several labels."
         log.info(f"{reason} It runs through transformers and not the engine, whole on one device.")
 
 
@@ -96,8 +94,8 @@ def check_weights(setup: Setup) -> None:
         model.base.require_fit()
 
 
-def _policy(open_model: Opener, settings: ModelConfig, is_reward_model: bool) -> tuple[ModelConfig, Model]:
-    model = open_model("model.path", settings.path, settings.revision)
+def _policy(settings: ModelConfig, is_reward_model: bool, meta: bool) -> tuple[ModelConfig, Model]:
+    model = saved.open_model("model.path", settings.path, settings.revision, meta=meta)
     base, resolved = replace(model.base, key="model.path"), dict[str, object]()
     if model.adapter:
         if settings.adapter:
@@ -106,7 +104,7 @@ def _policy(open_model: Opener, settings: ModelConfig, is_reward_model: bool) ->
         adapter = str(model.tokenizer_folder) if settings.revision and model.revision else settings.path
         settings = settings.model_copy(update={"adapter": adapter})
     if settings.adapter:
-        model = open_model("model.adapter", settings.adapter, base=base)
+        model = saved.open_model("model.adapter", settings.adapter, base=base, meta=meta)
     if model.adapter and settings.lora:
         lora = model.adapter.lora
         targets = [target for target in lora.targets if component_of(target) == LANGUAGE] or list(lora.targets)
@@ -136,7 +134,7 @@ def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapt
 
 
 def _quantised(base: ModelFiles, kind: str) -> ModelFiles:
-    if why_unsupported(base, base.config) or (base.is_classifier and len(base.labels) != 1):
+    if base.why_unsupported or (base.is_classifier and len(base.labels) != 1):
         raise InputError(f"{base} runs through transformers as it is, and cannot be quantised. Remove quantization.")
     for path, (_, inputs) in base.architecture.projections.items():
         if inputs % BLOCK:
@@ -144,18 +142,8 @@ def _quantised(base: ModelFiles, kind: str) -> ModelFiles:
     return replace(base, quantization=kind)
 
 
-def _require_jax_families(*bases: ModelFiles) -> None:
-    for base in bases:
-        try:
-            read_architecture(base, base.config)
-        except Unsupported as error:
-            raise InputError(f"{error} With backend=torch, any causal LM that transformers has will do.") from None
-
-
-def _scorer(
-    open_model: Opener, key: str, name: str, revision: str | None = None, base: ModelFiles | None = None
-) -> Model:
-    model = open_model(key, name, revision, base)
+def _as_scorer(model: Model) -> Model:
+    """Returns `model`, and refuses one that cannot give a score."""
     if not model.has_head:
         kind = "an adapter" if model.adapter else f"a {(model.base.config.get('architectures') or ['model'])[0]}"
         raise InputError(
@@ -164,11 +152,11 @@ def _scorer(
         )
     if model.head and len(model.head[SCORE]) != 1:
         raise InputError(f"{model} has a head of {len(model.head[SCORE])} labels. Merge it into its base with PEFT.")
-    if model.has_value_head and key.startswith("rewards") and is_critic(Path(name)):
+    if model.has_value_head and model.key.startswith("rewards") and is_critic(Path(model.name)):
         log.warning(f"{model} looks like the output of LLaMA-Factory's PPO, whose value head is its critic.")
     return model
 
 
 def _is_native(model: Model) -> bool:
     """Whether the engines compute it themselves."""
-    return not why_unsupported(model.base, model.base.config) and (bool(model.head) or len(model.base.labels) == 1)
+    return not model.base.why_unsupported and (bool(model.head) or len(model.base.labels) == 1)

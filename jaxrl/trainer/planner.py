@@ -19,7 +19,6 @@ from jaxrl.engine.machine import choose_backend
 from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
-from jaxrl.trainer.meta_models import open_meta_model
 from jaxrl.trainer.models import find_models
 
 Changes = dict[str, Any]  # config overrides
@@ -39,18 +38,15 @@ class Plan:
         if (backend, devices.platform) in (("jax", "npu"), ("torch", "tpu")):
             raise InputError(f"backend: {backend} does not run on a {devices.name}. Set it to auto.")
         config = config.model_copy(update={"backend": backend})
-        return cls(find_models(config, open_model=open_meta_model), devices, images)
+        return cls(find_models(config, meta=True), devices, images)
 
     @property
     def sizes(self) -> Sizes:
         config, processor = self.setup.config, open_processor(self.setup.policy)
         image = processor.largest() if processor and self.images else None
-        tokens = token_limit(
-            config.data, _length_key(config).removeprefix("data."), self.images * image.tokens if image else 0
-        )
-        return Sizes(
-            tokens, config.rollout.max_new_tokens * config.algorithm.is_online, image.grids[0] if image else None
-        )
+        image_tokens, tile = (self.images * image.tokens, image.grids[0]) if image else (0, None)
+        tokens = token_limit(config.data, _length_key(config).removeprefix("data."), image_tokens)
+        return Sizes(tokens, config.rollout.max_new_tokens * config.algorithm.is_online, tile)
 
     def estimate(self) -> Estimate:
         config, (_, platform, number, capacity) = self.setup.config, self.devices
@@ -65,9 +61,9 @@ class Plan:
             return single
         together: Changes = {}
         for changes in candidates:
-            if self._with(together | changes):
+            if (fits := self._fits_with(together | changes)) is not None:
                 together |= changes
-                if self._fits_with(together):
+                if fits:
                     break
         else:
             return None
@@ -78,9 +74,9 @@ class Plan:
 
     def fewest_devices(self) -> int | None:
         """The fewest such devices on which the job fits as it is, with the mesh on auto."""
-        plan, number = self._with({"mesh": {}}), self.devices.number
-        while plan and number <= MOST_DEVICES and self.devices.platform != "cpu":
-            if replace(plan, devices=self.devices._replace(number=number)).estimate().fits:
+        number = self.devices.number
+        while number <= MOST_DEVICES and self.devices.platform != "cpu":
+            if replace(self, devices=self.devices._replace(number=number))._fits_with({"mesh": {}}):
                 return number
             number *= 2
         return None
@@ -108,18 +104,12 @@ class Plan:
             lengths = {_length_key(config): prompt >> halving, "rollout.max_new_tokens": completion >> halving}
             yield from ({key: length} for key, length in lengths.items() if length >= SHORTEST)
 
-    def _with(self, changes: Changes) -> "Plan | None":
-        """The plan with these changes, or None where they do not go together."""
+    def _fits_with(self, changes: Changes) -> bool | None:
+        """Whether the job fits with these changes, or None where they do not go together."""
         with suppress(InputError):
             config = build_config("plan", self.setup.config.model_dump(mode="json"), changes)
-            plan = Plan.of(config, self.devices, self.images)
-            plan.estimate()
-            return plan
+            return Plan.of(config, self.devices, self.images).estimate().fits
         return None
-
-    def _fits_with(self, changes: Changes) -> bool:
-        plan = self._with(changes)
-        return bool(plan and plan.estimate().fits)
 
 
 def _length_key(config: Config) -> str:

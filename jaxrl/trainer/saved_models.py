@@ -1,6 +1,6 @@
 """Opens a model in any form that one is saved in: whole, as an adapter, as a checkpoint, or with a value head."""
 
-from collections.abc import Mapping
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,11 +9,10 @@ import numpy as np
 from jaxrl.errors import InputError
 from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_if_present, read_json_object
-from jaxrl.formats.huggingface import STAMP_FILE, read_image_settings
-from jaxrl.formats.names import SCORE, is_score
-from jaxrl.formats.tensors import Stored, held
+from jaxrl.formats.huggingface import STAMP_FILE, open_value_head, read_image_settings
+from jaxrl.formats.names import SCORE, for_file, is_lora, is_score, target_of
+from jaxrl.formats.tensors import held
 from jaxrl.formats.tiktoken import tokenizer_file
-from jaxrl.formats.value_head import open_value_head
 from jaxrl.models.hub import find_folder
 from jaxrl.models.model import Model, ModelFiles, find_model
 from jaxrl.run.checkpoints import Checkpoint
@@ -21,35 +20,43 @@ from jaxrl.run.export import Policy
 from jaxrl.run.folder import IDENTITY_FILE
 
 
-def open_model(key: str, name: str, revision: str | None = None, base: ModelFiles | None = None) -> Model:
-    """Opens the model that the config key `key` names. With a `base` it must be an adapter, and goes onto that."""
-    folder, commit = find_folder(key, name, revision)
+def open_model(
+    key: str, name: str, revision: str | None = None, base: ModelFiles | None = None, meta: bool = False
+) -> Model:
+    """Opens the model that the config key `key` names. With a `base` it must be an adapter, and goes onto that.
+
+    A `meta` model, for `jaxrl plan`, is read from its config files alone. Its tensors have shapes, and no values.
+    """
+    folder, commit = find_folder(key, name, revision, with_adapter_weights=not meta)
     if (folder / IDENTITY_FILE).is_file():
         raise InputError(f"{key} ({name}) is a run folder. Give its final folder, or one of its checkpoints.")
     checkpoint = Checkpoint.whole_at(folder)
-    adapter, head, named_base = None, open_value_head(folder), None
-    has_value_head = bool(head)
-    if checkpoint and (policy := checkpoint.policy()).lora:
-        matrices = {name: tensor.whole() for name, tensor in policy.tensors.items() if not is_score(name)}
-        adapter, head = peft.Adapter(policy.lora.rank, policy.lora.alpha, matrices), _head_among(policy.tensors)
-        named_base = checkpoint.job.config.model.path, checkpoint.job.config.model.revision
-    elif (folder / peft.CONFIG_FILE).is_file():
-        adapter, head = peft.read_adapter(folder), head or _head_among(peft.open_adapter_tensors(folder))
-        settings = read_json_object(folder / peft.CONFIG_FILE)
-        named_base = settings.get("base_model_name_or_path") or "", settings.get("revision")
-
-    if base and not adapter:
+    is_adapter = bool(checkpoint.job.config.model.lora) if checkpoint else (folder / peft.CONFIG_FILE).is_file()
+    if is_adapter:
+        base = base or _base_of(key, name, folder, checkpoint)
+    elif base:
         raise InputError(f"{key} ({name}) is not a LoRA adapter: it has no {peft.CONFIG_FILE}.")
-    if not base and named_base:
-        base = _base_of(key, name, *named_base)
     base = base or (checkpoint.as_model(key) if checkpoint else find_model(key, name, commit))
-
     description = checkpoint.description if checkpoint else folder
+    images = read_image_settings(description) or read_image_settings(base.folder)
+    if meta and not checkpoint:
+        is_scorer = not key.startswith("model.") and not base.is_classifier
+        zeros = {SCORE: np.zeros((1, base.architecture.hidden_size), np.float32)} if is_scorer else {}
+        adapter = _meta_adapter(folder, base) if is_adapter else None
+        # With no processor's file, the family's defaults hold.
+        return Model(key, name, commit, base, folder, adapter, zeros, image_settings=images or {"do_resize": True})
+
+    adapter, head = None, open_value_head(folder)
+    has_value_head = bool(head)
+    if is_adapter:
+        policy = checkpoint.policy() if checkpoint else Policy(*peft.open_adapter(folder))
+        assert policy.lora
+        adapter = peft.read_adapter(f"{key} ({name})", policy.tensors, policy.lora, base.config)
+        if SCORE in policy.tensors and not head:
+            head = {name: tensor for name, tensor in policy.tensors.items() if is_score(name)}
+    arrays = {name: tensor.whole().astype(np.float32) for name, tensor in head.items()}
     template = read_json_if_present(description / STAMP_FILE).get("chat_template")
     tokenizer_folder = description if tokenizer_file(description, base.config) else base.folder
-    arrays = {name: tensor.whole().astype(np.float32) for name, tensor in head.items()}
-    adapter = adapter and adapter.named_for(f"{key} ({name})", base.config)
-    images = read_image_settings(description) or read_image_settings(base.folder)
     return Model(key, name, commit, base, tokenizer_folder, adapter, arrays, has_value_head, template, images)
 
 
@@ -58,15 +65,16 @@ def merged(model: Model) -> Model:
     if not model.adapter:
         return model
     policy = Policy({name: held(matrix) for name, matrix in model.adapter.tensors.items()}, model.adapter.lora)
-    policy.require_adapts(model, model.base)
+    model.base.architecture.require_adapter_fit(model, policy.tensors, model.adapter.lora)
     return replace(model, base=replace(model.base, own_weights=policy.merged(model.base).tensors), adapter=None)
 
 
-def _head_among(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    return {name: tensor for name, tensor in tensors.items() if is_score(name)} if SCORE in tensors else {}
-
-
-def _base_of(key: str, adapter: str, name: str, revision: str | None) -> ModelFiles:
+def _base_of(key: str, adapter: str, folder: Path, checkpoint: Checkpoint | None) -> ModelFiles:
+    if checkpoint:
+        name, revision = checkpoint.job.config.model.path, checkpoint.job.config.model.revision
+    else:
+        settings = read_json_object(folder / peft.CONFIG_FILE)
+        name, revision = settings.get("base_model_name_or_path", ""), settings.get("revision")
     advice = "Give it as model.adapter, and its base as model.path."
     if key.startswith("rewards"):
         advice = "Name its base in `base`. To put it on the policy's, give it as `adapter` in place of `model`."
@@ -82,3 +90,18 @@ def open_whole(key: str, name: str, revision: str | None) -> ModelFiles:
     """Opens a model that needs no base: a Hugging Face model, or a checkpoint of every weight."""
     checkpoint = Checkpoint.whole_at(Path(name))
     return checkpoint.as_model(key) if checkpoint else find_model(key, name, revision)
+
+
+def _meta_adapter(folder: Path, base: ModelFiles) -> peft.Adapter:
+    settings = read_json_object(folder / peft.CONFIG_FILE)
+    if not isinstance(rank := settings.get("r"), int):
+        raise InputError(f"{folder / peft.CONFIG_FILE} does not describe a LoRA adapter.")
+    arch, named = base.architecture, settings.get("target_modules") or "all-linear"
+    pattern = named if isinstance(named, str) else "|".join(rf"(.*\.)?{re.escape(name)}" for name in named)
+    weights = for_file(base.config, {f"{path}.weight": path for path in arch.linears}, is_adapter=True)
+    targets = {target_of(path) for name, path in weights.items() if re.fullmatch(pattern, name.removesuffix(".weight"))}
+    # Patterns that were written for other releases of transformers may match nothing.
+    lora = peft.Lora(rank, settings.get("lora_alpha", rank), tuple(targets) or arch.targets())
+    shapes = arch.tensor_shapes((), lora)
+    zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items() if is_lora(name)}
+    return peft.Adapter(rank, lora.alpha, zeros)

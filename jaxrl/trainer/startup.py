@@ -40,11 +40,8 @@ def log_startup_summary(job: Job, folder: RunFolder) -> None:
 def _memory(job: Job) -> str:
     config, longest = job.config, job.train.longest(2)
     tile = max((example.largest_tile for example in longest), key=math.prod)
-    sizes = Sizes(
-        max(x.tokens for x in longest),
-        config.rollout.max_new_tokens * config.algorithm.is_online,
-        tile if all(tile) else None,
-    )
+    completion = config.rollout.max_new_tokens * config.algorithm.is_online
+    sizes = Sizes(max(example.tokens for example in longest), completion, tile if all(tile) else None)
     needed = estimate(job.engine.budget, sizes)
     amount = f"{needed.peak / GIB:.1f} of each device's {needed.budget.capacity / GIB:.1f} GiB"
     line = f"longest rows need about {amount}, in the {needed.largest.name} phase."

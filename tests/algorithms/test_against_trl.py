@@ -127,7 +127,7 @@ def test_grpo_on_trls_own_completions_after_the_weights_have_moved(sides, llama,
     ]
     monkeypatch.setattr(job.engine, "decode", lambda _: samples)
     objective = job.algorithm.collect(job.train.examples, job.clock(1)).objectives[0]
-    RunFolder(job.config.output_dir).checkpoints.at(2).restore(job.engine)
+    RunFolder(job.config.output_dir).checkpoint(2).restore(job.engine)
     found = job.engine.update(objective, 0)
     print(f"ours {found['loss']:.7f}, TRL's {expected:.7f}")
     assert found["clip_fraction"] > 0 and stopped.any() and not stopped.all()

@@ -8,7 +8,8 @@ from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import learning_rate
 from jaxrl.jax_backend.modules.network import parameters
 from jaxrl.jax_backend.update import OptimiserSettings, apply_gradients
-from jaxrl.run.checkpoints import Checkpoints
+from jaxrl.run.folder import RunFolder
+from jaxrl.trainer.saver import Saver
 from jaxrl.trainer.step import take_step
 from tests import tiny
 
@@ -50,9 +51,9 @@ def test_logprobs_loss_and_every_gradient_agree(configure, qwen, reward_model, t
     take_step(theirs, 1)
     objective = theirs.algorithm.collect(theirs.examples(1), theirs.clock(1)).objectives[0]
     take_step(theirs, 2)
-    Checkpoints(tmp_path).save(2, theirs.identity, theirs.policy, theirs.engine, {}).result()
+    Saver(theirs, RunFolder(tmp_path)).secure(2)
     (tmp_path / "converted").mkdir()
-    Checkpoints(tmp_path).at(2).convert("torch", tmp_path / "converted")
+    RunFolder(tmp_path).checkpoint(2).convert("torch", tmp_path / "converted")
     ours.engine.restore(tmp_path / "converted")
 
     def observe(engine):

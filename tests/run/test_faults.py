@@ -13,8 +13,8 @@ import jaxrl
 from jaxrl.engine.pools import writer
 from jaxrl.errors import InputError
 from jaxrl.run import checkpoints
-from jaxrl.run.saver import best_step
 from jaxrl.trainer import loop
+from jaxrl.trainer.saver import best_step
 from tests import tiny, warm
 from tests.tiny import outcome
 

@@ -2,8 +2,9 @@
 
 import base64
 import re
-from collections import defaultdict
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
 
 import jinja2
@@ -117,9 +118,5 @@ def _charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
 
 def _ends(records: Iterable[Record]) -> list[list[Record]]:
     """The records of the first step, and those of the last."""
-    by_step: dict[int, list[Record]] = defaultdict(list)
-    for record in records:
-        if record["step"] not in by_step and len(by_step) == 2:
-            by_step.popitem()
-        by_step[record["step"]].append(record)
-    return list(by_step.values())
+    steps = (list(step) for _, step in groupby(records, lambda record: record["step"]))
+    return [*islice(steps, 1), *deque(steps, maxlen=1)]
