@@ -15,7 +15,7 @@ from jaxrl.data.reader import Reader
 from jaxrl.data.sources.mixing import stream_rows
 from jaxrl.data.sources.row import Row
 from jaxrl.errors import InputError
-from jaxrl.run.logs import Record, as_lines
+from jaxrl.formats.files import Record, as_lines
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,39 @@
-"""JSON files, and writes that leave either the whole result or none of it."""
+"""JSON and JSON-lines files, and writes that leave either the whole result or none of it."""
 
+import base64
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxrl.errors import InputError, as_input_error
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Log:
+    """A JSON-lines file."""
+
+    path: Path
+
+    def append(self, records: Iterable[Record]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(as_lines(records))
+
+    def read(self) -> Iterator[Record]:
+        if self.path.exists():
+            with self.path.open("rb") as file:
+                # A kill can leave the last line unfinished.
+                yield from (json.loads(line) for line in file if line.endswith(b"\n") and line.strip())
+
+    def replace(self, records: Iterable[Record]) -> None:
+        write_text(self.path, as_lines(records))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -25,6 +50,11 @@ def read_json_if_present(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def as_lines(records: Iterable[Record]) -> str:
+    plain = ({name: _plain(value) for name, value in record.items()} for record in records)
+    return "".join(json.dumps(record, ensure_ascii=False, default=_as_text) + "\n" for record in plain)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -79,3 +109,13 @@ def _flush_names(folder: Path) -> None:
 
 def _beside(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{suffix}")
+
+
+def _plain(value: Any) -> Any:
+    """Python's value in place of NumPy's, and null in place of NaN, which is not JSON."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _as_text(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

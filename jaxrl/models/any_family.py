@@ -24,9 +24,7 @@ def list_architecture(base: object, config: HfConfig) -> ListedArchitecture:
             model = build_model(config)
     except (ValueError, KeyError, TypeError, ImportError) as error:
         problem = str(error).partition(". ")[0].splitlines()[0]
-        raise InputError(
-            f"{base} is no causal LM that transformers has, and remote code is never run ({problem})."
-        ) from None
+        raise InputError(f"{base} is no causal LM in transformers, and remote code is never run ({problem}).") from None
     model.tie_weights()
     inner, text = f"{model.base_model_prefix}.", model.config.get_text_config()
     shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}

@@ -15,12 +15,19 @@ from jaxrl.config.loading import config_to_yaml
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Metrics
 from jaxrl.errors import InputError, as_input_error
-from jaxrl.formats.files import read_json_if_present, read_json_object, whole_folder, write_json, write_text
+from jaxrl.formats.files import (
+    Log,
+    Record,
+    read_json_if_present,
+    read_json_object,
+    whole_folder,
+    write_json,
+    write_text,
+)
 from jaxrl.formats.huggingface import STAMP_FILE, prefer_tokenizer
 from jaxrl.models.model import ModelFiles
 from jaxrl.run.checkpoints import Checkpoint, require_known_format
 from jaxrl.run.identity import Identity, flat_settings
-from jaxrl.run.logs import Log, Record
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +48,6 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.final = self.path / "final"
         self.report = self.path / "report.html"
-        self._config_file = self.path / CONFIG_FILE
         self._identity_file = self.path / IDENTITY_FILE  # apart from config.yaml, which people edit and run again
         self.step_logs = (self.metrics, self.samples, self.eval_samples)
 
@@ -67,7 +73,7 @@ class RunFolder:
                     shutil.rmtree(path, ignore_errors=True)
             with self._writing():
                 write_json(self._identity_file, {"format": FORMAT, **job.record()})
-                write_text(self._config_file, config_to_yaml(_portable(job.config)))
+                write_text(self.path / CONFIG_FILE, config_to_yaml(_portable(job.config)))
                 for file in self.step_logs:
                     file.replace(record for record in file.read() if done and record["step"] <= done)
                 self.bad_rows.replace(list(self.bad_rows.read()) if done else ())
@@ -184,7 +190,7 @@ class RunFolder:
         """The job that the folder holds, if any. One that never finished a step has left nothing to protect."""
         if not self._identity_file.is_file():
             logs = [file.path for file in (*self.step_logs, self.bad_rows)]
-            for path in (self._config_file, self.checkpoints, self.final, self.report, *logs):
+            for path in (self.path / CONFIG_FILE, self.checkpoints, self.final, self.report, *logs):
                 if path.exists():
                     raise InputError(f"{self.path} is not a run folder, and holds {path.name}. Change output_dir.")
             return None

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from jaxrl.config import Config
-from jaxrl.run.logs import Record
+from jaxrl.formats.files import Record
 
 ADVICE = {
     "at_ln_2": "The loss stays at ln 2, so the model prefers neither completion of a pair and is learning nothing. "

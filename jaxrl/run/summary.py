@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxrl.run.logs import Record
+from jaxrl.formats.files import Record
 
 HEADLINES = ("reward", "loss", "accuracy")
 COMPLETIONS_SHOWN = 4

@@ -9,7 +9,7 @@ from jaxrl.data.examples import Example, await_images, prefetch_images
 from jaxrl.engine.arrays import Floats, Metrics
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.engine.sequences import spans
-from jaxrl.run.logs import Record
+from jaxrl.formats.files import Record
 from jaxrl.run.summary import HEADLINES, mean_and_error
 from jaxrl.trainer.job import Job
 

@@ -13,10 +13,9 @@ from safetensors import SafetensorError
 from jaxrl.engine.arrays import AlgorithmState
 from jaxrl.engine.pools import writer
 from jaxrl.errors import InputError
-from jaxrl.formats.files import flush_to_disk, whole_folder
+from jaxrl.formats.files import Record, flush_to_disk, whole_folder
 from jaxrl.run.checkpoints import Checkpoint
 from jaxrl.run.folder import RunFolder
-from jaxrl.run.logs import Record
 from jaxrl.trainer.job import Job
 
 log = logging.getLogger(__name__)

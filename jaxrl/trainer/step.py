@@ -11,7 +11,7 @@ from jaxrl.config.schedules import learning_rate
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Metrics
 from jaxrl.engine.phases import take_seconds
-from jaxrl.run.logs import Record
+from jaxrl.formats.files import Record
 from jaxrl.trainer.job import Job
 
 

@@ -11,11 +11,10 @@ import jinja2
 
 from jaxrl.config.loading import config_to_yaml
 from jaxrl.errors import InputError
-from jaxrl.formats.files import write_text
+from jaxrl.formats.files import Record, write_text
 from jaxrl.run.folder import COMPLETIONS_SHOWN, IDENTITY_FILE, THUMBNAILS, RunFolder
 from jaxrl.run.health import Finding, HealthChecks
 from jaxrl.run.identity import flat_settings
-from jaxrl.run.logs import Record
 from jaxrl.run.report import charts
 from jaxrl.run.report.charts import Chart, Series, chart
 from jaxrl.run.summary import HEADLINES, mean_and_error
