@@ -25,7 +25,7 @@ from jaxrl.engine.setup import Setup
 from jaxrl.engine.tiles import Tiles
 from jaxrl.engine.vision_features import BatchFeatures
 from jaxrl.formats.names import VISION_ENCODER
-from jaxrl.formats.training_state import TORCH, open_state, write_torch_rows
+from jaxrl.formats.training_state import TORCH, open_state, write_state
 from npu_backend import devices
 from npu_backend.any_family import AnyDecoder
 from npu_backend.forward import PassSettings, token_outputs
@@ -99,7 +99,7 @@ class TorchEngine(Engine):
 
         def write() -> None:
             if state:
-                write_torch_rows(folder, state, self._ranks.rank)
+                write_state(folder, TORCH, state, self._ranks.rank)
 
         return writer.submit(self._ranks.all_succeed, write)
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxrl.errors import InputError
-from jaxrl.formats import peft, pickled
+from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_object
 from jaxrl.formats.huggingface import CONFIG_FILE
 from jaxrl.formats.names import from_file
 from jaxrl.formats.orbax import open_orbax
-from jaxrl.formats.tensors import Stored, model_file_names
+from jaxrl.formats.tensors import PICKLED_MODEL_FILE, Stored, model_file_names, open_pickles
 from jaxrl.models.hub import find_folder
 from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
@@ -65,11 +65,11 @@ def open_source(name: str) -> Source:
 
     model = find_model(KEY, name, folder.name) if is_on_hub else find_model(KEY, str(folder))
     has_safetensors = model.fetch_weights(or_pickles=True)
-    pickles = [folder / file for file in model_file_names(folder, pickled.MODEL_FILE)]
+    pickles = [folder / file for file in model_file_names(folder, PICKLED_MODEL_FILE)]
     if not has_safetensors and (folder / ORBAX_FOLDER).is_dir():
         return Source("a model in Orbax's format", folder, Policy(open_orbax(folder / ORBAX_FOLDER)), model)
     if not has_safetensors and any(file.exists() for file in pickles):
-        tensors = from_file(model.config, pickled.open_pickles(*pickles))
+        tensors = from_file(model.config, open_pickles(*pickles))
         return Source("a pickled Hugging Face model", folder, Policy(tensors), model)
     return Source("a Hugging Face model", folder, Policy(model.open_files()), model)
 

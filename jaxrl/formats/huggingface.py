@@ -7,8 +7,7 @@ from pathlib import Path
 from jaxrl.errors import InputError
 from jaxrl.formats.files import copy_files, read_json_if_present, read_json_object, write_json
 from jaxrl.formats.names import SCORE, SCORE_BIAS, HfConfig, for_file
-from jaxrl.formats.pickled import open_pickles
-from jaxrl.formats.tensors import INDEX_FILE, SHARD_BYTES, Stored, open_tensors, write_shards
+from jaxrl.formats.tensors import INDEX_FILE, SHARD_BYTES, Stored, open_pickles, open_tensors, write_shards
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"

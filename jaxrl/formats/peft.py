@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object, write_json
 from jaxrl.formats.names import LANGUAGE, component_of, for_file, from_file, is_lora, is_score, module_of, target_of
-from jaxrl.formats.pickled import open_pickles
-from jaxrl.formats.tensors import Stored, open_tensors, write_tensors
+from jaxrl.formats.tensors import Stored, open_pickles, open_tensors, write_tensors
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"

@@ -1,7 +1,9 @@
-"""safetensors files, read a slice at a time and written a shard at a time."""
+"""Weight files. safetensors and torch's pickles are read a slice at a time, and safetensors written by shards."""
 
 import hashlib
 import math
+import pickle
+import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +24,7 @@ Shape = tuple[int, ...]
 Index = tuple[slice, ...]  # over the first axes
 
 MODEL_FILE = "model.safetensors"
+PICKLED_MODEL_FILE = "pytorch_model.bin"
 INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 10**9
 FLOAT_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
@@ -67,6 +70,51 @@ def _read(path: Path, name: str, index: Index) -> NDArray[Any]:
     # Opened for each read, so that the pages of a large file do not stay mapped.
     with safe_open(path, "numpy") as file:
         return file.get_slice(name)[index] if index else file.get_tensor(name)
+
+
+def open_pickles(*files: Path) -> dict[str, Stored]:
+    """The tensors of pickles, by name. They are read as weights only: no code in them runs."""
+    tensors = {}
+    for path in files:
+        content = _unpickle(path)
+        for name, tensor in content.items():
+            # A mapped file is opened anew for each read, so that its pages do not stay. The older kind is in memory.
+            read = partial(_read_pickled, path if zipfile.is_zipfile(path) else content, name)
+            tensors[name] = Stored(tuple(tensor.shape), _numpy_dtype(tensor), read)
+    return tensors
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    # torch-npu without CANN raises RuntimeError.
+    with as_input_error(f"{path} needs torch", ImportError, RuntimeError, advice="Run `jaxrl doctor --backend torch`"):
+        import torch
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} is damaged, or holds more than weights. Loading it could run code.") from None
+    except (OSError, EOFError, RuntimeError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Download or copy it again.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold tensors by name.")
+    for name, tensor in content.items():
+        if not (torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.itemsize > 1):
+            raise InputError(f"{path}: {name} is not a tensor of unquantised weights.")
+    return content
+
+
+def _numpy_dtype(tensor: Any) -> np.dtype[Any]:
+    return np.dtype(str(tensor.dtype).removeprefix("torch."))  # ml_dtypes has taught NumPy the name bfloat16
+
+
+def _read_pickled(source: Path | dict[str, Any], name: str, index: Index) -> NDArray[Any]:
+    return as_array((_unpickle(source) if isinstance(source, Path) else source)[name].detach()[index]).copy()
+
+
+def as_array(tensor: Any) -> NDArray[Any]:
+    """A torch tensor as an array. It goes over as bytes, because torch cannot hand NumPy a bfloat16."""
+    import torch
+
+    return tensor.reshape(-1).view(torch.uint8).numpy().view(_numpy_dtype(tensor)).reshape(tensor.shape)
 
 
 def shapes_of(tensors: Mapping[str, Any]) -> dict[str, Shape]:

@@ -44,15 +44,11 @@ def open_state(checkpoint: Path) -> TrainingState:
     return TrainingState(tensors, read_json_object(checkpoint / TORCH / COUNT_FILE)[COUNT])
 
 
-def write_state(checkpoint: Path, backend: str, state: TrainingState) -> None:
+def write_state(checkpoint: Path, backend: str, state: TrainingState, rank: int = 0) -> None:
+    """Writes the state. Under torch each rank writes its rows, and a whole tensor is those of every file, by name."""
     if backend == JAX:
         write_orbax(checkpoint / JAX, {**state.tensors, COUNT: held(np.array(state.adam_count, np.int32))})
-    else:
-        write_torch_rows(checkpoint, state, rank=0)
-
-
-def write_torch_rows(checkpoint: Path, state: TrainingState, rank: int) -> None:
-    """Writes one rank's rows of each tensor. A whole tensor is its rows from every file, in the order of names."""
+        return
     present = {name: rows for name, rows in state.tensors.items() if rows.size}
     (checkpoint / TORCH).mkdir(exist_ok=True)
     write_shards(checkpoint / TORCH, f"rank-{rank:05}", present)

@@ -12,8 +12,7 @@ from transformers.utils import logging
 
 from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.names import HfConfig
-from jaxrl.formats.pickled import as_array
-from jaxrl.formats.tensors import Stored, held
+from jaxrl.formats.tensors import Stored, as_array, held
 from jaxrl.models.architecture import ListedArchitecture
 
 

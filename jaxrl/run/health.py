@@ -63,7 +63,7 @@ class HealthChecks:
         algorithm, latest = self._config.algorithm, self._recent[-1]
         if fault == "at_ln_2":
             is_warm = latest["learning_rate"] <= self._recent[len(self._recent) // 2]["learning_rate"]
-            loss = row.get("preference_loss", row["loss"])
+            loss = row["preference_loss" if "preference_loss" in row else "loss"]
             return algorithm.couples_groups and is_warm and abs(loss - math.log(2)) < 0.005
         rewards = {row["reward"], row.get("reference_reward", row["reward"]), latest["reward"]}
         has_one_reward = row.get("tied_groups") == 1 or (row["reward_std"] == 0 and len(rewards) == 1)

@@ -67,6 +67,7 @@ class TensorBoard:
         for file in (run / "tensorboard").glob("events.out.tfevents.*"):
             file.unlink()
         self._writer = library.SummaryWriter(str(run / "tensorboard"), flush_secs=10)
+        self.close = self._writer.close
         for row in earlier:
             self.log(row)
 
@@ -74,9 +75,6 @@ class TensorBoard:
         for name, value in row.items():
             if name != "step" and value is not None:
                 self._writer.add_scalar(name, value, row["step"])
-
-    def close(self) -> None:
-        self._writer.close()
 
 
 class WeightsAndBiases:
@@ -101,12 +99,10 @@ class WeightsAndBiases:
         except library.Error as error:
             advice = "Run `wandb login`, or set WANDB_MODE=offline."
             raise InputError(f"report_to: wandb cannot start ({type(error).__name__}). {advice}") from None
+        self.close = self._run.finish
 
     def log(self, row: Record) -> None:
         self._run.log({name: value for name, value in row.items() if name != "step"}, step=row["step"], commit=True)
-
-    def close(self) -> None:
-        self._run.finish()
 
 
 # metrics.jsonl stays the record, and these follow it.

@@ -18,11 +18,10 @@ from jaxrl.run.console import progress
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.monitor import Monitor
 from jaxrl.run.summary import HEADLINES, summarise
-from jaxrl.trainer.dry_run import dry_run
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.job import Job, prepare
 from jaxrl.trainer.saver import Saver
-from jaxrl.trainer.startup import log_startup_summary
+from jaxrl.trainer.startup import dry_run, log_startup_summary
 from jaxrl.trainer.step import take_step
 
 log = logging.getLogger(__name__)

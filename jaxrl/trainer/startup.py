@@ -1,18 +1,28 @@
-"""The start-up summary: what a run says about its input and its memory, before any weight loads."""
+"""What a run does before step 1: the start-up summary, and the dry run."""
 
 import logging
 import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from jaxrl.data.datasets import LargeDataset
+from jaxrl.data.examples import await_images, prefetch_images
 from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.memory import GIB
+from jaxrl.engine.requests import Request, Sample
+from jaxrl.rollout.sampler import Sampler
 from jaxrl.run.folder import RunFolder
+from jaxrl.run.report.page import write_report
 from jaxrl.trainer.job import Job
+from jaxrl.trainer.saver import Saver
+from jaxrl.trainer.step import take_step
 
 log = logging.getLogger(__name__)
 
 
 def log_startup_summary(job: Job, folder: RunFolder) -> None:
+    """Says what the run makes of its input, and what memory it needs, before any weight loads."""
     config, bad_rows = job.config, job.train.bad_rows + job.eval.bad_rows
     folder.record_bad_rows(bad_rows)
     size = f"out of {job.train.size:,}" if job.train.size else "from a stream"
@@ -44,3 +54,36 @@ def _memory(job: Job) -> str:
     amount = f"{needed.peak / GIB:.1f} of each device's {needed.budget.capacity / GIB:.1f} GiB"
     line = f"longest rows need about {amount}, in the {needed.largest.name} phase."
     return f"The {line}" if needed.fits else f"warning: the {line} `jaxrl plan` names a change that fits."
+
+
+@dataclass(frozen=True)
+class _NeverStopping:
+    """Takes every completion to its full length. It keeps the number of stop ids, which is a compiled shape."""
+
+    sampler: Sampler
+
+    def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        return self.sampler.sample([request._replace(stop_ids=(-1,) * len(request.stop_ids)) for request in requests])
+
+
+def dry_run(job: Job, folder: RunFolder) -> None:
+    """Steps, saves, exports and reports at the largest shapes, so that a lack of memory shows at once.
+
+    It changes no weights, and writes in the run folder to try its disk.
+    """
+    scratch = RunFolder(str(folder.path / ".dry-run"))
+    shutil.rmtree(scratch.path, ignore_errors=True)
+    worker = replace(job.worker, sampler=_NeverStopping(job.worker.sampler))
+    stand_in = replace(job, worker=worker, algorithm=replace(job.algorithm, worker=worker, state={}))
+    try:
+        with scratch.claim(job.identity, job.steps):
+            Saver(job, scratch).secure(0)
+            examples = await_images(prefetch_images(job.train.longest(job.config.train.batch_size)))
+            one_epoch = job.config.algorithm.updates_per_epoch
+            metrics, samples, _ = take_step(stand_in, 1, examples, most_updates=one_epoch)
+            scratch.record_step(metrics, samples)
+            scratch.checkpoint(0).restore(job.engine)  # which undoes the update
+            scratch.export(0, job.policy.base)
+            write_report([scratch.path], scratch.report)
+    finally:
+        shutil.rmtree(scratch.path, ignore_errors=True)
