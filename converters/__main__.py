@@ -3,8 +3,7 @@
 import sys
 from argparse import ArgumentParser
 
-from converters.commands.dispatch import dispatch
-from converters.commands.parser import add_converter
+from converters.commands.parser import add_converter, dispatch
 
 if __name__ == "__main__":
     sys.exit(dispatch(add_converter(ArgumentParser("jaxrl convert"))))

@@ -45,15 +45,12 @@ def run_on_backend(config: Config, task: Callable[[Config, BuildEngine], Any]) -
     """
     keep_freed_memory(config.device)
     program = Program(config, task, _fetch_models)
-    if choose_backend(config.backend, config.device) == "jax":
-        return _run_on_jax(program)
-    import_torch("backend: this job uses the torch engine.", ("torch", "peft", "array_api_compat"))
-    from npu_backend.launch import launch
+    if choose_backend(config.backend, config.device) == "torch":
+        import_torch("backend: this job uses the torch engine.", ("torch", "peft", "array_api_compat"))
+        from npu_backend.launch import launch
 
-    return launch(program)
+        return launch(program)
 
-
-def _run_on_jax(program: Program) -> Any:
     if is_under_torchrun():
         raise InputError("backend: torchrun starts the torch engine. Start JAX without it, or set backend=torch.")
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU idle, and refuses both names
@@ -61,9 +58,9 @@ def _run_on_jax(program: Program) -> Any:
     from jaxrl.jax_backend.engine import JaxEngine
     from jaxrl.jax_backend.processes import join, processes
 
-    if join(program.config.cluster, program.config.device):
+    if join(config.cluster, config.device):
         return run_as_rank(program, processes(), JaxEngine)
-    return program.lead(program.config, JaxEngine)
+    return task(config, JaxEngine)
 
 
 def _fetch_models(config: Config, task: Task) -> Setup:

@@ -40,14 +40,14 @@ class Component(nn.Module):
             self._add_adapters_and_heads(parts)
         for module in self.modules():
             if type(module) is nn.Linear:
-                module.forward = partial(_run_linear, module)  # type: ignore[method-assign]
+                module.forward = lambda x, layer=module: linear(x, layer.weight, layer.bias)  # type: ignore
         for key, part in parts.items():
             for name in filter(self.holds, part.shapes):
                 dtype = torch.float32 if is_score(name) else getattr(torch, part.network.dtype.name)
                 weight = torch.empty(part.shapes[name], dtype=dtype, device="meta")
                 if pieces := part.network.pieces(name):
-                    weight = packed_weight(self._place(key, name)[0], pieces, dtype)
-                setattr(*self._place(key, name), nn.Parameter(weight, requires_grad=key in trained))
+                    weight = packed_weight(self.place(key, name)[0], pieces, dtype)
+                setattr(*self.place(key, name), nn.Parameter(weight, requires_grad=key in trained))
         self._tie()
         for layer in layers:
             layer.forward = partial(self._run_layer, layer.forward)
@@ -63,9 +63,13 @@ class Component(nn.Module):
     def holds(self, name: str) -> bool:
         return component_of(name) == self.kind
 
-    def parameter(self, key: str, name: str) -> nn.Parameter:
-        """The weight `name` of the part `key`."""
-        return getattr(*self._place(key, name))
+    def place(self, key: str, name: str) -> tuple[nn.Module, str]:
+        """The module and the attribute that hold the weight `name` of the part `key`."""
+        path, _, leaf = name.rpartition(".")
+        if is_score(name):
+            return self.scores[label(key)], leaf
+        module = self.get_submodule(f"{path}.{label(key)}" if is_lora(name) else path)
+        return module.get_base_layer() if isinstance(module, LoraLayer) else module, leaf
 
     def forward(self, adapters: list[str], remat: bool, *inputs: Any) -> Any:
         """Computes with these adapters. All use of the weights is in here, since FSDP2 gathers them for this call."""
@@ -146,13 +150,6 @@ class Component(nn.Module):
 
         return recomputed(with_same_adapters, *inputs)
 
-    def _place(self, key: str, name: str) -> tuple[nn.Module, str]:
-        path, _, leaf = name.rpartition(".")
-        if is_score(name):
-            return self.scores[label(key)], leaf
-        module = self.get_submodule(f"{path}.{label(key)}" if is_lora(name) else path)
-        return module.get_base_layer() if isinstance(module, LoraLayer) else module, leaf
-
     def _shard(self, mesh: Mesh, layers: list[nn.Module]) -> None:
         precision = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*layers, *self.scores.values(), self):
@@ -160,10 +157,6 @@ class Component(nn.Module):
             # A loss is weighted for the whole batch already, so gradients are summed and not averaged.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-
-
-def _run_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return linear(x, layer.weight, layer.bias)
 
 
 def label(key: str) -> str:

@@ -1,11 +1,12 @@
 """AdamW on float32 copies of this rank's rows of the trained weights. The models hold them in the compute dtype."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from jaxrl.config import TrainConfig
@@ -18,8 +19,7 @@ from npu_backend.ranks import Mesh
 from npu_backend.roles import Find, fill, local
 
 
-@dataclass(frozen=True)
-class Trained:
+class Trained(NamedTuple):
     parameter: nn.Parameter  # in the model
     rows: slice
     exact: Tensor  # this rank's rows, in float32
@@ -56,8 +56,10 @@ class Optimiser:
                 weight.parameter.grad = None
 
     def sum_over_replicas(self) -> None:
-        for gradients in self._gradients.values():
-            self._mesh.sum_over_replicas(gradients)
+        """Adds up the replicas' gradients. They are float32 on every rank: HCCL has no float64."""
+        if self._mesh.across_replicas is not None:
+            for gradients in self._gradients.values():
+                dist.all_reduce(gradients, group=self._mesh.across_replicas)
 
     def step(self, learning_rate: float) -> Metrics:
         """Applies the gradients if they are finite, and returns each role's norm.
@@ -86,12 +88,11 @@ class Optimiser:
 
     def state(self) -> TrainingState:
         """A copy of this rank's rows, on the host."""
-        tensors = {name: held(to_host(tensor)) for name, (_, tensor) in self._tensors().items()}
-        return TrainingState(tensors, self.count)
+        return TrainingState({name: held(to_host(tensor)) for name, _, tensor in self._tensors()}, self.count)
 
     def restore(self, state: TrainingState) -> None:
         """Takes this rank's rows from a state of whole tensors."""
-        for name, (rows, tensor) in self._tensors().items():
+        for name, rows, tensor in self._tensors():
             fill(tensor, rows, state.tensors[name].read)
         for moments in self._adam.state.values():
             moments["step"].fill_(state.adam_count)
@@ -107,13 +108,11 @@ class Optimiser:
             exact.grad = gradient.view(exact.shape)
             self.trained[f"{owner}/{name}"] = Trained(parameter, rows, exact, exact.grad)
 
-    def _tensors(self) -> dict[str, tuple[slice, Tensor]]:
-        tensors = {}
+    def _tensors(self) -> Iterator[tuple[str, slice, Tensor]]:
         for name, weight in self.trained.items():
             adam = self._adam.state[weight.exact]
             for kind, tensor in zip(KINDS, (weight.exact, adam["exp_avg"], adam["exp_avg_sq"]), strict=True):
-                tensors[f"{kind}/{name}"] = weight.rows, tensor
-        return tensors
+                yield f"{kind}/{name}", weight.rows, tensor
 
     def _publish(self) -> None:
         """Copies the float32 weights into the models."""

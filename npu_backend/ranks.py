@@ -88,8 +88,9 @@ class Mesh:
         self.ranks, self.shards, self.is_first_replica = ranks, shards, ranks.rank < shards
         if ranks.size > 1:
             shape = (ranks.size // shards, shards)
-            self._grid = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("data", "fsdp"))
-        self.within_replica = self._grid["fsdp"] if shards > 1 else None
+            grid = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("data", "fsdp"))
+        self.within_replica = grid["fsdp"] if shards > 1 else None
+        self.across_replicas = grid.get_group("data") if ranks.size > shards else None
 
     def own_rows(self, rows: int) -> slice:
         """Returns this rank's part of a weight's first axis, as FSDP2 cuts it. It may be empty."""
@@ -99,8 +100,3 @@ class Mesh:
     def gather_shards(self, value: T) -> list[T]:
         """Returns the value of each rank of the first replica."""
         return self.ranks.gather(value)[: self.shards]
-
-    def sum_over_replicas(self, tensor: torch.Tensor) -> None:
-        assert tensor.dtype == torch.float32, "HCCL has no float64, and ranks must not differ in dtype"
-        if self.ranks.size > self.shards:
-            dist.all_reduce(tensor, group=self._grid.get_group("data"))

@@ -80,7 +80,7 @@ def load_roles(specs: RoleSpecs, mesh: Mesh) -> tuple[dict[str, Role], Find]:
             homes |= {(key, kind): component for key in members}
 
     def find(key: str, name: str) -> nn.Parameter:
-        return homes[key, component_of(name)].parameter(key, name)
+        return getattr(*homes[key, component_of(name)].place(key, name))
 
     for key, part in specs.frozen.items():
         for name in part.shapes:
@@ -89,12 +89,8 @@ def load_roles(specs: RoleSpecs, mesh: Mesh) -> tuple[dict[str, Role], Find]:
                 local(weight).copy_(pack(part.quantised(name), weight.dtype)[mesh.own_rows(len(weight))])
             else:
                 fill(local(weight), mesh.own_rows(len(weight)), partial(part.read, name))
-    roles = {
-        role: Role(
-            {kind: homes[specs.keys(role, kind)[0], kind] for kind in spec.network.components},
-            [label(key) for key in spec.frozen + spec.trains],
-            "tokens" in spec.network.heads,
-        )
-        for role, spec in specs.roles.items()
-    }
+    roles = {}
+    for role, spec in specs.roles.items():
+        components = {kind: homes[specs.keys(role, kind)[0], kind] for kind in spec.network.components}
+        roles[role] = Role(components, list(map(label, spec.frozen + spec.trains)), "tokens" in spec.network.heads)
     return roles, find

@@ -61,4 +61,4 @@ def test_importing_the_commands_loads_no_framework_and_starts_no_thread(first):
     code = f"import {first}, jaxrl.cli.main, psutil, sys; print(psutil.Process().num_threads(), *sys.modules)"
     environment = os.environ | {"OMP_NUM_THREADS": "1"}  # or NumPy starts its own
     threads, *modules = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split()
-    assert threads == "1" and not {"jax", "torch", "transformers"} & set(modules)
+    assert threads == "1" and not {"jax", "torch", "transformers", "ml_dtypes"} & set(modules)

@@ -17,7 +17,7 @@ def inspect(source: str, tensors: bool) -> None:
         print(f"  {label:12} {fact}")
     if tensors:
         print()
-        for name, tensor in opened.tensors.items():
+        for name, tensor in (opened.checkpoint.state() if opened.checkpoint else opened.policy).tensors.items():
             print(f"{tensor.dtype.name:9} {list(tensor.shape)!s:16} {name}")
 
 
@@ -28,7 +28,9 @@ def diff(first: str, second: str, tolerance: float) -> int:
     """
     one, other = open_source(first), open_source(second)
     checkpoints = [source.checkpoint for source in (one, other) if source.checkpoint]
-    ours, theirs = (source.tensors if len(checkpoints) == 2 else source.policy.tensors for source in (one, other))
+    ours, theirs = one.policy.tensors, other.policy.tensors
+    if len(checkpoints) == 2:
+        ours, theirs = (checkpoint.state().tensors for checkpoint in checkpoints)
     for family in (checkpoint.job.base_config for checkpoint in checkpoints):
         ours, theirs = from_file(family, ours), from_file(family, theirs)  # an adapter's file does not say its family
     names, differing = ours.keys() | theirs.keys(), 0

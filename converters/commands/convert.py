@@ -6,20 +6,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from safetensors import SafetensorError
 
 from converters.commands.sources import ORBAX_FOLDER, Source, open_source
 from jaxrl.config import MeshConfig
 from jaxrl.config.loading import config_to_yaml
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json, write_text
 from jaxrl.formats.huggingface import CONFIG_FILE as MODEL_CONFIG
 from jaxrl.formats.huggingface import open_value_head, prefer_tokenizer, write_description
 from jaxrl.formats.names import SCORE, SCORE_BIAS, from_file
 from jaxrl.formats.orbax import write_orbax
 from jaxrl.formats.peft import targets_among
-from jaxrl.formats.tensors import require_shapes
+from jaxrl.formats.tensors import float_type, require_shapes
 from jaxrl.models.model import ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import CONFIG_FILE, RunFolder
@@ -30,9 +29,8 @@ def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | 
     """Write the policy as files that transformers or PEFT loads."""
     opened = open_source(source)
     policy, model = _policy_and_base(opened, merge, base, dtype)
-    with _new_folder(output, opened.folder, model.folder) as folder:
+    with _new_folder(output, opened, model) as folder:
         policy.write(folder, model, shard_size)
-        prefer_tokenizer(opened.description, folder)
     print(f"Wrote {'a PEFT adapter' if policy.lora and not model.own_weights else 'a Hugging Face model'} to {output}")
     if open_value_head(opened.folder):
         print("LLaMA-Factory's value head is left out. If this is a reward model, use to-classifier.")
@@ -50,9 +48,8 @@ def to_classifier(source: str, output: str, base: str | None, dtype: str | None,
         policy = policy.with_score(head[SCORE], model)
     # transformers passes over a final pad id. LLaMA-Factory reads there, and the text may end with EOS.
     skips_eos = bool(head) and model.config.get("pad_token_id") in model.eos_ids()
-    with _new_folder(output, opened.folder, model.folder) as folder:
-        (policy.as_type(np.dtype(dtype)) if dtype else policy).write(folder, model, shard_size)
-        prefer_tokenizer(opened.description, folder)
+    with _new_folder(output, opened, model) as folder:
+        (policy.as_type(float_type(dtype)) if dtype else policy).write(folder, model, shard_size)
         if skips_eos:
             write_json(folder / MODEL_CONFIG, read_json_object(folder / MODEL_CONFIG) | {"pad_token_id": None})
     print(f"Wrote a sequence classifier to {output}")
@@ -71,10 +68,9 @@ def to_orbax(source: str, output: str, merge: bool, base: str | None, dtype: str
     policy, model = _policy_and_base(opened, merge, base, dtype)
     if policy.lora:
         raise InputError(f"{source} holds a LoRA adapter, and to-orbax writes whole models. Add --merge.")
-    with _new_folder(output, opened.folder, model.folder) as folder:
+    with _new_folder(output, opened, model) as folder:
         write_orbax(folder / ORBAX_FOLDER, policy.tensors)
         write_description(folder, policy.tensors, like=model.folder)
-        prefer_tokenizer(opened.description, folder)
     print(f"Wrote the weights to {Path(output, ORBAX_FOLDER)}, and the config and tokenizer beside them")
 
 
@@ -83,13 +79,14 @@ def to_engine(backend: str, source: str, output: str) -> None:
     opened = open_source(source)
     if not (checkpoint := opened.checkpoint):
         raise InputError(f"{source} is {opened.kind}. Either engine reads that as it is; to-engine is for runs.")
-    with _new_folder(output, opened.folder) as folder:
+    with _new_folder(output, opened) as folder:
         target = folder
         if opened.is_run:
             target = folder / checkpoint.folder.relative_to(opened.folder)
             run = RunFolder(source)
             copy_files(run.path, folder, ["[!.]*", f"{run.final.name}/**/*"])
-            place = {"backend": backend, "device": "auto", "mesh": MeshConfig(), "output_dir": str(_absolute(output))}
+            output_dir = str(Path(output).expanduser().resolve())
+            place = {"backend": backend, "device": "auto", "mesh": MeshConfig(), "output_dir": output_dir}
             write_text(folder / CONFIG_FILE, config_to_yaml(checkpoint.job.config.model_copy(update=place)))
             target.mkdir(parents=True)
         checkpoint.convert(backend, target)
@@ -116,7 +113,7 @@ def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str |
         policy = Policy(tensors, lora)
     if merge:
         policy = policy.merged(model)
-    return policy.as_type(np.dtype(dtype)) if dtype else policy, model
+    return policy.as_type(float_type(dtype)) if dtype else policy, model
 
 
 def _find_base(source: Source, given: str | None, needs_weights: bool) -> ModelFiles:
@@ -133,22 +130,18 @@ def _find_base(source: Source, given: str | None, needs_weights: bool) -> ModelF
     return model
 
 
-def _absolute(name: str) -> Path:
-    return Path(name).expanduser().resolve()
-
-
 @contextmanager
-def _new_folder(name: str, *inputs: Path) -> Iterator[Path]:
+def _new_folder(name: str, source: Source, base: ModelFiles | None = None) -> Iterator[Path]:
+    """Yields the output folder. What is written from a `base` gets the source's tokenizer over that of the base."""
     # Orbax starts JAX, which would otherwise take an accelerator and most of its memory.
     os.environ["JAX_PLATFORMS"] = "cpu"
-    path = _absolute(name)
+    path = Path(name).expanduser().resolve()
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise InputError(f"{name} exists already. Choose another output folder.")
-    for folder in inputs:
+    for folder in (source.folder, (base or source).folder):
         if path.is_relative_to(folder.resolve()):
             raise InputError(f"{name} lies inside {folder}, which is only read. Choose another output folder.")
-    try:
-        with whole_folder(path) as folder:
-            yield folder
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot write to {name}: {error}.") from error
+    with as_input_error(f"Cannot write to {name}", OSError, SafetensorError), whole_folder(path) as folder:
+        yield folder
+        if base:
+            prefer_tokenizer(source.checkpoint.description if source.checkpoint else source.folder, folder)

@@ -1,6 +1,5 @@
 """Tells what a folder holds, and opens it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from jaxrl.formats.files import read_json_object
 from jaxrl.formats.huggingface import CONFIG_FILE
 from jaxrl.formats.names import from_file
 from jaxrl.formats.orbax import open_orbax
-from jaxrl.formats.tensors import PICKLED_MODEL_FILE, Stored, model_file_names, open_pickles
+from jaxrl.formats.tensors import PICKLED_MODEL_FILE, model_file_names, open_pickles
 from jaxrl.models.hub import find_folder
 from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
@@ -37,14 +36,6 @@ class Source:
     def is_run(self) -> bool:
         return self.checkpoint is not None and self.checkpoint.folder != self.folder
 
-    @property
-    def description(self) -> Path:
-        return self.checkpoint.description if self.checkpoint else self.folder
-
-    @property
-    def tensors(self) -> Mapping[str, Stored]:
-        return self.checkpoint.state().tensors if self.checkpoint else self.policy.tensors
-
 
 def open_source(name: str) -> Source:
     folder = Path(name).expanduser().absolute()
@@ -58,7 +49,9 @@ def open_source(name: str) -> Source:
     if checkpoint := Checkpoint.whole_at(folder):
         return _open_checkpoint("a checkpoint", folder, checkpoint)
     if (folder / peft.CONFIG_FILE).is_file():
-        return _open_adapter(folder)
+        policy, config = Policy(*peft.open_adapter(folder)), read_json_object(folder / peft.CONFIG_FILE)
+        base, revision = config.get("base_model_name_or_path"), config.get("revision")
+        return Source("a PEFT LoRA adapter", folder, policy, None, base, revision)
     if folder.is_dir() and not (folder / CONFIG_FILE).is_file():
         marks = ", ".join((IDENTITY_FILE, MANIFEST, peft.CONFIG_FILE, CONFIG_FILE))
         raise InputError(f"{name} is no run folder, checkpoint, adapter or model: it has none of {marks}.")
@@ -78,10 +71,3 @@ def _open_checkpoint(kind: str, folder: Path, checkpoint: Checkpoint) -> Source:
     model = checkpoint.job.config.model
     whole = None if model.lora else checkpoint.as_model(KEY)
     return Source(kind, folder, checkpoint.policy(), whole, model.path, model.revision, checkpoint)
-
-
-def _open_adapter(folder: Path) -> Source:
-    policy, config = Policy(*peft.open_adapter(folder)), read_json_object(folder / peft.CONFIG_FILE)
-    return Source(
-        "a PEFT LoRA adapter", folder, policy, None, config.get("base_model_name_or_path"), config.get("revision")
-    )

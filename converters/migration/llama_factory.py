@@ -129,7 +129,7 @@ def _data(flags: FlagTranslator, name: str) -> bool:
         known = ", ".join(TEMPLATES)
         raise InputError(f"template is {template}, and jaxrl has {known}. Remove it to use the tokenizer's own.")
     flags.put("data.chat_template", template)
-    if flags.is_empty("default_system"):
+    if flags.given.get("default_system") == "":
         raise InputError("default_system is empty, and a template's own system turn cannot be removed. Give a text.")
     flags.put("data.system", flags.text("default_system"))
     if not template:

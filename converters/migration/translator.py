@@ -52,8 +52,11 @@ class FlagTranslator:
         self.tool, self.devices, self._table = tool, devices, table
         self.settings: dict[str, Any] = {}  # by dotted key
         self._differences: list[str] = []
-        self._given = dict(map(_negated, given.items()))
-        self._unread = dict(self._given)
+        self.given: dict[str, Any] = {}
+        for flag, value in given.items():  # transformers' parser reads `--no_flag` as `--flag false`
+            is_negated = flag.startswith("no_") and value == "true"
+            self.given |= {flag.removeprefix("no_"): "false"} if is_negated else {flag: value}
+        self._unread = dict(self.given)
         self._sources: list[str] = []  # the flags that were read since the last `put` or `note`
         self._lines: list[str] = []
         self._require_known()
@@ -62,23 +65,20 @@ class FlagTranslator:
         """Returns a flag's value, and counts the flag as a source of the next setting."""
         assert flag in self._table.mapped, flag
         self._unread.pop(flag, None)
-        self._sources += [flag] * (flag in self._given)
-        if self.is_none(flag) or flag not in self._given:
+        self._sources += [flag] * (flag in self.given)
+        if self.is_none(flag) or flag not in self.given:
             return default
-        if not isinstance(self._given[flag], str):
+        if not isinstance(self.given[flag], str):
             raise InputError(f"{flag} takes one value.")
-        return self._given[flag]
-
-    def is_empty(self, flag: str) -> bool:
-        return self._given.get(flag) == ""
+        return self.given[flag]
 
     def is_none(self, flag: str) -> bool:
-        return self._given.get(flag, True) in (None, "None", "null", "")
+        return self.given.get(flag, True) in (None, "None", "null", "")
 
     def texts(self, flag: str) -> list[str]:
         """Returns a flag's values, which may be given with commas, as several words, or as a list."""
-        if isinstance(value := self._given.get(flag), list):
-            self._given[flag] = ",".join(map(str, value))
+        if isinstance(value := self.given.get(flag), list):
+            self.given[flag] = ",".join(map(str, value))
         return [item.strip() for item in self.text(flag, "").split(",") if item.strip()]
 
     def number(self, flag: str, default: Any = None) -> Any:
@@ -90,7 +90,7 @@ class FlagTranslator:
 
     def count(self, flag: str, default: Any = None) -> Any:
         if (number := self.number(flag)) is not None and (number % 1 or number < 1):
-            raise InputError(f"{flag} should be a whole number above 0, not {self._given[flag]!r}.")
+            raise InputError(f"{flag} should be a whole number above 0, not {self.given[flag]!r}.")
         return number or default
 
     def switch(self, flag: str, default: bool = False) -> bool:
@@ -112,7 +112,8 @@ class FlagTranslator:
 
     def put(self, key: str, value: Any, how: str = "") -> None:
         """Sets `key`, with `how` as a remark. None leaves our own default, and OFF is null."""
-        sources, remark = self._take_sources(), f" ({how})" if how else ""
+        sources, remark = ", ".join(dict.fromkeys(self._sources)), f" ({how})" if how else ""
+        self._sources.clear()
         if value is not None:
             self.settings[key] = None if value is OFF else value
             self._lines.append(f"  {key}  <-  {sources or 'its default'}{remark}")
@@ -121,8 +122,9 @@ class FlagTranslator:
 
     def note(self, text: str) -> None:
         """Says why the flags that were just read set nothing."""
-        if sources := self._take_sources():
-            self._lines.append(f"  {sources}: {text}")
+        if self._sources:
+            self._lines.append(f"  {', '.join(dict.fromkeys(self._sources))}: {text}")
+        self._sources.clear()
 
     def differ(self, *texts: str) -> None:
         """Says where jaxrl differs from the tool on purpose."""
@@ -142,10 +144,6 @@ class FlagTranslator:
             lines += ["No effect here:", *(f"  {', '.join(flags)}: {why}" for why, flags in reasons.items())]
         return "\n".join([*lines, f"Unlike {self.tool}, on purpose:", *(f"  {text}" for text in self._differences)])
 
-    def _take_sources(self) -> str:
-        sources, self._sources = self._sources, []
-        return ", ".join(dict.fromkeys(sources))
-
     def _require_known(self) -> None:
         table, problems = self._table, []
         known = [*table.mapped, *table.ignored, *table.fixed]
@@ -158,12 +156,6 @@ class FlagTranslator:
                 problems.append(f"{flag} would change the result: {fixed.advice}. Remove it.")
         if problems:
             raise InputError(f"Of {self.tool}'s flags, " + "\n  ".join(problems))
-
-
-def _negated(pair: tuple[str, Any]) -> tuple[str, Any]:
-    """Reads `--no_flag` as `--flag false`, as transformers' parser does."""
-    flag, value = pair
-    return (flag.removeprefix("no_"), "false") if flag.startswith("no_") and value == "true" else pair
 
 
 def _plain(value: object) -> object:

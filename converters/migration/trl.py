@@ -7,16 +7,8 @@ from converters.migration import common
 from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
 from jaxrl.errors import InputError
 
-LEARNING_RATES = {
-    "sft": 2e-5,
-    "reward": 1e-4,
-    "dpo": 1e-6,
-    "online_dpo": 5e-7,
-    "xpo": 5e-7,
-    "ppo": 3e-6,
-    "grpo": 1e-6,
-    "rloo": 1e-6,
-}
+OFFLINE_RATES = {"sft": 2e-5, "reward": 1e-4, "dpo": 1e-6}
+LEARNING_RATES = OFFLINE_RATES | {"online_dpo": 5e-7, "xpo": 5e-7, "ppo": 3e-6, "grpo": 1e-6, "rloo": 1e-6}
 NO_LIMIT = 8192  # tokens
 AVERAGES = {"grpo": "sequence", "dapo": "token", "dr_grpo": "constant"}
 PPO_KEYS = {
@@ -110,16 +102,13 @@ def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslat
         flags.put("train.batch_size", rows, how)
     common.translate_trainer(flags, LEARNING_RATES[name], True, _data(flags, name), updates)
     _model(flags, name)
-    if name in ("sft", "reward", "dpo"):
+    if name in OFFLINE_RATES:
         _offline(flags, name)
         return flags
 
     _rewards(flags)
-    length, default, temperature = {
-        "ppo": ("response_length", 53, 0.7),
-        "online_dpo": ("max_new_tokens", 64, 0.9),
-        "xpo": ("max_new_tokens", 64, 0.9),
-    }.get(name, ("max_completion_length", 512, 1))
+    by_name = {"ppo": ("response_length", 53, 0.7)} | dict.fromkeys(("online_dpo", "xpo"), ("max_new_tokens", 64, 0.9))
+    length, default, temperature = by_name.get(name, ("max_completion_length", 512, 1))
     flags.put("rollout.max_new_tokens", flags.count(length, default))
     flags.put("rollout.temperature", flags.number("temperature", temperature))
     for flag in ("top_k", "top_p", "missing_eos_penalty"):
@@ -140,7 +129,7 @@ def _data(flags: FlagTranslator, name: str) -> bool:
     flags.put("data.streaming", flags.switch("dataset_streaming") or None)
     flags.put("data.raw_strings", True, "only messages take the chat template")
     how = "jaxrl plans its memory by a limit, so it always has one"
-    if name in ("sft", "reward", "dpo"):
+    if name in OFFLINE_RATES:
         default = NO_LIMIT if flags.is_none("max_length") else 1024
         limit = flags.count("max_seq_length") or flags.count("max_length", default)
         flags.put("data.max_tokens", limit, how * (limit == NO_LIMIT))

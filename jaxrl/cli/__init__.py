@@ -1,1 +1,1 @@
-"""The `jaxrl` command, with a file for each subcommand. That of `convert` is in `converters`, which also runs alone."""
+"""The `jaxrl` command. A subcommand with work of its own has a file, and `convert` is in `converters`."""

@@ -3,8 +3,7 @@
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from converters.commands.dispatch import add_command, add_job_command, dispatch, read_job
-from converters.commands.parser import SUMMARY, add_converter
+from converters.commands.parser import SUMMARY, add_command, add_converter, add_job_command, dispatch, read_job
 from jaxrl import api
 from jaxrl.cli import check, generate, plan, report, score
 from jaxrl.cli.doctor.command import doctor

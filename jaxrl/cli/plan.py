@@ -1,11 +1,10 @@
 """What `jaxrl plan` prints."""
 
 import shlex
-from functools import partial
 
 import yaml
 
-from converters.commands.dispatch import read_job
+from converters.commands.parser import read_job
 from jaxrl.config.roles import REFERENCE
 from jaxrl.config.schedules import count_steps
 from jaxrl.data.datasets import count_rows
@@ -44,10 +43,8 @@ def plan(job: list[str], devices: str | None) -> int:
     lines += ["Added by one phase at a time", *(_line(*phase[:3]) for phase in estimate.phases), ""]
     lines += [f"{model} runs through transformers, and is not counted." for model in plan.setup.foreign.values()]
     verdict = "It fits." if estimate.fits else "It does not fit."
-    lines.append(
-        f"The peak is {estimate.peak / GIB:.1f} GiB, of the {hardware.capacity / GIB:.1f} that can be used. {verdict}"
-    )
-    print("\n".join(lines), flush=True)
+    peak = f"The peak is {estimate.peak / GIB:.1f} GiB, of the {hardware.capacity / GIB:.1f} that can be used."
+    print(*lines, f"{peak} {verdict}", sep="\n", flush=True)
     if estimate.fits:
         return 0
     changes, number = plan.smallest_change(), plan.fewest_devices()
@@ -62,5 +59,5 @@ def _line(name: str, note: str, size: float) -> str:
 
 
 def _as_overrides(changes: Changes) -> str:
-    as_yaml = partial(yaml.safe_dump, default_flow_style=True)
-    return shlex.join(f"{key}={as_yaml(x).strip() if isinstance(x, dict) else x}" for key, x in changes.items())
+    flows = {key: yaml.safe_dump(x, default_flow_style=True) for key, x in changes.items() if isinstance(x, dict)}
+    return shlex.join(f"{key}={text}".strip() for key, text in (changes | flows).items())

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxrl.errors import InputError
+from jaxrl.errors import as_input_error
 from jaxrl.run.report.page import write_report
 
 
@@ -11,8 +11,6 @@ def report(runs: list[str], output: str | None) -> None:
     folders = [Path(run).expanduser() for run in runs]
     default = folders[0] / "report.html" if len(runs) == 1 else "comparison.html"
     path = Path(output or default).expanduser()
-    try:
+    with as_input_error(f"Cannot write {path}", OSError):
         write_report(folders, path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
     print(path)

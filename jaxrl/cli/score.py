@@ -44,6 +44,5 @@ def _print_scores(config: Config, build_engine: BuildEngine) -> None:
         engine.load()
     for batch in batches:
         scores = iter(scorer.scores([text for _, texts in batch for text in texts]))
-        inference.print_records(
-            row.content | {name: next(scores) for name in COLUMNS[len(texts)]} for row, texts in batch
-        )
+        records = [row.content | {name: next(scores) for name in COLUMNS[len(texts)]} for row, texts in batch]
+        inference.print_records(records)

@@ -8,10 +8,7 @@ from contextlib import contextmanager
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 _requests: list[int] = []
-
-
-def request(number: int) -> None:
-    _requests.append(number)
+request = _requests.append  # takes a signal's number
 
 
 def requested() -> int:

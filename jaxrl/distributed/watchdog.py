@@ -39,14 +39,13 @@ class Watchdog:
         self.call: tuple[str, float] | None = None  # the engine call under way, and from when it is timed
         self._verdict = ""
         self._finished = threading.Event()
-        # Two, because the store itself may hang.
-        self._threads = [threading.Thread(target=target, daemon=True) for target in (self._exchange, self._judge)]
-        for thread in self._threads:
-            thread.start()
+        self._exchanger = threading.Thread(target=self._exchange, daemon=True)
+        self._exchanger.start()
+        threading.Thread(target=self._judge, daemon=True).start()  # apart, because the store itself may hang
 
     def finish(self) -> None:
         self._finished.set()
-        self._threads[0].join(5)
+        self._exchanger.join(5)
 
     def _exchange(self) -> None:
         while not self._finished.wait(BEAT):

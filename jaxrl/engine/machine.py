@@ -38,11 +38,8 @@ def visible_devices(root: Path = Path("/")) -> int:
 
 
 def _tpu_chips(root: Path) -> int:
-    found = (
-        [(pci / name).read_text().strip() for name in ("vendor", "device")]
-        for pci in root.glob("sys/bus/pci/devices/*")
-    )
-    return sum(vendor == GOOGLE_PCI_VENDOR and product in TPU_PCI_DEVICES for vendor, product in found)
+    cards = (file.parent for file in root.glob("sys/bus/pci/devices/*/vendor") if GOOGLE_PCI_VENDOR in file.read_text())
+    return sum((pci / "device").read_text().strip() in TPU_PCI_DEVICES for pci in cards)
 
 
 def choose_backend(backend: str, device: str) -> str:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from jaxrl.errors import InputError
 
 SHORTER = "data.max_prompt_tokens, data.max_tokens or data.max_image_pixels"
+SEE_PLAN = "`jaxrl plan` shows what each phase needs."
 ADVICE = {
     "loading": "Raise mesh.fsdp, or set model.quantization or a reward's quantization",
     "rollout": f"Lower rollout.batch_size, rollout.max_new_tokens, {SHORTER}",
@@ -40,11 +41,8 @@ def phase(name: str) -> Iterator[None]:
     except (MemoryError, RuntimeError, ValueError) as error:
         if isinstance(error, InputError) or not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
             raise
-        cause = str(error).partition("\n")[0][:200]
-        raise OutOfMemory(
-            f"Out of memory in the {_current[0]} phase ({cause}). {ADVICE[_current[0]]}. "
-            "`jaxrl plan` shows what each phase needs."
-        ) from None
+        cause, advice = str(error).partition("\n")[0][:200], f"{ADVICE[_current[0]]}. {SEE_PLAN}"
+        raise OutOfMemory(f"Out of memory in the {_current[0]} phase ({cause}). {advice}") from None
     finally:
         _current.pop()
         if not _current:

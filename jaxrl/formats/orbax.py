@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorstore
 from numpy.typing import NDArray
 
 from jaxrl.errors import InputError
@@ -32,7 +31,7 @@ def open_orbax(folder: Path) -> dict[str, Stored]:
         store = _store(folder, name, metadata.get("use_ocdbt", False))
         try:
             # By default, a chunk whose file is lost would read as zeros.
-            array = tensorstore.open({"driver": driver, "kvstore": store, "fill_missing_data_reads": False}).result()
+            array = _open({"driver": driver, "kvstore": store, "fill_missing_data_reads": False})
         except ValueError as error:
             raise InputError(f"{folder}: the tensor {name} is missing or damaged.") from error
         layers = {name.replace("*", str(n)): array[n] for n in range(array.shape[0])} if is_stacked(name) else None
@@ -66,9 +65,15 @@ def write_orbax(folder: Path, tensors: Mapping[str, Stored]) -> None:
             "metadata": {"shape": axis + first.shape, "chunks": (1,) * len(axis) + first.shape, "compressor": None},
             "store_data_equal_to_fill_value": True,
         }
-        array = tensorstore.open(spec, dtype=first.dtype, create=True, delete_existing=True).result()
+        array = _open(spec, dtype=first.dtype, create=True, delete_existing=True)
         for number, tensor in layers.items():
             (array[number] if axis else array).write(tensor.whole()).result()
+
+
+def _open(spec: dict[str, Any], **options: Any) -> Any:
+    import tensorstore  # here, since it is slow to load
+
+    return tensorstore.open(spec, **options).result()
 
 
 def _store(folder: Path, name: str, use_ocdbt: bool) -> dict[str, Any]:

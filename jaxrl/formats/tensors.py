@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from huggingface_hub import StateDictSplit, split_state_dict_into_shards_factory
 from numpy.typing import NDArray
@@ -27,7 +26,7 @@ MODEL_FILE = "model.safetensors"
 PICKLED_MODEL_FILE = "pytorch_model.bin"
 INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 10**9
-FLOAT_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+FLOAT_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,12 @@ class Stored:
         return math.prod(self.shape)
 
 
+def float_type(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16, and takes too long to load for --help or a config error)
+
+    return np.dtype(name)
+
+
 def held(array: NDArray[Any]) -> Stored:
     """A `Stored` for an array that is in memory already."""
     return Stored(array.shape, array.dtype, array.__getitem__)
@@ -61,7 +66,7 @@ def open_tensors(*files: Path) -> dict[str, Stored]:
                 header = file.get_slice(name)
                 if header.get_dtype() not in FLOAT_TYPES:
                     raise InputError(f"{path}: {name} is {header.get_dtype()}. Use unquantised weights.")
-                dtype = np.dtype(FLOAT_TYPES[header.get_dtype()])
+                dtype = float_type(FLOAT_TYPES[header.get_dtype()])
                 tensors[name] = Stored(tuple(header.get_shape()), dtype, partial(_read, path, name))
     return tensors
 
@@ -103,7 +108,7 @@ def _unpickle(path: Path) -> dict[str, Any]:
 
 
 def _numpy_dtype(tensor: Any) -> np.dtype[Any]:
-    return np.dtype(str(tensor.dtype).removeprefix("torch."))  # ml_dtypes has taught NumPy the name bfloat16
+    return float_type(str(tensor.dtype).removeprefix("torch."))
 
 
 def _read_pickled(source: Path | dict[str, Any], name: str, index: Index) -> NDArray[Any]:

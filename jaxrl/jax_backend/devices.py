@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import psutil
 
 from jaxrl.engine.machine import installed_accelerator, release_freed_memory
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 
 INSTALL = {
     "gpu": 'Install JAX\'s CUDA build with `pip install ".[cuda]"` in the jaxrl checkout',
@@ -20,11 +20,9 @@ INSTALL = {
 
 
 def find_devices(device: str) -> list[Any]:
-    try:
+    advice = INSTALL.get(device, "Check the accelerator's driver") + ", or set device=cpu"
+    with as_input_error(f"device: JAX cannot use {device}", RuntimeError, advice=advice):
         devices = jax.devices(None if device == "auto" else device)
-    except RuntimeError as error:
-        advice = INSTALL.get(device, "Check the accelerator's driver")
-        raise InputError(f"device: JAX cannot use {device} ({error}). {advice}, or set device=cpu.") from None
     is_cpu_asked_for = device == "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu"
     if devices[0].platform == "cpu" and not is_cpu_asked_for and (idle := installed_accelerator()):
         raise InputError(f"device: this machine's {idle.upper()} cannot be used. {INSTALL[idle]}, or set device=cpu.")

@@ -20,6 +20,7 @@ from jaxrl.models.architecture import Architecture
 
 log = logging.getLogger(__name__)
 
+NOT_FUSED = "attention is not fused, which takes more time and memory"
 TPU_TILE = 128
 FUSED_TOLERANCE = 0.05  # of the largest value; bfloat16 is good to about 0.01
 
@@ -62,17 +63,14 @@ def fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> Ker
 
 def check_fused_attention(archs: Iterable[Architecture], dtype: np.dtype[Any], platform: str) -> bool:
     """Whether the fused kernels can be trusted on this device. It warns wherever an accelerator does without one."""
-    reasons, is_trusted = [], True
-    for arch in dict.fromkeys(archs):
-        kernel = fused_kernel(arch, dtype, platform)
+    kernels = {arch: fused_kernel(arch, dtype, platform) for arch in archs}
+    for arch, kernel in kernels.items():
         if kernel and (problem := self_test(kernel, arch, dtype)):
-            reasons, is_trusted = [f"the fused kernel failed its test on this device ({problem})"], False
-            break
-        if not kernel and platform != "cpu":
-            reasons.append(_why_no_kernel(arch, dtype))
-    for reason in dict.fromkeys(reasons):
-        log.warning(f"attention is not fused, which takes more time and memory: {reason}.")
-    return is_trusted
+            log.warning(f"{NOT_FUSED}: the fused kernel failed its test on this device ({problem}).")
+            return False
+    for reason in {_why_no_kernel(arch, dtype) for arch in kernels if not kernels[arch] and platform != "cpu"}:
+        log.warning(f"{NOT_FUSED}: {reason}.")
+    return True
 
 
 def _why_no_kernel(arch: Architecture, dtype: np.dtype[Any]) -> str:

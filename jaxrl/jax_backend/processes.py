@@ -14,7 +14,7 @@ from jax._src.distributed import global_state  # its store has no public name. O
 from jaxrl.config import ClusterConfig
 from jaxrl.distributed.watchdog import SILENCE
 from jaxrl.engine.machine import installed_accelerator
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,9 @@ def join(cluster: ClusterConfig, device: str) -> bool:
     if jax.distributed.is_initialized():
         return jax.process_count() > 1
     if _is_one_of_several(cluster):
-        try:
+        advice = "Give cluster.coordinator, cluster.processes and cluster.process"
+        with as_input_error("cluster: the processes cannot find each other", ValueError, advice=advice):
             _initialize(cluster)
-        except ValueError as error:
-            raise InputError(
-                f"cluster: {error} Give cluster.coordinator, cluster.processes and cluster.process."
-            ) from None
     elif cluster.processes == "auto" and device in ("auto", "tpu") and installed_accelerator() == "tpu":
         # Only the cloud knows whether this VM is part of a pod. `Processes` refuses a pod that has not joined.
         try:

@@ -12,9 +12,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, is_offline_mode, snapshot_download
-from huggingface_hub.utils.tqdm import tqdm
-
 from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats import huggingface as hf
 from jaxrl.formats import peft
@@ -44,22 +41,24 @@ def find_folder(
     return folder, commit
 
 
-class _SlowOnly(tqdm):
-    """A bar that stays hidden for files that are in the cache already."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 1})
-
-
 def download(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """Fetches the files that match `patterns`, and returns the snapshot's folder, which is named after its commit."""
     if Path(name).is_file():
         raise InputError(f"{key} ({name}) is a file. Give the folder that holds it.")
     if prefers_modelscope():
         return from_modelscope(key, name, revision=revision, allow_patterns=list(patterns))
+    from huggingface_hub import errors, is_offline_mode, snapshot_download  # here, since it is slow to load
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowOnly(tqdm):
+        """A bar that stays hidden for files that are in the cache already."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1})
+
     # No message repeats the library's own, which quotes the mirror's URL and any password in it.
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=_SlowOnly))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=SlowOnly))
     except errors.IncompleteSnapshotError as error:
         missing = re.search(r"are missing \((.*?)\)\. ", str(error))
         _warn_of_missing_files(name, missing[1] if missing else "some files")

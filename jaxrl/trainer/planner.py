@@ -5,9 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from jaxrl.config import Config
 from jaxrl.config.loading import build_config
 from jaxrl.config.rewards import ModelReward
@@ -19,6 +16,7 @@ from jaxrl.engine.machine import choose_backend
 from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
+from jaxrl.formats.tensors import float_type
 from jaxrl.trainer.models import find_models
 
 Changes = dict[str, Any]  # config overrides
@@ -52,7 +50,7 @@ class Plan:
         config, (_, platform, number, capacity) = self.setup.config, self.devices
         is_exact = config.model.dtype == "float32" or (config.model.dtype == "auto" and platform == "cpu")
         hardware = Hardware(config.backend, platform, number, capacity)
-        return estimate(Budget.of(self.setup, hardware, np.float32 if is_exact else ml_dtypes.bfloat16), self.sizes)
+        return estimate(Budget.of(self.setup, hardware, float_type("float32" if is_exact else "bfloat16")), self.sizes)
 
     def smallest_change(self) -> Changes | None:
         """The cheapest single setting that makes the job fit, or else as few together as will."""

@@ -152,7 +152,7 @@ def test_a_cache_that_lacks_files_is_used_with_one_warning_that_names_them(hub, 
 def test_that_warning_is_given_once_and_quotes_no_password(monkeypatch, tmp_path, capsys):
     text = "2 file(s) are missing (a.json, b.json). The Hub could not be reached (http://me:secret@mirror). Re-run."
     error = IncompleteSnapshotError(text, snapshot_path=str(tmp_path))
-    monkeypatch.setattr("jaxrl.models.hub.snapshot_download", mock.Mock(side_effect=error))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=error))
     assert [download("model.path", "org/partial", None, ["*.json"]) for _ in range(2)] == [tmp_path] * 2
     printed = capsys.readouterr().err
     assert printed.count("which lacks a.json, b.json.") == 1 and "secret" not in printed

@@ -24,7 +24,7 @@ def doctor(backend: str | None, device: str) -> int:
 
     The exit status is 1 if a test fails, and 2 if the engine that a run would choose cannot start.
     """
-    print("\n".join(_machine()))
+    _print_machine()
     chosen, statuses = choose_backend(backend or "auto", device), {}
     for name in [backend] if backend else ["jax", "torch"]:
         print(f"\nEngine {name}", flush=True)
@@ -43,7 +43,7 @@ def doctor(backend: str | None, device: str) -> int:
     return 0
 
 
-def _machine() -> list[str]:
+def _print_machine() -> None:
     memory = psutil.virtual_memory().total / 2**30
     facts = {
         "system": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB",
@@ -54,4 +54,4 @@ def _machine() -> list[str]:
         with suppress(metadata.PackageNotFoundError):
             facts[name] = metadata.version(name)
     facts |= {name: os.environ[name] for name in VARIABLES if name in os.environ}
-    return [f"{name:18} {fact}" for name, fact in facts.items()]
+    print("\n".join(f"{name:18} {fact}" for name, fact in facts.items()))

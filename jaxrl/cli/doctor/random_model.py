@@ -14,7 +14,7 @@ from jaxrl.engine.randomness import generator
 from jaxrl.formats.files import write_json
 from jaxrl.formats.huggingface import CONFIG_FILE, write_model
 from jaxrl.formats.names import HfConfig
-from jaxrl.formats.tensors import Index, Shape, Stored
+from jaxrl.formats.tensors import Index, Shape, Stored, float_type
 from jaxrl.models.families import read_architecture
 
 CONTROLS = ("<end>", "<pad>", "<user>", "<assistant>")
@@ -28,10 +28,8 @@ def write_random_model(folder: Path, config: HfConfig, head: str = "tokens", dty
     """Writes a model and its tokenizer, whose words are the numerals from 4 up. A numeral is its own id."""
     folder.mkdir()
     config = config | {"eos_token_id": CONTROLS.index("<end>"), "pad_token_id": CONTROLS.index("<pad>")}
-    shapes = read_architecture(folder, config).tensor_shapes((head,))
-    tensors = {
-        name: Stored(shape, np.dtype(dtype), partial(_draw, name, shape, dtype)) for name, shape in shapes.items()
-    }
+    shapes = read_architecture(folder, config).tensor_shapes((head,)).items()
+    tensors = {name: Stored(shape, float_type(dtype), partial(_draw, name, shape, dtype)) for name, shape in shapes}
     with tempfile.TemporaryDirectory() as description:
         write_json(Path(description, CONFIG_FILE), config)
         write_model(folder, tensors, like=Path(description))

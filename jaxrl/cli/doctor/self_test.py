@@ -48,7 +48,11 @@ LIMITS = {
     "float32": {"tokens": 0.05, "decoding": 1e-4, "log-probs": 1e-4, "loss": 1e-4, "gradients": 1e-3, "update": 1e-2},
     "bfloat16": {"decoding": 1e-2, "log-probs": 1e-2, "loss": 2e-2, "gradients": 0.2, "update": 0.3},
 }
-
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {  # for the rest, the relative error
+    "tokens": lambda ours, theirs: np.mean(ours != theirs),
+    "decoding": lambda ours, _: ours,
+    "loss": lambda ours, theirs: abs(ours - theirs),
+}
 
 Observed = dict[str, dict[str, Any]]  # by what LIMITS names, then by step and tensor
 
@@ -78,17 +82,6 @@ def observe(config: Config, build_engine: BuildEngine) -> Observed:
     arrays["update"] = {name: weight - start[name] for name, weight in engine.weights().items()}
     recorded.write_bytes(pickle.dumps(objectives))
     return dict(arrays)
-
-
-def worst_error(measure: str, found: Observed, expected: Observed) -> tuple[float, str]:
-    """Returns the largest error in `measure`, and where it is. A NaN counts as infinite."""
-    compare: Callable[[Any, Any], Any] = {
-        "tokens": lambda ours, theirs: np.mean(ours != theirs),
-        "decoding": lambda ours, _: ours,
-        "loss": lambda ours, theirs: abs(ours - theirs),
-    }.get(measure, _relative_error)
-    errors = {where: compare(found[measure][where], value) for where, value in expected[measure].items()}
-    return max((float(np.nan_to_num(error, nan=np.inf)), where) for where, error in errors.items())
 
 
 def self_test(backend: str, device: str) -> int:
@@ -125,7 +118,12 @@ def describe(config: Config, build_engine: BuildEngine) -> str:
 
 
 def _compare(title: str, limits: dict[str, float], found: Observed, expected: Observed) -> bool:
-    errors = {measure: worst_error(measure, found, expected) for measure in limits}
+    """Prints the largest error in each measure, and where it is if it is too large. A NaN counts as infinite."""
+    errors = {}
+    for measure in limits:
+        compare, ours = COMPARISONS.get(measure, _relative_error), found[measure]
+        by_place = ((compare(ours[where], theirs), where) for where, theirs in expected[measure].items())
+        errors[measure] = max((float(np.nan_to_num(error, nan=np.inf)), where) for error, where in by_place)
     failed = [measure for measure, (error, _) in errors.items() if error > limits[measure]]
     figures = "  ".join(f"{measure} {error:.1e}" for measure, (error, _) in errors.items())
     print(f"  {'FAIL' if failed else 'ok':4} {title}\n         {figures}", flush=True)

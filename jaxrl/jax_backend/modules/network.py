@@ -56,12 +56,11 @@ class Role:
 
 def sharing_once(first: Role, *others: Role) -> list[Role]:
     """The roles with None for each weight that the first has too, since a compiler counts each argument's memory."""
-
-    def without_shared(role: Role) -> Role:
+    roles = [first]
+    for role in others:
         shared: Any = {name: None for name, weight in role.frozen.items() if weight is first.frozen.get(name)}
-        return replace(role, frozen=role.frozen | shared)
-
-    return [first, *map(without_shared, others)]
+        roles.append(replace(role, frozen=role.frozen | shared))
+    return roles
 
 
 def made_whole(role: Role, first: Role) -> Role:

@@ -115,10 +115,8 @@ class Projector(Group):
         self.vision = vision
 
     def __call__(self, features: Array, layout: Layout) -> Array:
-        if self.vision.family == "paligemma":
-            return self["linear"](features, layout)
-        if self.vision.family == "idefics3":
-            return self["modality_projection"].proj(features, layout)
+        if path := {"paligemma": "linear", "idefics3": "modality_projection.proj"}.get(self.vision.family):
+            return self[path](features, layout)
         by_patch = features.reshape(*features.shape[:-1], -1, self.vision.hidden_size)
         hidden = self["mlp.0"](self["ln_q"](by_patch, layout).reshape(features.shape), layout)
         return self["mlp.2"](ACTIVATIONS["gelu"](hidden), layout)
