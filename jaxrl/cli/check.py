@@ -122,7 +122,7 @@ def _tokens(example: Example, encoder: PolicyEncoder, is_scored: bool) -> str:
         for is_trained, run in groupby(after_prompt, lambda pair: pair[1]):
             tokens = "the score at that last token" if is_trained and is_scored else shown(token for token, _ in run)
             lines.append(f"  {'TRAINED' if is_trained else 'read':8} {tokens}")
-    return "\n".join(lines + ["  TRAINED  the answer that the model samples"] * (not example.sequences))
+    return "\n".join(lines + ["  TRAINED  the completion that the model samples"] * (not example.sequences))
 
 
 def _printable(text: str) -> str:
