@@ -242,12 +242,21 @@ def metrics_of(run):
 
 
 def assert_same_run(found, expected, tolerance=1e-4):
-    """The same sampled text, and each metric to within `tolerance` of its own size or float32's rounding of a sum."""
+    """The same sampled text, and each metric to within `tolerance` of the largest value that it takes in the run.
+
+    A signed mean such as the loss may pass through zero, so a single step's value gives no scale for its rounding.
+    """
     for name in ("samples.jsonl", "eval_samples.jsonl"):
         ours, theirs = ([row.get("completion") for row in read_rows(run / name)] for run in (found, expected))
         assert ours == theirs
-    for ours, theirs in zip(metrics_of(found), metrics_of(expected), strict=True):
-        assert ours == pytest.approx(theirs, rel=tolerance, abs=ROUNDING), f"{ours} != {theirs}"
+    ours, theirs, worst = metrics_of(found), metrics_of(expected), 0
+    assert [row.keys() for row in ours] == [row.keys() for row in theirs]
+    for name in {name for row in theirs for name in row}:
+        one, other = (np.array([row[name] for row in rows if name in row], float) for rows in (ours, theirs))
+        limit = min(tolerance * np.abs(other).max() + ROUNDING, 1e-3)
+        np.testing.assert_allclose(one, other, rtol=0, atol=limit, err_msg=name)
+        worst = max(worst, np.abs(one - other).max())
+    print(f"largest difference in a metric: {worst:.1e}")
 
 
 def snapshot(folder):

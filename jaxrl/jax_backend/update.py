@@ -1,6 +1,5 @@
 """The optimiser step: gradients summed over micro-batches, clipped for each role apart, then AdamW."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +16,6 @@ from jaxrl.engine.packing import Packed
 from jaxrl.engine.roles import decays, norm_metric
 from jaxrl.jax_backend.forward import PassSettings, token_outputs
 from jaxrl.jax_backend.modules.network import Role, Trained
-
-ADAM_B1, ADAM_B2 = 0.9, 0.999
 
 
 class TrainState(NamedTuple):
@@ -82,26 +79,15 @@ def apply_gradients(
         clip = optax.clip_by_global_norm(settings.max_grad_norm)
         gradients = {owner: clip.update(tree, optax.EmptyState())[0] for owner, tree in gradients.items()}
 
-    count = state.adam_count + 1
-    mu, mean = _moment(gradients, state.adam_mu, ADAM_B1, 1, count)
-    nu, square = _moment(gradients, state.adam_nu, ADAM_B2, 2, count)
-    updates = jax.tree.map(lambda mean, square: mean / (jnp.sqrt(square) + settings.adam_eps), mean, square)
+    adam = optax.ScaleByAdamState(state.adam_count, state.adam_mu, state.adam_nu)
+    updates, adam = optax.scale_by_adam(eps=settings.adam_eps).update(gradients, adam)
     decay = optax.add_decayed_weights(settings.weight_decay, partial(jax.tree.map_with_path, _decays))
     updates, _ = decay.update(updates, decay.init(state.weights), state.weights)
     weights = optax.tree.add_scale(state.weights, -learning_rate, updates)
     # A gradient that is not finite leaves the state as it was.
-    stepped = TrainState(weights, mu, nu, count)
+    stepped = TrainState(weights, adam.mu, adam.nu, adam.count)
     state = optax.tree.where(jnp.isfinite(sum(norms.values())), stepped, state)
     return state, {norm_metric(owner): norm for owner, norm in norms.items()}
-
-
-def _moment(gradients: Trained, old: Trained, decay: float, order: int, count: Array) -> tuple[Trained, Trained]:
-    """One of Adam's moving averages, and the same with its bias corrected.
-
-    optax's `1 - decay**count` cancels in float32, and so gives steps that differ from torch's in the fifth digit.
-    """
-    new = optax.tree.update_moment(gradients, old, decay, order)
-    return new, optax.tree.scale(-1 / jnp.expm1(count * math.log(decay)), new)
 
 
 def _decays(path: tuple[Any, ...], _: Array) -> bool:
