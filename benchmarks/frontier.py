@@ -30,7 +30,7 @@ Floats = NDArray[np.float64]
 
 
 def command(*arguments: object, output: Path | None = None) -> None:
-    line = [sys.executable, "-c", "import sys, jaxrl.cli.main; sys.exit(jaxrl.cli.main.main())", *map(str, arguments)]
+    line = [sys.executable, "-c", "import sys, jaxrl.cli; sys.exit(jaxrl.cli.main.main())", *map(str, arguments)]
     if not output:
         subprocess.run(line, check=True)
     elif not output.exists():

@@ -2,8 +2,5 @@
 
 from jaxrl import algorithms  # noqa: F401  (a config can name only those that are registered)
 from jaxrl.api import load_config, train
-from jaxrl.run.console import log_to_console
-
-log_to_console("jaxrl", "npu_backend")
 
 __all__ = ["load_config", "train"]

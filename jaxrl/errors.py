@@ -1,7 +1,10 @@
-"""The error that blames the input, kept in the lowest layer so that every reader can raise it."""
+"""What the user is told on standard error: the errors that blame the input, and the log."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from tqdm import tqdm
 
 BAD_INPUT = 2  # the exit status
 
@@ -24,3 +27,20 @@ def as_input_error(problem: str, *kinds: type[Exception], advice: str = "") -> I
     except kinds as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise InputError(f"{problem} ({cause})" + (f". {advice}." if advice else "")) from error
+
+
+class _Log:
+    """Writes above any progress bar. It is not `logging`, which a user's reward file or script may have turned off."""
+
+    def info(self, message: str) -> None:
+        with suppress(OSError):  # a log on a full disk must not keep a run from saving or stopping
+            tqdm.write(message, file=sys.stderr)
+
+    def warning(self, message: str) -> None:
+        self.info(f"warning: {message}")
+
+    def error(self, message: str) -> None:
+        self.info(f"error: {message}")
+
+
+log = _Log()

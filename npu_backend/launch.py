@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import tempfile
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -62,7 +63,8 @@ def _run_in_children(program: Program, count: int) -> Any:
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"),
     }
     handlers = {number: signal.getsignal(number) for number in signal.Signals}  # the launcher replaces some for good
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, ExitStack() as afterwards:
+        afterwards.callback(_restore, handlers)
         folder = Path(name)
         run = partial(_join_and_run, program, (folder / "store").as_uri())
         (folder / child.RUN_FILE).write_bytes(pickle.dumps(run))
@@ -82,7 +84,6 @@ def _run_in_children(program: Program, count: int) -> Any:
             raise stopping.as_exception(stop.sigval) from None
         finally:
             children.close(signal.SIGKILL)
-            _restore(handlers)
         if not (folder / child.OUTCOME_FILE).exists():
             assert result
             first = min(result.failures.values(), key=lambda failure: failure.exitcode == -signal.SIGTERM)

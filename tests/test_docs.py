@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from docs import generate
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from tests import tiny
 from tests.converters.migration.test_scenarios import save_value_head, write
 

@@ -43,7 +43,7 @@ def imports_by_string(source):
         'function = f"converters.commands.{name}"',
         'function = f"jaxrl.{name}"',
         'command = ("-m", "converters", "to-engine")',
-        'code = "import sys; from jaxrl.cli.main import main"',
+        'code = "import sys; from jaxrl.cli import main"',
     ],
 )
 def test_an_import_by_string_is_recognised(source):
@@ -57,8 +57,10 @@ def test_no_module_of_ours_is_imported_by_string():
 
 @pytest.mark.parametrize("first", ["jaxrl", "converters.command_line"])
 def test_importing_the_commands_loads_no_framework_and_starts_no_thread(first):
-    """A run sets up malloc and checks torch-npu after these imports, and both must come first."""
-    code = f"import {first}, jaxrl.cli.main, psutil, sys; print(psutil.Process().num_threads(), *sys.modules)"
+    """A run sets up malloc and checks torch-npu after these imports, and a script may set HF_HOME."""
+    code = f"import {first}, jaxrl.cli, psutil, sys; print(psutil.Process().num_threads(), *sys.modules)"
     environment = os.environ | {"OMP_NUM_THREADS": "1"}  # or NumPy starts its own
     threads, *modules = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split()
-    assert threads == "1" and not {"jax", "torch", "transformers", "ml_dtypes"} & set(modules)
+    assert threads == "1" and not {"jax", "torch", "transformers", "ml_dtypes", "huggingface_hub.constants"} & set(
+        modules
+    )

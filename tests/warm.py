@@ -13,7 +13,7 @@ import time
 
 import jax
 
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.distributed.watchdog import Watchdog
 
 CONTEXT = multiprocessing.get_context("forkserver")

@@ -1,87 +1,19 @@
-"""The converter's command line: its arguments, and its exit statuses. `jaxrl` builds its own with the same parts."""
+"""The converter's arguments."""
 
 import argparse
-import io
-import os
-import sys
-from collections.abc import Callable, Sequence
-from typing import Annotated, TypeAlias
+import re
 
-from pydantic import ByteSize, Field, TypeAdapter
+from pydantic import ByteSize, TypeAdapter
 
-from converters.command_line import read_command_line
 from converters.commands import compare, convert
-from jaxrl.config import Config
-from jaxrl.config.loading import config_to_yaml, recipe_names
+from converters.commands.dispatch import add_command, add_job_command, read_job
+from jaxrl.config.loading import config_to_yaml
 from jaxrl.engine.hardware import read_devices
-from jaxrl.engine.machine import exit_now
-from jaxrl.errors import BAD_INPUT, InputError
 
-INTERRUPTED, CLOSED_PIPE = 130, 141  # exit statuses
 SUMMARY = "Move weights between the engines and Hugging Face files."
 SOURCE = "a run folder, a checkpoint, a Hugging Face model or hub id, a PEFT adapter, or what to-orbax wrote"
 DTYPES = ("float32", "bfloat16", "float16")
 OUTPUT = "a folder that does not exist yet, or is empty"
-
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-
-
-def dispatch(parser: argparse.ArgumentParser, words: Sequence[str] | None = None) -> int:
-    """Runs the command that `words` name, and returns its exit status."""
-    known, others = parser.parse_known_args(words)
-    arguments = vars(known)
-    if "job" in arguments:
-        arguments["job"] = others
-    elif others:
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
-    # Without torch, transformers announces that it cannot load models. A JAX run uses only its tokenizers.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":  # a terminal may lack a character
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        return arguments.pop("function")(**arguments) or 0
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        if error.leaves_threads:
-            exit_now(BAD_INPUT)
-        return BAD_INPUT
-    except BrokenPipeError:  # as after `| head`
-        exit_now(CLOSED_PIPE)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return INTERRUPTED
-
-
-def add_command(commands: Commands, function: Callable[..., int | None]) -> argparse.ArgumentParser:
-    """Adds a command with the name of `function`, and the first line of its docstring as help.
-
-    The function takes the command's arguments by name, and may return an exit status.
-    """
-    summary = (function.__doc__ or "").partition("\n")[0]
-    command = commands.add_parser(function.__name__.replace("_", "-"), help=summary, description=summary)
-    command.set_defaults(function=function)
-    return command
-
-
-def add_job_command(commands: Commands, function: Callable[..., int | None]) -> argparse.ArgumentParser:
-    """Adds a command whose function takes `job`, for `read_job`: all the words that are not the command's flags."""
-    command = add_command(commands, function)
-    command.set_defaults(job=[])
-    command.allow_abbrev = False  # or another tool's flag could pass for one of ours
-    command.usage = "%(prog)s [options] JOB [key.sub=value ...]"
-    command.epilog = (
-        f"JOB is a YAML file or a shipped recipe ({', '.join(recipe_names())}); or LLaMA-Factory's flags or YAML; "
-        "or an algorithm's name and TRL's flags. Any settings to change follow it."
-    )
-    return command
-
-
-def read_job(words: Sequence[str], devices: int | None = None) -> Config:
-    """Returns the config that a command's words give, and prints what became of another tool's flags."""
-    config, explanation = read_command_line(words, devices)
-    if explanation and os.environ.get("RANK", "0") == "0":
-        print(explanation, end="\n\n", file=sys.stderr)
-    return config
 
 
 def add_converter(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -127,4 +59,7 @@ def recipe(job: list[str], devices: str | None) -> None:
 
 
 def byte_count(text: str) -> int:
-    return int(TypeAdapter(Annotated[ByteSize, Field(gt=0)]).validate_python(text))
+    # pydantic ignores what follows a comma, and would read 1,5GB as one byte.
+    if not re.fullmatch(r"[\d.]*[1-9][\d.]* ?([KMG]i?B|B)?", text, re.IGNORECASE) or text.count(".") > 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a size such as 500MB or 2GiB")
+    return int(TypeAdapter(ByteSize).validate_python(text))

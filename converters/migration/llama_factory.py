@@ -6,7 +6,7 @@ from typing import Any
 
 from converters.migration import common
 from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
-from jaxrl.data.sources.paths import DATASET_INFO
+from jaxrl.data.sources.dataset_info import DATASET_INFO
 from jaxrl.errors import InputError
 
 STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from converters.commands.parser import read_job
+from converters.commands.dispatch import read_job
 from jaxrl.config import Config
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.examples import Example

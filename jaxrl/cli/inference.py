@@ -1,6 +1,5 @@
 """What `jaxrl generate` and `jaxrl score` share: they read the rows of a file, and print them as JSON lines."""
 
-import logging
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -14,10 +13,8 @@ from jaxrl.data.chat.messages import Dialogue
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.mixing import stream_rows
 from jaxrl.data.sources.row import Row
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, log
 from jaxrl.formats.files import Record, as_lines
-
-log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 

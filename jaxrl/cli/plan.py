@@ -4,7 +4,7 @@ import shlex
 
 import yaml
 
-from converters.commands.parser import read_job
+from converters.commands.dispatch import read_job
 from jaxrl.config.roles import REFERENCE
 from jaxrl.config.schedules import count_steps
 from jaxrl.data.datasets import count_rows

@@ -4,7 +4,6 @@ So a reward is asked once, about the whole batch, one process writes the logs, a
 branches.
 """
 
-import logging
 import math
 import time
 import traceback
@@ -19,9 +18,7 @@ from jaxrl.distributed.watchdog import Peers, Watchdog
 from jaxrl.engine.machine import exit_now
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup, Task
-from jaxrl.errors import BAD_INPUT, InputError
-
-log = logging.getLogger(__name__)
+from jaxrl.errors import BAD_INPUT, InputError, log
 
 LOCAL = ("backend", "budget", "describe")
 UNTIMED = ("load", "restore")  # they take as long as the disk does

@@ -1,6 +1,5 @@
 """Ends a rank, with the reason, when another has died or stalled. Its main thread may be stuck in a collective."""
 
-import logging
 import threading
 import time
 from contextlib import suppress
@@ -8,8 +7,7 @@ from typing import Any, Protocol
 
 from jaxrl.distributed import stopping
 from jaxrl.engine.machine import exit_now
-
-log = logging.getLogger(__name__)
+from jaxrl.errors import log
 
 SILENCE = 100.0  # seconds without a heartbeat, after which a rank counts as lost
 BEAT = 0.5

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from huggingface_hub import StateDictSplit, split_state_dict_into_shards_factory
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -158,10 +157,10 @@ def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
     save_file({name: np.asarray(array, order="C") for name, array in tensors.items()}, path, {"format": "pt"})
 
 
-def write_shards(
-    folder: Path, prefix: str, tensors: Mapping[str, Stored], shard_bytes: int = SHARD_BYTES
-) -> StateDictSplit:
+def write_shards(folder: Path, prefix: str, tensors: Mapping[str, Stored], shard_bytes: int = SHARD_BYTES) -> Any:
     """Writes the tensors into files of about `shard_bytes`, with one file's in memory at a time."""
+    from huggingface_hub import split_state_dict_into_shards_factory  # not before the user has set HF_HOME
+
     split = split_state_dict_into_shards_factory(
         dict(tensors),
         get_storage_size=lambda tensor: tensor.size * tensor.dtype.itemsize,

@@ -1,6 +1,5 @@
 """The training state in Orbax's format."""
 
-import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -12,11 +11,10 @@ import orbax.checkpoint as ocp
 
 from jaxrl.engine.machine import exit_now
 from jaxrl.engine.pools import writer
+from jaxrl.errors import log
 from jaxrl.formats.names import is_stacked
 from jaxrl.formats.training_state import JAX
 from jaxrl.jax_backend.update import TrainState
-
-log = logging.getLogger(__name__)
 
 DAY = 24 * 3600
 

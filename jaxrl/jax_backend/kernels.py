@@ -3,7 +3,6 @@
 Queries are scaled already. They are [rows, heads, length, head_dim], and keys and values have fewer heads.
 """
 
-import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,11 +13,10 @@ import numpy as np
 from jax import Array
 
 from jaxrl.engine.footprint import QUERIES_AT_ONCE, has_fused_kernel
+from jaxrl.errors import log
 from jaxrl.jax_backend.modules.layers import FLOAT32, MASKED, capped, einsum
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
-
-log = logging.getLogger(__name__)
 
 NOT_FUSED = "attention is not fused, which takes more time and memory"
 TPU_TILE = 128

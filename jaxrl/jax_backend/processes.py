@@ -1,6 +1,5 @@
 """Several JAX processes: how they find each other, and what they exchange on the host."""
 
-import logging
 import os
 import pickle
 from contextlib import suppress
@@ -14,9 +13,7 @@ from jax._src.distributed import global_state  # its store has no public name. O
 from jaxrl.config import ClusterConfig
 from jaxrl.distributed.watchdog import SILENCE
 from jaxrl.engine.machine import installed_accelerator
-from jaxrl.errors import InputError, as_input_error
-
-log = logging.getLogger(__name__)
+from jaxrl.errors import InputError, as_input_error, log
 
 PATIENCE_MS = 7 * 24 * 3600 * 1000
 

@@ -1,6 +1,5 @@
 """Between Hugging Face tensors on the host and sharded, stacked weights on the devices."""
 
-import logging
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -13,12 +12,11 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from jaxrl.engine.roles import Part, RoleSpecs
+from jaxrl.errors import log
 from jaxrl.formats.names import is_stacked
 from jaxrl.formats.quantised import Arrays
 from jaxrl.jax_backend.modules.network import Parameter, Weights, parameters
 from jaxrl.jax_backend.sharding import Layout, to_host
-
-log = logging.getLogger(__name__)
 
 TRAINED_BYTES = 16  # for each value: the float32 weight, its gradient and Adam's two moments
 

@@ -3,7 +3,6 @@
 huggingface_hub does the fetching, so HF_TOKEN, HF_HUB_OFFLINE, HF_ENDPOINT and HF_HOME work as in transformers.
 """
 
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -12,14 +11,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats import huggingface as hf
 from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_if_present
 from jaxrl.formats.tensors import INDEX_FILE
 from jaxrl.formats.tiktoken import RANKS_FILE
-
-log = logging.getLogger(__name__)
 
 # Of an ordinary model, only what transformers also fetches, so that its cache serves offline.
 CONFIG_FILES = (hf.CONFIG_FILE, hf.GENERATION_FILE, hf.STAMP_FILE, peft.CONFIG_FILE, INDEX_FILE, *hf.PROCESSOR_FILES)

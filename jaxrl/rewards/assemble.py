@@ -1,6 +1,5 @@
 """Builds the rewards that the config's `rewards` lists."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +10,12 @@ from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup
+from jaxrl.errors import log
 from jaxrl.rewards.base import Reward
 from jaxrl.rewards.builtin import Builtin
 from jaxrl.rewards.function import RewardFunction
 from jaxrl.rewards.model import RewardModel, open_scorer
 from jaxrl.rewards.server import RewardServer
-
-log = logging.getLogger(__name__)
 
 
 def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: Sequence[Example]) -> list[Reward]:

@@ -1,6 +1,5 @@
 """What every reward is given, what it must return, and their weighted sum."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,9 +12,7 @@ from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats
 from jaxrl.engine.phases import phase
-from jaxrl.errors import StepError
-
-log = logging.getLogger(__name__)
+from jaxrl.errors import StepError, log
 
 ROWS_NAMED = 32
 

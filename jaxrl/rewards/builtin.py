@@ -7,9 +7,9 @@ from fractions import Fraction
 from functools import partial
 
 from jaxrl.config.rewards import BuiltinReward
-from jaxrl.config.user_code import Overdue, call_within
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError
+from jaxrl.rewards.deadline import Overdue, call_within
 
 MATCH_SECONDS = 60
 # A minus that follows a digit or a word is a dash or a subtraction.

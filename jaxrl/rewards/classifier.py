@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
 from typing import Any
@@ -20,12 +19,10 @@ from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.engine.arrays import Floats
 from jaxrl.engine.machine import choose_backend, installed_accelerator
 from jaxrl.engine.torch_devices import find_kind, has_bfloat16
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.names import SCORE, SCORE_BIAS
 from jaxrl.models.hub import download
 from jaxrl.models.model import Model
-
-log = logging.getLogger(__name__)
 
 VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "added_tokens.json")
 TEXTS_AT_ONCE = 16

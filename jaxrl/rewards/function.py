@@ -14,13 +14,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from jaxrl.config.user_code import Overdue, call_within, describe, import_function, place_of
+from jaxrl.config.user_code import describe, import_function, place_of
 from jaxrl.data.chat.layouts import IMAGE_COLUMNS
 from jaxrl.data.chat.messages import assistant
 from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.pools import image_pool
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
+from jaxrl.rewards.deadline import Overdue, call_within
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

@@ -1,6 +1,5 @@
 """The client of a reward server, in LLaMA-Factory's protocol: whole texts go out, and a score for each comes back."""
 
-import logging
 import os
 import time
 from collections.abc import Sequence
@@ -11,12 +10,10 @@ from typing import Any
 import httpx2
 
 from jaxrl.config.rewards import UrlReward
-from jaxrl.config.user_code import Overdue, call_within
 from jaxrl.data.chat.tokenizer import Tokenizer
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, log
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
-
-log = logging.getLogger(__name__)
+from jaxrl.rewards.deadline import Overdue, call_within
 
 TEXTS_PER_REQUEST = 32  # LLaMA-Factory's server runs each request as one batch
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds

@@ -1,7 +1,6 @@
 """checkpoints/<step>/: the engine's files, the algorithm's state, and a manifest that vouches for both."""
 
 import json
-import logging
 import os
 import sys
 import zlib
@@ -18,7 +17,7 @@ from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import AlgorithmState
 from jaxrl.engine.machine import call_in_child
 from jaxrl.engine.protocol import Engine
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats import huggingface as hf
 from jaxrl.formats.files import copy_files, read_json_object, write_json
 from jaxrl.formats.names import LANGUAGE, SCORE, component_of
@@ -28,8 +27,6 @@ from jaxrl.formats.training_state import KINDS, TrainingState, backend_of, open_
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.identity import Identity
-
-log = logging.getLogger(__name__)
 
 FORMAT = 2  # 1 differs only in the layout of the algorithm's state, which the algorithm tells by its keys
 MANIFEST = "manifest.json"

@@ -1,6 +1,5 @@
 """The run folder. It belongs to one job, and to one process at a time."""
 
-import logging
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -14,7 +13,7 @@ from jaxrl.config import ClusterConfig, Config
 from jaxrl.config.loading import config_to_yaml
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Metrics
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import (
     Log,
     Record,
@@ -29,9 +28,10 @@ from jaxrl.models.model import ModelFiles
 from jaxrl.run.checkpoints import Checkpoint, require_known_format
 from jaxrl.run.identity import Identity, flat_settings
 
-log = logging.getLogger(__name__)
-
 FORMAT = 1
+# The scratch folders that a killed run leaves behind.
+SCRATCH = ("checkpoints/.*.partial", "checkpoints/.*.replaced", "checkpoints/.*.removed", ".dry-run")
+OLD_SCRATCH = ("checkpoints/.converted", ".rehearsal")  # as the first release named two of them
 IDENTITY_FILE, CONFIG_FILE = "run.json", "config.yaml"
 THUMBNAILS, THUMBNAIL_SIDE = "thumbnails", 256
 SAMPLES_LOGGED = 4  # of each step
@@ -68,9 +68,8 @@ class RunFolder:
             if done > steps:
                 raise InputError(f"{self.path} is at step {done} already. train.steps cannot be lowered to {steps}.")
 
-            for suffix in ("partial", "replaced", "removed"):  # the scratch folders that a killed run left behind
-                for path in self.checkpoints.glob(f".*.{suffix}"):
-                    shutil.rmtree(path, ignore_errors=True)
+            for path in (path for pattern in SCRATCH + OLD_SCRATCH for path in self.path.glob(pattern)):
+                shutil.rmtree(path, ignore_errors=True)
             with self._writing():
                 write_json(self._identity_file, {"format": FORMAT, **job.record()})
                 write_text(self.path / CONFIG_FILE, config_to_yaml(_portable(job.config)))

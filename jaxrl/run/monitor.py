@@ -1,6 +1,5 @@
 """Follows a run step by step: it warns, feeds the trackers, and keeps report.html fresh."""
 
-import logging
 import os
 import secrets
 import time
@@ -10,13 +9,11 @@ from importlib import import_module
 from pathlib import Path
 
 from jaxrl.config import Config
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import Record
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.health import Finding, HealthChecks
 from jaxrl.run.report.page import write_report
-
-log = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 30
 TIME_SHARE = 0.02  # the most of a long run's time that goes to its report

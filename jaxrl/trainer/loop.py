@@ -1,6 +1,5 @@
 """The one training loop, and what it does about faults and signals."""
 
-import logging
 import os
 import signal
 import time
@@ -13,18 +12,16 @@ from jaxrl.distributed import stopping
 from jaxrl.engine.arrays import Metrics
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup
-from jaxrl.errors import InputError, StepError
-from jaxrl.run.console import progress
+from jaxrl.errors import InputError, StepError, log
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.monitor import Monitor
+from jaxrl.run.progress import progress
 from jaxrl.run.summary import HEADLINES, summarise
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.job import Job, prepare
 from jaxrl.trainer.saver import Saver
 from jaxrl.trainer.startup import dry_run, log_startup_summary
 from jaxrl.trainer.step import take_step
-
-log = logging.getLogger(__name__)
 
 MOST_LOST_STEPS = 3  # in a row
 

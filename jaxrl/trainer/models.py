@@ -1,6 +1,5 @@
 """Every model of a job, by its role."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
 from jaxrl.data.images.processors import within_pixels
 from jaxrl.engine.machine import choose_backend
 from jaxrl.engine.setup import Setup, Task
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, log
 from jaxrl.formats.huggingface import is_critic
 from jaxrl.formats.names import LANGUAGE, PROJECTOR, SCORE, VISION_ENCODER, component_of
 from jaxrl.formats.peft import Adapter
@@ -21,8 +20,6 @@ from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.families import Unsupported, read_architecture
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
-
-log = logging.getLogger(__name__)
 
 
 def find_models(config: Config, task: Task = "train", meta: bool = False) -> Setup:

@@ -1,59 +1,76 @@
 """The checkpoints of a run that is under way: one is written at a time, and only then are old ones removed."""
 
-import logging
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from statistics import fmean
 
 from safetensors import SafetensorError
 
 from jaxrl.engine.arrays import AlgorithmState
 from jaxrl.engine.pools import writer
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, log
 from jaxrl.formats.files import Record, flush_to_disk, whole_folder
 from jaxrl.run.checkpoints import Checkpoint
 from jaxrl.run.folder import RunFolder
 from jaxrl.trainer.job import Job
-
-log = logging.getLogger(__name__)
 
 # The best checkpoint is chosen by the first of these that a run logs. 1 means that higher is better.
 MEASURES = {"eval/reward": 1, "eval/loss": -1, "reward": 1, "loss": -1}
 AVERAGED_STEPS = 10  # for a training metric, which is noisy
 
 
+class WriteFailed(InputError):
+    pass
+
+
+def write_checkpoint(job: Job, folder: RunFolder, step: int) -> Future[None]:
+    """Starts to write in the background. The checkpoint's folder gets its name only when all of it is on the disk."""
+
+    @contextmanager
+    def as_write_failure() -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:  # Orbax's store raises ValueError
+            cause = getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*=.*", "", str(error), flags=re.DOTALL)
+            problem = f"The checkpoint of step {step} could not be written to {folder.checkpoints} ({cause})."
+            raise WriteFailed(problem) from error
+
+    def complete(unfinished: ExitStack, scratch: Path, written: Future[None], state: AlgorithmState) -> None:
+        with as_write_failure(), unfinished:
+            written.result()
+            Checkpoint(scratch).complete(step, job.identity, job.policy, state)
+
+    with as_write_failure(), ExitStack() as unfinished:
+        for file in folder.step_logs:  # first, so that no power cut leaves a checkpoint ahead of them
+            flush_to_disk(file.path)
+        scratch = unfinished.enter_context(whole_folder(folder.checkpoint(step).folder))
+        written = job.engine.save(scratch)
+        return writer.submit(complete, unfinished.pop_all(), scratch, written, dict(job.algorithm.state))
+
+
 class Saver:
-    """Writes checkpoints in the background. A checkpoint's folder gets its name only when all of it is on the disk.
+    """One failed write is a warning, since the disk may be cleared in time. A second in a row ends the run."""
 
-    One failed write is a warning, since the disk may be cleared in time. A second in a row ends the run.
-    """
-
-    def __init__(self, job: Job, folder: RunFolder, saved: int = -1) -> None:
+    def __init__(self, job: Job, folder: RunFolder, saved: int) -> None:
         self._job, self._folder, self.saved = job, folder, saved
-        self._pending: Future[None] | None = None
+        self._pending: tuple[int, Future[None]] | None = None
         self._has_failed = False
 
     def start(self, step: int) -> None:
-        def complete(unfinished: ExitStack, state: AlgorithmState) -> None:
-            with self._surviving_one_failure(step):
-                with unfinished:
-                    written.result()
-                    Checkpoint(scratch).complete(step, self._job.identity, self._job.policy, state)
-                self.saved, self._has_failed = step, False
-
         self._finish()
-        with self._surviving_one_failure(step), ExitStack() as unfinished:
-            for file in self._folder.step_logs:  # first, so that no power cut leaves a checkpoint ahead of them
-                flush_to_disk(file.path)
-            scratch = unfinished.enter_context(whole_folder(self._folder.checkpoint(step).folder))
-            written = self._job.engine.save(scratch)
-            self._pending = writer.submit(complete, unfinished.pop_all(), dict(self._job.algorithm.state))
+        try:
+            written = write_checkpoint(self._job, self._folder, step)
+        except WriteFailed as error:
+            (written := Future[None]()).set_exception(error)
+        written.add_done_callback(lambda done: log.warning(str(done.exception())) if done.exception() else None)
+        self._pending = step, written
 
     def check(self) -> None:
-        if self._pending and self._pending.done():
+        if self._pending and self._pending[1].done():
             self._finish()
 
     def secure(self, step: int) -> None:
@@ -65,30 +82,25 @@ class Saver:
 
     def close(self) -> None:
         if self._pending:
-            wait([self._pending])
-
-    @contextmanager
-    def _surviving_one_failure(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, SafetensorError) as error:  # Orbax's store raises ValueError
-            cause = getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*=.*", "", str(error), flags=re.DOTALL)
-            problem = f"The checkpoint of step {step} could not be written to {self._folder.checkpoints} ({cause})."
-            log.warning(problem)
-            if self._has_failed:
-                kept = f"from step {self.saved}" if self.saved > 0 else "from the start"
-                raise InputError(f"{problem} Make room there. The same command then goes on {kept}.") from None
-            self._has_failed = True
+            wait([self._pending[1]])
 
     def _finish(self) -> None:
         """Waits for the write that is under way. If that succeeds, it removes the old checkpoints but the best."""
-        if not (pending := self._pending):
+        if not self._pending:
             return
-        self._pending = None
-        pending.result()
+        (step, written), self._pending = self._pending, None
+        try:
+            written.result()
+        except WriteFailed as error:
+            if self._has_failed:
+                kept = f"from step {self.saved}" if self.saved else "from the start"
+                raise WriteFailed(f"{error} Make room there. The same command then goes on {kept}.") from None
+            self._has_failed = True
+            return
+        self.saved, self._has_failed = step, False
         folder, keep = self._folder, self._job.config.train.keep_checkpoints
         steps = [step for step in folder.saved_steps() if step <= self.saved]  # any later ones are damaged
-        if not self._has_failed and isinstance(keep, int) and len(steps) > keep:
+        if isinstance(keep, int) and len(steps) > keep:
             for step in set(steps[:-keep]) - {best_step(folder.metrics.read(), steps)}:
                 # It is renamed first, so that a kill cannot leave half of it under its name.
                 removed = folder.checkpoint(step).folder.rename(folder.checkpoints / f".{step}.removed")

@@ -1,6 +1,5 @@
 """What a run does before step 1: the start-up summary, and the dry run."""
 
-import logging
 import math
 import shutil
 from collections.abc import Sequence
@@ -11,14 +10,13 @@ from jaxrl.data.examples import await_images, prefetch_images
 from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.memory import GIB
 from jaxrl.engine.requests import Request, Sample
+from jaxrl.errors import log
 from jaxrl.rollout.sampler import Sampler
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.report.page import write_report
 from jaxrl.trainer.job import Job
-from jaxrl.trainer.saver import Saver
+from jaxrl.trainer.saver import write_checkpoint
 from jaxrl.trainer.step import take_step
-
-log = logging.getLogger(__name__)
 
 
 def log_startup_summary(job: Job, folder: RunFolder) -> None:
@@ -72,12 +70,11 @@ def dry_run(job: Job, folder: RunFolder) -> None:
     It changes no weights, and writes in the run folder to try its disk.
     """
     scratch = RunFolder(str(folder.path / ".dry-run"))
-    shutil.rmtree(scratch.path, ignore_errors=True)
     worker = replace(job.worker, sampler=_NeverStopping(job.worker.sampler))
     stand_in = replace(job, worker=worker, algorithm=replace(job.algorithm, worker=worker, state={}))
     try:
         with scratch.claim(job.identity, job.steps):
-            Saver(job, scratch).secure(0)
+            write_checkpoint(job, scratch, 0).result()
             examples = await_images(prefetch_images(job.train.longest(job.config.train.batch_size)))
             one_epoch = job.config.algorithm.updates_per_epoch
             metrics, samples, _ = take_step(stand_in, 1, examples, most_updates=one_epoch)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.engine.requests import Sample
 from jaxrl.run.folder import RunFolder
 from tests import tiny

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from tests import tiny
 
 

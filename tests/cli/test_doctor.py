@@ -36,7 +36,7 @@ def test_a_wrong_backward_pass_fails_and_names_the_tensor(monkeypatch, capsys):
 
 
 def test_a_device_that_is_not_there_gets_the_fix(capfd):
-    from jaxrl.cli.main import main
+    from jaxrl.cli import main
 
     assert main(["doctor", "--backend", "jax", "--device", "tpu"]) == 2
     assert 'pip install ".[tpu]"' in capfd.readouterr().out

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from benchmarks.shapes import write_shape
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.engine import footprint
 from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.hardware import read_devices

@@ -17,8 +17,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import jaxrl
-from jaxrl.cli import check
-from jaxrl.cli.main import main
+from jaxrl.cli import check, main
 from jaxrl.config.data import DataConfig
 from jaxrl.data import datasets
 from jaxrl.data.chat.encoding import PolicyEncoder

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import jaxrl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from tests import tiny, warm
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxrl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.micro_batches import micro_batches
 from jaxrl.engine.positions import ImageLayout
@@ -27,7 +27,7 @@ XPO = ["algorithm={name: xpo, alpha: 0.01}", "model.lora=null", "train.learning_
 ONE_COMPLETION_EACH = ["train.batch_size=2", "rollout.max_new_tokens=16", "rollout.stop_ids=[9, 10]"]
 LITTLE_MEMORY = """
 import os, sys
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.engine import footprint, memory
 from npu_backend import devices
 

@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import jaxrl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.rewards.base import Feedback
 from jaxrl.trainer.step import take_step
@@ -23,7 +23,7 @@ from tests.models import small
 
 pytestmark = pytest.mark.torch
 
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import jaxrl.cli.main; sys.exit(jaxrl.cli.main.main())"
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import jaxrl.cli; sys.exit(jaxrl.cli.main.main())"
 COLOURS = """
 import random
 from PIL import Image

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.errors import InputError
 from jaxrl.trainer.models import find_models, log_fallbacks
 from tests import tiny

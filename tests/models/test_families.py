@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxrl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine import memory
 from jaxrl.errors import InputError

@@ -168,8 +168,8 @@ MISTAKES = {
 }
 
 if __name__ == "__main__":
+    from jaxrl.cli import main
     from jaxrl.cli.doctor.self_test import self_test
-    from jaxrl.cli.main import main
 
     commands = [json.loads(command) for command in sys.argv[3:]]
     # `jaxrl doctor` itself would start a process that has no such device.

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import jaxrl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from tests import tiny
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.config.roles import POLICY
 from jaxrl.data.chat.encoding import ScoreEncoder

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from tests import tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

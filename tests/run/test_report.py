@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import jaxrl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.run.health import HealthChecks
 from jaxrl.run.report.charts import Series, chart
 from tests import tiny

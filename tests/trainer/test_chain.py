@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine.sequences import Batch, TokenSequence
 from jaxrl.errors import InputError

@@ -1,6 +1,5 @@
 """Turns a dialogue into the tokens that a policy or a reward model reads, and the loss mask over them."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,10 +16,8 @@ from jaxrl.data.chat.tokenizer import TEMPLATE_ERRORS, Tokenizer
 from jaxrl.data.images.processors import Processor, open_processor
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, log
 from jaxrl.models.model import Model
-
-log = logging.getLogger(__name__)
 
 # What a template does is found by trying it on these.
 SYSTEM, QUESTION, REPLY = {"role": "system", "content": "INSTRUCTIONS"}, user("QUESTION"), assistant("REPLY")

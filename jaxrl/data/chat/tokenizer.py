@@ -1,6 +1,5 @@
 """A model's tokenizer and chat template."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,14 +11,12 @@ from jinja2 import TemplateError
 from jaxrl.data.chat.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
 from jaxrl.data.chat.messages import MARK, Message, as_parts, assistant, user
 from jaxrl.engine.arrays import Ints
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import read_json_object
 from jaxrl.formats.huggingface import TEMPLATE_FILE
 from jaxrl.formats.tiktoken import RANKS_FILE, read_glm_tokenizer, tokenizer_file
 from jaxrl.models.model import Model
 from jaxrl.models.vision import Vision
-
-log = logging.getLogger(__name__)
 
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)  # how a template refuses a conversation
 # PaliGemma ships no template. It was trained on the images, BOS, the prompt and a line break.

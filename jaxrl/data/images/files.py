@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import io
-import logging
 import os
 import struct
 from collections.abc import Sequence
@@ -14,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.errors import InputError, as_input_error, log
 
-warn_once = cache(logging.getLogger(__name__).warning)  # an image is decoded again in each epoch
+warn_once = cache(log.warning)  # an image is decoded again in each epoch
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")

@@ -1,14 +1,12 @@
 """The standard names of columns, and the renaming of a set's columns and roles to them."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 from jaxrl.config.data import RoleTag, Source
 from jaxrl.data.sources.row import Row
 from jaxrl.data.sources.table_rows import LIST_COLUMNS, parse_cell
-
-log = logging.getLogger(__name__)
+from jaxrl.errors import log
 
 # The column of the prompt in each layout, and the columns that may hold its completion.
 LAYOUTS = {

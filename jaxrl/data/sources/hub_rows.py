@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from jaxrl.config.data import Source
-from jaxrl.data.sources.paths import MODELSCOPE
+from jaxrl.data.sources.dataset_info import MODELSCOPE
 from jaxrl.data.sources.row import Row, numbered
 from jaxrl.errors import StepError, as_input_error
 from jaxrl.models.hub import from_modelscope

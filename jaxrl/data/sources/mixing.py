@@ -15,7 +15,8 @@ from jaxrl.data.sources.columns import Columns
 from jaxrl.data.sources.file_rows import read_rows
 from jaxrl.data.sources.hub_rows import HubRows
 from jaxrl.data.sources.paths import find_files, find_sources, is_on_hub
-from jaxrl.data.sources.row import Row, Spool
+from jaxrl.data.sources.row import Row
+from jaxrl.data.sources.spool import Spool
 from jaxrl.engine.randomness import generator
 from jaxrl.errors import InputError
 

@@ -4,7 +4,6 @@ import ast
 import csv
 import io
 import json
-import logging
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -13,9 +12,9 @@ from itertools import islice
 from typing import Any, TextIO
 
 from jaxrl.data.sources.row import MAX_ROW_CHARACTERS, Row
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, log
 
-warn_once = cache(logging.getLogger(__name__).warning)  # a stream reads its files again in each pass
+warn_once = cache(log.warning)  # a stream reads its files again in each pass
 
 DELIMITERS = {",": ",", "tab": "\t", ";": ";", "|": "|"}
 TITLE_LINES = 20  # at most, above the header

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import jaxrl
 from converters.command_line import parse_flags, read_command_line
 from converters.migration import llama_factory, trl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.engine import machine
 from jaxrl.errors import InputError
 from jaxrl.run.identity import flatten

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.config.roles import POLICY
 from jaxrl.errors import InputError
 from jaxrl.trainer.step import take_step

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from converters.command_line import read_command_line
-from jaxrl.cli.main import main
+from jaxrl.cli import main
 from jaxrl.config.roles import POLICY
 from jaxrl.run.identity import flatten
 from tests import tiny, warm

@@ -1,30 +1,14 @@
-"""What a run shows on standard error: the package's log, and below it a progress bar."""
+"""The progress bar of a run, on standard error."""
 
-import logging
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from statistics import median_low
 
 from tqdm import tqdm
 
 from jaxrl.engine.arrays import Metrics
-
-log = logging.getLogger(__name__)
-
-
-class _Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        with suppress(OSError):  # a log on a full disk must not keep a run from saving or stopping
-            tqdm.write(level + record.getMessage(), file=sys.stderr)
-
-
-def log_to_console(*packages: str) -> None:
-    for logger in map(logging.getLogger, packages):
-        logger.handlers, logger.propagate = [_Console()], False
-        logger.setLevel(logging.INFO)
+from jaxrl.errors import log
 
 
 @contextmanager
