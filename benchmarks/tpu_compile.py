@@ -33,7 +33,7 @@ from jaxrl.config.loading import build_config
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.hardware import read_devices
-from jaxrl.engine.objective import Objective
+from jaxrl.engine.objective import LossVariant, Objective
 from jaxrl.engine.randomness import RandomKey
 from jaxrl.engine.requests import Request
 from jaxrl.engine.sequences import Batch, PromptImages, SizedImage, TokenSequence
@@ -122,7 +122,7 @@ def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
 
     loss, per_token, per_sequence = {
         "ppo": (ppo.ppo_loss, ("old_logprobs", "old_values", "advantages", "returns"), ()),
-        "xpo": (xpo.LOSSES["sigmoid"], ("reference_logprobs",), ("wins",)),
+        "xpo": (LossVariant(xpo.xpo_loss, "sigmoid"), ("reference_logprobs",), ("wins",)),
         "sft": (sft.sft_loss, (), ()),
     }[algorithm.name]
     objective = Objective(

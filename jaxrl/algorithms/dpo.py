@@ -1,7 +1,6 @@
 """DPO (Rafailov et al. 2023) on the pairs in the data, with the IPO and hinge losses too."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Literal
 
 import numpy as np
@@ -15,7 +14,7 @@ from jaxrl.config.roles import REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Namespace
-from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
+from jaxrl.engine.objective import LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
 
 
 class DpoConfig(AlgorithmConfig):
@@ -38,9 +37,6 @@ def dpo_loss(kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segm
     return segments.pair_mean(loss), {name: segments.pair_mean(term) for name, term in terms.items()}
 
 
-LOSSES = {kind: partial(dpo_loss, kind) for kind in PREFERENCE_LOSSES}
-
-
 @register(DpoConfig)
 class Dpo(Algorithm):
     settings: DpoConfig
@@ -49,7 +45,7 @@ class Dpo(Algorithm):
         settings, batch, beta = self.settings, self.batch_of(examples), scheduled(self.settings.beta, clock)
         objective = Objective(
             batch,
-            LOSSES[settings.loss],
+            LossVariant(dpo_loss, settings.loss),
             per_token={"reference_logprobs": self.engine.forward(REFERENCE, batch).logprobs},
             per_sequence={"scale": 1 / batch.loss_lengths if settings.loss == "ipo" else np.ones(len(batch))},
             scalars={"beta": beta, "label_smoothing": settings.label_smoothing},

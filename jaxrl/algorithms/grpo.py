@@ -5,7 +5,6 @@ Dr. GRPO, DAPO and GSPO are settings of it.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -22,7 +21,7 @@ from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats, Namespace
-from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
+from jaxrl.engine.objective import LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
 from jaxrl.rollout.rollout import Rollout
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -92,11 +91,6 @@ def on_policy_loss(
     }
 
 
-LOSSES = {
-    (loss, ratio): partial(loss, ratio) for loss in (grpo_loss, on_policy_loss) for ratio in ("token", "sequence")
-}
-
-
 @register(GrpoConfig)
 class Grpo(Algorithm):
     settings: GrpoConfig
@@ -124,7 +118,7 @@ class Grpo(Algorithm):
         advantages = batch.broadcast(group_advantages(rollout.scores, settings.scale_advantages))
         objective = Objective(
             batch,
-            LOSSES[on_policy_loss if settings.updates_per_step == 1 else grpo_loss, settings.ratio],
+            LossVariant(on_policy_loss if settings.updates_per_step == 1 else grpo_loss, settings.ratio),
             per_token={"old_logprobs": old, "reference_logprobs": reference, "advantages": advantages},
             per_sequence={"weight": weight.ravel(), "inverse_length": 1 / lengths.ravel()},
         )

@@ -1,7 +1,6 @@
 """Online DPO (Guo et al. 2024): DPO on a pair of the policy's own completions, which the rewards label."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,7 +13,7 @@ from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats, Namespace
-from jaxrl.engine.objective import Loss, LossAndMetrics, Objective, Segments, Targets, TokenOutputs
+from jaxrl.engine.objective import Loss, LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
 from jaxrl.rollout.rollout import Rollout
 
 
@@ -50,9 +49,6 @@ def online_dpo_loss(
     return segments.pair_mean(loss), metrics
 
 
-LOSSES = {kind: partial(online_dpo_loss, kind) for kind in PREFERENCE_LOSSES}
-
-
 def win_probabilities(scores: Floats, labels: str) -> Floats:
     """The probability that each of [pairs, 2] completions is the better one. A tie is 1/2 under either label."""
     gaps = scores - scores[:, ::-1]
@@ -65,7 +61,7 @@ class OnlineDpo(Algorithm):
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
         rollout, scalars = self.roll_out(examples, clock), {"beta": scheduled(self.settings.beta, clock)}
-        objective = self.labelled(rollout, LOSSES[self.settings.loss], scalars)
+        objective = self.labelled(rollout, LossVariant(online_dpo_loss, self.settings.loss), scalars)
         return Experience([objective], scalars | {"tied_groups": rollout.tied_share}, rollout)
 
     def labelled(self, rollout: Rollout, loss: Loss, scalars: dict[str, float]) -> Objective:

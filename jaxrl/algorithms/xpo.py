@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -17,7 +16,7 @@ from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import AlgorithmState, Namespace
-from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
+from jaxrl.engine.objective import LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
 from jaxrl.engine.randomness import generator
 from jaxrl.engine.sequences import Batch, TokenSequence, offsets_of, spans
 
@@ -57,9 +56,6 @@ def xpo_loss(kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segm
     return means["preference_loss"] + means["optimism_loss"], means
 
 
-LOSSES = {kind: partial(xpo_loss, kind) for kind in PREFERENCE_LOSSES}
-
-
 @register(XpoConfig)
 class Xpo(OnlineDpo):
     settings: XpoConfig
@@ -68,12 +64,12 @@ class Xpo(OnlineDpo):
         settings, rollout = self.settings, self.roll_out(examples, clock)
         strengths = {"alpha": scheduled(settings.alpha, clock), "beta": scheduled(settings.beta, clock)}
         scalars = strengths | {"mean_length": float(rollout.lengths[:, 0].mean())}
-        objective, replays = self.labelled(rollout, LOSSES[settings.loss], scalars), []
+        objective, replays = self.labelled(rollout, LossVariant(xpo_loss, settings.loss), scalars), []
         if settings.replay_updates:
             self.state, draws = remember(self.state, examples, objective), generator(self.seed, "replay", clock.step)
             replays = [replay(self.state, self.data, objective, draws) for _ in range(settings.replay_updates)]
 
-        # On the reference's completions, whose log-probs are at hand from both.
+        # The gap is taken on the reference's completions, whose log-probs are at hand from both sides.
         gaps = rollout.batch.sum(np.abs(objective.per_token["reference_logprobs"] - rollout.sampler_logprobs))
         metrics = strengths | {
             "reference_reward": float(rollout.rewards[:, 1].mean()),

@@ -18,9 +18,9 @@ from jaxrl.engine.packing import bucket
 from jaxrl.engine.positions import DecoderInput
 from jaxrl.engine.sequences import Batch
 
-SHORT = 256  # tokens. Up to this length, attention's padding costs less than a further micro-batch
 ATTENTION_PARITY = 16_384  # about the length at which a sequence's attention costs as much as its matmuls
 TOLERATED_PADDING = 0.03
+PROMPTS_PER_PART = 8  # a part of a group is worth this many times its prompt, so that repeating the prompt costs little
 
 
 class Limits(NamedTuple):
@@ -59,17 +59,25 @@ class _Load:
 
 
 def balance(
-    batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_for: Callable[[int], Limits]
+    batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_for: Callable[[int, int], Limits], short: int
 ) -> Iterator[tuple[list[list[int]], Limits]]:
-    """Yields each micro-batch's sequences by device, and its limits. `limits_for` takes its longest length."""
+    """Yields each micro-batch's sequences by device, and its limits.
+
+    `limits_for` takes its longest length, and the tokens that its groups need in order to share their prompts.
+    Sequences of up to `short` tokens go together, whatever their lengths.
+    """
     common = _shared(inputs)
     waiting = sorted(_units(batch, inputs, common), key=attrgetter("tokens"))
     while waiting:
         longest = max(unit.length for unit in waiting)
-        limits, (chosen, waiting) = limits_for(longest), _longest_class(waiting, longest)
-        loads = _deal_groups(chosen, shards, limits._replace(tokens=limits.tokens - common))
+        chosen, waiting = _longest_class(waiting, longest, short)
+        by_group = attrgetter("group")
+        groups = [list(members) for _, members in groupby(sorted(chosen, key=by_group), by_group)]
+        sharing = (min(common + _joined(x).tokens, PROMPTS_PER_PART * (common + x[0].prompt)) for x in groups if x[1:])
+        limits = limits_for(longest, max(sharing, default=0))
+        loads = _deal_groups(groups, shards, limits._replace(tokens=limits.tokens - common))
         for start in range(0, sum(bool(load.sequences) for load in loads), shards):
-            _top_up(devices := loads[start : start + shards], waiting, limits.rows)
+            _top_up(devices := loads[start : start + shards], waiting, limits)
             yield [sorted(load.sequences) for load in devices], limits
 
 
@@ -85,12 +93,12 @@ def _units(batch: Batch, inputs: Sequence[DecoderInput], common: int) -> Iterato
             yield _Unit(sequences, group, max(lengths), shared - common, sum(lengths) - shared * len(lengths))
 
 
-def _longest_class(units: list[_Unit], longest: int) -> tuple[list[_Unit], list[_Unit]]:
+def _longest_class(units: list[_Unit], longest: int, short: int) -> tuple[list[_Unit], list[_Unit]]:
     """Parts the units that are about as long as the longest from the others.
 
     A shorter one stays with its group if attention's padding costs less than computing its prompt again.
     """
-    shortest = longest // 2 if longest > SHORT else 0
+    shortest = longest // 2 if longest > short else 0
     groups = {x.group for x in units if x.length > shortest and x.prompt * ATTENTION_PARITY >= longest**2}
     chosen, others = list[_Unit](), list[_Unit]()
     for unit in units:
@@ -98,10 +106,8 @@ def _longest_class(units: list[_Unit], longest: int) -> tuple[list[_Unit], list[
     return chosen, others
 
 
-def _deal_groups(units: list[_Unit], shards: int, limits: Limits) -> list[_Load]:
+def _deal_groups(groups: list[list[_Unit]], shards: int, limits: Limits) -> list[_Load]:
     """Deals whole groups, then halves of groups and so on, and keeps the deal that computes the fewest tokens."""
-    by_group = attrgetter("group")
-    groups = [list(members) for _, members in groupby(sorted(units, key=by_group), by_group)]
     size, deals = max(map(len, groups)), []
     while True:
         parts = [_joined(part) for group in groups for part in _split(group, size)]
@@ -148,15 +154,15 @@ def _try_deal(parts: list[_Load], count: int, limits: Limits, even_rows: int) ->
     return loads
 
 
-def _top_up(devices: list[_Load], shorter: list[_Unit], most_rows: int) -> None:
+def _top_up(devices: list[_Load], shorter: list[_Unit], limits: Limits) -> None:
     """Moves shorter units, which are sorted by their tokens, into what would be padding."""
     target = devices[0].tokens
     for load in reversed(devices):
         while index := bisect_right(shorter, target - load.tokens, key=attrgetter("tokens")):
             unit = shorter[index - 1]
             # A further row costs every device its attention, which a few tokens do not repay.
-            is_worth_a_row = unit.tokens > 2 * TOLERATED_PADDING * target
-            rows = most_rows if is_worth_a_row else max(len(device.sequences) for device in devices)
+            is_worth_a_row = unit.tokens > max(2 * TOLERATED_PADDING * target, limits.length**2 / ATTENTION_PARITY / 4)
+            rows = limits.rows if is_worth_a_row else max(len(device.sequences) for device in devices)
             if len(load.sequences) + len(unit.sequences) > rows:
                 break
             load.add(shorter.pop(index - 1).sequences, unit.tokens)

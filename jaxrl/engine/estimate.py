@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.engine.balancing import PROMPTS_PER_PART
 from jaxrl.engine.memory import Budget
 from jaxrl.engine.packing import bucket
 from jaxrl.engine.tiles import Grid, tile_batches
@@ -47,11 +48,14 @@ class Estimate:
 def estimate(budget: Budget, sizes: Sizes) -> Estimate:
     algorithm, rows, specs = budget.config.algorithm, budget.config.train.batch_size, budget.footprint.specs
     longest, group = sizes.prompt + sizes.completion, algorithm.sequences_per_row
+    sharing = min(sizes.prompt + group * sizes.completion, PROMPTS_PER_PART * sizes.prompt) if group > 1 else 0
     phases = [_rollout(budget, sizes)] if algorithm.is_online else []
     phases += [_pass(budget, role, role, rows * group, longest) for role in specs.roles if role not in algorithm.roles]
     if REFERENCE in specs.roles:
-        phases.append(_pass(budget, "forward", POLICY, rows * group, longest - 1))
-    phases.append(_pass(budget, "update", POLICY, math.ceil(rows / algorithm.updates_per_epoch) * group, longest - 1))
+        phases.append(_pass(budget, "forward", POLICY, rows * group, longest - 1, sharing))
+    phases.append(
+        _pass(budget, "update", POLICY, math.ceil(rows / algorithm.updates_per_epoch) * group, longest - 1, sharing)
+    )
 
     network = specs.roles[POLICY].network
     if sizes.tile and (vision := network.arch.vision):
@@ -70,12 +74,12 @@ def _rollout(budget: Budget, sizes: Sizes) -> Phase:
     return Phase("rollout", _at_once(rows, "completion"), cost.of(rows))
 
 
-def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int) -> Phase:
+def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sharing: int = 0) -> Phase:
     """The largest micro-batch of a pass. Shorter sequences go in larger numbers, and may add up to more."""
     footprint, algorithm, candidates = budget.footprint, budget.config.algorithm, []
     networks, unit = footprint.specs.sizing(role), algorithm.coupled_sequences if role == POLICY else 1
     for length in {longest, *(min(2**power, longest) for power in range(4, longest.bit_length()))}:
-        limits = budget.limits(role, length)
+        limits = budget.limits(role, length, sharing)
         rows = min(unit * math.ceil(sequences / unit / budget.row_shards), limits.rows)
         tokens = min(rows * length, max(limits.tokens, unit * length))
         tokens = min(bucket(tokens, budget.buckets.tokens, smallest=64), rows * limits.length)

@@ -65,7 +65,7 @@ class Footprint:
         per_value = 16 + self.specs.dtype.itemsize * (self.backend == TORCH)
         held = dict.fromkeys(self.specs.roles, 0.0)
         for key, part in self.specs.frozen.items():
-            held[next(role for role, plan in self.specs.roles.items() if key in plan.frozen)] += (
+            held[next(role for role, spec in self.specs.roles.items() if key in spec.frozen)] += (
                 part.bytes / self.shards
             )
         for role, part in self.specs.trained.items():

@@ -21,6 +21,7 @@ GIB = 2**30
 WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights
 WORKING_SHARE = 0.8  # of what the weights leave. The rest is lost between blocks
 COPY_SHARE = 0.5  # of that, for a copy of the weights that decodes faster
+MOST_ROWS = 512  # in a micro-batch. A loss's sums by sequence take memory for rows times tokens
 
 
 class Hardware(NamedTuple):
@@ -37,6 +38,7 @@ class Buckets(NamedTuple):
     lengths: int
     tokens: int
     prefill: int  # the tokens of a round's prompts
+    short: int  # not a count: the length up to which all sequences share one shape
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,9 @@ class Budget:
     @property
     def buckets(self) -> Buckets:
         if self.footprint.backend == TORCH:  # it compiles nothing
-            return Buckets(32, 32, 32, 32)
-        return Buckets(2, 2, 8, 4 if self._is_cpu else 1)
+            return Buckets(32, 32, 32, 32, short=256)
+        # Beside compiling, attention's padding costs a CPU much, and an accelerator little.
+        return Buckets(2, 2, 8, 4, short=256) if self._is_cpu else Buckets(1, 2, 8, 1, short=2048)
 
     @property
     def useful_tokens(self) -> int:
@@ -94,8 +97,11 @@ class Budget:
         """The patches that each device gives the vision encoder at a time. A larger tile goes alone."""
         return 1024 if self._is_cpu else 8192
 
-    def limits(self, role: str, longest: int) -> Limits:
-        """The token budget of a micro-batch whose longest sequence has that length, and whether to remat."""
+    def limits(self, role: str, longest: int, sharing: int = 0) -> Limits:
+        """The token budget of a micro-batch whose longest sequence has that length, and whether to remat.
+
+        As far as memory allows, it is raised to the `sharing` tokens that let a group compute its prompt once.
+        """
         train, algorithm, length = self.config.train, self.config.algorithm, bucket(longest, self.buckets.lengths)
         is_reward = role not in algorithm.roles
         group, fewest_rows = (1, 1) if is_reward else (algorithm.sequences_per_row, algorithm.coupled_sequences)
@@ -108,10 +114,11 @@ class Budget:
             remat = self.pass_cost(role, length, remat=False).of(smallest, 2 * smallest) > self.room
         cost = self.pass_cost(role, length, remat)
         # Attention may pad to twice the tokens, and further if memory allows and a group can then share its prompt.
-        tokens = min(given, default=min(self.useful_tokens, cost.most_within(self.room, attention_ratio=2)))
-        tokens = max(tokens, longest)
+        affordable = cost.most_within(self.room, attention_ratio=2)
+        tokens = max(min(given, default=min(max(self.useful_tokens, sharing), affordable)), longest)
         padded = min(max(2 * tokens, group * length), tokens + (self.room - cost.of(tokens)) / cost.attention)
-        return Limits(tokens, given_rows or max(int(max(padded, tokens) // length), fewest_rows), length, remat)
+        rows = max(min(int(max(padded, tokens) // length), MOST_ROWS), fewest_rows)
+        return Limits(tokens, given_rows or rows, length, remat)
 
     def pass_cost(self, role: str, length: int, remat: bool) -> Cost:
         """The memory of the most demanding pass that splits its batches as `role` does."""
@@ -125,7 +132,7 @@ class Budget:
         """The length to which a rollout pads its prompts, and their slots in the cache."""
         if self.footprint.backend == TORCH:
             return (bucket(longest, self.buckets.lengths),) * 2
-        # Fewer slots still: of all programs, the decode loop is the slowest to compile.
+        # The slots have fewer sizes still, since the decode loop is the slowest program to compile.
         return bucket(longest, smallest=32), bucket(longest, smallest=128)
 
     def rollout_batch(self, role: str, slots: int, new_tokens: int) -> int:
@@ -148,7 +155,7 @@ class Budget:
 def mesh_shape(
     config: MeshConfig, devices: int, shards_needed: float, hidden_size: int | None = None
 ) -> dict[str, int]:
-    """`auto` replicates what fits. `shards_needed` is the number of devices that one copy of the weights needs.
+    """The size of each axis. `auto` replicates what fits, where one copy of the weights needs `shards_needed`.
 
     An engine that cannot split a weight unevenly gives the model's `hidden_size`.
     """
@@ -171,6 +178,6 @@ def mesh_shape(
     for name in ("fsdp", "tensor"):
         if not splits_evenly(shape[name]):
             raise InputError(
-                f"mesh.{name}: {shape[name]} shards cannot split the model's width of {hidden_size} evenly."
+                f"mesh.{name}: {shape[name]} shards cannot split the model's hidden size of {hidden_size} evenly."
             )
     return shape

@@ -44,11 +44,14 @@ def micro_batches(role: str, batch: Batch, images: ImageLayout, budget: Budget) 
     # The last token of a sequence is predicted and never read.
     inputs = [images.decoder_input(ids[:-1], prompt) for ids, _, prompt in batch]
     unit, buckets = len(batch.members[0]) if batch.coupled else 1, budget.buckets
-    for devices, limits in balance(batch, inputs, budget.row_shards, partial(budget.limits, role)):
+    # The slots follow the limit and not the completions, so that their number adds no shape to compile.
+    limit = budget.config.rollout.max_new_tokens if budget.config.algorithm.is_online else batch.offsets[-1]
+    most_in_loss = int(max(limit, batch.loss_lengths.max()))
+    for devices, limits in balance(batch, inputs, budget.row_shards, partial(budget.limits, role), buckets.short):
         most = max(map(len, devices))
         rows = unit * max(min(bucket(most // unit, buckets.rows, smallest=1), limits.rows // unit), most // unit)
         packed = pack([[inputs[n] for n in device] for device in devices], rows, limits.length, buckets.tokens)
-        yield _with_loss_tokens(batch, devices, packed), limits.remat
+        yield _with_loss_tokens(batch, devices, packed, rows * min(limits.length, most_in_loss)), limits.remat
 
 
 def in_batch_order(batch: Batch, parts: Sequence[tuple[Ints, TokenOutputs]]) -> TokenOutputs:
@@ -61,12 +64,11 @@ def in_batch_order(batch: Batch, parts: Sequence[tuple[Ints, TokenOutputs]]) -> 
     return TokenOutputs(*joined)
 
 
-def _with_loss_tokens(batch: Batch, devices: list[list[int]], packed: Packed) -> MicroBatch:
-    """There is a slot for every token that attention sees, so the number of loss tokens adds no shape to compile."""
-    shards, rows, length = packed.sequences.shape
+def _with_loss_tokens(batch: Batch, devices: list[list[int]], packed: Packed, slots: int) -> MicroBatch:
+    shards, rows, _ = packed.sequences.shape
     sequences = np.full((shards, rows), -1, np.int32)
-    ids, readers = np.zeros((2, shards, rows * length), np.int32)
-    segment_ids, tokens = np.full((2, shards, rows * length), -1, np.int32)
+    ids, readers = np.zeros((2, shards, slots), np.int32)
+    segment_ids, tokens = np.full((2, shards, slots), -1, np.int32)
     for shard, device in enumerate(devices):
         places = spans(batch.offsets, device)
         places = places[batch.loss_mask[places]]

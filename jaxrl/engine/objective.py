@@ -63,11 +63,22 @@ Loss = Callable[[Namespace, TokenOutputs, Targets, Segments], LossAndMetrics]
 
 
 @dataclass(frozen=True)
+class LossVariant:
+    """A loss whose first argument picks a variant. Unlike a `partial`, equal ones share their compiled program."""
+
+    loss: Callable[..., LossAndMetrics]
+    variant: str
+
+    def __call__(self, *inputs: Any) -> LossAndMetrics:
+        return self.loss(self.variant, *inputs)
+
+
+@dataclass(frozen=True)
 class Objective:
     """What one optimiser step minimises."""
 
     batch: Batch
-    loss: Loss  # compiled once, so pass the same object every time
+    loss: Loss  # a module's function or a LossVariant, so that it is compiled once and can be sent to other ranks
     per_token: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     per_sequence: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     scalars: Mapping[str, float] = field(default_factory=dict)

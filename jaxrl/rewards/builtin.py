@@ -40,22 +40,28 @@ class Builtin:
             raise InputError(f"{key}: {settings.builtin} reads `{self._column}`, which no row has. {advice}.")
 
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> list[float | None]:
-        return [self._score(completion) for completion in completions]
+        """Scores with the method that has the built-in's name."""
+        return list(map(getattr(self, self._settings.builtin), completions))
 
-    def _score(self, completion: Completion) -> float | None:
-        settings, expected = self._settings, completion.example.row.content.get(self._column)
-        if settings.pattern:
-            try:
-                return bool(call_within(MATCH_SECONDS, partial(re.search, settings.pattern, completion.text)))
-            except Overdue:
-                problem = f"took over {MATCH_SECONDS} s on a completion to {completion.example.row}"
-                raise RewardError(f"The reward regex {problem}. Its pattern backtracks too much.") from None
-        if settings.tokens:
-            return -abs(len(completion.ids) - settings.tokens) / settings.tokens
-        if expected is None:
-            return None
-        accepted = expected if isinstance(expected, list) else [expected]
-        if settings.builtin == "exact_match":
-            return completion.text.strip() in [str(value).strip() for value in accepted]
-        numbers = set(map(final_number, accepted)) - {None}
+    def exact_match(self, completion: Completion) -> float | None:
+        accepted = self._accepted(completion)
+        return None if accepted is None else completion.text.strip() in [str(value).strip() for value in accepted]
+
+    def final_number(self, completion: Completion) -> float | None:
+        numbers = set(map(final_number, self._accepted(completion) or ())) - {None}
         return final_number(completion.text) in numbers if numbers else None
+
+    def regex(self, completion: Completion) -> float:
+        try:
+            return bool(call_within(MATCH_SECONDS, partial(re.search, self._settings.pattern or "", completion.text)))
+        except Overdue:
+            problem = f"took over {MATCH_SECONDS} s on a completion to {completion.example.row}"
+            raise RewardError(f"The reward regex {problem}. Its pattern backtracks too much.") from None
+
+    def length(self, completion: Completion) -> float:
+        assert self._settings.tokens
+        return -abs(len(completion.ids) - self._settings.tokens) / self._settings.tokens
+
+    def _accepted(self, completion: Completion) -> list[object] | None:
+        expected = completion.example.row.content.get(self._column)
+        return expected if isinstance(expected, list | None) else [expected]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from jaxrl.algorithms.online_dpo import win_probabilities
-from jaxrl.algorithms.xpo import LOSSES
-from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.algorithms.xpo import xpo_loss
+from jaxrl.engine.objective import LossVariant, Objective, TokenOutputs
 from jaxrl.trainer.step import take_step
 from tests import tiny
 
@@ -22,7 +22,7 @@ def test_the_loss_matches_a_hand_calculation(kind, preference):
     # The log-ratios are +1 for the policy's sample and -2 for the reference's.
     objective = Objective(
         tiny.batch_of([[1]], [[[2, 3], [4, 5]]], coupled=True),
-        LOSSES[kind],
+        LossVariant(xpo_loss, kind),
         per_token={"reference_logprobs": np.array([-1.0, -2, -3, -2])},
         per_sequence={"wins": np.array([0.8, 0.2])},
         scalars={"alpha": 0.1, "beta": 0.5, "mean_length": 2},

@@ -119,3 +119,18 @@ def test_jax_is_not_started_once_for_each_of_torchruns_ranks(refusal, monkeypatc
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "Start JAX without it" in refusal("backend=jax")
+
+
+@pytest.mark.parametrize("size", ["1,5GB", "1.5.GB", "0MB", "many"])
+def test_a_shard_size_that_is_no_size_is_refused(size, capsys):
+    with pytest.raises(SystemExit):
+        main(["convert", "to-hf", "source", "output", "--shard-size", size])
+    assert f"{size} is not a size such as 500MB" in capsys.readouterr().err
+
+
+def test_another_tools_value_is_not_taken_for_the_help_flag(capsys):
+    flags = "--model_name_or_path m --dataset_name some/rows --output_dir out --run_name -hot"
+    assert main(["convert", "recipe", "sft", *flags.split()]) == 0
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "-h"])
+    assert "usage: jaxrl train" in capsys.readouterr().out

@@ -28,13 +28,15 @@ def batch_with(lengths, prompt=8, coupled=False):
 
 def dealt(batch, shards, tokens, rows):
     inputs = [text(sequence.ids[:-1]) for sequence in batch]
-    return [devices for devices, _ in balance(batch, inputs, shards, lambda longest: Limits(tokens, rows, longest))]
+    return [
+        devices for devices, _ in balance(batch, inputs, shards, lambda longest, _: Limits(tokens, rows, longest), 256)
+    ]
 
 
 @pytest.fixture
 def budget_on(configure):
     def budget_on(backend, platform, devices):
-        setup = find_models(configure("algorithm={name: grpo, group_size: 8}"))
+        setup = find_models(configure("algorithm={name: grpo, group_size: 8}", "rollout.max_new_tokens=4096"))
         return Budget.of(setup, Hardware(backend, platform, devices, 2**36), np.float32)
 
     return budget_on
@@ -75,10 +77,23 @@ def test_every_sequence_is_dealt_once_within_the_limits_and_a_pair_stays_togethe
         assert not coupled or [n + 1 for n in load[::2] if n % 2 == 0] == load[1::2]
 
 
-def test_a_group_that_fits_stays_on_one_device_and_its_prompt_is_computed_once(budget_on):
-    batch = batch_with(np.random.default_rng(0).integers(1005, 1100, (4, 8)), prompt=1000)
-    parts = [part for part, _ in micro_batches(POLICY, batch, ImageLayout(), budget_on("jax", "cpu", 2))]
-    assert sum(np.count_nonzero(part.packed.ids) for part in parts) == len(batch.ids) - len(batch) - 4 * 7 * 1000
+@pytest.mark.parametrize(
+    ("backend", "platform", "prompt"),
+    [("jax", "cpu", 1000), ("jax", "cpu", 2100), ("torch", "cpu", 1200), ("jax", "gpu", 16_000)],
+)
+def test_a_groups_prompt_is_computed_once_even_above_the_default_budget(budget_on, backend, platform, prompt):
+    batch = batch_with(prompt + np.random.default_rng(0).integers(5, 100, (4, 8)), prompt)
+    parts = [part for part, _ in micro_batches(POLICY, batch, ImageLayout(), budget_on(backend, platform, 2))]
+    assert sum(np.count_nonzero(part.packed.ids) for part in parts) == len(batch.ids) - len(batch) - 4 * 7 * prompt
+
+
+def test_an_ordinary_job_meets_few_shapes_on_an_accelerator(budget_on):
+    budget, random, shapes = budget_on("jax", "gpu", 8), np.random.default_rng(0), set()
+    for _ in range(40):
+        batch = batch_with(100 + np.minimum(random.lognormal(5.8, 0.7, (16, 8)), 1024).astype(int), prompt=100)
+        parts = micro_batches(POLICY, batch, ImageLayout(), budget)
+        shapes |= {(part.packed.ids.shape, part.packed.sequences.shape, part.tokens.shape) for part, _ in parts}
+    assert len(shapes) <= 10
 
 
 def test_one_group_is_spread_over_idle_devices():

@@ -1,5 +1,6 @@
 """What goes wrong during a run costs as little as it can."""
 
+import logging
 import resource
 import signal
 import threading
@@ -105,6 +106,32 @@ def test_a_full_disk_is_reported_at_once_and_costs_no_checkpoint(
     assert "warning: The checkpoint of step 4 could not be written" in capsys.readouterr().err
     assert saved(tmp_path / "run") == [2]
     assert outcome(jaxrl.train(configure(*settings))) == expected
+
+
+def test_a_full_disk_in_the_dry_run_of_a_resume_does_not_say_that_the_run_starts_over(configure, monkeypatch):
+    def save(*_):
+        raise OSError(28, "No space left on device")
+
+    jaxrl.train(configure())
+    monkeypatch.setattr(f"{tiny.ENGINES['jax'].replace(':', '.')}.save", save)
+    with pytest.raises(InputError, match=r"could not be written .*\(No space left on device\)\.$"):
+        jaxrl.train(configure("train.steps=3", "train.rehearse=true"))
+
+
+def test_scratch_folders_of_a_killed_run_are_removed(configure):
+    run = jaxrl.train(configure())
+    left = [run / name for name in (".dry-run", ".rehearsal", "checkpoints/.converted", "checkpoints/.3.partial")]
+    for folder in left:
+        folder.mkdir()
+    jaxrl.train(configure())
+    assert not any(folder.exists() for folder in left)
+
+
+def test_a_script_that_turns_logging_off_still_gets_the_warnings(configure, request, capsys):
+    request.addfinalizer(partial(logging.disable, logging.NOTSET))
+    logging.disable()
+    jaxrl.train(configure("rollout.top_k=3"))
+    assert "warning: top_k and top_p" in capsys.readouterr().err
 
 
 def test_a_full_disk_under_the_logs_is_one_message(configure, tmp_path, monkeypatch):
