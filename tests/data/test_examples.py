@@ -130,6 +130,6 @@ def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():
 def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(llama):
     template = "{{ date_string if date_string is defined else strftime_now('%d') }}"
     ids = Tokenizer(open_model("model.path", str(llama))).encode_chat(
-        [{"role": "user", "content": "a"}], template, True, {}
+        [{"role": "user", "content": "a"}], template, {"add_generation_prompt": True}
     )
     assert len(ids) == len(TEMPLATE_DATE.split())

@@ -60,6 +60,6 @@ def test_an_extreme_shape_stays_within_the_limit(name, shape):
 def test_images_of_any_size_make_few_shapes():
     vision = replace(processor_of("Qwen2.5-VL", {}).vision, window=4)
     grids = [(rows, columns) for rows in range(1, 65) for columns in range(1, 65)]
-    batches = list(tile_batches(vision, grids, shards=4, patches_at_once=8192, per_doubling=2))
+    batches = list(tile_batches(vision, grids, shards=4, patches_at_once=8192))
     assert sorted(index for indices, _ in batches for index in indices) == list(range(len(grids)))
     assert len({shape for _, shape in batches}) <= 12
