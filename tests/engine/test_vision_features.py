@@ -23,7 +23,7 @@ from tests.models import small
 
 pytestmark = pytest.mark.torch
 
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import jaxrl.cli; sys.exit(jaxrl.cli.main.main())"
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import jaxrl.cli; sys.exit(jaxrl.cli.main())"
 COLOURS = """
 import random
 from PIL import Image

@@ -9,7 +9,7 @@ from jaxrl.config.schedules import learning_rate
 from jaxrl.jax_backend.modules.network import parameters
 from jaxrl.jax_backend.update import OptimiserSettings, apply_gradients
 from jaxrl.run.folder import RunFolder
-from jaxrl.trainer.saver import Saver
+from jaxrl.trainer.saver import write_checkpoint
 from jaxrl.trainer.step import take_step
 from tests import tiny
 
@@ -51,7 +51,7 @@ def test_logprobs_loss_and_every_gradient_agree(configure, qwen, reward_model, t
     take_step(theirs, 1)
     objective = theirs.algorithm.collect(theirs.examples(1), theirs.clock(1)).objectives[0]
     take_step(theirs, 2)
-    Saver(theirs, RunFolder(tmp_path)).secure(2)
+    write_checkpoint(theirs, RunFolder(tmp_path), 2).result()
     (tmp_path / "converted").mkdir()
     RunFolder(tmp_path).checkpoint(2).convert("torch", tmp_path / "converted")
     ours.engine.restore(tmp_path / "converted")
