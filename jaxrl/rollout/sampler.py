@@ -1,7 +1,7 @@
 """The seam between rollouts and whatever decodes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -27,3 +27,8 @@ class EngineSampler:
         for indices in batches.values():
             samples.update(zip(indices, self.engine.decode([requests[index] for index in indices]), strict=True))
         return [samples[index] for index in range(len(requests))]
+
+
+def as_completed(sampler: Sampler, requests: Sequence[Request]) -> Iterator[tuple[int, Sample]]:
+    """Serves the requests, and yields each one's index and result when it finishes."""
+    yield from enumerate(sampler.sample(requests))
