@@ -21,6 +21,9 @@ class FunctionReward(Weighted):
     """The Python function that scores completions: `file.py:name` or `package.module:name`."""
     timeout: PositiveFloat = 600.0
     """The time limit, in seconds, on one call of a `function` or one request to a `url`."""
+    overlap: bool = False
+    """When a `function` is called. `false` calls it once with the whole batch, on the main thread. `true` calls it on
+    another thread for each prompt's completions, [while the others are sampled](rewards.md#scoring-while-sampling)."""
 
     @field_validator("function")
     @classmethod

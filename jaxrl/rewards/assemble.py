@@ -15,7 +15,9 @@ from jaxrl.rewards.base import Reward
 from jaxrl.rewards.builtin import Builtin
 from jaxrl.rewards.function import RewardFunction
 from jaxrl.rewards.model import RewardModel, open_scorer
-from jaxrl.rewards.server import RewardServer
+from jaxrl.rewards.server import TEXTS_PER_REQUEST, RewardServer
+
+ASYNC_CALLS = 64  # of an async function with `overlap`, at one time
 
 
 def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: Sequence[Example]) -> list[Reward]:
@@ -26,11 +28,15 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
     def build(key: str, settings: RewardConfig) -> Reward:
         if isinstance(settings, FunctionReward):
             function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout, has_images)
-            return Reward(function.name, settings.weight, function, lambda: {f"{key}.function": function.fingerprint})
+            fingerprints = {f"{key}.function": function.fingerprint}
+            threads = (ASYNC_CALLS if function.is_async else 1) if settings.overlap else 0
+            return Reward(function.name, settings.weight, function, lambda: fingerprints, threads)
         if isinstance(settings, BuiltinReward):
-            return Reward(settings.builtin, settings.weight, Builtin(key, settings, columns))
+            threads = 0 if settings.builtin == "regex" else 1  # only the main thread can interrupt a pattern
+            return Reward(settings.builtin, settings.weight, Builtin(key, settings, columns), threads=threads)
         if isinstance(settings, UrlReward):
-            return Reward("server", settings.weight, RewardServer(key, settings, tokenizer))
+            server = RewardServer(key, settings, tokenizer)
+            return Reward("server", settings.weight, server, threads=1, part_size=TEXTS_PER_REQUEST)
         path = settings.model if isinstance(settings, ModelReward) else settings.adapter
         name = PurePath(re.sub(r"/(final|checkpoints/\d+)$", "", path)).name  # a run's model goes by the run's name
         model = RewardModel(name, open_scorer(setup, key, settings, engine))

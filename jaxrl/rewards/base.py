@@ -1,4 +1,4 @@
-"""What every reward is given, what it must return, and their weighted sum."""
+"""What every reward is given, and what it must return."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,8 +11,7 @@ import numpy as np
 from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats
-from jaxrl.engine.phases import phase
-from jaxrl.errors import StepError, log
+from jaxrl.errors import StepError
 
 ROWS_NAMED = 32
 
@@ -46,6 +45,12 @@ class Reward:
     weight: float
     score: Callable[[Sequence[Completion], Feedback], Any]  # a number per completion; None where it does not apply
     fingerprints: Callable[[], dict[str, str]] = dict  # by config key. The call fetches a model's weights
+    threads: int = 0  # that score parts of a rollout as it is sampled. With 0, the main thread scores it whole
+    part_size: int | None = None  # the completions in such a part; None is a group
+
+    def checked_scores(self, completions: Sequence[Completion], feedback: Feedback) -> Floats:
+        """A score for each completion, and NaN where the reward does not apply."""
+        return _checked(self.name, self.score(completions, feedback), completions)
 
 
 def rows_of(completions: Sequence[Completion]) -> str:
@@ -58,19 +63,6 @@ def rows_of(completions: Sequence[Completion]) -> str:
         + (f" and {len(rows) - ROWS_NAMED} more" if len(rows) > ROWS_NAMED else "")
         for file, rows in by_file.items()
     )
-
-
-@phase("rewards")
-def total_reward(rewards: Sequence[Reward], completions: Sequence[Completion], feedback: Feedback) -> Floats:
-    """The weighted sum of the rewards for each completion. Each reward's scores also go into `feedback`."""
-    total = np.zeros(len(completions))
-    for reward in rewards:
-        scores = _checked(reward.name, reward.score(completions, feedback), completions)
-        feedback.rewards[reward.name] = scores
-        total += reward.weight * np.nan_to_num(scores)
-    if rewards and all(np.isnan(scores).all() for scores in feedback.rewards.values()):
-        log.warning(f"every reward returned None for every completion at step {feedback.clock.step}. They count as 0.")
-    return total
 
 
 def _checked(name: str, returned: Any, completions: Sequence[Completion]) -> Floats:

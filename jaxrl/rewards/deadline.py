@@ -1,10 +1,13 @@
 """A time limit on a call."""
 
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from types import TracebackType
 from typing import Any
 
 # Not SIGALRM, which answer checkers such as math-verify set and cancel for limits of their own.
@@ -57,7 +60,16 @@ def _call_in_thread(seconds: float, function: Callable[[], Any]) -> Any:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=call, daemon=True).start()
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
     if not wait([outcome], seconds).done:
-        raise Overdue
+        raise Overdue().with_traceback(_stack_of(thread))
     return outcome.result()
+
+
+def _stack_of(thread: threading.Thread) -> TracebackType | None:
+    """Where a thread is now, as a traceback, so that a message can name the line that hangs."""
+    innermost, stack = sys._current_frames().get(thread.ident or 0), None
+    for frame, line in traceback.walk_stack(innermost) if innermost else ():
+        stack = TracebackType(stack, frame, frame.f_lasti, line)
+    return stack

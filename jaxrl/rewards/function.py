@@ -25,6 +25,7 @@ from jaxrl.rewards.deadline import Overdue, call_within
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_LOOP_LOCK = threading.Lock()
 
 
 class RewardFunction:
@@ -32,6 +33,7 @@ class RewardFunction:
         """`target` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
         self._function, self.name, module = import_function(key, target)
         self._timeout, self._has_images = timeout, has_images
+        self.is_async = inspect.iscoroutinefunction(self._function)
         self.fingerprint = hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
 
         offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
@@ -64,6 +66,8 @@ class RewardFunction:
 
     def _culprit(self, completions: Sequence[Completion], feedback: Feedback, failure: type[BaseException]) -> str:
         """Names the first row that fails alone in the same way. After one more timeout, it names all the rows."""
+        if all(completion.example.row is completions[0].example.row for completion in completions):
+            return rows_of(completions)
         give_up = time.monotonic() + self._timeout
         for _, group in groupby(completions, lambda completion: completion.example.row):
             of_row = list(group)
@@ -112,7 +116,9 @@ def _supplied(completions: Sequence[Completion], feedback: Feedback) -> dict[str
 def _awaited(scores: Any) -> Any:
     if not inspect.isawaitable(scores):
         return scores
-    future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(scores, None), _event_loop())
+    with _LOOP_LOCK:  # `cache` alone would make a loop for each of the threads that ask first
+        loop = _event_loop()
+    future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(scores, None), loop)
     try:
         return future.result()
     finally:

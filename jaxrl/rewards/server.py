@@ -31,10 +31,10 @@ class RewardServer:
             self._headers["Authorization"] = f"Bearer {token}"
 
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> list[Any]:
-        parts = (completions[n : n + TEXTS_PER_REQUEST] for n in range(0, len(completions), TEXTS_PER_REQUEST))
+        """Scores the completions in one request, so there must be at most TEXTS_PER_REQUEST."""
         # Nothing that the server says is quoted in a message, since it may echo the token.
         with httpx2.Client(headers=self._headers, timeout=self._settings.timeout) as client:
-            return [score for part in parts for score in self._scores(client, part)]
+            return self._scores(client, completions)
 
     def _scores(self, client: httpx2.Client, completions: Sequence[Completion]) -> list[Any]:
         settings, name = self._settings, f"The reward {self._key} ({self._settings.url})"

@@ -1,6 +1,7 @@
 """From prompts to scored completions: the first half of every online algorithm, and of evaluation."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,11 @@ from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Bools, Floats, Indices, Metrics
 from jaxrl.engine.randomness import RandomKey
-from jaxrl.engine.requests import Request
+from jaxrl.engine.requests import Request, Sample
 from jaxrl.engine.sequences import Batch, TokenSequence
-from jaxrl.rewards.base import Completion, Feedback, Reward, total_reward
-from jaxrl.rollout.sampler import Sampler
+from jaxrl.rewards.base import Completion, Feedback, Reward
+from jaxrl.rewards.scoring import Scoring
+from jaxrl.rollout.sampler import Sampler, as_completed
 
 KeyOf = Callable[[int, int], tuple[str, int, int]]  # from a row and a member of its group to the rest of a RandomKey
 
@@ -95,24 +97,26 @@ class RolloutWorker:
         return self._run(examples, [POLICY], clock, lambda row, _: ("evaluation", 0, first_row + row))
 
     def _run(self, examples: Sequence[Example], roles: Sequence[str], clock: Clock, key_of: KeyOf) -> Rollout:
-        limits = self.settings.max_new_tokens, tuple(self.encoder.stop_ids)
         requests = [
-            Request(role, example.ids, RandomKey(self.seed, *key_of(row, member)), *limits, example.prompt_images)
+            self._request(example, role, RandomKey(self.seed, *key_of(row, member)))
             for row, example in enumerate(examples)
             for member, role in enumerate(roles)
         ]
-        samples, shape = self.sampler.sample(requests), (len(examples), len(roles))
-        completions, groups = [], [list[TokenSequence]() for _ in examples]
+        shape, finished = (len(examples), len(roles)), dict[int, Sample]()
+        with closing(Scoring(self.rewards, *shape, clock)) as scoring:
+            for index, sample in as_completed(self.sampler, requests):
+                finished[index] = sample
+                scoring.add(index, self._completion(examples[index // len(roles)], sample))
+            total, feedback = scoring.total()
+
+        samples, groups = [finished[index] for index in range(len(requests))], [list[TokenSequence]() for _ in examples]
         for index, sample in enumerate(samples):
-            example, ids = examples[index // len(roles)], sample.ids.tolist()
-            text = self.encoder.completion_text(example.dialogue, ids[:-1] if sample.stop_reason == "stop" else ids)
-            completions.append(Completion(example, ids, text))
+            example = examples[index // len(roles)]
             groups[index // len(roles)].append(TokenSequence.of(example.ids, sample.ids, example.prompt_images))
-        stopped = np.reshape([sample.stop_reason == "stop" for sample in samples], shape)
-        rewards = total_reward(self.rewards, completions, feedback := Feedback(clock)).reshape(shape)
+        rewards, stopped = total.reshape(shape), np.reshape([sample.stop_reason == "stop" for sample in samples], shape)
         return Rollout(
             Batch.of(groups),
-            completions,
+            scoring.completions,
             roles,
             sampler_logprobs=np.concatenate([sample.logprobs for sample in samples]),
             stopped=stopped,
@@ -120,3 +124,12 @@ class RolloutWorker:
             scores=rewards - self.settings.missing_eos_penalty * ~stopped,
             feedback=feedback,
         )
+
+    def _request(self, example: Example, role: str, key: RandomKey) -> Request:
+        limits = self.settings.max_new_tokens, tuple(self.encoder.stop_ids)
+        return Request(role, example.ids, key, *limits, example.prompt_images)
+
+    def _completion(self, example: Example, sample: Sample) -> Completion:
+        ids = sample.ids.tolist()
+        text = self.encoder.completion_text(example.dialogue, ids[:-1] if sample.stop_reason == "stop" else ids)
+        return Completion(example, ids, text)

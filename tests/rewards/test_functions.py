@@ -7,8 +7,9 @@ import pytest
 
 from jaxrl.config.schedules import Clock
 from jaxrl.errors import InputError
-from jaxrl.rewards.base import Feedback, Reward, total_reward
+from jaxrl.rewards.base import Reward
 from jaxrl.rewards.function import RewardFunction
+from jaxrl.rewards.scoring import Scoring
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -21,14 +22,18 @@ COMPLETIONS = [
 @pytest.fixture
 def score(tmp_path):
     def score(*sources, timeout=60):
-        rewards, feedback = [], Feedback(Clock(step=3, steps=9, epoch=0.5))
+        rewards = []
         for number, source in enumerate(sources):
             path = tmp_path / f"math{number}.py"
             path.write_text(source)
             rewards.append(
                 Reward(f"f{number}", number + 1, RewardFunction("rewards.0", f"{path}:f", ["answer"], timeout))
             )
-        return total_reward(rewards, COMPLETIONS, feedback).tolist(), feedback
+        scoring = Scoring(rewards, len(COMPLETIONS), 1, Clock(step=3, steps=9, epoch=0.5))
+        for index, completion in enumerate(COMPLETIONS):
+            scoring.add(index, completion)
+        total, feedback = scoring.total()
+        return total.tolist(), feedback
 
     return score
 

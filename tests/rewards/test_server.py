@@ -4,12 +4,15 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl.config.roles import POLICY
+from jaxrl.engine.requests import Sample
 from jaxrl.errors import InputError
 from jaxrl.rewards import server as client
+from jaxrl.rollout import rollout
 from jaxrl.trainer import loop
 from tests import tiny
 
@@ -22,6 +25,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
+        self.server.asked.set()
         fault = self.server.faults.pop(0) if self.server.faults else None
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             fault = 401
@@ -44,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serving(port=0):
     with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
-        server.requests, server.faults = [], []
+        server.requests, server.faults, server.asked = [], [], threading.Event()
         url = f"http://127.0.0.1:{server.server_port}/v1/score/evaluation"
         server.setting = f"rewards=[{{url: '{url}', token_env: SCORER_KEY, retries: 2, timeout: 2}}]"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -96,6 +100,19 @@ def test_a_run_outlasts_passing_faults_stops_at_a_lasting_one_and_resumes(server
     assert not any(TOKEN.encode() in content for content in tiny.snapshot(run).values())
     printed = capsys.readouterr().err
     assert "timeout of 2 s. Trying again" in printed and TOKEN not in printed
+
+
+def test_a_request_goes_out_once_its_32_completions_are_sampled(server, configure, monkeypatch):
+    def finish_backwards(*_):
+        for index in reversed(range(40)):
+            assert index != 31 or server.asked.wait(30)
+            yield index, Sample(np.full(index + 1, len(tiny.CONTROLS)), np.zeros(index + 1), "length", 0)
+
+    job = configure.job(server.setting)
+    monkeypatch.setattr(rollout, "as_completed", finish_backwards)
+    rewards = job.worker.roll_out(job.examples(1), [POLICY] * 5, job.clock(1)).rewards
+    assert rewards.ravel().tolist() == list(range(1, 41))
+    assert [len(request["messages"]) for request in server.requests] == [8, 32]
 
 
 @pytest.mark.parametrize(
