@@ -80,6 +80,8 @@ def parse_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _build(translator: FlagTranslator, overrides: Overrides) -> tuple[Config, str]:
+    if "algorithm.beta" in (overrides if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))):
+        translator.withdraw("algorithm.reference")  # it followed from the tool's own beta
     raw: dict[str, Any] = {}
     for key, value in translator.settings.items():
         *sections, name = key.split(".")

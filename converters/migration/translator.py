@@ -120,6 +120,11 @@ class FlagTranslator:
         elif sources:
             self._lines.append(f"  {key} keeps its own default  <-  {sources}{remark}")
 
+    def withdraw(self, key: str) -> None:
+        """Undoes any `put` of `key`."""
+        self.settings.pop(key, None)
+        self._lines = [line for line in self._lines if line.split()[0] != key]
+
     def note(self, text: str) -> None:
         """Says why the flags that were just read set nothing."""
         if self._sources:

@@ -39,7 +39,9 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         ),
         "max_new_tokens max_completion_length response_length": "`rollout.max_new_tokens`",
         "temperature top_k top_p missing_eos_penalty": "The same keys of `rollout`",
-        "beta alpha label_smoothing": "The same keys of `algorithm`",
+        "beta alpha label_smoothing": (
+            "The same keys of `algorithm`. In GRPO and RLOO, a beta of 0 also sets `algorithm.reference: false`"
+        ),
         "loss_type": "`algorithm.loss`, or in GRPO `algorithm.average`: grpo, dapo or dr_grpo",
         "center_rewards_coefficient": "`algorithm.centering`",
         "num_generations": "`algorithm.group_size`. It divides `train.batch_size`",
@@ -193,7 +195,10 @@ def _pairs(flags: FlagTranslator, name: str) -> None:
 
 
 def _groups(flags: FlagTranslator, name: str) -> None:
-    flags.put("algorithm.beta", flags.number("beta", 0 if name == "grpo" else 0.05))
+    flags.put("algorithm.beta", beta := flags.number("beta", 0 if name == "grpo" else 0.05))
+    if not beta:
+        flags.number("beta")
+        flags.put("algorithm.reference", False, "with a beta of 0, TRL has no reference and logs no KL")
     flags.put("algorithm.clip_range", flags.number("epsilon"))
     if name == "rloo":
         if flags.number("epsilon_high") or flags.switch("mask_truncated_completions"):

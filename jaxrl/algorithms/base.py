@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from jaxrl.config.algorithm import ALGORITHM_CONFIGS, AlgorithmConfig
-from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.roles import POLICY, REFERENCE, RoleConfig
 from jaxrl.config.schedules import Clock
 from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import Example
-from jaxrl.engine.arrays import AlgorithmState, Floats, Indices, Metrics
-from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.arrays import AlgorithmState, Floats, Indices, Metrics, Namespace
+from jaxrl.engine.objective import Loss, LossAndMetrics, Objective, Segments, Targets, TokenOutputs
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.randomness import generator
 from jaxrl.engine.sequences import Batch
@@ -56,17 +56,48 @@ class Algorithm:
         rollout = self.worker.roll_out(examples, self.settings.sampled_roles, clock)
         return replace(rollout, batch=replace(rollout.batch, coupled=self.settings.couples_groups))
 
-    def old_outputs(self, rollout: Rollout) -> tuple[TokenOutputs, Floats, Metrics]:
+    def old_outputs(self, rollout: Rollout) -> tuple[TokenOutputs, Floats | None, Metrics]:
         """The policy's outputs before any update, the reference's log-probs, and the metrics that follow from them."""
         batch = rollout.batch
         # Not the sampler's log-probs: in bfloat16 they differ enough to start the ratio away from 1.
-        old, reference = self.engine.forward(POLICY, batch), self.engine.forward(REFERENCE, batch).logprobs
-        metrics = {
-            "kl": float(batch.sum(old.logprobs - reference).mean()),
-            "entropy": float(old.entropy.mean()),
-            "sampler_gap": float(np.abs(old.logprobs - rollout.sampler_logprobs).mean()),
-        }
+        old, reference = self.engine.forward(POLICY, batch), self.reference_logprobs(batch)
+        metrics = {} if reference is None else {"kl": float(batch.sum(old.logprobs - reference).mean())}
+        metrics["entropy"] = float(old.entropy.mean())
+        metrics["sampler_gap"] = float(np.abs(old.logprobs - rollout.sampler_logprobs).mean())
         return old, reference, metrics
+
+    def old_logprobs(self, rollout: Rollout) -> tuple[Floats, Floats | None, Metrics]:
+        """As `old_outputs` where the settings need that pass. Otherwise the log-probs are the sampler's.
+
+        The loss must then be wrapped in `OnlyUpdate`, which gives the metrics.
+        """
+        if not self.settings.needs_old_pass:
+            return rollout.sampler_logprobs, self.reference_logprobs(rollout.batch), {}
+        old, reference, metrics = self.old_outputs(rollout)
+        return old.logprobs, reference, metrics
+
+    def reference_logprobs(self, batch: Batch) -> Floats | None:
+        """The reference's log-probs of the loss tokens, or None in a job that has no reference."""
+        return self.engine.forward(REFERENCE, batch).logprobs if REFERENCE in self.settings.roles else None
+
+
+@dataclass(frozen=True)
+class OnlyUpdate:
+    """Wraps the loss of a rollout's only update, whose own pass gives the old log-probs and their metrics.
+
+    The target `old_logprobs` holds the sampler's.
+    """
+
+    loss: Loss
+
+    def __call__(self, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
+        loss, metrics = self.loss(xp, out, {**targets, "old_logprobs": out.constant_logprobs}, segments)
+        if "reference_logprobs" in targets:
+            metrics["kl"] = segments.sequence_mean(segments.sum(out.logprobs - targets["reference_logprobs"]))
+        return loss, metrics | {
+            "entropy": segments.token_mean(out.entropy),
+            "sampler_gap": segments.token_mean(xp.abs(out.logprobs - targets["old_logprobs"])),
+        }
 
 
 class MinibatchConfig(AlgorithmConfig):
@@ -78,6 +109,19 @@ class MinibatchConfig(AlgorithmConfig):
     """The number of updates into which each pass over a rollout is split."""
     clip_range: PositiveFloat = 0.2
     """How far the ratio of the new probability to that at the rollout may move from 1 before it is clipped."""
+    beta: NonNegativeFloat = 0
+    """The weight of the KL to the reference. 0 turns it off."""
+    reference: bool = True
+    """`false` [does without the reference](large-models.md#training-without-a-reference), which needs a `beta` of 0.
+    That saves its weights and its pass in each step, and the run logs no `kl`."""
+
+    @property
+    def roles(self) -> dict[str, RoleConfig]:
+        return {role: declared for role, declared in super().roles.items() if self.reference or role != REFERENCE}
+
+    @property
+    def needs_old_pass(self) -> bool:
+        return True
 
     @property
     def updates_per_epoch(self) -> int:
@@ -90,6 +134,13 @@ class MinibatchConfig(AlgorithmConfig):
     def check_job(self, batch_size: int, is_streaming: bool) -> None:
         if self.minibatches > batch_size:
             raise ValueError(f"algorithm.minibatches ({self.minibatches}) is above train.batch_size ({batch_size})")
+
+    @model_validator(mode="after")
+    def _beta_has_a_reference(self) -> Self:
+        if self.beta and not self.reference:
+            problem = f"beta is {self.beta:g}, and weighs the KL to the reference"
+            raise ValueError(f"{problem}. Set algorithm.beta=0 or algorithm.reference=true")
+        return self
 
 
 def minibatches(settings: MinibatchConfig, groups: int, seed: int, step: int) -> Iterator[Indices]:

@@ -15,9 +15,9 @@ from pydantic import (
 )
 
 from jaxrl.algorithms.advantages import group_advantages
-from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, minibatches, register
+from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, OnlyUpdate, minibatches, register
 from jaxrl.algorithms.losses import bounded_exp, clipped_policy_loss, is_clipped
-from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.roles import POLICY
 from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats, Namespace
@@ -60,6 +60,10 @@ class GrpoConfig(MinibatchConfig):
     def sampled_roles(self) -> tuple[str, ...]:
         return (POLICY,) * self.group_size
 
+    @property
+    def needs_old_pass(self) -> bool:
+        return self.updates_per_step > 1
+
     @model_validator(mode="before")
     @classmethod
     def _variant_sets_the_defaults(cls, given: Any) -> Any:
@@ -69,26 +73,15 @@ class GrpoConfig(MinibatchConfig):
 def grpo_loss(ratio: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
     moved, clip = out.logprobs - targets["old_logprobs"], (targets["clip_range"], targets["clip_range_high"])
     log_ratio = segments.broadcast(segments.sum(moved) * targets["inverse_length"]) if ratio == "sequence" else moved
-    gap = targets["reference_logprobs"] - out.logprobs
-    # The ratio is 1 at first, but its gradient turns that of KL(reference, policy) into that of KL(policy, reference).
-    kl = (bounded_exp(xp, gap) - gap - 1) * bounded_exp(xp, targets["kl_correction"] * moved)
-    terms = {"policy_loss": clipped_policy_loss(xp, log_ratio, targets["advantages"], *clip), "kl_loss": kl}
+    terms = {"policy_loss": clipped_policy_loss(xp, log_ratio, targets["advantages"], *clip)}
+    if "reference_logprobs" in targets:
+        gap = targets["reference_logprobs"] - out.logprobs
+        # The ratio starts at 1, but its gradient turns that of KL(reference, policy) into that of KL(policy, reference)
+        terms["kl_loss"] = (bounded_exp(xp, gap) - gap - 1) * bounded_exp(xp, targets["kl_correction"] * moved)
     sums = {name: xp.sum(targets["weight"] * segments.sum(term)) / targets["divisor"] for name, term in terms.items()}
     watched = {"clip_fraction": is_clipped(xp, log_ratio, *clip), "update_kl": moved**2 / 2}
     means = {name: segments.sequence_mean(segments.sum(x) * targets["inverse_length"]) for name, x in watched.items()}
-    return sums["policy_loss"] + targets["beta"] * sums["kl_loss"], sums | means
-
-
-def on_policy_loss(
-    ratio: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments
-) -> LossAndMetrics:
-    """The loss of a rollout's only update, whose own pass gives the old log-probs. `targets` has the sampler's."""
-    loss, metrics = grpo_loss(ratio, xp, out, {**targets, "old_logprobs": out.constant_logprobs}, segments)
-    return loss, metrics | {
-        "kl": segments.sequence_mean(segments.sum(out.logprobs - targets["reference_logprobs"])),
-        "entropy": segments.token_mean(out.entropy),
-        "sampler_gap": segments.token_mean(xp.abs(out.logprobs - targets["old_logprobs"])),
-    }
+    return sums["policy_loss"] + targets["beta"] * sums.get("kl_loss", 0), sums | means
 
 
 @register(GrpoConfig)
@@ -97,15 +90,11 @@ class Grpo(Algorithm):
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
         rollout = self.roll_out(examples, clock)
-        metrics = {"tied_groups": rollout.tied_share}
-        if self.settings.updates_per_step == 1:
-            old, reference = rollout.sampler_logprobs, self.engine.forward(REFERENCE, rollout.batch).logprobs
-        else:
-            outputs, reference, measured = self.old_outputs(rollout)
-            old, metrics = outputs.logprobs, metrics | measured
-        return Experience(list(self.objectives(rollout, old, reference, clock)), metrics, rollout)
+        old, reference, metrics = self.old_logprobs(rollout)
+        objectives = list(self.objectives(rollout, old, reference, clock))
+        return Experience(objectives, {"tied_groups": rollout.tied_share} | metrics, rollout)
 
-    def objectives(self, rollout: Rollout, old: Floats, reference: Floats, clock: Clock) -> Iterator[Objective]:
+    def objectives(self, rollout: Rollout, old: Floats, reference: Floats | None, clock: Clock) -> Iterator[Objective]:
         settings, batch, lengths = self.settings, rollout.batch, rollout.lengths
         is_kept = ~(rollout.tied & settings.skip_tied_groups)
         counted = is_kept[:, None] & (rollout.stopped | (not settings.skip_truncated))
@@ -116,10 +105,14 @@ class Grpo(Algorithm):
             "constant": (counted, is_kept * settings.group_size * self.worker.settings.max_new_tokens),
         }[settings.average]
         advantages = batch.broadcast(group_advantages(rollout.scores, settings.scale_advantages))
+        per_token = {"old_logprobs": old, "advantages": advantages}
+        if reference is not None:
+            per_token["reference_logprobs"] = reference
+        loss = LossVariant(grpo_loss, settings.ratio)
         objective = Objective(
             batch,
-            LossVariant(on_policy_loss if settings.updates_per_step == 1 else grpo_loss, settings.ratio),
-            per_token={"old_logprobs": old, "reference_logprobs": reference, "advantages": advantages},
+            loss if settings.needs_old_pass else OnlyUpdate(loss),
+            per_token,
             per_sequence={"weight": weight.ravel(), "inverse_length": 1 / lengths.ravel()},
         )
         scalars = settings.model_dump(include={"beta", "kl_correction", "clip_range"})

@@ -94,7 +94,8 @@ class Ppo(Algorithm):
         batch, beta = rollout.batch, float(self.state.get("beta", settings.beta))
         old, reference, metrics = self.old_outputs(rollout)
 
-        rewards = -beta * (old.logprobs.astype(np.float64) - reference)
+        logprobs = old.logprobs.astype(np.float64)
+        rewards = np.zeros_like(logprobs) if reference is None else -beta * (logprobs - reference)
         rewards[batch.loss_offsets[1:] - 1] += self._normalized(rollout.scores.ravel())
         if settings.whiten_rewards:
             rewards = whiten(rewards, keep_mean=True)

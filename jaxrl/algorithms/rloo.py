@@ -9,7 +9,7 @@ from pydantic import (
 )
 
 from jaxrl.algorithms.advantages import leave_one_out
-from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, minibatches, register
+from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, OnlyUpdate, minibatches, register
 from jaxrl.algorithms.losses import clipped_policy_loss, is_clipped
 from jaxrl.config.roles import POLICY
 from jaxrl.config.schedules import Clock
@@ -29,6 +29,11 @@ class RlooConfig(MinibatchConfig):
     def sampled_roles(self) -> tuple[str, ...]:
         return (POLICY,) * self.group_size
 
+    @property
+    def needs_old_pass(self) -> bool:
+        # With a beta, an advantage depends on the log-probs of its whole group, which may span micro-batches.
+        return self.updates_per_step > 1 or self.beta > 0
+
 
 def rloo_loss(xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
     log_ratio, clip = segments.sum(out.logprobs - targets["old_logprobs"]), targets["clip_range"]
@@ -43,13 +48,18 @@ class Rloo(Algorithm):
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
         settings, rollout = self.settings, self.roll_out(examples, clock)
-        old, reference, metrics = self.old_outputs(rollout)
-        kl = rollout.batch.sum(old.logprobs - reference).reshape(rollout.scores.shape)
+        old, reference, metrics = self.old_logprobs(rollout)
+        returns, per_token = rollout.scores, {"old_logprobs": old}
+        if reference is not None:
+            if settings.needs_old_pass:
+                returns = returns - settings.beta * rollout.batch.sum(old - reference).reshape(returns.shape)
+            else:
+                per_token["reference_logprobs"] = reference  # for the metric alone, since beta is 0
         objective = Objective(
             rollout.batch,
-            rloo_loss,
-            per_token={"old_logprobs": old.logprobs},
-            per_sequence={"advantages": leave_one_out(rollout.scores - settings.beta * kl).ravel()},
+            rloo_loss if settings.needs_old_pass else OnlyUpdate(rloo_loss),
+            per_token,
+            per_sequence={"advantages": leave_one_out(returns).ravel()},
             scalars={"clip_range": settings.clip_range},
         )
         objectives = list(map(objective.take, minibatches(settings, len(examples), self.seed, clock.step)))

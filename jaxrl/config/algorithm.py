@@ -45,6 +45,11 @@ class AlgorithmConfig(Section):
         return 1
 
     @property
+    def needs_old_pass(self) -> bool:
+        """Whether it runs the policy over a rollout before the updates."""
+        return False
+
+    @property
     def expected_kl(self) -> float:
         """The KL per completion that it aims for, or 0."""
         return 0
@@ -81,7 +86,10 @@ def _as_named_class(section: Any) -> Any:
     if name not in ALGORITHM_CONFIGS:
         names = ", ".join(map(repr, sorted(ALGORITHM_CONFIGS)))
         raise PydanticCustomError("algorithm_name", f"should be one of {names}, not {{name}}", {"name": repr(name)})
-    return ALGORITHM_CONFIGS[name].model_validate(section)
+    settings = ALGORITHM_CONFIGS[name]
+    if "reference" in section.keys() - settings.model_fields.keys() and REFERENCE in settings.model_construct().roles:
+        raise ValueError(f"{name} always needs the reference, which is part of its loss. Remove algorithm.reference")
+    return settings.model_validate(section)
 
 
 AnyAlgorithm = Annotated[

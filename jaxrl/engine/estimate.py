@@ -51,7 +51,7 @@ def estimate(budget: Budget, sizes: Sizes) -> Estimate:
     sharing = min(sizes.prompt + group * sizes.completion, PROMPTS_PER_PART * sizes.prompt) if group > 1 else 0
     phases = [_rollout(budget, sizes)] if algorithm.is_online else []
     phases += [_pass(budget, role, role, rows * group, longest) for role in specs.roles if role not in algorithm.roles]
-    if REFERENCE in specs.roles:
+    if REFERENCE in specs.roles or algorithm.needs_old_pass:
         phases.append(_pass(budget, "forward", POLICY, rows * group, longest - 1, sharing))
     phases.append(
         _pass(budget, "update", POLICY, math.ceil(rows / algorithm.updates_per_epoch) * group, longest - 1, sharing)

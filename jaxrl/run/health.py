@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from jaxrl.config import Config
+from jaxrl.config.roles import REFERENCE
 from jaxrl.formats.files import Record
 
 ADVICE = {
@@ -20,7 +21,7 @@ ADVICE = {
     "high_kl": "The KL from the reference is running away, which often means that the reward is being gamed. "
     "Raise algorithm.beta, or lower train.learning_rate.",
     "low_entropy": "The entropy has collapsed to under a tenth of its start, so the policy no longer explores. "
-    "Raise algorithm.beta, or lower train.learning_rate.",
+    "Raise algorithm.beta{with_reference}, or lower train.learning_rate.",
     "sampler_gap": "The sampler and the trainer disagree on the log-probs by over 0.1 a token, so the updates are "
     "off-policy. Run `jaxrl doctor`, and try model.fused_attention=false or model.dtype=float32.",
 }
@@ -57,7 +58,9 @@ class HealthChecks:
         rows = list(self._recent)
         found = [fault for fault in faults if all(self._shows(fault, row) for row in rows[-STEPS[fault] :])]
         self._waiting = [fault for fault in self._waiting if fault not in found]
-        return [Finding(rows[-1]["step"], ADVICE[fault].format(rollout=self._config.rollout)) for fault in found]
+        with_reference = "" if REFERENCE in self._config.algorithm.roles else " with algorithm.reference=true"
+        texts = (ADVICE[fault].format(rollout=self._config.rollout, with_reference=with_reference) for fault in found)
+        return [Finding(rows[-1]["step"], text) for text in texts]
 
     def _shows(self, fault: str, row: Record) -> bool:
         algorithm, latest = self._config.algorithm, self._recent[-1]

@@ -15,12 +15,13 @@ PLACEMENT = ("backend", "device", "mesh.*", "cluster.*")
 SPLITTING = ("model.fused_attention", "rollout.batch_size", "train.micro_batch_*", "train.remat", "rewards.*.overlap")
 DURATION = ("train.steps", "train.epochs")
 RECORDS = ("output_dir", "overwrite", "report_to", "train.save_every", "train.eval_every", "train.keep_checkpoints")
+REFERENCE = ("algorithm.reference",)  # it can be off only with a beta of 0, where it serves the metrics alone
 PRECAUTIONS = ("train.rehearse", "data.on_bad_row")
 SERVERS = ("rewards.*.url", "rewards.*.token_env", "rewards.*.timeout", "rewards.*.retries")
 # Files may move, as they do between machines. Their fingerprints are compared instead.
 MODEL_PATHS = ("model.path", "*.adapter", "*.revision", "rewards.*.model", "rewards.*.base")
 DATA_PATHS = ("data.train.*", "data.eval", "data.eval.*", "data.dataset_info", "data.image_dir")
-MAY_CHANGE = PLACEMENT + SPLITTING + DURATION + RECORDS + PRECAUTIONS + SERVERS + MODEL_PATHS + DATA_PATHS
+MAY_CHANGE = PLACEMENT + SPLITTING + DURATION + RECORDS + REFERENCE + PRECAUTIONS + SERVERS + MODEL_PATHS + DATA_PATHS
 
 
 @dataclass(frozen=True)

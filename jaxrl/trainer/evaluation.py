@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.data.examples import Example, await_images, prefetch_images
-from jaxrl.engine.arrays import Floats, Metrics
+from jaxrl.engine.arrays import Array, Floats, Metrics
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.engine.sequences import spans
 from jaxrl.formats.files import Record
@@ -36,13 +36,13 @@ def evaluate(job: Job, step: int) -> tuple[Metrics, list[Record]]:
 
 def _sampled(job: Job, examples: Sequence[Example], first_row: int, step: int) -> list[Record]:
     rollout = job.worker.roll_out_held_out(examples, first_row, job.clock(step))
-    kl: Floats = np.zeros(len(examples))
-    if step and REFERENCE in job.config.algorithm.roles:  # before step 1 the policy is the reference
-        kl = rollout.batch.sum(rollout.sampler_logprobs - job.engine.forward(REFERENCE, rollout.batch).logprobs)
-    return [
-        record | {"kl": kl[row], "length": rollout.lengths[row, 0], "eos": rollout.stopped[row, 0]}
-        for row, record in enumerate(rollout.records())
-    ]
+    columns: dict[str, Array] = {"length": rollout.lengths[:, 0], "eos": rollout.stopped[:, 0]}
+    if REFERENCE in job.config.algorithm.roles:
+        kl: Floats = np.zeros(len(examples))
+        if step:  # before step 1 the policy is the reference
+            kl = rollout.batch.sum(rollout.sampler_logprobs - job.engine.forward(REFERENCE, rollout.batch).logprobs)
+        columns = {"kl": kl, **columns}
+    return [record | {name: x[row] for name, x in columns.items()} for row, record in enumerate(rollout.records())]
 
 
 def _given(job: Job, examples: Sequence[Example], step: int) -> list[Record]:

@@ -87,6 +87,7 @@ class Plan:
         yield {"train.micro_batch_tokens": "auto"}
         yield {"rollout.batch_size": "auto"}
         yield from ({"mesh": {"fsdp": size}} for size in range(2, number + 1) if number % size == 0)
+        yield {"algorithm.reference": "false"}  # which only a beta of 0 allows
         if config.model.dtype == "float32":
             yield {"model.dtype": "bfloat16"}
         rewards = [(f"rewards.{n}", entry) for n, entry in enumerate(config.rewards) if isinstance(entry, ModelReward)]

@@ -74,16 +74,18 @@ def test_a_groups_completions_differ_and_all_count_in_the_metrics(configure, bac
     assert weights == pytest.approx([1] * 4)
 
 
-@pytest.mark.parametrize("ratio", ["token", "sequence"])
-def test_an_only_update_needs_no_pass_before_it_and_gives_the_same(configure, backend, ratio):
-    job = configure.job(f"algorithm={{name: grpo, group_size: 2, beta: 0.5, ratio: {ratio}}}")
+@pytest.mark.parametrize("settings", ["grpo, beta: 0.5", "grpo, beta: 0.5, ratio: sequence", "rloo, beta: 0"])
+def test_an_only_update_needs_no_pass_before_it_and_gives_the_same(configure, backend, settings, monkeypatch):
+    job = configure.job(f"algorithm={{name: {settings}, group_size: 2}}")
     take_step(job, 1)
-    outcomes = []
+    outcomes, passes, forward = [], [], job.engine.forward
+    monkeypatch.setattr(job.engine, "forward", lambda role, batch: passes.append(role) or forward(role, batch))
     for epochs in (1, 2):
-        grpo = replace(job.algorithm, settings=job.algorithm.settings.model_copy(update={"epochs": epochs}))
-        experience = grpo.collect(job.examples(2), job.clock(2))
+        algorithm = replace(job.algorithm, settings=job.algorithm.settings.model_copy(update={"epochs": epochs}))
+        experience = algorithm.collect(job.examples(2), job.clock(2))
         objective = experience.objectives[0]
         outcomes.append((job.engine.gradients(objective), experience.metrics | job.engine.update(objective, 0.0)))
+    assert passes == [REFERENCE, POLICY, REFERENCE]
     (found, found_metrics), (expected, expected_metrics) = outcomes
     tiny.assert_same_tensors(found, expected, 1e-5)
     assert found_metrics == pytest.approx(expected_metrics, abs=1e-5) and abs(expected_metrics["kl"]) > 1e-3

@@ -48,6 +48,7 @@ def test_counts_and_weights_are_those_worked_out_by_hand(plan):
         ("qwen2.5-14b", "qwen2.5-72b", "--devices 1xa100-80gb", "rewards.0.quantization=nf4"),
         ("qwen2.5-72b", "qwen2.5-72b", "--devices 4xv6e", "rewards.0.quantization=nf4 model.quantization=nf4"),
         ("qwen2.5-7b", None, "model.lora=null --devices a100-40gb", "'model.lora={}'"),
+        ("qwen2.5-7b", None, "model.lora=null algorithm.beta=0 --devices 2x96gb", "algorithm.reference=false"),
     ],
 )
 def test_a_job_that_does_not_fit_gets_a_change_that_does(plan, policy, reward, arguments, change):
@@ -81,6 +82,19 @@ def test_a_7b_model_trains_on_groups_of_16_by_8k_tokens_on_8_h100s(plan, engine)
     status, printed = plan("qwen2.5-7b", *job, "train.micro_batch_size=1", "--devices", "8xh100")
     # With remat, each of 28 layers keeps 3,584 bfloat16 values for each token.
     assert status == 1 and float(re.search(r"update .* ([\d.]+)\n", printed)[1]) > 16 * 8703 * 28 * 3584 * 2 / 2**30
+
+
+def test_a_job_without_a_reference_holds_no_copy_and_plans_only_the_passes_that_it_makes(plan):
+    job = ["qwen2.5-7b", "algorithm={name: grpo, beta: 0}", "model.lora=null", "mesh.fsdp=2", "--devices", "2x256gb"]
+    variants = ([], ["algorithm.reference=false"], ["algorithm.reference=false", "algorithm.epochs=2"])
+    printed = [plan(*job, *changes)[1] for changes in variants]
+    assert [("\n  reference " in x, "\n  forward " in x) for x in printed] == [
+        (True, True),
+        (False, False),
+        (False, True),
+    ]
+    peaks = [float(re.search(r"The peak is ([\d.]+)", x)[1]) for x in printed]
+    assert peaks[0] - peaks[1] == pytest.approx(7_615_616_512 / 2**30, abs=0.1)  # bfloat16, over 2 devices
 
 
 def test_images_count_at_the_largest_size_that_the_config_allows(plan, tmp_path):

@@ -129,6 +129,14 @@ def test_each_symptom_is_named_once_with_a_setting_and_a_passing_one_is_not(conf
     assert step > 30 and words in text and setting in text
 
 
+def test_a_run_without_a_reference_is_told_that_a_beta_needs_one(configure):
+    checks = HealthChecks(configure("algorithm={name: grpo, beta: 0, reference: false}"))
+    healthy = {name: value for name, value in HEALTHY.items() if name != "kl"}
+    rows = [healthy | {"step": n, "reward": n} | ({"entropy": 0.1} if n > 3 else {}) for n in range(1, 10)]
+    ((_, text),) = [finding for row in rows for finding in checks.observe(row)]
+    assert "Raise algorithm.beta with algorithm.reference=true" in text
+
+
 def test_a_run_that_learns_nothing_says_so_in_the_terminal_and_the_report(configure, backend, capsys):
     run = jaxrl.train(
         configure("algorithm.name=xpo", "rewards.0.weight=0", "train.steps=3", "train.learning_rate=1e-9")

@@ -85,8 +85,11 @@ def test_flags_are_written_as_people_write_them():
         ),
         (
             f"grpo {TRL} --num_generations 4 --num_iterations 2 --max_steps 10",
-            "train.batch_size=4 train.steps=5 algorithm.average=token algorithm.beta=0",
+            "train.batch_size=4 train.steps=5 algorithm.average=token algorithm.beta=0 algorithm.reference=false",
         ),
+        (f"grpo {TRL} algorithm.beta=0.1", "algorithm.beta=0.1 algorithm.reference=true"),
+        (f"rloo {TRL} --beta 0", "algorithm.reference=false"),
+        (f"ppo {TRL} --kl_coef 0", "algorithm.reference=true"),
         (
             f"rloo {TRL} --reward_funcs accuracy_reward my.pkg.f --reward_weights 1 2 3",
             "rewards.1.function=accuracy_reward rewards.2.weight=3 algorithm.group_size=2",
