@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo demo-xpo demo-vision chain test test-long test-browser test-install test-newest lint docs soak tpu-compile benchmark frontier
+.PHONY: demo demo-xpo demo-vision chain test test-long test-browser test-install test-newest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling frontier
 
 demo demo-xpo demo-vision: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch $@ $(ARGS)
@@ -55,6 +55,12 @@ test-newest:
 benchmark: $(VENV)/.dev .venv-trl/.ready
 	$(BIN)/python benchmarks/compare.py --trl-python .venv-trl/bin/python "$(DATA)" $(ARGS)
 
+benchmark-long: $(VENV)/.dev .venv-trl-current/.ready
+	$(BIN)/python benchmarks/long_workload.py --trl-python .venv-trl-current/bin/python "$(DATA)" $(ARGS)
+
+benchmark-scaling: $(VENV)/.dev
+	$(BIN)/python benchmarks/scaling.py "$(DATA)" $(ARGS)
+
 frontier: $(VENV)/.dev
 	$(BIN)/python $(INSTALL) matplotlib
 	$(BIN)/python benchmarks/frontier.py $(ARGS)
@@ -72,6 +78,12 @@ $(VENV)/.dev: $(VENV)/.core tests/requirements.txt
 .venv-trl/.ready: benchmarks/requirements.txt constraints.txt
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/python $(INSTALL) --requirement benchmarks/requirements.txt
+	@touch $@
+
+# The newest TRL and transformers, on the torch that jaxrl's own engine runs on.
+.venv-trl-current/.ready: constraints.txt
+	$(PYTHON) -m venv .venv-trl-current
+	.venv-trl-current/bin/python -m pip install --quiet --upgrade trl transformers peft psutil $$(grep '^torch==' constraints.txt)
 	@touch $@
 
 .venv-tpu/.ready: pyproject.toml

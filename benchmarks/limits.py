@@ -1,12 +1,9 @@
 """The device's best rates in one framework: operations a second in a large matmul, and bytes a second read."""
 
-import json
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from workload import Workload
+from workload import Workload, report, side_arguments
 
 
 def best_seconds(call: Callable[[], object]) -> float:
@@ -37,5 +34,5 @@ def measure(side: str, work: Workload) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[2])
-    (folder / f"{sys.argv[1]}-limits.json").write_text(json.dumps(measure(sys.argv[1], Workload.load(folder))))
+    arguments = side_arguments()
+    report(arguments, arguments.side, rates=measure(arguments.side, Workload.load(arguments.folder)))

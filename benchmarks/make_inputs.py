@@ -1,4 +1,4 @@
-"""Writes the rows and the reward model that all sides use for SmolLM2. It runs in TRL's environment."""
+"""Writes the rows and the reward model that all sides use for SmolLM2."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from workload import MAX_COMPLETION_TOKENS, MAX_PROMPT_TOKENS, Workload, write_rows
 
 
-def main(data: Path, folder: Path) -> None:
+def main(data: Path, folder: Path, has_reward_model: bool) -> None:
     work = Workload.load(folder)
     tokenizer = AutoTokenizer.from_pretrained(work.model)
     prompts, demonstrations = [], []
@@ -22,15 +22,13 @@ def main(data: Path, folder: Path) -> None:
                 demonstrations.append((prompt, row["output"]))
     write_rows(folder, work, prompts, demonstrations)
 
-    # The head is random: the work does not depend on what it has learnt.
-    torch.manual_seed(0)
     tokenizer.pad_token = "<|endoftext|>"  # with the model's own, which is its EOS, TRL leaves EOS out of the loss
-    reward = AutoModelForSequenceClassification.from_pretrained(
-        work.model, num_labels=1, pad_token_id=tokenizer.pad_token_id
-    )
-    reward.save_pretrained(folder / "reward")
     tokenizer.save_pretrained(folder / "reward")
+    if has_reward_model:
+        torch.manual_seed(0)  # the head is random: the work does not depend on what it has learnt
+        head = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id}
+        AutoModelForSequenceClassification.from_pretrained(work.model, **head).save_pretrained(folder / "reward")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), bool(int(sys.argv[3])))

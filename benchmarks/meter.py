@@ -1,4 +1,4 @@
-"""Times an engine's calls apart from compiling, and counts the work that each of them cannot avoid."""
+"""Times an engine's passes, and counts the work that they and the rollouts cannot avoid."""
 
 import math
 import pkgutil
@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Ints
-from jaxrl.engine.requests import Request, Sample
 from jaxrl.engine.sequences import Batch, common_prefix
+from jaxrl.rollout.rollout import Rollout, RolloutWorker
 
 ENGINES = {"jax": "jaxrl.jax_backend.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
 
@@ -21,55 +21,58 @@ ENGINES = {"jax": "jaxrl.jax_backend.engine:JaxEngine", "torch": "npu_backend.en
 class Meter:
     """A phase's `operations` are those of the weights' matmuls, and its `bytes` the weights that decoding reads."""
 
-    def __init__(self, side: str, step: Callable[[], int]) -> None:
+    def __init__(self, engine: str, step: Callable[[], int]) -> None:
         self.phases: list[dict[str, Counter[str]]] = []  # for each step
-        self._step, self._compiling = step, list[tuple[float, float]]()
-        engine = pkgutil.resolve_name(ENGINES[side])
-        for name in ("decode", "forward", "update"):
-            setattr(engine, name, self._timed(getattr(engine, name), getattr(self, f"_{name}")))
-        if side == "jax":
-            pkgutil.resolve_name("jax.monitoring:register_event_time_span_listener")(self._note)
+        self._step = step
+        for name in ("load", "forward", "update"):
+            _observe(pkgutil.resolve_name(ENGINES[engine]), name, getattr(self, f"_{name}"))
+        _observe(RolloutWorker, "roll_out", self._roll_out)
 
-    def compiling(self, step: int) -> float:
-        return sum(phase["compiling"] for phase in self.phases[step].values())
-
-    def _note(self, event: str, start: float, end: float, **_: object) -> None:
-        if "/compile/" in event:  # a span ends after those that it holds, and replaces them
-            self._compiling = [*(span for span in self._compiling if span[0] < start), (start, end)]
-
-    def _timed(self, method: Any, count: Any) -> Any:
-        def timed(engine: Any, *arguments: Any) -> Any:
-            self._compiling, started = [], time.perf_counter()
-            result = method(engine, *arguments)
-            seconds, compiling = time.perf_counter() - started, sum(end - start for start, end in self._compiling)
-            name, work = count(engine.budget.footprint.specs, result, *arguments)
-            self.phases += [defaultdict(Counter) for _ in range(self._step() + 1 - len(self.phases))]
-            self.phases[-1][name].update(work, seconds=seconds - compiling, compiling=compiling)
-            return result
-
-        return timed
-
-    def _decode(self, specs: Any, samples: Sequence[Sample], requests: Sequence[Request]) -> Any:
-        network, lengths = specs.roles[requests[0].role].network, [len(sample.ids) for sample in samples]
+    def count_rollout(self, prompts: Sequence[Ints], lengths: Sequence[int]) -> None:
+        """Counts a rollout's work. Its seconds are in the step's metrics, since rewards run within the same call."""
+        network = self._specs.roles[POLICY].network
         (layers, head), tokens = _values(network), sum(lengths)
-        operations = 2 * (layers * (_distinct([request.prompt for request in requests]) + tokens) + head * tokens)
+        operations = 2 * (layers * (_distinct(prompts) + tokens) + head * tokens)
         read = max(lengths) * (layers + head) * network.dtype.itemsize
-        return "rollout", {"tokens": tokens, "operations": operations, "bytes": read}
+        self._add("rollout", tokens=tokens, operations=operations, bytes=read)
 
-    def _forward(self, specs: Any, _: Any, role: str, batch: Batch) -> Any:
-        return "reward" if role.startswith("rewards") else role, _pass(specs, role, batch, 1)
+    def _load(self, _: float, __: None, engine: Any) -> None:
+        self._specs = engine.budget.footprint.specs
 
-    def _update(self, specs: Any, _: Any, objective: Any, __: float) -> Any:
+    def _roll_out(self, _: float, rollout: Rollout, *__: Any) -> None:
+        self.count_rollout([x.example.ids for x in rollout.completions], [len(x.ids) for x in rollout.completions])
+
+    def _forward(self, seconds: float, _: Any, __: Any, role: str, batch: Batch) -> None:
+        self._add("reward" if role.startswith("rewards") else role, seconds=seconds, **self._pass(role, batch, 1))
+
+    def _update(self, seconds: float, _: Any, __: Any, objective: Any, *___: Any) -> None:
         """Under LoRA, the way back costs as much as the way there."""
-        return "update", _pass(specs, POLICY, objective.batch, 2)
+        self._add("update", seconds=seconds, **self._pass(POLICY, objective.batch, 2))
+
+    def _pass(self, role: str, batch: Batch, ways: int) -> dict[str, int]:
+        operations, tokens = 0, _distinct([sequence.ids[:-1] for sequence in batch])
+        for network in (self._specs.roles[name].network for name in self._specs.behind(role)):
+            layers, head = _values(network)
+            scored = int(batch.loss_mask.sum()) * ("tokens" in network.heads)
+            operations += 2 * ways * (layers * tokens + head * scored)
+        return {"tokens": tokens, "operations": operations}
+
+    def _add(self, phase: str, **figures: float) -> None:
+        self.phases += [defaultdict(Counter) for _ in range(self._step() + 1 - len(self.phases))]
+        self.phases[-1][phase].update(figures)
 
 
-def _pass(specs: Any, role: str, batch: Batch, ways: int) -> dict[str, int]:
-    operations, tokens = 0, _distinct([sequence.ids[:-1] for sequence in batch])
-    for network in (specs.roles[name].network for name in specs.behind(role)):
-        layers, head = _values(network)
-        operations += 2 * ways * (layers * tokens + head * int(batch.loss_mask.sum()) * ("tokens" in network.heads))
-    return {"tokens": tokens, "operations": operations}
+def _observe(owner: type, name: str, note: Callable[..., None]) -> None:
+    """Has every call of a method reported to `note`, with its seconds, its result and its arguments."""
+    method = getattr(owner, name)
+
+    def observed(*arguments: Any, **options: Any) -> Any:
+        started = time.perf_counter()
+        result = method(*arguments, **options)
+        note(time.perf_counter() - started, result, *arguments)
+        return result
+
+    setattr(owner, name, observed)
 
 
 def _values(network: Any) -> tuple[int, int]:
