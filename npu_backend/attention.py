@@ -4,19 +4,21 @@ Each is SDPA with no mask or a boolean one, which is what reaches the fused kern
 scores has no such kernel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache as remembered
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from jaxrl.engine.footprint import QUERIES_AT_ONCE
-from jaxrl.engine.packing import Packed
+from jaxrl.engine.footprint import attention_block
+from jaxrl.engine.packing import Tree
+from npu_backend.devices import to_device
 
 IMPLEMENTATION = "jaxrl"
 MASKED = -1e30
@@ -49,40 +51,64 @@ def _dispatch(
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
-def attend_packed(packed: Packed, has_prefix: bool, cache: Cache | None = None, room: int = 0) -> Attend:
-    """Unpacks the tokens into sequences and attends. Padding is on the right, so the causal mask alone hides it.
+class Piece(NamedTuple):
+    """A run of packed tokens that attends in one call."""
 
-    A `cache` receives their keys and values, with `room` empty slots after them.
-    """
-    _, rows, length = packed.sequences.shape
+    queries: range
+    keys: Any  # the tokens that it sees
+    is_causal: bool  # whether the keys are one sequence that ends with the queries, so that it needs no mask
 
-    def unpack(x: Tensor) -> Tensor:
-        tokens = x.transpose(1, 2).squeeze(0)
-        return tokens.index_select(0, packed.sequences.flatten()).unflatten(0, (rows, length)).transpose(1, 2)
 
-    def read(layer: Layer, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
-        places = torch.arange(length, device=q.device)
-        queries = places[start : start + q.shape[2], None]
-        visible = (queries >= places) & (queries - places < (layer.window or length))
-        if has_prefix:
-            visible = visible | (torch.maximum(queries, places) < packed.prefixes.view(rows, 1, 1, 1))
-        return _mix(layer, q, k, v, visible)
+def pieces(tree: Tree, window: int | None, block: int, may_be_causal: bool) -> Iterator[Piece]:
+    """Cuts the real tokens into pieces. A long sequence goes whole, and the rest in blocks, each with a mask."""
+
+    def blocks(start: int, stop: int) -> Iterator[Piece]:
+        for first in range(start, stop, block):
+            queries = np.arange(first, min(first + block, stop))
+            yield Piece(range(first, queries[-1] + 1), np.flatnonzero(tree.keys_of(np, queries, window)), False)
+
+    done = 0
+    for branch in tree.branches():
+        start, stop, length = branch[0], branch[-1] + 1, tree.depths[branch[-1]] + 1
+        # The causal kernel needs a query for each key, so a shared prefix is worth it only if it is the shorter part.
+        is_worth_it = max(block, length / 2) <= len(branch) and length <= (window or length)
+        if may_be_causal and is_worth_it and (tree.starts[branch] == branch).all():
+            yield from blocks(done, start)
+            yield Piece(range(start, stop), np.flatnonzero(tree.keys_of(np, branch, None)), True)
+            done = stop
+    yield from blocks(done, stop)
+
+
+def attend_packed(tree: Tree, device: torch.device) -> Attend:
+    """Attends within one shard's tokens, a piece at a time. Padding gets zeros."""
+    put = partial(to_device, device=device)
+    on_device = Tree(*map(put, tree))
+
+    @remembered
+    def plan(window: int | None, may_be_causal: bool) -> list[Piece]:
+        found = pieces(tree, window, attention_block(device.type), may_be_causal)
+        return [piece._replace(keys=put(piece.keys)) for piece in found]
+
+    def read(layer: Layer, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (x.index_select(2, piece.keys) for x in (k, v))
+        # In float32, CUDA's fused kernel takes no grouped heads, and the plain one would hold every score.
+        if not piece.is_causal or (q.is_cuda and q.dtype == torch.float32):
+            k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
+        if not piece.is_causal:
+            queries = torch.arange(piece.queries.start, piece.queries.stop, device=device)
+            return _mix(layer, q, k, v, on_device.visible(queries, piece.keys, layer.window)[None, None])
+        shared, is_grouped = k.shape[2] - q.shape[2], k.shape[1] < q.shape[1]
+        q = pad(q, (0, 0, shared, 0))
+        mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=is_grouped)
+        return mixed[:, :, shared:]
 
     def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = unpack(q), unpack(k), unpack(v)
-        if cache is not None:
-            cache[layer.number] = pad(k, (0, 0, 0, room)).contiguous(), pad(v, (0, 0, 0, room)).contiguous()
-        is_causal = not (has_prefix or (layer.window or length) < length or layer.cap)
-        # In float32, CUDA's fused kernel takes no grouped heads, and the plain one would hold every score.
-        if not is_causal or (q.is_cuda and q.dtype == torch.float32):
-            k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
-        if is_causal:
-            is_grouped = k.shape[1] < q.shape[1]
-            mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=is_grouped)
-        else:  # one block's mask and scores are alive at a time, in either direction
-            blocks = zip(q.split(QUERIES_AT_ONCE, dim=2), range(0, length, QUERIES_AT_ONCE), strict=True)
-            mixed = torch.cat([recomputed(read, layer, block, k, v, start) for block, start in blocks], dim=2)
-        return mixed.transpose(1, 2).flatten(0, 1).index_select(0, packed.places[0])[None]
+        planned = plan(layer.window, not layer.cap)
+        *runs, padding = q.split([*(len(x.queries) for x in planned), q.shape[2] - planned[-1].queries.stop], dim=2)
+        # One block's mask and copies of its keys are alive at a time, in either direction.
+        lean = partial(recomputed, read) if torch.is_grad_enabled() and planned[1:] else read
+        mixed = [(read if x.is_causal else lean)(layer, x, run, k, v) for x, run in zip(planned, runs, strict=True)]
+        return torch.cat([x.transpose(1, 2) for x in (*mixed, torch.zeros_like(padding))], dim=1)
 
     return attend
 

@@ -31,14 +31,15 @@ def token_outputs(
 ) -> TokenOutputs:
     """What the heads of `roles` give for the slots of one shard's micro-batch, with zero for padding."""
     put = partial(to_device, device=settings.device)
-    packed, (ids, readers, segment_ids) = Packed(*map(put, part.packed)), (put(array[0]) for array in part.loss_tokens)
+    packed, (ids, readers, segment_ids) = part.packed, (put(array[0]) for array in part.loss_tokens)
     outputs: dict[str, Tensor] = {}
     for role, vision in zip(roles, features, strict=True):
         if isinstance(role.decoder, AnyDecoder):
             inputs: tuple[Any, ...] = (partial(_read_unpacked, role, packed, readers, ids, settings),)
         else:
             read = partial(_read_packed, role, readers, ids, settings)
-            inputs = (packed.ids, packed.positions, role.images(vision), attend_packed(packed, role.has_prefix), read)
+            attend = attend_packed(packed.tree.take(0), settings.device)
+            inputs = (put(packed.ids), put(packed.positions), role.images(vision), attend, read)
         outputs |= role.run(LANGUAGE, *inputs, remat=settings.remat)
     return TokenOutputs(**{name: torch.where(segment_ids >= 0, output, 0.0) for name, output in outputs.items()})
 
@@ -54,8 +55,8 @@ def _read_packed(role: Role, readers: Tensor, ids: Tensor, settings: PassSetting
 def _read_unpacked(
     role: Role, packed: Packed, readers: Tensor, ids: Tensor, settings: PassSettings
 ) -> dict[str, Tensor]:
-    rows, places = packed.ids[0][packed.sequences[0]], packed.places[0].index_select(0, readers)
-    hidden, logits = role.decoder.read(rows, places, role.has_tokens)
+    put, (rows, places) = partial(to_device, device=settings.device), packed.tree.take(0).unpacked()
+    hidden, logits = role.decoder.read(put(packed.ids[0][rows]), put(places).index_select(0, readers), role.has_tokens)
     outputs = (
         {} if logits is None else _tokens(lambda x: (x / settings.temperature).log_softmax(-1), logits, ids, settings)
     )

@@ -7,13 +7,13 @@ import array_api_compat.torch as xp
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from jaxrl.config import RolloutConfig
-from jaxrl.engine.packing import Packed
 from jaxrl.engine.requests import Decoded, Round
 from jaxrl.engine.sampling import pick_tokens
 from jaxrl.formats.names import LANGUAGE
-from npu_backend.attention import Cache, attend_cached, attend_packed
+from npu_backend.attention import Cache, Layer, attend_cached, attend_packed
 from npu_backend.devices import to_device, to_host
 from npu_backend.roles import Role
 
@@ -48,14 +48,14 @@ class DecodeState:
 def decode(role: Role, state: DecodeState, features: Tensor | None, is_finished: IsFinished, replay: bool) -> None:
     """Decodes until all rows stop. Prompts fill the cache from its start, and completions from a common slot."""
     prompts, put, cache = state.prompts, state.put, Cache()
-    (_, rows, first_slot), axes = prompts.packed.sequences.shape, prompts.packed.positions.shape[-1]
+    (_, rows, first_slot), axes = prompts.paths.shape, prompts.packed.positions.shape[-1]
     slots, lengths = np.arange(first_slot + state.limit), prompts.lengths[:, None]
     # Each slot's place from the start of the completion. An empty one lies after every token.
     places = put(
         np.where(slots < first_slot, np.where(slots < lengths, slots - lengths, len(slots)), slots - first_slot)
     )
-    packed, starts = Packed(*map(put, prompts.packed)), put(prompts.next_positions[:, None, None].repeat(axes, axis=-1))
-    ends = put(prompts.packed.sequences[0, np.arange(rows), np.maximum(prompts.lengths - 1, 0)])
+    packed, starts = prompts.packed, put(prompts.next_positions[:, None, None].repeat(axes, axis=-1))
+    ends = put(prompts.paths[0, np.arange(rows), np.maximum(prompts.lengths - 1, 0)])
 
     def read(hidden: Tensor) -> Tensor:
         return role.decoder.logprobs(state.rollout.temperature)(hidden)
@@ -65,12 +65,15 @@ def decode(role: Role, state: DecodeState, features: Tensor | None, is_finished:
         ids = state.tokens.index_select(1, state.newest)
         state.pick(role.run(LANGUAGE, ids, starts + state.newest, None, attend, lambda x: read(x[:, 0])))
 
-    inputs = (
-        packed.ids,
-        packed.positions,
-        role.images(features),
-        attend_packed(packed, role.has_prefix, cache, state.limit),
-    )
+    within, paths = attend_packed(packed.tree.take(0), state.tokens.device), put(prompts.paths[0])
+
+    def prefill(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        by_row = (x.squeeze(0).index_select(1, paths.flatten()).unflatten(1, paths.shape) for x in (k, v))
+        keys, values = (pad(x.transpose(0, 1), (0, 0, 0, state.limit)).contiguous() for x in by_row)
+        cache[layer.number] = keys, values
+        return within(layer, q, k, v)
+
+    inputs = put(packed.ids), put(packed.positions), role.images(features), prefill
     state.pick(role.run(LANGUAGE, *inputs, lambda hidden: read(hidden[0].index_select(0, ends))))
     step: Callable[[], None] = take_step
     for done in range(1, state.limit):
@@ -85,7 +88,7 @@ def decode_unpacked(role: Role, state: DecodeState, is_finished: IsFinished) -> 
     """Decodes with a family that keeps its own cache, and wants its padding on the left."""
     packed, lengths = state.prompts.packed, np.maximum(state.prompts.lengths, 1)
     places = np.arange(lengths.max()) - (lengths.max() - lengths[:, None])
-    ids = packed.ids[0][np.take_along_axis(packed.sequences[0], np.maximum(places, 0), axis=1)]
+    ids = packed.ids[0][np.take_along_axis(state.prompts.paths[0], np.maximum(places, 0), axis=1)]
 
     def pick(logits: Tensor) -> Tensor:
         return state.pick(torch.log_softmax(logits.float() / state.rollout.temperature, dim=-1))

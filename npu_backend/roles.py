@@ -38,11 +38,6 @@ class Role:
         return self.components[LANGUAGE]
 
     @property
-    def has_prefix(self) -> bool:
-        vision = self.decoder.arch.vision
-        return bool(vision and vision.has_prefix)
-
-    @property
     def score(self) -> nn.Module | None:
         return next((self.decoder.scores[part] for part in self.parts if part in self.decoder.scores), None)
 

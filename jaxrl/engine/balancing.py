@@ -1,26 +1,26 @@
-"""Which sequences go to which device in which micro-batch.
+"""Which sequences go to which device in which micro-batch, and how many tokens each micro-batch has.
 
-Every device computes as many tokens as the fullest one, so they get equal loads. Attention pads the sequences of a
-micro-batch to its longest, so long and short ones go apart. A group stays together where it can, to share its prompt.
+JAX compiles a program for each size. So its sizes are chosen first, from a few, and sequences are dealt to fill them.
+torch takes any size, and gets micro-batches that are about equal. A group stays together where it can, to share its
+prompt.
 """
 
 import math
-from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
-
-import numpy as np
 
 from jaxrl.engine.packing import bucket
 from jaxrl.engine.positions import DecoderInput
 from jaxrl.engine.sequences import Batch
 
-ATTENTION_PARITY = 16_384  # about the length at which a sequence's attention costs as much as its matmuls
-TOLERATED_PADDING = 0.03
 PROMPTS_PER_PART = 8  # a part of a group is worth this many times its prompt, so that repeating the prompt costs little
+TOLERATED_PADDING = 0.25  # of a pass. Beyond it, further sizes are worth compiling
+NEARLY_FULL = 7 / 8  # of a size, from which it is taken in place of several smaller ones
+SIZE_STEP = 64  # every size is a multiple of it
+SHORT = 256  # rows of up to this many tokens are padded together, whatever their lengths
 
 
 class Limits(NamedTuple):
@@ -28,8 +28,26 @@ class Limits(NamedTuple):
 
     tokens: int  # with shared prefixes counted once
     rows: int  # sequences
-    length: int  # to which attention pads them
+    sizes: tuple[int, ...] = ()  # the token counts to compile for, which rise to `tokens`. With none, any will do
     remat: bool = False
+
+    def size_for(self, waiting: float, largest: int) -> int:
+        """The size of the next micro-batch, with that many tokens `waiting` for each device."""
+        if not self.sizes:
+            return max(min(math.ceil(waiting), self.tokens), largest)
+        holding = [size for size in self.sizes if size >= largest]
+        return max([holding[0], *(size for size in holding if waiting > NEARLY_FULL * size)])
+
+
+LimitsFor = Callable[[int, int], Limits]  # from the tokens that cannot be parted, and those that would share a prompt
+
+
+class Deal(NamedTuple):
+    """The plan of one micro-batch."""
+
+    devices: list[list[int]]  # each one's sequences
+    size: int  # room on each device for its tokens, and for its loss tokens
+    limits: Limits
 
 
 class _Unit(NamedTuple):
@@ -37,48 +55,63 @@ class _Unit(NamedTuple):
 
     sequences: range
     group: int
-    length: int  # of its longest sequence
     prompt: int  # the tokens that its group shares, beyond those that the whole batch does
-    rest: int  # its other tokens
-
-    @property
-    def tokens(self) -> int:
-        return self.prompt + self.rest
+    rest: int  # its other tokens, or its loss tokens if those are more
 
 
-@dataclass
+@dataclass(eq=False)
 class _Load:
     """Sequences that go to one device together."""
 
+    tokens: int
     sequences: list[int] = field(default_factory=list)
-    tokens: int = 0
-
-    def add(self, sequences: Sequence[int], tokens: int) -> None:
-        self.sequences += sequences
-        self.tokens += tokens
 
 
-def balance(
-    batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_for: Callable[[int, int], Limits], short: int
-) -> Iterator[tuple[list[list[int]], Limits]]:
-    """Yields each micro-batch's sequences by device, and its limits.
-
-    `limits_for` takes its longest length, and the tokens that its groups need in order to share their prompts.
-    Sequences of up to `short` tokens go together, whatever their lengths.
-    """
-    common = _shared(inputs)
-    waiting = sorted(_units(batch, inputs, common), key=attrgetter("tokens"))
+def balance(batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_for: LimitsFor) -> list[Deal]:
+    """Plans a pass over packed sequences."""
+    common, usual = _shared(inputs), limits_for(1, 0)
+    waiting, filled, smallest = _in_dealing_order(list(_units(batch, inputs, common))), [], 0
     while waiting:
-        longest = max(unit.length for unit in waiting)
-        chosen, waiting = _longest_class(waiting, longest, short)
-        by_group = attrgetter("group")
-        groups = [list(members) for _, members in groupby(sorted(chosen, key=by_group), by_group)]
-        sharing = (min(common + _joined(x).tokens, PROMPTS_PER_PART * (common + x[0].prompt)) for x in groups if x[1:])
-        limits = limits_for(longest, max(sharing, default=0))
-        loads = _deal_groups(groups, shards, limits._replace(tokens=limits.tokens - common))
-        for start in range(0, sum(bool(load.sequences) for load in loads), shards):
-            _top_up(devices := loads[start : start + shards], waiting, limits)
-            yield [sorted(load.sequences) for load in devices], limits
+        groups = _tokens_by_group(waiting)
+        sharing = {x.group: min(common + groups[x.group], PROMPTS_PER_PART * (common + x.prompt)) for x in waiting}
+        largest = common + max(x.prompt + x.rest for x in waiting)
+        limits = limits_for(largest, max(sharing.values()))
+        # Limits that were raised hold only for as many micro-batches as the units that need them fill.
+        needy = [x for x in waiting if max(common + x.prompt + x.rest, sharing[x.group]) > usual.tokens]
+        counted = needy if needy and limits != usual else waiting
+        each = sum(_tokens_by_group(counted).values()) / shards
+        together = min(max(sharing.values()), limits.tokens) if limits != usual and len(groups) >= shards else 0
+        size = limits.size_for(common + each, max(largest, together, smallest))
+        if limits.sizes and limits == usual and not smallest:
+            # Only the next size down takes what is left over. A third would come up late, and seldom.
+            smallest = max((x for x in limits.sizes if x < size), default=size)
+        rows = sum(len(x.sequences) for x in counted) / shards
+        count = max(each / max(size - common, 1), rows / limits.rows, 1)
+        if limits.sizes:
+            loads, waiting = _deal(waiting, int(count) * shards, common, size, limits.rows)
+        else:
+            count = math.ceil(count)
+            size = max(common + math.ceil(each / count), largest)
+            loads, waiting = _deal_evenly(waiting, count * shards, common, size, limits)
+        loads.sort(key=lambda load: (-load.tokens, -len(load.sequences)))
+        rounds = (loads[start : start + shards] for start in range(0, len(loads), shards))
+        filled += [(devices, limits) for devices in rounds if devices[0].sequences]
+    return _with_sizes(filled, smallest, usual)
+
+
+def balance_padded(batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_for: LimitsFor) -> Iterator[Deal]:
+    """Plans a pass of a model that cannot read packed tokens. It pads its rows, so long and short ones go apart."""
+    units = batch.members if batch.coupled else [range(n, n + 1) for n in range(len(batch))]
+    waiting = sorted(((max(len(inputs[n].ids) for n in unit), unit) for unit in units), key=lambda x: -x[0])
+    while waiting:
+        longest, rows = waiting[0][0], len(waiting[0][1])
+        limits = limits_for(rows * longest, 0)
+        count = shards * (min(limits.tokens // longest, limits.rows) // rows)
+        alike = sum(length > longest // 2 or longest <= SHORT for length, _ in waiting[:count])
+        chosen = [unit for _, unit in waiting[: shards * math.ceil(alike / shards)]]
+        devices = [[n for unit in chosen[shard::shards] for n in unit] for shard in range(shards)]
+        yield Deal(devices, longest * len(devices[0]), limits)
+        del waiting[: len(chosen)]
 
 
 def _shared(inputs: Sequence[DecoderInput]) -> int:
@@ -86,83 +119,79 @@ def _shared(inputs: Sequence[DecoderInput]) -> int:
 
 
 def _units(batch: Batch, inputs: Sequence[DecoderInput], common: int) -> Iterator[_Unit]:
+    in_loss = batch.loss_lengths.tolist()
     for group, members in enumerate(batch.members):
+        parts = [members] if batch.coupled else [range(n, n + 1) for n in members]
         shared = _shared([inputs[n] for n in members])
-        for sequences in [members] if batch.coupled else (range(n, n + 1) for n in members):
-            lengths = [len(inputs[n].ids) for n in sequences]
-            yield _Unit(sequences, group, max(lengths), shared - common, sum(lengths) - shared * len(lengths))
+        prompt = max(min(shared, *(len(inputs[n].ids) - in_loss[n] for n in members)) - common, 0) if parts[1:] else 0
+        for sequences in parts:
+            tokens = shared + sum(len(inputs[n].ids) - shared for n in sequences)
+            # Equal tokens are computed once, but each sequence needs its own slots for them in the loss.
+            yield _Unit(sequences, group, prompt, max(tokens - common - prompt, sum(in_loss[n] for n in sequences), 1))
 
 
-def _longest_class(units: list[_Unit], longest: int, short: int) -> tuple[list[_Unit], list[_Unit]]:
-    """Parts the units that are about as long as the longest from the others.
-
-    A shorter one stays with its group if attention's padding costs less than computing its prompt again.
-    """
-    shortest = longest // 2 if longest > short else 0
-    groups = {x.group for x in units if x.length > shortest and x.prompt * ATTENTION_PARITY >= longest**2}
-    chosen, others = list[_Unit](), list[_Unit]()
+def _tokens_by_group(units: list[_Unit]) -> Counter[int]:
+    tokens = Counter({unit.group: unit.prompt for unit in units})
     for unit in units:
-        (chosen if unit.length > shortest or unit.group in groups else others).append(unit)
-    return chosen, others
+        tokens[unit.group] += unit.rest
+    return tokens
 
 
-def _deal_groups(groups: list[list[_Unit]], shards: int, limits: Limits) -> list[_Load]:
-    """Deals whole groups, then halves of groups and so on, and keeps the deal that computes the fewest tokens."""
-    size, deals = max(map(len, groups)), []
+def _in_dealing_order(units: list[_Unit]) -> list[_Unit]:
+    """The largest come first, so that small ones fill the gaps. A group with a costly prompt counts as one."""
+    groups = _tokens_by_group(units)
+
+    def rank(unit: _Unit) -> tuple[int, ...]:
+        is_costly = PROMPTS_PER_PART * unit.prompt > groups[unit.group]
+        return -(groups[unit.group] if is_costly else unit.prompt + unit.rest), unit.group, -unit.rest
+
+    return sorted(units, key=rank)
+
+
+def _deal(units: list[_Unit], count: int, common: int, size: int, rows: int) -> tuple[list[_Load], list[_Unit]]:
+    """Gives each unit to a load that has its prompt, or else to the lightest. It also returns those that fit none."""
+    loads, left, undealt = [_Load(common) for _ in range(count)], [], _tokens_by_group(units)
+    with_rows, with_prompt = list(loads), defaultdict[int, list[_Load]](list)
+    for unit in units:
+        fitting = (x for x in with_prompt[unit.group] if x.tokens + unit.rest <= size and len(x.sequences) < rows)
+        if not (load := next(fitting, None)):
+            load = min(with_rows, key=attrgetter("tokens"), default=None)
+            # A gap that would hold little but the prompt is not worth computing it again.
+            needed = max(unit.prompt + unit.rest, min(2 * unit.prompt, undealt[unit.group]))
+            if not load or (load.sequences and load.tokens + needed > size):
+                left.append(unit)
+                continue
+            load.tokens += unit.prompt
+            with_prompt[unit.group] += [load] * bool(unit.prompt)
+        load.tokens += unit.rest
+        load.sequences += unit.sequences
+        undealt[unit.group] -= unit.rest
+        if len(load.sequences) >= rows:
+            with_rows.remove(load)
+    return loads, left
+
+
+def _deal_evenly(
+    units: list[_Unit], count: int, common: int, size: int, limits: Limits
+) -> tuple[list[_Load], list[_Unit]]:
+    """Raises `size` until the loads hold every unit, as far as the limit."""
     while True:
-        parts = [_joined(part) for group in groups for part in _split(group, size)]
-        if size == 1 or all(x.tokens <= limits.tokens and len(x.sequences) <= limits.rows for x in parts):
-            loads = _deal(parts, shards, limits)
-            deals.append((computed := shards * sum(load.tokens for load in loads[::shards]), loads))
-            if size == 1 or computed * (1 - TOLERATED_PADDING) <= sum(part.tokens for part in parts):
-                return min(deals, key=lambda deal: deal[0])[1]
-        size = math.ceil(size / 2)
+        loads, left = _deal(units, count, common, size, limits.rows)
+        if not left or size >= limits.tokens or all(len(load.sequences) >= limits.rows for load in loads):
+            return loads, left
+        size = min(math.ceil(1.03 * size), limits.tokens)
 
 
-def _split(group: list[_Unit], size: int) -> list[list[_Unit]]:
-    count = math.ceil(len(group) / size)
-    return [group[start::count] for start in range(count)]
-
-
-def _joined(units: list[_Unit]) -> _Load:
-    return _Load([n for unit in units for n in unit.sequences], units[0].prompt + sum(unit.rest for unit in units))
-
-
-def _deal(parts: list[_Load], shards: int, limits: Limits) -> list[_Load]:
-    """Deals into as few micro-batches as will hold the parts. The fullest load comes first."""
-    parts = sorted(parts, key=lambda part: -part.tokens)
-    rows = sum(len(part.sequences) for part in parts)
-    fewest = max(sum(part.tokens for part in parts) / max(limits.tokens, parts[0].tokens, 1), rows / limits.rows)
-    count = math.ceil(min(fewest, len(parts)) / shards)
-    while not (loads := _try_deal(parts, count * shards, limits, even_rows=math.ceil(rows / (count * shards)))):
-        count += math.ceil(count / 16)
-    return sorted(loads, key=lambda load: (-load.tokens, -len(load.sequences)))
-
-
-def _try_deal(parts: list[_Load], count: int, limits: Limits, even_rows: int) -> list[_Load] | None:
-    """Gives each part to the lightest load that has room. Loads that are short of their even share of rows go first."""
-    loads, (tokens, rows) = [_Load() for _ in range(count)], np.zeros((2, count), int)
-    for part in parts:
-        new_rows = rows + len(part.sequences)
-        fits = (rows == 0) | ((new_rows <= limits.rows) & (tokens + part.tokens <= limits.tokens))
-        if not fits.any():
-            return None
-        even = fits & ((rows == 0) | (new_rows <= bucket(even_rows, 2, smallest=1)))
-        lightest = np.where(even if even.any() else fits, tokens, np.inf).argmin()
-        loads[lightest].add(part.sequences, part.tokens)
-        tokens[lightest], rows[lightest] = loads[lightest].tokens, new_rows[lightest]
-    return loads
-
-
-def _top_up(devices: list[_Load], shorter: list[_Unit], limits: Limits) -> None:
-    """Moves shorter units, which are sorted by their tokens, into what would be padding."""
-    target = devices[0].tokens
-    for load in reversed(devices):
-        while index := bisect_right(shorter, target - load.tokens, key=attrgetter("tokens")):
-            unit = shorter[index - 1]
-            # A further row costs every device its attention, which a few tokens do not repay.
-            is_worth_a_row = unit.tokens > max(2 * TOLERATED_PADDING * target, limits.length**2 / ATTENTION_PARITY / 4)
-            rows = limits.rows if is_worth_a_row else max(len(device.sequences) for device in devices)
-            if len(load.sequences) + len(unit.sequences) > rows:
-                break
-            load.add(shorter.pop(index - 1).sequences, unit.tokens)
+def _with_sizes(filled: list[tuple[list[_Load], Limits]], smallest: int, usual: Limits) -> list[Deal]:
+    """Rounds each micro-batch up to one of its sizes. A few long sequences cannot fill those, and get closer ones."""
+    needed = [devices[0].tokens for devices, _ in filled]
+    if usual.sizes:
+        sizes = [x.size_for(0, max(tokens, smallest)) for tokens, (_, x) in zip(needed, filled, strict=True)]
+        if sum(sizes) - sum(needed) > max(TOLERATED_PADDING * sum(sizes), usual.tokens / 4):
+            sizes = [min(bucket(tokens, per_doubling=4), size) for tokens, size in zip(needed, sizes, strict=True)]
+    else:  # sizes that repeat let the allocator use its blocks again
+        sizes = [bucket(tokens, per_doubling=32) for tokens in needed]
+    return [
+        Deal([sorted(load.sequences) for load in devices], SIZE_STEP * math.ceil(size / SIZE_STEP), limits)
+        for size, (devices, limits) in zip(sizes, filled, strict=True)
+    ]

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxrl.config.roles import POLICY, REFERENCE
-from jaxrl.engine.balancing import PROMPTS_PER_PART
+from jaxrl.engine.balancing import PROMPTS_PER_PART, SIZE_STEP
 from jaxrl.engine.memory import Budget
-from jaxrl.engine.packing import bucket
 from jaxrl.engine.tiles import Grid, tile_batches
 
 
@@ -75,18 +74,17 @@ def _rollout(budget: Budget, sizes: Sizes) -> Phase:
 
 
 def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sharing: int = 0) -> Phase:
-    """The largest micro-batch of a pass. Shorter sequences go in larger numbers, and may add up to more."""
+    """The largest micro-batch of a pass. Shorter sequences may need no remat, and so more memory."""
     footprint, algorithm, candidates = budget.footprint, budget.config.algorithm, []
     networks, unit = footprint.specs.sizing(role), algorithm.coupled_sequences if role == POLICY else 1
     for length in {longest, *(min(2**power, longest) for power in range(4, longest.bit_length()))}:
-        limits = budget.limits(role, length, sharing)
+        limits = budget.limits(role, unit * length, sharing)
         rows = min(unit * math.ceil(sequences / unit / budget.row_shards), limits.rows)
-        tokens = min(rows * length, max(limits.tokens, unit * length))
-        tokens = min(bucket(tokens, budget.buckets.tokens, smallest=64), rows * limits.length)
+        tokens = SIZE_STEP * math.ceil(limits.size_for(rows * length, unit * length) / SIZE_STEP)
         is_update = name == "update"
-        cost = budget.pass_cost(role, limits.length, limits.remat) if is_update else footprint.forward(networks, length)
+        cost = budget.pass_cost(role, limits.remat) if is_update else footprint.forward(networks)
         work = f"{tokens:,} tokens at once" + ", with remat" * (limits.remat and is_update)
-        candidates.append(Phase(name, work, cost.of(tokens, rows * limits.length), length))
+        candidates.append(Phase(name, work, cost.of(tokens), length))
     return max(candidates, key=lambda phase: (phase.bytes, phase.length))
 
 

@@ -17,8 +17,12 @@ from jaxrl.formats.names import LANGUAGE, component_of
 from jaxrl.formats.training_state import TORCH
 from jaxrl.models.architecture import Architecture, ListedArchitecture
 
-QUERIES_AT_ONCE = 256  # where attention has no fused kernel
 PROCESS_BYTES = 1.5 * 2**30
+
+
+def attention_block(platform: str) -> int:
+    """The queries that attention takes at a time. A smaller block wastes less where sequences meet, and runs slower."""
+    return 64 if platform == "cpu" else 512
 
 
 def has_fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> bool:
@@ -32,13 +36,12 @@ class Cost(NamedTuple):
 
     fixed: float
     each: float  # for a completion of a rollout, or a token of a pass
-    attention: float = 0  # for each further token that attention sees, as padding or in a shared prefix
 
-    def of(self, count: int, attended: int = 0) -> float:
-        return self.fixed + count * self.each + max(attended - count, 0) * self.attention
+    def of(self, count: int) -> float:
+        return self.fixed + count * self.each
 
-    def most_within(self, room: float, attention_ratio: float = 1) -> int:
-        return max(int((room - self.fixed) // (self.each + (attention_ratio - 1) * self.attention)), 1)
+    def most_within(self, room: float) -> int:
+        return max(int((room - self.fixed) // self.each), 1)
 
 
 @dataclass(frozen=True)
@@ -92,28 +95,24 @@ class Footprint:
         arch, tensor = network.arch, self.mesh["tensor"]
         heads = arch.kv_heads / (tensor if arch.kv_heads % tensor == 0 else 1)
         cache = 2 * arch.layers * heads * arch.head_dim * network.dtype.itemsize
-        reading = prompt * self._within_layer(network, prompt)
+        reading = prompt * self._within_layer(network)
         each = cache * (prompt + new_tokens) + reading
         if self.backend != TORCH:  # the prompt's cache is copied into the whole one
             each = max(cache * prompt + reading, cache * (2 * prompt + new_tokens))
         return Cost(copy + 2 * self._gathered(network), each + 24 * arch.vocabulary)
 
-    def forward(self, networks: Sequence[Network], length: int) -> Cost:
+    def forward(self, networks: Sequence[Network]) -> Cost:
         fixed = max(self._weights_and_logits(network, chunks=2) for network in networks)
-        return Cost(fixed, *(max(cost(x, length) for x in networks) for cost in (self._within_layer, self._attention)))
+        return Cost(fixed, max(map(self._within_layer, networks)))
 
-    def update(self, networks: Sequence[Network], length: int, remat: bool) -> Cost:
+    def update(self, networks: Sequence[Network], remat: bool) -> Cost:
         trained, tensor = self.specs.trained.values(), self.mesh["tensor"]
         fixed = max(self._weights_and_logits(network, chunks=4) for network in networks)
         fixed += (4 + self.specs.dtype.itemsize) * sum(part.size for part in trained) / self.shards  # one micro-batch's
         if any(LANGUAGE in part.bodies for part in trained):  # the head's and the embedding's, before they are split
             fixed += 4 * max(network.arch.vocabulary * network.arch.hidden_size for network in networks) / tensor
         kept = sum(self._kept(network, remat) for network in networks)
-        _, each, attention = self.forward(networks, length)
-        # Without remat, autograd keeps what every layer's attention read.
-        is_kept = self.backend == TORCH and not remat
-        kept_attention = sum(x.arch.layers * self._projected(x) * x.dtype.itemsize for x in networks) * is_kept
-        return Cost(fixed, kept + 2.5 * each, kept_attention + 2.5 * attention)
+        return Cost(fixed, kept + 2.5 * self.forward(networks).each)
 
     def vision_encoder(self, network: Network, patches: int, tile_patches: int, is_trained: bool) -> float:
         vision, size = network.arch.vision, network.dtype.itemsize
@@ -123,27 +122,22 @@ class Footprint:
         )
         return patches * (2.5 * each + vision.layers * vision.hidden_size * size if is_trained else each)
 
-    def _within_layer(self, network: Network, length: int) -> float:
+    def _within_layer(self, network: Network) -> float:
         """A token's bytes in the one layer that is being computed."""
         arch = network.arch
         values = 4 * arch.hidden_size + 2 * arch.intermediate_size / self.mesh["tensor"]
         # Such a model's logits are not made in chunks.
         logits = 6 * arch.vocabulary * isinstance(arch, ListedArchitecture)
-        return values * network.dtype.itemsize + self._scores(network, length) + logits
+        return values * network.dtype.itemsize + self._attention(network) + logits
 
-    def _attention(self, network: Network, length: int) -> float:
-        """A token's bytes in that layer's attention alone, and in its slot for the head."""
-        if isinstance(network.arch, ListedArchitecture):  # it is not packed, so the whole model reads the padding
-            return self._within_layer(network, length) + self._kept(network, remat=False)
-        values = self._projected(network) + network.arch.hidden_size
-        return values * network.dtype.itemsize + self._scores(network, length)
-
-    def _scores(self, network: Network, length: int) -> float:
-        if self.backend == TORCH:
-            is_fused = not network.arch.score_cap
-        else:
-            is_fused = self.fused_attention and has_fused_kernel(network.arch, network.dtype, self.platform)
-        return 0 if is_fused else 8 * network.arch.heads * min(length, QUERIES_AT_ONCE) / self.mesh["tensor"]
+    def _attention(self, network: Network) -> float:
+        """A token's bytes as a key of one block of queries, which at worst sees every token."""
+        arch, block = network.arch, attention_block(self.platform)
+        if self.backend == TORCH:  # the mask or the capped scores, and the key and value repeated for every head
+            scores = 8 * arch.heads if arch.score_cap or isinstance(arch, ListedArchitecture) else 4
+            return block * scores + 2 * arch.heads * arch.head_dim * network.dtype.itemsize
+        is_fused = self.fused_attention and has_fused_kernel(arch, network.dtype, self.platform)
+        return 4 * block * is_fused + 4 * arch.kv_heads * arch.head_dim / self.mesh["tensor"]
 
     def _projected(self, network: Network) -> float:
         """The values in a token's query, key and value, and in what attention makes of them."""
@@ -153,8 +147,8 @@ class Footprint:
         """A token's bytes that the forward pass keeps for the backward pass."""
         arch = network.arch
         within = self._projected(network) + 2 * arch.intermediate_size / self.mesh["tensor"]
-        if self.backend == TORCH:  # autograd keeps the inputs of norms, gates and adapters too
-            within += 2 * arch.intermediate_size + 3 * arch.hidden_size
+        if self.backend == TORCH:  # autograd keeps the inputs of norms, gates and adapters too, and attention's copies
+            within += 2 * arch.intermediate_size + 3 * arch.hidden_size + self._projected(network)
         return arch.layers * (arch.hidden_size + (0 if remat else arch.hidden_size + within)) * network.dtype.itemsize
 
     def _weights_and_logits(self, network: Network, chunks: int) -> float:

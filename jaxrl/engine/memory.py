@@ -9,13 +9,14 @@ from numpy.typing import DTypeLike
 
 from jaxrl.config import Config, MeshConfig
 from jaxrl.config.roles import POLICY
-from jaxrl.engine.balancing import Limits
+from jaxrl.engine.balancing import SIZE_STEP, Limits
 from jaxrl.engine.footprint import Cost, Footprint
 from jaxrl.engine.packing import bucket
 from jaxrl.engine.roles import Network, role_specs
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.formats.training_state import TORCH
+from jaxrl.models.architecture import ListedArchitecture
 
 GIB = 2**30
 WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights
@@ -29,16 +30,6 @@ class Hardware(NamedTuple):
     platform: str  # cpu, gpu, tpu or npu
     count: int  # type: ignore[assignment]
     capacity: int  # the bytes that a program can use on each device
-
-
-class Buckets(NamedTuple):
-    """How many sizes a shape has for each doubling. More of them waste less, and cost more compiling."""
-
-    rows: int
-    lengths: int
-    tokens: int
-    prefill: int  # the tokens of a round's prompts
-    short: int  # not a count: the length up to which all sequences share one shape
 
 
 @dataclass(frozen=True)
@@ -81,13 +72,6 @@ class Budget:
         return self.footprint.mesh["data"] * self.footprint.mesh["fsdp"]
 
     @property
-    def buckets(self) -> Buckets:
-        if self.footprint.backend == TORCH:  # it compiles nothing
-            return Buckets(32, 32, 32, 32, short=256)
-        # Beside compiling, attention's padding costs a CPU much, and an accelerator little.
-        return Buckets(2, 2, 8, 4, short=256) if self._is_cpu else Buckets(1, 2, 8, 1, short=2048)
-
-    @property
     def useful_tokens(self) -> int:
         """The default token budget. A larger micro-batch gains too little speed for the memory that it takes."""
         return 16_384 if not self._is_cpu else 1280 if self.footprint.backend == TORCH else 2048
@@ -97,41 +81,45 @@ class Budget:
         """The patches that each device gives the vision encoder at a time. A larger tile goes alone."""
         return 1024 if self._is_cpu else 8192
 
+    def packs(self, role: str) -> bool:
+        """Whether a role's passes read packed tokens. A family that only transformers knows reads padded rows."""
+        return not any(isinstance(x.arch, ListedArchitecture) for x in self.footprint.specs.sizing(role))
+
     def limits(self, role: str, longest: int, sharing: int = 0) -> Limits:
-        """The token budget of a micro-batch whose longest sequence has that length, and whether to remat.
+        """The token budget of a micro-batch whose longest sequence or pair has that many tokens, and whether to remat.
 
         As far as memory allows, it is raised to the `sharing` tokens that let a group compute its prompt once.
         """
-        train, algorithm, length = self.config.train, self.config.algorithm, bucket(longest, self.buckets.lengths)
-        is_reward = role not in algorithm.roles
-        group, fewest_rows = (1, 1) if is_reward else (algorithm.sequences_per_row, algorithm.coupled_sequences)
-        given_rows = None if train.micro_batch_size == "auto" else train.micro_batch_size * group
-        given = [x for x in (train.micro_batch_tokens, given_rows and given_rows * length) if isinstance(x, int)]
+        train, algorithm, compiles = self.config.train, self.config.algorithm, self.footprint.backend != TORCH
+        group = algorithm.sequences_per_row if role in algorithm.roles else 1
+        rows = MOST_ROWS if train.micro_batch_size == "auto" else train.micro_batch_size * group
+        given = None if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
 
         remat = train.remat
         if remat == "auto":
-            smallest = max(min(given, default=self.useful_tokens // 4), fewest_rows * longest)
-            remat = self.pass_cost(role, length, remat=False).of(smallest, 2 * smallest) > self.room
-        cost = self.pass_cost(role, length, remat)
-        # Attention may pad to twice the tokens, and further if memory allows and a group can then share its prompt.
-        affordable = cost.most_within(self.room, attention_ratio=2)
-        tokens = max(min(given, default=min(max(self.useful_tokens, sharing), affordable)), longest)
-        padded = min(max(2 * tokens, group * length), tokens + (self.room - cost.of(tokens)) / cost.attention)
-        rows = max(min(int(max(padded, tokens) // length), MOST_ROWS), fewest_rows)
-        return Limits(tokens, given_rows or rows, length, remat)
+            remat = self.pass_cost(role, remat=False).of(max(given or self.useful_tokens // 4, longest)) > self.room
+        affordable = self.pass_cost(role, remat).most_within(self.room)
+        most = given or affordable // SIZE_STEP * SIZE_STEP or affordable
+        usual, wanted = given or min(self.useful_tokens, most), max(longest, min(sharing, most))
+        if not compiles:
+            return Limits(max(usual, wanted), rows, (), remat)
+        smaller = [size for power in range(4) if (size := self.useful_tokens // 16 * 4**power) < usual]
+        raised = min(bucket(wanted), most) if wanted <= most else bucket(wanted, per_doubling=4)
+        sizes = (*smaller, usual, raised) if wanted > usual else (*smaller, usual)
+        return Limits(sizes[-1], rows, sizes, remat)
 
-    def pass_cost(self, role: str, length: int, remat: bool) -> Cost:
+    def pass_cost(self, role: str, remat: bool) -> Cost:
         """The memory of the most demanding pass that splits its batches as `role` does."""
         specs = self.footprint.specs
         networks = specs.sizing(role)
         if POLICY in specs.trained and networks == specs.sizing(POLICY):
-            return self.footprint.update(networks, length, remat)
-        return self.footprint.forward(networks, length)
+            return self.footprint.update(networks, remat)
+        return self.footprint.forward(networks)
 
     def prompt_sizes(self, longest: int) -> tuple[int, int]:
         """The length to which a rollout pads its prompts, and their slots in the cache."""
         if self.footprint.backend == TORCH:
-            return (bucket(longest, self.buckets.lengths),) * 2
+            return (bucket(longest, 32),) * 2
         # The slots have fewer sizes still, since the decode loop is the slowest program to compile.
         return bucket(longest, smallest=32), bucket(longest, smallest=128)
 

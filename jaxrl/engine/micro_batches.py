@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.engine.arrays import Array, Ints
-from jaxrl.engine.balancing import balance
+from jaxrl.engine.arrays import Array, Indices, Ints
+from jaxrl.engine.balancing import Deal, balance, balance_padded
 from jaxrl.engine.memory import Budget
 from jaxrl.engine.objective import Objective, Segments, Targets, TokenOutputs
-from jaxrl.engine.packing import Packed, bucket, pack
+from jaxrl.engine.packing import Packed, pack
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.sequences import Batch, spans
 
@@ -43,15 +43,10 @@ def micro_batches(role: str, batch: Batch, images: ImageLayout, budget: Budget) 
     """Yields each micro-batch, with whether to remat. One is built at a time, so the host holds little padding."""
     # The last token of a sequence is predicted and never read.
     inputs = [images.decoder_input(ids[:-1], prompt) for ids, _, prompt in batch]
-    unit, buckets = len(batch.members[0]) if batch.coupled else 1, budget.buckets
-    # The slots follow the limit and not the completions, so that their number adds no shape to compile.
-    limit = budget.config.rollout.max_new_tokens if budget.config.algorithm.is_online else batch.offsets[-1]
-    most_in_loss = int(max(limit, batch.loss_lengths.max()))
-    for devices, limits in balance(batch, inputs, budget.row_shards, partial(budget.limits, role), buckets.short):
-        most = max(map(len, devices))
-        rows = unit * max(min(bucket(most // unit, buckets.rows, smallest=1), limits.rows // unit), most // unit)
-        packed = pack([[inputs[n] for n in device] for device in devices], rows, limits.length, buckets.tokens)
-        yield _with_loss_tokens(batch, devices, packed, rows * min(limits.length, most_in_loss)), limits.remat
+    plan = balance if budget.packs(role) else balance_padded
+    for deal in plan(batch, inputs, budget.row_shards, partial(budget.limits, role)):
+        packed, paths = pack([[inputs[n] for n in device] for device in deal.devices], deal.size, images.axes)
+        yield _with_loss_tokens(batch, deal, packed, paths), deal.limits.remat
 
 
 def in_batch_order(batch: Batch, parts: Sequence[tuple[Ints, TokenOutputs]]) -> TokenOutputs:
@@ -64,8 +59,10 @@ def in_batch_order(batch: Batch, parts: Sequence[tuple[Ints, TokenOutputs]]) -> 
     return TokenOutputs(*joined)
 
 
-def _with_loss_tokens(batch: Batch, devices: list[list[int]], packed: Packed, slots: int) -> MicroBatch:
-    shards, rows, _ = packed.sequences.shape
+def _with_loss_tokens(batch: Batch, deal: Deal, packed: Packed, paths: list[list[Indices]]) -> MicroBatch:
+    # Where shapes are compiled, they all follow from the number of tokens.
+    devices, (shards, slots) = deal.devices, packed.ids.shape
+    rows = min(deal.limits.rows, slots) if deal.limits.sizes else max(map(len, devices))
     sequences = np.full((shards, rows), -1, np.int32)
     ids, readers = np.zeros((2, shards, slots), np.int32)
     segment_ids, tokens = np.full((2, shards, slots), -1, np.int32)
@@ -75,5 +72,6 @@ def _with_loss_tokens(batch: Batch, devices: list[list[int]], packed: Packed, sl
         row, real = np.repeat(np.arange(len(device)), batch.loss_lengths[device]), (shard, slice(len(places)))
         sequences[shard, : len(device)], tokens[real] = device, spans(batch.loss_offsets, device)
         ids[real], segment_ids[real] = batch.ids[places], row
-        readers[real] = packed.sequences[shard, row, places - batch.offsets[device][row] - 1]
+        read = (path[batch[n].loss_mask[1:]] for n, path in zip(device, paths[shard], strict=True))
+        readers[real] = np.concatenate([np.arange(0), *read])
     return MicroBatch(packed, LossTokens(ids, readers, segment_ids), sequences, tokens)

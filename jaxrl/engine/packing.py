@@ -1,7 +1,7 @@
-"""From ragged sequences to a few fixed shapes, on the host.
+"""From ragged sequences to one flat list of tokens for each device, and which of those tokens attend to which.
 
-Only attention needs to see sequences. All else in a layer works token by token, on one flat list per device that has
-no padding between sequences, and holds a prefix that several of them share (a system turn, a prompt) only once.
+The list has no padding between sequences, and holds a prefix that several of them share (a system turn, a prompt) only
+once. It is their prefix tree in depth-first order, so the tokens that see a token come right after it, in one run.
 """
 
 import math
@@ -10,18 +10,71 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.engine.arrays import Array
+from jaxrl.engine.arrays import Array, Indices, Namespace
 from jaxrl.engine.positions import DecoderInput
 
 
+class Tree(NamedTuple):
+    """Each token's place in the prefix tree. Every array is [..., tokens], and padding sees only itself."""
+
+    depths: Array  # its index in its sequence, and -1 for padding
+    starts: Array  # the first token that sees it: itself, or the start of a prefix that attends in both directions
+    ends: Array  # one past the last token that sees it
+    reaches: Array  # the depth from which its window looks back. Within such a prefix it is 0, which hides nothing
+
+    @classmethod
+    def of_padding(cls, xp: Namespace, shape: tuple[int, ...]) -> "Tree":
+        zeros, places = xp.zeros(shape, dtype=xp.int32), xp.arange(shape[-1], dtype=xp.int32)
+        return cls(zeros - 1, zeros + places, zeros + places + 1, zeros)
+
+    def take(self, tokens: Any) -> "Tree":
+        return Tree(*(array[tokens] for array in self))
+
+    def padded(self, xp: Namespace, size: int) -> "Tree":
+        padding = Tree.of_padding(xp, (size,)).take(slice(len(self.depths), None))
+        return Tree(*(xp.concat(pair) for pair in zip(self, padding, strict=True)))
+
+    def visible(self, queries: Array, keys: Array, window: Any) -> Array:
+        """Whether each of these queries sees each of these keys, as [queries, keys]."""
+        seen = (self.starts[keys] <= queries[:, None]) & (queries[:, None] < self.ends[keys])
+        return seen if window is None else seen & (self.reaches[queries][:, None] - self.depths[keys] < window)
+
+    def keys_of(self, xp: Namespace, queries: Array, window: Any) -> Array:
+        """Marks the keys that a run of queries needs: its own tokens, and those before it in its first sequence."""
+        needed = (self.starts <= queries[-1]) & (queries[0] < self.ends)
+        return needed if window is None else needed & (xp.min(self.reaches[queries]) - self.depths < window)
+
+    def tiles_with_work(self, xp: Namespace, block: int, window: Any) -> Array:
+        """Marks [blocks of queries, blocks of keys] where a real token may see another. The blocks must be whole."""
+        depths, starts, ends, reaches = (array.reshape(-1, block) for array in self)
+        first = block * xp.arange(len(depths))[:, None]
+        needed = (starts.min(1) < first + block) & (first < ends.max(1)) & (depths[:, :1] >= 0)
+        return needed if window is None else needed & (reaches.min(1)[:, None] - depths.max(1) < window)
+
+    def branches(self) -> list[Indices]:
+        """The runs of real tokens in which each follows the one before it in a sequence.
+
+        A device with no sequence gets one token of padding, since under FSDP2 every rank needs every gradient.
+        """
+        depths = self.depths[: max(np.count_nonzero(self.depths >= 0), 1)]
+        return np.split(np.arange(len(depths)), np.flatnonzero(np.diff(depths) != 1) + 1)
+
+    def unpacked(self) -> tuple[Indices, Indices]:
+        """The tokens of each sequence as right-padded rows, and each token's place in those rows once flattened."""
+        branches, length = self.branches(), max(self.depths.max() + 1, 1)
+        rows, places = np.zeros((len(branches), length), int), np.zeros(len(self.depths), int)
+        for row, branch in enumerate(branches):
+            path = np.flatnonzero(self.keys_of(np, branch, None))
+            rows[row, : len(path)], places[path] = path, row * length + np.arange(len(path))
+        return rows, places
+
+
 class Packed(NamedTuple):
-    """Sequences packed for the devices. Each array's first axis is the device, and padding points at index 0."""
+    """Sequences packed for the devices. Each array's first axis is the device, and padding comes last."""
 
     ids: Array  # [shards, tokens], negative for an image's
     positions: Array  # [shards, tokens, axes]
-    sequences: Array  # [shards, rows, length]: attention's view, as indices into the tokens
-    places: Array  # [shards, tokens]: the way back, into rows * length
-    prefixes: Array  # [shards, rows]: how many tokens at each sequence's start attend in both directions
+    tree: Tree
 
 
 def bucket(size: int, per_doubling: int = 1, smallest: int = 16) -> int:
@@ -30,27 +83,24 @@ def bucket(size: int, per_doubling: int = 1, smallest: int = 16) -> int:
     return math.ceil(size / step) * step
 
 
-def pack(shards: Sequence[Sequence[DecoderInput]], rows: int, length: int, per_doubling: int = 1) -> Packed:
-    """Packs each shard's sequences: at most `rows` of them, of at most `length` tokens."""
-    sequences, prefixes = np.zeros((len(shards), rows, length), np.int32), np.zeros((len(shards), rows), np.int32)
-    ids, places = np.zeros((2, len(shards), rows * length), np.int32)
-    positions, most = np.zeros((*ids.shape, shards[0][0].positions.shape[-1]), np.int32), 1
+def pack(shards: Sequence[Sequence[DecoderInput]], size: int, axes: int = 1) -> tuple[Packed, list[list[Indices]]]:
+    """Packs each shard's sequences into `size` tokens. It also returns where each sequence's tokens went."""
+    ids, positions = np.zeros((len(shards), size), np.int32), np.zeros((len(shards), size, axes), np.int32)
+    tree, paths = Tree.of_padding(np, ids.shape), list[list[Indices]]()
     for shard, inputs in enumerate(shards):
-        used, previous = 0, None
+        used, previous, path, by_row = 0, None, np.arange(0), {}
         # In sorted order, no earlier sequence shares more with this one than its neighbour does.
-        for row in sorted(range(len(inputs)), key=lambda row: inputs[row].ids.tobytes()):
-            sequence, shared = inputs[row], 0
-            if previous is not None:
-                shared = sequence.shared_with(inputs[previous])
-                sequences[shard, row, :shared] = sequences[shard, previous, :shared]
-            new = np.arange(used, used + len(sequence.ids) - shared)
-            sequences[shard, row, shared : len(sequence.ids)], prefixes[shard, row] = new, sequence.prefix
+        for row, sequence in sorted(enumerate(inputs), key=lambda item: (item[1].prefix, item[1].ids.tobytes())):
+            shared = 0 if previous is None else sequence.shared_with(previous)
+            depths = np.arange(shared, len(sequence.ids))
+            new, is_causal = depths - shared + used, depths >= sequence.prefix
             ids[shard, new], positions[shard, new] = sequence.ids[shared:], sequence.positions[shared:]
-            places[shard, new] = row * length + np.arange(shared, len(sequence.ids))
-            used, previous = used + len(new), row
-        most = max(most, used)
-    tokens = min(bucket(most, per_doubling, smallest=64), rows * length)
-    return Packed(ids[:, :tokens], positions[:, :tokens], sequences, places[:, :tokens], prefixes)
+            tree.depths[shard, new], tree.reaches[shard, new] = depths, depths * is_causal
+            tree.starts[shard, new] = np.where(is_causal, new, used)
+            used, previous, path = used + len(new), sequence, np.concatenate([path[:shared], new])
+            tree.ends[shard, path], by_row[row] = used, path
+        paths.append([by_row[row] for row in range(len(inputs))])
+    return Packed(ids, positions, tree), paths
 
 
 def share_of(work: Any, shard: int, shards: int) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl.engine.arrays import Array, Floats, Ints
 from jaxrl.engine.memory import Budget
-from jaxrl.engine.packing import Packed, pack
+from jaxrl.engine.packing import Packed, bucket, pack
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.randomness import RandomKey
 from jaxrl.engine.sequences import PromptImages
@@ -38,6 +38,7 @@ class Round(NamedTuple):
     """Prompts that are decoded together. An empty one is padding."""
 
     packed: Packed
+    paths: Array  # [shards, rows, length]: each prompt's packed tokens
     lengths: Array  # [shards * rows]
     next_positions: Array  # [shards * rows]: of each completion's first token
     uniforms: Array  # [shards * rows, max tokens, 2]
@@ -71,7 +72,10 @@ def rounds(requests: Sequence[Request], images: ImageLayout, budget: Budget) -> 
         padding = shards * rows - len(part)
         inputs = [images.decoder_input(request.prompt, request.prompt_images) for request in part]
         inputs += [images.decoder_input(np.zeros(0, np.int32))] * padding
-        packed = pack([inputs[n : n + rows] for n in range(0, len(inputs), rows)], rows, length, budget.buckets.prefill)
+        by_shard = [inputs[n : n + rows] for n in range(0, len(inputs), rows)]
+        most = (pack(by_shard, rows * length, images.axes)[0].tree.depths >= 0).sum(-1).max()
+        packed, found = pack(by_shard, bucket(int(most), 4, smallest=64), images.axes)
+        paths = np.array([[np.pad(path, (0, length - len(path))) for path in shard] for shard in found], np.int32)
         lengths, nexts = np.array([(len(x.ids), x.positions.max(initial=-1) + 1) for x in inputs], np.int32).T
         uniforms = np.stack([request.key.uniforms(max_tokens) for request in part])
-        yield Round(packed, lengths, nexts, np.pad(uniforms, ((0, padding), (0, 0), (0, 0))))
+        yield Round(packed, paths, lengths, nexts, np.pad(uniforms, ((0, padding), (0, 0), (0, 0))))

@@ -1,15 +1,18 @@
 """Attention over packed sequences, and from one new token over a KV cache."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl.engine.packing import Packed
-from jaxrl.jax_backend.kernels import Pattern, attend
+from jaxrl.engine.footprint import attention_block
+from jaxrl.engine.packing import Tree
+from jaxrl.jax_backend import kernels
 from jaxrl.jax_backend.modules.layers import FLOAT32, MASKED, capped, einsum
 from jaxrl.jax_backend.sharding import Layout
+from jaxrl.jax_backend.tiled_attention import in_tiles
 from jaxrl.models.architecture import Architecture
 
 
@@ -33,21 +36,26 @@ def gather(x: Array, indices: Array, is_real: Array | None = None) -> Array:
 
 
 def attend_packed(
-    packed: Packed, arch: Architecture, layout: Layout, q: Array, k: Array, v: Array, window: Array | None, _: None
-) -> tuple[Array, KeyValues]:
-    """Unpacks the tokens into sequences and attends. Padding is on the right, so the causal mask alone hides it."""
-    shards, rows, length = packed.sequences.shape
-    is_place = gather(packed.places % length, packed.sequences) == jnp.arange(length)
-    is_token = gather(packed.sequences.reshape(shards, -1), packed.places) == jnp.arange(packed.places.shape[1])
+    tree: Tree, arch: Architecture, layout: Layout, q: Array, k: Array, v: Array, window: Array | None, _: None
+) -> tuple[Array, None]:
+    """Attends within each device's tokens. The arrays are [shards, tokens, heads, head dim], and `q` is scaled."""
+    kernel = kernels.fused_kernel(arch, q.dtype, layout.platform) if layout.fused_attention else None
+    attend = partial(kernels.in_blocks, kernel) if kernel else in_tiles
+    tokens, block = q.shape[1], attention_block(layout.platform)
+    size = tokens + -tokens % block
 
-    def unpack(x: Array) -> Array:
-        x = gather(x, packed.sequences, is_place).reshape(shards * rows, length, *x.shape[2:])
-        return layout.constrain(x.swapaxes(1, 2), ("rows", "heads"))
+    def on_device(tree: Tree, window: Array | None, *qkv: Array) -> Array:
+        padded = (jnp.pad(x[0], ((0, size - tokens), (0, 0), (0, 0))) for x in qkv)
+        return attend(block, arch.score_cap, tree.take(0).padded(jnp, size), window, *padded)[None, :tokens]
 
-    q, k, v = unpack(q), unpack(k), unpack(v)
-    prefixes = packed.prefixes.reshape(-1) if arch.vision and arch.vision.has_prefix else None
-    mixed = attend(q, k, v, Pattern(window, prefixes, arch.score_cap), arch, layout).swapaxes(1, 2)
-    return gather(mixed.reshape(shards, rows * length, *mixed.shape[2:]), packed.places, is_token), KeyValues(k, v)
+    if layout.mesh.size == 1 and not kernel:
+        return on_device(tree, window, q, k, v), None
+    if k.shape[2] % layout.shards("heads"):  # a device needs the keys of its own queries
+        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    # Each device loops over its own work, which the compiler could not partition.
+    by_head, by_shard, whole = (layout.sharding(q.shape, x).spec for x in (("rows", None, "heads"), ("rows",), ()))
+    specs: Any = {"in_specs": (by_shard, whole, by_head, by_head, by_head), "out_specs": by_head}
+    return jax.shard_map(on_device, mesh=layout.mesh, **specs, check_vma=False)(tree, window, q, k, v), None
 
 
 def attend_cached(

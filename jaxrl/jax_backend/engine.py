@@ -25,7 +25,7 @@ from jaxrl.jax_backend import devices
 from jaxrl.jax_backend.checkpoint import restore_state, save_state
 from jaxrl.jax_backend.forward import PassSettings, forward
 from jaxrl.jax_backend.generation import DecodeSettings, decode, decode_weights, prefill
-from jaxrl.jax_backend.kernels import check_fused_attention
+from jaxrl.jax_backend.kernel_check import check_fused_attention
 from jaxrl.jax_backend.modules.network import Role, Trained, sharing_once
 from jaxrl.jax_backend.processes import processes
 from jaxrl.jax_backend.sharding import Layout, build_mesh, to_host
@@ -54,7 +54,7 @@ class JaxEngine(Engine):
         if self._peers.rank == 0:
             log_unsplit(self._specs, self.layout)
             if self._config.model.fused_attention:
-                is_fused = check_fused_attention(archs, self._specs.dtype, self.layout.platform)
+                is_fused = check_fused_attention(archs, self._specs.dtype, self.layout)
         decided = self.budget.capacity, is_fused
         capacity, is_fused = self._peers.from_leader(decided) if self._peers.size > 1 else decided
         footprint = replace(self.budget.footprint, fused_attention=is_fused)
@@ -105,8 +105,10 @@ class JaxEngine(Engine):
         self._release_memory()
         model, samples = decode_weights(role, trained, self.layout, bool(self.budget.decoding_copy(role.network))), []
         for prompts in rounds(requests, features.layout, self.budget):
-            (packed, lengths, *rest), (vision,) = self.layout.put_rows((prompts, features.gather(prompts.packed)))
-            hidden, cache = prefill(role, trained, packed, vision, lengths, slots, self.layout.during("packed"))
+            (packed, paths, lengths, *rest), (vision,) = self.layout.put_rows(
+                (prompts, features.gather(prompts.packed))
+            )
+            hidden, cache = prefill(role, trained, packed, paths, vision, lengths, slots, self.layout.during("packed"))
             end = decode(model, hidden, cache, lengths, *rest, stop_ids, settings)
             samples += to_host(end.decoded).samples(version)
             del cache  # before the next round makes its own

@@ -15,7 +15,7 @@ from jaxrl.engine.micro_batches import LossTokens
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.engine.packing import Packed
 from jaxrl.formats.names import EMBEDDING
-from jaxrl.jax_backend.attention import KeyValues, attend_packed, gather
+from jaxrl.jax_backend.attention import attend_packed, gather
 from jaxrl.jax_backend.modules.decoder import Decoder
 from jaxrl.jax_backend.modules.layers import FLOAT32, MASKED, capped, project
 from jaxrl.jax_backend.modules.network import Role, Trained, made_whole
@@ -31,16 +31,22 @@ class PassSettings:
     remat: bool = False
 
 
+def embedded(decoder: Decoder, dtype: jnp.dtype, ids: Array, features: Array | None, layout: Layout) -> Array:
+    """The tokens' embeddings. An image's token, whose id is negative, gets its projected feature."""
+    x = decoder.model.embed(jnp.maximum(ids, 0), dtype, layout)
+    if features is None:
+        return x
+    assert decoder.projector
+    return jnp.where(ids[..., None] < 0, decoder.projector(features.astype(dtype), layout), x)
+
+
 def hidden_states(
     decoder: Decoder, dtype: jnp.dtype, packed: Packed, features: Array | None, layout: Layout, remat: bool = False
-) -> tuple[Array, KeyValues]:
-    """The last hidden states, and every layer's keys and values, which the compiler drops where nothing reads them."""
-    x = decoder.model.embed(jnp.maximum(packed.ids, 0), dtype, layout)
-    if features is not None:
-        assert decoder.projector
-        x = jnp.where(packed.ids[..., None] < 0, decoder.projector(features.astype(dtype), layout), x)
-    attend = partial(attend_packed, packed, decoder.model.arch, layout)
-    return decoder.model(x, packed.positions, attend, layout, remat=remat)
+) -> Array:
+    """The last hidden state of every packed token."""
+    attend = partial(attend_packed, packed.tree, decoder.model.arch, layout)
+    x = embedded(decoder, dtype, packed.ids, features, layout)
+    return decoder.model(x, packed.positions, attend, layout, remat=remat)[0]
 
 
 def tempered_logprobs(hidden: Array, head: Array, arch: Architecture, temperature: float, layout: Layout) -> Array:
@@ -63,7 +69,7 @@ def token_outputs(
     layout, is_real, outputs = settings.layout, loss_tokens.segment_ids >= 0, {}
     for role, vision in zip(roles, features, strict=True):
         decoder = made_whole(role, roles[0]).bind(trained)
-        hidden, _ = hidden_states(decoder, role.network.dtype, packed, vision, layout, settings.remat)
+        hidden = hidden_states(decoder, role.network.dtype, packed, vision, layout, settings.remat)
         if "tokens" in role.network.heads:
             head = decoder.token_head.placed(layout, hidden.dtype)
             is_trained = any(EMBEDDING in trained[owner] for owner in role.trains)

@@ -13,8 +13,8 @@ from jaxrl.engine.packing import Packed
 from jaxrl.engine.requests import Decoded
 from jaxrl.engine.roles import Network
 from jaxrl.engine.sampling import pick_tokens
-from jaxrl.jax_backend.attention import KeyValues, attend_cached, gather
-from jaxrl.jax_backend.forward import hidden_states, tempered_logprobs
+from jaxrl.jax_backend.attention import KeyValues, attend_cached, attend_packed, gather
+from jaxrl.jax_backend.forward import embedded, tempered_logprobs
 from jaxrl.jax_backend.modules.layers import einsum
 from jaxrl.jax_backend.modules.network import Role, Trained, Weights, bind, parameters
 from jaxrl.jax_backend.sharding import Layout
@@ -78,12 +78,26 @@ def _merged_layer(stacked: Weights, index: Array, network: Network, layout: Layo
 
 @partial(jax.jit, static_argnames=("slots", "layout"))
 def prefill(
-    role: Role, trained: Trained, packed: Packed, features: Array | None, lengths: Array, slots: int, layout: Layout
+    role: Role,
+    trained: Trained,
+    packed: Packed,
+    paths: Array,
+    features: Array | None,
+    lengths: Array,
+    slots: int,
+    layout: Layout,
 ) -> tuple[Array, KeyValues]:
     """The hidden state at the end of each prompt, and the prompts' keys and values in that many `slots`."""
-    hidden, cache = hidden_states(role.bind(trained), role.network.dtype, packed, features, layout)
-    ends = jnp.maximum(lengths - 1, 0).reshape(*packed.sequences.shape[:2], 1)
-    last = gather(hidden, jnp.take_along_axis(packed.sequences, ends, axis=-1)).reshape(len(lengths), -1)
+    decoder = role.bind(trained)
+
+    def attend(q: Array, k: Array, v: Array, window: Array | None, _: None) -> tuple[Array, KeyValues]:
+        rows = (gather(x, paths).reshape(len(lengths), -1, *x.shape[2:]).swapaxes(1, 2) for x in (k, v))
+        return attend_packed(packed.tree, role.network.arch, layout, q, k, v, window, None)[0], KeyValues(*rows)
+
+    x = embedded(decoder, role.network.dtype, packed.ids, features, layout)
+    hidden, cache = decoder.model(x, packed.positions, attend, layout)
+    ends = jnp.maximum(lengths - 1, 0).reshape(*paths.shape[:2], 1)
+    last = gather(hidden, jnp.take_along_axis(paths, ends, axis=-1)).reshape(len(lengths), -1)
     return layout.constrain(last, ("rows",)), _with_slots(cache, slots, layout)
 
 

@@ -83,7 +83,6 @@ class Plan:
         """Yields changes: first those that leave the result as it is, then rounder weights, then another job."""
         config, number = self.setup.config, self.devices.number
         yield {"train.remat": "true"}
-        yield {"train.micro_batch_size": "auto"}
         yield {"train.micro_batch_tokens": "auto"}
         yield {"rollout.batch_size": "auto"}
         yield from ({"mesh": {"fsdp": size}} for size in range(2, number + 1) if number % size == 0)

@@ -40,7 +40,7 @@ def test_counts_and_weights_are_those_worked_out_by_hand(plan):
         (
             "qwen2.5-7b",
             None,
-            "train.micro_batch_size=64 train.batch_size=64 train.remat=false --devices h100",
+            "train.micro_batch_tokens=32768 train.batch_size=64 train.remat=false --devices h100",
             "train.remat=true",
         ),
         ("qwen2.5-14b", "qwen2.5-72b", "mesh.fsdp=1 --devices 8x910b2", "'mesh={fsdp: 4}'"),
@@ -79,7 +79,7 @@ def test_a_7b_model_trains_on_groups_of_16_by_8k_tokens_on_8_h100s(plan, engine)
     ]
     status, printed = plan("qwen2.5-7b", *job, "--devices", "8xh100")
     assert status == 0 and "training 7,615,616,512 values" in printed
-    status, printed = plan("qwen2.5-7b", *job, "train.micro_batch_size=1", "--devices", "8xh100")
+    status, printed = plan("qwen2.5-7b", *job, f"train.micro_batch_tokens={16 * 8703}", "--devices", "8xh100")
     # With remat, each of 28 layers keeps 3,584 bfloat16 values for each token.
     assert status == 1 and float(re.search(r"update .* ([\d.]+)\n", printed)[1]) > 16 * 8703 * 28 * 3584 * 2 / 2**30
 
@@ -126,11 +126,11 @@ def test_unknown_devices_are_named(text):
         read_devices(text)
 
 
-def test_auto_takes_the_most_rows_that_the_same_estimate_lets_fit(configure, backend, monkeypatch):
+def test_auto_takes_the_most_tokens_that_the_same_estimate_lets_fit(configure, backend, monkeypatch):
     monkeypatch.setattr(footprint, "PROCESS_BYTES", 0)
     budget = configure.job("train.batch_size=256").engine.budget
     small = type(budget)(budget.config, budget.footprint, 3 * 10**6)
-    assert 1 < small.limits("policy", 63).rows < budget.limits("policy", 63).rows
+    assert 63 < small.limits("policy", 63).tokens < budget.limits("policy", 63).tokens
     assert 0.6 * small.capacity < estimate(small, Sizes(56, 8)).peak <= small.capacity
 
 

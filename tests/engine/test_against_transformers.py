@@ -139,15 +139,15 @@ def test_smollm2_logits_match_cached_or_not_and_alone_or_in_a_batch(transformers
 
     errors = {}
     for name, texts in {"alone": prompts[:1], "in a batch": prompts}.items():
-        packed = pack([list(map(ImageLayout().decoder_input, texts))], len(texts), 64)
+        packed, (paths,) = pack([list(map(ImageLayout().decoder_input, texts))], 64 * len(texts))
+        rows = np.array([[np.pad(path, (0, 64 - len(path))) for path in paths]])
         lengths = np.array([len(text) for text in texts], np.int32)
-        hidden, _ = hidden_states(decoder, jnp.float32, packed, None, layout.during("packed"))
+        hidden = hidden_states(decoder, jnp.float32, packed, None, layout.during("packed"))
         errors[f"uncached, {name}"] = max(
-            worst_error(hidden[0, packed.sequences[0, row, : len(text)]], text, slice(None))
-            for row, text in enumerate(texts)
+            worst_error(hidden[0, paths[row]], text, slice(None)) for row, text in enumerate(texts)
         )
         settings = DecodeSettings(layout.during("decoding"), 1.0, 0, 1.0)
-        start = prefill(role, {}, packed, None, lengths, 128, layout.during("packed"))
+        start = prefill(role, {}, packed, rows, None, lengths, 128, layout.during("packed"))
         weights = decode_weights(role, {}, layout, unroll=name != "alone")
         uniforms = np.stack([request.key.uniforms(request.max_tokens) for request in tiny.requests(texts)])
         end = decode(weights, *start, lengths, lengths, uniforms, np.array([-1]), settings)

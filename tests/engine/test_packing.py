@@ -1,14 +1,15 @@
 import tracemalloc
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
 from jaxrl.config.roles import POLICY
-from jaxrl.engine.balancing import Limits, balance
+from jaxrl.engine.balancing import Limits, balance, balance_padded
 from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.micro_batches import micro_batches
 from jaxrl.engine.packing import bucket, pack
-from jaxrl.engine.positions import ImageLayout
+from jaxrl.engine.positions import DecoderInput, ImageLayout
 from jaxrl.engine.sequences import Batch, PromptImages, TokenSequence
 from jaxrl.trainer.models import find_models
 from tests import tiny
@@ -26,11 +27,16 @@ def batch_with(lengths, prompt=8, coupled=False):
     return tiny.batch_of(prompts, completions, coupled=coupled)
 
 
-def dealt(batch, shards, tokens, rows):
-    inputs = [text(sequence.ids[:-1]) for sequence in batch]
-    return [
-        devices for devices, _ in balance(batch, inputs, shards, lambda longest, _: Limits(tokens, rows, longest), 256)
-    ]
+def parts_of(batch, budget):
+    return micro_batches(POLICY, batch, ImageLayout(), budget)
+
+
+def dealt(batch, shards, tokens, rows, plan=balance, compiles=True):
+    def limits(longest, _):
+        most = max(tokens, longest)
+        return Limits(most, rows, (tokens // 4, tokens, most) * compiles)
+
+    return list(plan(batch, [text(sequence.ids[:-1]) for sequence in batch], shards, limits))
 
 
 @pytest.fixture
@@ -44,16 +50,19 @@ def budget_on(configure):
 
 def test_a_shared_prefix_is_held_once_and_an_equal_token_elsewhere_is_not():
     texts = [[1, 2, 3, 4], [5, 2, 3], [1, 2, 6], [1, 2], []]
-    packed = pack([list(map(text, texts))], rows=5, length=16)
+    packed, (paths,) = pack([list(map(text, texts))], 16)
     assert np.count_nonzero(packed.ids) == 4 + 3 + 1
-    for ids, places in zip(texts, packed.sequences[0], strict=True):
-        assert packed.ids[0, places[: len(ids)]].tolist() == ids
-        assert packed.positions[0, places[: len(ids)], 0].tolist() == list(range(len(ids)))
+    for ids, path in zip(texts, paths, strict=True):
+        assert packed.ids[0, path].tolist() == ids
+        assert packed.positions[0, path, 0].tolist() == list(range(len(ids)))
+    rows, places = packed.tree.take(0).unpacked()
+    assert rows.tolist() == [[0, 1, 2, 3], [0, 1, 4, 0], [5, 6, 7, 0]]
+    assert rows.ravel()[places[:8]].tolist() == list(range(8))
 
 
 def test_a_prefix_that_sees_itself_is_shared_whole_or_not_at_all():
     texts = {(1, 2, 3, 4): 3, (1, 2, 3, 5): 3, (1, 2, 3, 6): 4, (1, 2, 7): 3}
-    packed = pack([[text(ids, prefix) for ids, prefix in texts.items()]], 4, 16)
+    packed, _ = pack([[text(ids, prefix) for ids, prefix in texts.items()]], 16)
     assert np.count_nonzero(packed.ids) == 4 + 1 + 4 + 3
 
 
@@ -66,59 +75,94 @@ def test_buckets_are_few_and_waste_little():
 @pytest.mark.parametrize("seed", range(40))
 def test_every_sequence_is_dealt_once_within_the_limits_and_a_pair_stays_together(seed):
     random = np.random.default_rng(seed)
-    coupled, shards, tokens, rows = bool(seed % 2), *map(int, random.integers([1, 50, 2], [9, 3000, 20]))
+    coupled, shards, tokens, rows = bool(seed % 2), *map(int, random.integers([1, 50, 1], [9, 3000, 10]) * [1, 1, 2])
     lengths = np.exp(random.uniform(np.log(10), np.log(1500), (random.integers(1, 12), 2 if coupled else 5)))
     batch = batch_with(lengths.astype(int), coupled=coupled)
-    loads = [load for devices in dealt(batch, shards, tokens, rows) for load in devices]
-    assert len(loads) % shards == 0 and sorted(n for load in loads for n in load) == list(range(len(batch)))
-    for load in filter(None, loads):
-        real = np.count_nonzero(pack([[text(batch[n].ids[:-1]) for n in load]], rows, 1500).ids)
-        assert len(load) <= rows and real <= max(tokens, lengths.sum(-1).max() if coupled else lengths.max())
-        assert not coupled or [n + 1 for n in load[::2] if n % 2 == 0] == load[1::2]
+    for deals in (
+        dealt(batch, shards, tokens, rows),
+        dealt(batch, shards, tokens, rows, compiles=False),
+        dealt(batch, shards, tokens, rows, balance_padded),
+    ):
+        assert sorted(n for deal in deals for load in deal.devices for n in load) == list(range(len(batch)))
+        for devices, size, _ in deals:
+            assert len(devices) == shards and any(devices)
+            for load in filter(None, devices):
+                real = np.count_nonzero(pack([[text(batch[n].ids[:-1]) for n in load]], size)[0].ids)
+                assert len(load) <= rows and real <= max(tokens, (lengths.sum(-1) if coupled else lengths).max())
+                assert not coupled or [n + 1 for n in load[::2] if n % 2 == 0] == load[1::2]
+
+
+def test_equal_completions_are_computed_once_and_each_keeps_its_loss_tokens(budget_on):
+    batch = tiny.batch_of([[1, 2, 3]], [[np.arange(4, 304)] * 8])
+    parts = [part for part, _ in parts_of(batch, budget_on("jax", "cpu", 1))]
+    assert {np.count_nonzero(part.packed.ids) for part in parts} == {302}
+    assert sorted(n for part in parts for n in part.tokens[part.tokens >= 0]) == list(range(8 * 300))
 
 
 @pytest.mark.parametrize(
     ("backend", "platform", "prompt"),
-    [("jax", "cpu", 1000), ("jax", "cpu", 2100), ("torch", "cpu", 1200), ("jax", "gpu", 16_000)],
+    [("jax", "cpu", 1000), ("jax", "cpu", 2100), ("torch", "cpu", 1200), ("jax", "gpu", 16_300)],
 )
 def test_a_groups_prompt_is_computed_once_even_above_the_default_budget(budget_on, backend, platform, prompt):
     batch = batch_with(prompt + np.random.default_rng(0).integers(5, 100, (4, 8)), prompt)
-    parts = [part for part, _ in micro_batches(POLICY, batch, ImageLayout(), budget_on(backend, platform, 2))]
+    parts = [part for part, _ in parts_of(batch, budget_on(backend, platform, 2))]
     assert sum(np.count_nonzero(part.packed.ids) for part in parts) == len(batch.ids) - len(batch) - 4 * 7 * prompt
 
 
-def test_an_ordinary_job_meets_few_shapes_on_an_accelerator(budget_on):
-    budget, random, shapes = budget_on("jax", "gpu", 8), np.random.default_rng(0), set()
-    for _ in range(40):
-        batch = batch_with(100 + np.minimum(random.lognormal(5.8, 0.7, (16, 8)), 1024).astype(int), prompt=100)
-        parts = micro_batches(POLICY, batch, ImageLayout(), budget)
-        shapes |= {(part.packed.ids.shape, part.packed.sequences.shape, part.tokens.shape) for part, _ in parts}
-    assert len(shapes) <= 10
+@pytest.mark.parametrize(
+    ("platform", "devices", "groups", "median", "limit"),
+    [("cpu", 1, 4, 150, 512), ("cpu", 1, 2, 20, 256), ("gpu", 2, 4, 1200, 8192)],
+)
+def test_a_thousand_steps_of_mixed_lengths_add_at_most_two_programs(
+    budget_on, platform, devices, groups, median, limit
+):
+    budget, random, shapes, counts = budget_on("jax", platform, devices), np.random.default_rng(0), set(), []
+    limits = cache(partial(budget.limits, POLICY))
+    for step in range(1005):
+        prompt = random.integers(10, 128)
+        lengths = np.clip(random.lognormal(np.log(median), 0.9, (groups, 8)), 1, limit).astype(int)
+        batch = batch_with(prompt + lengths, prompt)
+        deals = balance(batch, [DecoderInput(x.ids[:-1], x.ids[:-1]) for x in batch], devices, limits)
+        shapes |= {(deal.size, deal.limits.rows, deal.limits.remat) for deal in deals}
+        counts.append(2 * len(shapes))  # the reference's pass, and the update
+        if step < 5:  # every array's shape follows from those
+            found = {(*x.packed.ids.shape, *x.tokens.shape, *x.sequences.shape) for x, _ in parts_of(batch, budget)}
+            assert found == {(devices, x.size) * 2 + (devices, min(x.size, x.limits.rows)) for x in deals}
+    assert counts[-1] - counts[4] <= 2
 
 
-def test_one_group_is_spread_over_idle_devices():
-    (devices,) = dealt(batch_with([[500] * 16]), shards=8, tokens=16_384, rows=64)
-    assert list(map(len, devices)) == [2] * 8
+def test_a_few_long_rows_get_sizes_close_to_their_own(budget_on):
+    parts = parts_of(batch_with([[1100]] * 3), budget_on("jax", "cpu", 1))
+    assert [part.packed.ids.size for part, _ in parts] == [1280] * 3
 
 
-def test_a_long_sequence_does_not_set_the_length_of_every_micro_batch():
+@pytest.mark.parametrize("compiles", [True, False])
+def test_one_group_is_spread_over_idle_devices(compiles):
+    (deal,) = dealt(batch_with([[500] * 16]), shards=8, tokens=4096, rows=64, compiles=compiles)
+    assert list(map(len, deal.devices)) == [2] * 8
+
+
+def test_a_long_sequence_does_not_set_the_length_of_every_padded_row():
     batch = batch_with([[length] for length in (100, 2000, 90, 600, 700, 120, 30, 80)])
-    assert dealt(batch, shards=1, tokens=2100, rows=8) == [[[1]], [[3, 4]], [[0, 2, 5, 6, 7]]]
+    deals = dealt(batch, shards=1, tokens=2100, rows=8, plan=balance_padded)
+    assert [deal.devices for deal in deals] == [[[1]], [[4, 3]], [[5, 0, 2, 7, 6]]]
 
 
 @pytest.mark.parametrize("devices", [1, 8])
 @pytest.mark.parametrize(("backend", "platform"), [("jax", "cpu"), ("jax", "gpu"), ("torch", "cpu"), ("torch", "npu")])
-def test_padding_is_under_a_tenth_with_lengths_from_10_to_4000(budget_on, backend, platform, devices):
-    budget = budget_on(backend, platform, devices)
+def test_padding_is_small_with_lengths_from_10_to_4000(budget_on, backend, platform, devices):
+    """JAX's few sizes cost up to a quarter of its largest, which shows where a device gets only one or two of those."""
+    budget, shares = budget_on(backend, platform, devices), []
     for seed in range(6):
         random = np.random.default_rng(seed)
         lengths = (
             random.uniform(10, 4000, (16, 8)) if seed % 2 else np.exp(random.uniform(*np.log([10, 4000]), (16, 8)))
         )
         lengths[0, :2] = 10, 4000
-        parts = micro_batches(POLICY, batch_with(lengths.astype(int)), ImageLayout(), budget)
+        parts = parts_of(batch_with(lengths.astype(int)), budget)
         ids = np.concatenate([part.packed.ids.ravel() for part, _ in parts])
-        assert np.mean(ids == 0) < 0.1
+        shares.append(np.mean(ids == 0))
+    assert max(shares) < (0.16 if (backend, platform, devices) == ("jax", "gpu", 8) else 0.1)
 
 
 def test_host_arrays_grow_with_the_real_tokens(budget_on):
@@ -129,7 +173,7 @@ def test_host_arrays_grow_with_the_real_tokens(budget_on):
         tracemalloc.start()
         batch = Batch.of([TokenSequence.of([n], np.full(short if n else 3999, n))] for n in range(512))
         objective = tiny.likelihood(batch)
-        for part, _ in micro_batches(POLICY, batch, ImageLayout(), budget):
+        for part, _ in parts_of(batch, budget):
             part.loss_inputs(objective)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -10,64 +10,124 @@ import numpy as np
 import pytest
 
 from jaxrl.config.roles import POLICY
-from jaxrl.jax_backend import kernels
-from jaxrl.jax_backend.kernels import Pattern
+from jaxrl.engine.packing import Tree, pack
+from jaxrl.jax_backend import kernel_check, kernels, tiled_attention
+from jaxrl.jax_backend.sharding import Layout, build_mesh
 from jaxrl.models.architecture import Architecture
 from tests import tiny
+from tests.engine.test_packing import batch_with, text
 
 ON_GPU = os.environ["JAXRL_TEST_DEVICE"] == "gpu"
-LENGTH = 300  # two blocks, and no whole number of a TPU's tiles
+BLOCK, TOKENS = 128, 896
 ARCH = Architecture(16, 64, 64, 2, 4, 2, 16)
 KERNELS = {
-    "blocks": kernels.in_blocks,
     "splash": partial(kernels.splash, interpret=True),
     # Without a GPU, JAX's own stand-in gets the arguments that cuDNN would.
     "cudnn": partial(kernels.cudnn, implementation="cudnn" if ON_GPU else "xla"),
 }
-PATTERNS = {
-    "causal": Pattern(),
-    "window and prefix": Pattern(40, np.int32([0, 170])),
-    "capped": Pattern(cap=2.0),
-}
+PATTERNS = {"causal": (None, 0, None), "window and prefix": (40, 150, None), "capped": (None, 0, 2.0)}
+# Prefixes that are shared at two depths, a sequence within another, one apart, and more than a block of padding.
+TEXTS = [[1] * 160 + [2] * 370, [1] * 160 + [2] * 9 + [3] * 20, [1] * 160 + [4] * 3, [1] * 155, [5] * 170]
 
 
-def plain(q, k, v, pattern):
-    k, v, (row, column) = k.repeat(2, axis=1), v.repeat(2, axis=1), np.indices((LENGTH, LENGTH))
-    visible = (column <= row) & (row - column < (pattern.window or LENGTH))
-    if pattern.prefixes is not None:
-        visible = visible | (np.maximum(row, column) < pattern.prefixes[:, None, None, None])
-    scores = jnp.einsum("bhqd,bhsd->bhqs", q, k, precision="highest")
-    scores = pattern.cap * jnp.tanh(scores / pattern.cap) if pattern.cap else scores
-    return jnp.einsum("bhqs,bhsd->bhqd", jax.nn.softmax(scores, where=visible), v, precision="highest")
+def plain(paths, window, prefix, cap, q, k, v):
+    """Each sequence alone, by the formula."""
+    mixed = jnp.zeros_like(q)
+    for path in paths:
+        row, column = np.indices((len(path),) * 2)
+        visible = ((column <= row) & (row - column < (window or TOKENS))) | (np.maximum(row, column) < prefix)
+        scores = jnp.einsum("qhd,shd->hqs", q[path], k[path].repeat(2, axis=1), precision="highest")
+        weights = jax.nn.softmax(cap * jnp.tanh(scores / cap) if cap else scores, where=visible)
+        mixed = mixed.at[path].set(jnp.einsum("hqs,shd->qhd", weights, v[path].repeat(2, axis=1), precision="highest"))
+    return mixed
+
+
+@cache
+def case(pattern):
+    """The tree, the inputs with the gradient for the output, and what should come of them."""
+    packed, (paths,) = pack([[text(ids, PATTERNS[pattern][1]) for ids in TEXTS]], TOKENS)
+    tree, draws = packed.tree.take(0), np.random.default_rng(0)
+    *qkv, weights = (draws.normal(size=(TOKENS, heads, 16)).astype(np.float32) for heads in (4, 2, 2, 4))
+    inputs = qkv[0] / 2, *qkv[1:], weights * (tree.depths >= 0)[:, None, None]
+    return tree, inputs, both_ways(partial(plain, paths, *PATTERNS[pattern]), *inputs)
+
+
+@partial(jax.jit, static_argnums=0)
+def both_ways(attend, q, k, v, weights):
+    mixed, pull_back = jax.vjp(attend, q, k, v)
+    return dict(zip("oqkv", (mixed * (weights != 0), *pull_back(weights)), strict=True))
 
 
 @pytest.mark.parametrize(
-    ("kernel", "pattern"), [(k, p) for k in KERNELS for p in PATTERNS if (k, p) != ("cudnn", "capped")]
+    ("kernel", "pattern"), [(k, p) for k in ("tiles", *KERNELS) for p in PATTERNS if (k, p) != ("cudnn", "capped")]
 )
-def test_values_and_gradients_are_plain_attentions_whatever_fills_the_rows(kernel, pattern):
+def test_values_and_gradients_are_those_of_each_sequence_alone(kernel, pattern):
     dtype, tolerance = (jnp.bfloat16, 0.03) if ON_GPU and kernel == "cudnn" else (np.float32, 1e-5)
-    q, k, v, weights = (
-        np.random.default_rng(n).normal(size=(2, heads, LENGTH, 16)) for n, heads in enumerate((2, 1, 1, 2))
-    )
-    is_real = (np.arange(LENGTH) < np.array([[LENGTH], [200]]))[:, None, :, None]
-
-    def both_ways(attend, padding, dtype):
-        inputs = (np.where(is_real, x, padding).astype(dtype) for x in (q / 2, k, v))
-        mixed, pull_back = jax.vjp(partial(attend, pattern=PATTERNS[pattern]), *inputs)
-        return dict(zip("oqkv", (mixed * is_real, *pull_back((weights * is_real).astype(dtype))), strict=True))
-
-    found = jax.jit(partial(both_ways, KERNELS[kernel], 3.0, dtype))()
-    expected = jax.jit(partial(both_ways, plain, 0.0, np.float32))()
+    (window, _, cap), (tree, inputs, expected) = PATTERNS[pattern], case(pattern)
+    attend = partial(kernels.in_blocks, KERNELS[kernel]) if kernel in KERNELS else tiled_attention.in_tiles
+    attend = partial(attend, BLOCK, cap, jax.device_put(tree), window)
+    found = both_ways(attend, *(x.astype(dtype) for x in inputs))
     tiny.assert_same_tensors({name: np.float32(x) for name, x in found.items()}, expected, tolerance)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_torchs_values_and_gradients_are_those_of_each_sequence_alone(pattern):
+    import torch
+
+    from npu_backend.attention import Layer, attend_packed
+
+    (window, _, cap), (tree, (*qkv, weights), expected) = PATTERNS[pattern], case(pattern)
+    qkv = [torch.tensor(x, requires_grad=True) for x in qkv]
+    mixed = attend_packed(tree, torch.device("cpu"))(
+        Layer(0, 1.0, window, cap), *(x.transpose(0, 1)[None] for x in qkv)
+    )
+    found = mixed[0].detach(), *torch.autograd.grad(mixed[0], qkv, torch.tensor(weights))
+    tiny.assert_same_tensors({name: x.numpy() for name, x in zip("oqkv", found, strict=True)}, expected, 1e-5)
+
+
+@pytest.mark.parametrize("way", ["tiles", "kernel", pytest.param("torch", marks=pytest.mark.torch)])
+@pytest.mark.parametrize("window", [None, 256])
+def test_the_scores_that_are_computed_follow_the_lengths(monkeypatch, way, window):
+    """All the tokens against all would be 12 times the scores that are needed, and 32 times with the window."""
+    batch, block, counts = batch_with([[1500, 130, 700, 300], [150, 900, 110, 400]], prompt=100), 32, []
+    tree = pack([[text(sequence.ids) for sequence in batch]], 5120)[0].tree.take(0)
+    needed, x = np.minimum(tree.depths + 1, window or 5120).sum(), np.ones((5120, 1, 1), np.float32)
+
+    def counting(mask, *inputs):
+        jax.debug.callback(lambda: counts.append(block**2))
+        return mask(*inputs)
+
+    def kernel(q, k, v, visible, length, cap):
+        jax.debug.callback(lambda length: counts.append(block * int(length)), length)
+        return q
+
+    if way == "torch":
+        from npu_backend.attention import pieces
+
+        found = pieces(tree, window, block, may_be_causal=True)
+        counts = [len(x.keys) * (len(x.keys) / 2 if x.is_causal else len(x.queries)) for x in found]
+    else:
+        monkeypatch.setattr(tiled_attention, "_mask", partial(counting, tiled_attention._mask))
+        attend = tiled_attention.in_tiles if way == "tiles" else partial(kernels.in_blocks, kernel)
+        jax.jit(partial(attend, block, None))(tree, window, x, x, x).block_until_ready()
+        jax.effects_barrier()
+    assert needed <= sum(counts) < 1.4 * needed
 
 
 def test_memory_grows_linearly_with_the_length():
     def needed(length):
-        x = jax.ShapeDtypeStruct((1, 2, length, 16), np.float32)
-        gradient = jax.jit(jax.grad(lambda *qkv: kernels.in_blocks(*qkv, Pattern()).sum(), (0, 1, 2)))
-        return gradient.lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+        x, attend = jax.ShapeDtypeStruct((length, 2, 16), np.float32), partial(tiled_attention.in_tiles, 64, None)
+        gradient = jax.jit(jax.grad(lambda tree, *qkv: attend(tree, None, *qkv).sum(), (1, 2, 3)))
+        lowered = gradient.lower(Tree.of_padding(np, (length,)), x, x, x)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert needed(8192) < 4.4 * needed(2048)
+
+
+def layout_on(platform, monkeypatch):
+    monkeypatch.setattr(Layout, "platform", platform)
+    return Layout(build_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.devices()[:1]))
 
 
 @pytest.mark.torch
@@ -79,7 +139,8 @@ def test_an_engine_gets_the_same_from_a_fused_kernel_on_a_mesh(configure, on, us
     batch = job.algorithm.collect(job.examples(1), job.clock(1)).objectives[0].batch
     use_devices(4)
     monkeypatch.setattr(kernels, "fused_kernel", lambda arch, *_: KERNELS["splash" if arch.score_cap else "cudnn"])
-    monkeypatch.setattr(kernels, "self_test", lambda *_: None)
+    monkeypatch.setattr(kernel_check, "self_test", lambda *_: None)
+    monkeypatch.setattr("jaxrl.jax_backend.attention.attention_block", lambda _: BLOCK)
     fused = configure.job(*settings, "mesh={data: 2, tensor: 2}").engine
     assert fused.layout.fused_attention
     np.testing.assert_allclose(
@@ -88,9 +149,11 @@ def test_an_engine_gets_the_same_from_a_fused_kernel_on_a_mesh(configure, on, us
 
 
 def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_found_out(monkeypatch, capsys):
+    layout = layout_on("cpu", monkeypatch)
+
     def verdict(kernel):
         monkeypatch.setattr(kernels, "fused_kernel", lambda *_: kernel)
-        is_trusted = kernels.check_fused_attention([replace(ARCH, windows=(8, 8))], np.dtype(jnp.bfloat16), "gpu")
+        is_trusted = kernel_check.check_fused_attention([replace(ARCH, windows=(8, 8))], np.dtype(jnp.bfloat16), layout)
         printed = capsys.readouterr().err
         assert printed.count("warning: attention is not fused") == (not is_trusted)
         return printed
@@ -99,7 +162,7 @@ def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_found_out(monkeypatch,
         raise NotImplementedError
 
     assert verdict(KERNELS["cudnn"]) == ""
-    assert "differ" in verdict(lambda q, k, v, _: kernels.in_blocks(q, k, v, Pattern()))
+    assert "differ" in verdict(lambda q, k, v, visible, *rest: KERNELS["cudnn"](q, k, v, visible | True, *rest))
     assert "ZeroDivisionError: division by zero" in verdict(lambda *_: 1 / 0)
     assert "NotImplementedError" in verdict(fails_without_a_message)
 
@@ -114,9 +177,9 @@ def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_found_out(monkeypatch,
         ({}, "float32", "cpu", None),
     ],
 )
-def test_an_accelerator_that_gets_plain_attention_says_why_once(capsys, changes, dtype, platform, reason):
+def test_an_accelerator_that_gets_plain_attention_says_why_once(capsys, monkeypatch, changes, dtype, platform, reason):
     archs = [replace(ARCH, layers=layers, **changes) for layers in (1, 2)]
-    assert kernels.check_fused_attention(archs, np.dtype(dtype), platform)
+    assert kernel_check.check_fused_attention(archs, np.dtype(dtype), layout_on(platform, monkeypatch))
     assert [reason in line for line in capsys.readouterr().err.splitlines()] == [True] * bool(reason)
 
 
@@ -125,7 +188,7 @@ def test_torch_gives_the_same_in_blocks_of_queries(configure, on, monkeypatch):
     job = configure.job(*configure.using("sft"), *on("PaliGemma 2"), "backend=torch")
     objective = job.algorithm.collect(job.examples(1), job.clock(1)).objectives[0]
     expected = job.engine.gradients(objective)
-    monkeypatch.setattr("npu_backend.attention.QUERIES_AT_ONCE", 5)
+    monkeypatch.setattr("npu_backend.attention.attention_block", lambda _: 5)
     tiny.assert_same_tensors(job.engine.gradients(objective), expected, 1e-5)
 
 

@@ -46,8 +46,8 @@ def test_the_tokens_pixels_and_logits_of_a_photo_are_transformers(configure, tmp
         job.engine._vision.of([REFERENCE], [example.prompt_images]),
         job.engine.roles[REFERENCE].bind({}),
     )
-    packed = pack([[features.layout.decoder_input(example.ids, example.prompt_images)]], 1, 128)
-    hidden, _ = hidden_states(decoder, np.float32, packed, *features.gather(packed), job.engine.layout.during("packed"))
+    packed, _ = pack([[features.layout.decoder_input(example.ids, example.prompt_images)]], 128)
+    hidden = hidden_states(decoder, np.float32, packed, *features.gather(packed), job.engine.layout.during("packed"))
     error = np.abs(hidden[0, : len(example.ids)] @ decoder.token_head.weight[...].T - expected).max()
     print(f"SmolVLM's logits: {error:.1e}")
     assert error < 1e-3

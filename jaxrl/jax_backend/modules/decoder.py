@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.formats.names import target_of
 from jaxrl.formats.peft import Lora
@@ -56,7 +55,7 @@ class Layer(Group):
             q, k = block.q_norm(q, layout), block.k_norm(k, layout)
         q, k = (rotate(heads, angles, arch.rope.scale, arch.rope.interleaved) for heads in (q, k))
         mixed, kept = attend(q * (arch.query_scale or arch.head_dim**-0.5), k, v)
-        mixed = checkpoint_name(layout.constrain_tokens(mixed.reshape(*tokens, -1), "heads"), PROJECTED)
+        mixed = layout.constrain_tokens(mixed.reshape(*tokens, -1), "heads")
         return block.o_proj(mixed, layout), kept
 
     def _mlp(self, x: Array, layout: Layout) -> Array:
