@@ -42,9 +42,10 @@ class Programs:
 
     def call(self, program: Any, *arguments: Any) -> Any:
         name = f"{self.label}: {program.__name__}"
-        if name not in self._outputs:
-            self._outputs[name] = self._compile(name, program.trace(*arguments))
-        outputs = jax.tree.map(lambda x: shaped(x.shape, x.dtype, x.sharding), self._outputs[name])
+        key = name, *(getattr(x, "shape", None) for x in jax.tree.leaves(arguments))  # a pass has several sizes
+        if key not in self._outputs:
+            self._outputs[key] = self._compile(name, program.trace(*arguments))
+        outputs = jax.tree.map(lambda x: shaped(x.shape, x.dtype, x.sharding), self._outputs[key])
         if program.__name__ == "_merged_layer":  # the copy lives until the rollout ends
             self.held += jax.tree.leaves(outputs)
         return outputs
@@ -64,9 +65,10 @@ class Programs:
             if (x.shape, x.dtype, size_of(x)) in others:
                 others.remove((x.shape, x.dtype, size_of(x)))
         buffers = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        self.peaks[name] = buffers + memory.temp_size_in_bytes + sum(size for *_, size in others)
+        peak = buffers + memory.temp_size_in_bytes + sum(size for *_, size in others)
+        self.peaks[name] = max(peak, self.peaks.get(name, 0))
         print(
-            f"  compiled {name:32}{self.peaks[name] / 2**30:6.2f} GiB, in {time.perf_counter() - started:.0f} s",
+            f"  compiled {name:32}{peak / 2**30:6.2f} GiB, in {time.perf_counter() - started:.0f} s",
             file=sys.stderr,
         )
         outputs, shardings = compiled.out_info, compiled.output_shardings
