@@ -5,6 +5,8 @@ It needs libtpu, and neither a TPU nor weights. With --cuda it only lowers the s
 
 import os
 
+from jaxrl.rollout.engine_sampler import EngineSampler
+
 # Before JAX is imported: libtpu would ask a cloud's metadata server what machine this is.
 os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_WORKER_HOSTNAMES": "localhost"}
 os.environ |= {
@@ -96,6 +98,13 @@ def batch_of(plan: Plan, prompt_tokens: int, new_tokens: int) -> Batch:
     return Batch.of(groups, algorithm.couples_groups)
 
 
+def take_first_burst(engine: Any, requests: list[Request]) -> None:
+    with EngineSampler(engine, str).session() as session:
+        for request in requests:
+            session.submit(request)
+        session.step()
+
+
 def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
     """Runs each phase at the length at which the plan expects it to need most."""
     algorithm, (prompt_tokens, new_tokens, _), held = plan.setup.config.algorithm, plan.sizes, programs.held
@@ -112,8 +121,11 @@ def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
     batch = batch_for("update")
     if algorithm.is_online:
         prompts, key = prompts_of(plan, prompt_tokens), RandomKey(0, "", 0, 0)
-        for role in algorithm.sampled_roles:
-            call(role, engine.decode, [Request(role, ids, key, new_tokens, (0,), images) for ids, images in prompts])
+        specs = engine.budget.footprint.specs
+        for roles in dict.fromkeys(tuple(specs.batched_with(role)) for role in algorithm.sampled_roles):
+            asked = [role for role in algorithm.sampled_roles if role in roles]
+            requests = [Request(role, ids, key, new_tokens, (0,), images) for ids, images in prompts for role in asked]
+            call(asked[0], take_first_burst, engine, requests)
         for role in (REFERENCE, POLICY) if algorithm.name == "ppo" else (REFERENCE,):
             call(role, engine.forward, role, batch_for("forward"))
     if "rewards.0" in lengths:

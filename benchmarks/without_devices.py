@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxrl.engine.setup import Setup
-from jaxrl.jax_backend import devices, engine, generation
+from jaxrl.jax_backend import decode_weights, devices, engine, generation, paged_cache
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.jax_backend.weights import parameters_of
 
@@ -46,7 +46,7 @@ class Programs:
         if key not in self._outputs:
             self._outputs[key] = self._compile(name, program.trace(*arguments))
         outputs = jax.tree.map(lambda x: shaped(x.shape, x.dtype, x.sharding), self._outputs[key])
-        if program.__name__ == "_merged_layer":  # the copy lives until the rollout ends
+        if program.__name__ == "_layer":  # the copy lives until the rollout ends
             self.held += jax.tree.leaves(outputs)
         return outputs
 
@@ -98,19 +98,29 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
         programs.held += jax.tree.leaves(tree)
         return tree
 
+    def empty_pages(*arguments: Any) -> Any:
+        with mock.patch.object(jax.numpy, "zeros", lambda shape, dtype, device: shaped(shape, dtype, device)):
+            return paged_cache.empty_pages(*arguments)
+
+    zeros_on_host = partial(jax.tree.map, lambda x: np.zeros(x.shape, x.dtype))
     replacements = {
         (devices, "find_devices"): lambda _: found,
         (devices, "memory_per_device"): lambda _: capacity,
         (devices, "use_compile_cache"): lambda: None,
         (Layout, "put"): lambda layout, x, axes=(): shaped(x.shape, x.dtype, layout.sharding(x.shape, axes)),
-        (engine, "to_host"): partial(jax.tree.map, lambda x: np.zeros(x.shape, x.dtype)),
+        (engine, "to_host"): zeros_on_host,
         (engine, "check_fused_attention"): lambda *_: True,
         (engine, "load_part"): load_part,
         (engine, "zeros_like"): zeros_like,
-        (generation, "_merged_layer"): partial(programs.call, generation._merged_layer),
+        (generation, "to_host"): zeros_on_host,
+        (generation, "empty_pages"): empty_pages,
+        (decode_weights, "_placed"): lambda x, axes, dtype, layout: shaped(
+            x.shape, dtype, layout.sharding(x.shape, axes)
+        ),
     }
-    for name in ("prefill", "decode", "forward", "encode"):
-        replacements[engine, name] = partial(programs.call, getattr(engine, name))
+    compiled = {engine: ("forward", "encode"), generation: ("prefill", "decode"), decode_weights: ("_layer",)}
+    for module, names in compiled.items():
+        replacements |= {(module, name): partial(programs.call, getattr(module, name)) for name in names}
     with ExitStack() as stack:
         for (owner, name), replacement in replacements.items():
             stack.enter_context(mock.patch.object(owner, name, replacement))

@@ -1,4 +1,4 @@
-"""Attention over packed sequences, a KV cache or an image's patches, as a plug-in for transformers' models.
+"""Attention over packed sequences or an image's patches, as a plug-in for transformers' models.
 
 Each is SDPA with no mask or a boolean one, which is what reaches the fused kernel on Ascend. Gemma 2's cap on the
 scores has no such kernel.
@@ -16,12 +16,12 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.footprint import attention_block
 from jaxrl.engine.packing import Tree
 from npu_backend.devices import to_device
 
 IMPLEMENTATION = "jaxrl"
-MASKED = -1e30
 
 recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
@@ -38,7 +38,6 @@ class Layer(NamedTuple):
 # (layer, queries, keys, values) -> mixed values.
 # The inputs are [rows, heads, tokens, head dim], and the result is [rows, tokens, heads, head dim].
 Attend = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
-Cache = dict[int, tuple[Tensor, Tensor]]  # keys and values by layer, each [rows, key-value heads, slots, head dim]
 
 
 def _dispatch(
@@ -109,23 +108,6 @@ def attend_packed(tree: Tree, device: torch.device) -> Attend:
         lean = partial(recomputed, read) if torch.is_grad_enabled() and planned[1:] else read
         mixed = [(read if x.is_causal else lean)(layer, x, run, k, v) for x, run in zip(planned, runs, strict=True)]
         return torch.cat([x.transpose(1, 2) for x in (*mixed, torch.zeros_like(padding))], dim=1)
-
-    return attend
-
-
-def attend_cached(cache: Cache, slot: Tensor, ages: Tensor) -> Attend:
-    """Writes each row's new token to `slot`. `ages` [rows, slots] is how far back each entry lies, or below 0."""
-
-    @remembered
-    def visible(window: int | None) -> Tensor:
-        return ((ages >= 0) & (ages < window) if window else ages >= 0)[:, None, None]
-
-    def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = (held.index_copy_(2, slot, new) for held, new in zip(cache[layer.number], (k, v), strict=True))
-        # The heads that read one key-value head act as that many queries, so the cache is not repeated for them.
-        grouped = q.reshape(*keys.shape[:2], -1, q.shape[-1])
-        mixed = _mix(layer, grouped, keys, values, visible(layer.window))
-        return torch.reshape(mixed, (len(q), 1, q.shape[1], -1))
 
     return attend
 

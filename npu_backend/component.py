@@ -34,6 +34,7 @@ class Component(nn.Module):
         super().__init__()
         self.arch = body.network.arch
         self._active: list[str] = []
+        self._gates: Mapping[str, Tensor] = {}
         self._remat = False
         with init_empty_weights():
             layers = self._build(body)
@@ -102,6 +103,15 @@ class Component(nn.Module):
             for layer in self._adapted_linears:
                 layer.forward = partial(self._run_adapted, layer)
 
+    @contextmanager
+    def gated(self, gates: Mapping[str, Tensor]) -> Iterator[None]:
+        """Lets roles share a batch: each of these adapters acts only where its gate [tokens, 1] is true."""
+        try:
+            self._gates = gates
+            yield
+        finally:
+            self._gates = {}
+
     def _build(self, body: Part) -> list[nn.Module]:
         """Adds the modules, under the paths of their weights. Returns the layers, which are sharded and recomputed."""
         raise NotImplementedError
@@ -136,7 +146,9 @@ class Component(nn.Module):
         rows = x.flatten(0, -2)
         y = layer.get_base_layer()(rows)
         for name in filter(layer.lora_A.__contains__, self._active):
-            y.addmm_(layer.lora_A[name](rows), layer.lora_B[name].weight.T, alpha=layer.scaling[name])
+            low_rank = layer.lora_A[name](rows)
+            low_rank = low_rank * self._gates[name] if name in self._gates else low_rank
+            y.addmm_(low_rank, layer.lora_B[name].weight.T, alpha=layer.scaling[name])
         return y.unflatten(0, x.shape[:-1])
 
     def _run_layer(self, forward: Callable[..., Tensor], *inputs: Any, **others: Any) -> Tensor:

@@ -11,8 +11,8 @@ import array_api_compat.torch as xp
 import numpy as np
 import torch
 
-from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Floats, Ints, Metrics
+from jaxrl.engine.decoding import Generator
 from jaxrl.engine.memory import Hardware
 from jaxrl.engine.micro_batches import MicroBatch
 from jaxrl.engine.objective import Objective, Segments, TokenOutputs
@@ -20,16 +20,16 @@ from jaxrl.engine.packing import Packed, share_of
 from jaxrl.engine.phases import phase
 from jaxrl.engine.pools import writer
 from jaxrl.engine.protocol import Engine, MicroBatches
-from jaxrl.engine.requests import Request, Sample, rounds
+from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
+from jaxrl.engine.sampling import Sampling
 from jaxrl.engine.setup import Setup
 from jaxrl.engine.tiles import Tiles
 from jaxrl.engine.vision_features import BatchFeatures
 from jaxrl.formats.names import VISION_ENCODER
 from jaxrl.formats.training_state import TORCH, open_state, write_state
 from npu_backend import devices
-from npu_backend.any_family import AnyDecoder
 from npu_backend.forward import PassSettings, token_outputs
-from npu_backend.generation import DecodeState, decode, decode_unpacked
+from npu_backend.generation import PagedGenerator, UnpagedGenerator
 from npu_backend.optimiser import Optimiser, Trained
 from npu_backend.ranks import Mesh, Ranks
 from npu_backend.roles import load_roles
@@ -42,11 +42,6 @@ class TorchEngine(Engine):
         super().__init__(setup, hardware, ranks.compute_dtype(setup.config.model.dtype), is_leader=ranks.rank == 0)
         self._ranks, self._shape = ranks, self.budget.footprint.mesh
         self._put = partial(devices.to_device, device=ranks.device)
-        self._is_sharded, policy = self._shape["fsdp"] > 1, self._specs.roles.get(POLICY)
-        # Decoding is faster on a copy: of the whole policy where it is sharded, or else with LoRA merged in.
-        self._has_copy = bool(policy and self.budget.decoding_copy(policy.network))
-        self._gathers_per_token = self._is_sharded and not self._has_copy
-        self._samples = setup.task == "generate" or (setup.task == "train" and self._config.algorithm.is_online)
 
     @phase("loading")
     def load(self) -> None:
@@ -58,33 +53,9 @@ class TorchEngine(Engine):
 
     def describe(self) -> str:
         line = self._specs.describe("torch", devices.name_of(self._ranks.device), self._shape)
-        if self._gathers_per_token and self._samples:
+        if self._decodes_sharded:
             line += "\nwarning: one device cannot hold the policy, so decoding gathers its weights for every token."
         return line
-
-    @phase("rollout")
-    @torch.no_grad()
-    def decode(self, requests: Sequence[Request]) -> list[Sample]:
-        name, stop_ids, ranks = requests[0].role, requests[0].stop_ids, self._ranks
-        role, version = self.roles[name], self.optimiser.count if self._specs.roles[name].trains else 0
-        copy = role.decoder.gathered() if self._is_sharded else role.decoder.merged(role.parts)
-        features = self._vision.of([name], (request.prompt_images for request in requests))
-        replay = ranks.device.type == "cuda" and not self._is_sharded
-
-        def is_finished(here: bool) -> bool:
-            return all(ranks.gather(here)) if self._gathers_per_token else here
-
-        by_round = []
-        with copy if self._has_copy else nullcontext():
-            for prompts in rounds(requests, features.layout, self.budget):
-                share = share_of(prompts, ranks.rank, ranks.size)
-                state = DecodeState(share, self._config.rollout, stop_ids, ranks.device)
-                if isinstance(role.decoder, AnyDecoder):
-                    decode_unpacked(role, state, is_finished)
-                else:
-                    decode(role, state, self._gather(features, share.packed)[0], is_finished, replay)
-                by_round.append(state.decoded().samples(version))
-        return [sample for by_rank in zip(*ranks.gather(by_round), strict=True) for part in by_rank for sample in part]
 
     def gradients(self, objective: Objective) -> dict[str, Floats]:
         self._accumulate(objective)
@@ -118,6 +89,18 @@ class TorchEngine(Engine):
         features, ranks = self.roles[role].run(VISION_ENCODER, self._share_of_tiles(tiles), remat=True), self._ranks
         features.backward(self._put(share_of(gradients, ranks.rank, ranks.size)).to(features.dtype))
         self.optimiser.accumulate()
+
+    def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes) -> Generator:
+        served, network = {name: self.roles[name] for name in roles}, self._specs.roles[roles[0]].network
+        first, copy = served[roles[0]], nullcontext()
+        # Decoding is faster on a copy: of the whole model where it is sharded, or else with LoRA merged in.
+        if decoding_copy(self.budget, network) and (self._shape["fsdp"] > 1 or len(roles) == 1):
+            copy = first.decoder.gathered() if self._shape["fsdp"] > 1 else first.decoder.merged(first.parts)
+        kind = PagedGenerator if sizes.is_paged else UnpagedGenerator
+        return kind(served, copy, sizes, Sampling.of(self._config.rollout), self._ranks)
+
+    def _updates(self) -> int:
+        return self.optimiser.count
 
     def _share_of_tiles(self, tiles: Tiles | None) -> Tiles:
         ranks = self._ranks

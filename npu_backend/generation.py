@@ -1,105 +1,149 @@
-"""Sampling: one pass over the prompts, then a token at a time over a KV cache until every row has stopped."""
+"""Sampling on each rank's own shard: a prefill, and a burst of decoding steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from typing import Any
 
 import array_api_compat.torch as xp
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from jaxrl.config import RolloutConfig
-from jaxrl.engine.requests import Decoded, Round
-from jaxrl.engine.sampling import pick_tokens
+from jaxrl.engine.decoding import Burst, Decoded, Tokens
+from jaxrl.engine.rollout_sizes import RolloutSizes
+from jaxrl.engine.sampling import BurstState, Sampling
 from jaxrl.formats.names import LANGUAGE
-from npu_backend.attention import Cache, Layer, attend_cached, attend_packed
 from npu_backend.devices import to_device, to_host
+from npu_backend.paged_cache import OPERATIONS, PagedCache
+from npu_backend.ranks import Ranks
 from npu_backend.roles import Role
 
-IsFinished = Callable[[bool], bool]  # asked before each step, with whether every row here has stopped
+
+class TorchGenerator:
+    """What both kinds of model have in common. `copy` is entered for the whole rollout."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        roles: Mapping[str, Role],
+        copy: AbstractContextManager[None],
+        sizes: RolloutSizes,
+        sampling: Sampling,
+        ranks: Ranks,
+    ) -> None:
+        self._roles, self._sizes, self._sampling, self._ranks = roles, sizes, sampling, ranks
+        self._decoder = next(iter(roles.values())).decoder
+        self._cache = PagedCache(sizes, self._decoder.arch.score_cap)
+        self._graphs: dict[tuple[torch.Size, ...], Graph] = {}
+        self._held = ExitStack()
+        self._held.enter_context(copy)
+
+    @torch.no_grad()
+    def prefill(self, role: str, tokens: Tokens, features: Any) -> None:
+        own, features = self._own((tokens, features))
+        images = self._roles[role].images(None if features is None else features[None])
+        attend = self._cache.attend(own, own.ids.new_zeros(()))
+        self._roles[role].run(LANGUAGE, own.ids[None], own.positions[None], images, attend, lambda _: None)
+
+    def close(self) -> None:
+        self._held.close()
+        del self._cache, self._graphs
+
+    def _own(self, tree: Any) -> Any:
+        """This rank's shard of each array, on its device. A value that all shards have keeps an axis."""
+        return tree_map_only(
+            np.ndarray, lambda x: to_device(np.atleast_1d(x[self._ranks.rank]), self._ranks.device), tree
+        )
+
+    def _advance(self, burst: Burst, state: BurstState, logprobs: Tensor) -> None:
+        for held, new in zip(state[:3], state.after(OPERATIONS, burst, logprobs, self._sampling), strict=False):
+            held.copy_(new)  # in place, for a graph. The other fields were written so already
+
+    def _goes_on(self, burst: Burst, state: BurstState) -> bool:
+        """Every rank takes the same steps, since FSDP2 may gather the weights in each."""
+        steps, live = to_host(torch.stack([state.steps, state.is_live.sum()]))[:, None]
+        self._ranks.sum_in_place(live)
+        return bool(steps < burst.most_steps[0] and live >= burst.fewest_live[0])
+
+    def _decoded(self, state: BurstState) -> Decoded:
+        own = [to_host(x)[: int(state.steps)].T for x in (state.ids, state.logprobs)]
+        return Decoded(*map(np.stack, zip(*self._ranks.gather(own), strict=True)))
 
 
-class DecodeState:
-    """The buffers of one shard's round. Every step has the same shapes and works in place, so a GPU can replay it."""
+class PagedGenerator(TorchGenerator):
+    @torch.no_grad()
+    def decode(self, burst: Burst, features: Sequence[Any]) -> Decoded:
+        own, features = self._own((burst, features))
+        state, images = BurstState.start(xp, own), None
+        for index, (role, its) in enumerate(zip(self._roles.values(), features, strict=False)):
+            projected: Any = role.images(its[None])
+            images = projected if images is None else torch.where(own.roles[:, None] == index, projected, images)
+        step: Callable[[], None] = partial(self._step, own, state, None)
+        self._step(own, state, images)  # which also loads the kernels that a graph will hold
+        if self._sizes.is_static:
+            shapes = tuple(x.shape for x in _tensors(own))
+            if shapes not in self._graphs:
+                self._graphs[shapes] = Graph(step, (own, state), next(iter(self._graphs.values()), None))
+            graph = self._graphs[shapes]
+            step, (_, state) = graph.replay, graph.load((own, state))
+        while self._goes_on(burst, state):
+            step()
+        return self._decoded(state)
 
-    def __init__(self, prompts: Round, rollout: RolloutConfig, stop_ids: Sequence[int], device: torch.device) -> None:
-        put, (rows, self.limit, _) = partial(to_device, device=device), prompts.uniforms.shape
-        self.prompts, self.rollout, self.put = prompts, rollout, put
-        self._uniforms, self._stop_ids = put(prompts.uniforms), put(np.array([-1, *stop_ids]))
-        self.newest = put(np.array([-1]))  # the place of the last token picked
-        self.tokens, self._logprobs = put(np.zeros((rows, self.limit), int)), put(np.zeros((rows, self.limit)))
-        self._lengths, self.stopped = put(np.zeros(rows, int)), put(prompts.lengths == 0)
+    def _step(self, burst: Burst, state: BurstState, images: Tensor | None) -> None:
+        roles, gates = list(self._roles.values()), dict[str, Tensor]()
+        for index, role in enumerate(roles if len(roles) > 1 else ()):
+            gates |= dict.fromkeys(role.parts, burst.roles[:, None] == index)
 
-    def pick(self, logprobs: Tensor) -> Tensor:
-        place, running = self.newest.add_(1), ~self.stopped[:, None]
-        uniforms = self._uniforms.index_select(1, place)[:, 0]
-        tokens = pick_tokens(xp, logprobs, uniforms, self.rollout.top_k, self.rollout.top_p)[:, None]
-        self.tokens.index_copy_(1, place, torch.where(running, tokens, 0))
-        self._logprobs.index_copy_(1, place, torch.where(running, logprobs.gather(1, tokens), 0.0))
-        self._lengths += running[:, 0].long()
-        self.stopped |= (tokens == self._stop_ids).any(-1)
-        return tokens
+        def read(hidden: Tensor) -> Tensor:
+            return self._decoder.logprobs(self._sampling.temperature)(hidden[0])
 
-    def decoded(self) -> Decoded:
-        return Decoded(*map(to_host, (self.tokens, self._logprobs, self._lengths, self.stopped)))
-
-
-def decode(role: Role, state: DecodeState, features: Tensor | None, is_finished: IsFinished, replay: bool) -> None:
-    """Decodes until all rows stop. Prompts fill the cache from its start, and completions from a common slot."""
-    prompts, put, cache = state.prompts, state.put, Cache()
-    (_, rows, first_slot), axes = prompts.paths.shape, prompts.packed.positions.shape[-1]
-    slots, lengths = np.arange(first_slot + state.limit), prompts.lengths[:, None]
-    # Each slot's place from the start of the completion. An empty one lies after every token.
-    places = put(
-        np.where(slots < first_slot, np.where(slots < lengths, slots - lengths, len(slots)), slots - first_slot)
-    )
-    packed, starts = prompts.packed, put(prompts.next_positions[:, None, None].repeat(axes, axis=-1))
-    ends = put(prompts.paths[0, np.arange(rows), np.maximum(prompts.lengths - 1, 0)])
-
-    def read(hidden: Tensor) -> Tensor:
-        return role.decoder.logprobs(state.rollout.temperature)(hidden)
-
-    def take_step() -> None:
-        attend = attend_cached(cache, first_slot + state.newest, state.newest - places)
-        ids = state.tokens.index_select(1, state.newest)
-        state.pick(role.run(LANGUAGE, ids, starts + state.newest, None, attend, lambda x: read(x[:, 0])))
-
-    within, paths = attend_packed(packed.tree.take(0), state.tokens.device), put(prompts.paths[0])
-
-    def prefill(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        by_row = (x.squeeze(0).index_select(1, paths.flatten()).unflatten(1, paths.shape) for x in (k, v))
-        keys, values = (pad(x.transpose(0, 1), (0, 0, 0, state.limit)).contiguous() for x in by_row)
-        cache[layer.number] = keys, values
-        return within(layer, q, k, v)
-
-    inputs = put(packed.ids), put(packed.positions), role.images(features), prefill
-    state.pick(role.run(LANGUAGE, *inputs, lambda hidden: read(hidden[0].index_select(0, ends))))
-    step: Callable[[], None] = take_step
-    for done in range(1, state.limit):
-        if is_finished(bool(state.stopped.all())):
-            break
-        if replay and done == 2:  # the step before has loaded its kernels
-            step = _as_cuda_graph(take_step)
-        step()
+        inputs = state.newest[None], burst.tokens.positions[None] + state.steps, images
+        with self._decoder.gated(gates):
+            attend = self._cache.attend(burst.tokens, state.steps)
+            logprobs = self._decoder(list(gates) or roles[0].parts, False, *inputs, attend, read)
+        self._advance(burst, state, logprobs)
 
 
-def decode_unpacked(role: Role, state: DecodeState, is_finished: IsFinished) -> None:
+class UnpagedGenerator(TorchGenerator):
     """Decodes with a family that keeps its own cache, and wants its padding on the left."""
-    packed, lengths = state.prompts.packed, np.maximum(state.prompts.lengths, 1)
-    places = np.arange(lengths.max()) - (lengths.max() - lengths[:, None])
-    ids = packed.ids[0][np.take_along_axis(state.prompts.paths[0], np.maximum(places, 0), axis=1)]
 
-    def pick(logits: Tensor) -> Tensor:
-        return state.pick(torch.log_softmax(logits.float() / state.rollout.temperature, dim=-1))
+    @torch.no_grad()
+    def decode(self, burst: Burst, features: Sequence[Any]) -> Decoded:
+        own, (role,) = self._own(burst), self._roles.values()
+        state, lengths = BurstState.start(xp, own), burst.tokens.indices[self._ranks.rank, :, None] + 1
+        places = np.arange(lengths.max()) - (lengths.max() - lengths)
+        ids = np.take_along_axis(burst.sequences[self._ranks.rank], np.maximum(places, 0), axis=1)
 
-    inputs = state.put(ids), state.put((places >= 0).astype(int)), state.limit
-    role.run(LANGUAGE, lambda: role.decoder.write(*inputs, pick, lambda: is_finished(bool(state.stopped.all()))))
+        def pick(logits: Tensor) -> Tensor:
+            self._advance(own, state, torch.log_softmax(logits.float() / self._sampling.temperature, dim=-1))
+            return state.newest[:, None]
+
+        inputs = *(to_device(x, self._ranks.device) for x in (ids, (places >= 0).astype(int))), self._sizes.burst
+        role.run(LANGUAGE, lambda: role.decoder.write(*inputs, pick, lambda: not self._goes_on(burst, state)))
+        return self._decoded(state)
 
 
-def _as_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
-    """Captures a step, since launching its kernels from Python takes several times as long as running them."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        step()
-    return graph.replay
+class Graph:
+    """A captured step, since launching its kernels from Python takes several times as long as running them."""
+
+    def __init__(self, step: Callable[[], None], inputs: Any, other: "Graph | None") -> None:
+        """`step` reads and writes the tensors of `inputs`. It shares its scratch memory with the `other` graph."""
+        self._graph, self._inputs = torch.cuda.CUDAGraph(), inputs
+        with torch.cuda.graph(self._graph, other._graph.pool() if other else None, capture_error_mode="thread_local"):
+            step()
+
+    def load(self, inputs: Any) -> Any:
+        """Copies new inputs into its own, and returns those."""
+        for held, new in zip(_tensors(self._inputs), _tensors(inputs), strict=True):
+            held.copy_(new)
+        return self._inputs
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if x is not None]

@@ -23,6 +23,8 @@ from jaxrl.engine.requests import Request
 from jaxrl.engine.sequences import Batch, PromptImages, TokenSequence
 from jaxrl.formats.peft import Adapter, write_adapter
 from jaxrl.rewards.base import Completion
+from jaxrl.rollout import sampler
+from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.run.folder import RunFolder
 from jaxrl.trainer.job import prepare
 
@@ -212,6 +214,15 @@ def requests(prompts, max_tokens=8, stop_ids=(), role=POLICY, images=None):
     ]
 
 
+def sample(engine, requests):
+    return sampler.sample(EngineSampler(engine, lambda ids: " ".join((CONTROLS + WORDS)[n] for n in ids)), requests)
+
+
+def assert_same_samples(found, expected):
+    assert [(x.ids.tolist(), x.stop_reason) for x in found] == [(x.ids.tolist(), x.stop_reason) for x in expected]
+    np.testing.assert_allclose(*(np.concatenate([x.logprobs for x in side]) for side in (found, expected)), atol=1e-5)
+
+
 def cross_entropy(xp, out, targets, segments):
     return -xp.sum(targets["counts"] * segments.sum(out.logprobs)), {}
 
@@ -238,7 +249,9 @@ def assert_same_tensors(found, expected, tolerance):
 
 
 def metrics_of(run):
-    return [{name: row[name] for name in row if "second" not in name} for row in read_rows(run / "metrics.jsonl")]
+    """Without those that depend on the machine or on how a rollout was scheduled."""
+    rows = read_rows(run / "metrics.jsonl")
+    return [{name: row[name] for name in row if "second" not in name and "rollout/" not in name} for row in rows]
 
 
 def assert_same_run(found, expected, tolerance=1e-4):

@@ -1,17 +1,19 @@
 """`jaxrl generate`."""
 
 from functools import partial
+from itertools import chain
 
 from jaxrl.api import run_on_backend
 from jaxrl.cli import inference
 from jaxrl.config import Config
-from jaxrl.config.schedules import Clock
+from jaxrl.config.roles import POLICY
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import with_completion
 from jaxrl.data.examples import as_prompt
 from jaxrl.distributed.leader import BuildEngine
+from jaxrl.engine.rollout_sizes import RolloutSizes
+from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.rollout.rollout import RolloutWorker
-from jaxrl.rollout.sampler import EngineSampler
 from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
 KEYS = (
@@ -36,10 +38,10 @@ def _print_completions(config: Config, build_engine: BuildEngine) -> None:
     batches = inference.read_batches(config, partial(as_prompt, config.data, encoder), bool(setup.policy.base.vision))
     check_weights(setup)
     engine.load()
-    worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler(engine), encoder)
-    for number, examples in enumerate(batches):
-        rollout = worker.roll_out_held_out(examples, number * config.train.batch_size, Clock(0, 0, 0))
+    worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler.of(engine, encoder), encoder)
+    slots = RolloutSizes.of(engine.budget, engine.budget.footprint.specs.roles[POLICY].network).slots
+    for completion, stopped in worker.complete(chain.from_iterable(batches), 2 * slots * engine.budget.row_shards):
+        example = completion.example
         inference.print_records(
-            with_completion(example.row.content, example.dialogue, completion.text) | {"eos": stopped}
-            for example, completion, stopped in zip(examples, rollout.completions, rollout.stopped[:, 0], strict=True)
+            [with_completion(example.row.content, example.dialogue, completion.text) | {"eos": stopped}]
         )

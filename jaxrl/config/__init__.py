@@ -61,8 +61,9 @@ class ModelConfig(Section):
 class RolloutConfig(Section):
     max_new_tokens: PositiveInt = 64
     """The most tokens in a completion, its stop token included."""
-    temperature: PositiveFloat = 1.0
-    """The sampling temperature. Every log-prob is taken at it too, the reference's included."""
+    temperature: NonNegativeFloat = 1.0
+    """The sampling temperature. Every log-prob is taken at it too, the reference's included. 0 always takes the
+    likeliest token, which `jaxrl generate` allows and training does not."""
     top_k: NonNegativeInt = 0
     """The number of likeliest tokens that are sampled from, or 0 for all. Log-probs stay those of the whole vocabulary,
     which biases the KL estimate."""
@@ -72,11 +73,13 @@ class RolloutConfig(Section):
     stop_ids: list[NonNegativeInt] = []
     """Token ids that end a completion, beside every EOS id of the tokenizer, `config.json` and
     `generation_config.json`."""
+    stop: Texts = []
+    """Strings that end a completion as an EOS token does. It keeps the token that completes the string."""
     missing_eos_penalty: NonNegativeFloat = 0.0
     """The amount that is taken from the score of a completion that the length limit cut."""
     batch_size: PositiveInt | Auto = "auto"
-    """The most completions that a device decodes at one time. `auto` fits it to the memory. It does not change what is
-    sampled."""
+    """The slots of each device: the most completions that it decodes at one time, while the others wait. `auto` fits it
+    to the memory. It does not change what is sampled."""
 
 
 class TrainConfig(Section):
@@ -147,8 +150,8 @@ class ClusterConfig(Section):
     process: NonNegativeInt | Auto = "auto"
     """The number of this JAX process, from 0. `auto` asks the launcher."""
     timeout: PositiveFloat = 1800.0
-    """The time limit, in seconds, on one rollout, pass or update, where a job has several processes of either
-    engine."""
+    """The time limit, in seconds, on one pass, one update or a few tokens of a rollout, where a job has several
+    processes of either engine. A rollout that goes on sampling may take any time."""
 
     @model_validator(mode="after")
     def _numbers_agree(self) -> Self:

@@ -6,6 +6,7 @@ from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, Positi
 
 from jaxrl.config.fields import Auto, Encoding, OneOrMany, Section, Share, Text
 
+AUTO_TOKENS = {"max_prompt_tokens": 512, "max_tokens": 2048}  # beside the images'
 Column = Literal[
     "prompt", "query", "response", "history", "messages", "system", "tools", "images", "chosen", "rejected"
 ]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.config.data import DataConfig
+from jaxrl.config.data import AUTO_TOKENS, DataConfig
 from jaxrl.data.chat.encoding import PolicyEncoder, ScoreEncoder
 from jaxrl.data.chat.messages import Dialogue, Message
 from jaxrl.data.sources.row import Row
@@ -16,7 +16,6 @@ from jaxrl.engine.pools import image_pool
 from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
 from jaxrl.errors import InputError, StepError
 
-AUTO_TOKENS = {"max_prompt_tokens": 512, "max_tokens": 2048}  # beside the images'
 # Past these, a row is refused before it is tokenised.
 MOST_CHARACTERS_PER_TOKEN, MOST_TURNS = 200, 1000
 

@@ -39,6 +39,8 @@ def run_as_rank(program: Program, peers: Peers, build_engine: BuildEngine) -> An
     watchdog = Watchdog(peers, program.config.cluster.timeout)
 
     def call(engine: Engine, setup: Setup, name: str, *arguments: Any) -> Any:
+        if watchdog.call and name == "stop_decoding":  # the last call failed, and the other ranks may still be in it
+            return None
         watchdog.call = name, math.inf  # the wait for the other ranks is not timed
         if not peers.rank:
             peers.from_leader((name, (setup.config, setup.task) if name == "load" else arguments))

@@ -16,3 +16,5 @@ AlgorithmState = dict[str, NDArray[Any]]  # all that one step passes to the next
 # Code that runs inside an engine is written against the array API, on the arrays of the namespace that it is given.
 Namespace = ModuleType
 Array = Any
+
+MASKED = -1e30  # a score or logit whose weight is 0. Unlike -inf, a row of them gives no NaN

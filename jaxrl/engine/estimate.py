@@ -1,13 +1,13 @@
 """Memory on one device by phase, for the longest rows that a job can meet."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine.balancing import PROMPTS_PER_PART, SIZE_STEP
 from jaxrl.engine.memory import Budget
+from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.tiles import Grid, tile_batches
 
 
@@ -65,12 +65,10 @@ def estimate(budget: Budget, sizes: Sizes) -> Estimate:
 
 
 def _rollout(budget: Budget, sizes: Sizes) -> Phase:
-    network, slots = budget.footprint.specs.roles[POLICY].network, budget.prompt_sizes(sizes.prompt)[1]
-    requests = budget.config.train.batch_size * max(Counter(budget.config.algorithm.sampled_roles).values())
-    rounds = math.ceil(requests / (budget.row_shards * budget.rollout_batch(POLICY, slots, sizes.completion)))
-    rows = math.ceil(requests / (budget.row_shards * rounds))
-    cost = budget.footprint.rollout(network, slots, sizes.completion, budget.decoding_copy(network))
-    return Phase("rollout", _at_once(rows, "completion"), cost.of(rows))
+    network, longest = budget.footprint.specs.roles[POLICY].network, sizes.prompt + sizes.completion
+    rollout = RolloutSizes.of(budget, network, longest)
+    work = f"{_at_once(rollout.slots, 'completion')}, in a cache of {(rollout.pages - 1) * rollout.page_size:,} tokens"
+    return Phase("rollout", work, rollout.bytes(budget, network, longest))
 
 
 def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sharing: int = 0) -> Phase:

@@ -86,20 +86,25 @@ class Footprint:
 
     def decoding_copy(self, network: Network) -> float:
         """The bytes of the weights in a form that decodes faster, or 0 where no such copy helps."""
-        if self.backend == TORCH and self.shards > 1:
-            return network.bytes_of(name for name in network.shapes if component_of(name) == LANGUAGE)
+        if self.mesh["fsdp"] > 1:  # torch gathers them whole, and JAX splits them another way
+            whole = network.bytes_of(name for name in network.shapes if component_of(name) == LANGUAGE)
+            return whole if self.backend == TORCH else whole / self.shards
         is_faster = not network.quantization and (network.lora or self.backend != TORCH)
         return network.layer_bytes / self.shards if is_faster else 0
 
-    def rollout(self, network: Network, prompt: int, new_tokens: int, copy: float) -> Cost:
+    def cache_bytes(self, network: Network) -> float:
+        """A token's bytes in the KV cache."""
         arch, tensor = network.arch, self.mesh["tensor"]
         heads = arch.kv_heads / (tensor if arch.kv_heads % tensor == 0 else 1)
-        cache = 2 * arch.layers * heads * arch.head_dim * network.dtype.itemsize
-        reading = prompt * self._within_layer(network)
-        each = cache * (prompt + new_tokens) + reading
-        if self.backend != TORCH:  # the prompt's cache is copied into the whole one
-            each = max(cache * prompt + reading, cache * (2 * prompt + new_tokens))
-        return Cost(copy + 2 * self._gathered(network), each + 24 * arch.vocabulary)
+        return 2 * arch.layers * heads * arch.head_dim * network.dtype.itemsize
+
+    def rollout(self, network: Network, prefill: int, fetched: int, longest: int, copy: float) -> Cost:
+        """What decoding needs beside the KV cache, of which attention holds a copy of `fetched` tokens."""
+        arch, token = network.arch, self._within_layer(network)
+        if isinstance(arch, ListedArchitecture):  # it reads all its sequences at once
+            return Cost(copy + 2 * self._gathered(network), longest * token + 24 * arch.vocabulary)
+        attention = fetched * (self.cache_bytes(network) / arch.layers + 192 * arch.heads / self.mesh["tensor"])
+        return Cost(copy + 2 * self._gathered(network) + prefill * token + attention, token + 24 * arch.vocabulary)
 
     def forward(self, networks: Sequence[Network]) -> Cost:
         fixed = max(self._weights_and_logits(network, chunks=2) for network in networks)

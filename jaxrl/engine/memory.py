@@ -12,7 +12,7 @@ from jaxrl.config.roles import POLICY
 from jaxrl.engine.balancing import SIZE_STEP, Limits
 from jaxrl.engine.footprint import Cost, Footprint
 from jaxrl.engine.packing import bucket
-from jaxrl.engine.roles import Network, role_specs
+from jaxrl.engine.roles import role_specs
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.formats.training_state import TORCH
@@ -21,7 +21,6 @@ from jaxrl.models.architecture import ListedArchitecture
 GIB = 2**30
 WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights
 WORKING_SHARE = 0.8  # of what the weights leave. The rest is lost between blocks
-COPY_SHARE = 0.5  # of that, for a copy of the weights that decodes faster
 MOST_ROWS = 512  # in a micro-batch. A loss's sums by sequence take memory for rows times tokens
 
 
@@ -115,25 +114,6 @@ class Budget:
         if POLICY in specs.trained and networks == specs.sizing(POLICY):
             return self.footprint.update(networks, remat)
         return self.footprint.forward(networks)
-
-    def prompt_sizes(self, longest: int) -> tuple[int, int]:
-        """The length to which a rollout pads its prompts, and their slots in the cache."""
-        if self.footprint.backend == TORCH:
-            return (bucket(longest, 32),) * 2
-        # The slots have fewer sizes still, since the decode loop is the slowest program to compile.
-        return bucket(longest, smallest=32), bucket(longest, smallest=128)
-
-    def rollout_batch(self, role: str, slots: int, new_tokens: int) -> int:
-        """The completions that one device decodes at a time."""
-        if self.config.rollout.batch_size != "auto":
-            return self.config.rollout.batch_size
-        network = self.footprint.specs.roles[role].network
-        return self.footprint.rollout(network, slots, new_tokens, self.decoding_copy(network)).most_within(self.room)
-
-    def decoding_copy(self, network: Network) -> float:
-        """The bytes of a copy of the weights that decodes faster, or 0 where none is made."""
-        needed = self.footprint.decoding_copy(network)
-        return needed if needed <= COPY_SHARE * self.room else 0
 
     @property
     def _is_cpu(self) -> bool:

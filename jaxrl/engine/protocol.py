@@ -14,12 +14,13 @@ from numpy.typing import DTypeLike
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Floats, Ints, Metrics
+from jaxrl.engine.decoding import Burst, Decoded, Generator, Tokens
 from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.micro_batches import MicroBatch, in_batch_order, micro_batches
 from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.phases import phase
-from jaxrl.engine.requests import Request, Sample
-from jaxrl.engine.sequences import Batch
+from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
+from jaxrl.engine.sequences import Batch, PromptImages
 from jaxrl.engine.setup import Setup
 from jaxrl.engine.vision_features import BatchFeatures, VisionEncoders, VisionFeatures
 
@@ -35,6 +36,11 @@ class Engine(VisionEncoders):
         self.budget.require_room_for_weights()
         self._config, self._specs = setup.config, self.budget.footprint.specs
         self._vision = VisionFeatures(self, self.budget, has_pixels=is_leader)
+        self._generator: Generator | None = None
+        samples = setup.task == "generate" or (setup.task == "train" and self._config.algorithm.is_online)
+        is_sharded = samples and self.budget.footprint.mesh["fsdp"] > 1
+        # Whether decoding has to use the weights as FSDP stores them, which is slow.
+        self._decodes_sharded = is_sharded and not decoding_copy(self.budget, self._specs.roles[POLICY].network)
 
     @abstractmethod
     def load(self) -> None:
@@ -44,9 +50,42 @@ class Engine(VisionEncoders):
     def describe(self) -> str:
         """A line on the devices and on what is trained."""
 
-    @abstractmethod
-    def decode(self, requests: Sequence[Request]) -> list[Sample]:
-        """Decodes requests that have the same role, `max_tokens` and `stop_ids`. Only a sampler calls it."""
+    @phase("rollout")
+    def start_decoding(self, roles: Sequence[str], sizes: RolloutSizes) -> dict[str, int]:
+        """Makes a KV cache for roles that share a base. Returns the number of updates that each one's weights have had.
+
+        Only a sampler calls this and the next four methods, and it leaves the weights alone until `stop_decoding`.
+        """
+        self._sampled_roles, self._sizes = roles, sizes
+        self._generator = self._start_generator(roles, sizes)
+        return {role: self._updates() if self._specs.roles[role].trains else 0 for role in roles}
+
+    @phase("rollout")
+    def encode_images(self, role: str, images: Sequence[PromptImages]) -> None:
+        """Computes the vision features that later calls will read."""
+        self._vision.of([role], images)
+
+    @phase("rollout")
+    def prefill(self, role: str, tokens: Tokens, images: Sequence[PromptImages]) -> None:
+        """Writes the keys and values of the tokens to the cache."""
+        assert self._generator
+        tokens = tokens.padded_for_prefill(self._sizes)
+        self._generator.prefill(role, tokens, *self._vision.of([role], images).gather(tokens))
+
+    @phase("rollout")
+    def decode(self, burst: Burst, images: Sequence[PromptImages]) -> Decoded:
+        assert self._generator
+        burst = burst.padded(self._sizes)
+        readers = self._sampled_roles if (burst.tokens.ids < 0).any() else ()  # a prompt may end with an image
+        features = [self._vision.of([role], images).gather(burst.tokens)[0] for role in readers]
+        return self._generator.decode(burst, features)
+
+    @phase("rollout")
+    def stop_decoding(self) -> None:
+        """Frees the cache, and any copy of the weights."""
+        generator, self._generator = self._generator, None
+        if generator:
+            generator.close()
 
     @phase("forward")
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
@@ -57,6 +96,7 @@ class Engine(VisionEncoders):
     @phase("update")
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
         """Takes an optimiser step, unless the loss or a gradient norm is not finite. Returns those and the metrics."""
+        assert not self._generator, "The KV cache would hold the keys of other weights."
         metrics = self._accumulate(objective)
         if math.isfinite(metrics["loss"]):
             metrics |= self._step(learning_rate)
@@ -85,6 +125,13 @@ class Engine(VisionEncoders):
         results = self._backward(parts, features, objective)
         self._vision.backward(features)
         return {name: sum(float(metrics[name]) for metrics in results) for name in results[0]}
+
+    @abstractmethod
+    def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes) -> Generator: ...
+
+    @abstractmethod
+    def _updates(self) -> int:
+        """The optimiser steps so far."""
 
     @abstractmethod
     def _forward(self, parts: MicroBatches, features: BatchFeatures) -> list[tuple[Ints, TokenOutputs]]:

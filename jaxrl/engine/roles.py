@@ -150,6 +150,13 @@ class RoleSpecs:
         spec, parts = self.roles[role], self.frozen | self.trained
         return tuple(key for key in spec.frozen + spec.trains if component in parts[key].components)
 
+    def batched_with(self, role: str) -> list[str]:
+        """The roles that can decode in one batch with this one: they share its base, and any adapters are alike."""
+        base = self.keys(role, LANGUAGE)[0]
+        writers = [name for name, spec in self.roles.items() if "tokens" in spec.network.heads]
+        sharing = [name for name in writers if self.keys(name, LANGUAGE)[0] == base]
+        return sharing if len({self.roles[name].network.lora for name in sharing} - {None}) <= 1 else [role]
+
     def trains_vision_encoder(self, role: str) -> bool:
         return any(key in self.trained for key in self.keys(role, VISION_ENCODER))
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.engine.arrays import Floats, Ints
+from jaxrl.engine.decoding import Tokens
 from jaxrl.engine.memory import Budget
 from jaxrl.engine.packing import Packed
 from jaxrl.engine.pools import image_pool
@@ -45,7 +46,7 @@ class BatchFeatures:
     tables: list[Features | None]
     gradients: dict[int, Floats]  # like `tables`, by the index of each role that trains its vision encoder
 
-    def gather(self, packed: Packed) -> list[Features | None]:
+    def gather(self, packed: Packed | Tokens) -> list[Features | None]:
         """For each role, a feature for each packed token. A text token gets the first, and makes no use of it."""
         return [None if table is None else table[np.maximum(-1 - packed.ids, 0)] for table in self.tables]
 

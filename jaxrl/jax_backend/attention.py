@@ -1,7 +1,7 @@
-"""Attention over packed sequences, and from one new token over a KV cache."""
+"""Attention over packed sequences."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,9 @@ from jax import Array
 from jaxrl.engine.footprint import attention_block
 from jaxrl.engine.packing import Tree
 from jaxrl.jax_backend import kernels
-from jaxrl.jax_backend.modules.layers import FLOAT32, MASKED, capped, einsum
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.jax_backend.tiled_attention import in_tiles
 from jaxrl.models.architecture import Architecture
-
-
-class KeyValues(NamedTuple):
-    """Each is [rows, key-value heads, length, head dim]."""
-
-    keys: Array
-    values: Array
 
 
 def gather(x: Array, indices: Array, is_real: Array | None = None) -> Array:
@@ -56,27 +48,3 @@ def attend_packed(
     by_head, by_shard, whole = (layout.sharding(q.shape, x).spec for x in (("rows", None, "heads"), ("rows",), ()))
     specs: Any = {"in_specs": (by_shard, whole, by_head, by_head, by_head), "out_specs": by_head}
     return jax.shard_map(on_device, mesh=layout.mesh, **specs, check_vma=False)(tree, window, q, k, v), None
-
-
-def attend_cached(
-    ages: Array,
-    arch: Architecture,
-    layout: Layout,
-    q: Array,
-    k: Array,
-    v: Array,
-    window: Array | None,
-    cache: KeyValues,
-) -> tuple[Array, KeyValues]:
-    """Attends from each row's new token over the cache, and returns its keys and values for the caller to write.
-
-    `ages` [rows, slots] is how far back each entry lies, and 0 where there is none.
-    """
-    filled = ages > 0 if window is None else (ages > 0) & (ages < window)
-    q, k, v = (layout.constrain(x[:, :, None], ("rows", "heads")) for x in (q, k, v))
-    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])  # by the key-value head that they read
-    past = capped(einsum("bkgd,bksd->bkgs", grouped, cache.keys, FLOAT32), arch.score_cap)
-    newest = capped(jnp.sum(grouped.astype(jnp.float32) * k, axis=-1, keepdims=True), arch.score_cap)
-    weights = jax.nn.softmax(jnp.concatenate([jnp.where(filled[:, None, None], past, MASKED), newest], axis=-1))
-    mixed = einsum("bkgs,bksd->bkgd", weights[..., :-1].astype(v.dtype), cache.values) + weights[..., -1:] * v
-    return layout.constrain(mixed.astype(v.dtype).reshape(q[:, :, 0].shape), ("rows", "heads")), KeyValues(k, v)

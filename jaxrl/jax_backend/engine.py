@@ -16,7 +16,8 @@ from jaxrl.engine.memory import Hardware
 from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.phases import phase
 from jaxrl.engine.protocol import Engine, MicroBatches
-from jaxrl.engine.requests import Request, Sample, rounds
+from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
+from jaxrl.engine.sampling import Sampling
 from jaxrl.engine.setup import Setup
 from jaxrl.engine.tiles import Tiles
 from jaxrl.engine.vision_features import BatchFeatures
@@ -24,7 +25,7 @@ from jaxrl.formats.training_state import JAX
 from jaxrl.jax_backend import devices
 from jaxrl.jax_backend.checkpoint import restore_state, save_state
 from jaxrl.jax_backend.forward import PassSettings, forward
-from jaxrl.jax_backend.generation import DecodeSettings, decode, decode_weights, prefill
+from jaxrl.jax_backend.generation import DecodeSettings, JaxGenerator
 from jaxrl.jax_backend.kernel_check import check_fused_attention
 from jaxrl.jax_backend.modules.network import Role, Trained, sharing_once
 from jaxrl.jax_backend.processes import processes
@@ -92,29 +93,14 @@ class JaxEngine(Engine):
 
     def describe(self) -> str:
         mesh = self.layout.mesh
-        return self._specs.describe("JAX", mesh.devices.flat[0].device_kind, mesh.shape)
+        line = self._specs.describe("JAX", mesh.devices.flat[0].device_kind, mesh.shape)
+        if self._decodes_sharded:
+            line += "\nwarning: a second copy of the policy does not fit, so decoding talks more between devices."
+        return line
 
-    @phase("rollout")
-    def decode(self, requests: Sequence[Request]) -> list[Sample]:
-        role, rollout, trained = self.roles[requests[0].role], self._config.rollout, self.state.weights
-        settings = DecodeSettings(self.layout.during("decoding"), rollout.temperature, rollout.top_k, rollout.top_p)
-        _, slots = self.budget.prompt_sizes(max(len(request.prompt) for request in requests))
-        features = self._vision.of([requests[0].role], (request.prompt_images for request in requests))
-        stop_ids = np.array(requests[0].stop_ids, np.int32)
-        version = int(to_host(self.state.adam_count)) if role.trains else 0
+    def stop_decoding(self) -> None:
+        super().stop_decoding()
         self._release_memory()
-        model, samples = decode_weights(role, trained, self.layout, bool(self.budget.decoding_copy(role.network))), []
-        for prompts in rounds(requests, features.layout, self.budget):
-            (packed, paths, lengths, *rest), (vision,) = self.layout.put_rows(
-                (prompts, features.gather(prompts.packed))
-            )
-            hidden, cache = prefill(role, trained, packed, paths, vision, lengths, slots, self.layout.during("packed"))
-            end = decode(model, hidden, cache, lengths, *rest, stop_ids, settings)
-            samples += to_host(end.decoded).samples(version)
-            del cache  # before the next round makes its own
-        del model
-        self._release_memory()
-        return samples
 
     def gradients(self, objective: Objective) -> dict[str, Floats]:
         self._accumulate(objective)
@@ -156,6 +142,16 @@ class JaxEngine(Engine):
     def _release_memory(self) -> None:
         if self.layout.platform == "cpu" and sum(self.budget.footprint.held_by_role.values()) > WORTH_RELEASING:
             release_freed_memory()
+
+    def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes) -> JaxGenerator:
+        self._release_memory()
+        has_copy = bool(decoding_copy(self.budget, self.roles[roles[0]].network))
+        layout = self.layout.during("decoding" if has_copy else "decoding in place")
+        settings = DecodeSettings(layout, Sampling.of(self._config.rollout))
+        return JaxGenerator({name: self.roles[name] for name in roles}, self.state.weights, sizes, settings)
+
+    def _updates(self) -> int:
+        return int(to_host(self.state.adam_count))
 
     def _forward(self, parts: MicroBatches, features: BatchFeatures) -> list[tuple[Ints, TokenOutputs]]:
         roles, tokens, outputs = sharing_once(*(self.roles[name] for name in features.roles)), [], []

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.micro_batches import LossTokens
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.engine.packing import Packed
 from jaxrl.formats.names import EMBEDDING
 from jaxrl.jax_backend.attention import attend_packed, gather
 from jaxrl.jax_backend.modules.decoder import Decoder
-from jaxrl.jax_backend.modules.layers import FLOAT32, MASKED, capped, project
+from jaxrl.jax_backend.modules.layers import FLOAT32, capped, project
 from jaxrl.jax_backend.modules.network import Role, Trained, made_whole
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture

@@ -1,177 +1,111 @@
-"""Sampling: one pass over the prompts, then a compiled loop over a KV cache that ends when every row has."""
+"""The two compiled programs of sampling: a prefill, and a burst of decoding steps."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
-from jaxrl.engine.packing import Packed
-from jaxrl.engine.requests import Decoded
-from jaxrl.engine.roles import Network
-from jaxrl.engine.sampling import pick_tokens
-from jaxrl.jax_backend.attention import KeyValues, attend_cached, attend_packed, gather
+from jaxrl.engine.decoding import Burst, Decoded, Tokens
+from jaxrl.engine.paged_attention import Pages
+from jaxrl.engine.rollout_sizes import RolloutSizes
+from jaxrl.engine.sampling import BurstState, Sampling
+from jaxrl.jax_backend.decode_weights import DecodeWeights, decode_weights
 from jaxrl.jax_backend.forward import embedded, tempered_logprobs
-from jaxrl.jax_backend.modules.layers import einsum
-from jaxrl.jax_backend.modules.network import Role, Trained, Weights, bind, parameters
-from jaxrl.jax_backend.sharding import Layout
-
-CACHE_AXES = (None, "rows", "heads")  # with the layer axis first
+from jaxrl.jax_backend.modules.network import Role, Trained, bind
+from jaxrl.jax_backend.paged_cache import OPERATIONS, ROWS, Cache, attend_paged, empty_pages
+from jaxrl.jax_backend.sharding import Layout, to_host
 
 
 @dataclass(frozen=True)
 class DecodeSettings:
     layout: Layout
-    temperature: float
-    top_k: int
-    top_p: float
+    sampling: Sampling
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class DecodeWeights:
-    network: Network = field(metadata={"static": True})
-    weights: Weights
-    unrolled: list[Weights]  # each layer's, unless `weights` has them stacked
+class JaxGenerator:
+    def __init__(self, roles: Mapping[str, Role], trained: Trained, sizes: RolloutSizes, settings: DecodeSettings):
+        self._roles, self._trained, self._settings = roles, trained, settings
+        self._packed = settings.layout.during("packed")
+        self._model = decode_weights(list(roles.values()), trained, settings.layout)
+        self._pages = empty_pages(self._model.network, sizes, settings.layout)
+
+    def prefill(self, role: str, tokens: Tokens, features: Any) -> None:
+        inputs = self._packed.put_rows((tokens, features))
+        self._pages = prefill(self._roles[role], self._trained, self._pages, *inputs, self._packed)
+
+    def decode(self, burst: Burst, features: Sequence[Any]) -> Decoded:
+        inputs, features = self._packed.put_rows((burst, features))
+        images = [
+            _embed(*x, self._trained, inputs.tokens.ids, self._packed)
+            for x in zip(self._roles.values(), features, strict=False)
+        ]
+        self._pages, state = decode(self._model, self._pages, inputs, images, self._settings)
+        steps, *by_step = to_host((state.steps, state.ids, state.logprobs))
+        return Decoded(*(x[:steps].T.reshape(*burst.roles.shape, steps) for x in by_step))
+
+    def close(self) -> None:
+        del self._model, self._pages
 
 
-class Decoding(NamedTuple):
-    steps: Array
-    hidden: Array  # [rows, hidden size]: it predicts the next token
-    caches: Any
-    decoded: Decoded
-
-
-def decode_weights(role: Role, trained: Trained, layout: Layout, unroll: bool) -> DecodeWeights:
-    """A role's weights in the form that decodes fastest.
-
-    Unrolling merges LoRA in, and copies the layers out of their stack once, which a scan does for every token.
-    The policy and the reference then also share one compiled loop.
-    """
-    weights = role.weights(trained)
-    if not unroll:
-        return DecodeWeights(role.network, weights, [])
-    stacked = {name: weight for name, weight in weights.items() if name.startswith("model.layers.")}
-    layers = [_merged_layer(stacked, index, role.network, layout) for index in range(role.network.arch.layers)]
-    plain = replace(role.network, heads=("tokens",), lora=None)
-    others = {
-        parameter.name: weights[parameter.name] for parameter in parameters(plain) if parameter.name not in stacked
-    }
-    return DecodeWeights(plain, others, layers)
-
-
-@partial(jax.jit, static_argnames=("network", "layout"))
-def _merged_layer(stacked: Weights, index: Array, network: Network, layout: Layout) -> Weights:
-    layer = {}
-    for name, _, axes in parameters(replace(network, lora=None)):
-        if name in stacked:
-            weight = stacked[name][index]
-            a, b = (stacked.get(f"{name.removesuffix('.weight')}.lora_{side}.weight") for side in "AB")
-            if network.lora and a is not None and b is not None:
-                weight += einsum("or,ri->oi", b[index], a[index]) * (network.lora.alpha / network.lora.rank)
-            layer[name] = layout.constrain(weight.astype(network.dtype), axes[1:])
-    return layer
-
-
-@partial(jax.jit, static_argnames=("slots", "layout"))
+@partial(jax.jit, static_argnames="layout", donate_argnames="pages")
 def prefill(
-    role: Role,
-    trained: Trained,
-    packed: Packed,
-    paths: Array,
-    features: Array | None,
-    lengths: Array,
-    slots: int,
-    layout: Layout,
-) -> tuple[Array, KeyValues]:
-    """The hidden state at the end of each prompt, and the prompts' keys and values in that many `slots`."""
-    decoder = role.bind(trained)
-
-    def attend(q: Array, k: Array, v: Array, window: Array | None, _: None) -> tuple[Array, KeyValues]:
-        rows = (gather(x, paths).reshape(len(lengths), -1, *x.shape[2:]).swapaxes(1, 2) for x in (k, v))
-        return attend_packed(packed.tree, role.network.arch, layout, q, k, v, window, None)[0], KeyValues(*rows)
-
-    x = embedded(decoder, role.network.dtype, packed.ids, features, layout)
-    hidden, cache = decoder.model(x, packed.positions, attend, layout)
-    ends = jnp.maximum(lengths - 1, 0).reshape(*paths.shape[:2], 1)
-    last = gather(hidden, jnp.take_along_axis(paths, ends, axis=-1)).reshape(len(lengths), -1)
-    return layout.constrain(last, ("rows",)), _with_slots(cache, slots, layout)
+    role: Role, trained: Trained, pages: Pages, tokens: Tokens, features: Array | None, layout: Layout
+) -> Pages:
+    decoder, zero = role.bind(trained), jnp.int32(0)
+    x = embedded(decoder, role.network.dtype, tokens.ids, features, layout)
+    attend = partial(attend_paged, role.network.arch, layout, tokens, zero)
+    _, cache = decoder.model(_by_slot(x), _by_slot(tokens.positions), attend, layout, cache=Cache(pages, zero))
+    return cache.pages
 
 
-def _with_slots(cache: KeyValues, slots: int, layout: Layout) -> KeyValues:
-    room = [(0, 0)] * 3 + [(0, slots - cache.keys.shape[-2]), (0, 0)]
-    return jax.tree.map(lambda x: layout.constrain(jnp.pad(x, room), CACHE_AXES), cache)
+@partial(jax.jit, static_argnames="layout")
+def _embed(role: Role, features: Array, trained: Trained, ids: Array, layout: Layout) -> Array:
+    return _by_slot(embedded(role.bind(trained), role.network.dtype, ids, features, layout))
 
 
-@partial(jax.jit, static_argnames="settings")
+@partial(jax.jit, static_argnames="settings", donate_argnames="pages")
 def decode(
-    model: DecodeWeights,
-    hidden: Array,
-    prompt_cache: KeyValues,
-    prompt_lengths: Array,
-    next_positions: Array,
-    uniforms: Array,
-    stop_ids: Array,
-    settings: DecodeSettings,
-) -> Decoding:
-    """Decodes until all rows stop. Prompts fill the cache from its start, and completions from a common slot."""
+    model: DecodeWeights, pages: Pages, burst: Burst, images: Sequence[Array], settings: DecodeSettings
+) -> tuple[Pages, BurstState]:
+    """Runs a burst. If it starts from an image's token, `images` has each role's embeddings of its tokens."""
     layout, dtype, arch = settings.layout, model.network.dtype, model.network.arch
-    rows, limit, _ = uniforms.shape
-    first_slot = prompt_cache.keys.shape[-2]
-    slots = jnp.arange(first_slot + limit)
 
     # All that does not depend on the token happens once, before the loop.
     weights = {name: x if ".weight." in name else x.astype(dtype) for name, x in model.weights.items()}
     decoders = [bind(model.network, weights | layer) for layer in model.unrolled or [{}]]
-    decoder, head = decoders[0], decoders[0].token_head.placed(layout, dtype)
-    caches: Any = _with_slots(prompt_cache, len(slots), layout)
-    unrolled = None
-    if model.unrolled:
-        unrolled = [layer.model.layers for layer in decoders]
-        caches = jax.lax.optimization_barrier([jax.tree.map(itemgetter(n), caches) for n in range(len(decoders))])
+    trunk, head = decoders[0].model, decoders[0].token_head.placed(layout, dtype)
+    unrolled = [decoder.model.layers for decoder in decoders] if model.unrolled else None
+    slots = jax.tree.map(_by_slot, burst)
+    gates = (slots.roles[:, None] == np.array(model.owners)).astype(dtype) if model.owners else None
 
-    def step(state: Decoding) -> Decoding:
-        t, decoded, running = state.steps, state.decoded, ~state.decoded.stopped
-        logprobs = layout.constrain(
-            tempered_logprobs(state.hidden, head, arch, settings.temperature, layout), ("rows",)
-        )
-        tokens = pick_tokens(jnp, logprobs, uniforms[:, t], settings.top_k, settings.top_p)
-        chosen = jnp.take_along_axis(logprobs, tokens[:, None], axis=-1)[:, 0]
+    def advance(state: BurstState, slots: Burst, logprobs: Array) -> BurstState:
+        return state.after(OPERATIONS, slots, logprobs, settings.sampling)
 
-        in_prompt = jnp.where(slots < prompt_lengths[:, None], prompt_lengths[:, None] + t - slots, 0)
-        ages = jnp.where(slots < first_slot, in_prompt, first_slot + t - slots)
-        positions = (next_positions + t)[:, None].repeat(3 if arch.rope.axes else 1, axis=1)
-        x = decoder.model.embed(layout.constrain(tokens, ("tokens",)), dtype, layout)
-        attend = partial(attend_cached, ages, arch, layout)
-        hidden, new = decoder.model(x, positions, attend, layout, caches=state.caches, unrolled=unrolled)
-        # Unless every read is known to come first, the compiler writes into a copy of the whole cache.
-        caches, new, hidden = jax.lax.optimization_barrier((state.caches, new, hidden))
-        write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=first_slot + t, axis=-2)
-        return Decoding(
-            steps=t + 1,
-            hidden=hidden,
-            caches=jax.tree.map(write, caches, new),
-            decoded=Decoded(
-                decoded.tokens.at[:, t].set(tokens),
-                decoded.logprobs.at[:, t].set(chosen),
-                decoded.lengths + running,
-                decoded.stopped | jnp.isin(tokens, stop_ids),
-            ),
-        )
+    specs = BurstState(PartitionSpec(), ROWS, ROWS, *[PartitionSpec(None, *ROWS)] * 2)
 
-    start = Decoding(
-        steps=jnp.int32(0),
-        hidden=layout.constrain_tokens(hidden, "embed"),
-        caches=caches,
-        decoded=Decoded(
-            jnp.zeros((rows, limit), jnp.int32),
-            jnp.zeros((rows, limit)),
-            jnp.zeros(rows, jnp.int32),
-            prompt_lengths == 0,
-        ),
-    )
-    end = jax.lax.while_loop(lambda state: (state.steps < limit) & ~state.decoded.stopped.all(), step, start)
-    return end._replace(caches=None)
+    def step(carried: tuple[Pages, BurstState]) -> tuple[Pages, BurstState]:
+        pages, state = carried
+        x = trunk.embed(layout.constrain(jnp.maximum(state.newest, 0), ("tokens",)), dtype, layout)
+        for role, embeddings in enumerate(images):
+            x = jnp.where(((state.newest < 0) & (slots.roles == role))[:, None], embeddings, x)
+        attend = partial(attend_paged, arch, layout, burst.tokens, state.steps)
+        positions, cache = slots.tokens.positions + state.steps, Cache(pages, jnp.int32(0))
+        hidden, cache = trunk(x, positions, attend, layout, cache=cache, gates=gates, unrolled=unrolled)
+        logprobs = tempered_logprobs(hidden, head, arch, settings.sampling.temperature, layout)
+        return cache.pages, layout.on_each_shard(advance, (specs, ROWS, ROWS), specs)(state, slots, logprobs)
+
+    def goes_on(carried: tuple[Pages, BurstState]) -> Array:
+        return (carried[1].steps < burst.most_steps[0]) & (carried[1].is_live.sum() >= burst.fewest_live[0])
+
+    return jax.lax.while_loop(goes_on, step, (pages, BurstState.start(jnp, slots)))
+
+
+def _by_slot(x: Array) -> Array:
+    """Joins the axes of the shards and their tokens."""
+    return x.reshape(-1, *x.shape[2:])

@@ -1,9 +1,9 @@
 """The mesh, and the one table that maps logical axes onto it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -11,22 +11,23 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-Phase = Literal["stored", "packed", "decoding"]
-PHASES = ("stored", "packed", "decoding")
+Phase = Literal["stored", "packed", "decoding", "decoding in place"]
+PHASES = get_args(Phase)
 DATA, FSDP, TENSOR = ("data",), ("fsdp",), ("tensor",)
 
 # A pass over packed sequences gathers each layer's weights, and splits the tokens over `fsdp`. Decoding would pay for
-# that at every token, so there the weights stay where they are stored, and the few activations travel instead.
+# that at every token, so it takes a copy of the weights for which `fsdp` is more tensor parallelism. Where no copy
+# fits, the weights stay as they are stored, and every matmul's result is summed over `fsdp`.
 RULES: dict[str | None, tuple[tuple[str, ...], ...]] = {
-    # logical axis: stored, packed, decoding
-    "tokens": ((), DATA + FSDP, DATA),
-    "rows": (DATA + FSDP,) * 3,
-    "embed": (FSDP, (), FSDP),
-    "rank": (FSDP, (), FSDP),
-    "heads": (TENSOR,) * 3,
-    "mlp": (TENSOR,) * 3,
-    "vocab": (TENSOR,) * 3,
-    None: ((),) * 3,
+    # logical axis: stored, packed, decoding, decoding in place
+    "tokens": ((), DATA + FSDP, DATA, DATA),
+    "rows": (DATA + FSDP,) * 4,
+    "embed": (FSDP, (), (), FSDP),
+    "rank": (FSDP, (), (), FSDP),
+    "heads": (TENSOR, TENSOR, TENSOR + FSDP, TENSOR),
+    "mlp": (TENSOR, TENSOR, TENSOR + FSDP, TENSOR),
+    "vocab": (TENSOR, TENSOR, TENSOR + FSDP, TENSOR),
+    None: ((),) * 4,
 }
 
 
@@ -44,7 +45,7 @@ class Layout:
 
     @property
     def decoding(self) -> bool:
-        return self.phase == "decoding"
+        return self.phase.startswith("decoding")
 
     def during(self, phase: Phase) -> "Layout":
         return replace(self, phase=phase)
@@ -71,6 +72,12 @@ class Layout:
     def constrain_tokens(self, x: Array, features: str | None) -> Array:
         """Constrains an activation of shape [tokens, ..., features]."""
         return self.constrain(x, ("tokens", *[None] * (x.ndim - 2), features))
+
+    def on_each_shard(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+        """`function` of each device's own part of its arguments, which the specs give."""
+        if self.mesh.size == 1:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
     def put_rows(self, tree: Any) -> Any:
         """Puts host arrays onto the devices, split along their first axis. Each process takes its own rows."""

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.packing import Tree
-from jaxrl.jax_backend.modules.layers import FLOAT32, MASKED, PROJECTED, capped, einsum
+from jaxrl.jax_backend.modules.layers import FLOAT32, PROJECTED, capped, einsum
 
 
 def in_tiles(block: int, cap: float | None, tree: Tree, window: Array | None, q: Array, k: Array, v: Array) -> Array:

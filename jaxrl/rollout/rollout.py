@@ -1,8 +1,9 @@
 """From prompts to scored completions: the first half of every online algorithm, and of evaluation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from jaxrl.engine.requests import Request, Sample
 from jaxrl.engine.sequences import Batch, TokenSequence
 from jaxrl.rewards.base import Completion, Feedback, Reward
 from jaxrl.rewards.scoring import Scoring
-from jaxrl.rollout.sampler import Sampler, as_completed
+from jaxrl.rollout.sampler import Sampler, as_completed, in_order
 
+EVALUATION = "evaluation"
 KeyOf = Callable[[int, int], tuple[str, int, int]]  # from a row and a member of its group to the rest of a RandomKey
 
 
@@ -31,7 +33,7 @@ class Rollout:
     completions: Sequence[Completion]  # one for each sequence
     roles: Sequence[str]  # that wrote the members of each group
     sampler_logprobs: Floats  # one for each loss token
-    stopped: Bools  # [prompts, group]: true for a stop token, and false for the length limit
+    stopped: Bools  # [prompts, group]: true for a stop token or string, and false for the length limit
     rewards: Floats  # [prompts, group]: the weighted sum of the rewards
     scores: Floats  # [prompts, group]: that less the missing-EOS penalty
     feedback: Feedback
@@ -94,7 +96,14 @@ class RolloutWorker:
 
     def roll_out_held_out(self, examples: Sequence[Example], first_row: int, clock: Clock) -> Rollout:
         """Samples with the same random numbers at every step, so that two evaluations differ by the policy alone."""
-        return self._run(examples, [POLICY], clock, lambda row, _: ("evaluation", 0, first_row + row))
+        return self._run(examples, [POLICY], clock, lambda row, _: (EVALUATION, 0, first_row + row))
+
+    def complete(self, examples: Iterable[Example], queue: int) -> Iterator[tuple[Completion, bool]]:
+        """Yields each example's completion as an evaluation would sample it, and whether it stopped by itself."""
+        asked, answered = tee(examples)
+        requests = (self._request(x, POLICY, RandomKey(self.seed, EVALUATION, 0, row)) for row, x in enumerate(asked))
+        for sample, example in zip(in_order(self.sampler, requests, queue), answered, strict=True):
+            yield self._completion(example, sample), sample.stop_reason == "stop"
 
     def _run(self, examples: Sequence[Example], roles: Sequence[str], clock: Clock, key_of: KeyOf) -> Rollout:
         requests = [
@@ -103,8 +112,11 @@ class RolloutWorker:
             for member, role in enumerate(roles)
         ]
         shape, finished = (len(examples), len(roles)), dict[int, Sample]()
-        with closing(Scoring(self.rewards, *shape, clock)) as scoring:
-            for index, sample in as_completed(self.sampler, requests):
+        with (
+            closing(Scoring(self.rewards, *shape, clock)) as scoring,
+            closing(as_completed(self.sampler, requests)) as results,
+        ):
+            for index, sample in results:
                 finished[index] = sample
                 scoring.add(index, self._completion(examples[index // len(roles)], sample))
             total, feedback = scoring.total()
@@ -127,9 +139,9 @@ class RolloutWorker:
 
     def _request(self, example: Example, role: str, key: RandomKey) -> Request:
         limits = self.settings.max_new_tokens, tuple(self.encoder.stop_ids)
-        return Request(role, example.ids, key, *limits, example.prompt_images)
+        return Request(role, example.ids, key, *limits, example.prompt_images, tuple(self.settings.stop))
 
     def _completion(self, example: Example, sample: Sample) -> Completion:
         ids = sample.ids.tolist()
-        text = self.encoder.completion_text(example.dialogue, ids[:-1] if sample.stop_reason == "stop" else ids)
+        text = self.encoder.completion_text(example.dialogue, ids[:-1] if ids[-1] in self.encoder.stop_ids else ids)
         return Completion(example, ids, text)

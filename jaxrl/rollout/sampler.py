@@ -1,34 +1,60 @@
 """The seam between rollouts and whatever decodes."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Protocol
 
-from jaxrl.engine.protocol import Engine
+from jaxrl.engine.arrays import Metrics
 from jaxrl.engine.requests import Request, Sample
 
 
+class Session(Protocol):
+    """Serves any mix of requests as they come. No request changes another's tokens."""
+
+    @property
+    def unfinished(self) -> int: ...
+
+    def submit(self, request: Request) -> int:
+        """Queues a request. Returns its number, counted from 0."""
+
+    def step(self) -> list[tuple[int, Sample]]:
+        """Works for a moment, and returns the number and result of each request that has finished."""
+
+
 class Sampler(Protocol):
-    def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        """Serves any mix of requests, and returns their results in order. No request changes another's tokens."""
+    def session(self) -> AbstractContextManager[Session]:
+        """Starts to serve with the weights as they are now. They must not change until the session ends."""
+
+    def take_metrics(self) -> Metrics:
+        """Returns the figures of the sessions since the last call."""
 
 
-@dataclass(frozen=True)
-class EngineSampler:
-    """Samples on the training engine, in a static batch for each role and set of limits."""
-
-    engine: Engine
-
-    def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        batches, samples = defaultdict(list), dict[int, Sample]()
-        for index, request in enumerate(requests):
-            batches[request.role, request.max_tokens, request.stop_ids].append(index)
-        for indices in batches.values():
-            samples.update(zip(indices, self.engine.decode([requests[index] for index in indices]), strict=True))
-        return [samples[index] for index in range(len(requests))]
-
-
-def as_completed(sampler: Sampler, requests: Sequence[Request]) -> Iterator[tuple[int, Sample]]:
+def as_completed(sampler: Sampler, requests: Sequence[Request]) -> Generator[tuple[int, Sample], None, None]:
     """Serves the requests, and yields each one's index and result when it finishes."""
-    yield from enumerate(sampler.sample(requests))
+    with sampler.session() as session:
+        for request in requests:
+            session.submit(request)
+        while session.unfinished:
+            yield from session.step()
+
+
+def sample(sampler: Sampler, requests: Sequence[Request]) -> list[Sample]:
+    """Serves the requests, and returns their results in order."""
+    return list(in_order(sampler, requests, len(requests)))
+
+
+def in_order(sampler: Sampler, requests: Iterable[Request], queue: int) -> Iterator[Sample]:
+    """Serves a stream of requests with between `queue` and twice as many under way, and yields the results in order."""
+    stream, finished, done = iter(requests), dict[int, Sample](), 0
+    with sampler.session() as session:
+        while True:
+            if session.unfinished < queue and len(finished) < 16 * queue:  # those wait for a slow one before them
+                for request in islice(stream, 2 * queue - session.unfinished):
+                    session.submit(request)
+            if not session.unfinished:
+                return
+            finished.update(session.step())
+            while done in finished:
+                yield finished.pop(done)
+                done += 1

@@ -1,5 +1,6 @@
-"""The progress bar of a run, on standard error."""
+"""The progress bars of a run and of a rollout, on standard error."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from tqdm import tqdm
 
 from jaxrl.engine.arrays import Metrics
 from jaxrl.errors import log
+
+SECONDS_BEFORE_BAR, SECONDS_BETWEEN_LINES = 2, 60
 
 
 @contextmanager
@@ -31,3 +34,33 @@ def progress(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
             bar.update()
 
         yield show
+
+
+class RolloutProgress:
+    """Shows that a long rollout moves. A terminal gets a bar that goes away at the end, and a log a line a minute."""
+
+    def __init__(self) -> None:
+        layout, self._tokens = "sampled {n}/{total} |{bar}| {desc}", 0
+        self._bar = tqdm(
+            total=1,
+            bar_format=layout,
+            disable=None,
+            dynamic_ncols=True,
+            leave=False,
+            miniters=0,
+            delay=SECONDS_BEFORE_BAR,
+        )
+        self._started = self._logged = time.monotonic()
+
+    def show(self, done: int, total: int, new_tokens: int) -> None:
+        self._tokens, now = self._tokens + new_tokens, time.monotonic()
+        status = f"{self._tokens:,} tokens  {self._tokens / (now - self._started):,.0f} tokens/s"
+        if self._bar.disable and now - self._logged >= SECONDS_BETWEEN_LINES:
+            log.info(f"sampled {done}/{total}  {status}")
+            self._logged = now
+        self._bar.total = total
+        self._bar.set_description_str(status, refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -23,8 +23,8 @@ from jaxrl.errors import InputError
 from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.model import Model
 from jaxrl.rewards.assemble import build_rewards
+from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.rollout.rollout import RolloutWorker
-from jaxrl.rollout.sampler import EngineSampler
 from jaxrl.run.identity import Identity
 from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
@@ -88,7 +88,7 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     train, held_out = read_datasets(reader_for(setup, encoder))
     _require_positions(setup, train.longest(1) + held_out.examples)
     rewards = build_rewards(setup, engine, encoder.tokenizer, train.examples + held_out.examples)
-    worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler(engine), encoder, rewards)
+    worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler.of(engine, encoder), encoder, rewards)
 
     # Last, because it is where the weights are downloaded.
     check_weights(setup)

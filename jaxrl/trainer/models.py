@@ -24,6 +24,11 @@ from jaxrl.trainer import saved_models as saved
 
 def find_models(config: Config, task: Task = "train", meta: bool = False) -> Setup:
     """Opens a job's models. In the result's config, revisions are commits and an adapter is apart from its base."""
+    if task == "train" and not config.rollout.temperature:
+        raise InputError(
+            "rollout.temperature: at 0 a prompt always gets the same completion, so there is nothing to learn from. "
+            "Use a positive one. `jaxrl generate` decodes greedily at 0."
+        )
     open_model = partial(saved.open_model, meta=meta)
     models: dict[str, Model] = {}
     bases: dict[tuple[Path, str | None], ModelFiles] = {}

@@ -2,16 +2,15 @@
 
 import math
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from jaxrl.config.roles import POLICY
 from jaxrl.data.datasets import LargeDataset
 from jaxrl.data.examples import await_images, prefetch_images
 from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.memory import GIB
-from jaxrl.engine.requests import Request, Sample
 from jaxrl.errors import log
-from jaxrl.rollout.sampler import Sampler
+from jaxrl.rollout.dry_run import DryRunSampler
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.report.page import write_report
 from jaxrl.trainer.job import Job
@@ -54,14 +53,12 @@ def _memory(job: Job) -> str:
     return f"The {line}" if needed.fits else f"warning: the {line} `jaxrl plan` names a change that fits."
 
 
-@dataclass(frozen=True)
-class _NeverStopping:
-    """Takes every completion to its full length. It keeps the number of stop ids, which is a compiled shape."""
-
-    sampler: Sampler
-
-    def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        return self.sampler.sample([request._replace(stop_ids=(-1,) * len(request.stop_ids)) for request in requests])
+def _tokens_to_fill_passes(job: Job) -> int:
+    """Enough tokens for each device to get a full micro-batch in each update of an epoch."""
+    budget, longest = job.engine.budget, job.train.longest(1)[0].tokens + job.config.rollout.max_new_tokens
+    algorithm = job.config.algorithm
+    each = max(budget.limits(POLICY, longest).tokens, algorithm.sequences_per_row * longest)
+    return 2 * each * budget.row_shards * algorithm.updates_per_epoch
 
 
 def dry_run(job: Job, folder: RunFolder) -> None:
@@ -70,7 +67,7 @@ def dry_run(job: Job, folder: RunFolder) -> None:
     It changes no weights, and writes in the run folder to try its disk.
     """
     scratch = RunFolder(str(folder.path / ".dry-run"))
-    worker = replace(job.worker, sampler=_NeverStopping(job.worker.sampler))
+    worker = replace(job.worker, sampler=DryRunSampler(job.worker.sampler, _tokens_to_fill_passes(job)))
     stand_in = replace(job, worker=worker, algorithm=replace(job.algorithm, worker=worker, state={}))
     try:
         with scratch.claim(job.identity, job.steps):

@@ -25,6 +25,7 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
     """Collects and updates, on the step's own examples unless it is given others."""
     started, clock, state = time.perf_counter(), job.clock(step), dict(job.algorithm.state)
     take_seconds()
+    job.worker.sampler.take_metrics()
     examples = examples or job.examples(step)
     experience = job.algorithm.collect(examples, clock)
     rate, objectives = learning_rate(job.config.train, clock), (*experience.objectives, *experience.replays)
@@ -36,7 +37,7 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
     fresh, rollout = updates[: len(experience.objectives)], experience.rollout
     fresh = list(filter(_is_applied, fresh)) or fresh[:1]
     tokens = int(rollout.lengths.sum()) if rollout else sum(map(_distinct_tokens, examples))
-    seconds = time.perf_counter() - started
+    seconds, by_phase = time.perf_counter() - started, take_seconds()
     metrics = {
         "step": step,
         **(rollout.metrics() if rollout else {}),
@@ -47,7 +48,9 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
         "tokens": tokens,
         "tokens_per_second": tokens / seconds,
         "seconds": seconds,
-        **{f"seconds/{name}": spent for name, spent in take_seconds().items()},
+        **{f"seconds/{name}": spent for name, spent in by_phase.items()},
+        **{f"tokens_per_second/{name}": tokens / spent for name, spent in by_phase.items()},
+        **job.worker.sampler.take_metrics(),
     }
     return Step(metrics, rollout.records() if rollout else [], skipped == len(updates))
 

@@ -28,10 +28,10 @@ ONE_COMPLETION_EACH = ["train.batch_size=2", "rollout.max_new_tokens=16", "rollo
 LITTLE_MEMORY = """
 import os, sys
 from jaxrl.cli import main
-from jaxrl.engine import footprint, memory
+from jaxrl.engine import footprint, rollout_sizes
 from npu_backend import devices
 
-memory.COPY_SHARE = footprint.PROCESS_BYTES = 0
+rollout_sizes.COPY_SHARE = footprint.PROCESS_BYTES = 0
 # Alone, the second rank would take smaller micro-batches than the first.
 devices.memory_of = lambda *_: 2**21 if int(os.environ["RANK"]) else 2**34
 status = main(["train", *sys.argv[1:]])

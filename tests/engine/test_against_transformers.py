@@ -13,7 +13,6 @@ from jaxrl.engine import memory
 from jaxrl.engine.packing import pack
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.jax_backend.forward import hidden_states
-from jaxrl.jax_backend.generation import DecodeSettings, decode, decode_weights, prefill
 from tests import tiny
 
 pytestmark = pytest.mark.torch
@@ -140,21 +139,14 @@ def test_smollm2_logits_match_cached_or_not_and_alone_or_in_a_batch(transformers
     errors = {}
     for name, texts in {"alone": prompts[:1], "in a batch": prompts}.items():
         packed, (paths,) = pack([list(map(ImageLayout().decoder_input, texts))], 64 * len(texts))
-        rows = np.array([[np.pad(path, (0, 64 - len(path))) for path in paths]])
-        lengths = np.array([len(text) for text in texts], np.int32)
         hidden = hidden_states(decoder, jnp.float32, packed, None, layout.during("packed"))
         errors[f"uncached, {name}"] = max(
             worst_error(hidden[0, paths[row]], text, slice(None)) for row, text in enumerate(texts)
         )
-        settings = DecodeSettings(layout.during("decoding"), 1.0, 0, 1.0)
-        start = prefill(role, {}, packed, rows, None, lengths, 128, layout.during("packed"))
-        weights = decode_weights(role, {}, layout, unroll=name != "alone")
-        uniforms = np.stack([request.key.uniforms(request.max_tokens) for request in tiny.requests(texts)])
-        end = decode(weights, *start, lengths, lengths, uniforms, np.array([-1]), settings)
-        errors[f"cached, {name}"] = max(
-            worst_error(end.hidden[row], [*text, *end.decoded.tokens[row]], -1) for row, text in enumerate(texts)
-        )
-    batch = tiny.batch_of(prompts, np.asarray(end.decoded.tokens)[:, None])
+        samples = tiny.sample(job.engine, tiny.requests(texts))
+        batch = tiny.batch_of(texts, [[sample.ids] for sample in samples])
+        sampled = np.concatenate([sample.logprobs for sample in samples])
+        errors[f"cached, {name}"] = np.abs(sampled - their_outputs(model, batch)[0]).max()
     errors["log-probs"] = np.abs(job.engine.forward(POLICY, batch).logprobs - their_outputs(model, batch)[0]).max()
     print(errors)
     assert max(errors.values()) < 1e-3

@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 
 from jaxrl.config.roles import POLICY, REFERENCE
-from jaxrl.engine import memory
 from jaxrl.engine.micro_batches import micro_batches
 from jaxrl.engine.objective import Objective
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.sequences import Batch, TokenSequence
-from jaxrl.rollout.sampler import EngineSampler
 from jaxrl.trainer.step import take_step
 from tests import tiny
 
@@ -29,7 +27,7 @@ def engine(configure, backend, settings):
 
 def test_sample_frequencies_match_the_logprobs_at_the_temperature(engine):
     draws = 4000
-    samples = engine.decode(tiny.requests([PROMPTS[0]] * draws, max_tokens=1))
+    samples = tiny.sample(engine, tiny.requests([PROMPTS[0]] * draws, max_tokens=1))
     every_token = tiny.batch_of(PROMPTS[:1], [np.arange(16)[:, None]])
     probabilities = np.exp(engine.forward(POLICY, every_token).logprobs)
     counts = np.bincount([sample.ids.item() for sample in samples], minlength=16)
@@ -37,34 +35,21 @@ def test_sample_frequencies_match_the_logprobs_at_the_temperature(engine):
 
 
 def test_a_row_ends_at_its_first_stop_id(engine):
-    free = engine.decode(tiny.requests(PROMPTS))
+    free = tiny.sample(engine, tiny.requests(PROMPTS))
     assert {(len(sample.ids), sample.stop_reason) for sample in free} == {(8, "length")}
 
     stop_ids = sorted({int(sample.ids[2]) for sample in free})
-    for cut, whole in zip(engine.decode(tiny.requests(PROMPTS, stop_ids=stop_ids)), free, strict=True):
+    for cut, whole in zip(tiny.sample(engine, tiny.requests(PROMPTS, stop_ids=stop_ids)), free, strict=True):
         np.testing.assert_array_equal(cut.ids, whole.ids[: np.isin(whole.ids, stop_ids).argmax() + 1])
         assert cut.stop_reason == "stop"
-
-
-def assert_same_samples(found, expected):
-    assert [(x.ids.tolist(), x.stop_reason) for x in found] == [(x.ids.tolist(), x.stop_reason) for x in expected]
-    np.testing.assert_allclose(*(np.concatenate([x.logprobs for x in side]) for side in (found, expected)), atol=1e-5)
-
-
-def test_a_device_with_little_memory_samples_the_same_in_rounds(configure, settings, engine, monkeypatch):
-    requests = tiny.requests(PROMPTS[:5], stop_ids=[tiny.EOS])
-    expected = engine.decode(requests)
-    monkeypatch.setattr(memory.Budget, "rollout_batch", lambda *_: 2)
-    monkeypatch.setattr(memory, "COPY_SHARE", 0)
-    assert_same_samples(configure.job(*settings).engine.decode(requests), expected)
 
 
 def test_the_sampler_serves_any_mix_of_requests_and_gives_the_weights_version(engine):
     engine.update(tiny.likelihood(tiny.random_batch()), 1e-2)
     kinds = [tiny.requests(PROMPTS[:2]), tiny.requests(PROMPTS[2:4], role=REFERENCE), tiny.requests(PROMPTS[:2], 3)]
-    mixed = EngineSampler(engine).sample([requests[row] for row in range(2) for requests in kinds])
+    mixed = tiny.sample(engine, [requests[row] for row in range(2) for requests in kinds])
     for index, requests in enumerate(kinds):
-        assert_same_samples(mixed[index::3], engine.decode(requests))
+        tiny.assert_same_samples(mixed[index::3], tiny.sample(engine, requests))
     assert [sample.weights_version for sample in mixed] == [1, 0, 1] * 2
 
 

@@ -1,19 +1,20 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.engine.sampling import pick_tokens
+from jaxrl.engine import sampling
+from jaxrl.engine.sampling import Sampling, pick_tokens
+from jaxrl.jax_backend.paged_cache import OPERATIONS
 
 LAST_UNIFORM = np.nextafter(np.float32(1), np.float32(0))
 # Over three blocks, the last of them partly filled.
 PROBABILITIES = {3: 0.1, 255: 0.4, 256: 0.25, 300: 0.05, 599: 0.2}
 
 
-def pick(uniforms, xp=np, **narrowing):
+def pick(uniforms, **narrowing):
     logprobs = np.full((len(uniforms), 600), -np.inf, np.float32)
     logprobs[:, list(PROBABILITIES)] = np.log(list(PROBABILITIES.values()))
-    return np.asarray(pick_tokens(xp, xp.asarray(logprobs), xp.asarray(uniforms, xp.float32), **narrowing))
+    return np.asarray(pick_tokens(OPERATIONS, logprobs, np.float32(uniforms), Sampling(**narrowing)))
 
 
 def frequencies(**narrowing):
@@ -28,6 +29,7 @@ def frequencies(**narrowing):
     ("narrowing", "kept"),
     [
         ({}, list(PROBABILITIES)),
+        ({"is_greedy": True}, [255]),
         ({"top_k": 1}, [255]),
         ({"top_k": 3}, [255, 256, 599]),
         ({"top_k": 5000}, list(PROBABILITIES)),
@@ -41,15 +43,25 @@ def test_tokens_follow_the_distribution(narrowing, kept):
     assert frequencies(**narrowing) == pytest.approx({token: PROBABILITIES[token] / total for token in kept}, abs=0.01)
 
 
-@pytest.mark.parametrize("xp", [np, jnp])
-def test_the_extreme_uniforms_pick_possible_tokens(xp):
+def test_the_extreme_uniforms_pick_possible_tokens():
     corners = [[0, 0], [0, LAST_UNIFORM], [LAST_UNIFORM, 0], [LAST_UNIFORM, LAST_UNIFORM]]
-    assert pick(corners, xp).tolist() == [3, 255, 599, 599]
+    assert pick(corners).tolist() == [3, 255, 599, 599]
 
 
-def test_numpy_and_jax_pick_the_same_tokens():
+@pytest.mark.parametrize("spread", [6, 2, 0.1], ids=["among the first candidates", "among more", "among all"])
+def test_top_p_keeps_what_a_full_sort_keeps(backend, monkeypatch, spread):
     random = np.random.default_rng(0)
-    logprobs = np.asarray(jax.nn.log_softmax(random.normal(0, 3, (200, 1000)).astype(np.float32)))
-    uniforms = random.random((200, 2), np.float32)
-    compiled = jax.jit(lambda *arrays: pick_tokens(jnp, *arrays, top_k=50, top_p=0.9))
-    np.testing.assert_array_equal(compiled(logprobs, uniforms), pick_tokens(np, logprobs, uniforms, 50, 0.9))
+    logprobs = np.array(jax.nn.log_softmax(random.normal(0, spread, (200, 1000)).astype(np.float32)))
+    uniforms, ordered = random.random((200, 2), np.float32), -np.sort(-logprobs)
+    lowest = ordered[np.arange(200), (np.exp(ordered).cumsum(-1) >= 0.9).argmax(-1), None]
+    expected = pick_tokens(OPERATIONS, np.where(logprobs >= lowest, logprobs, -np.inf), uniforms, Sampling())
+    monkeypatch.setattr(sampling, "CANDIDATES", (32, 512))
+    if backend == "jax":
+        found = jax.jit(lambda *arrays: pick_tokens(OPERATIONS, *arrays, Sampling(top_p=0.9)))(logprobs, uniforms)
+    else:
+        import torch
+
+        from npu_backend import paged_cache
+
+        found = pick_tokens(paged_cache.OPERATIONS, *map(torch.tensor, (logprobs, uniforms)), Sampling(top_p=0.9))
+    np.testing.assert_array_equal(found, expected)

@@ -70,7 +70,7 @@ def test_a_quantised_base_acts_as_its_rounded_weights_do(configure, backend, wid
 
     def observe(*settings):
         job = configure.job(*common, *settings)
-        samples = job.engine.decode(tiny.requests(tiny.random_prompts(), stop_ids=[tiny.EOS]))
+        samples = tiny.sample(job.engine, tiny.requests(tiny.random_prompts(), stop_ids=[tiny.EOS]))
         tokens, logprobs = np.zeros((2, len(samples), 8))
         for row, sample in enumerate(samples):
             tokens[row, : len(sample.ids)], logprobs[row, : len(sample.ids)] = sample.ids, sample.logprobs

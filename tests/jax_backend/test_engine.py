@@ -2,25 +2,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.jax_backend import engine as engine_module
-from jaxrl.jax_backend import generation
 from jaxrl.jax_backend.update import OptimiserSettings, TrainState, apply_gradients
 from tests import tiny
-
-PROMPTS = tiny.random_prompts()
 
 
 @pytest.fixture
 def engine(configure):
     return configure.job("algorithm.name=xpo", "rollout.temperature=0.6").engine
-
-
-def test_the_decode_loop_ends_with_the_last_row(engine, monkeypatch):
-    ends = []
-    monkeypatch.setattr(engine_module, "decode", lambda *inputs: ends.append(generation.decode(*inputs)) or ends[-1])
-    free = engine.decode(tiny.requests(PROMPTS))
-    cut = engine.decode(tiny.requests(PROMPTS, stop_ids={int(sample.ids[2]) for sample in free}))
-    assert [end.steps for end in ends] == [8, max(len(sample.ids) for sample in cut)]
 
 
 def test_an_update_donates_the_old_state(engine):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jaxrl.config.roles import POLICY
-from jaxrl.jax_backend import devices, engine, generation
+from jaxrl.engine.rollout_sizes import decoding_copy
+from jaxrl.jax_backend import devices, generation
 from jaxrl.trainer.step import take_step
 from tests import tiny
 
@@ -102,17 +103,17 @@ def test_what_the_mesh_does_not_divide_is_named_with_its_cost(configure, tmp_pat
 def test_the_compiled_decode_loop_gathers_no_weights(
     configure, tmp_path, use_devices, monkeypatch, mesh, memory, shape
 ):
-    programs = []
+    programs, compiled = [], generation.decode
 
     def decode(*arguments):
-        programs.append(generation.decode.lower(*arguments).compile().as_text())
-        return generation.decode(*arguments)
+        programs.append(compiled.lower(*arguments).compile().as_text())
+        return compiled(*arguments)
 
     # Sizes at which the smallest matrix, LoRA's B for the keys, is larger than any activation.
-    model = tiny.save_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, vocab_size=256)
+    model = tiny.save_model(tmp_path / "wide", hidden_size=256, intermediate_size=320, vocab_size=256)
     smallest_matrix, rows = 128 * 32, 8
     use_devices(8)
-    monkeypatch.setattr(engine, "decode", decode)
+    monkeypatch.setattr(generation, "decode", decode)
     monkeypatch.setattr(devices, "memory_per_device", lambda _: memory)
     job = configure.job(f"model.path={model}", "model.lora.rank=32", mesh)
     job.worker.roll_out(job.examples(1), [POLICY], job.clock(1))
@@ -121,7 +122,12 @@ def test_the_compiled_decode_loop_gathers_no_weights(
     exchanges = re.findall(r"= (.+?) (?:all-gather|all-to-all|all-reduce|collective-permute)[-a-z]*\(", programs[0])
     sizes = [math.prod(map(int, dims.split(","))) for line in exchanges for dims in re.findall(r"\[([\d,]+)\]", line)]
     assert exchanges, "the rows must at least agree on when to stop"
-    assert max(sizes, default=0) <= rows * 256 < smallest_matrix
+    if decoding_copy(job.engine.budget, job.engine.roles[POLICY].network):
+        assert max(sizes, default=0) <= rows * 256
+        assert not [line for line in exchanges if re.search(r"\b(320|160|80)\b", line)], "the MLP's inner activations"
+    else:
+        assert "a second copy of the policy does not fit" in job.engine.describe()
+        assert max(sizes) <= rows * 320 < smallest_matrix
 
 
 @pytest.mark.slow

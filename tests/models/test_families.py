@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import jaxrl
 from jaxrl.cli import main
 from jaxrl.config.roles import POLICY, REFERENCE
-from jaxrl.engine import memory
+from jaxrl.engine import memory, rollout_sizes
 from jaxrl.errors import InputError
 from jaxrl.formats.names import from_file
 from jaxrl.trainer.saved_models import open_model
@@ -40,7 +40,7 @@ def assert_same_distribution(job, model):
 @pytest.mark.parametrize("name", KNOWN)
 def test_each_family_gives_transformers_distribution(configure, backend, on, family, monkeypatch, name):
     monkeypatch.setattr(memory.Footprint, "head_chunk", 50)  # several chunks: full, partly filled and skipped
-    monkeypatch.setattr(memory, "COPY_SHARE", 0.5 * (name != "Gemma 2"))  # both ways of decoding
+    monkeypatch.setattr(rollout_sizes, "COPY_SHARE", 0.5 * (name != "Gemma 2"))  # both ways of decoding
     job = configure.job(*on(name), "rollout.temperature=0.7", "algorithm.name=xpo", "model.lora=null")
     assert_same_distribution(job, small.load(family(name), name))
 

@@ -1,5 +1,6 @@
-"""A device called `npu`, whose tensors keep real numbers on the CPU. It refuses stray CPU tensors and float64.
+"""A device called `npu`, whose tensors keep real numbers on the CPU.
 
+It refuses stray CPU tensors, float64, and the in-place writes that Ascend makes through a copy.
 Importing this registers the device for good, so it runs as a process of its own:
 
     python simulated_npu.py TRACE_FILE CHIP COMMAND...
@@ -121,6 +122,8 @@ def run(op, *args, **kwargs):
     inputs = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
     if op is not aten.copy_.default and any(x.dim() and not isinstance(x, OnNpu) for x in inputs):
         raise RuntimeError(f"{op} mixes a CPU tensor with an NPU's")
+    if op in (aten.index_copy_.default, aten.index_copy.default) and args[1] != 0:
+        raise RuntimeError(f"{op} along a later axis would copy the whole tensor twice on an NPU")
     leaves_device = torch.device(kwargs.get("device") or "npu").type != "npu"
     host_args, host_kwargs = tree_map(
         on_host, (args, kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))

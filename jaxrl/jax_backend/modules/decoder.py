@@ -18,9 +18,10 @@ from jaxrl.jax_backend.modules.vision import Projector, VisionEncoder
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
 
-# (scaled queries, keys, values, the layer's window, its cache) -> (mixed values, what to keep from this layer).
+# (scaled queries, keys, values, the layer's window, the cache) -> (mixed values, the cache for the next layer).
 # Each array is [..., heads, head_dim].
 Attend = Callable[[Array, Array, Array, Array | None, Any], tuple[Array, Any]]
+Projection = Callable[[str, Array], Array]  # applies the linear layer at a path
 UNLIMITED = 2**30  # the window of a layer that sees all
 
 
@@ -35,36 +36,43 @@ class Layer(Group):
         super().__init__(members)
         self.arch = arch
 
-    def __call__(self, x: Array, angles: Array, attend: Callable[..., Any], layout: Layout) -> tuple[Array, Any]:
+    def __call__(
+        self, x: Array, angles: Array, attend: Callable[..., Any], layout: Layout, gates: Array | None
+    ) -> tuple[Array, Any]:
         def normed(name: str | None, x: Array) -> Array:
             return self[name](x, layout) if name else x
 
-        norms = self.arch.norms
-        attended, kept = self._attention(normed(norms.before_attention, x), angles, attend, layout)
-        x += normed(norms.after_attention, attended)
-        return x + normed(norms.after_mlp, self._mlp(normed(norms.before_mlp, x), layout)), kept
+        def linear(path: str, x: Array) -> Array:
+            return self[path](x, layout, gates)
 
-    def _attention(self, x: Array, angles: Array, attend: Callable[..., Any], layout: Layout) -> tuple[Array, Any]:
-        arch, block, tokens = self.arch, self["self_attn"], x.shape[:-1]
-        if arch.fused_qkv:
-            heads = block.qkv_proj(x, layout).reshape(*tokens, -1, arch.head_dim)
-            q, k, v = jnp.split(heads, [arch.heads, arch.heads + arch.kv_heads], axis=-2)
-        else:
-            q, k, v = (block[f"{name}_proj"](x, layout).reshape(*tokens, -1, arch.head_dim) for name in "qkv")
+        norms = self.arch.norms
+        mixed, cache = attend(*self._queries_keys_values(normed(norms.before_attention, x), angles, linear, layout))
+        mixed = layout.constrain_tokens(mixed.reshape(*x.shape[:-1], -1), "heads")
+        x += normed(norms.after_attention, linear("self_attn.o_proj", mixed))
+        return x + normed(norms.after_mlp, self._mlp(normed(norms.before_mlp, x), linear)), cache
+
+    def _queries_keys_values(self, x: Array, angles: Array, linear: Projection, layout: Layout) -> tuple[Array, ...]:
+        arch, block = self.arch, self["self_attn"]
+
+        def heads(name: str) -> Array:
+            projected = linear(f"self_attn.{name}_proj", x)
+            # Each shard attends for its own rows, so a head that is split over `fsdp` has to come together.
+            projected = layout.during("packed").constrain_tokens(projected, "heads") if layout.decoding else projected
+            return projected.reshape(*x.shape[:-1], -1, arch.head_dim)
+
+        ends = [arch.heads, arch.heads + arch.kv_heads]
+        q, k, v = jnp.split(heads("qkv"), ends, axis=-2) if arch.fused_qkv else map(heads, "qkv")
         if arch.head_norms:
             q, k = block.q_norm(q, layout), block.k_norm(k, layout)
-        q, k = (rotate(heads, angles, arch.rope.scale, arch.rope.interleaved) for heads in (q, k))
-        mixed, kept = attend(q * (arch.query_scale or arch.head_dim**-0.5), k, v)
-        mixed = layout.constrain_tokens(mixed.reshape(*tokens, -1), "heads")
-        return block.o_proj(mixed, layout), kept
+        q, k = (rotate(x, angles, arch.rope.scale, arch.rope.interleaved) for x in (q, k))
+        return q * (arch.query_scale or arch.head_dim**-0.5), k, v
 
-    def _mlp(self, x: Array, layout: Layout) -> Array:
-        block = self["mlp"]
+    def _mlp(self, x: Array, linear: Projection) -> Array:
         if self.arch.fused_gate:
-            gate, up = jnp.split(block.gate_up_proj(x, layout), 2, axis=-1)
+            gate, up = jnp.split(linear("mlp.gate_up_proj", x), 2, axis=-1)
         else:
-            gate, up = block.gate_proj(x, layout), block.up_proj(x, layout)
-        return block.down_proj(ACTIVATIONS[self.arch.activation](gate) * up, layout)
+            gate, up = linear("mlp.gate_proj", x), linear("mlp.up_proj", x)
+        return linear("mlp.down_proj", ACTIVATIONS[self.arch.activation](gate) * up)
 
 
 class Trunk(nnx.Module):
@@ -86,34 +94,32 @@ class Trunk(nnx.Module):
         attend: Attend,
         layout: Layout,
         *,
-        caches: Any = None,
+        cache: Any = None,
+        gates: Array | None = None,
         unrolled: list[Layer] | None = None,
         remat: bool = False,
     ) -> tuple[Array, Any]:
-        """Returns the final hidden states, and what `attend` kept from each layer.
+        """Returns the final hidden states, and the cache as the last layer left it.
 
-        `positions` are [..., axes].
-        With `unrolled`, the layers one by one, `caches` and the result are lists. Otherwise both have a layer axis.
+        `positions` are [..., axes]. `unrolled` has the layers one by one, to use in place of the stacked ones.
         The backward pass recomputes attention's weights either way, and with `remat` all of the layer.
         """
         rope = self.arch.rope
         angles = (positions[..., rope.axes] if rope.axes else positions) * jnp.array(rope.frequencies, jnp.float32)
         windows = jnp.array([window or UNLIMITED for window in self.arch.windows]) if self.arch.windows else None
 
-        def step(x: Array, scanned: tuple[Layer, Array | None, Any]) -> tuple[Array, Any]:
-            layer, window, cache = scanned
-            return layer(x, angles, lambda q, k, v: attend(q, k, v, window, cache), layout)
+        def step(carried: tuple[Array, Any], scanned: tuple[Layer, Array | None]) -> tuple[tuple[Array, Any], None]:
+            (x, cache), (layer, window) = carried, scanned
+            return layer(x, angles, lambda q, k, v: attend(q, k, v, window, cache), layout, gates), None
 
         if unrolled:
-            kept = []
-            for index, (layer, cache) in enumerate(zip(unrolled, caches, strict=True)):
-                x, layer_kept = step(x, (layer, None if windows is None else windows[index], cache))
-                kept.append(layer_kept)
+            for index, layer in enumerate(unrolled):
+                (x, cache), _ = step((x, cache), (layer, None if windows is None else windows[index]))
         else:
             policy = None if remat else jax.checkpoint_policies.save_only_these_names(PROJECTED)
             body = jax.checkpoint(step, prevent_cse=False, policy=policy)
-            x, kept = jax.lax.scan(body, x, (self.layers, windows, caches))
-        return self.norm(x, layout), kept
+            (x, cache), _ = jax.lax.scan(body, (x, cache), (self.layers, windows))
+        return self.norm(x, layout), cache
 
 
 class Decoder(nnx.Module):

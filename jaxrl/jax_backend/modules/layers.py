@@ -21,7 +21,6 @@ from jaxrl.jax_backend.sharding import Layout
 Axis = tuple[str | None, int]  # its logical name and its size
 
 FLOAT32 = jnp.dtype("float32")
-MASKED = -1e30
 PROJECTED = "projected"  # the activations that cost a matmul to recompute
 
 barrier = jax.lax.optimization_barrier
@@ -156,13 +155,14 @@ class Linear(Matrix):
             self.lora_A = Matrix((None if inputs[0] == "embed" else "rank", lora.rank), inputs)
             self.lora_B = Matrix(outputs, (None if outputs[0] == "embed" else "rank", lora.rank))
 
-    def __call__(self, x: Array, layout: Layout) -> Array:
+    def __call__(self, x: Array, layout: Layout, gates: Array | None = None) -> Array:
+        """`gates` [tokens, rank] mark the part of the adapter that each token uses, where roles share a batch."""
         y = super().__call__(x, layout)
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
         if self.lora_scale is not None:
             low_rank = layout.constrain_tokens(self.lora_A(x, layout) * self.lora_scale, self.lora_B.axes[1])
-            y += self.lora_B(low_rank, layout)
+            y += self.lora_B(low_rank if gates is None else low_rank * gates, layout)
         return checkpoint_name(y, PROJECTED)
 
 

@@ -9,9 +9,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.tiles import Tiles
 from jaxrl.formats.peft import Lora
-from jaxrl.jax_backend.modules.layers import ACTIVATIONS, MASKED, Group, Linear, RmsNorm, declare, einsum, rotate
+from jaxrl.jax_backend.modules.layers import ACTIVATIONS, Group, Linear, RmsNorm, declare, einsum, rotate
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.vision import Vision
 

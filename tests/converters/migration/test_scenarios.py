@@ -91,7 +91,7 @@ def test_a_the_image_changes_the_sample_the_logprobs_the_value_and_the_reward(fa
     def sampled(example):
         """With the same random numbers for every example."""
         requests = tiny.requests([example.ids] * 8, *limits, images=[example.prompt_images] * 8)
-        return [sample.ids.tolist() for sample in job.engine.decode(requests)]
+        return [sample.ids.tolist() for sample in tiny.sample(job.engine, requests)]
 
     assert sampled(examples[0]) != sampled(examples[1])
     (completion,), examples = job.worker.roll_out(examples[:1], [POLICY], job.clock(1)).completions, examples * 8

@@ -1,0 +1,89 @@
+"""The work of the two steps of decoding, as the scheduler describes it to an engine.
+
+Each array's first axis is the shard, which has a KV cache and slots of its own. Zeros are padding everywhere: page 0
+takes the writes of padding, and block 0 has no query.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from jaxrl.engine.arrays import Array
+from jaxrl.engine.rollout_sizes import RolloutSizes
+
+
+class Reads(NamedTuple):
+    """The pages that queries attend to. The queries of a block read the same pages, and each page is fetched once."""
+
+    queries: Array  # [shards, blocks, block size]: indices of tokens
+    places: Array  # [shards, tokens]: the way back, into blocks * block size
+    # [shards, reads, 4]: a block, a page, and the start and end of that page in the sequence.
+    # Once it is padded it is [shards, chunks, reads in a chunk, 4].
+    table: Array
+
+    def padded(self, tokens: int, blocks: int, sizes: RolloutSizes) -> "Reads":
+        chunks, reads = sizes.table_shape(self.table.shape[1], self.queries.shape[2])
+        table = _padded(self.table, chunks * reads).reshape(-1, chunks, reads, 4)
+        return Reads(_padded(self.queries, blocks if sizes.is_static else 0), _padded(self.places, tokens), table)
+
+
+class Tokens(NamedTuple):
+    """Tokens that go through the decoder together, each with what it may see."""
+
+    ids: Array  # [shards, tokens], negative for an image's
+    positions: Array  # [shards, tokens, axes]
+    indices: Array  # [shards, tokens]: where each lies in its sequence
+    prefixes: Array  # [shards, tokens]: how many tokens at that sequence's start attend in both directions
+    addresses: Array  # [shards, tokens, steps]: page * page size + offset, for the keys and values of each step
+    reads: tuple[Reads, ...]
+
+    def padded(self, tokens: int, blocks: tuple[int, ...], sizes: RolloutSizes) -> Self:
+        reads = tuple(x.padded(tokens, count, sizes) for x, count in zip(self.reads, blocks, strict=False))
+        return type(self)(*(_padded(x, tokens) for x in self[:-1]), reads)  # type: ignore[call-arg]
+
+    def padded_for_prefill(self, sizes: RolloutSizes) -> Self:
+        tokens = sizes.prefill_for(self.ids.shape[1])
+        return self.padded(tokens, (1 + sizes.prefill_blocks(tokens),), sizes)
+
+
+class Burst(NamedTuple):
+    """A few steps of decoding. Its tokens are the newest one of each slot."""
+
+    tokens: Tokens  # its first reads are each slot's own, and any second are the prompts that a group shares
+    roles: Array  # [shards, slots]: indices into the roles that are being decoded
+    remaining: Array  # [shards, slots]: the tokens that each may still sample
+    stop_ids: Array  # [shards, slots, ids], filled with -1
+    uniforms: Array  # [shards, slots, steps, 2]
+    most_steps: Array  # [shards], all equal
+    fewest_live: Array  # [shards], all equal: the burst ends once fewer slots are live, over all shards
+    sequences: Array = None  # [shards, slots, length], right-padded, for a model that keeps its own cache
+
+    def padded(self, sizes: RolloutSizes) -> "Burst":
+        slots = sizes.slots_for(self.roles.shape[1])
+        by_slot: Any = {name: _padded(getattr(self, name), slots) for name in self._fields[1:5]}
+        return self._replace(tokens=self.tokens.padded(slots, (1 + slots, 1 + slots // 2), sizes), **by_slot)
+
+
+class Decoded(NamedTuple):
+    """What a burst sampled. Entries after a slot's last token mean nothing."""
+
+    ids: Array  # [shards, slots, steps]
+    logprobs: Array  # [shards, slots, steps]
+
+
+class Generator(Protocol):
+    """An engine's KV cache and weights for one rollout. What it is given is padded, and covers all shards."""
+
+    def prefill(self, role: str, tokens: Tokens, features: Array) -> None:
+        """`features` has the vision encoder's output for each token, or is None."""
+
+    def decode(self, burst: Burst, features: Sequence[Array]) -> Decoded:
+        """`features` has that for each role, or is empty. The result has only the steps that were taken."""
+
+    def close(self) -> None: ...
+
+
+def _padded(x: Array, size: int) -> Array:
+    """Pads the second axis with zeros, up to `size`."""
+    return np.pad(x, [(0, 0), (0, max(size - x.shape[1], 0)), *[(0, 0)] * (x.ndim - 2)])

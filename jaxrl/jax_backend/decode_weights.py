@@ -1,0 +1,74 @@
+"""The weights of the roles that are being sampled, in the form that decodes fastest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl.engine.roles import Network
+from jaxrl.formats.names import LANGUAGE, component_of, is_lora
+from jaxrl.jax_backend.modules.layers import einsum
+from jaxrl.jax_backend.modules.network import Role, Trained, Weights, parameters
+from jaxrl.jax_backend.sharding import Layout
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DecodeWeights:
+    network: Network = field(metadata={"static": True})
+    weights: Weights
+    unrolled: list[Weights]  # each layer's, unless `weights` has them stacked
+    # For each rank of the adapter, the index of the role that it belongs to. It is empty for a single role.
+    owners: tuple[int, ...] = field(default=(), metadata={"static": True})
+
+
+def decode_weights(roles: Sequence[Role], trained: Trained, layout: Layout) -> DecodeWeights:
+    """Joins roles that share a base, and unless decoding is in place, copies the layers out of their stack.
+
+    A scan would do that for every token. The copy has a single role's LoRA merged in.
+    """
+    model = _joined(roles, trained)
+    if layout.phase != "decoding":
+        return model
+    is_merged = not (model.owners or model.network.quantization)
+    network = replace(model.network, lora=None) if is_merged else model.network
+    stacked = {name: weight for name, weight in model.weights.items() if name.startswith("model.layers.")}
+    layers = [_layer(stacked, index, model.network, network, layout) for index in range(network.arch.layers)]
+    others = {name: (model.weights[name], axes) for name, _, axes in parameters(network) if name not in stacked}
+    placed = {
+        name: _placed(x, axes, network.dtype, layout) if component_of(name) == LANGUAGE else x
+        for name, (x, axes) in others.items()
+    }
+    return DecodeWeights(network, placed, layers, model.owners)
+
+
+def _joined(roles: Sequence[Role], trained: Trained) -> DecodeWeights:
+    """The base, with the roles' adapters side by side as one of a larger rank."""
+    adapted = {index: role.weights(trained) for index, role in enumerate(roles) if role.network.lora}
+    first = roles[min(adapted, default=0)]
+    network, weights, owners = replace(first.network, heads=("tokens",)), first.weights(trained), tuple[int, ...]()
+    if (lora := network.lora) and len(roles) > 1:
+        network = replace(network, lora=replace(lora, rank=lora.rank * len(adapted), alpha=lora.alpha * len(adapted)))
+        owners = tuple(index for index in adapted for _ in range(lora.rank))
+        for name in filter(is_lora, weights):
+            weights[name] = jnp.concatenate([x[name] for x in adapted.values()], axis=-2 if "lora_A" in name else -1)
+    return DecodeWeights(network, {name: weights[name] for name, *_ in parameters(network)}, [], owners)
+
+
+@partial(jax.jit, static_argnames=("source", "target", "layout"))
+def _layer(stacked: Weights, index: Array, source: Network, target: Network, layout: Layout) -> Weights:
+    layer = {}
+    for parameter in (parameter for parameter in parameters(target) if parameter.name in stacked):
+        name, weight = parameter.name, stacked[parameter.name][index]
+        a, b = (stacked.get(f"{name.removesuffix('.weight')}.lora_{side}.weight") for side in "AB")
+        if source.lora and not target.lora and a is not None and b is not None:
+            weight += einsum("or,ri->oi", b[index], a[index]) * (source.lora.alpha / source.lora.rank)
+        layer[name] = layout.constrain(weight if parameter.piece else weight.astype(target.dtype), parameter.axes[1:])
+    return layer
+
+
+def _placed(weight: Array, axes: Sequence[str | None], dtype: jnp.dtype, layout: Layout) -> Array:
+    return jax.device_put(weight.astype(dtype), layout.sharding(weight.shape, axes))

@@ -1,0 +1,98 @@
+"""The sampler that decodes on the training engine."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.engine.arrays import Metrics
+from jaxrl.engine.phases import phase
+from jaxrl.engine.protocol import Engine
+from jaxrl.engine.requests import Request, Sample
+from jaxrl.engine.rollout_sizes import RolloutSizes
+from jaxrl.rollout.request_state import Detokenize, RequestState
+from jaxrl.rollout.scheduler import Scheduler
+from jaxrl.run.progress import RolloutProgress
+
+
+@dataclass(frozen=True)
+class EngineSampler:
+    engine: Engine
+    detokenize: Detokenize  # for stop strings
+    counts: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, engine: Engine, encoder: PolicyEncoder) -> "EngineSampler":
+        return cls(engine, partial(encoder.tokenizer.decode, controls=True))
+
+    @contextmanager
+    def session(self) -> Iterator["EngineSession"]:
+        with closing(RolloutProgress()) as progress, closing(EngineSession(self, progress)) as session:
+            yield session
+
+    def take_metrics(self) -> Metrics:
+        counts = self.counts.copy()
+        self.counts.clear()
+        metrics: Metrics = {"rollout/preemptions": counts["preemptions"]} if counts else {}
+        for when in ("", "_while_waiting"):
+            if counts[f"decoded{when}"]:
+                metrics[f"rollout/live_share{when}"] = counts[f"live{when}"] / counts[f"decoded{when}"]
+        return metrics
+
+
+class EngineSession:
+    """Hands requests to a scheduler. Those that it cannot take, such as another base's, wait for the next one."""
+
+    def __init__(self, sampler: EngineSampler, progress: RolloutProgress) -> None:
+        self._sampler, self._engine, self._progress = sampler, sampler.engine, progress
+        self._specs = self._engine.budget.footprint.specs
+        self._scheduler: Scheduler | None = None
+        self._pending: list[RequestState] = []
+        self._submitted = self.unfinished = 0
+
+    def submit(self, request: Request) -> int:
+        self._pending.append(RequestState(self._submitted, request, self._specs.roles[request.role].network.arch))
+        self._submitted, self.unfinished = self._submitted + 1, self.unfinished + 1
+        return self._submitted - 1
+
+    @phase("rollout")
+    def step(self) -> list[tuple[int, Sample]]:
+        if not self.unfinished:
+            return []
+        if not self._scheduler or (self._scheduler.is_idle and not any(map(self._is_served, self._pending))):
+            self.close()
+            self._scheduler = self._scheduler_for(self._pending[0].request.role)
+        self._hand_over(self._scheduler)
+        sampled = self._sampler.counts["live"]
+        finished = self._scheduler.step()
+        self.unfinished -= len(finished)
+        self._progress.show(self._submitted - self.unfinished, self._submitted, self._sampler.counts["live"] - sampled)
+        return finished
+
+    def close(self) -> None:
+        if self._scheduler:
+            self._scheduler.close()
+            self._scheduler = None
+
+    def _scheduler_for(self, first: str) -> Scheduler:
+        requests = [state.request for state in self._pending]
+        longest = max(len(request.prompt) + request.max_tokens for request in requests)
+        sizes = RolloutSizes.of(self._engine.budget, self._specs.roles[first].network, longest)
+        asked = {request.role for request in requests}
+        roles = [role for role in self._specs.batched_with(first) if role in asked] if sizes.is_paged else [first]
+        return Scheduler(self._engine, roles, sizes, self._sampler.detokenize, self._sampler.counts)
+
+    def _is_served(self, state: RequestState) -> bool:
+        scheduler, request = self._scheduler, state.request
+        assert scheduler
+        return request.role in scheduler.roles and scheduler.sizes.holds(len(request.prompt) + request.max_tokens)
+
+    def _hand_over(self, scheduler: Scheduler) -> None:
+        new = list(filter(self._is_served, self._pending))
+        self._pending = [state for state in self._pending if not self._is_served(state)]
+        scheduler.waiting += new
+        for role in dict.fromkeys(state.request.role for state in new if state.request.prompt_images.images):
+            # All at once, which fills the encoder's batches and leaves the features for the step's other passes.
+            self._engine.encode_images(role, [state.request.prompt_images for state in scheduler.unfinished])

@@ -1,0 +1,79 @@
+"""A request while it is being served: its tokens so far, its pages, and whether it has ended."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from jaxrl.engine.arrays import Floats, Ints
+from jaxrl.engine.positions import ImageLayout
+from jaxrl.engine.requests import Request, Sample, StopReason
+from jaxrl.models.architecture import Architecture
+from jaxrl.rollout.pages import Span
+
+Detokenize = Callable[[Sequence[int]], str]
+
+
+class RequestState:
+    def __init__(self, number: int, request: Request, arch: Architecture) -> None:
+        self.number, self.request, self._arch = number, request, arch
+        self.ids: Ints = np.asarray(request.prompt, np.int32)  # the prompt's, and then the completion's
+        self.logprobs: Floats = np.zeros(0, np.float32)
+        self.spans: list[Span] = []  # empty while it waits
+        self.stop_reason: StopReason | None = None
+        self.prefix = request.prompt_images.prefix
+        self.root: Hashable = request.role, request.prompt_images, self.ids[: self.prefix].tobytes()
+
+    @property
+    def remaining(self) -> int:
+        return self.request.max_tokens - len(self.logprobs)
+
+    @property
+    def computed(self) -> int:
+        """The tokens that the cache holds before a burst, which starts from the last. A two-way prefix is whole."""
+        return max(len(self.ids) - 1, self.prefix)
+
+    @property
+    def prompt_spans(self) -> list[Span]:
+        """The pages that the other members of its group may share."""
+        end = max(len(self.request.prompt) - 1, self.prefix)
+        return [span for span in self.spans[:end] if span.end <= end]
+
+    @cached_property
+    def uniforms(self) -> Floats:
+        return self.request.key.uniforms(self.request.max_tokens)
+
+    @cached_property
+    def position_shift(self) -> int:
+        """How far the completion's positions lie from its indices, which under M-RoPE images change."""
+        prompt, images = self.request.prompt, self.request.prompt_images
+        return int(ImageLayout(self._arch, [images]).decoder_input(prompt, images).positions.max()) + 1 - len(prompt)
+
+    def extend(self, ids: Ints, logprobs: Floats, detokenize: Detokenize) -> int:
+        """Adds a burst's tokens, up to the one that ends the completion. Returns how many that is."""
+        new = ids[: self.remaining].tolist()
+        stop = next((n + 1 for n, token in enumerate(new) if token in self.request.stop_ids), None)
+        stop = self._end_of_stop_string(new[:stop], detokenize) or stop
+        count = stop or len(new)
+        self.ids = np.concatenate([self.ids, ids[:count]], dtype=np.int32)
+        self.logprobs = np.concatenate([self.logprobs, logprobs[:count]])
+        self.stop_reason = "stop" if stop else None if self.remaining else "length"
+        return count
+
+    def sample(self, weights_version: int) -> Sample:
+        assert self.stop_reason
+        return Sample(self.ids[len(self.request.prompt) :], self.logprobs, self.stop_reason, weights_version)
+
+    def _end_of_stop_string(self, new: list[int], detokenize: Detokenize) -> int | None:
+        """How many of the new tokens it takes to complete a stop string."""
+        if not (strings := self.request.stop):
+            return None
+        # A token has a byte or more, and a tokenizer may drop the space before the first.
+        context = max(len(string.encode()) for string in strings) + 1
+        before = self.ids[len(self.request.prompt) :][-context:].tolist()
+
+        def has_stopped(count: int) -> bool:
+            text = detokenize(before + new[:count])
+            return any(string in text for string in strings)
+
+        return next(filter(has_stopped, range(1, len(new) + 1)), None) if has_stopped(len(new)) else None

@@ -1,0 +1,130 @@
+"""Continuous batching: between short bursts, finished requests leave their slots and waiting ones take them."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from jaxrl.engine.protocol import Engine
+from jaxrl.engine.requests import Sample
+from jaxrl.engine.rollout_sizes import RolloutSizes
+from jaxrl.rollout.pages import PageAllocator
+from jaxrl.rollout.request_state import Detokenize, RequestState
+from jaxrl.rollout.work import Admitted, burst_of, prefills_of
+
+LIVE_SHARE = 0.9  # while requests wait, a burst ends once fewer of its requests are live
+STEPS_BETWEEN_CHECKS = 8  # for stop strings, which the device cannot see
+
+
+@dataclass
+class Shard:
+    pages: PageAllocator
+    running: list[RequestState] = field(default_factory=list)  # the oldest first
+
+
+class Scheduler:
+    """Serves the requests of roles that share a base, first come, first served. It holds the engine until `close`."""
+
+    def __init__(
+        self, engine: Engine, roles: Sequence[str], sizes: RolloutSizes, detokenize: Detokenize, counts: Counter[str]
+    ) -> None:
+        self.roles, self.sizes, self.waiting = roles, sizes, deque[RequestState]()
+        self._engine, self._detokenize, self._counts = engine, detokenize, counts
+        self._arch = engine.budget.footprint.specs.roles[roles[0]].network.arch
+        self._shards = [Shard(PageAllocator(sizes.pages, sizes.page_size)) for _ in range(engine.budget.row_shards)]
+        self._versions = engine.start_decoding(roles, sizes)
+
+    @property
+    def unfinished(self) -> list[RequestState]:
+        return [*(state for shard in self._shards for state in shard.running), *self.waiting]
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.waiting or any(shard.running for shard in self._shards))
+
+    def step(self) -> list[tuple[int, Sample]]:
+        """Refills the slots and runs one burst. Returns the number and result of each request that it finished."""
+        for shard in self._shards:
+            self._grow(shard)
+        admitted: list[list[Admitted]] = [[] for _ in self._shards]
+        while self.waiting and self._admit(self.waiting[0], admitted):
+            self.waiting.popleft()
+        for role in self.roles if self.sizes.is_paged else ():
+            for tokens, images in prefills_of(role, admitted, self._arch, self.sizes):
+                self._engine.prefill(role, tokens, images)
+        self._decode()
+        finished = []
+        for shard in self._shards:
+            for state in [state for state in shard.running if state.stop_reason]:
+                self._release(shard, state)
+                finished.append((state.number, state.sample(self._versions[state.request.role])))
+        return finished
+
+    def close(self) -> None:
+        self._engine.stop_decoding()
+
+    def _grow(self, shard: Shard) -> None:
+        """Gives each running request the pages for its next burst, and preempts the youngest where they run out."""
+        for state in list(shard.running):
+            while state.spans and self._pages_for_burst(state, state.spans[-1].end) > shard.pages.available():
+                self.waiting.appendleft(youngest := shard.running[-1])
+                self._release(shard, youngest)
+                self._counts["preemptions"] += 1
+            if state.spans:
+                self._reserve(shard, state, state.spans[-1].end)
+
+    def _admit(self, state: RequestState, admitted: list[list[Admitted]]) -> bool:
+        """Gives a request a slot, if it can, on the shard whose cache has most of it already."""
+        ids, page_size = state.ids[: state.computed], self.sizes.page_size
+        candidates = [
+            (shard.pages.find(state.root, ids), shard, newcomers)
+            for shard, newcomers in zip(self._shards, admitted, strict=True)
+            if len(shard.running) < self.sizes.slots
+        ]
+        candidates.sort(key=lambda x: (-x[0][-1].end if x[0] else 0, len(x[1].running)))
+        for spans, shard, newcomers in candidates:
+            cached = spans[-1].end if spans else 0
+            needed = math.ceil((len(ids) - cached) / page_size) + self._pages_for_burst(state, len(ids))
+            # Pages are left for the running requests to grow into, or this one would be preempted at once.
+            if needed + len(shard.running) // 2 > shard.pages.available(spans):
+                if shard.running:
+                    continue
+                shard.pages.forget()  # alone it fits, unless cached pages are part full
+                spans, cached = [], 0
+            shard.pages.share(spans)
+            state.spans = spans + shard.pages.allocate(cached, len(ids))
+            shard.pages.remember(state.root, ids, state.spans)
+            self._reserve(shard, state, len(ids))
+            shard.running.append(state)
+            newcomers.append(Admitted(state, cached))
+            return True
+        return False
+
+    def _pages_for_burst(self, state: RequestState, held: int) -> int:
+        end = len(state.ids) - 1 + min(self.sizes.burst, state.remaining)
+        return max(math.ceil((end - held) / self.sizes.page_size), 0)
+
+    def _reserve(self, shard: Shard, state: RequestState, held: int) -> None:
+        state.spans += shard.pages.allocate(held, held + self._pages_for_burst(state, held) * self.sizes.page_size)
+
+    def _release(self, shard: Shard, state: RequestState) -> None:
+        shard.pages.remember(state.root, state.ids[: state.computed], state.spans)
+        shard.pages.release(state.spans)
+        shard.running.remove(state)
+        state.spans = []
+
+    def _decode(self) -> None:
+        running, sizes = [shard.running for shard in self._shards], self.sizes
+        # A model that keeps its own cache would read every sequence again after an early end.
+        fewest_live = math.ceil(LIVE_SHARE * sum(map(len, running))) if self.waiting and sizes.is_paged else 1
+        has_strings = any(state.request.stop for states in running for state in states)
+        steps = min(STEPS_BETWEEN_CHECKS, sizes.burst) if has_strings and sizes.is_paged else sizes.burst
+        decoded = self._engine.decode(*burst_of(running, self.roles, steps, fewest_live, self._arch, sizes))
+        live = sum(
+            state.extend(decoded.ids[shard, slot], decoded.logprobs[shard, slot], self._detokenize)
+            for shard, states in enumerate(running)
+            for slot, state in enumerate(states)
+        )
+        self._counts.update(live=live, decoded=decoded.ids.size)
+        if self.waiting:
+            self._counts.update(live_while_waiting=live, decoded_while_waiting=decoded.ids.size)

@@ -1,0 +1,175 @@
+"""Scheduling changes no token, and keeps the slots busy."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.engine import rollout_sizes
+from jaxrl.engine.randomness import RandomKey
+from jaxrl.engine.requests import Request
+from jaxrl.engine.rollout_sizes import RolloutSizes
+from jaxrl.rollout.sampler import in_order, sample
+from tests import tiny
+
+# What `jaxrl generate` printed at commit cdb3377, for each of three ways to sample. Never regenerate it.
+RELEASED = json.loads((Path(__file__).parents[1] / "fixtures" / "first-release-samples.json").read_text())
+TIGHT = {"page_size": 4, "pages": 26, "burst": 3, "prefill": 16, "prefill_block": 4, "chunk": 4, "smaller_slots": ()}
+
+
+@pytest.fixture
+def resize(monkeypatch):
+    """Overrides some of the sizes that a rollout would choose."""
+    chosen = RolloutSizes.of
+
+    def resize(**sizes):
+        monkeypatch.setattr(RolloutSizes, "of", lambda *arguments: replace(chosen(*arguments), **sizes))
+
+    return resize
+
+
+@pytest.fixture
+def start(configure, llama, tmp_path):
+    """Makes a job whose policy and reference have different adapters on one base."""
+    adapter = tiny.save_adapter(tmp_path / "adapter", llama)
+
+    def start(*settings):
+        job = configure.job("algorithm.name=xpo", f"model.adapter={adapter}", "rollout.max_new_tokens=40", *settings)
+        job.engine.update(tiny.likelihood(tiny.random_batch()), 3e-2)
+        return job
+
+    return start
+
+
+def random_requests(seed, count=20):
+    """Groups and lone requests of both roles. Some prompts begin alike, and one is a single token."""
+    random = np.random.default_rng(seed)
+    common = random.integers(16, size=9)
+    prompts = [np.r_[common[: random.integers(10)], random.integers(16, size=random.integers(1, 25))] for _ in range(5)]
+    prompts = [ids.astype(np.int32) for ids in (*prompts, common[:1])]
+    return [
+        Request(
+            role=str(random.choice([POLICY, REFERENCE])),
+            prompt=prompts[index],
+            key=RandomKey(seed, "test", 0, row),
+            max_tokens=int(random.integers(1, 41)),
+            stop_ids=(tiny.EOS,) * int(random.integers(2)),
+            stop=("a b", "c c") * int(random.integers(2)),
+        )
+        for row, index in enumerate(np.sort(random.integers(len(prompts), size=count)))
+    ]
+
+
+def one_by_one(job, requests):
+    return [sample(job.worker.sampler, [request])[0] for request in requests]
+
+
+def test_slots_pages_and_preemption_change_no_token(start, backend, resize):
+    job, preemptions = start(), 0
+    for seed in range(3):
+        requests = random_requests(seed)
+        resize(slots=1, group=1)
+        alone = one_by_one(job, requests)
+        for sizes in ({}, TIGHT | {"slots": 7, "group": 3}):
+            resize(**sizes)
+            tiny.assert_same_samples(sample(job.worker.sampler, requests), alone)
+        preemptions += job.worker.sampler.take_metrics()["rollout/preemptions"]
+        for request, found in zip(requests, alone, strict=True):  # the pass has neither a cache nor pages
+            expected = job.engine.forward(request.role, tiny.batch_of([request.prompt], [[found.ids]])).logprobs
+            np.testing.assert_allclose(found.logprobs, expected, atol=1e-5)
+    assert preemptions > 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "setting", "copy_share"),
+    [
+        (1, "mesh={}", 0),
+        (8, "mesh={data: 2, fsdp: 2, tensor: 2}", 0.5),
+        (4, "mesh={fsdp: 4}", 0),
+        tiny.long(4, "mesh={tensor: 4}", 0.5),
+        pytest.param(1, "backend=torch", 0.5, marks=pytest.mark.torch),
+    ],
+)
+def test_the_mesh_and_the_engine_change_no_token(start, use_devices, resize, monkeypatch, count, setting, copy_share):
+    requests = random_requests(3, count=30)
+    expected = sample(start().worker.sampler, requests)
+    use_devices(count)
+    resize(**TIGHT, slots=3, group=3)
+    monkeypatch.setattr(rollout_sizes, "COPY_SHARE", copy_share)
+    tiny.assert_same_samples(sample(start(setting).worker.sampler, requests), expected)
+
+
+@pytest.mark.parametrize("settings", RELEASED["completions"])
+def test_the_tokens_are_those_of_the_first_release(configure, backend, tmp_path, settings):
+    model = tiny.save_model(tmp_path / "wordy", words=(*tiny.WORDS, *(f"w{n}" for n in range(600))))
+    job = configure.job(f"model.path={model}", "algorithm.name=xpo", "rollout.batch_size=5", *settings.split())
+    found = [completion.text for completion, _ in job.worker.complete(job.train.examples, queue=4)]
+    assert found == RELEASED["completions"][settings]
+
+
+def test_while_requests_wait_nine_slots_in_ten_are_live(configure, backend):
+    sampler = configure.job("algorithm.name=xpo", "rollout.batch_size=16", "rollout.max_new_tokens=200").worker.sampler
+    lengths = np.random.default_rng(0).lognormal(2.5, 1, 120).clip(1, 200).astype(int).tolist()
+    requests = [x._replace(max_tokens=n) for x, n in zip(tiny.requests(tiny.random_prompts(120)), lengths, strict=True)]
+    assert [len(x.ids) for x in sample(sampler, requests)] == lengths
+    metrics = sampler.take_metrics()
+    assert metrics["rollout/live_share"] < metrics["rollout/live_share_while_waiting"] >= 0.9
+    assert not sampler.take_metrics()
+
+
+@pytest.fixture
+def spied(configure, monkeypatch):
+    """A sampler, and what its engine was given."""
+    job, calls = configure.job("algorithm={name: grpo, group_size: 4}"), {"prefill": [], "decode": []}
+    for name, seen in calls.items():
+        method = getattr(job.engine, name)
+        monkeypatch.setattr(job.engine, name, lambda *x, seen=seen, method=method: seen.append(x[-2]) or method(*x))
+    return job.worker.sampler, calls
+
+
+def test_a_groups_prompt_is_prefilled_once_and_read_once(spied):
+    (sampler, calls), prompt = spied, np.arange(101, dtype=np.int32) % 16
+    sample(sampler, tiny.requests([prompt] * 4))
+    assert sum(tokens.ids.size for tokens in calls["prefill"]) == 100
+    pages = np.concatenate([reads.table[0, :, 1] for reads in calls["decode"][0].tokens.reads])
+    assert len(pages) == len(set(pages)) == 4 + 4  # the prompt's, and one for each completion
+
+
+def test_a_request_that_comes_later_goes_on_from_the_cache(spied):
+    (sampler, calls), (first,) = spied, tiny.requests([np.arange(70, dtype=np.int32) % 16])
+    with sampler.session() as session:
+        session.submit(first)
+        ((_, turn),) = session.step()
+        second = first._replace(prompt=np.r_[first.prompt, turn.ids, 5, 6, 7].astype(np.int32))
+        session.submit(second)
+        ((number, found),) = session.step()
+    assert number == 1 and [tokens.ids.size for tokens in calls["prefill"]] == [69, 3]
+    tiny.assert_same_samples([found], sample(sampler, [second]))
+
+
+def test_a_stream_is_read_only_a_little_ahead(spied):
+    requests = iter(tiny.requests(tiny.random_prompts(40)))
+    results = in_order(spied[0], requests, queue=3)
+    next(results)
+    assert len(list(requests)) == 34 and len(list(results)) == 5
+
+
+def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(configure, backend):
+    def roll_out(*settings):
+        job = configure.job("algorithm.name=xpo", "rollout.max_new_tokens=40", *settings)
+        rollout = job.worker.roll_out(job.examples(1), [POLICY] * 4, job.clock(1))
+        return [x.ids for x in rollout.completions], [x.text for x in rollout.completions], rollout.stopped.ravel()
+
+    (free, _, _), (cut, texts, stopped), found = roll_out(), roll_out("rollout.stop=[a b, 'l', c c]"), 0
+    for whole, ids, text, has_stopped in zip(free, cut, texts, stopped, strict=True):
+        words = [(tiny.CONTROLS + tiny.WORDS)[n] for n in whole]
+        ends = [n + 1 for n in range(len(words)) if words[n] == "l" or words[n - 1 : n + 1] in (["a", "b"], ["c", "c"])]
+        assert ids == whole[: min(ends, default=None)]
+        if ends:
+            assert has_stopped and text.endswith(("a b", "l", "c c"))
+            found += 1
+    assert 5 < found < len(free)
