@@ -113,6 +113,21 @@ def stall_in(method):
     after_call(method, 3, stall)
 
 
+def slow_down_decoding(engine):
+    """Every burst takes half a second, and from the third the time limit is a second and a half."""
+
+    def decode(*arguments):
+        if next(calls) == 3:
+            for instance in gc.get_objects():
+                if type(instance) is Watchdog:
+                    instance._timeout = 1.5
+        time.sleep(0.5)
+        return original(*arguments)
+
+    original, calls = pkgutil.resolve_name(f"{engine}.decode"), itertools.count(1)
+    set_value(f"{engine}.decode", decode)
+
+
 def fill_second_disk():
     def fill():
         if jax.process_index():

@@ -75,7 +75,10 @@ def burst_of(
             None if sizes.is_paged else _stacked([state.ids for state in states] or [np.zeros(1, np.int32)]),
         )
 
-    return _stacked(list(map(of_shard, running))), images
+    burst: Burst = _stacked(list(map(of_shard, running)))
+    if (burst.tokens.ids < 0).any():  # each step adds 1 to the positions, but after an image M-RoPE's jump
+        burst.most_steps[:] = 1
+    return burst, images
 
 
 def _split(admitted: Sequence[Admitted], sizes: RolloutSizes) -> Iterator[list[Piece]]:

@@ -65,6 +65,15 @@ def test_a_call_that_stalls_stops_every_rank(ranks, backend, tmp_path):
     assert "`update` has taken over cluster.timeout" in (tmp_path / "rank0.log").read_text()
 
 
+@pytest.mark.long
+@pytest.mark.torch
+def test_a_rollout_that_moves_may_outlast_the_time_limit(configure, tmp_path):
+    settings = ["backend=torch", "train.steps=1", "train.batch_size=24", "rollout.batch_size=1"]
+    before = partial(warm.slow_down_decoding, tiny.ENGINES["torch"])
+    assert warm.statuses(*warm.start_ranks("torch", 2, "train", configure.path, *settings, before=before)) == [0, 0]
+    assert tiny.read_rows(tmp_path / "run" / "metrics.jsonl")[0]["seconds/rollout"] > 6
+
+
 def test_sigterm_to_any_rank_saves_and_stops_them_all(ranks, tmp_path):
     processes = ranks()
     processes[1].terminate()

@@ -1,6 +1,7 @@
 """Scheduling changes no token, and keeps the slots busy."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from jaxrl.engine.randomness import RandomKey
 from jaxrl.engine.requests import Request
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.rollout.sampler import in_order, sample
+from jaxrl.trainer.step import take_step
 from tests import tiny
 
 # What `jaxrl generate` printed at commit cdb3377, for each of three ways to sample. Never regenerate it.
@@ -173,3 +175,33 @@ def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(config
             assert has_stopped and text.endswith(("a b", "l", "c c"))
             found += 1
     assert 5 < found < len(free)
+
+
+def test_a_step_logs_its_live_share_and_speeds_and_a_long_rollout_its_progress(configure, monkeypatch, capsys):
+    monkeypatch.setattr("jaxrl.run.progress.SECONDS_BETWEEN_LINES", 0)
+    metrics = take_step(configure.job("rollout.batch_size=2"), 1).metrics
+    assert 0 < metrics["rollout/live_share"] <= metrics["rollout/live_share_while_waiting"] == 1
+    for phase in ("rollout", "forward", "update"):
+        assert metrics[f"tokens_per_second/{phase}"] == metrics["tokens"] / metrics[f"seconds/{phase}"]
+    done = list(map(int, re.findall(r"sampled (\d)/8", capsys.readouterr().err)))
+    assert len(set(done)) > 3 and done == sorted(done) and done[-1] == 8
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["Qwen2.5-VL", "PaliGemma"])
+def test_images_are_served_across_pages_and_preemption(configure, backend, on, resize, name):
+    job = configure.job(*on(name), "algorithm.name=xpo", "model.projector=lora", "rollout.max_new_tokens=24")
+    job.engine.update(job.algorithm.collect(job.examples(1), job.clock(1)).objectives[0], 1e-2)
+    prompts = [(example.ids, example.prompt_images) for example in job.examples(1)]
+    if name != "PaliGemma":  # a prompt that ends with an image
+        ids, images = next(prompt for prompt in prompts if prompt[1].images)
+        placeholder = job.engine.budget.footprint.specs.roles[POLICY].network.arch.vision.token_ids[0]
+        prompts.append((ids[: np.flatnonzero(ids == placeholder)[-1] + 1], images))
+    ids, images = zip(*prompts, strict=True)
+    requests = [x for role in (POLICY, REFERENCE) for x in tiny.requests(ids, 24, role=role, images=images)]
+    resize(**TIGHT | {"pages": max(map(len, ids)) // 4 + 14})
+    job.worker.sampler.take_metrics()
+    for request, found in zip(requests, sample(job.worker.sampler, requests), strict=True):
+        batch = tiny.batch_of([request.prompt], [[found.ids]], [request.prompt_images])
+        np.testing.assert_allclose(found.logprobs, job.engine.forward(request.role, batch).logprobs, atol=1e-4)
+    assert job.worker.sampler.take_metrics()["rollout/preemptions"]

@@ -13,6 +13,7 @@ import pytest
 import jaxrl
 from jaxrl.engine.pools import writer
 from jaxrl.errors import InputError
+from jaxrl.rollout.request_state import RequestState
 from jaxrl.run import checkpoints
 from jaxrl.trainer import loop
 from jaxrl.trainer.saver import best_step
@@ -44,6 +45,17 @@ def test_the_dry_run_takes_the_longest_rows_to_their_full_length(configure, back
     )
     with pytest.raises(InputError, match=r"\['g h i j k l a b', 'j i h g f'\], \[40, 40\]"):
         jaxrl.train(configure("train.rehearse=true", "train.batch_size=2", "rollout.max_new_tokens=40"))
+
+
+def test_the_dry_run_decodes_few_tokens_and_fills_only_a_few_micro_batches(configure, tmp_path, monkeypatch):
+    (tmp_path / "rewards.py").write_text(
+        "def count_a(completion_ids):\n    raise ValueError([len(x) for x in completion_ids])"
+    )
+    decoded, extend = [], RequestState.extend
+    monkeypatch.setattr(RequestState, "extend", lambda *inputs: decoded.append(extend(*inputs)) or decoded[-1])
+    with pytest.raises(InputError, match=r"\[(3000, ){2,4}(8, )+8\]"):
+        jaxrl.train(configure("train.rehearse=true", "rollout.max_new_tokens=3000"))
+    assert sum(decoded) == 8 * 8
 
 
 @pytest.mark.parametrize(

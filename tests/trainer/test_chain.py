@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -124,6 +125,13 @@ def test_generate_repeats_the_runs_held_out_completions_and_feeds_score(
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(map(json.dumps, rows)).encode())))
     scores = [row["score"] for row in command("score", reward_model, "-", f"backend={backend}")]
     np.testing.assert_allclose(scores, [row["reward"] for row in expected], atol=1e-5)
+
+
+def test_generate_is_greedy_at_temperature_0_which_training_refuses(command, configure, backend, llama, tmp_path):
+    generate = partial(command, "generate", llama, tmp_path / "prompts.jsonl", f"backend={backend}")
+    assert generate("rollout.temperature=0", "train.seed=1") == generate("rollout.top_k=1") != generate()
+    with pytest.raises(InputError, match=r"rollout\.temperature: at 0"):
+        jaxrl.train(configure("rollout.temperature=0"))
 
 
 def test_held_out_figures_are_those_of_the_loss_and_improve(configure, capsys):
