@@ -106,7 +106,7 @@ def balance_padded(batch: Batch, inputs: Sequence[DecoderInput], shards: int, li
     while waiting:
         longest, rows = waiting[0][0], len(waiting[0][1])
         limits = limits_for(rows * longest, 0)
-        count = shards * (min(limits.tokens // longest, limits.rows) // rows)
+        count = shards * max(min(limits.tokens // longest, limits.rows) // rows, 1)
         alike = sum(length > longest // 2 or longest <= SHORT for length, _ in waiting[:count])
         chosen = [unit for _, unit in waiting[: shards * math.ceil(alike / shards)]]
         devices = [[n for unit in chosen[shard::shards] for n in unit] for shard in range(shards)]

@@ -78,7 +78,10 @@ def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sh
     for length in {longest, *(min(2**power, longest) for power in range(4, longest.bit_length()))}:
         limits = budget.limits(role, unit * length, sharing)
         rows = min(unit * math.ceil(sequences / unit / budget.row_shards), limits.rows)
-        tokens = SIZE_STEP * math.ceil(limits.size_for(rows * length, unit * length) / SIZE_STEP)
+        # A micro-batch that ends at its limit of rows, or keeps a group together, is rounded up to a size.
+        whole = rows * length if rows == limits.rows else sharing * (limits != budget.limits(role, 1))
+        largest = max(unit * length, min(whole, rows * length, limits.tokens))
+        tokens = SIZE_STEP * math.ceil(limits.size_for(rows * length, largest) / SIZE_STEP)
         is_update = name == "update"
         cost = budget.pass_cost(role, limits.remat) if is_update else footprint.forward(networks)
         work = f"{tokens:,} tokens at once" + ", with remat" * (limits.remat and is_update)

@@ -1,5 +1,6 @@
 """From a batch to the micro-batches of one pass over it, and from their outputs back to the batch's order."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -62,7 +63,8 @@ def in_batch_order(batch: Batch, parts: Sequence[tuple[Ints, TokenOutputs]]) -> 
 def _with_loss_tokens(batch: Batch, deal: Deal, packed: Packed, paths: list[list[Indices]]) -> MicroBatch:
     # Where shapes are compiled, they all follow from the number of tokens.
     devices, (shards, slots) = deal.devices, packed.ids.shape
-    rows = min(deal.limits.rows, slots) if deal.limits.sizes else max(map(len, devices))
+    unit, compiled_rows = len(batch.members[0]) if batch.coupled else 1, min(deal.limits.rows, slots)
+    rows = max(unit * math.ceil(compiled_rows / unit) if deal.limits.sizes else 0, *map(len, devices))
     sequences = np.full((shards, rows), -1, np.int32)
     ids, readers = np.zeros((2, shards, slots), np.int32)
     segment_ids, tokens = np.full((2, shards, slots), -1, np.int32)

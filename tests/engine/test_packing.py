@@ -6,6 +6,7 @@ import pytest
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.balancing import Limits, balance, balance_padded
+from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.micro_batches import micro_batches
 from jaxrl.engine.packing import bucket, pack
@@ -129,6 +130,18 @@ def test_a_thousand_steps_of_mixed_lengths_add_at_most_two_programs(
             found = {(*x.packed.ids.shape, *x.tokens.shape, *x.sequences.shape) for x, _ in parts_of(batch, budget)}
             assert found == {(devices, x.size) * 2 + (devices, min(x.size, x.limits.rows)) for x in deals}
     assert counts[-1] - counts[4] <= 2
+
+
+@pytest.mark.parametrize("rows", ["auto", 1])
+@pytest.mark.parametrize(("prompt", "completion"), [(20, 30), (60, 200), (2100, 50), (100, 3000)])
+def test_no_micro_batch_is_larger_than_the_plan_says(configure, rows, prompt, completion):
+    settings = "algorithm={name: grpo, group_size: 8}", "train.batch_size=2", f"train.micro_batch_size={rows}"
+    budget = Budget.of(find_models(configure(*settings)), Hardware("jax", "cpu", 2, 2**36), np.float32)
+    planned = int(estimate(budget, Sizes(prompt, completion)).phases[-1].work.split()[0].replace(",", ""))
+    random = np.random.default_rng(0)
+    for shortest in (1, completion // 2, completion):
+        batch = batch_with(prompt + random.integers(shortest, completion + 1, (2, 8)), prompt)
+        assert max(part.packed.ids.shape[1] for part, _ in parts_of(batch, budget)) <= planned
 
 
 def test_a_few_long_rows_get_sizes_close_to_their_own(budget_on):
