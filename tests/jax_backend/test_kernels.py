@@ -27,7 +27,7 @@ KERNELS = {
 }
 PATTERNS = {"causal": (None, 0, None), "window and prefix": (40, 150, None), "capped": (None, 0, 2.0)}
 # Prefixes that are shared at two depths, a sequence within another, one apart, and more than a block of padding.
-TEXTS = [[1] * 160 + [2] * 370, [1] * 160 + [2] * 9 + [3] * 20, [1] * 160 + [4] * 3, [1] * 155, [5] * 170]
+TEXTS = [[1] * 160 + [2] * 3, [1] * 160 + [3] * 9 + [2] * 20, [1] * 160 + [3] * 370, [1] * 155, [5] * 170]
 
 
 def plain(paths, window, prefix, cap, q, k, v):
