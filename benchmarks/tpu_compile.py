@@ -5,8 +5,6 @@ It needs libtpu, and neither a TPU nor weights. With --cuda it only lowers the s
 
 import os
 
-from jaxrl.rollout.engine_sampler import EngineSampler
-
 # Before JAX is imported: libtpu would ask a cloud's metadata server what machine this is.
 os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_WORKER_HOSTNAMES": "localhost"}
 os.environ |= {
@@ -40,6 +38,7 @@ from jaxrl.engine.randomness import RandomKey
 from jaxrl.engine.requests import Request
 from jaxrl.engine.sequences import Batch, PromptImages, SizedImage, TokenSequence
 from jaxrl.jax_backend.sharding import Layout
+from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.trainer.planner import Plan
 
 GIB = 2**30

@@ -23,7 +23,7 @@ class Reads(NamedTuple):
     table: Array
 
     def padded(self, tokens: int, blocks: int, sizes: RolloutSizes) -> "Reads":
-        chunks, reads = sizes.table_shape(self.table.shape[1], self.queries.shape[2])
+        chunks, reads = sizes.table_shape(self.table.shape[1], self.queries.shape[2], tokens)
         table = _padded(self.table, chunks * reads).reshape(-1, chunks, reads, 4)
         return Reads(_padded(self.queries, blocks if sizes.is_static else 0), _padded(self.places, tokens), table)
 

@@ -100,10 +100,11 @@ class RolloutSizes:
         """The most blocks that a prefill of that many tokens has. Each sequence's last one is part full."""
         return 2 * math.ceil(tokens / self.prefill_block)
 
-    def table_shape(self, reads: int, block_size: int) -> tuple[int, int]:
+    def table_shape(self, reads: int, block_size: int, tokens: int) -> tuple[int, int]:
         """The chunks of a table with that many reads, and the reads in each."""
         most = self.chunk if block_size == 1 else max(self.chunk // 4, 1)
         if self.is_compiled:  # chunks of padding are skipped, so there is room for any table that is likely
+            most = min(most, 8 * tokens if block_size == 1 else max(tokens // 2, 8))  # or it would be mostly padding
             return bucket(math.ceil(max(reads, 4 * self.pages) / most), smallest=1), most
         reads = bucket(reads, 2) if self.is_static else reads
         return (chunks := math.ceil(reads / most)), math.ceil(reads / chunks)
