@@ -58,8 +58,9 @@ class TorchGenerator:
         )
 
     def _advance(self, burst: Burst, state: BurstState, logprobs: Tensor) -> None:
-        for held, new in zip(state[:3], state.after(OPERATIONS, burst, logprobs, self._sampling), strict=False):
-            held.copy_(new)  # in place, for a graph. The other fields were written so already
+        new = state.after(OPERATIONS, burst, logprobs, self._sampling)
+        for name in ("steps", "newest", "is_live"):  # in place, for a graph, as the others were written
+            getattr(state, name).copy_(getattr(new, name))
 
     def _goes_on(self, burst: Burst, state: BurstState) -> bool:
         """Every rank takes the same steps, since FSDP2 may gather the weights in each."""
@@ -80,19 +81,19 @@ class PagedGenerator(TorchGenerator):
         for index, (role, its) in enumerate(zip(self._roles.values(), features, strict=False)):
             projected: Any = role.images(its[None])
             images = projected if images is None else torch.where(own.roles[:, None] == index, projected, images)
-        step: Callable[[], None] = partial(self._step, own, state, None)
-        self._step(own, state, images)  # which also loads the kernels that a graph will hold
+        self._advance(own, state, self._logprobs(own, state, images))  # which also loads the kernels for a graph
+        logprobs: Callable[[], Tensor] = partial(self._logprobs, own, state, None)
         if self._sizes.is_static:
             shapes = tuple(x.shape for x in _tensors(own))
             if shapes not in self._graphs:
-                self._graphs[shapes] = Graph(step, (own, state), next(iter(self._graphs.values()), None))
+                self._graphs[shapes] = Graph(logprobs, (own, state), next(iter(self._graphs.values()), None))
             graph = self._graphs[shapes]
-            step, (_, state) = graph.replay, graph.load((own, state))
+            logprobs, (_, state) = graph.replay, graph.load((own, state))
         while self._goes_on(burst, state):
-            step()
+            self._advance(own, state, logprobs())  # outside the graph, since top-p branches
         return self._decoded(state)
 
-    def _step(self, burst: Burst, state: BurstState, images: Tensor | None) -> None:
+    def _logprobs(self, burst: Burst, state: BurstState, images: Tensor | None) -> Tensor:
         roles, gates = list(self._roles.values()), dict[str, Tensor]()
         for index, role in enumerate(roles if len(roles) > 1 else ()):
             gates |= dict.fromkeys(role.parts, burst.roles[:, None] == index)
@@ -103,8 +104,7 @@ class PagedGenerator(TorchGenerator):
         inputs = state.newest[None], burst.tokens.positions[None] + state.steps, images
         with self._decoder.gated(gates):
             attend = self._cache.attend(burst.tokens, state.steps)
-            logprobs = self._decoder(list(gates) or roles[0].parts, False, *inputs, attend, read)
-        self._advance(burst, state, logprobs)
+            return self._decoder(list(gates) or roles[0].parts, False, *inputs, attend, read)
 
 
 class UnpagedGenerator(TorchGenerator):
@@ -129,11 +129,11 @@ class UnpagedGenerator(TorchGenerator):
 class Graph:
     """A captured step, since launching its kernels from Python takes several times as long as running them."""
 
-    def __init__(self, step: Callable[[], None], inputs: Any, other: "Graph | None") -> None:
-        """`step` reads and writes the tensors of `inputs`. It shares its scratch memory with the `other` graph."""
+    def __init__(self, step: Callable[[], Tensor], inputs: Any, other: "Graph | None") -> None:
+        """`step` reads the tensors of `inputs`. It shares its scratch memory with the `other` graph."""
         self._graph, self._inputs = torch.cuda.CUDAGraph(), inputs
         with torch.cuda.graph(self._graph, other._graph.pool() if other else None, capture_error_mode="thread_local"):
-            step()
+            self._output = step()
 
     def load(self, inputs: Any) -> Any:
         """Copies new inputs into its own, and returns those."""
@@ -141,8 +141,10 @@ class Graph:
             held.copy_(new)
         return self._inputs
 
-    def replay(self) -> None:
+    def replay(self) -> Tensor:
+        """The result holds until any graph is replayed again."""
         self._graph.replay()
+        return self._output
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -15,11 +15,6 @@ from jaxrl.engine.rollout_sizes import RolloutSizes
 from npu_backend.attention import Attend, Layer
 
 
-def _either(predicate: Tensor, shortcut: Callable[[], Tensor], general: Callable[[], Tensor]) -> Tensor:
-    is_captured = predicate.is_cuda and torch.cuda.is_current_stream_capturing()  # a graph cannot branch
-    return shortcut() if not is_captured and predicate else general()
-
-
 def _over_chunks(table: Tensor, step: Callable[[Any, Any], Any], state: Any) -> Any:
     for number in range(len(table)):
         state = step(number, state)
@@ -38,7 +33,7 @@ OPERATIONS = Operations(
     write=lambda x, indices, rows: x.index_copy_(0, indices, rows),
     scores=_scores,
     largest=lambda x, count: x.topk(count).values,
-    either=_either,
+    either=lambda predicate, shortcut, general: shortcut() if predicate else general(),
     over_chunks=_over_chunks,
     remember=cache,
 )

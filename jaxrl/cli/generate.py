@@ -36,11 +36,15 @@ def _print_completions(config: Config, build_engine: BuildEngine) -> None:
     log_fallbacks(setup)
     engine, encoder = build_engine(setup), PolicyEncoder.of(setup.policy, config)
     batches = inference.read_batches(config, partial(as_prompt, config.data, encoder), bool(setup.policy.base.vision))
+    examples = list(chain.from_iterable(batches))
     check_weights(setup)
     engine.load()
     worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler.of(engine, encoder), encoder)
     slots = RolloutSizes.of(engine.budget, engine.budget.footprint.specs.roles[POLICY].network).slots
-    for completion, stopped in worker.complete(chain.from_iterable(batches), 2 * slots * engine.budget.row_shards):
+    # The host holds the pixels and features of every image in the queue.
+    has_images = any(example.prompt_images.images for example in examples)
+    queue = config.train.batch_size if has_images else 2 * slots * engine.budget.row_shards
+    for completion, stopped in worker.complete(examples, queue):
         example = completion.example
         inference.print_records(
             [with_completion(example.row.content, example.dialogue, completion.text) | {"eos": stopped}]

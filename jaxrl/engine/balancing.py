@@ -72,16 +72,9 @@ def balance(batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_fo
     common, usual = _shared(inputs), limits_for(1, 0)
     waiting, filled, smallest = _in_dealing_order(list(_units(batch, inputs, common))), [], 0
     while waiting:
-        groups = _tokens_by_group(waiting)
-        sharing = {x.group: min(common + groups[x.group], PROMPTS_PER_PART * (common + x.prompt)) for x in waiting}
-        largest = common + max(x.prompt + x.rest for x in waiting)
-        limits = limits_for(largest, max(sharing.values()))
-        # Limits that were raised hold only for as many micro-batches as the units that need them fill.
-        needy = [x for x in waiting if max(common + x.prompt + x.rest, sharing[x.group]) > usual.tokens]
-        counted = needy if needy and limits != usual else waiting
+        limits, largest, least, counted = _next_limits(waiting, common, shards, limits_for)
         each = sum(_tokens_by_group(counted).values()) / shards
-        together = min(max(sharing.values()), limits.tokens) if limits != usual and len(groups) >= shards else 0
-        size = limits.size_for(common + each, max(largest, together, smallest))
+        size = limits.size_for(common + each, max(least, smallest))
         if limits.sizes and limits == usual and not smallest:
             # Only the next size down takes what is left over. A third would come up late, and seldom.
             smallest = max((x for x in limits.sizes if x < size), default=size)
@@ -97,6 +90,22 @@ def balance(batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_fo
         rounds = (loads[start : start + shards] for start in range(0, len(loads), shards))
         filled += [(devices, limits) for devices in rounds if devices[0].sequences]
     return _with_sizes(filled, smallest, usual)
+
+
+def _next_limits(
+    waiting: list[_Unit], common: int, shards: int, limits_for: LimitsFor
+) -> tuple[Limits, int, int, list[_Unit]]:
+    """The limits that the waiting units need, the largest unit's tokens, the least size, and the units to size for."""
+    groups, usual = _tokens_by_group(waiting), limits_for(1, 0)
+    sharing = {x.group: min(common + groups[x.group], PROMPTS_PER_PART * (common + x.prompt)) for x in waiting}
+    largest = common + max(x.prompt + x.rest for x in waiting)
+    limits = limits_for(largest, max(sharing.values()))
+    if limits == usual:
+        return limits, largest, largest, waiting
+    # Limits that were raised hold only for as many micro-batches as the units that need them fill.
+    needy = [x for x in waiting if max(common + x.prompt + x.rest, sharing[x.group]) > usual.tokens]
+    together = min(max(sharing.values()), limits.tokens) if len(groups) >= shards else 0
+    return limits, largest, max(largest, together), needy or waiting
 
 
 def balance_padded(batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_for: LimitsFor) -> Iterator[Deal]:

@@ -40,7 +40,8 @@ class Tokens(NamedTuple):
 
     def padded(self, tokens: int, blocks: tuple[int, ...], sizes: RolloutSizes) -> Self:
         reads = tuple(x.padded(tokens, count, sizes) for x, count in zip(self.reads, blocks, strict=False))
-        return type(self)(*(_padded(x, tokens) for x in self[:-1]), reads)  # type: ignore[call-arg]
+        by_token = {name: _padded(x, tokens) for name, x in self._asdict().items() if name != "reads"}
+        return self._replace(reads=reads, **by_token)
 
     def padded_for_prefill(self, sizes: RolloutSizes) -> Self:
         tokens = sizes.prefill_for(self.ids.shape[1])
@@ -61,7 +62,9 @@ class Burst(NamedTuple):
 
     def padded(self, sizes: RolloutSizes) -> "Burst":
         slots = sizes.slots_for(self.roles.shape[1])
-        by_slot: Any = {name: _padded(getattr(self, name), slots) for name in self._fields[1:5]}
+        by_slot: Any = {
+            name: _padded(getattr(self, name), slots) for name in ("roles", "remaining", "stop_ids", "uniforms")
+        }
         return self._replace(tokens=self.tokens.padded(slots, (1 + slots, 1 + slots // 2), sizes), **by_slot)
 
 

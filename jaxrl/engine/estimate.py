@@ -67,7 +67,7 @@ def estimate(budget: Budget, sizes: Sizes) -> Estimate:
 def _rollout(budget: Budget, sizes: Sizes) -> Phase:
     network, longest = budget.footprint.specs.roles[POLICY].network, sizes.prompt + sizes.completion
     rollout = RolloutSizes.of(budget, network, longest)
-    work = f"{_at_once(rollout.slots, 'completion')}, in a cache of {(rollout.pages - 1) * rollout.page_size:,} tokens"
+    work = f"{rollout.slots} slot{'s' * (rollout.slots > 1)}, {(rollout.pages - 1) * rollout.page_size:,} tokens cached"
     return Phase("rollout", work, rollout.bytes(budget, network, longest))
 
 

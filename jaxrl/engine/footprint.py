@@ -108,7 +108,7 @@ class Footprint:
 
     def forward(self, networks: Sequence[Network]) -> Cost:
         fixed = max(self._weights_and_logits(network, chunks=2) for network in networks)
-        return Cost(fixed, max(map(self._within_layer, networks)))
+        return Cost(fixed, max(map(self._in_pass, networks)))
 
     def update(self, networks: Sequence[Network], remat: bool) -> Cost:
         trained, tensor = self.specs.trained.values(), self.mesh["tensor"]
@@ -131,9 +131,11 @@ class Footprint:
         """A token's bytes in the one layer that is being computed."""
         arch = network.arch
         values = 4 * arch.hidden_size + 2 * arch.intermediate_size / self.mesh["tensor"]
-        # Such a model's logits are not made in chunks.
-        logits = 6 * arch.vocabulary * isinstance(arch, ListedArchitecture)
-        return values * network.dtype.itemsize + self._attention(network) + logits
+        return values * network.dtype.itemsize + self._attention(network)
+
+    def _in_pass(self, network: Network) -> float:
+        """That, and the token's logits where the model does not make them in chunks."""
+        return self._within_layer(network) + 6 * network.arch.vocabulary * isinstance(network.arch, ListedArchitecture)
 
     def _attention(self, network: Network) -> float:
         """A token's bytes as a key of one block of queries, which at worst sees every token."""

@@ -31,9 +31,8 @@ class PagedAttention:
 
     def __init__(self, ops: Operations, tokens: Tokens, step: Array, page_size: int, cap: float | None) -> None:
         self._ops, self._tokens, self._cap, self._page_size = ops, tokens, cap, page_size
-        self._indices = tokens.indices + step
-        self._addresses = ops.take(tokens.addresses.T, ops.xp.reshape(step, (1,)))[0]
-        self._rows, self._chunk = ops.remember(self._rows_of), ops.remember(self._chunk_of)
+        places = _Places(ops, tokens, step, page_size)
+        self._rows, self._chunk = ops.remember(places.rows), ops.remember(places.chunk)
 
     def __call__(
         self, q: Array, k: Array, v: Array, window: Array | None, pages: Pages, first_page: Array = None
@@ -93,12 +92,21 @@ class PagedAttention:
 
         return Softmax(*map(by_token, state))
 
-    def _rows_of(self, heads: int) -> Array:
+
+class _Places:
+    """Where a step writes and what it reads, which is the same in many layers."""
+
+    def __init__(self, ops: Operations, tokens: Tokens, step: Array, page_size: int) -> None:
+        self._ops, self._tokens, self._page_size = ops, tokens, page_size
+        self._indices = tokens.indices + step
+        self._addresses = ops.take(tokens.addresses.T, ops.xp.reshape(step, (1,)))[0]
+
+    def rows(self, heads: int) -> Array:
         """Where each token's heads go, among the rows of a cache that is flat but for its last axis."""
         page, offset = self._addresses[:, None] // self._page_size, self._addresses[:, None] % self._page_size
         return self._ops.xp.reshape((page * heads + self._range(heads)) * self._page_size + offset, (-1,))
 
-    def _chunk_of(self, which: int, number: Any, window: Array | None, group: int) -> tuple[Array, ...]:
+    def chunk(self, which: int, number: Any, window: Array | None, group: int) -> tuple[Array, ...]:
         """What a chunk's reads have in common in all layers that have this window."""
         xp, reads = self._ops.xp, self._tokens.reads[which]
         block, page, start, end = (reads.table[number][:, column] for column in range(4))

@@ -1,10 +1,13 @@
 """The slots, pages and shapes of decoding on one shard. They follow from the config, and not from a step's lengths."""
 
 import math
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
+from jaxrl.config import Config
 from jaxrl.config.data import AUTO_TOKENS
 from jaxrl.engine.memory import Budget
 from jaxrl.engine.packing import bucket
@@ -14,8 +17,32 @@ from jaxrl.models.architecture import ListedArchitecture
 
 COPY_SHARE = 0.5  # of the room, for a copy of the weights that decodes faster
 IMAGE_TOKENS = 4096  # in a prompt, before the cache takes another size
-TYPICAL_TOKENS = 512  # that a slot holds at one time
+TYPICAL_TOKENS = (
+    512  # that a slot holds at one time. An accelerator reckons with a quarter of the limit, if that is more
+)
 LARGEST_BLOCK = 16  # the members of a group that read their prompt together
+
+
+class Tuning(NamedTuple):
+    """The sizes that suit a kind of device. RolloutSizes says what each is."""
+
+    most_slots: int
+    slot_divisors: tuple[int, ...]
+    page_size: int
+    burst: int
+    prefill: int
+    prefill_block: int
+    chunk: int
+
+
+# By whether it is a CPU, and whether the engine compiles. torch pays for each call, so it takes more in one.
+TUNINGS = {
+    (True, True): Tuning(128, (2, 4), page_size=32, burst=16, prefill=128, prefill_block=16, chunk=32),
+    (True, False): Tuning(128, (), page_size=32, burst=16, prefill=512, prefill_block=16, chunk=256),
+    (False, True): Tuning(512, (4, 16), page_size=64, burst=32, prefill=1024, prefill_block=64, chunk=512),
+    (False, False): Tuning(512, (4, 16), page_size=64, burst=32, prefill=1024, prefill_block=64, chunk=2048),
+}
+UNPAGED_BURST = 256  # such a model reads its sequences again in each
 
 
 @dataclass(frozen=True)
@@ -38,48 +65,41 @@ class RolloutSizes:
         """The sizes for sequences within the config's limits, or of `longest` tokens if that is more."""
         config, footprint = budget.config, budget.footprint
         is_cpu, is_compiled = footprint.platform == "cpu", footprint.backend != TORCH
-        is_paged, page_size = not isinstance(network.arch, ListedArchitecture), 32 if is_cpu else 64
-        prompt = config.data.max_prompt_tokens
-        prompt = (
-            AUTO_TOKENS["max_prompt_tokens"] + IMAGE_TOKENS * bool(network.arch.vision) if prompt == "auto" else prompt
-        )
-        limit = prompt + config.rollout.max_new_tokens
+        is_paged, tuning = not isinstance(network.arch, ListedArchitecture), TUNINGS[is_cpu, is_compiled]
+        limit, page_bytes = _limit(config, network), tuning.page_size * footprint.cache_bytes(network)
         # A prompt's last page may be part full, and so may a completion's.
-        per_sequence = math.ceil((limit if longest <= limit else bucket(longest)) / page_size) + 2
-        typical = min(per_sequence, TYPICAL_TOKENS // page_size) if is_paged else per_sequence
+        per_sequence = math.ceil((limit if longest <= limit else bucket(longest)) / tuning.page_size) + 2
+        typical = max(TYPICAL_TOKENS // tuning.page_size, 0 if is_cpu else per_sequence // 4)
+        typical = min(per_sequence, typical) if is_paged else per_sequence
 
-        prefill = (128 if is_compiled else 512) if is_cpu else 1024
-        chunk = (32 if is_compiled else 256) if is_cpu else 512 if is_compiled else 2048
-        page_bytes = page_size * footprint.cache_bytes(network)
+        prefill, chunk = tuning.prefill, tuning.chunk
         cost_of = partial(footprint.rollout, network, longest=limit, copy=decoding_copy(budget, network))
-        while chunk > 8 and cost_of(prefill, chunk * page_size).fixed - cost_of(0, 0).fixed > budget.room / 4:
+        while chunk > 8 and cost_of(prefill, chunk * tuning.page_size).fixed - cost_of(0, 0).fixed > budget.room / 4:
             prefill, chunk = max(prefill // 2, 64), chunk // 2
-        cost = cost_of(prefill, chunk * page_size)
+        cost, patches = cost_of(prefill, chunk * tuning.page_size), budget.patches_at_once
         room = budget.room - cost.fixed
-        slots = config.rollout.batch_size
-        if slots == "auto":
-            slots = max(min(int(room // (cost.each + typical * page_bytes)), 128 if is_cpu else 512), 1)
-        if footprint.specs.trained:
-            sequences = config.train.batch_size * len(config.algorithm.sampled_roles)
-            slots = min(slots, max(math.ceil(sequences / budget.row_shards), 1))
+        if network.arch.vision:  # requests that come later are encoded beside the cache
+            room -= footprint.vision_encoder(network, patches, patches, is_trained=False)
+
+        roles = config.algorithm.sampled_roles if footprint.specs.trained else ()
+        needed = math.ceil(config.train.batch_size * len(roles) / budget.row_shards) or sys.maxsize
+        fitting = max(min(int(room // (cost.each + typical * page_bytes)), tuning.most_slots, needed), 1)
+        slots = fitting if config.rollout.batch_size == "auto" else min(config.rollout.batch_size, needed)
         # A CPU takes long to clear memory, so there a high limit gets no larger cache.
-        wanted = slots * (typical if is_cpu else per_sequence)
+        wanted = min(slots * per_sequence, max(slots, fitting) * typical if is_cpu else sys.maxsize)
         pages = max(min(wanted, int((room - slots * cost.each) // page_bytes)), per_sequence if is_paged else wanted)
 
-        group = max(Counter(config.algorithm.sampled_roles).values(), default=1) if footprint.specs.trained else 1
         is_replayed = footprint.platform == "gpu" and footprint.shards == 1 and is_paged
         return cls(
             slots=slots,
             pages=1 + pages,
-            page_size=page_size,
-            burst=256 if not is_paged else 16 if is_cpu else 32,
-            group=min(group, slots, LARGEST_BLOCK),
+            page_size=tuning.page_size,
+            burst=tuning.burst if is_paged else UNPAGED_BURST,
+            group=min(max(Counter(roles).values(), default=1), slots, LARGEST_BLOCK),
             prefill=prefill,
-            prefill_block=16 if is_cpu else 64,
+            prefill_block=tuning.prefill_block,
             chunk=chunk,
-            smaller_slots=tuple(size for size in (slots // 2, slots // 4) if size >= 8)
-            if is_cpu
-            else tuple(size for size in (slots // 4, slots // 16) if size >= 8),
+            smaller_slots=tuple(slots // divisor for divisor in tuning.slot_divisors if slots // divisor >= 8),
             is_compiled=is_compiled,
             is_static=is_compiled or is_replayed,
             is_paged=is_paged,
@@ -106,7 +126,7 @@ class RolloutSizes:
         if self.is_compiled:  # chunks of padding are skipped, so there is room for any table that is likely
             most = min(most, 8 * tokens if block_size == 1 else max(tokens // 2, 8))  # or it would be mostly padding
             return bucket(math.ceil(max(reads, 4 * self.pages) / most), smallest=1), most
-        reads = bucket(reads, 2) if self.is_static else reads
+        reads = bucket(reads, 2, smallest=64) if self.is_static else reads
         return (chunks := math.ceil(reads / most)), math.ceil(reads / chunks)
 
     def bytes(self, budget: Budget, network: Network, longest: int) -> float:
@@ -120,3 +140,10 @@ def decoding_copy(budget: Budget, network: Network) -> float:
     """The bytes of a copy of the weights that decodes faster, or 0 where none is made."""
     needed = budget.footprint.decoding_copy(network)
     return needed if needed <= COPY_SHARE * budget.room else 0
+
+
+def _limit(config: Config, network: Network) -> int:
+    """The tokens in the longest sequence that the config leads one to expect."""
+    usual = AUTO_TOKENS["max_prompt_tokens"] + IMAGE_TOKENS * bool(network.arch.vision)
+    prompt = config.data.max_prompt_tokens
+    return (usual if prompt == "auto" else prompt) + config.rollout.max_new_tokens

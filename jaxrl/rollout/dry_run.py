@@ -17,16 +17,18 @@ DECODED_TOKENS = 8
 class DryRunSampler:
     """Decodes a few tokens of each request. That tries the whole cache, which is allocated at the start.
 
-    The first completions are then made up to their limit, until they have `tokens` in all.
+    The first completions are then made up to their limit, until they have `tokens` in all. A model that keeps its own
+    cache allocates it as it goes, so that many `long_prompts` are made as long as their sequences could get.
     """
 
     sampler: Sampler
     tokens: int
+    long_prompts: int = 0
 
     @contextmanager
     def session(self) -> Iterator["DryRunSession"]:
         with self.sampler.session() as session:
-            yield DryRunSession(session, self.tokens)
+            yield DryRunSession(session, self.tokens, self.long_prompts)
 
     def take_metrics(self) -> Metrics:
         return self.sampler.take_metrics()
@@ -36,6 +38,7 @@ class DryRunSampler:
 class DryRunSession:
     session: Session
     tokens: int
+    long_prompts: int
     lengths: dict[int, int] = field(default_factory=dict)  # that the completions are to have
 
     @property
@@ -44,6 +47,9 @@ class DryRunSession:
 
     def submit(self, request: Request) -> int:
         short = request._replace(max_tokens=min(request.max_tokens, DECODED_TOKENS), stop_ids=(), stop=())
+        if len(self.lengths) < self.long_prompts:
+            longest = len(request.prompt) + request.max_tokens - short.max_tokens
+            short = short._replace(prompt=np.resize(request.prompt, longest))
         number = self.session.submit(short)
         self.lengths[number] = request.max_tokens if self.tokens > 0 else short.max_tokens
         self.tokens -= request.max_tokens

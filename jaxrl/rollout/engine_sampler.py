@@ -50,10 +50,13 @@ class EngineSession:
         self._specs = self._engine.budget.footprint.specs
         self._scheduler: Scheduler | None = None
         self._pending: list[RequestState] = []
+        self._roles_with_new_images: list[str] = []
         self._submitted = self.unfinished = 0
 
     def submit(self, request: Request) -> int:
         self._pending.append(RequestState(self._submitted, request, self._specs.roles[request.role].network.arch))
+        if request.prompt_images.images and request.role not in self._roles_with_new_images:
+            self._roles_with_new_images.append(request.role)
         self._submitted, self.unfinished = self._submitted + 1, self.unfinished + 1
         return self._submitted - 1
 
@@ -61,6 +64,8 @@ class EngineSession:
     def step(self) -> list[tuple[int, Sample]]:
         if not self.unfinished:
             return []
+        if self._roles_with_new_images:
+            self._encode_images()
         if not self._scheduler or (self._scheduler.is_idle and not any(map(self._is_served, self._pending))):
             self.close()
             self._scheduler = self._scheduler_for(self._pending[0].request.role)
@@ -90,9 +95,12 @@ class EngineSession:
         return request.role in scheduler.roles and scheduler.sizes.holds(len(request.prompt) + request.max_tokens)
 
     def _hand_over(self, scheduler: Scheduler) -> None:
-        new = list(filter(self._is_served, self._pending))
+        scheduler.waiting += filter(self._is_served, self._pending)
         self._pending = [state for state in self._pending if not self._is_served(state)]
-        scheduler.waiting += new
-        for role in dict.fromkeys(state.request.role for state in new if state.request.prompt_images.images):
-            # All at once, which fills the encoder's batches and leaves the features for the step's other passes.
-            self._engine.encode_images(role, [state.request.prompt_images for state in scheduler.unfinished])
+
+    def _encode_images(self) -> None:
+        """Encodes the new images at once, before any cache is made. The step's other passes find the features too."""
+        states = self._pending + (self._scheduler.unfinished if self._scheduler else [])
+        for role in self._roles_with_new_images:
+            self._engine.encode_images(role, [state.request.prompt_images for state in states])
+        self._roles_with_new_images.clear()

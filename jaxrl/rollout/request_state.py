@@ -12,6 +12,7 @@ from jaxrl.models.architecture import Architecture
 from jaxrl.rollout.pages import Span
 
 Detokenize = Callable[[Sequence[int]], str]
+BROKEN = "\ufffd"  # what a tokenizer makes of part of a character, and with byte fallback of the bytes around it too
 
 
 class RequestState:
@@ -37,7 +38,7 @@ class RequestState:
     def prompt_spans(self) -> list[Span]:
         """The pages that the other members of its group may share."""
         end = max(len(self.request.prompt) - 1, self.prefix)
-        return [span for span in self.spans[:end] if span.end <= end]
+        return [span for span in self.spans if span.end <= end]
 
     @cached_property
     def uniforms(self) -> Floats:
@@ -70,10 +71,16 @@ class RequestState:
             return None
         # A token has a byte or more, and a tokenizer may drop the space before the first.
         context = max(len(string.encode()) for string in strings) + 1
-        before = self.ids[len(self.request.prompt) :][-context:].tolist()
+        ids = self.ids[len(self.request.prompt) :][-context - 3 :].tolist() + new
+        old = len(ids) - len(new)
 
         def has_stopped(count: int) -> bool:
-            text = detokenize(before + new[:count])
-            return any(string in text for string in strings)
+            for back in range(4):  # to the start of a character
+                text = detokenize(ids[max(old + count - context - back, 0) : old + count])
+                if (found := any(string in text for string in strings)) or BROKEN not in text:
+                    break
+            return found
 
-        return next(filter(has_stopped, range(1, len(new) + 1)), None) if has_stopped(len(new)) else None
+        whole = detokenize(ids[max(old - context, 0) :])
+        may_have_stopped = any(string in whole for string in (*strings, BROKEN))
+        return next(filter(has_stopped, range(1, len(new) + 1)), None) if may_have_stopped else None

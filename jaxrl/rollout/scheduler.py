@@ -47,7 +47,8 @@ class Scheduler:
         for shard in self._shards:
             self._grow(shard)
         admitted: list[list[Admitted]] = [[] for _ in self._shards]
-        while self.waiting and self._admit(self.waiting[0], admitted):
+        even_share = (len(self.waiting) + sum(len(shard.running) for shard in self._shards)) / len(self._shards)
+        while self.waiting and self._admit(self.waiting[0], admitted, even_share):
             self.waiting.popleft()
         for role in self.roles if self.sizes.is_paged else ():
             for tokens, images in prefills_of(role, admitted, self._arch, self.sizes):
@@ -73,15 +74,20 @@ class Scheduler:
             if state.spans:
                 self._reserve(shard, state, state.spans[-1].end)
 
-    def _admit(self, state: RequestState, admitted: list[list[Admitted]]) -> bool:
-        """Gives a request a slot, if it can, on the shard whose cache has most of it already."""
+    def _admit(self, state: RequestState, admitted: list[list[Admitted]], even_share: float) -> bool:
+        """Gives a request a slot, if it can, on the shard whose cache has most of it already.
+
+        A shard with its even share comes last, or a common system prompt would draw every request to one.
+        """
         ids, page_size = state.ids[: state.computed], self.sizes.page_size
         candidates = [
             (shard.pages.find(state.root, ids), shard, newcomers)
             for shard, newcomers in zip(self._shards, admitted, strict=True)
             if len(shard.running) < self.sizes.slots
         ]
-        candidates.sort(key=lambda x: (-x[0][-1].end if x[0] else 0, len(x[1].running)))
+        candidates.sort(
+            key=lambda x: (len(x[1].running) >= even_share, -x[0][-1].end if x[0] else 0, len(x[1].running))
+        )
         for spans, shard, newcomers in candidates:
             cached = spans[-1].end if spans else 0
             needed = math.ceil((len(ids) - cached) / page_size) + self._pages_for_burst(state, len(ids))

@@ -9,6 +9,7 @@ from jaxrl.data.datasets import LargeDataset
 from jaxrl.data.examples import await_images, prefetch_images
 from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.memory import GIB
+from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.errors import log
 from jaxrl.rollout.dry_run import DryRunSampler
 from jaxrl.run.folder import RunFolder
@@ -53,12 +54,15 @@ def _memory(job: Job) -> str:
     return f"The {line}" if needed.fits else f"warning: the {line} `jaxrl plan` names a change that fits."
 
 
-def _tokens_to_fill_passes(job: Job) -> int:
-    """Enough tokens for each device to get a full micro-batch in each update of an epoch."""
-    budget, longest = job.engine.budget, job.train.longest(1)[0].tokens + job.config.rollout.max_new_tokens
-    algorithm = job.config.algorithm
+def _dry_run_sampler(job: Job) -> DryRunSampler:
+    budget, algorithm = job.engine.budget, job.config.algorithm
+    longest = job.train.longest(1)[0].tokens + job.config.rollout.max_new_tokens
+    # Enough for each device to get a full micro-batch in each update of an epoch.
     each = max(budget.limits(POLICY, longest).tokens, algorithm.sequences_per_row * longest)
-    return 2 * each * budget.row_shards * algorithm.updates_per_epoch
+    tokens = 2 * each * budget.row_shards * algorithm.updates_per_epoch
+    sizes = RolloutSizes.of(budget, budget.footprint.specs.roles[POLICY].network)
+    at_once = sizes.slots * budget.row_shards * len(set(algorithm.sampled_roles))
+    return DryRunSampler(job.worker.sampler, tokens, long_prompts=0 if sizes.is_paged else at_once)
 
 
 def dry_run(job: Job, folder: RunFolder) -> None:
@@ -67,7 +71,7 @@ def dry_run(job: Job, folder: RunFolder) -> None:
     It changes no weights, and writes in the run folder to try its disk.
     """
     scratch = RunFolder(str(folder.path / ".dry-run"))
-    worker = replace(job.worker, sampler=DryRunSampler(job.worker.sampler, _tokens_to_fill_passes(job)))
+    worker = replace(job.worker, sampler=_dry_run_sampler(job))
     stand_in = replace(job, worker=worker, algorithm=replace(job.algorithm, worker=worker, state={}))
     try:
         with scratch.claim(job.identity, job.steps):

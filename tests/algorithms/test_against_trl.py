@@ -125,7 +125,7 @@ def test_grpo_on_trls_own_completions_after_the_weights_have_moved(sides, llama,
         Sample(ids[:n], np.zeros(n), "stop" if ended else "length", 1)
         for ids, n, ended in zip(tokens, lengths, stopped, strict=True)
     ]
-    monkeypatch.setattr(job.engine, "decode", lambda _: samples)
+    monkeypatch.setattr("jaxrl.rollout.rollout.as_completed", lambda *_: (x for x in enumerate(samples)))
     objective = job.algorithm.collect(job.train.examples, job.clock(1)).objectives[0]
     RunFolder(job.config.output_dir).checkpoint(2).restore(job.engine)
     found = job.engine.update(objective, 0)

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers import decoders
 
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine import rollout_sizes
 from jaxrl.engine.randomness import RandomKey
 from jaxrl.engine.requests import Request
 from jaxrl.engine.rollout_sizes import RolloutSizes
+from jaxrl.rollout.request_state import RequestState
 from jaxrl.rollout.sampler import in_order, sample
 from jaxrl.trainer.step import take_step
 from tests import tiny
@@ -205,3 +207,29 @@ def test_images_are_served_across_pages_and_preemption(configure, backend, on, r
         batch = tiny.batch_of([request.prompt], [[found.ids]], [request.prompt_images])
         np.testing.assert_allclose(found.logprobs, job.engine.forward(request.role, batch).logprobs, atol=1e-4)
     assert job.worker.sampler.take_metrics()["rollout/preemptions"]
+
+
+@pytest.mark.parametrize("burst", [1, 3, 7, 8])
+@pytest.mark.parametrize(
+    ("text", "stop", "end"), [("ab😀😀\n😀😀", "\n", 11), ("abcd\n\n😀😀", "\n\n", 6), ("a😀😀é😀", "é", 11)]
+)
+def test_a_stop_string_is_found_among_byte_tokens_wherever_a_burst_ends(burst, text, stop, end):
+    def detokenize(ids):  # as Llama 2's and Mistral's tokenizers do
+        return decoders.ByteFallback().decode([f"<0x{byte:02X}>" for byte in ids])
+
+    ids, (request,) = np.array(list(text.encode())), tiny.requests([np.zeros(1, np.int32)], 100)
+    state = RequestState(0, request._replace(stop=(stop,)), arch=None)
+    for start in range(0, len(ids), burst):
+        if not state.stop_reason:
+            state.extend(ids[start : start + burst], np.zeros(burst), detokenize)
+    assert (state.stop_reason, len(state.ids) - 1) == ("stop", end)
+
+
+def test_a_common_system_prompt_does_not_draw_every_request_to_one_device(configure, use_devices, monkeypatch):
+    use_devices(4)
+    engine, bursts = configure.job("train.batch_size=64").engine, []
+    monkeypatch.setattr(engine, "prefill", lambda *_: None)
+    monkeypatch.setattr(engine, "decode", lambda burst, _: bursts.append(burst) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tiny.sample(engine, tiny.requests([np.r_[[5] * 80, n, n].astype(np.int32) for n in range(16)]))
+    assert (bursts[0].remaining > 0).sum(axis=1).tolist() == [4] * 4
