@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import jaxrl
 from jaxrl.cli import main
 from jaxrl.errors import InputError
 from jaxrl.trainer.models import find_models, log_fallbacks
@@ -63,3 +64,14 @@ def test_generate_and_score_say_so_too(family, reward_model, tmp_path, capsys):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"hidden_act": "relu"}))
     assert main(["score", str(file.parent), rows]) == 0
     assert capsys.readouterr().err.count("runs through transformers") == 1
+
+
+@pytest.mark.torch
+def test_the_dry_run_of_a_model_with_its_own_cache_reads_sequences_of_full_length(configure, on, monkeypatch):
+    shapes = []
+    monkeypatch.setattr(
+        "npu_backend.any_family.AnyDecoder.write", lambda _, ids, *__: shapes.append(ids.shape) or 1 / 0
+    )
+    with pytest.raises(ZeroDivisionError):
+        jaxrl.train(configure(*on("GPT-2"), "backend=torch", "train.rehearse=true", "rollout.max_new_tokens=40"))
+    assert shapes[0][0] == 4 and shapes[0][1] > 32

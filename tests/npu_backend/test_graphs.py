@@ -21,6 +21,8 @@ def test_replayed_steps_sample_what_plain_ones_do(configure, monkeypatch):
     requests, captured, chosen = tiny.requests(tiny.random_prompts(24), 60, [tiny.EOS]), [], RolloutSizes.of
     expected = tiny.sample(engine, requests)
     monkeypatch.setattr(Graph, "__init__", capture)
-    monkeypatch.setattr(RolloutSizes, "of", lambda *x: replace(chosen(*x), is_static=True, burst=2))
+    monkeypatch.setattr(
+        RolloutSizes, "of", lambda *x: replace(chosen(*x), is_static=True, burst=2, smaller_slots=(4, 8))
+    )
     tiny.assert_same_samples(tiny.sample(engine, requests), expected)
-    assert 1 < len(captured) < 15  # of over 30 bursts
+    assert 1 < len(captured) < 6  # of over 30 bursts
