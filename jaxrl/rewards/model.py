@@ -45,7 +45,12 @@ class EngineScorer:
         return sequence._replace(prompt_images=self._encoder.prompt_images(dialogue))
 
     def scores(self, encoded: Sequence[TokenSequence]) -> Floats:
-        return self._engine.forward(self._role, Batch.of([sequence] for sequence in encoded)).values
+        # Equal texts are scored once, or rounding would break their tie and pass for an advantage.
+        keys = [(x.ids.tobytes(), x.loss_mask.tobytes(), x.prompt_images) for x in encoded]
+        distinct = dict(zip(keys, encoded, strict=True))
+        values = self._engine.forward(self._role, Batch.of([sequence] for sequence in distinct.values())).values
+        places = {key: place for place, key in enumerate(distinct)}
+        return values[[places[key] for key in keys]]
 
     def fingerprint(self) -> str:
         return self._model.fingerprint()

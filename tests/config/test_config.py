@@ -93,7 +93,7 @@ def test_a_written_config_reads_back_the_same(load, tmp_path):
         ("algorithm: {name: xpo, beta: [0.1, 0]}", "algorithm.beta: should stay above 0"),
         ("algorithm: {minibatches: 99}", "algorithm.minibatches (99) is above train.batch_size (16)"),
         ("train: {micro_batch_size: big}", "train.micro_batch_size: should be a valid integer or 'auto' (found 'big')"),
-        ("rollout: {temperature: 0}", "rollout.temperature: should be greater than 0"),
+        ("rollout: {temperature: -1}", "rollout.temperature: should be greater than or equal to 0"),
         ("train: {learning_rate: nan}", "train.learning_rate: should be a finite number"),
         ("train: {steps: 1, steps: 2}", "line 4: the key steps appears twice"),
         ("train:\n\tsteps: 1", "Use spaces, not tabs."),
