@@ -37,7 +37,7 @@ class Tuning(NamedTuple):
 
 # By whether it is a CPU, and whether the engine compiles. torch pays for each call, so it takes more in one.
 TUNINGS = {
-    (True, True): Tuning(128, (2, 4), page_size=32, burst=16, prefill=128, prefill_block=16, chunk=32),
+    (True, True): Tuning(128, (2, 4), page_size=32, burst=16, prefill=128, prefill_block=16, chunk=24),
     (True, False): Tuning(128, (), page_size=32, burst=16, prefill=512, prefill_block=16, chunk=256),
     (False, True): Tuning(512, (4, 16), page_size=64, burst=32, prefill=1024, prefill_block=64, chunk=512),
     (False, False): Tuning(512, (4, 16), page_size=64, burst=32, prefill=1024, prefill_block=64, chunk=2048),
