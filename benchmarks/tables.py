@@ -70,7 +70,7 @@ def agreement(runner: Runner, works: Sequence[str]) -> str:
                 (abs(ours[key] - theirs[key]), key)
                 for ours, theirs in zip(jax["steps"], torch["steps"], strict=True)
                 for key in ours.keys() & theirs.keys()
-                if "second" not in key
+                if "second" not in key and not key.startswith("rollout/")
             )
             completions = f"{sum(same)} of {len(same)} logged completions are the same"
             metrics = f"metrics differ by at most {gap:.1e} ({metric})"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 SMALLEST = 2**18  # values in a weight. Below that, the call costs more than it saves
+FEW_ROWS = 64  # as in decoding. Then the fastest is MKL with the weight on the left, where it is not repacked
 IS_USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
@@ -15,6 +16,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_suited = x.device.type == "cpu" and x.dtype == torch.float32 and weight.numel() >= SMALLEST
     if is_trained or not (is_suited and IS_USABLE):
         return torch.nn.functional.linear(x, weight, bias)
+    if not torch.is_grad_enabled() and 1 < x.numel() // x.shape[-1] <= FEW_ROWS:
+        y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+        return y if bias is None else y.add_(bias)
     return _Frozen.apply(x, weight, bias)
 
 

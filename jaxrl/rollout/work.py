@@ -78,6 +78,9 @@ def burst_of(
     burst: Burst = _stacked(list(map(of_shard, running)))
     if (burst.tokens.ids < 0).any():  # each step adds 1 to the positions, but after an image M-RoPE's jump
         burst.most_steps[:] = 1
+    own, *shared = burst.tokens.reads
+    if not (sizes.is_static or any(reads.table.any() for reads in shared)):  # a pass over nothing has its cost too
+        burst = burst._replace(tokens=burst.tokens._replace(reads=(own,)))
     return burst, images
 
 
