@@ -16,7 +16,7 @@ from jaxrl.engine.roles import Part
 from jaxrl.formats.names import LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score
 from jaxrl.formats.peft import module_pattern
 from npu_backend.attention import recomputed
-from npu_backend.onednn import linear
+from npu_backend.onednn import linear, prepacked
 from npu_backend.quantised import packed_weight
 from npu_backend.ranks import Mesh
 
@@ -89,19 +89,24 @@ class Component(nn.Module):
             unit.reshard()
 
     @contextmanager
-    def merged(self, adapters: list[str]) -> Iterator[None]:
-        """Makes each adapted layer one matmul, on a copy of its weight with these adapters added in."""
+    def copied(self, merged: list[str]) -> Iterator[None]:
+        """Decodes from a copy of the weights that has the `merged` adapters added in. With none, all act as before."""
+        plain = [module for module in self.modules() if type(module) is nn.Linear]
+        before = {module: module.forward for module in (*plain, *self._adapted_linears)}
         try:
-            for layer in self._adapted_linears:
-                weight, bias = layer.get_base_layer().weight, layer.get_base_layer().bias
-                for name in filter(layer.lora_A.__contains__, adapters):
+            for layer in self._adapted_linears if merged else ():
+                plain.remove(base := layer.get_base_layer())
+                weight = base.weight
+                for name in filter(layer.lora_A.__contains__, merged):
                     a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
                     weight = torch.addmm(weight, b, a, alpha=layer.scaling[name])
-                layer.forward = partial(linear, weight=weight, bias=bias)
+                layer.forward = prepacked(weight, base.bias)
+            for module in plain:
+                module.forward = prepacked(module.weight, module.bias)  # type: ignore
             yield
         finally:
-            for layer in self._adapted_linears:
-                layer.forward = partial(self._run_adapted, layer)
+            for module, forward in before.items():
+                module.forward = forward  # type: ignore
 
     @contextmanager
     def gated(self, gates: Mapping[str, Tensor]) -> Iterator[None]:

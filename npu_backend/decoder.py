@@ -1,7 +1,9 @@
 """transformers' decoder of a family that jaxrl knows, which reads packed tokens through our attention."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from jaxrl.models.families import transformers_config
 from jaxrl.models.model import ModelFiles
 from npu_backend.attention import IMPLEMENTATION, Attend
 from npu_backend.component import Component
-from npu_backend.onednn import linear
+from npu_backend.onednn import linear, prepacked
 
 
 def empty_model(base: ModelFiles) -> Any:
@@ -32,16 +34,27 @@ def empty_model(base: ModelFiles) -> Any:
 
 
 class Decoder(Component):
+    _copied_head: Callable[[Tensor], Tensor] | None = None
+
     @property
     def head(self) -> Tensor:
         return self.get_parameter(HEAD if hasattr(self, "lm_head") else EMBEDDING)
 
+    @contextmanager
+    def copied(self, merged: list[str]) -> Iterator[None]:
+        with super().copied(merged):
+            self._copied_head = self.lm_head.forward if hasattr(self, "lm_head") else prepacked(self.head)
+            try:
+                yield
+            finally:
+                self._copied_head = None
+
     def logprobs(self, temperature: float) -> Callable[[Tensor], Tensor]:
         """The function from hidden states to float32 log-probs: the one distribution that is sampled and trained."""
-        arch, head = self.arch, self.head
+        arch, head = self.arch, self._copied_head or partial(linear, weight=self.head)
 
         def read(hidden: Tensor) -> Tensor:
-            logits = linear(hidden, head).float()
+            logits = head(hidden).float()
             logits = arch.logit_cap * torch.tanh(logits / arch.logit_cap) if arch.logit_cap else logits
             for placeholder in arch.vision.token_ids if arch.vision else ():
                 logits[..., placeholder : placeholder + 1].fill_(MASKED)

@@ -93,9 +93,10 @@ class TorchEngine(Engine):
     def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes) -> Generator:
         served, network = {name: self.roles[name] for name in roles}, self._specs.roles[roles[0]].network
         first, copy = served[roles[0]], nullcontext()
-        # Decoding is faster on a copy: of the whole model where it is sharded, or else with LoRA merged in.
-        if decoding_copy(self.budget, network) and (self._shape["fsdp"] > 1 or len(roles) == 1):
-            copy = first.decoder.gathered() if self._shape["fsdp"] > 1 else first.decoder.merged(first.parts)
+        # Decoding is faster on a copy: of the whole model where it is sharded, or else with one role's LoRA merged in.
+        if decoding_copy(self.budget, network):
+            merged = first.parts if len(roles) == 1 else []
+            copy = first.decoder.gathered() if self._shape["fsdp"] > 1 else first.decoder.copied(merged)
         kind = PagedGenerator if sizes.is_paged else UnpagedGenerator
         return kind(served, copy, sizes, Sampling.of(self._config.rollout), self._ranks)
 

@@ -1,25 +1,34 @@
 """Large frozen matmuls on a CPU, through oneDNN. torch's default is MKL, which on AMD's CPUs can take twice as long."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 SMALLEST = 2**18  # values in a weight. Below that, the call costs more than it saves
-FEW_ROWS = 64  # as in decoding. Then the fastest is MKL with the weight on the left, where it is not repacked
+TYPICAL_ROWS = 16  # in decoding. oneDNN picks a layout by it, and then takes any number
 IS_USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear` on any device, through oneDNN where that is faster."""
     is_trained = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
-    is_suited = x.device.type == "cpu" and x.dtype == torch.float32 and weight.numel() >= SMALLEST
-    if is_trained or not (is_suited and IS_USABLE):
+    if is_trained or not _is_suited(weight):
         return torch.nn.functional.linear(x, weight, bias)
-    if not torch.is_grad_enabled() and 1 < x.numel() // x.shape[-1] <= FEW_ROWS:
-        y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
-        return y if bias is None else y.add_(bias)
     return _Frozen.apply(x, weight, bias)
+
+
+def prepacked(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """`linear` for decoding. oneDNN gets a copy in its own layout, which for a few rows halves the time."""
+    if not _is_suited(weight):
+        return partial(torch.nn.functional.linear, weight=weight, bias=bias)
+    return partial(_multiply, weight=torch.ops.mkldnn._reorder_linear_weight(weight.detach(), TYPICAL_ROWS), bias=bias)
+
+
+def _is_suited(weight: Tensor) -> bool:
+    return IS_USABLE and weight.device.type == "cpu" and weight.dtype == torch.float32 and weight.numel() >= SMALLEST
 
 
 class _Frozen(torch.autograd.Function):

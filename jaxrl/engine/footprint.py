@@ -89,8 +89,11 @@ class Footprint:
         if self.mesh["fsdp"] > 1:  # torch gathers them whole, and JAX splits them another way
             whole = network.bytes_of(name for name in network.shapes if component_of(name) == LANGUAGE)
             return whole if self.backend == TORCH else whole / self.shards
-        is_faster = not network.quantization and (network.lora or self.backend != TORCH)
-        return network.layer_bytes / self.shards if is_faster else 0
+        if network.quantization:
+            return 0
+        if self.backend == TORCH and self.platform == "cpu":  # oneDNN has a layout of its own, for the head too
+            return network.layer_bytes + network.arch.vocabulary * network.arch.hidden_size * network.dtype.itemsize
+        return network.layer_bytes / self.shards if network.lora or self.backend != TORCH else 0
 
     def cache_bytes(self, network: Network) -> float:
         """A token's bytes in the KV cache."""

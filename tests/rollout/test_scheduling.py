@@ -107,6 +107,20 @@ def test_the_mesh_and_the_engine_change_no_token(start, use_devices, resize, mon
     tiny.assert_same_samples(sample(start(setting).worker.sampler, requests), expected)
 
 
+@pytest.mark.torch
+@pytest.mark.parametrize("roles", [{POLICY}, {POLICY, REFERENCE}], ids=["merged", "side by side"])
+def test_prepacked_weights_change_no_token_and_follow_each_update(start, monkeypatch, roles):
+    job, requests = start("backend=torch"), [x for x in random_requests(3) if x.role in roles]
+    with monkeypatch.context() as patch:
+        patch.setattr("npu_backend.onednn.SMALLEST", 0)
+        before = sample(job.worker.sampler, requests)
+        job.engine.update(tiny.likelihood(tiny.random_batch()), 3e-2)
+        after = sample(job.worker.sampler, requests)
+    monkeypatch.setattr(rollout_sizes, "COPY_SHARE", 0)
+    tiny.assert_same_samples(after, sample(job.worker.sampler, requests))
+    assert [x.ids.tolist() for x in after] != [x.ids.tolist() for x in before]
+
+
 @pytest.mark.parametrize("settings", RELEASED["completions"])
 def test_the_tokens_are_those_of_the_first_release(configure, backend, tmp_path, settings):
     model = tiny.save_model(tmp_path / "wordy", words=(*tiny.WORDS, *(f"w{n}" for n in range(600))))
