@@ -38,6 +38,10 @@ class Limits(NamedTuple):
         holding = [size for size in self.sizes if size >= largest]
         return max([holding[0], *(size for size in holding if waiting > NEARLY_FULL * size)])
 
+    def cost(self, size: int) -> int:
+        """A micro-batch's time, in tokens. Reading the weights takes about as long as the smallest size's tokens."""
+        return size + self.sizes[0]
+
 
 LimitsFor = Callable[[int, int], Limits]  # from the tokens that cannot be parted, and those that would share a prompt
 
@@ -70,14 +74,16 @@ class _Load:
 def balance(batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_for: LimitsFor) -> list[Deal]:
     """Plans a pass over packed sequences."""
     common, usual = _shared(inputs), limits_for(1, 0)
-    waiting, filled, smallest = _in_dealing_order(list(_units(batch, inputs, common))), [], 0
+    waiting, filled, first, smallest = _in_dealing_order(list(_units(batch, inputs, common))), [], 0, 0
     while waiting:
         limits, largest, least, counted = _next_limits(waiting, common, shards, limits_for)
         each = sum(_tokens_by_group(counted).values()) / shards
         size = limits.size_for(common + each, max(least, smallest))
         if limits.sizes and limits == usual and not smallest:
             # Only the next size down takes what is left over. A third would come up late, and seldom.
-            smallest = max((x for x in limits.sizes if x < size), default=size)
+            first, smallest = size, max((x for x in limits.sizes if x < size), default=size)
+        if size == smallest and usual.cost(first) < usual.cost(size) * math.ceil(each / max(size - common, 1)):
+            size = first  # one that is part empty is faster than many small ones, which each repeat the common prefix
         rows = sum(len(x.sequences) for x in counted) / shards
         count = max(each / max(size - common, 1), rows / limits.rows, 1)
         if limits.sizes:

@@ -144,6 +144,12 @@ def test_no_micro_batch_is_larger_than_the_plan_says(configure, rows, prompt, co
         assert max(part.packed.ids.shape[1] for part, _ in parts_of(batch, budget)) <= planned
 
 
+@pytest.mark.parametrize(("rows", "sizes"), [(12, [512, 512, 128, 128]), (14, [512, 512, 512])])
+def test_what_is_left_of_a_pass_takes_one_large_micro_batch_in_place_of_many_small_ones(budget_on, rows, sizes):
+    parts = parts_of(batch_with([[101]] * rows), budget_on("jax", "cpu", 1))
+    assert [part.packed.ids.size for part, _ in parts] == sizes
+
+
 def test_a_few_long_rows_get_sizes_close_to_their_own(budget_on):
     parts = parts_of(batch_with([[1100]] * 3), budget_on("jax", "cpu", 1))
     assert [part.packed.ids.size for part, _ in parts] == [1280] * 3
