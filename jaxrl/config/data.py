@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
+from pydantic import Discriminator, Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
 
 from jaxrl.config.fields import Auto, Encoding, OneOrMany, Section, Share, Text
 
@@ -92,6 +92,9 @@ class DataConfig(Section):
     enable_thinking: bool | None = None
     """Whether the model thinks first, for a chat template that takes this switch, as Qwen3's does. `null` keeps the
     template's default. A row's `chat_template_kwargs` overrides it."""
+    chat_template_kwargs: dict[Text, JsonValue] = {}
+    """Further variables for the chat template, such as `{reasoning_effort: low}`. A row's column of this name overrides
+    them."""
     max_prompt_tokens: PositiveInt | Auto = "auto"
     """The most tokens in a prompt, with its template. A longer row is bad, and is never cut. `auto` is 512 plus the
     images' tokens for the algorithms that sample, and no limit for the others."""

@@ -79,7 +79,7 @@ class Renderer:
         variables |= {} if thinking is None else {"enable_thinking": thinking}
         if isinstance(self.template, FixedTemplate):
             mark = self.processor.mark if self.processor else ""
-            ids = self.tokenizer.encode_pieces(self.template.pieces(turns, mark))
+            ids = self.tokenizer.encode_pieces(self.template.pieces(turns, mark, thinking))
         else:
             ids = self.tokenizer.encode_chat(turns, self.template, variables)
         parts = [part for turn in turns for part in turn["content"]] if self.processor else []

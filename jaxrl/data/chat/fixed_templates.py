@@ -32,7 +32,7 @@ class FixedTemplate:
     stops: tuple[str, ...] = ()
     images_lead: bool = False  # all come before the start, and not where they are marked
 
-    def pieces(self, turns: Sequence[Message], mark: str) -> Iterator[str]:
+    def pieces(self, turns: Sequence[Message], mark: str, thinking: bool | None = None) -> Iterator[str]:
         """The conversation as pieces to tokenise one by one. `mark` stands for an image."""
         has_system = turns[0]["role"] == "system"
         system = "".join(_parts(turns[0], "")) if has_system else ""
