@@ -30,10 +30,11 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
             function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout, has_images)
             fingerprints = {f"{key}.function": function.fingerprint}
             threads = (ASYNC_CALLS if function.is_async else 1) if settings.overlap else 0
-            return Reward(function.name, settings.weight, function, lambda: fingerprints, threads)
+            return Reward(function.name, settings.weight, function, lambda: fingerprints, threads, columns=function.columns)
         if isinstance(settings, BuiltinReward):
             threads = 0 if settings.builtin == "regex" else 1  # only the main thread can interrupt a pattern
-            return Reward(settings.builtin, settings.weight, Builtin(key, settings, columns), threads=threads)
+            builtin = Builtin(key, settings, columns)
+            return Reward(settings.builtin, settings.weight, builtin, threads=threads, columns=builtin.columns)
         if isinstance(settings, UrlReward):
             server = RewardServer(key, settings, tokenizer)
             return Reward("server", settings.weight, server, threads=1, part_size=TEXTS_PER_REQUEST)

@@ -47,6 +47,11 @@ class Reward:
     fingerprints: Callable[[], dict[str, str]] = dict  # by config key. The call fetches a model's weights
     threads: int = 0  # that score parts of a rollout as it is sampled. With 0, the main thread scores it whole
     part_size: int | None = None  # the completions in such a part; None is a group
+    columns: frozenset[str] | None = frozenset()  # those of a row that it is handed; None is all of them
+
+    def reads_column(self, name: str) -> bool:
+        """Whether the reward is handed this column of a row, beside the prompt."""
+        return self.columns is None or name in self.columns
 
     def checked_scores(self, completions: Sequence[Completion], feedback: Feedback) -> Floats:
         """A score for each completion, and NaN where the reward does not apply."""

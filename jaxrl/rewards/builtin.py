@@ -35,7 +35,8 @@ def final_number(value: object) -> Fraction | None:
 class Builtin:
     def __init__(self, key: str, settings: BuiltinReward, columns: Collection[str]) -> None:
         self._settings, self._column = settings, settings.column or "answer"
-        if settings.builtin in ("exact_match", "final_number") and self._column not in columns:
+        self.columns = frozenset([self._column] if settings.builtin in ("exact_match", "final_number") else [])
+        if not self.columns.issubset(columns):
             advice = f"Set its `column` to one of: {', '.join(sorted(columns)) or 'none'}"
             raise InputError(f"{key}: {settings.builtin} reads `{self._column}`, which no row has. {advice}.")
 

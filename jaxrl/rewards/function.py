@@ -45,6 +45,7 @@ class RewardFunction:
                 raise InputError(f"{key}: {problem}. It can take: {', '.join(offered)}.")
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self._keywords = offered if takes_all else [name for name in named if name in offered]
+        self.columns = None if takes_all else frozenset(named) - set(SUPPLIED)
 
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> Any:
         try:
