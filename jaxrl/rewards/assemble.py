@@ -30,7 +30,9 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
             function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout, has_images)
             fingerprints = {f"{key}.function": function.fingerprint}
             threads = (ASYNC_CALLS if function.is_async else 1) if settings.overlap else 0
-            return Reward(function.name, settings.weight, function, lambda: fingerprints, threads, columns=function.columns)
+            return Reward(
+                function.name, settings.weight, function, lambda: fingerprints, threads, columns=function.columns
+            )
         if isinstance(settings, BuiltinReward):
             threads = 0 if settings.builtin == "regex" else 1  # only the main thread can interrupt a pattern
             builtin = Builtin(key, settings, columns)
