@@ -29,14 +29,25 @@ def whiten(x: Floats, keep_mean: bool = False) -> Floats:
 
 
 def group_advantages(scores: Floats, scale: bool) -> Floats:
-    """Each of [prompts, group] scores less its group's mean, and with `scale` over the group's standard deviation."""
-    centred = scores - scores.mean(-1, keepdims=True)
-    return centred / (scores.std(-1, ddof=1, keepdims=True) + GROUP_EPSILON) if scale else centred
+    """Each of [prompts, group] scores less its group's mean, and with `scale` over the group's standard deviation.
+
+    NaN is a missing score. It takes no part, and stays NaN. A group's only score has an advantage of 0.
+    """
+    centred, count = _centred(scores)
+    deviation = np.sqrt(np.nansum(centred**2, -1, keepdims=True) / np.maximum(count - 1, 1))
+    return centred / (deviation + GROUP_EPSILON) if scale else centred
 
 
 def leave_one_out(returns: Floats) -> Floats:
-    """Each of [prompts, group] returns less the mean of the others in its group."""
-    return returns - (returns.sum(-1, keepdims=True) - returns) / (returns.shape[-1] - 1)
+    """Each of [prompts, group] returns less the mean of the others in its group. NaN is as in `group_advantages`."""
+    centred, count = _centred(returns)
+    return centred * count / np.maximum(count - 1, 1)
+
+
+def _centred(scores: Floats) -> tuple[Floats, Indices]:
+    """The scores less their group's mean, and the number of scores in each group."""
+    count = np.sum(~np.isnan(scores), -1, keepdims=True)
+    return scores - np.nansum(scores, -1, keepdims=True) / np.maximum(count, 1), count
 
 
 class Moments(NamedTuple):

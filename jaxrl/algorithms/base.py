@@ -17,6 +17,7 @@ from jaxrl.engine.objective import Loss, LossAndMetrics, Objective, Segments, Ta
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.randomness import generator
 from jaxrl.engine.sequences import Batch
+from jaxrl.errors import log
 from jaxrl.rollout.rollout import Rollout, RolloutWorker
 
 
@@ -24,7 +25,7 @@ from jaxrl.rollout.rollout import Rollout, RolloutWorker
 class Experience:
     """What `collect` hands the trainer."""
 
-    objectives: Sequence[Objective]  # an optimiser step each; the step's metrics are their mean
+    objectives: Sequence[Objective]  # an optimiser step each, if any; the step's metrics are their mean
     metrics: Metrics = field(default_factory=dict)
     rollout: Rollout | None = None
     replays: Sequence[Objective] = ()  # further optimiser steps on old data, which the metrics leave out
@@ -51,6 +52,31 @@ class Algorithm:
         """The sequences that the data gives."""
         return Batch.of((example.sequences for example in examples), self.settings.couples_groups)
 
+    def reference_logprobs(self, batch: Batch) -> Floats | None:
+        """The reference's log-probs of the loss tokens, or None in a job that has no reference."""
+        return self.engine.forward(REFERENCE, batch).logprobs if REFERENCE in self.settings.roles else None
+
+
+class OnlineAlgorithm(Algorithm):
+    """Learns from the completions that it samples, and leaves out those that no reward scored."""
+
+    _has_warned = False
+
+    def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
+        rollout = self.roll_out(examples, clock)
+        unscored = f"no reward scored {np.isnan(rollout.scores).sum()} of the {rollout.scores.size} completions"
+        if not rollout.kept.any():
+            log.warning(f"step {clock.step} makes no update: {unscored}, which leaves nothing to train on.")
+            return Experience([], rollout=rollout)
+        if not (rollout.kept.all() or self._has_warned):
+            log.warning(f"{unscored} at step {clock.step}. They are left out, and the metric `unscored` counts them.")
+            self._has_warned = True
+        return self.learn_from(rollout, clock)
+
+    def learn_from(self, rollout: Rollout, clock: Clock) -> Experience:
+        """Makes the objectives on the rollout's `kept_batch`, which is not empty."""
+        raise NotImplementedError
+
     def roll_out(self, examples: Sequence[Example], clock: Clock) -> Rollout:
         """Samples and scores a group of completions for each example."""
         rollout = self.worker.roll_out(examples, self.settings.sampled_roles, clock)
@@ -58,12 +84,12 @@ class Algorithm:
 
     def old_outputs(self, rollout: Rollout) -> tuple[TokenOutputs, Floats | None, Metrics]:
         """The policy's outputs before any update, the reference's log-probs, and the metrics that follow from them."""
-        batch = rollout.batch
+        batch = rollout.kept_batch
         # Not the sampler's log-probs: in bfloat16 they differ enough to start the ratio away from 1.
         old, reference = self.engine.forward(POLICY, batch), self.reference_logprobs(batch)
         metrics = {} if reference is None else {"kl": float(batch.sum(old.logprobs - reference).mean())}
         metrics["entropy"] = float(old.entropy.mean())
-        metrics["sampler_gap"] = float(np.abs(old.logprobs - rollout.sampler_logprobs).mean())
+        metrics["sampler_gap"] = float(np.abs(old.logprobs - rollout.kept_logprobs).mean())
         return old, reference, metrics
 
     def old_logprobs(self, rollout: Rollout) -> tuple[Floats, Floats | None, Metrics]:
@@ -72,13 +98,9 @@ class Algorithm:
         The loss must then be wrapped in `OnlyUpdate`, which gives the metrics.
         """
         if not self.settings.needs_old_pass:
-            return rollout.sampler_logprobs, self.reference_logprobs(rollout.batch), {}
+            return rollout.kept_logprobs, self.reference_logprobs(rollout.kept_batch), {}
         old, reference, metrics = self.old_outputs(rollout)
         return old.logprobs, reference, metrics
-
-    def reference_logprobs(self, batch: Batch) -> Floats | None:
-        """The reference's log-probs of the loss tokens, or None in a job that has no reference."""
-        return self.engine.forward(REFERENCE, batch).logprobs if REFERENCE in self.settings.roles else None
 
 
 @dataclass(frozen=True)
@@ -144,12 +166,12 @@ class MinibatchConfig(AlgorithmConfig):
 
 
 def minibatches(settings: MinibatchConfig, groups: int, seed: int, step: int) -> Iterator[Indices]:
-    """Yields the groups of each update."""
+    """Yields the groups of each update. With fewer groups than minibatches, each group is one."""
     for epoch in range(settings.epochs):
         shuffle = generator(seed, "minibatches", step, epoch)
         # A whole batch keeps its order, and so is split and rounded as in the passes before.
         order = shuffle.permutation(groups) if settings.minibatches > 1 else np.arange(groups)
-        yield from np.array_split(order, settings.minibatches)
+        yield from np.array_split(order, min(settings.minibatches, groups))
 
 
 ALGORITHMS: dict[str, type[Algorithm]] = {}

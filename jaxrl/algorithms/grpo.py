@@ -3,10 +3,11 @@
 Dr. GRPO, DAPO and GSPO are settings of it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -15,11 +16,10 @@ from pydantic import (
 )
 
 from jaxrl.algorithms.advantages import group_advantages
-from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, OnlyUpdate, minibatches, register
+from jaxrl.algorithms.base import Experience, MinibatchConfig, OnlineAlgorithm, OnlyUpdate, minibatches, register
 from jaxrl.algorithms.losses import bounded_exp, clipped_policy_loss, is_clipped
 from jaxrl.config.roles import POLICY
 from jaxrl.config.schedules import Clock
-from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats, Namespace
 from jaxrl.engine.objective import LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
 from jaxrl.rollout.rollout import Rollout
@@ -85,26 +85,26 @@ def grpo_loss(ratio: str, xp: Namespace, out: TokenOutputs, targets: Targets, se
 
 
 @register(GrpoConfig)
-class Grpo(Algorithm):
+class Grpo(OnlineAlgorithm):
     settings: GrpoConfig
 
-    def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        rollout = self.roll_out(examples, clock)
+    def learn_from(self, rollout: Rollout, clock: Clock) -> Experience:
         old, reference, metrics = self.old_logprobs(rollout)
         objectives = list(self.objectives(rollout, old, reference, clock))
         return Experience(objectives, {"tied_groups": rollout.tied_share} | metrics, rollout)
 
     def objectives(self, rollout: Rollout, old: Floats, reference: Floats | None, clock: Clock) -> Iterator[Objective]:
-        settings, batch, lengths = self.settings, rollout.batch, rollout.lengths
-        is_kept = ~(rollout.tied & settings.skip_tied_groups)
-        counted = is_kept[:, None] & (rollout.stopped | (not settings.skip_truncated))
-        # The weight of each completion's tokens, and what each group adds to the divisor of its update.
-        weight, divisors = {
-            "sequence": (counted / lengths, is_kept * settings.group_size),
-            "token": (counted, (counted * lengths).sum(-1)),
-            "constant": (counted, is_kept * settings.group_size * self.worker.settings.max_new_tokens),
+        settings, batch, kept = self.settings, rollout.kept_batch, rollout.kept
+        teaches = (kept & ~(rollout.tied & settings.skip_tied_groups)[:, None])[kept]
+        counted, lengths = teaches & (rollout.stopped[kept] | (not settings.skip_truncated)), batch.loss_lengths
+        # The weight of each completion's tokens, and what it adds to the divisor of its update.
+        weight, shares = {
+            "sequence": (counted / lengths, teaches),
+            "token": (counted, counted * lengths),
+            "constant": (counted, teaches * self.worker.settings.max_new_tokens),
         }[settings.average]
-        advantages = batch.broadcast(group_advantages(rollout.scores, settings.scale_advantages))
+        divisors = np.bincount(batch.groups, shares).astype(int)
+        advantages = batch.broadcast(group_advantages(rollout.scores, settings.scale_advantages)[kept])
         per_token = {"old_logprobs": old, "advantages": advantages}
         if reference is not None:
             per_token["reference_logprobs"] = reference
@@ -113,9 +113,9 @@ class Grpo(Algorithm):
             batch,
             loss if settings.needs_old_pass else OnlyUpdate(loss),
             per_token,
-            per_sequence={"weight": weight.ravel(), "inverse_length": 1 / lengths.ravel()},
+            per_sequence={"weight": weight, "inverse_length": 1 / lengths},
         )
         scalars = settings.model_dump(include={"beta", "kl_correction", "clip_range"})
         scalars["clip_range_high"] = settings.clip_range_high or settings.clip_range
-        for groups in minibatches(settings, len(lengths), self.seed, clock.step):
+        for groups in minibatches(settings, len(divisors), self.seed, clock.step):
             yield replace(objective.take(groups), scalars=scalars | {"divisor": max(divisors[groups].sum(), 1)})

@@ -1,17 +1,15 @@
 """Online DPO (Guo et al. 2024): DPO on a pair of the policy's own completions, which the rewards label."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-from jaxrl.algorithms.base import Algorithm, Experience, register
+from jaxrl.algorithms.base import Experience, OnlineAlgorithm, register
 from jaxrl.algorithms.losses import PREFERENCE_LOSSES
 from jaxrl.config.algorithm import AlgorithmConfig
 from jaxrl.config.fields import PositiveSchedule
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
-from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats, Namespace
 from jaxrl.engine.objective import Loss, LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
 from jaxrl.rollout.rollout import Rollout
@@ -56,15 +54,15 @@ def win_probabilities(scores: Floats, labels: str) -> Floats:
 
 
 @register(OnlineDpoConfig)
-class OnlineDpo(Algorithm):
+class OnlineDpo(OnlineAlgorithm):
     settings: OnlinePairConfig
 
-    def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        rollout, scalars = self.roll_out(examples, clock), {"beta": scheduled(self.settings.beta, clock)}
+    def learn_from(self, rollout: Rollout, clock: Clock) -> Experience:
+        scalars = {"beta": scheduled(self.settings.beta, clock)}
         objective = self.labelled(rollout, LossVariant(online_dpo_loss, self.settings.loss), scalars)
         return Experience([objective], scalars | {"tied_groups": rollout.tied_share}, rollout)
 
     def labelled(self, rollout: Rollout, loss: Loss, scalars: dict[str, float]) -> Objective:
-        per_token = {"reference_logprobs": self.engine.forward(REFERENCE, rollout.batch).logprobs}
-        per_sequence = {"wins": win_probabilities(rollout.scores, self.settings.labels).ravel()}
-        return Objective(rollout.batch, loss, per_token, per_sequence, scalars)
+        per_token = {"reference_logprobs": self.engine.forward(REFERENCE, rollout.kept_batch).logprobs}
+        per_sequence = {"wins": win_probabilities(rollout.scores, self.settings.labels)[rollout.kept]}
+        return Objective(rollout.kept_batch, loss, per_token, per_sequence, scalars)

@@ -1,6 +1,5 @@
 """PPO (Schulman et al. 2017), with the KL to the reference as a per-token reward (Ziegler et al. 2019)."""
 
-from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Literal, Self
 
@@ -8,14 +7,14 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from jaxrl.algorithms.advantages import Moments, gae, whiten
-from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, minibatches, register
+from jaxrl.algorithms.base import Experience, MinibatchConfig, OnlineAlgorithm, minibatches, register
 from jaxrl.algorithms.losses import clipped_policy_loss, clipped_value_loss, is_clipped
 from jaxrl.config.fields import Fraction, Text
 from jaxrl.config.roles import CRITIC, RoleConfig
 from jaxrl.config.schedules import Clock
-from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats, Namespace
 from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
+from jaxrl.rollout.rollout import Rollout
 
 
 class PpoConfig(MinibatchConfig):
@@ -86,17 +85,17 @@ def ppo_loss(xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segme
 
 
 @register(PpoConfig)
-class Ppo(Algorithm):
+class Ppo(OnlineAlgorithm):
     settings: PpoConfig
 
-    def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        settings, rollout = self.settings, self.roll_out(examples, clock)
-        batch, beta = rollout.batch, float(self.state.get("beta", settings.beta))
+    def learn_from(self, rollout: Rollout, clock: Clock) -> Experience:
+        settings, batch = self.settings, rollout.kept_batch
+        beta = float(self.state.get("beta", settings.beta))
         old, reference, metrics = self.old_outputs(rollout)
 
         logprobs = old.logprobs.astype(np.float64)
         rewards = np.zeros_like(logprobs) if reference is None else -beta * (logprobs - reference)
-        rewards[batch.loss_offsets[1:] - 1] += self._normalized(rollout.scores.ravel())
+        rewards[batch.loss_offsets[1:] - 1] += self._normalized(rollout.scores[rollout.kept])
         if settings.whiten_rewards:
             rewards = whiten(rewards, keep_mean=True)
         advantages = gae(rewards, old.values, batch.loss_offsets, settings.gamma, settings.gae_lambda)
@@ -111,8 +110,8 @@ class Ppo(Algorithm):
 
         if settings.target_kl:
             error = np.clip(metrics["kl"] / settings.target_kl - 1, -0.2, 0.2)
-            self.state["beta"] = np.array(beta * (1 + error * len(examples) / settings.kl_horizon))
-        objectives = list(map(objective.take, minibatches(settings, len(examples), self.seed, clock.step)))
+            self.state["beta"] = np.array(beta * (1 + error * len(batch) / settings.kl_horizon))
+        objectives = list(map(objective.take, minibatches(settings, len(batch), self.seed, clock.step)))
         return Experience(objectives, metrics | {"beta": beta, "value": float(old.values.mean())}, rollout)
 
     def _normalized(self, scores: Floats) -> Floats:

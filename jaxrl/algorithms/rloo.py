@@ -1,6 +1,5 @@
 """RLOO (Ahmadian et al. 2024): REINFORCE on whole completions, each with the mean of the others as its baseline."""
 
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -9,13 +8,13 @@ from pydantic import (
 )
 
 from jaxrl.algorithms.advantages import leave_one_out
-from jaxrl.algorithms.base import Algorithm, Experience, MinibatchConfig, OnlyUpdate, minibatches, register
+from jaxrl.algorithms.base import Experience, MinibatchConfig, OnlineAlgorithm, OnlyUpdate, minibatches, register
 from jaxrl.algorithms.losses import clipped_policy_loss, is_clipped
 from jaxrl.config.roles import POLICY
 from jaxrl.config.schedules import Clock
-from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Namespace
 from jaxrl.engine.objective import LossAndMetrics, Objective, Segments, Targets, TokenOutputs
+from jaxrl.rollout.rollout import Rollout
 
 
 class RlooConfig(MinibatchConfig):
@@ -43,24 +42,24 @@ def rloo_loss(xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segm
 
 
 @register(RlooConfig)
-class Rloo(Algorithm):
+class Rloo(OnlineAlgorithm):
     settings: RlooConfig
 
-    def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        settings, rollout = self.settings, self.roll_out(examples, clock)
+    def learn_from(self, rollout: Rollout, clock: Clock) -> Experience:
+        settings, batch = self.settings, rollout.kept_batch
         old, reference, metrics = self.old_logprobs(rollout)
-        returns, per_token = rollout.scores, {"old_logprobs": old}
+        returns, per_token = rollout.scores.copy(), {"old_logprobs": old}
         if reference is not None:
             if settings.needs_old_pass:
-                returns = returns - settings.beta * rollout.batch.sum(old - reference).reshape(returns.shape)
+                returns[rollout.kept] -= settings.beta * batch.sum(old - reference)
             else:
                 per_token["reference_logprobs"] = reference  # for the metric alone, since beta is 0
         objective = Objective(
-            rollout.batch,
+            batch,
             rloo_loss if settings.needs_old_pass else OnlyUpdate(rloo_loss),
             per_token,
-            per_sequence={"advantages": leave_one_out(returns).ravel()},
+            per_sequence={"advantages": leave_one_out(returns)[rollout.kept]},
             scalars={"clip_range": settings.clip_range},
         )
-        objectives = list(map(objective.take, minibatches(settings, len(examples), self.seed, clock.step)))
+        objectives = list(map(objective.take, minibatches(settings, len(batch.members), self.seed, clock.step)))
         return Experience(objectives, metrics | {"tied_groups": rollout.tied_share}, rollout)

@@ -19,6 +19,7 @@ from jaxrl.engine.arrays import AlgorithmState, Namespace
 from jaxrl.engine.objective import LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
 from jaxrl.engine.randomness import generator
 from jaxrl.engine.sequences import Batch, TokenSequence, offsets_of, spans
+from jaxrl.rollout.rollout import Rollout
 
 
 class XpoConfig(OnlinePairConfig):
@@ -60,21 +61,22 @@ def xpo_loss(kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segm
 class Xpo(OnlineDpo):
     settings: XpoConfig
 
-    def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
-        settings, rollout = self.settings, self.roll_out(examples, clock)
+    def learn_from(self, rollout: Rollout, clock: Clock) -> Experience:
+        settings, batch, pairs = self.settings, rollout.kept_batch, np.flatnonzero(rollout.kept[:, 0])
         strengths = {"alpha": scheduled(settings.alpha, clock), "beta": scheduled(settings.beta, clock)}
-        scalars = strengths | {"mean_length": float(rollout.lengths[:, 0].mean())}
+        scalars = strengths | {"mean_length": float(rollout.lengths[pairs, 0].mean())}
         objective, replays = self.labelled(rollout, LossVariant(xpo_loss, settings.loss), scalars), []
         if settings.replay_updates:
+            examples = [rollout.completions[2 * pair].example for pair in pairs]
             self.state, draws = remember(self.state, examples, objective), generator(self.seed, "replay", clock.step)
             replays = [replay(self.state, self.data, objective, draws) for _ in range(settings.replay_updates)]
 
         # The gap is taken on the reference's completions, whose log-probs are at hand from both sides.
-        gaps = rollout.batch.sum(np.abs(objective.per_token["reference_logprobs"] - rollout.sampler_logprobs))
+        gaps = batch.sum(np.abs(objective.per_token["reference_logprobs"] - rollout.kept_logprobs))
         metrics = strengths | {
-            "reference_reward": float(rollout.rewards[:, 1].mean()),
-            "sampler_gap": float(gaps[1::2].sum() / rollout.lengths[:, 1].sum()),
-            "win_rate": float(win_probabilities(rollout.scores, "hard")[:, 0].mean()),
+            "reference_reward": float(np.nanmean(rollout.rewards[:, 1])),
+            "sampler_gap": float(gaps[1::2].sum() / rollout.lengths[pairs, 1].sum()),
+            "win_rate": float(win_probabilities(rollout.scores, "hard")[pairs, 0].mean()),
         }
         return Experience([objective], metrics, rollout, replays)
 

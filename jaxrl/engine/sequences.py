@@ -101,6 +101,11 @@ class Batch:
         """Where each sequence starts in a per-token array."""
         return offsets_of(self.loss_lengths)
 
+    def only(self, is_kept: Bools) -> Self:
+        """The batch without some of its sequences, and without the groups that this leaves empty."""
+        groups = ([self[index] for index in group if is_kept[index]] for group in self.members)
+        return self if is_kept.all() else self.of(filter(None, groups), self.coupled)
+
     def sum(self, per_token: Floats) -> Floats:
         """Each sequence's sum, in float64."""
         return np.bincount(self.broadcast(np.arange(len(self))), per_token, len(self)).astype(float)

@@ -10,7 +10,6 @@ import numpy as np
 from jaxrl.config.schedules import Clock
 from jaxrl.engine.arrays import Floats
 from jaxrl.engine.phases import phase
-from jaxrl.errors import log
 from jaxrl.rewards.base import Completion, Feedback, Reward
 
 
@@ -44,7 +43,10 @@ class Scoring:
 
     @phase("rewards")
     def total(self) -> tuple[Floats, Feedback]:
-        """Waits for the calls under way, and calls the other rewards. Returns each completion's weighted sum."""
+        """Waits for the calls under way, and calls the other rewards.
+
+        Returns each completion's weighted sum, and NaN where no reward scored it.
+        """
         while self._pending:
             self._await_call()
         completions, feedback = self.completions, Feedback(self._clock)
@@ -54,8 +56,9 @@ class Scoring:
             scores = overlapped.gather(feedback) if overlapped else reward.checked_scores(completions, feedback)
             feedback.rewards[reward.name] = scores
             total += reward.weight * np.nan_to_num(scores)
-        if self._rewards and all(np.isnan(scores).all() for scores in feedback.rewards.values()):
-            log.warning(f"every reward returned None for every completion at step {self._clock.step}. They count as 0.")
+        # A reward of weight 0 is only watched. Its score would turn a completion that the others left out into a 0.
+        if summed := [reward for reward in self._rewards if reward.weight] or self._rewards:
+            total[np.isnan([feedback.rewards[reward.name] for reward in summed]).all(axis=0)] = np.nan
         return total, feedback
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import tee
 from typing import Any
 
@@ -34,7 +35,7 @@ class Rollout:
     roles: Sequence[str]  # that wrote the members of each group
     sampler_logprobs: Floats  # one for each loss token
     stopped: Bools  # [prompts, group]: true for a stop token or string, and false for the length limit
-    rewards: Floats  # [prompts, group]: the weighted sum of the rewards
+    rewards: Floats  # [prompts, group]: the weighted sum of the rewards, and NaN where none scored the completion
     scores: Floats  # [prompts, group]: that less the missing-EOS penalty
     feedback: Feedback
 
@@ -43,24 +44,39 @@ class Rollout:
         """The tokens that were sampled, [prompts, group]."""
         return self.batch.loss_lengths.reshape(self.scores.shape)
 
+    @cached_property
+    def kept(self) -> Bools:
+        """The completions to train on, [prompts, group]: those with a score, and of coupled groups the whole ones."""
+        is_scored = ~np.isnan(self.scores)
+        return is_scored & is_scored.all(-1, keepdims=True) if self.batch.coupled else is_scored
+
+    @cached_property
+    def kept_batch(self) -> Batch:
+        return self.batch.only(self.kept.ravel())
+
+    @property
+    def kept_logprobs(self) -> Floats:
+        """The sampler's log-probs for the loss tokens of `kept_batch`."""
+        return self.sampler_logprobs[self.batch.broadcast(self.kept)]
+
     @property
     def tied(self) -> Bools:
-        """The groups whose completions all have the same score, and so teach nothing."""
-        return np.ptp(self.scores, axis=-1) == 0
+        """The groups whose scores are all the same, and so teach nothing. A group with only one score is tied."""
+        return np.fmax.reduce(self.scores, axis=-1) == np.fmin.reduce(self.scores, axis=-1)
 
     @property
     def tied_share(self) -> float:
-        return float(self.tied.mean())
+        return float(self.tied[self.kept.any(-1)].mean())
 
     def metrics(self) -> Metrics:
-        """The means over the policy's completions."""
-        by_policy = np.array(self.roles) == POLICY
-        metrics = {
-            "reward": self.rewards[:, by_policy].mean(),
-            "reward_std": self.rewards[:, by_policy].std(),
-            "length": self.lengths[:, by_policy].mean(),
-            "eos_rate": self.stopped[:, by_policy].mean(),
-        }
+        """The means over the policy's completions. Those of rewards leave out the completions without one."""
+        by_policy, is_scored = np.array(self.roles) == POLICY, ~np.isnan(self.rewards)
+        metrics: dict[str, Any] = {}
+        if (scored := self.rewards[is_scored & by_policy]).size:
+            metrics |= {"reward": scored.mean(), "reward_std": scored.std()}
+        metrics |= {"length": self.lengths[:, by_policy].mean(), "eos_rate": self.stopped[:, by_policy].mean()}
+        if not is_scored.all():
+            metrics["unscored"] = np.sum(~is_scored)
         for name, rewards in self.feedback.rewards.items():
             rewards = rewards.reshape(self.rewards.shape)[:, by_policy]
             if not np.isnan(rewards).all():
@@ -89,6 +105,7 @@ class RolloutWorker:
     sampler: Sampler
     encoder: PolicyEncoder
     rewards: Sequence[Reward] = ()
+    scores_all: bool = False  # counts a missing score as 0, so that a dry run tries the update on every completion
 
     def roll_out(self, examples: Sequence[Example], roles: Sequence[str], clock: Clock) -> Rollout:
         """Samples and scores a group for each example, with a completion from each of `roles`."""
@@ -125,7 +142,8 @@ class RolloutWorker:
         for index, sample in enumerate(samples):
             example = examples[index // len(roles)]
             groups[index // len(roles)].append(TokenSequence.of(example.ids, sample.ids, example.prompt_images))
-        rewards, stopped = total.reshape(shape), np.reshape([sample.stop_reason == "stop" for sample in samples], shape)
+        rewards = (np.nan_to_num(total) if self.scores_all else total).reshape(shape)
+        stopped = np.reshape([sample.stop_reason == "stop" for sample in samples], shape)
         return Rollout(
             Batch.of(groups),
             scoring.completions,

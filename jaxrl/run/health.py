@@ -43,7 +43,7 @@ class HealthChecks:
         self._recent: deque[Record] = deque(maxlen=max(STEPS.values()))
 
     def observe(self, row: Record) -> list[Finding]:
-        if not row.get("skipped_updates"):
+        if "loss" in row and not row.get("skipped_updates"):  # a step with no scored completion has no loss
             self._recent.append(row)
             self._rewards.add(row.get("reward", 0))
             if len(self._first_entropies) < FEWEST_STEPS and row.get("entropy"):

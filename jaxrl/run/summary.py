@@ -14,7 +14,11 @@ SHOWN_CHARACTERS = 300
 
 
 def mean_and_error(records: Sequence[Record], field: str) -> tuple[float, float]:
-    """The mean by each record's `weight`, and its standard error over records."""
+    """The mean by each record's `weight`, and its standard error over records. A missing reward is left out."""
+    if field == "reward":
+        records = [record for record in records if record[field] is not None and not np.isnan(record[field])]
+    if not records:
+        return float("nan"), float("nan")
     values, weights = np.array([(record[field], record.get("weight", 1)) for record in records], float).T
     mean, count = np.average(values, weights=weights), len(records)
     spread = np.sum((weights * (values - mean)) ** 2) / weights.sum() ** 2

@@ -31,6 +31,8 @@ def evaluate(job: Job, step: int) -> tuple[Metrics, list[Record]]:
         metrics[name], error = mean_and_error(records, field)
         if field in HEADLINES:
             metrics[f"{name}_stderr"] = error
+    if unscored := sum(np.isnan(record.get("reward", 0)) for record in records):
+        metrics["eval/unscored"] = int(unscored)
     return metrics, [{"step": step, **record} for record in records]
 
 

@@ -71,7 +71,7 @@ def dry_run(job: Job, folder: RunFolder) -> None:
     It changes no weights, and writes in the run folder to try its disk.
     """
     scratch = RunFolder(str(folder.path / ".dry-run"))
-    worker = replace(job.worker, sampler=_dry_run_sampler(job))
+    worker = replace(job.worker, sampler=_dry_run_sampler(job), scores_all=True)
     stand_in = replace(job, worker=worker, algorithm=replace(job.algorithm, worker=worker, state={}))
     try:
         with scratch.claim(job.identity, job.steps):

@@ -42,7 +42,7 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
         "step": step,
         **(rollout.metrics() if rollout else {}),
         **experience.metrics,
-        **{name: float(np.mean([update[name] for update in fresh])) for name in fresh[0]},
+        **{name: float(np.mean([update[name] for update in fresh])) for name in (fresh[0] if fresh else ())},
         **({"skipped_updates": skipped} if skipped else {}),
         "learning_rate": rate,
         "tokens": tokens,
@@ -52,7 +52,7 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
         **{f"tokens_per_second/{name}": tokens / spent for name, spent in by_phase.items()},
         **job.worker.sampler.take_metrics(),
     }
-    return Step(metrics, rollout.records() if rollout else [], skipped == len(updates))
+    return Step(metrics, rollout.records() if rollout else [], 0 < skipped == len(updates))
 
 
 def _distinct_tokens(example: Example) -> int:

@@ -1,3 +1,4 @@
+import math
 import signal
 import subprocess
 import sys
@@ -92,9 +93,9 @@ def test_async_functions_run_on_one_loop_in_every_step(score):
     assert score(source)[1].columns["loop"][0] is score(source)[1].columns["loop"][0]
 
 
-def test_a_step_that_no_reward_applies_to_gets_a_warning(score, capsys):
-    assert score("def f(): return None, None")[0] == [0, 0]
-    assert "every reward returned None" in capsys.readouterr().err
+def test_a_completion_that_no_reward_scores_has_no_sum(score):
+    total, _ = score("def f(): return None, None", "def f(): return 0, None")
+    assert total[0] == 0 and math.isnan(total[1])
 
 
 @pytest.mark.parametrize(
