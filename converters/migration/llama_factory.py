@@ -6,11 +6,12 @@ from typing import Any
 
 from converters.migration import common
 from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
+from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
 from jaxrl.data.sources.dataset_info import DATASET_INFO
 from jaxrl.errors import InputError
 
 STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}
-TEMPLATES = ("qwen", "qwen2_vl", "glm4", "paligemma", "llama3", "gemma")
+TEMPLATES = {"default" if name == "human_assistant" else name: name for name in FIXED_TEMPLATES}
 BITS = {"4": "nf4", "8": "int8"}
 MIXES = {"concat": "join", "interleave_under": "interleave_under", "interleave_over": "interleave_over"}
 FLAGS = common.TRAINER_FLAGS | FlagTable(
@@ -29,7 +30,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "mix_strategy interleave_probs": "`data.mix`, and each set's `weight`",
         "val_size": "`data.eval_size`",
         "streaming": "`data.streaming`",
-        "template": f"`data.chat_template`: {', '.join(TEMPLATES)}. Without it, the tokenizer's own",
+        "template": "`data.chat_template`: one of [these](#templates). Without it, the tokenizer's own",
         "default_system": "`data.system`",
         "enable_thinking": "`data.enable_thinking`",
         "cutoff_len": "`data.max_tokens`, or in PPO `data.max_prompt_tokens`",
@@ -128,11 +129,11 @@ def _data(flags: FlagTranslator, name: str) -> bool:
     if template not in (None, *TEMPLATES):
         known = ", ".join(TEMPLATES)
         raise InputError(f"template is {template}, and jaxrl has {known}. Remove it to use the tokenizer's own.")
-    flags.put("data.chat_template", template)
+    flags.put("data.chat_template", TEMPLATES.get(template))
     if flags.given.get("default_system") == "":
         raise InputError("default_system is empty, and a template's own system turn cannot be removed. Give a text.")
     flags.put("data.system", flags.text("default_system"))
-    if not template:
+    if not template or FIXED_TEMPLATES[TEMPLATES[template]].reasons:
         flags.put("data.enable_thinking", flags.switch("enable_thinking", True))
     flags.put("data.max_prompt_tokens" if name == "ppo" else "data.max_tokens", flags.count("cutoff_len", 2048))
     flags.put("data.max_image_pixels", flags.count("image_max_pixels", 768 * 768))

@@ -1,7 +1,9 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from converters.migration.llama_factory import TEMPLATES
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import read_dialogue
 from jaxrl.data.chat.tokenizer import Tokenizer
@@ -17,14 +19,17 @@ RECORD = json.loads(theirs.RECORD.read_text())
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    folder, saved = tmp_path_factory.mktemp("tokenizer"), theirs.tokenizer()
+    return opened(tmp_path_factory.mktemp("tokenizer"), theirs.tokenizer())
+
+
+def opened(folder, saved):
     saved.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps({"vocab_size": len(saved)}))
     return Tokenizer(open_model("model.path", str(folder)))
 
 
 def encoder_for(tokenizer, name):
-    template = tokenizer.template(name)
+    template = tokenizer.template(TEMPLATES[name])
     return PolicyEncoder(tokenizer, template, tokenizer.stop_ids((), template))
 
 
@@ -34,7 +39,8 @@ def chat(system, texts):
 
 
 @pytest.mark.parametrize("name", theirs.TEMPLATES)
-def test_prompts_and_completions_have_llama_factorys_ids(tokenizer, name):
+def test_prompts_and_completions_have_llama_factorys_ids(tokenizer, name, tmp_path):
+    tokenizer = opened(tmp_path, theirs.tokenizer(name)) if name == "llama2" else tokenizer
     encoder = encoder_for(tokenizer, name)
     for texts, (prompt, completion) in zip(theirs.CHATS, RECORD[name], strict=True):
         dialogue = chat(*texts)
@@ -43,7 +49,32 @@ def test_prompts_and_completions_have_llama_factorys_ids(tokenizer, name):
         # It ends at the stop token: GLM's is added as there, and a line break after one is not trained.
         ending = completion + [tokenizer.eos_id] * (name == "glm4")
         text = encoder.sequence(dialogue, dialogue.completions[0])
-        assert text.ids[text.loss_mask].tolist() == ending[: -1 if name in ("qwen", "qwen2_vl", "gemma") else None]
+        assert text.ids[text.loss_mask].tolist() == ending[: -1 if tokenizer.decode(ending[-1:]) == "\n" else None]
+
+
+def test_every_template_has_a_record():
+    assert TEMPLATES.keys() == {*theirs.TEMPLATES, *theirs.REASONING}
+
+
+@pytest.mark.parametrize("thinking", [True, False, None])
+@pytest.mark.parametrize("name", theirs.REASONING)
+def test_thoughts_are_written_as_llama_factory_writes_them(tokenizer, name, thinking):
+    sft, key = tokenizer.template(name), f"{name} {thinking is not False}"
+    other = replace(sft, trains_history=False)
+
+    def ids(template, texts):
+        turns = [{"role": "system", "content": "Be brief."}, *theirs.turns_of(texts)]
+        return tokenizer.encode_pieces(template.pieces(turns, "", thinking)).tolist()
+
+    records = zip(theirs.THOUGHTS, RECORD[f"{key} sft"], RECORD[f"{key} other"], strict=True)
+    for texts, pairs, (prompt, completion) in records:
+        assert [ids(other, texts[:-1]), ids(other, texts)] == [prompt, prompt + completion]
+        expected = []
+        for end, turn in enumerate((turn for pair in pairs for turn in pair), 1):
+            expected += turn
+            # With thinking off, a prompt has the empty thought even where the turn after it keeps one of its own.
+            if thinking is not False or end != 1 or "<think>Why" not in texts[1]:
+                assert ids(sft, texts[:end]) == expected
 
 
 def test_a_typed_control_token_stays_text(tokenizer):
