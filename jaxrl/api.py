@@ -1,7 +1,6 @@
 """The Python entry points. An engine is imported only when a run starts, so a config error comes back at once."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from jaxrl.config import Config
 from jaxrl.distributed.leader import BuildEngine, Program, run_as_rank
 from jaxrl.engine.machine import USABLE_SHARE, choose_backend, is_under_torchrun, keep_freed_memory
 from jaxrl.engine.setup import Setup, Task
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, log
 from jaxrl.models.torch_import import import_torch
 from jaxrl.trainer import loop
 from jaxrl.trainer.models import check_weights, find_models
@@ -25,7 +24,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] | Mapping
 
     config, explanation = read_file(os.fspath(path), overrides)
     if explanation:
-        print(explanation, file=sys.stderr)
+        log.info(explanation)
     return config
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from converters.commands.sources import Source, open_source
+from jaxrl.errors import log
 from jaxrl.formats.huggingface import open_value_head
 from jaxrl.formats.names import SCORE, from_file
 from jaxrl.formats.tensors import Stored
@@ -12,13 +13,13 @@ from jaxrl.run.folder import RunFolder
 def inspect(source: str, tensors: bool) -> None:
     """Say what a folder holds."""
     opened = open_source(source)
-    print(f"{source} is {opened.kind}.")
+    log.result(f"{source} is {opened.kind}.")
     for label, fact in _facts(opened).items():
-        print(f"  {label:12} {fact}")
+        log.result(f"  {label:12} {fact}")
     if tensors:
-        print()
+        log.result("")
         for name, tensor in (opened.checkpoint.state() if opened.checkpoint else opened.policy).tensors.items():
-            print(f"{tensor.dtype.name:9} {list(tensor.shape)!s:16} {name}")
+            log.result(f"{tensor.dtype.name:9} {list(tensor.shape)!s:16} {name}")
 
 
 def diff(first: str, second: str, tolerance: float) -> int:
@@ -43,8 +44,8 @@ def diff(first: str, second: str, tolerance: float) -> int:
             largest = _largest_difference(ours[name], theirs[name])
             finding, is_same = f"{largest:.3g}", largest <= tolerance
         differing += not is_same
-        print(f"{finding:>9}  {name}")
-    print(f"{differing} of {len(names)} tensors differ{f' by more than {tolerance:g}' if tolerance else ''}.")
+        log.result(f"{finding:>9}  {name}")
+    log.result(f"{differing} of {len(names)} tensors differ{f' by more than {tolerance:g}' if tolerance else ''}.")
     return int(differing > 0)
 
 

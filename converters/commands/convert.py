@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from converters.commands.sources import ORBAX_FOLDER, Source, open_source
 from jaxrl.config import MeshConfig
 from jaxrl.config.loading import config_to_yaml
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json, write_text
 from jaxrl.formats.huggingface import CONFIG_FILE as MODEL_CONFIG
 from jaxrl.formats.huggingface import open_value_head, prefer_tokenizer, write_description
@@ -31,9 +31,11 @@ def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | 
     policy, model = _policy_and_base(opened, merge, base, dtype)
     with _new_folder(output, opened, model) as folder:
         policy.write(folder, model, shard_size)
-    print(f"Wrote {'a PEFT adapter' if policy.lora and not model.own_weights else 'a Hugging Face model'} to {output}")
+    log.result(
+        f"Wrote {'a PEFT adapter' if policy.lora and not model.own_weights else 'a Hugging Face model'} to {output}"
+    )
     if open_value_head(opened.folder):
-        print("LLaMA-Factory's value head is left out. If this is a reward model, use to-classifier.")
+        log.result("LLaMA-Factory's value head is left out. If this is a reward model, use to-classifier.")
 
 
 def to_classifier(source: str, output: str, base: str | None, dtype: str | None, shard_size: int) -> None:
@@ -52,14 +54,14 @@ def to_classifier(source: str, output: str, base: str | None, dtype: str | None,
         (policy.as_type(float_type(dtype)) if dtype else policy).write(folder, model, shard_size)
         if skips_eos:
             write_json(folder / MODEL_CONFIG, read_json_object(folder / MODEL_CONFIG) | {"pad_token_id": None})
-    print(f"Wrote a sequence classifier to {output}")
+    log.result(f"Wrote a sequence classifier to {output}")
     if head:
-        print(
+        log.result(
             f"Its head has no place for the bias, {float(head[SCORE_BIAS].whole()[0]):.6g}: add that to a score to get "
             "LLaMA-Factory's. The order of scores and their differences are unchanged."
         )
     if skips_eos:
-        print("Its pad id was an EOS id, and is unset so that the same token is scored. Score one text at a time.")
+        log.result("Its pad id was an EOS id, and is unset so that the same token is scored. Score one text at a time.")
 
 
 def to_orbax(source: str, output: str, merge: bool, base: str | None, dtype: str | None) -> None:
@@ -71,7 +73,7 @@ def to_orbax(source: str, output: str, merge: bool, base: str | None, dtype: str
     with _new_folder(output, opened, model) as folder:
         write_orbax(folder / ORBAX_FOLDER, policy.tensors)
         write_description(folder, policy.tensors, like=model.folder)
-    print(f"Wrote the weights to {Path(output, ORBAX_FOLDER)}, and the config and tokenizer beside them")
+    log.result(f"Wrote the weights to {Path(output, ORBAX_FOLDER)}, and the config and tokenizer beside them")
 
 
 def to_engine(backend: str, source: str, output: str) -> None:
@@ -90,9 +92,9 @@ def to_engine(backend: str, source: str, output: str) -> None:
             write_text(folder / CONFIG_FILE, config_to_yaml(checkpoint.job.config.model_copy(update=place)))
             target.mkdir(parents=True)
         checkpoint.convert(backend, target)
-    print(f"Wrote step {checkpoint.manifest['step']} for {backend} to {output}")
+    log.result(f"Wrote step {checkpoint.manifest['step']} for {backend} to {output}")
     if opened.is_run:
-        print(f"Go on with: jaxrl train {Path(output, CONFIG_FILE)}")
+        log.result(f"Go on with: jaxrl train {Path(output, CONFIG_FILE)}")
 
 
 def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str | None) -> tuple[Policy, ModelFiles]:

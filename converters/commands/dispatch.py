@@ -11,7 +11,7 @@ from converters.command_line import read_command_line
 from jaxrl.config import Config
 from jaxrl.config.loading import recipe_names
 from jaxrl.engine.machine import exit_now
-from jaxrl.errors import BAD_INPUT, InputError
+from jaxrl.errors import BAD_INPUT, InputError, log
 
 INTERRUPTED, CLOSED_PIPE = 130, 141  # exit statuses
 
@@ -35,14 +35,14 @@ def dispatch(parser: argparse.ArgumentParser, words: Sequence[str] | None = None
     try:
         return arguments.pop("function")(**arguments) or 0
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        log.error(str(error))
         if error.leaves_threads:
             exit_now(BAD_INPUT)
         return BAD_INPUT
     except BrokenPipeError:  # as after `| head`
         exit_now(CLOSED_PIPE)
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        log.info("Interrupted.")
         return INTERRUPTED
 
 
@@ -76,5 +76,5 @@ def read_job(words: Sequence[str], devices: int | None = None) -> Config:
     """Returns the config that a command's words give, and prints what became of another tool's flags."""
     config, explanation = read_command_line(words, devices)
     if explanation and os.environ.get("RANK", "0") == "0":
-        print(explanation, end="\n\n", file=sys.stderr)
+        log.info(f"{explanation}\n")
     return config

@@ -21,7 +21,7 @@ from jaxrl.data.examples import Example
 from jaxrl.data.reader import MAX_BAD_SHARE, Reader
 from jaxrl.data.sources.mixing import open_rows, stream_rows
 from jaxrl.data.sources.row import Row
-from jaxrl.errors import BAD_INPUT
+from jaxrl.errors import BAD_INPUT, printable
 from jaxrl.trainer.job import data_keys, reader_for
 from jaxrl.trainer.models import find_models
 
@@ -49,7 +49,7 @@ def check(job: list[str]) -> int:
         for outcome in tqdm(outcomes, key, len(rows) if rows else None, unit=" rows", disable=None, leave=False):
             if isinstance(outcome, Row):
                 bad += 1
-                tqdm.write(_printable(f"{outcome}: {outcome.problem}"))
+                tqdm.write(printable(f"{outcome}: {outcome.problem}"))
             else:
                 sizes.extend(outcome)
         print(_statistics(key, np.reshape(sizes, (-1, 3)), bad))
@@ -114,7 +114,7 @@ def _tokens(example: Example, encoder: PolicyEncoder, is_scored: bool) -> str:
         runs = [(token, len(list(same))) for token, same in groupby(map(int, ids))]
         return " ".join(f"{encoder.tokenizer.decode([i], controls=True)!r}:{i}" + f"*{n}" * (n > 1) for i, n in runs)
 
-    lines = [f"\n{example.row}", f"  read     {shown(example.ids)}"]
+    lines = [f"\n{printable(str(example.row))}", f"  read     {shown(example.ids)}"]
     sides = ("chosen", "rejected") if len(example.sequences) == 2 else ("",)
     for side, sequence in zip(sides, example.sequences, strict=False):
         lines += [f"  {side}:"] if side else []
@@ -123,7 +123,3 @@ def _tokens(example: Example, encoder: PolicyEncoder, is_scored: bool) -> str:
             tokens = "the score at that last token" if is_trained and is_scored else shown(token for token, _ in run)
             lines.append(f"  {'TRAINED' if is_trained else 'read':8} {tokens}")
     return "\n".join(lines + ["  TRAINED  the completion that the model samples"] * (not example.sequences))
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxrl.errors import as_input_error
+from jaxrl.errors import as_input_error, log
 from jaxrl.run.report.page import write_report
 
 
@@ -13,4 +13,4 @@ def report(runs: list[str], output: str | None) -> None:
     path = Path(output or default).expanduser()
     with as_input_error(f"Cannot write {path}", OSError):
         write_report(folders, path)
-    print(path)
+    log.result(str(path))

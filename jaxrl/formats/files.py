@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,8 @@ from typing import Any
 from jaxrl.errors import InputError, as_input_error
 
 Record = dict[str, Any]
+# JSON leaves these as they are, though a terminal acts on the first ones, and the last are not UTF-8.
+UNSAFE_IN_A_LINE = re.compile(r"[\x80-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ def write_json(path: Path, content: object) -> None:
 
 def as_lines(records: Iterable[Record]) -> str:
     plain = ({name: _plain(value) for name, value in record.items()} for record in records)
-    return "".join(json.dumps(record, ensure_ascii=False, default=_as_text) + "\n" for record in plain)
+    text = "".join(json.dumps(record, ensure_ascii=False, default=_as_text) + "\n" for record in plain)
+    return UNSAFE_IN_A_LINE.sub(lambda found: json.dumps(found[0])[1:-1], text)
 
 
 def write_text(path: Path, text: str) -> None:

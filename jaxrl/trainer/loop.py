@@ -48,8 +48,8 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
             _train(job, folder, monitor, done)
         folder.export(job.steps, job.policy.base)
         monitor.conclude()
-        print(summarise(folder.eval_samples.read()))
-        print(f"The trained model is in {folder.final}\nIts report is {folder.report}")
+        log.result(summarise(folder.eval_samples.read()))
+        log.result(f"The trained model is in {folder.final}\nIts report is {folder.report}")
 
 
 def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
