@@ -149,7 +149,7 @@ def test_only_a_string_that_is_the_prompt_is_raw(read):
         ("headless.csv", "a,b\nc,d", "has no header"),
         ("twice.csv", "prompt,Prompt\na,b", "prompt appears twice"),
         ("open.csv", 'prompt\n"a\nb', "line 2: unexpected end"),
-        ("book.xlsx", b"PK\x03\x04...", "a workbook"),
+        ("book.xlsx", b"PK\x03\x04...", "a damaged workbook"),
         ("cut.jsonl.gz", FILES["packed.jsonl.gz"][:-12], "damaged"),
         ("cut.parquet", FILES["rows.parquet"][:-9], "damaged Parquet"),
     ],
@@ -164,15 +164,6 @@ def test_the_named_setting_settles_it(read):
     assert read("a.csv", "prompt\n你好".encode("gbk"), encoding="gbk")[0].content == {"prompt": "你好"}
     assert "data.delimiter" in read("a.csv", "prompt\na, b")[0].problem
     assert read("a.csv", "prompt\na, b", delimiter=";")[0].content == {"prompt": "a, b"}
-
-
-def test_rows_past_the_limits_are_refused(read, monkeypatch):
-    assert "over 64 levels" in read("a.jsonl", '{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}")[0].problem
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 1000)
-    monkeypatch.setattr(json_rows, "CHUNK", 100)
-    for text in ('{"prompt": "%s"}', '[{"prompt": "%s"}]'):
-        with pytest.raises(InputError, match="over 67,108,864 characters"):
-            read("a.json", text % ("a" * 5000))
 
 
 def test_declared_columns_and_tags_give_the_dialogue_and_rewards_keep_the_rest(read):

@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from jaxrl.config.data import Source
 from jaxrl.data.sources.dataset_info import MODELSCOPE
-from jaxrl.data.sources.row import Row, numbered
+from jaxrl.data.sources.row import Restorers, Row, numbered
 from jaxrl.errors import StepError, as_input_error
 from jaxrl.models.hub import from_modelscope
 
@@ -17,12 +18,14 @@ from jaxrl.models.hub import from_modelscope
 class HubRows(Sequence[Row]):
     """The rows of a hub set, each read on demand from the cache of `datasets`. A stream can only be iterated over."""
 
-    def __init__(self, key: str, source: Source, streaming: bool = False) -> None:
+    def __init__(self, key: str, source: Source, restorers: Restorers, streaming: bool = False) -> None:
         self._name = "/".join(filter(None, (source.path, source.subset, source.split)))
         self._problem, path = f"{key}: {source.path} is not a file", source.path
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
         with as_input_error(self._problem, ImportError, advice="To read it from the hub, run `pip install datasets`"):
             import datasets
+
+        from jaxrl.data.sources.arrow_values import ArrowValues  # here, since pyarrow is slow to import
 
         def undecoded(feature: Any) -> Any:
             """The feature with its media left as bytes, so that a damaged image costs a row and not the run."""
@@ -40,7 +43,15 @@ class HubRows(Sequence[Row]):
             for column, feature in (rows.features or {}).items():
                 if undecoded(feature) != feature:
                     rows = rows.cast_column(column, undecoded(feature))
+            if rows.features:  # a stream of JSON may have none, and then its rows are as they were written
+                read = (lambda _: ()) if streaming else (lambda columns: rows.data.table.select(columns).to_batches())
+                restorers[self._name] = ArrowValues(self._name, rows.features.arrow_schema, read, is_json_parsed=True)
         self._rows = rows
+
+    @property
+    def files(self) -> list[Path]:
+        """The files in which `datasets` keeps the set."""
+        return [Path(entry["filename"]) for entry in self._rows.cache_files]
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,8 +15,9 @@ from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.sources.columns import Columns
 from jaxrl.data.sources.file_rows import read_rows
 from jaxrl.data.sources.hub_rows import HubRows
-from jaxrl.data.sources.paths import find_files, find_sources, is_on_hub
-from jaxrl.data.sources.row import Row
+from jaxrl.data.sources.limits import MAX_REPEATS
+from jaxrl.data.sources.paths import find_files, find_sources, is_function, is_on_hub
+from jaxrl.data.sources.row import Restorers, Row
 from jaxrl.data.sources.spool import Spool
 from jaxrl.engine.randomness import generator
 from jaxrl.errors import InputError
@@ -23,11 +25,44 @@ from jaxrl.errors import InputError
 Item = TypeVar("Item")
 
 
+class SetReader:
+    """Reads one set. `rows` are as its files have them, and `read` finds the columns of a row's dialogue."""
+
+    def __init__(self, key: str, source: Source, config: DataConfig) -> None:
+        self._key, self._source, self._config, self._columns = key, source, config, Columns(source)
+        self._restorers: Restorers = {}
+
+    def indexed(self) -> Sequence[Row]:
+        source = self._source
+        if is_on_hub(source):
+            return HubRows(self._key, source, self._restorers)
+        rows = islice(self.rows(), None if source.sample_rows else source.max_rows)
+        return Spool(source.path, rows, may_hold_objects=is_function(Path(source.path)))
+
+    def rows(self) -> Iterator[Row]:
+        source = self._source
+        if is_on_hub(source):
+            return iter(HubRows(self._key, source, self._restorers, streaming=True))
+        files = find_files(self._key, source)
+        if files != [Path(source.path, source.folder or "")]:  # they have chosen a folder's files, and name no sheet
+            source = source.model_copy(update={"subset": None, "split": None})
+        read = partial(read_rows, source=source, config=self._config, known=self._columns.known)
+        return chain.from_iterable(read(file, restorers=self._restorers) for file in files)
+
+    def read(self, row: Row) -> Row:
+        read = self._columns.read(row)
+        if read.problem or not (restore := self._restorers.get(row.file)):
+            return read
+        # Rewards get the columns as Arrow has them, since a function may count on a key being there.
+        restored = self._columns.read(replace(row, content=restore(row.content)))
+        return replace(restored, content=read.content, declared=restored.fields)
+
+
 @dataclass(frozen=True)
 class Rows(Sequence[Row]):
     """The mixed rows of several sets, with random access. Few of them are in memory."""
 
-    sets: Sequence[tuple[Sequence[Row], Columns]]
+    sets: Sequence[tuple[Sequence[Row], SetReader]]
     places: NDArray[Any]  # [rows, 2]: the number of each row's set, and its index there
 
     def __len__(self) -> int:
@@ -35,8 +70,8 @@ class Rows(Sequence[Row]):
 
     def __getitem__(self, index: Any) -> Any:
         which, place = self.places[index].tolist()
-        rows, columns = self.sets[which]
-        return columns.read(rows[place])
+        rows, reader = self.sets[which]
+        return reader.read(rows[place])
 
     def fingerprint(self) -> str:
         digests = "".join(rows.digest for rows, _ in self.sets if isinstance(rows, Spool))
@@ -55,18 +90,22 @@ def open_rows(key: str, config: DataConfig) -> Rows:
     """Reads and indexes all the rows under `key`, which is data.train or data.eval."""
     sources, sets, places = find_sources(key, config), [], []
     for which, source in enumerate(sources):
-        columns, limit = Columns(source), None if source.sample_rows else source.max_rows
-        file_rows = islice(_file_rows(key, source, config, columns), limit)
-        rows = HubRows(key, source) if is_on_hub(source) else Spool(file_rows)
+        rows = (reader := SetReader(key, source, config)).indexed()
         if not len(rows):
             raise InputError(f"{key}: there are no rows in {source.path}.")
         indices = np.arange(len(rows))
         if source.sample_rows:
-            indices = np.resize(generator(0, "sample").permutation(len(rows)), source.sample_rows)
-        sets.append((rows, columns))
+            count = min(source.sample_rows, source.max_rows or source.sample_rows)
+            _require_few_repeats(count - len(rows), f"{key}: sample_rows", "Lower it, and raise train.epochs")
+            indices = np.resize(generator(0, "sample").permutation(len(rows)), count)
+        sets.append((rows, reader))
         places.append(np.stack([np.full(len(indices), which), indices], axis=1)[: source.max_rows])
     if config.mix == "join" or key == "data.eval":
         return Rows(sets, np.concatenate(places))
+    if config.mix == "interleave_over":
+        sizes, weights = np.array(list(map(len, places))), np.array([source.weight for source in sources])
+        epoch = (sizes / weights).max() * weights.sum()
+        _require_few_repeats(epoch - sizes.sum(), f"{key}: interleave_over", "Raise the smallest weight")
     mixed = _interleave([partial(iter, set_places) for set_places in places], sources, config.mix)
     return Rows(sets, np.fromiter(mixed, (np.int64, 2)))
 
@@ -78,9 +117,8 @@ def stream_rows(key: str, config: DataConfig) -> Iterator[Row]:
         raise InputError(f"{key}: sample_rows draws from a whole set, which data.streaming lacks. Use max_rows.")
 
     def rows_of(source: Source) -> Iterator[Row]:
-        columns = Columns(source)
-        rows = HubRows(key, source, streaming=True) if is_on_hub(source) else _file_rows(key, source, config, columns)
-        return map(columns.read, islice(rows, source.max_rows))
+        reader = SetReader(key, source, config)
+        return map(reader.read, islice(reader.rows(), source.max_rows))
 
     if config.mix == "join" or key == "data.eval":
         return chain.from_iterable(map(rows_of, sources))
@@ -104,6 +142,6 @@ def _interleave(starts: Sequence[Callable[[], Iterator[Item]]], sources: Sequenc
                 upcoming[which] = next(running[which], None)
 
 
-def _file_rows(key: str, source: Source, config: DataConfig, columns: Columns) -> Iterator[Row]:
-    for file in find_files(key, source):
-        yield from read_rows(file, config, columns.known)
+def _require_few_repeats(repeats: float, cause: str, advice: str) -> None:
+    if repeats > MAX_REPEATS:
+        raise InputError(f"{cause} would repeat over {MAX_REPEATS:,} rows in an epoch. {advice}.")

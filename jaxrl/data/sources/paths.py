@@ -2,13 +2,18 @@
 
 import os
 import re
+from itertools import chain, product
 from pathlib import Path
 
 from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.sources.dataset_info import DATASET_INFO, MODELSCOPE, registered_source
+from jaxrl.data.sources.row import warn_once
 from jaxrl.errors import InputError
 
 DATA_FILE = re.compile(r"\.((nd)?jsonl?|[ct]sv|parquet|arrow)(\.gz)?$", re.IGNORECASE)
+WORKBOOK = re.compile(r"\.xls[xm]$", re.IGNORECASE)
+# What lies beside the rows of a set, and is not worth a warning.
+COMPANION = re.compile(r"(^~\$.*|\.(md|py|pyc|ya?ml|lock|jpe?g|png|webp|gif|bmp|tiff?|avif|ppm)|^LICEN[CS]E.*)$", re.I)
 NOT_DATA = (DATASET_INFO, "dataset_infos.json", "dataset_dict.json", "state.json")
 HUB_ID = re.compile(rf"({MODELSCOPE})?\w[\w.-]*/\w[\w.-]*")
 HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
@@ -28,33 +33,57 @@ def find_sources(key: str, config: DataConfig) -> list[Source]:
 
 def is_on_hub(source: Source) -> bool:
     path = source.path
-    return bool(HUB_ID.fullmatch(path)) and not DATA_FILE.search(path) and not os.path.exists(path)  # noqa: PTH110
+    is_file_name = DATA_FILE.search(path) or WORKBOOK.search(path)
+    return bool(HUB_ID.fullmatch(path)) and not is_file_name and not os.path.exists(path)  # noqa: PTH110
+
+
+def is_function(path: Path) -> bool:
+    return ".py:" in path.name
 
 
 def find_files(key: str, source: Source) -> list[Path]:
     path = Path(source.path, source.folder or "")
-    if ".py:" in path.name or os.path.isfile(path):  # noqa: PTH113  (Path.is_file can raise)
-        if source.split not in (None, "train"):
+    if is_function(path) or os.path.isfile(path):  # noqa: PTH113  (Path.is_file can raise)
+        if source.split not in (None, "train") and not WORKBOOK.search(path.name):
             raise InputError(f"{key}: {path} is one file, with no split {source.split}. Use data.eval_size instead.")
         return [path]
     if not os.path.isdir(path):  # noqa: PTH112
         raise InputError(f"{key}: {path} does not exist. Give a data file, a folder of them, or a hub id.")
     path = path / source.subset if source.subset else path
-    for pattern in ("[!.]*", "[!.]*/[!.]*"):  # the hub and `save_to_disk` keep them one folder down
-        if files := [file for file in path.glob(pattern) if DATA_FILE.search(file.name) and file.name not in NOT_DATA]:
-            return _files_of_split(key, path, sorted(files), source.split)
-    raise InputError(f"{key}: the folder {path} holds no JSON, JSONL, CSV, TSV, Parquet or Arrow file.")
+    # The hub and `save_to_disk` keep their files one folder down. The third level is only looked at, to warn of it.
+    levels = [
+        sorted(file for file in path.glob("/".join(["[!.]*"] * depth)) if not _is_companion(file))
+        for depth in (1, 2, 3)
+    ]
+    # A workbook beside other files is most often what those were saved from.
+    for kind, level in product((DATA_FILE, WORKBOOK), levels[:2]):
+        if files := {str(file.relative_to(path)): file for file in level if kind.search(file.name)}:
+            if others := sorted(set(chain(*levels)) - set(files.values())):
+                names = ", ".join(repr(str(file.relative_to(path))) for file in others[:3])
+                warn_once(
+                    f"{len(others)} of the files in {path} are not read, such as {names}. List any that hold rows."
+                )
+            return [files[name] for name in of_split(f"{key}: {path}", "file", list(files), source.split)]
+    raise InputError(f"{key}: the folder {path} holds no JSON, JSONL, CSV, TSV, XLSX, Parquet or Arrow file.")
 
 
-def _files_of_split(key: str, folder: Path, files: list[Path], split: str | None) -> list[Path]:
-    def named(*splits: str) -> list[Path]:
+def _is_companion(file: Path) -> bool:
+    return file.name in NOT_DATA or bool(COMPANION.search(file.name)) or file.is_dir()
+
+
+def of_split(holder: str, kind: str, names: list[str], split: str | None) -> list[str]:
+    """Those of a folder's files or a workbook's sheets that are named after the split. `kind` says which they are."""
+
+    def named(*splits: str) -> list[str]:
         pattern = rf"(?<![a-z])({'|'.join(map(re.escape, splits))})(?![a-z])"
-        return [file for file in files if re.search(pattern, str(file.relative_to(folder)), re.IGNORECASE)]
+        return [name for name in names if re.search(pattern, name, re.IGNORECASE)]
 
     if not split and named("train") and named(*HELD_OUT_SPLITS):
-        raise InputError(f"{key}: {folder} holds several splits. Name one: {key}={{path: {folder}, split: train}}")
+        raise InputError(f"{holder} holds several splits. Name one, as in {{path: ..., split: train}}")
     if not split or (split == "train" and not named("train", *HELD_OUT_SPLITS)):
-        return files
+        return names
     if not (found := named(split)):
-        raise InputError(f"{key}: no file in {folder} is named after the split {split}.")
+        raise InputError(f"{holder} has no {kind} that is named after the split {split}.")
+    if others := sorted(set(names) - {*found, *named("train", *HELD_OUT_SPLITS)}):
+        warn_once(f"{holder} has {kind}s that are not named after the split {split}, and are not read: {others[:3]}.")
     return found

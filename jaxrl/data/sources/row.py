@@ -1,20 +1,22 @@
-"""A row as its file has it, and the limits on its size."""
+"""A row as its file has it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-MAX_ROW_CHARACTERS = 2**26  # room for a few photos in base64
-MAX_DEPTH = 64
+from jaxrl.errors import log
+
+warn_once = cache(log.warning)  # a stream reads its files again in each pass
 
 
 @dataclass(frozen=True)
 class Row:
     file: str
-    number: int  # from 1: the line in JSONL and CSV, and otherwise the item
+    number: int  # from 1: the line in JSONL, CSV and a sheet, and otherwise the item
     content: Any = None
     problem: str | None = None  # why it is a bad row
-    declared: dict[str, Any] | None = None  # its columns under the standard names, if its set declares a layout
+    declared: dict[str, Any] | None = None  # its columns under the standard names, where `content` does not have them
 
     def __str__(self) -> str:
         return f"{self.file}, row {self.number}"
@@ -25,14 +27,9 @@ class Row:
         return self.content if self.declared is None else self.declared
 
 
+# By a file's name, what undoes the changes that its format made to a row's content. Readers fill it in.
+Restorers = dict[str, Callable[[Any], Any]]
+
+
 def numbered(file: str, contents: Iterable[Any]) -> Iterator[Row]:
     return (Row(file, number, content) for number, content in enumerate(contents, 1))
-
-
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nested = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
-        if not (level := [item for items in nested for item in items if type(item) is not str]):
-            return False
-    return True
