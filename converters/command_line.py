@@ -10,7 +10,8 @@ from typing import Any
 from converters.migration import llama_factory, trl
 from converters.migration.translator import FlagTranslator
 from jaxrl.config import Config
-from jaxrl.config.loading import build_config, find_config, parse_override, read_config, read_yaml
+from jaxrl.config.loading import build_config, find_config, parse_override, read_config
+from jaxrl.config.yaml_text import read_yaml
 from jaxrl.engine.machine import visible_devices
 from jaxrl.errors import InputError
 

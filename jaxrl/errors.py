@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 BAD_INPUT = 2  # the exit status
 HIDDEN = "<hidden>"  # in place of the parts of a URL that may be secret
-URL = re.compile(r"https?://\S*[^\s.,:;)\]}'\"`]", re.IGNORECASE)
-URL_PARTS = re.compile(r"(?P<scheme>\w+://)(?P<user>[^/?#]*@)?(?P<host>[\w.-]+|\[[\w:.]+\])(?P<port>:\d+)?(?P<rest>.*)")
+URL = re.compile(r"https?:/\S*[^\s.,:;)\]}'\"`/]/*", re.IGNORECASE)  # a Path leaves one of its two slashes
+URL_PARTS = re.compile(r"(?P<scheme>\w+:/+)(?P<user>[^/?#]*@)?(?P<host>[\w.-]+|\[[\w:.]+\])(?P<port>:\d+)?(?P<rest>.*)")
 # Nothing tells a key from any other word, so only a path that is made of these words is shown.
 PLAIN_PATH = re.compile(r"(/(v\d|api|scores?|evaluation|evaluate|rewards?|get_reward|predict|classify))*/?")
 
@@ -53,14 +53,18 @@ def redact_url(url: str) -> str:
     """`url` as it may be shown or recorded: its scheme, host and port, and the rest only if that holds no secret."""
     parts = URL_PARTS.fullmatch(url)
     if not parts or (parts["rest"] and parts["rest"][0] not in "/?#"):  # such as a password with a slash in it
-        return f"{url.partition('://')[0]}://{HIDDEN}"
+        return f"{url.partition(':')[0]}://{HIDDEN}"
     rest = parts["rest"] if PLAIN_PATH.fullmatch(parts["rest"]) and not parts["user"] else f"/{HIDDEN}"
     return f"{parts['scheme']}{parts['host']}{parts['port'] or ''}{rest}"
 
 
+def without_secrets(text: str) -> str:
+    """`text` with each URL in it redacted."""
+    return URL.sub(lambda url: redact_url(url[0]), text)
+
+
 def _safe_to_show(message: str) -> str:
-    lines = URL.sub(lambda url: redact_url(url[0]), message).split("\n")
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(printable, without_secrets(message).split("\n")))
 
 
 class _Log:

@@ -2,11 +2,24 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PlainSerializer,
+    PositiveInt,
+)
+
+from jaxrl.errors import redact_url
 
 Auto = Literal["auto"]
 Quantization = Literal["nf4", "int8"]
 Text = Annotated[str, Field(min_length=1)]
+# Whatever records a config dumps it as JSON, and so never gets the parts of an address that may be secret.
+Url = Annotated[Text, Field(repr=False), PlainSerializer(redact_url, when_used="json")]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Every = PositiveInt | Share | Literal["epoch"]

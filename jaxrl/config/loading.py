@@ -1,46 +1,26 @@
 """From a YAML file and overrides to a checked Config, with messages that name the key and the fix."""
 
 import difflib
+import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import resources
+from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from jaxrl.config import Config
 from jaxrl.config.algorithm import ALGORITHM_CONFIGS, DEFAULT_ALGORITHM
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.config.yaml_text import MOST_LEVELS, NULL, dump_yaml, parse_yaml, read_yaml
+from jaxrl.errors import InputError, log
 
 RECIPES = Path(str(resources.files("jaxrl.recipes")))
-NULL = re.compile(r"^(~|null|Null|NULL|None|)$")
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to parse. YAML's own guesses turn 1e-5 into text and 010 into 8."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that _TextLoader would read as null."""
-
-
-for _side in (_TextLoader, _Dumper):
-    _side.add_implicit_resolver("tag:yaml.org,2002:null", NULL, ["~", "n", "N", ""])
-_TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
+MOST_ERRORS = 20  # that one message lists
 
 
 def recipe_names() -> list[str]:
@@ -52,6 +32,7 @@ def read_config(name: str, overrides: Sequence[str] | Mapping[str, object]) -> C
     raw = read_yaml(path)
     raw.setdefault("output_dir", f"runs/{path.stem}")
     _anchor_paths(raw, path.parent)
+    _follow_moved_run(raw, path.parent.resolve())
     return build_config(name, raw, overrides)
 
 
@@ -64,21 +45,13 @@ def build_config(origin: str, raw: dict[str, Any], overrides: Sequence[str] | Ma
     try:
         return Config.model_validate(raw)
     except ValidationError as error:
-        raise InputError(f"{origin}: " + "\n  ".join(_explain(error, raw))) from None
+        raise InputError(f"{origin}: " + "\n  ".join(islice(_explain(error, raw), MOST_ERRORS))) from None
 
 
 def config_to_yaml(config: Config, leave_defaults: bool = False) -> str:
     settings = config.model_dump(mode="json", exclude_defaults=leave_defaults)
     settings["algorithm"] = {"name": config.algorithm.name} | settings["algorithm"]
-    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    with as_input_error(f"{path} cannot be read", OSError):
-        raw = _parse_yaml(path.read_bytes(), str(path))
-    if not isinstance(raw, dict):
-        raise InputError(f"{path} should hold `key: value` settings, such as model, data and rewards.")
-    return raw
+    return dump_yaml(settings)
 
 
 def find_config(name: str) -> Path:
@@ -90,26 +63,13 @@ def find_config(name: str) -> Path:
     return path
 
 
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = " Use spaces, not tabs." if r"'\t'" in str(error.problem) else ""
-        raise InputError(f"{origin}{line}: {error.problem}.{advice}") from None
-    except RecursionError:
-        raise InputError(f"{origin} is nested too deeply.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{origin} is not UTF-8 text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
-
-
 def parse_override(override: str) -> tuple[str, Any]:
     key, equals, value = override.partition("=")
     if not equals:
         raise InputError(f"{override}: a setting on the command line looks like train.steps=10.")
     is_yaml = value.startswith(("[", "{", '"', "'")) or NULL.match(value)
     try:
-        return key, _parse_yaml(value, override) if is_yaml else value
+        return key, parse_yaml(value, key) if is_yaml else value
     except InputError as error:
         raise InputError(f"{error} If it is meant as text, put it in quotes: \"{key}='...'\".") from None
 
@@ -117,6 +77,8 @@ def parse_override(override: str) -> tuple[str, Any]:
 def _assign(raw: dict[str, Any], key: str, value: object) -> None:
     node: Any = raw
     parts = key.split(".")
+    if len(parts) > MOST_LEVELS:
+        raise InputError(f"The key {parts[0]}... is nested too deeply: the limit is {MOST_LEVELS} levels.")
     for depth, part in enumerate(parts, 1):
         slot: str | int = part
         if isinstance(node, list) and part.isdecimal() and int(part) < len(node):
@@ -130,21 +92,57 @@ def _assign(raw: dict[str, Any], key: str, value: object) -> None:
         node = node[slot]
 
 
+def _follow_moved_run(raw: dict[str, Any], folder: Path) -> None:
+    """Makes a run's own config name the folder that it lies in, unless its output_dir has been edited."""
+    if raw["output_dir"] != (recorded := _recorded_output_dir(folder)) or not recorded:
+        return
+    raw["output_dir"] = str(folder)
+
+    def follow(value: str) -> str:
+        """An input that is gone may have moved with the run."""
+        if not (Path(value).is_absolute() and Path(recorded).is_absolute()) or os.path.exists(value):  # noqa: PTH110
+            return value
+        if not os.path.exists(moved := os.path.normpath(folder / os.path.relpath(value, recorded))):  # noqa: PTH110
+            return value
+        log.info(f"{value} is gone, and has moved with the run to {moved}.")
+        return moved
+
+    _map_paths(raw, follow)
+
+
+def _recorded_output_dir(folder: Path) -> str | None:
+    """Where the run in `folder` was when it last trained, or None if that is no run folder."""
+    for file in (folder / "run.json", *folder.glob("checkpoints/*/manifest.json")):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            record = json.loads(file.read_bytes())
+            return str((record if file.parent == folder else record["job"])["config"]["output_dir"])
+    return None
+
+
 def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     """Makes absolute each input path that exists under `folder`. The rest may be hub ids or module names."""
 
-    def anchor(value: Any) -> Any:
+    def anchor(value: str) -> str:
+        path = folder / os.path.expanduser(value)  # noqa: PTH111  (Path.expanduser raises on an unknown ~name)
+        return str(path.resolve()) if os.path.exists(path) else value  # noqa: PTH110  (Path.exists can raise too)
+
+    _map_paths(raw, anchor)
+
+
+def _map_paths(raw: dict[str, Any], change: Callable[[str], str]) -> None:
+    """Applies `change` to each setting that may be the path of an input."""
+
+    def changed(value: Any) -> Any:
         if isinstance(value, list):
-            return [anchor(item) for item in value]
+            return [changed(item) for item in value]
         if isinstance(value, dict) and "path" in value:
-            return value | {"path": anchor(value["path"])}
+            return value | {"path": changed(value["path"])}
         if not isinstance(value, str) or not value:
             return value
         if ".py:" in value:
             file, _, function = value.rpartition(":")
-            return f"{anchor(file)}:{function}"
-        path = folder / os.path.expanduser(value)  # noqa: PTH111  (Path.expanduser raises on an unknown ~name)
-        return str(path.resolve()) if os.path.exists(path) else value  # noqa: PTH110  (Path.exists can raise too)
+            return f"{changed(file)}:{function}"
+        return change(value)
 
     rewards = raw["rewards"] if isinstance(raw.get("rewards"), list) else []
     has_names = isinstance(raw.get("data"), dict) and raw["data"].get("dataset_info")  # which are not paths
@@ -154,7 +152,7 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     sections += [(raw.get("algorithm"), algorithm.model_settings) for algorithm in ALGORITHM_CONFIGS.values()]
     for section, keys in sections:
         if isinstance(section, dict):
-            section.update({key: anchor(section[key]) for key in keys if key in section})
+            section.update({key: changed(section[key]) for key in keys if key in section})
 
 
 def _explain(error: ValidationError, raw: dict[str, Any]) -> Iterator[str]:
@@ -172,7 +170,7 @@ def _explain(error: ValidationError, raw: dict[str, Any]) -> Iterator[str]:
             yield f"{key}.name {first['msg']}."
         elif not any(other.startswith(f"{key}.") for other in by_key) or first["type"] == "value_error":
             may_be_secret = key.startswith("rewards") and not key.endswith(("weight", "function", "builtin", "pattern"))
-            found = "" if may_be_secret or isinstance(first["input"], dict) else f" (found {first['input']!r})"
+            found = "" if may_be_secret or isinstance(first["input"], dict) else f" (found {first['input']!r:.200})"
             complaints = " or ".join(dict.fromkeys(map(_complaint, details))).replace(" or should be ", " or ")
             yield f"{key}: {complaints}{found}." if key else f"{complaints}."
 

@@ -6,9 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Discriminator, NonNegativeInt, PositiveFloat, PositiveInt, Tag, field_validator, model_validator
 
-from jaxrl.config.fields import Quantization, Section, Text
-
-SECRET_IN_QUERY = re.compile(r"(key|token|secret|password|sig|signature|code|auth)=", re.IGNORECASE)
+from jaxrl.config.fields import Quantization, Section, Text, Url
 
 
 class Weighted(Section):
@@ -98,7 +96,7 @@ class AdapterReward(LearnedReward):
 
 
 class UrlReward(Weighted):
-    url: Text
+    url: Url
     """The http or https address of a [reward server](rewards.md#servers)."""
     token_env: Text | None = None
     """The name of the environment variable that holds a reward server's bearer token. `null` sends no token."""
@@ -114,13 +112,13 @@ class UrlReward(Weighted):
     def _is_an_address_and_no_more(cls, url: str) -> str:
         try:
             parts = urlsplit(url)
-            is_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            is_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
         except ValueError:
             is_address = False
         if not is_address:
             raise ValueError("should look like http://127.0.0.1:8000/v1/score/evaluation")
-        if "@" in parts.netloc or SECRET_IN_QUERY.search(parts.query):
-            raise ValueError("holds a secret, which the run folder would record. Name its variable in token_env")
+        if "@" in parts.netloc:
+            raise ValueError("holds a user's name or a password. Name the variable that holds a token in token_env")
         return url
 
     @field_validator("token_env")

@@ -1,5 +1,6 @@
 """The client of a reward server, in LLaMA-Factory's protocol: whole texts go out, and a score for each comes back."""
 
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import httpx2
 
 from jaxrl.config.rewards import UrlReward
 from jaxrl.data.chat.tokenizer import Tokenizer
-from jaxrl.errors import InputError, log
+from jaxrl.errors import HIDDEN, InputError, log, redact_url
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
 from jaxrl.rewards.deadline import Overdue, call_within
 
@@ -24,6 +25,12 @@ DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 class RewardServer:
     def __init__(self, key: str, settings: UrlReward, tokenizer: Tokenizer) -> None:
         self._key, self._settings, self._tokenizer, self._headers = key, settings, tokenizer, {}
+        if HIDDEN in settings.url:
+            raise InputError(
+                f"{key}.url was recorded as {settings.url}, since the rest of it may be secret. "
+                f"Give the whole address again: add '{key}.url=ADDRESS' to the command."
+            )
+        logging.getLogger("httpx2").addFilter(_redact_record)
         if settings.token_env:
             token = os.environ.get(settings.token_env, "").strip()
             if not (token and token.isascii() and token.isprintable()):
@@ -37,7 +44,7 @@ class RewardServer:
             return self._scores(client, completions)
 
     def _scores(self, client: httpx2.Client, completions: Sequence[Completion]) -> list[Any]:
-        settings, name = self._settings, f"The reward {self._key} ({self._settings.url})"
+        settings, name = self._settings, f"The reward {self._key} ({redact_url(self._settings.url)})"
         sequences = ([*completion.example.ids, *completion.ids] for completion in completions)
         texts = [self._tokenizer.decode(ids, settings.special_tokens) for ids in sequences]
         for attempt in range(settings.retries + 1):
@@ -77,3 +84,10 @@ class RewardServer:
         if len(scores) != len(texts):
             raise ValueError(f"returned {len(scores)} scores for {len(texts)} texts")
         return [float("nan") if score is None else score for score in scores]  # servers write NaN as null
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    """The client logs each request's URL, which a script that turns `logging` on would print."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(redact_url(str(x)) if isinstance(x, httpx2.URL) else x for x in record.args)
+    return True

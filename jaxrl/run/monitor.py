@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -9,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from jaxrl.config import Config
-from jaxrl.errors import InputError, as_input_error, log
+from jaxrl.errors import InputError, as_input_error, log, without_secrets
 from jaxrl.formats.files import Record
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.health import Finding, HealthChecks
@@ -84,6 +85,8 @@ class WeightsAndBiases:
         if not id_file.exists() or not earlier:
             id_file.parent.mkdir(exist_ok=True)
             id_file.write_text(secrets.token_hex(6))
+        # W&B would record the command line, where a URL may hold a secret.
+        command, sys.argv = sys.argv, [without_secrets(word) for word in sys.argv]
         try:
             self._run = library.init(
                 project=os.environ.get("WANDB_PROJECT", "jaxrl"),
@@ -96,6 +99,8 @@ class WeightsAndBiases:
         except library.Error as error:
             advice = "Run `wandb login`, or set WANDB_MODE=offline."
             raise InputError(f"report_to: wandb cannot start ({type(error).__name__}). {advice}") from None
+        finally:
+            sys.argv = command
         self.close = self._run.finish
 
     def log(self, row: Record) -> None:

@@ -138,7 +138,6 @@ def test_a_wrong_reply_is_not_asked_for_again(server, configure, fault, message)
     "entry",
     [
         f"url: 'http://me:{TOKEN}@127.0.0.1/'",
-        f"url: 'http://127.0.0.1/?api_key={TOKEN}'",
         f"url: 'http://127.0.0.1/', token_env: {TOKEN}",
         f"url: 'http://127.0.0.1/', token: {TOKEN}",
         "url: 'http://127.0.0.1/', token_env: UNSET_VARIABLE",

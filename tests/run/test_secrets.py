@@ -1,0 +1,70 @@
+"""Any part of a URL after its host may be a secret, and reaches the server alone."""
+
+import logging
+
+import pytest
+
+from jaxrl.cli import main
+from jaxrl.errors import redact_url
+from tests import tiny
+from tests.rewards.test_server import Handler, server  # noqa: F401
+
+SECRET = "opensesame"
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("http://127.0.0.1:8000/v1/score/evaluation", "http://127.0.0.1:8000/v1/score/evaluation"),
+        ("https://[::1]:8000", "https://[::1]:8000"),
+        (f"https://host/score?jwt={SECRET}", "https://host/<hidden>"),
+        (f"https://host?{SECRET}", "https://host/<hidden>"),
+        (f"https://host/v1/{SECRET}/score", "https://host/<hidden>"),
+        (f"https://host/score;{SECRET}", "https://host/<hidden>"),
+        (f"https://host/#{SECRET}", "https://host/<hidden>"),
+        (f"https://me:a@{SECRET}@host:1/", "https://host:1/<hidden>"),
+        (f"https://me:{SECRET}/x@host/", "https://<hidden>"),
+    ],
+)
+def test_a_url_is_shown_only_as_far_as_it_cannot_be_secret(url, shown):
+    assert redact_url(url) == redact_url(shown) == shown
+
+
+@pytest.mark.parametrize("trackers", ["[]", pytest.param("wandb", marks=[pytest.mark.torch, pytest.mark.long])])
+def test_a_run_records_no_secret_and_its_config_asks_for_the_url_again(
+    server,  # noqa: F811
+    configure,
+    tmp_path,
+    monkeypatch,
+    capsys,
+    caplog,
+    trackers,
+):
+    asked, answer = [], Handler.do_POST
+    monkeypatch.setattr(Handler, "do_POST", lambda self: (asked.append(self.path), answer(self)))
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "BASE_URL": "http://127.0.0.1:9"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    caplog.set_level(logging.INFO, "httpx2")
+    url, run = f"rewards.0.url=http://127.0.0.1:{server.server_port}/{SECRET}/score?pwd={SECRET}", tmp_path / "run"
+    monkeypatch.setattr("sys.argv", ["jaxrl", "train", str(configure.path), server.setting, url])
+
+    server.faults = [503, None, 404]
+    assert main() == 2
+    assert main(["train", str(run / "config.yaml")]) == 2
+    printed = "".join(capsys.readouterr())
+    assert "add 'rewards.0.url=ADDRESS' to the command" in printed
+    assert main(["train", str(run / "config.yaml"), url, f"report_to={trackers}"]) == 0
+    printed += "".join(capsys.readouterr()) + caplog.text + repr(configure(server.setting, url))
+
+    assert set(asked) == {f"/{SECRET}/score?pwd={SECRET}"} and "checkpoint of step 1" in printed
+    assert "HTTP Request" in printed and SECRET not in printed
+    assert not [path for path, content in tiny.snapshot(run).items() if SECRET.encode() in content]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["rewards=[{url: 'URL'", "rewards=[{url: 'URL', retries: x}]", "data.train=URL", "train.steps=URL", "URL"],
+)
+def test_a_message_about_a_misplaced_url_does_not_repeat_its_secret(configure, capsys, setting):
+    assert main(["train", str(configure.path), setting.replace("URL", f"http://127.0.0.1:9/?jwt={SECRET}")]) == 2
+    assert SECRET not in "".join(capsys.readouterr())
