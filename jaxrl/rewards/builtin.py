@@ -1,35 +1,16 @@
 """The built-in rewards. Each scores a completion, or gives None where its row has nothing to compare with."""
 
-import math
 import re
 from collections.abc import Collection, Sequence
-from fractions import Fraction
 from functools import partial
 
 from jaxrl.config.rewards import BuiltinReward
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError
 from jaxrl.rewards.deadline import Overdue, call_within
+from jaxrl.rewards.numbers import final_number
 
 MATCH_SECONDS = 60
-# A minus that follows a digit or a word is a dash or a subtraction.
-NUMBER = re.compile(r"(?:(?<![\w)])(-)[$€£]?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)")
-MARK = re.compile(r"\\boxed\{|####(?=\s*[-$€£]*\d)(?!\s*\d+[.):] )")  # but not a numbered Markdown heading
-LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-
-
-def final_number(value: object) -> Fraction | None:
-    """A number itself. Of a text, the first number after the last \\boxed{ or ####, and without those the last."""
-    if type(value) is int or (isinstance(value, float) and math.isfinite(value)):
-        return Fraction(str(value))
-    text = LATEX_FRACTION.sub(r"\1/\2", str(value))
-    text = text.replace("{,}", ",").replace("\\$", "$").replace("\N{MINUS SIGN}", "-")
-    marks = list(MARK.finditer(text))
-    numbers = NUMBER.findall(text[marks[-1].end() :])[:1] if marks else NUMBER.findall(text)[-1:]
-    try:
-        return Fraction("".join(numbers[0]).replace(",", ""))
-    except (IndexError, ValueError, ZeroDivisionError):
-        return None
 
 
 class Builtin:
