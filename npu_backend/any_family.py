@@ -11,6 +11,7 @@ from jaxrl.engine.roles import Part
 from jaxrl.models.any_family import build_model
 from jaxrl.models.architecture import ListedArchitecture
 from npu_backend.component import Component
+from npu_backend.decoder import allowed_logprobs
 from npu_backend.devices import to_device
 
 
@@ -45,6 +46,10 @@ class AnyDecoder(Component):
 
         hooks = {"logits_processor": [only_the_picked], "stopping_criteria": [has_stopped], "synced_gpus": False}
         self._whole[0].generate(ids, attention_mask=mask, max_new_tokens=limit, **hooks)
+
+    def logprobs(self, temperature: float) -> Callable[[Tensor], Tensor]:
+        """The function from logits to float32 log-probs: the one distribution that is sampled and trained."""
+        return lambda logits: allowed_logprobs(logits.float() / temperature, self.arch)
 
     def _build(self, body: Part) -> list[nn.Module]:
         model = build_model(body.base.config)

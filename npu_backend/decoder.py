@@ -33,6 +33,13 @@ def empty_model(base: ModelFiles) -> Any:
     return model
 
 
+def allowed_logprobs(logits: Tensor, arch: Architecture) -> Tensor:
+    """The log-softmax in which the banned ids have probability zero. It overwrites their logits."""
+    for ids in arch.banned_ids:
+        logits[..., ids.start : ids.stop].fill_(MASKED)
+    return torch.log_softmax(logits, dim=-1)
+
+
 class Decoder(Component):
     _copied_head: Callable[[Tensor], Tensor] | None = None
 
@@ -56,9 +63,7 @@ class Decoder(Component):
         def read(hidden: Tensor) -> Tensor:
             logits = head(hidden).float()
             logits = arch.logit_cap * torch.tanh(logits / arch.logit_cap) if arch.logit_cap else logits
-            for placeholder in arch.vision.token_ids if arch.vision else ():
-                logits[..., placeholder : placeholder + 1].fill_(MASKED)
-            return torch.log_softmax(logits if temperature == 1 else logits / temperature, dim=-1)
+            return allowed_logprobs(logits if temperature == 1 else logits / temperature, arch)
 
         return read
 

@@ -118,7 +118,7 @@ class UnpagedGenerator(TorchGenerator):
         ids = np.take_along_axis(burst.sequences[self._ranks.rank], np.maximum(places, 0), axis=1)
 
         def pick(logits: Tensor) -> Tensor:
-            self._advance(own, state, torch.log_softmax(logits.float() / self._sampling.temperature, dim=-1))
+            self._advance(own, state, role.decoder.logprobs(self._sampling.temperature)(logits))
             return state.newest[:, None]
 
         inputs = *(to_device(x, self._ranks.device) for x in (ids, (places >= 0).astype(int))), self._sizes.burst

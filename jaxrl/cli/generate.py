@@ -34,7 +34,8 @@ def _print_completions(config: Config, build_engine: BuildEngine) -> None:
     """Samples with the random numbers of an evaluation, so that it repeats a run's held-out completions."""
     setup = find_models(config, "generate")
     log_fallbacks(setup)
-    engine, encoder = build_engine(setup), PolicyEncoder.of(setup.policy, config)
+    encoder = PolicyEncoder.of(setup.policy, config)
+    engine = build_engine(setup.within_vocabulary(encoder.tokenizer.inner.get_vocab().values()))
     batches = inference.read_batches(config, partial(as_prompt, config.data, encoder), bool(setup.policy.base.vision))
     examples = list(chain.from_iterable(batches))
     check_weights(setup)

@@ -8,7 +8,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -43,7 +43,7 @@ def run_as_rank(program: Program, peers: Peers, build_engine: BuildEngine) -> An
             return None
         watchdog.call = name, math.inf  # the wait for the other ranks is not timed
         if not peers.rank:
-            peers.from_leader((name, (setup.config, setup.task) if name == "load" else arguments))
+            peers.from_leader((name, (setup.config, setup.task, setup.unused_ids) if name == "load" else arguments))
         if name == "load":  # or a slow download would run out the first collective's time to connect
             peers.meet()
         watchdog.call = name, math.inf if name in UNTIMED else time.monotonic()
@@ -61,7 +61,9 @@ def run_as_rank(program: Program, peers: Peers, build_engine: BuildEngine) -> An
             while announced := peers.from_leader():
                 name, arguments = announced
                 if name == "load":
-                    engine, arguments = build_followed(program.fetch_models(*arguments)), ()
+                    config, task, unused_ids = arguments
+                    setup = replace(program.fetch_models(config, task), unused_ids=unused_ids)
+                    engine, arguments = build_followed(setup), ()
                 getattr(engine, name)(*arguments)
     except BaseException as error:
         if peers.rank or watchdog.call:

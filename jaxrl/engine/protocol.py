@@ -37,8 +37,7 @@ class Engine(VisionEncoders):
         self._config, self._specs = setup.config, self.budget.footprint.specs
         self._vision = VisionFeatures(self, self.budget, has_pixels=is_leader)
         self._generator: Generator | None = None
-        samples = setup.task == "generate" or (setup.task == "train" and self._config.algorithm.is_online)
-        is_sharded = samples and self.budget.footprint.mesh["fsdp"] > 1
+        is_sharded = setup.samples and self.budget.footprint.mesh["fsdp"] > 1
         # Whether decoding has to use the weights as FSDP stores them, which is slow.
         self._decodes_sharded = is_sharded and not decoding_copy(self.budget, self._specs.roles[POLICY].network)
 

@@ -116,6 +116,7 @@ class RoleSpecs:
     """Every role of a job, before any weight is read."""
 
     dtype: np.dtype[Any]
+    unused_ids: frozenset[int] = frozenset()  # that no role may write
     roles: dict[str, RoleSpec] = field(default_factory=dict)
     frozen: dict[str, Part] = field(default_factory=dict)
     trained: dict[str, Part] = field(default_factory=dict)
@@ -188,9 +189,11 @@ class RoleSpecs:
         self.roles[POLICY] = RoleSpec(network, policy.frozen, (*policy.trains, role))
 
     def _network(self, model: Model, head: str, lora: Lora | None) -> Network:
-        network = Network(model.base.architecture, self.dtype, (head,), lora, model.base.quantization)
+        arch = model.base.architecture
+        arch = replace(arch, unused_ids=self.unused_ids) if head == "tokens" and self.unused_ids else arch
+        network = Network(arch, self.dtype, (head,), lora, model.base.quantization)
         if model.adapter:
-            arch, adapter = network.arch, model.adapter
+            adapter = model.adapter
             _require_known_targets(
                 model, adapter.lora.targets, [x for component in network.components for x in arch.targets(component)]
             )
@@ -214,7 +217,7 @@ class RoleSpecs:
 
 
 def role_specs(setup: Setup, dtype: np.dtype[Any]) -> RoleSpecs:
-    specs, config = RoleSpecs(dtype), setup.config
+    specs, config = RoleSpecs(dtype, setup.unused_ids), setup.config
     if setup.task == "generate":
         specs.add_frozen(POLICY, setup.policy, "tokens")
     elif setup.task == "train":

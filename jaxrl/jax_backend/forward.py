@@ -53,8 +53,8 @@ def hidden_states(
 def tempered_logprobs(hidden: Array, head: Array, arch: Architecture, temperature: float, layout: Layout) -> Array:
     """The one distribution that is both sampled from and trained: float32 [..., vocabulary]."""
     logits = capped(layout.constrain_tokens(project(hidden, head, layout, FLOAT32), "vocab"), arch.logit_cap)
-    if arch.vision:
-        logits = jnp.where(np.isin(np.arange(arch.vocabulary), arch.vision.token_ids), MASKED, logits)
+    if arch.banned_ids:
+        logits = jnp.where(np.isin(np.arange(arch.vocabulary), np.concatenate(arch.banned_ids)), MASKED, logits)
     return jax.nn.log_softmax(logits / temperature)
 
 

@@ -55,6 +55,13 @@ class Architecture:
     vision: Vision | None = None
     transposed: frozenset[str] = frozenset()  # the linear modules that are stored [inputs, outputs], as GPT-2's are
     buffers: frozenset[str] = frozenset()  # the tensors in its files that are never trained
+    unused_ids: frozenset[int] = frozenset()  # rows that only pad the embedding, where a job rules them out
+
+    @cached_property
+    def banned_ids(self) -> list[range]:
+        """The ids that have probability zero in sampling and in every log-prob: unused ones, and image placeholders."""
+        ids = np.array(sorted(self.unused_ids.union(self.vision.token_ids if self.vision else ())))
+        return [range(run[0], run[-1] + 1) for run in np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1) if run.size]
 
     @cached_property
     def projections(self) -> dict[str, tuple[int, int]]:

@@ -79,9 +79,10 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
         find_sources(key, config.data)
     setup = find_models(config)
     log_fallbacks(setup)
-    engine, config = build_engine(setup), setup.config
+    config, encoder = setup.config, PolicyEncoder.of(setup.policy, setup.config)
+    setup = setup.within_vocabulary(encoder.tokenizer.inner.get_vocab().values())
+    engine = build_engine(setup)
 
-    encoder = PolicyEncoder.of(setup.policy, config)
     others = {role: setup.models[role] for role, declared in config.algorithm.roles.items() if declared.source}
     for role, model in others.items():
         _require_same_inputs(role, model, setup.policy, encoder.tokenizer)

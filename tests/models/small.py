@@ -142,8 +142,11 @@ def save_rows(folder, images=True):
     )
 
 
-def their_logprobs(model, example, completions, temperature=1.0):
-    """[samples, tokens, vocabulary], from transformers' own pixels. The placeholders are ruled out, as ours are."""
+def their_logprobs(model, example, completions, temperature, tokens):
+    """[samples, tokens, vocabulary], from transformers' own pixels.
+
+    As in ours, the placeholders are ruled out. So are the ids beyond the tokenizer's `tokens`, in a job that samples.
+    """
     import torch
 
     kind, start = model.config.model_type, len(example.ids)
@@ -156,11 +159,11 @@ def their_logprobs(model, example, completions, temperature=1.0):
     if kind == "paligemma":
         inputs["token_type_ids"] = (~in_prompt).long()
     logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs).logits[:, start - 1 : -1]
-    banned = torch.tensor([number in placeholders for number in range(logits.shape[-1])])
+    banned = torch.tensor([number in placeholders or number >= tokens for number in range(logits.shape[-1])])
     return (logits.masked_fill(banned, -1e30) / temperature).log_softmax(-1)
 
 
-def chosen_logprobs(model, examples, batch, temperature=1.0):
+def chosen_logprobs(model, examples, batch, temperature=1.0, tokens=np.inf):
     """One for each loss token, like an engine's. Each example has a group of the batch."""
     import torch
 
@@ -171,6 +174,6 @@ def chosen_logprobs(model, examples, batch, temperature=1.0):
             np.stack([np.pad(array, (0, longest - len(array)))[start:] for array in arrays])
             for arrays in ([batch[n].ids for n in members], [batch[n].loss_mask for n in members])
         )
-        every = their_logprobs(model, example, completions, temperature)
+        every = their_logprobs(model, example, completions, temperature, tokens)
         groups.append(every.gather(-1, torch.tensor(completions).long()[..., None])[..., 0][torch.tensor(loss_mask)])
     return torch.cat(groups)

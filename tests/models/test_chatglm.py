@@ -66,13 +66,13 @@ def test_ppo_goes_on_from_a_fused_adapter_with_a_fused_reward_and_exports_it_fus
     targets = json.loads((final / "adapter_config.json").read_text())["target_modules"]
     assert targets == ["dense", "dense_4h_to_h", "dense_h_to_4h", "query_key_value"]
 
-    examples = job.train.examples
+    examples, tokens = job.train.examples, len(chatglm.RANKS) + len(chatglm.CONTROLS)
     rollout = job.worker.roll_out(examples, [POLICY], job.clock(1))
     for found, adapter in (
         (rollout.sampler_logprobs, final),
         (job.engine.forward(REFERENCE, rollout.batch).logprobs, start),
     ):
-        expected = small.chosen_logprobs(chatglm.twin(adapter), examples, rollout.batch).detach()
+        expected = small.chosen_logprobs(chatglm.twin(adapter), examples, rollout.batch, tokens=tokens).detach()
         np.testing.assert_allclose(found, expected, atol=1e-4)
     ids = job.worker.rewards[0].score.encode(examples[0], rollout.completions[0].text).ids[:-1]  # as it is read
     hidden = chatglm.twin(reward).model(torch.tensor(ids[None]).long())[0][0, -1].detach().numpy()

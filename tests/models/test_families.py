@@ -26,12 +26,13 @@ def assert_same_distribution(job, model):
     """Over the whole vocabulary in a batch of uneven rows, and then for what is sampled through the cache."""
     examples, temperature = job.train.examples, job.config.rollout.temperature
     vision = job.policy.base.vision
-    last = [token for token in range(32) if not vision or token not in vision.token_ids]
+    last = [token for token in small.ID.values() if not vision or token not in vision.token_ids]
     completions = [[[20, 17, token] for token in last]] * len(examples)
     batch = tiny.batch_of([x.ids for x in examples], completions, [x.prompt_images for x in examples])
     rollout = job.worker.roll_out(examples, [POLICY], job.clock(1))
     found = [job.engine.forward(POLICY, batch).logprobs, rollout.sampler_logprobs]
-    expected = [small.chosen_logprobs(model, examples, x, temperature).detach().numpy() for x in (batch, rollout.batch)]
+    settings = temperature, len(small.ID)
+    expected = [small.chosen_logprobs(model, examples, x, *settings).detach().numpy() for x in (batch, rollout.batch)]
     errors = [np.abs(ours - theirs).max() for ours, theirs in zip(found, expected, strict=True)]
     print(f"uncached {errors[0]:.1e}, cached {errors[1]:.1e}")
     assert max(errors) < 1e-4 and rollout.lengths.max() == 8
