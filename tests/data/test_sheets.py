@@ -1,4 +1,4 @@
-"""Workbooks as people save them. The expected text of each format is what LibreOffice writes to CSV, less any padding."""
+"""Workbooks as people save them. Each format's expected text is what LibreOffice writes to CSV, less any padding."""
 
 import io
 import json
