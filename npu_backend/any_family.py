@@ -52,7 +52,7 @@ class AnyDecoder(Component):
         return lambda logits: allowed_logprobs(logits.float() / temperature, self.arch)
 
     def _build(self, body: Part) -> list[nn.Module]:
-        model = build_model(body.base.config)
+        model = build_model(body.base.built_config)
         model.generation_config = GenerationConfig(pad_token_id=0, use_cache=True)
         model.eval()
         assert isinstance(self.arch, ListedArchitecture)

@@ -138,6 +138,9 @@ class Component(nn.Module):
                 adapter = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, **where)
                 inject_adapter_in_model(adapter, self, label(key), low_cpu_mem_usage=True)
                 del self.peft_config  # or PEFT warns of the next adapter
+                for path, scale in lora.scales:
+                    if self.holds(path):
+                        self.get_submodule(path).scaling[label(key)] = scale  # type: ignore
         adapted: list[Any] = [module for module in self.modules() if isinstance(module, LoraLayer)]
         for layer in adapted:
             # PEFT's set_adapter would also freeze the other adapters, in the middle of their backward pass.

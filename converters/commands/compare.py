@@ -6,6 +6,7 @@ from converters.commands.sources import Source, open_source
 from jaxrl.errors import log
 from jaxrl.formats.huggingface import open_value_head
 from jaxrl.formats.names import SCORE, from_file
+from jaxrl.formats.peft import ranks_among
 from jaxrl.formats.tensors import Stored
 from jaxrl.run.folder import RunFolder
 
@@ -75,6 +76,8 @@ def _facts(source: Source) -> dict[str, str]:
         facts["base"] = f"{source.base}{f' at {source.base_revision}' if source.base_revision else ''}"
     if policy.lora:
         facts["LoRA"] = f"rank {policy.lora.rank}, alpha {policy.lora.alpha:g}, on {', '.join(policy.lora.targets)}"
+        ranks = ranks_among(policy.tensors)
+        facts["modules"] = f"{len(ranks)}, of rank {' or '.join(map(str, sorted(set(ranks.values()))))}"
     if open_value_head(source.folder):
         facts["head"] = "LLaMA-Factory's value head"
     elif SCORE in policy.tensors:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -17,7 +16,6 @@ from jaxrl.formats.huggingface import CONFIG_FILE as MODEL_CONFIG
 from jaxrl.formats.huggingface import open_value_head, prefer_tokenizer, write_description
 from jaxrl.formats.names import SCORE, SCORE_BIAS, from_file
 from jaxrl.formats.orbax import write_orbax
-from jaxrl.formats.peft import targets_among
 from jaxrl.formats.tensors import float_type, require_shapes
 from jaxrl.models.model import ModelFiles
 from jaxrl.run.export import Policy
@@ -110,8 +108,8 @@ def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str |
         model = _find_base(source, base, needs_weights=merge or base is not None)
     if policy.lora:
         tensors = from_file(model.config, policy.tensors)
-        lora = replace(policy.lora, targets=targets_among(tensors))
-        model.architecture.require_adapter_fit(source.folder, tensors, lora)
+        lora = policy.lora.for_base(model.config, tensors)
+        model.require_adapter_fit(source.folder, tensors, lora)
         policy = Policy(tensors, lora)
     if merge:
         policy = policy.merged(model)

@@ -64,7 +64,7 @@ def check(job: list[str]) -> int:
 
 
 def _open(config: Config) -> tuple[Reader[Example], PolicyEncoder]:
-    setup = find_models(config.model_copy(update={"rewards": []}))
+    setup = find_models(config.model_copy(update={"rewards": []}), reads_weights=False)
     encoder = PolicyEncoder.of(setup.policy, setup.config)
     return reader_for(setup, encoder), encoder
 

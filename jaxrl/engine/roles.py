@@ -24,6 +24,7 @@ from jaxrl.formats.names import (
     component_of,
     is_lora,
     is_score,
+    module_of,
     target_of,
 )
 from jaxrl.formats.peft import Lora
@@ -79,6 +80,7 @@ class Part:
     shapes: Shapes
     dtype: np.dtype[Any]
     read: Callable[[str, Index], NDArray[Any]]
+    padding: int = 0  # how many of its values are zeros that fill up an adapter, and never change
 
     @cached_property
     def size(self) -> int:
@@ -138,7 +140,7 @@ class RoleSpecs:
         return [self.roles[name].network for name in self.behind(POLICY if role == REFERENCE else role)]
 
     def describe(self, engine: str, device: str, mesh: Mapping[str, int]) -> str:
-        count, values = math.prod(mesh.values()), sum(part.size for part in self.trained.values())
+        count, values = math.prod(mesh.values()), sum(part.size - part.padding for part in self.trained.values())
         shape = f" ({', '.join(f'{axis}={size}' for axis, size in mesh.items())})" if count > 1 else ""
         trained = (
             f", training {values:,} values{' with LoRA' if self.roles[POLICY].network.lora else ''}" if values else ""
@@ -175,7 +177,7 @@ class RoleSpecs:
         whole |= model.adapter.whole_components if model.adapter else set() if network.lora else {LANGUAGE}
         shapes = {name: x for name, x in network.shapes.items() if _is_added(name) or component_of(name) in whole}
         read = partial(_initial, seed, role, model, shapes)
-        self.trained[role] = Part(network, model.base, shapes, FLOAT32, read)
+        self.trained[role] = Part(network, model.base, shapes, FLOAT32, read, _padding(model, shapes))
         frozen = (
             self._body(role, model, network, component) for component in network.components if component not in whole
         )
@@ -197,7 +199,7 @@ class RoleSpecs:
             _require_known_targets(
                 model, adapter.lora.targets, [x for component in network.components for x in arch.targets(component)]
             )
-            arch.require_adapter_fit(model, adapter.tensors, adapter.lora)
+            model.base.require_adapter_fit(model, adapter.tensors, adapter.lora)
         require_shapes(
             model, shapes_of(model.head), {name: network.arch.tensor_shapes(("value",))[name] for name in model.head}
         )
@@ -283,9 +285,20 @@ def _is_added(name: str) -> bool:
     return is_lora(name) or is_score(name)
 
 
+def _padding(model: Model, shapes: Shapes) -> int:
+    if not model.adapter:
+        return 0
+    targets, own = model.adapter.lora.targets, model.adapter.tensors
+    padded = (math.prod(x) for name, x in shapes.items() if is_lora(name) and target_of(module_of(name)) in targets)
+    return sum(padded) - sum(tensor.size for name, tensor in own.items() if is_lora(name))
+
+
 def _initial(seed: int, owner: str, model: Model, shapes: Shapes, name: str, index: Index) -> NDArray[Any]:
     if name in model.head:
         return model.head[name][index]
+    if model.adapter and is_lora(name) and target_of(module_of(name)) in model.adapter.lora.targets:
+        own = model.adapter.tensors.get(name, np.zeros((0, 0), np.float32))
+        return np.pad(own, [(0, whole - size) for whole, size in zip(shapes[name], own.shape, strict=True)])[index]
     if model.adapter and name in model.adapter.tensors:
         return model.adapter.tensors[name][index]
     if is_lora(name):

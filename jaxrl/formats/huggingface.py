@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from jaxrl.errors import InputError
 from jaxrl.formats.files import copy_files, read_json_if_present, read_json_object, write_json
-from jaxrl.formats.names import SCORE, SCORE_BIAS, HfConfig, for_file
+from jaxrl.formats.names import EMBEDDING, HEAD, SCORE, SCORE_BIAS, HfConfig, for_file
 from jaxrl.formats.tensors import INDEX_FILE, SHARD_BYTES, Stored, open_pickles, open_tensors, write_shards
 
 CONFIG_FILE = "config.json"
@@ -20,6 +22,8 @@ FAST_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_toke
 SLOW_TOKENIZER_FILES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt", CHATGLM_CODE)
 TOKENIZER_FILES = (*FAST_TOKENIZER_FILES, *SLOW_TOKENIZER_FILES, *PROCESSOR_FILES, TEMPLATE_FILE)
 VALUE_HEAD_FILES = {"value_head.safetensors": open_tensors, "value_head.bin": open_pickles}
+TIED = "tie_word_embeddings"
+ROWS_AT_ONCE = 4096
 VALUE_HEAD_NAMES = {"v_head.summary.weight": SCORE, "v_head.summary.bias": SCORE_BIAS}
 
 
@@ -37,7 +41,30 @@ def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path) -
     # transformers loads in the dtype named here, and a base's bfloat16 would round the training away.
     dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
     config = read_json_object(like / CONFIG_FILE) | {"dtype": dtype, "torch_dtype": dtype}
+    if _may_be_tied(config) and has_own_head(tensors):
+        config = untied(config)  # other loaders go by the config alone
     write_json(folder / CONFIG_FILE, as_classifier(config) if SCORE in tensors else config)
+
+
+def has_own_head(tensors: Mapping[str, Stored]) -> bool:
+    """Whether a model holds both a head and an embedding, and they differ in any value."""
+    if HEAD not in tensors or EMBEDDING not in tensors:
+        return False
+    head, embedding, rows = tensors[HEAD], tensors[EMBEDDING], tensors[HEAD].shape[0]
+    parts = ((slice(start, min(start + ROWS_AT_ONCE, rows)),) for start in range(0, rows, ROWS_AT_ONCE))
+    return head.shape != embedding.shape or not all(np.array_equal(head.read(x), embedding.read(x)) for x in parts)
+
+
+def untied(config: HfConfig) -> HfConfig:
+    """The config of the same model with a head of its own."""
+    text = {"text_config": untied(config["text_config"])} if config.get("text_config") else {}
+    return config | text | {TIED: False}
+
+
+def _may_be_tied(config: HfConfig) -> bool:
+    """Whether it says so, or is of a family that is tied unless it says otherwise."""
+    says = config.get(TIED, "gemma" in str(config.get("model_type")))
+    return bool(says or (config.get("text_config") or {}).get(TIED))
 
 
 def as_classifier(config: HfConfig) -> HfConfig:

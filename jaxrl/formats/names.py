@@ -102,6 +102,6 @@ def is_stacked(name: str) -> bool:
 
 
 def _renamed(name: str, prefixes: Prefixes, inner: Mapping[str, str]) -> str:
-    for old, new in inner.items():
-        name = name.replace(f".{old}.", f".{new}.")
+    for old, new in inner.items():  # the name may be a module's
+        name = f"{name}.".replace(f".{old}.", f".{new}.")[:-1]
     return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)

@@ -1,15 +1,12 @@
 """A model's dimensions, the switches that set its family apart, and the tensors that follow from them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from jaxrl.errors import InputError
 from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score, target_of
-from jaxrl.formats.peft import Lora
+from jaxrl.formats.peft import Lora, ranks_among
 from jaxrl.formats.tensors import Shape, Stored, require_shapes, shapes_of
 from jaxrl.models.rope import Rope
 from jaxrl.models.vision import Vision
@@ -89,9 +86,9 @@ class Architecture:
     def tensor_shapes(self, heads: tuple[str, ...], lora: Lora | None = None) -> Shapes:
         """The shape of every tensor. `heads` may hold `tokens`, and `value` or `score`, which has no bias."""
         shapes = self._body_shapes("tokens" in heads)
-        for path, (outputs, inputs) in self.linears.items():
+        for path in self.linears:
             if lora and target_of(path) in lora.targets:
-                shapes |= {f"{path}.lora_A.weight": (lora.rank, inputs), f"{path}.lora_B.weight": (outputs, lora.rank)}
+                shapes |= self._lora_shapes(path, lora.rank)
         if "value" in heads or "score" in heads:
             shapes[SCORE] = (1, self.hidden_size)
         if "value" in heads:
@@ -105,17 +102,23 @@ class Architecture:
         expected = self.tensor_shapes(heads)
         has_spare_head = HEAD in found and HEAD not in expected
         require_shapes(model, found, expected | ({HEAD: found[HEAD]} if has_spare_head else {}))
-        if has_spare_head and "tokens" in heads:
-            head, embedding = (tensors[name].read((slice(0, 1),)) for name in (HEAD, EMBEDDING))
-            if not np.array_equal(head, embedding):
-                raise InputError(f"{model} has an {HEAD} of its own. Set tie_word_embeddings to false in config.json.")
 
-    def require_adapter_fit(self, owner: object, tensors: Mapping[str, Any], lora: Lora) -> None:
-        """Refuses an adapter whose tensors do not fit. It may hold a score head, and whole vision components."""
-        shapes = self.tensor_shapes(("score",) * (SCORE in tensors), lora)
+    def require_adapter_fit(self, owner: object, tensors: Mapping[str, Any], lora: Lora, needed: Iterable[str]) -> None:
+        """Refuses an adapter whose tensors do not fit, or that lacks a `needed` module.
+
+        It may hold a score head, and whole vision components.
+        """
+        shapes = self.tensor_shapes(("score",) * (SCORE in tensors))
         whole = {component_of(name) for name in tensors if not is_lora(name)} - {LANGUAGE}
-        expected = [name for name in shapes if is_lora(name) or is_score(name) or component_of(name) in whole]
-        require_shapes(owner, shapes_of(tensors), {name: shapes[name] for name in expected})
+        expected = {name: shape for name, shape in shapes.items() if is_score(name) or component_of(name) in whole}
+        ranks = dict.fromkeys(needed, lora.rank) | ranks_among(tensors)
+        for path in filter(ranks.__contains__, self.linears):
+            expected |= self._lora_shapes(path, ranks[path])
+        require_shapes(owner, shapes_of(tensors), expected)
+
+    def _lora_shapes(self, path: str, rank: int) -> Shapes:
+        outputs, inputs = self.linears[path]
+        return {f"{path}.lora_A.weight": (rank, inputs), f"{path}.lora_B.weight": (outputs, rank)}
 
     def _body_shapes(self, writes_text: bool) -> Shapes:
         layer: Shapes = {f"{norm}.weight": (self.hidden_size,) for norm in self.norms if norm}

@@ -75,6 +75,16 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str])
     raise InputError(f"{key} ({name}) {problem}.{advice}")
 
 
+def remote_header(name: str, revision: str, file: str) -> dict[str, Any]:
+    """The tensors that a safetensors file on the hub lists. It is empty if the hub does not serve a header alone."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    try:
+        return {} if prefers_modelscope() else parse_safetensors_file_metadata(name, file, revision=revision).tensors
+    except Exception:  # of the library or its client. The download that follows names the cause
+        return {}
+
+
 @cache
 def _warn_of_missing_files(name: str, files: str) -> None:
     log.warning(f"the hub is out of reach, so {name} is read from the cache, which lacks {files}.")

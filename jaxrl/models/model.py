@@ -2,23 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, log
 from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_if_present, read_json_object
-from jaxrl.formats.huggingface import CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE
-from jaxrl.formats.names import HfConfig, from_file
-from jaxrl.formats.tensors import Stored, fingerprint, model_file_names, open_tensors
+from jaxrl.formats.huggingface import CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE, has_own_head, untied
+from jaxrl.formats.names import EMBEDDING, HEAD, HfConfig, for_file, from_file, target_of
+from jaxrl.formats.tensors import INDEX_FILE, MODEL_FILE, Stored, fingerprint, model_file_names, open_tensors
 from jaxrl.models.architecture import Architecture, ListedArchitecture
 from jaxrl.models.families import VISION_FAMILIES, Unloadable, Unsupported, read_architecture
-from jaxrl.models.hub import download, find_folder
+from jaxrl.models.hub import download, find_folder, remote_header
 from jaxrl.models.torch_import import import_torch
 from jaxrl.models.vision import Vision
 
@@ -34,19 +34,25 @@ class ModelFiles:
     config: dict[str, Any]
     own_weights: Mapping[str, Stored] | None = None  # a checkpoint's or a merge's, in place of those in `folder`
     quantization: str | None = None  # of its layers' projections, as they load
+    is_untied: bool = False  # whether it has a head of its own, though its config says that it is tied
 
     def __str__(self) -> str:
         return f"{self.key} ({self.name})"
 
+    @property
+    def built_config(self) -> HfConfig:
+        """The config from which the model is built."""
+        return untied(self.config) if self.is_untied else self.config
+
     @cached_property
     def architecture(self) -> Architecture:
         try:
-            return read_architecture(self, self.config)
+            return read_architecture(self, self.built_config)
         except Unsupported as error:
             import_torch(f"{error} Any other causal LM runs through torch.", ("torch", "accelerate"))
         from jaxrl.models.any_family import list_architecture
 
-        return list_architecture(self, self.config)
+        return list_architecture(self, self.built_config)
 
     @cached_property
     def why_unsupported(self) -> str | None:
@@ -63,10 +69,32 @@ class ModelFiles:
             return self.own_weights
         is_listed, stored = isinstance(self.architecture, ListedArchitecture), self.open_files()
         if not is_listed:
-            return stored
+            # Of two tied tensors, a file may keep either.
+            has_head_only = self.architecture.tied_head and EMBEDDING not in stored
+            return {EMBEDDING if has_head_only and name == HEAD else name: x for name, x in stored.items()}
         from jaxrl.models.any_family import load_weights
 
         return load_weights(self, self.folder, self.is_classifier)
+
+    def with_head_as_stored(self) -> "ModelFiles":
+        """The model with its head untied if that differs from its embedding, as transformers loads it.
+
+        Only the values tell, so a model that is said to be tied and stores a head has its weights fetched here.
+        """
+        arch = self.architecture
+        if self.is_classifier or HEAD in arch.tensor_shapes(("tokens",)) or HEAD not in self._stored_names():
+            return self
+        is_untied = HEAD in self.weights if isinstance(arch, ListedArchitecture) else has_own_head(self.weights)
+        if is_untied:
+            log.info(f"{self} says that its head is tied, but holds one of its own. As in transformers, that is used.")
+        return replace(self, is_untied=True) if is_untied else self
+
+    def _stored_names(self) -> Collection[str]:
+        """The names of its tensors, without a download of the weights where their index or the hub tells."""
+        names = read_json_if_present(self.folder / INDEX_FILE).get("weight_map")
+        if not names and self.revision and not (self.folder / MODEL_FILE).exists():
+            names = remote_header(self.name, self.revision, MODEL_FILE)
+        return self.own_weights or from_file(self.config, names or {}) or self.open_files()
 
     def fetch_weights(self, or_pickles: bool = False) -> bool:
         """Fetches a hub model's safetensors, or else perhaps its pickles. Returns whether it has safetensors."""
@@ -100,6 +128,13 @@ class ModelFiles:
 
     def require_fit(self) -> None:
         self.architecture.require_fit(self, self.weights, ("score" if self.is_classifier else "tokens",))
+
+    def require_adapter_fit(self, owner: object, tensors: Mapping[str, Any], lora: peft.Lora) -> None:
+        """Refuses an adapter whose tensors do not fit, or that lacks a module which its config calls for."""
+        targeted = {path: path for path in self.architecture.linears if target_of(path) in lora.targets}
+        named = for_file(self.config, targeted, is_adapter=True)
+        needed = [path for name, path in named.items() if lora.config and lora.config.covers(name)]
+        self.architecture.require_adapter_fit(owner, tensors, lora, needed)
 
     def fingerprint(self) -> str:
         """Returns a hash of the config and the weights, which is the same wherever the model is stored."""

@@ -123,7 +123,7 @@ def _add_trained_parts(network: Any, model: Model) -> None:
             with as_input_error(problem, AttributeError, KeyError, RuntimeError, ValueError):
                 layer = network.get_submodule(path)
                 a, b = (adapter.tensors[f"{path}.lora_{side}.weight"] for side in "AB")
-                change = torch.from_numpy(adapter.alpha / adapter.rank * b @ a)
+                change = torch.from_numpy(adapter.lora.scale(path) * b @ a)
                 layer.weight += change if isinstance(layer, torch.nn.Linear) else change.T  # GPT-2 stores [in, out]
 
 

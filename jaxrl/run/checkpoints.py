@@ -21,7 +21,7 @@ from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats import huggingface as hf
 from jaxrl.formats.files import copy_files, read_json_object, write_json
 from jaxrl.formats.names import LANGUAGE, SCORE, component_of
-from jaxrl.formats.peft import Lora, targets_among
+from jaxrl.formats.peft import unpadded, write_modules
 from jaxrl.formats.tensors import open_tensors, require_shapes, shapes_of, write_tensors
 from jaxrl.formats.training_state import KINDS, TrainingState, backend_of, open_state, write_state
 from jaxrl.models.model import Model, ModelFiles
@@ -91,7 +91,7 @@ class Checkpoint:
         prefix, stored = f"weights/{POLICY}/", self.state().tensors
         tensors = {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
         if lora := self.job.config.model.lora:
-            return Policy(tensors, Lora(lora.rank, lora.alpha, targets_among(tensors)))
+            return Policy(*unpadded(self.description, tensors, lora.rank, lora.alpha))
         return Policy(tensors | open_tensors(*self.folder.glob(UNTRAINED)))
 
     def as_model(self, key: str) -> ModelFiles:
@@ -155,6 +155,8 @@ def _describe(folder: Path, step: int, policy: Model) -> None:
     copy_files(policy.base.folder, folder, (hf.CONFIG_FILE, hf.GENERATION_FILE, *hf.PROCESSOR_FILES))
     copy_files(policy.template_folder, folder, (hf.TEMPLATE_FILE,))
     copy_files(policy.tokenizer_folder, folder, hf.TOKENIZER_FILES)
+    if policy.adapter:
+        write_modules(folder, policy.adapter)
     if policy.image_settings:
         hf.write_image_settings(folder, policy.image_settings)
     write_json(folder / hf.STAMP_FILE, {"step": step, "chat_template": policy.chat_template})

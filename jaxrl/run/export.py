@@ -29,10 +29,10 @@ class Policy:
         base.require_fit()
         whole = {name: tensor for name, tensor in self.tensors.items() if not is_lora(name)}
         tensors = dict(Policy({**base.weights, **whole}).as_type(np.dtype("float32")).tensors)
-        scale, transposed = self.lora.alpha / self.lora.rank, base.architecture.transposed
+        transposed = base.architecture.transposed
         for path in {module_of(name) for name in self.tensors if is_lora(name)}:
             weight, (a, b) = tensors[f"{path}.weight"], (self.tensors[f"{path}.lora_{side}.weight"] for side in "AB")
-            read = partial(_read_merged, weight, a, b, scale, path in transposed)
+            read = partial(_read_merged, weight, a, b, self.lora.scale(path), path in transposed)
             tensors[f"{path}.weight"] = replace(weight, read=read)
         return Policy(tensors).with_score(tensors[SCORE], base) if SCORE in whole else Policy(tensors)
 
@@ -55,8 +55,8 @@ class Policy:
             self.merged(base).write(folder, base, shard_bytes)
         else:
             tensors = {name: tensor.whole() for name, tensor in self.tensors.items()}
-            adapter = Adapter(self.lora.rank, self.lora.alpha, tensors)
-            write_adapter(folder, adapter, base.name, base.revision, base.config, bool(base.architecture.transposed))
+            adapter, arch = Adapter(self.lora.rank, self.lora.alpha, tensors, self.lora.scales), base.architecture
+            write_adapter(folder, adapter, base.name, base.revision, base.config, bool(arch.transposed), arch.linears)
             copy_files(base.folder, folder, TOKENIZER_FILES)
 
 

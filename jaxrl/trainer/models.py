@@ -22,8 +22,11 @@ from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
 
 
-def find_models(config: Config, task: Task = "train", meta: bool = False) -> Setup:
-    """Opens a job's models. In the result's config, revisions are commits and an adapter is apart from its base."""
+def find_models(config: Config, task: Task = "train", meta: bool = False, reads_weights: bool = True) -> Setup:
+    """Opens a job's models. In the result's config, revisions are commits and an adapter is apart from its base.
+
+    Without `reads_weights` none are fetched, and the models serve to encode rows but not to build an engine.
+    """
     if task == "train" and not config.rollout.temperature:
         raise InputError(
             "rollout.temperature: at 0 a prompt always gets the same completion, so there is nothing to learn from. "
@@ -70,10 +73,14 @@ def find_models(config: Config, task: Task = "train", meta: bool = False) -> Set
                 read_architecture(model.base, model.base.config)
         except Unsupported as error:
             raise InputError(f"{error} With backend=torch, any causal LM that transformers has will do.") from None
+    if reads_weights and not meta:
+        writers = {id(model.base): model.base for role, model in declared.items() if roles[role].head == "tokens"}
+        stored = {key: base.with_head_as_stored() for key, base in writers.items()}
+        models = {role: replace(x, base=stored.get(id(x.base), x.base)) for role, x in models.items()}
     if not config.model.lora:
         # A meta model has no values to merge.
         merged = partial(replace, adapter=None) if meta else saved.merged
-        models |= {role: merged(model) for role, model in declared.items()}
+        models |= {role: merged(models[role]) for role in declared}
     foreign = {role: model for role, model in models.items() if role not in roles and not _is_native(model)}
     native = {role: model for role, model in models.items() if role not in foreign}
     return Setup(config.model_copy(update={"rewards": rewards}), task, native, foreign)

@@ -1,6 +1,5 @@
 """Opens a model in any form that one is saved in: whole, as an adapter, as a checkpoint, or with a value head."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_if_present, read_json_object
 from jaxrl.formats.huggingface import STAMP_FILE, open_value_head, read_image_settings
 from jaxrl.formats.names import SCORE, for_file, is_lora, is_score, target_of
+from jaxrl.formats.peft_config import PeftConfig
 from jaxrl.formats.tensors import held
 from jaxrl.formats.tiktoken import tokenizer_file
 from jaxrl.models.hub import find_folder
@@ -65,7 +65,7 @@ def merged(model: Model) -> Model:
     if not model.adapter:
         return model
     policy = Policy({name: held(matrix) for name, matrix in model.adapter.tensors.items()}, model.adapter.lora)
-    model.base.architecture.require_adapter_fit(model, policy.tensors, model.adapter.lora)
+    model.base.require_adapter_fit(model, policy.tensors, model.adapter.lora)
     return replace(model, base=replace(model.base, own_weights=policy.merged(model.base).tensors), adapter=None)
 
 
@@ -93,15 +93,13 @@ def open_whole(key: str, name: str, revision: str | None) -> ModelFiles:
 
 
 def _meta_adapter(folder: Path, base: ModelFiles) -> peft.Adapter:
-    settings = read_json_object(folder / peft.CONFIG_FILE)
-    if not isinstance(rank := settings.get("r"), int):
-        raise InputError(f"{folder / peft.CONFIG_FILE} does not describe a LoRA adapter.")
-    arch, named = base.architecture, settings.get("target_modules") or "all-linear"
-    pattern = named if isinstance(named, str) else "|".join(rf"(.*\.)?{re.escape(name)}" for name in named)
-    weights = for_file(base.config, {f"{path}.weight": path for path in arch.linears}, is_adapter=True)
-    targets = {target_of(path) for name, path in weights.items() if re.fullmatch(pattern, name.removesuffix(".weight"))}
+    file, arch = folder / peft.CONFIG_FILE, base.architecture
+    settings = PeftConfig.of(file, read_json_object(file))
+    paths = for_file(base.config, {path: path for path in arch.linears}, is_adapter=True)
+    covered = list(filter(settings.covers, paths))
     # Patterns that were written for other releases of transformers may match nothing.
-    lora = peft.Lora(rank, settings.get("lora_alpha", rank), tuple(targets) or arch.targets())
+    targets = tuple({target_of(paths[name]) for name in covered}) or arch.targets()
+    lora = peft.Lora(max(map(settings.rank, covered), default=settings.r), settings.lora_alpha, targets)
     shapes = arch.tensor_shapes((), lora)
     zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items() if is_lora(name)}
-    return peft.Adapter(rank, lora.alpha, zeros)
+    return peft.Adapter(lora.rank, lora.alpha, zeros)

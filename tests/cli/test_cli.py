@@ -66,7 +66,6 @@ def test_a_bad_setting_is_named(refusal, override, named):
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
         ({"num_hidden_layers": 1}, "holds the tensor model.layers.1."),
         ({"intermediate_size": 8}, "has shape (64, 32)"),
-        ({"tie_word_embeddings": True}, "lm_head.weight of its own"),
         ({"vocab_size": 8}, "embeds 8 ids, which does not match its tokenizer's 16"),
     ],
 )

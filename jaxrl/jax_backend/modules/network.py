@@ -5,11 +5,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 from jax import Array
+from numpy.typing import NDArray
 
 from jaxrl.engine.roles import Network
-from jaxrl.formats.names import VISION_ENCODER, component_of, is_stacked
+from jaxrl.formats.names import LAYER, VISION_ENCODER, component_of, is_stacked, module_of
 from jaxrl.jax_backend.modules.decoder import Decoder
 
 # By Hugging Face name. `model.layers.*.mlp.up_proj.weight` holds that weight of every layer, along its first axis.
@@ -48,7 +50,8 @@ class Role:
     trains_vision_encoder: bool = field(default=False, metadata={"static": True})
 
     def weights(self, trained: Trained) -> Weights:
-        return self.frozen | {name: weight for owner in self.trains for name, weight in trained[owner].items()}
+        weights = self.frozen | {name: weight for owner in self.trains for name, weight in trained[owner].items()}
+        return weights | {name: weights[name] * factor for name, factor in _lora_factors(self.network).items()}
 
     def bind(self, trained: Trained) -> Decoder:
         return bind(self.network, self.weights(trained))
@@ -74,6 +77,19 @@ def bind(network: Network, weights: Weights) -> Decoder:
     structure, paths = _split(network)
     state = {path: nnx.Param(weights[parameter.name]) for path, parameter in paths}
     return nnx.merge(structure, nnx.from_flat_state(state))
+
+
+@cache
+def _lora_factors(network: Network) -> dict[str, NDArray[np.float32]]:
+    """The factors on B that give a module its own scale, since the layers of a stack are computed with one."""
+    if not (lora := network.lora):
+        return {}
+    scaled = {f"{LAYER.sub('*', path)}.lora_B.weight" for path, _ in lora.scales}
+    factors = {}
+    for parameter in (parameter for parameter in parameters(network) if parameter.name in scaled):
+        scales = np.array([lora.scale(module_of(name)) for name in parameter.tensors()], np.float32)
+        factors[parameter.name] = scales.reshape(*parameter.shape[:-2], 1, 1) / (lora.alpha / lora.rank)
+    return factors
 
 
 @cache

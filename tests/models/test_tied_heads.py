@@ -1,0 +1,76 @@
+"""A model whose config says that it is tied is read by what its files hold, as transformers reads it."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jaxrl
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.formats import huggingface
+from jaxrl.formats.names import EMBEDDING, HEAD
+from jaxrl.trainer.models import find_models
+from tests import tiny
+from tests.models.test_adapters import assert_same_logprobs, loaded, with_adapter
+
+
+def with_head(folder, change):
+    """A tied model that stores a head too, whose last row differs by `change`."""
+    tensors = load_file(tiny.save_model(folder, tie_word_embeddings=True) / "model.safetensors")
+    tensors[HEAD] = tensors[EMBEDDING].copy()
+    tensors[HEAD][-1] += change * np.arange(32)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(("change", "is_tied"), [(0, True), (1e-4, False)])
+def test_any_differing_row_unties_the_head(configure, tmp_path, monkeypatch, capsys, change, is_tied):
+    monkeypatch.setattr(huggingface, "ROWS_AT_ONCE", 5)
+    setup = find_models(configure(f"model.path={with_head(tmp_path / 'model', change)}"))
+    assert setup.policy.base.architecture.tied_head == is_tied
+    assert ("holds one of its own" in capsys.readouterr().err) != is_tied
+
+
+def test_a_tied_model_may_store_only_its_head(configure, tmp_path):
+    file = with_head(tmp_path / "model", 0) / "model.safetensors"
+    save_file(tensors := {name: x for name, x in load_file(file).items() if name != EMBEDDING}, file)
+    base = find_models(configure(f"model.path={file.parent}")).policy.base
+    base.require_fit()
+    assert base.architecture.tied_head and np.array_equal(base.weights[EMBEDDING].whole(), tensors[HEAD])
+
+
+@pytest.mark.torch
+def test_the_policy_and_the_reference_use_the_stored_head(configure, backend, tmp_path):
+    engine = configure.job(f"model.path={(folder := with_head(tmp_path / 'model', 0.02))}").engine
+    for role in (POLICY, REFERENCE):
+        assert_same_logprobs(engine.forward(role, tiny.random_batch(2)).logprobs, loaded(folder))
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("engine", "lora"), [("torch", "null"), tiny.long("jax", "null"), tiny.long("torch", "{}"), tiny.long("jax", "{}")]
+)
+def test_the_head_survives_checkpoints_and_the_export(configure, tmp_path, engine, lora):
+    folder = with_head(tmp_path / "model", 0.02)
+    settings = [*configure.using("sft"), f"backend={engine}", f"model.lora={lora}"]
+    run = jaxrl.train(configure(*settings, f"model.path={folder}"))
+    again = configure.job(*settings, f"model.path={run / 'checkpoints' / '2'}").engine
+    theirs = loaded(run / "final") if lora == "null" else with_adapter(folder, run / "final")
+    assert_same_logprobs(again.forward(POLICY, tiny.random_batch(2)).logprobs, theirs)
+    assert lora != "null" or json.loads((run / "final" / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+@pytest.mark.torch
+@pytest.mark.long
+def test_a_family_that_only_transformers_knows_uses_the_stored_head(configure, family, tmp_path):
+    import torch
+
+    model = loaded(folder := shutil.copytree(family("GPT-2"), tmp_path / "model"))
+    for file in folder.glob("model*"):
+        file.unlink()
+    tensors = {name: x.clone().numpy() for name, x in model.state_dict().items()}
+    save_file(tensors | {HEAD: torch.randn_like(model.lm_head.weight).numpy()}, folder / "model.safetensors")
+    engine = configure.job("backend=torch", f"model.path={folder}").engine
+    assert_same_logprobs(engine.forward(POLICY, tiny.random_batch(2)).logprobs, loaded(folder))
