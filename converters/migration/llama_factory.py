@@ -11,7 +11,8 @@ from jaxrl.data.sources.dataset_info import DATASET_INFO
 from jaxrl.errors import InputError
 
 STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}
-TEMPLATES = {"default" if name == "human_assistant" else name: name for name in FIXED_TEMPLATES}
+THEIR_NAMES = {"plain_chatml": "chatml", "human_assistant": "default"}
+TEMPLATES = {THEIR_NAMES.get(name, name): name for name in FIXED_TEMPLATES}
 BITS = {"4": "nf4", "8": "int8"}
 MIXES = {"concat": "join", "interleave_under": "interleave_under", "interleave_over": "interleave_over"}
 FLAGS = common.TRAINER_FLAGS | FlagTable(

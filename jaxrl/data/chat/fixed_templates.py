@@ -120,7 +120,6 @@ FIXED_TEMPLATES = {
     **dict.fromkeys(("qwen3", "qwen3_vl", "qwen3_5"), replace(_CHATML, reasons=True)),
     **dict.fromkeys(("qwen3_nothink", "qwen3_vl_nothink", "qwen3_5_nothink", "smollm", "yi"), _CHATML),
     "smollm2": replace(_CHATML, default_system="You are a helpful AI assistant named SmolLM, trained by Hugging Face."),
-    "chatml": replace(_CHATML, stops=("<|im_end|>", "<|im_start|>")),
     "glm4": _GLM,
     "glmz1": replace(_GLM, reasons=True),
     "paligemma": FixedTemplate(user="{}\n", assistant="{}" + EOS, start=BOS, images_lead=True),
@@ -140,7 +139,8 @@ FIXED_TEMPLATES = {
     "ministral": _MINISTRAL,
     "deepseek3": _DEEPSEEK,
     "deepseekr1": replace(_DEEPSEEK, reasons=True),
-    # LLaMA-Factory's `default`. Here that name is the tokenizer's own template.
+    # LLaMA-Factory's `chatml` and `default`. A tokenizer may give those names to templates of its own.
+    "plain_chatml": replace(_CHATML, stops=("<|im_end|>", "<|im_start|>")),
     "human_assistant": FixedTemplate(
         user="Human: {}" + EOS + "\nAssistant:", assistant="{}" + EOS + "\n", system="System: {}" + EOS + "\n"
     ),
