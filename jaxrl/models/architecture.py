@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score, target_of
 from jaxrl.formats.peft import Lora, ranks_among
 from jaxrl.formats.tensors import Shape, Stored, require_shapes, shapes_of
