@@ -17,6 +17,7 @@ from jaxrl.errors import InputError
 
 FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 OVERRIDE = re.compile(r"[A-Za-z_][\w.]*=.*", re.DOTALL)
+TRL_DATA = {"dataset_name", "datasets"}
 
 Overrides = Sequence[str] | Mapping[str, object]
 
@@ -31,10 +32,12 @@ def read_command_line(words: Sequence[str], devices: int | None = None) -> tuple
     first, devices = words[0], devices or visible_devices()
     if first.startswith("--"):
         flags, overrides = parse_flags(words)
-        if "dataset_name" in flags:
+        if flags.keys() & TRL_DATA:
             raise InputError(f"These are TRL's flags. Put the algorithm before them: {', '.join(trl.LEARNING_RATES)}.")
         return _build(llama_factory.translate(flags, devices), overrides)
     flags, overrides = parse_flags(words[1:])
+    if first in trl.LACKING and flags:
+        raise InputError(f"jaxrl does not have {trl.LACKING[first]}. It has {', '.join(trl.LEARNING_RATES)}.")
     if first in trl.LEARNING_RATES and flags:
         in_file = read_yaml(Path(str(flags.pop("config")))) if "config" in flags else {}
         return _build(trl.translate(first, in_file | flags, devices), overrides)
@@ -50,7 +53,7 @@ def read_file(
         if flags:
             raise InputError(f"--{next(iter(flags))} does not go with {name}. A setting looks like train.steps=10.")
         return read_config(name, overrides), ""
-    if "dataset_name" in raw:
+    if raw.keys() & TRL_DATA:
         raise InputError(f"{name} is TRL's. Put the algorithm first, as in: xpo --config {name}")
     # LLaMA-Factory's own overrides look like ours, with no section.
     pairs = dict(overrides) if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))

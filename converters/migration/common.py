@@ -1,11 +1,10 @@
 """What both tools share: the flags of transformers' Trainer, and the reasons for what works differently here."""
 
 import math
-from pathlib import Path
 
-from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
+from converters.migration import placement
+from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, lacks, off
 from jaxrl.errors import InputError
-from jaxrl.formats.files import read_json_object
 
 ENGINE_CHOOSES = "the engine picks its own kernels and micro-batches"
 RECOMPUTED = "layers are recomputed when memory demands it"
@@ -14,22 +13,25 @@ NF4_SCALES = "NF4's scales are always quantised too"
 REFERENCE = "the reference is the starting policy"
 READS_TEXT = "A reward model reads text, through its own tokenizer."
 TEMPERATURE = "Log-probs use the sampling temperature, so that they are those of what was sampled."
+UNUSED_FEATURE = "it tunes a feature that is off"
 
-NO_PACKING = off("rows never see each other, and a batch is counted in rows")
+NO_PACKING = off(
+    "jaxrl does not have batches of packed blocks. It computes without padding, but counts a batch in rows"
+)
 ONLY_NF4 = Fixed(("nf4",), "4 bits are NF4")
 PLAIN_SAMPLING = Fixed(("1",), "completions are sampled from the policy as it is")
 
 TRACKERS = ("tensorboard", "wandb")
 NEVER = 10**9  # steps
 ADAMW = "adamw_torch adamw_torch_fused adamw_hf adamw_torch_npu_fused adamw_apex_fused paged_adamw_32bit"
-TRAINER_FLAGS = FlagTable(
+ADAMW += " adamw_torch_xla adamw_8bit adamw_bnb_8bit paged_adamw_8bit adamw_torch_8bit"
+TRAINER_FLAGS = placement.FLAGS | FlagTable(
     mapped={
         "model_name_or_path": "`model.path`",
         "model_revision": "`model.revision`",
         "output_dir": "`output_dir`",
         "overwrite_output_dir": "`overwrite`: the old run is moved aside, unless it is this very job, unfinished",
         "per_device_train_batch_size gradient_accumulation_steps": "`train.batch_size`, times the devices",
-        "num_gpus nproc_per_node": "The devices in that product, in place of the visible ones",
         "num_train_epochs max_steps": "`train.epochs` or `train.steps`",
         "learning_rate": "`train.learning_rate`",
         "lr_scheduler_type": "`train.schedule`: linear, cosine, constant or constant_with_warmup",
@@ -45,7 +47,6 @@ TRAINER_FLAGS = FlagTable(
         "bf16 fp16": "`model.dtype: auto`, which is bfloat16 where the device has it",
         "use_cpu": "`device`",
         "report_to": "`report_to`",
-        "deepspeed": "`mesh`: ZeRO 3 shards over all devices, 1 and 2 are `auto`, and 0 replicates",
     },
     ignored={
         "logging_strategy logging_first_step logging_dir log_level disable_tqdm": "every step is logged",
@@ -65,12 +66,25 @@ TRAINER_FLAGS = FlagTable(
         "remove_unused_columns label_names": "every column is kept",
         "dataloader_drop_last group_by_length": "every batch is full, and padding takes next to no work",
         "data_seed": "train.seed orders the data",
-        "ddp_timeout ddp_backend ddp_find_unused_parameters local_rank master_port": (
-            "ranks take one path, and cluster.timeout ends a stall"
+        "optim": "the optimiser is AdamW, and its state is float32",
+        "metric_for_best_model greater_is_better": "the best checkpoint goes by the held-out reward or loss",
+        "bf16_full_eval fp16_full_eval eval_delay prediction_loss_only eval_do_concat_batches eval_use_gather_object "
+        "include_for_metrics batch_eval_metrics": "evaluation computes training's metrics, in training's type",
+        "torch_compile_backend torch_compile_mode liger_kernel_config dynamo_backend": ENGINE_CHOOSES,
+        "activation_checkpointing activation_checkpointing_kwargs": RECOMPUTED,
+        "log_on_each_node log_level_replica logging_nan_inf_filter skip_memory_metrics debug": "every step is logged",
+        "trackio_space_id trackio_bucket_id trackio_static_space_id": f"the trackers are {' and '.join(TRACKERS)}",
+        "dataloader_multiprocessing_context dataloader_in_order": "there is no data loader",
+        "length_column_name": "every batch is full, and padding takes next to no work",
+        "full_determinism": "every random number follows from train.seed",
+        "save_on_each_node enable_jit_checkpoint restore_callback_states_from_checkpoint": (
+            "a checkpoint always holds all that a resume needs"
         ),
         "save_only_model save_safetensors": "a checkpoint always holds all that a resume needs",
         "trust_remote_code": "no remote code is run, and the families that need it elsewhere are built in",
-        "push_to_hub hub_model_id hub_private_repo hub_strategy": "nothing is uploaded. Use `hf upload` on final/",
+        "push_to_hub hub_model_id hub_private_repo hub_strategy hub_always_push hub_revision": (
+            "nothing is uploaded. Use `hf upload` on final/"
+        ),
         "hub_token": "set HF_TOKEN instead",
     },
     fixed={
@@ -84,9 +98,15 @@ TRAINER_FLAGS = FlagTable(
             "a run resumes by itself. Give another tool's checkpoint as the model or adapter",
         ),
         "load_best_model_at_end": off("final/ is the last step, and the best checkpoint is kept beside it"),
-        "fsdp fsdp_config": off("set mesh.fsdp"),
-        "use_dora use_rslora": off("new adapters are plain LoRA"),
-        "neftune_noise_alpha label_smoothing_factor lr_scheduler_kwargs": off(),
+        "use_dora": lacks("DoRA"),
+        "use_rslora": lacks("rsLoRA for a new adapter. Its scale is that of an alpha times the root of the rank"),
+        "neftune_noise_alpha": lacks("NEFTune"),
+        "label_smoothing_factor": lacks("label smoothing over the vocabulary"),
+        "lr_scheduler_kwargs": lacks("further settings for a schedule"),
+        "optim_args optim_target_modules": lacks("optimisers other than AdamW"),
+        "ignore_data_skip": off("a resume goes on with the next batch"),
+        "average_tokens_across_devices": Fixed(("true",), "a loss is averaged over the whole batch"),
+        "train_sampling_strategy": Fixed(("random", "group_by_length"), "rows are always shuffled"),
         "repetition_penalty": PLAIN_SAMPLING,
     },
 )
@@ -94,7 +114,7 @@ TRAINER_FLAGS = FlagTable(
 
 def rows_per_update(flags: FlagTranslator) -> tuple[int, str]:
     """Returns the rows of one update over all devices, and the arithmetic behind that number."""
-    devices = flags.count("num_gpus") or flags.count("nproc_per_node", flags.devices)
+    devices = placement.devices_of(flags)
     factors = flags.count("per_device_train_batch_size", 8), flags.count("gradient_accumulation_steps", 1), devices
     return math.prod(factors), "{} a device x {} accumulated x {} devices".format(*factors)
 
@@ -145,13 +165,14 @@ def translate_trainer(
     flags.put("overwrite", flags.switch("overwrite_output_dir") or None, how)
     trackers = [name for name in flags.texts("report_to") if name in TRACKERS]
     flags.put("report_to", trackers or None, f"jaxrl has {' and '.join(TRACKERS)}")
-    if path := flags.text("deepspeed"):
-        _translate_deepspeed(flags, Path(path))
+    placement.translate_mesh(flags)
     flags.differ("A row that is too long is skipped and listed, and never cut. No batch is short or dropped.")
 
 
 def translate_dpo(flags: FlagTranslator, beta: float, loss_flag: str, smoothing_flag: str) -> None:
     flags.put("algorithm.beta", beta)
+    if len(losses := flags.texts(loss_flag)) > 1:
+        raise InputError(f"{loss_flag} is {', '.join(losses)}, and jaxrl does not have a mix of losses. Give one.")
     flags.put("algorithm.loss", flags.choice(loss_flag, ("sigmoid", "hinge", "ipo")))
     flags.put("algorithm.label_smoothing", flags.number(smoothing_flag))
 
@@ -160,15 +181,3 @@ def note_dropout(flags: FlagTranslator, default: float) -> None:
     if flags.number("lora_dropout", default):
         flags.differ("There is no dropout, so that the sampler and the trainer agree and a resume is exact.")
     flags.note("there is no dropout")
-
-
-def _translate_deepspeed(flags: FlagTranslator, path: Path) -> None:
-    settings = read_json_object(path)
-    zero, optimiser = (settings.get(key) or {} for key in ("zero_optimization", "optimizer"))
-    if not isinstance(zero, dict) or zero.get("stage", 0) not in (0, 1, 2, 3) or not isinstance(optimiser, dict):
-        raise InputError(f"{path} is not a DeepSpeed config with a ZeRO stage from 0 to 3.")
-    if "scheduler" in settings or str(optimiser.get("type", "adamw")).lower() not in ("adam", "adamw"):
-        raise InputError(f"{path} has a scheduler or optimizer of its own, which would change the result. Remove it.")
-    stage = zero.get("stage", 0)
-    how = f"ZeRO stage {stage}. The file's other settings have no effect, and nothing is offloaded"
-    flags.put("mesh", {3: {"data": 1}, 0: {"fsdp": 1}}.get(stage, {}), how)

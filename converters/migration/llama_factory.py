@@ -1,23 +1,25 @@
-"""LLaMA-Factory's flags for its stages sft, rm, dpo and ppo, with its defaults."""
+"""LLaMA-Factory's flags for its stages pt, sft, rm, dpo and ppo, with its defaults."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from converters.migration import common
-from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
+from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, lacks, off
+from jaxrl.config.data import Source
 from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
-from jaxrl.data.sources.dataset_info import DATASET_INFO
+from jaxrl.data.sources.dataset_info import DATASET_INFO, registered_source
 from jaxrl.errors import InputError
+from jaxrl.models.hub import download
 
-STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo"}
+STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo", "pt": "sft"}
 THEIR_NAMES = {"plain_chatml": "chatml", "human_assistant": "default"}
 TEMPLATES = {THEIR_NAMES.get(name, name): name for name in FIXED_TEMPLATES}
 BITS = {"4": "nf4", "8": "int8"}
 MIXES = {"concat": "join", "interleave_under": "interleave_under", "interleave_over": "interleave_over"}
 FLAGS = common.TRAINER_FLAGS | FlagTable(
     mapped={
-        "stage": "`algorithm.name`: sft, rm, dpo or ppo",
+        "stage": "`algorithm.name`: sft, rm, dpo or ppo. pt is SFT on raw text",
         "finetuning_type": "`model.lora`: lora or full",
         "adapter_name_or_path": "`model.adapter`. One adapter, which goes on training",
         "lora_rank lora_alpha lora_target": "`model.lora`",
@@ -26,7 +28,9 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "pure_bf16": "`model.dtype: auto`. Trained weights stay float32",
         "freeze_vision_tower": "`model.vision_tower`",
         "freeze_multi_modal_projector": "`model.projector`, in full tuning",
-        "dataset eval_dataset dataset_dir": "`data.train`, `data.eval` and `data.dataset_info`",
+        "dataset eval_dataset dataset_dir": (
+            "`data.train`, `data.eval` and `data.dataset_info`, which `REMOTE:` fetches from the hub"
+        ),
         "max_samples": "Each set's `max_rows`",
         "mix_strategy interleave_probs": "`data.mix`, and each set's `weight`",
         "val_size": "`data.eval_size`",
@@ -52,7 +56,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "flash_attn enable_liger_kernel use_unsloth use_v1_kernels": common.ENGINE_CHOOSES,
         "use_unsloth_gc disable_gradient_checkpointing use_reentrant_gc": common.RECOMPUTED,
         "use_kv_cache": common.KV_CACHE,
-        "overwrite_cache preprocessing_num_workers preprocessing_batch_size data_shared_file_system": (
+        "overwrite_cache preprocessing_num_workers preprocessing_batch_size data_shared_file_system tokenized_path": (
             "rows are read anew in each run, and nothing is cached"
         ),
         "buffer_size": "a stream is shuffled in blocks of 1,024 rows",
@@ -62,6 +66,23 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "double_quantization": common.NF4_SCALES,
         "upcast_layernorm upcast_lmhead_output": "norms and log-probs are always computed in float32",
         "low_cpu_mem_usage use_fast_tokenizer visual_inputs": "it is always so",
+        "fp8 fp8_backend fp8_enable_fsdp_float8_all_gather": "`bf16` decides the type",
+        "use_kt kt_weight_path use_mca use_hyper_parallel hyper_parallel_args quantization_device_map offload_folder": (
+            "`mesh` places the model"
+        ),
+        "enable_torch_profiler profiler_output_dir profiler_wait_steps profiler_warmup_steps profiler_active_steps "
+        "profiler_repeat profiler_record_shapes profiler_profile_memory profiler_with_stack profile_modules": (
+            "metrics.jsonl has the time of each phase"
+        ),
+        "use_swanlab swanlab_project swanlab_workspace swanlab_run_name swanlab_mode swanlab_api_key swanlab_logdir": (
+            f"the trackers are {' and '.join(common.TRACKERS)}"
+        ),
+        "eval_on_each_dataset": "the held-out sets are evaluated together",
+        "kto_chosen_weight kto_rejected_weight simpo_gamma asft_alpha eaft_alpha pissa_iter pissa_convert "
+        "loraplus_lr_embedding freeze_trainable_layers freeze_trainable_modules freeze_extra_modules oft_rank "
+        "oft_block_size oft_target galore_target galore_rank galore_update_interval galore_scale galore_proj_type "
+        "galore_layerwise apollo_target apollo_rank apollo_update_interval apollo_scale apollo_scale_type "
+        "apollo_layerwise badam_mode badam_switch_mode badam_switch_interval badam_verbose": common.UNUSED_FEATURE,
         "cache_dir": "set HF_HOME instead",
         "hf_hub_token ms_hub_token": "set HF_TOKEN or MODELSCOPE_API_TOKEN instead",
         "video_max_pixels video_min_pixels video_fps video_maxlen": "a row with a video is skipped",
@@ -77,9 +98,23 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "rope_scaling": Fixed(NOTHING, "the model's config.json sets it"),
         "do_sample": Fixed(("true",), "PPO samples"),
         "num_beams length_penalty": common.PLAIN_SAMPLING,
-        "additional_target loraplus_lr_ratio pissa_init pref_ftx resize_vocab shift_attn tokenized_path": off(),
-        "use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_swanlab": off(),
-        "freeze_language_model train_mm_proj_only disable_shuffling": off(),
+        "additional_target": lacks("whole modules that train beside an adapter"),
+        "loraplus_lr_ratio": lacks("LoRA+"),
+        "pissa_init": lacks("PiSSA"),
+        "pref_ftx pref_bco_weight": lacks("a mix of losses"),
+        "ld_alpha": lacks("LD-DPO"),
+        "resize_vocab add_tokens add_special_tokens new_special_tokens_config": lacks("new tokens for a model"),
+        "shift_attn": lacks("LongLoRA's attention"),
+        "mixture_of_depths": lacks("Mixture-of-Depths"),
+        "moe_aux_loss_coef": lacks("a router's auxiliary loss"),
+        "use_galore use_apollo use_badam use_adam_mini use_muon": lacks("optimisers other than AdamW"),
+        "use_dft_loss use_asft_loss use_eaft_loss": lacks("SFT losses other than cross-entropy"),
+        "use_llama_pro": lacks("LLaMA Pro"),
+        "train_from_scratch": lacks("training from random weights"),
+        "freeze_language_model train_mm_proj_only": lacks("training with a frozen language model"),
+        "disable_shuffling": off("rows are always shuffled"),
+        "early_stopping_steps": lacks("early stopping"),
+        "preserve_thinking": lacks("earlier thoughts in a prompt, outside SFT"),
     },
 )
 
@@ -87,11 +122,12 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
 def translate(given: Mapping[str, Any], devices: int) -> FlagTranslator:
     flags = FlagTranslator("LLaMA-Factory", FLAGS, given, devices)
     name = flags.choice("stage", STAGES, "sft")
+    is_raw = flags.text("stage") == "pt"
     flags.put("algorithm.name", name)
     rows, how = common.rows_per_update(flags)
     buffer = flags.count("ppo_buffer_size", 1) if name == "ppo" else 1
     flags.put("train.batch_size", rows * buffer, how + f" x {buffer} in the buffer" * (buffer > 1))
-    has_eval = _data(flags, name)
+    has_eval = _data(flags, name, is_raw)
     is_mixed = flags.switch("pure_bf16")
     flags.note("trained weights stay float32")
     common.translate_trainer(flags, 5e-5, is_mixed, has_eval)
@@ -108,12 +144,16 @@ def translate(given: Mapping[str, Any], devices: int) -> FlagTranslator:
     return flags
 
 
-def _data(flags: FlagTranslator, name: str) -> bool:
+def _data(flags: FlagTranslator, name: str, is_raw: bool) -> bool:
     """Translates the data's flags, and returns whether any rows are held out."""
     folder = flags.text("dataset_dir", "data")
-    is_online = folder == "ONLINE"
-    flags.put("data.dataset_info", None if is_online else str(Path(folder, DATASET_INFO)))
-    flags.put("data.image_dir", flags.text("media_dir") or flags.text("image_dir") or (None if is_online else folder))
+    is_online, repository = folder == "ONLINE", folder.removeprefix("REMOTE:")
+    if repository != folder:
+        folder = str(download("dataset_dir", repository, None, [DATASET_INFO], "dataset"))
+    registry = None if is_online else Path(folder, DATASET_INFO)
+    flags.put("data.dataset_info", registry and str(registry))
+    is_local = not is_online and repository == folder
+    flags.put("data.image_dir", flags.text("media_dir") or flags.text("image_dir") or (folder if is_local else None))
     mix = flags.choice("mix_strategy", MIXES)
     flags.put("data.mix", mix)
     for key, flag in (("data.train", "dataset"), ("data.eval", "eval_dataset")):
@@ -123,9 +163,26 @@ def _data(flags: FlagTranslator, name: str) -> bool:
         if flag == "dataset" and (not names or len(weights) not in (0, len(names))):
             raise InputError("dataset is required, and interleave_probs must have a number for each set in it.")
         shares = [{"weight": weight} for weight in weights] or [{}] * len(names)
-        flags.put(key, [{"path": name} | cap | share for name, share in zip(names, shares, strict=True)] or None)
+        sets = [{"path": name} | (_as_text(registry, name) if is_raw else {}) for name in names]
+        flags.put(key, [one | cap | share for one, share in zip(sets, shares, strict=True)] or None)
     flags.put("data.eval_size", flags.number("val_size") or None)
     flags.put("data.streaming", flags.switch("streaming") or None)
+    flags.put("data.max_prompt_tokens" if name == "ppo" else "data.max_tokens", flags.count("cutoff_len", 2048))
+    if is_raw:
+        flags.put("data.chat_template", "none", "pretraining reads raw text")
+        flags.differ("Each document is a row, as with packing: false. They are not joined into blocks of cutoff_len.")
+    else:
+        _chat(flags)
+    return bool(flags.settings.keys() & {"data.eval", "data.eval_size"})
+
+
+def _as_text(registry: Path | None, name: str) -> dict[str, Any]:
+    """The settings that read a set as raw text, which LLaMA-Factory's pretraining takes from the prompt's column."""
+    column = registered_source(registry, Source(path=name)).columns.get("prompt") if registry else None
+    return {"layout": "text", "columns": {"response": column or "text"}}
+
+
+def _chat(flags: FlagTranslator) -> None:
     template = flags.text("template")
     if template not in (None, *TEMPLATES):
         known = ", ".join(TEMPLATES)
@@ -136,12 +193,10 @@ def _data(flags: FlagTranslator, name: str) -> bool:
     flags.put("data.system", flags.text("default_system"))
     if not template or FIXED_TEMPLATES[TEMPLATES[template]].reasons:
         flags.put("data.enable_thinking", flags.switch("enable_thinking", True))
-    flags.put("data.max_prompt_tokens" if name == "ppo" else "data.max_tokens", flags.count("cutoff_len", 2048))
     flags.put("data.max_image_pixels", flags.count("image_max_pixels", 768 * 768))
     flags.differ("Images are turned upright. A row with tools is written in the model's own template.")
     if template == "paligemma":
         flags.differ("The prompt's tokens all see each other, as the image's do. Its makers trained it so.")
-    return bool(flags.settings.keys() & {"data.eval", "data.eval_size"})
 
 
 def _one_adapter(flags: FlagTranslator, flag: str) -> str | None:

@@ -1,11 +1,12 @@
 """Translates another tool's flags into settings. Every flag is mapped, reported as having no effect, or refused."""
 
 import difflib
+import json
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 
 NOTHING = ("none", "null", "")
 OFF = object()  # a setting's null
@@ -19,9 +20,15 @@ class Fixed(NamedTuple):
     advice: str
 
 
-def off(advice: str = "jaxrl does not have it") -> Fixed:
+def off(advice: str) -> Fixed:
     """Describes a flag that must be off or unset."""
-    return Fixed(("false", "0", *NOTHING), advice)
+    return Fixed(("false", "0", "[]", "{}", *NOTHING), advice)
+
+
+def lacks(feature: str, *values: str) -> Fixed:
+    """Describes a flag that asks for a `feature` that jaxrl lacks, unless it is off or has one of these `values`."""
+    advice = f"jaxrl does not have {feature}"
+    return Fixed((*values, *NOTHING), advice) if values else off(advice)
 
 
 class FlagTable:
@@ -80,6 +87,21 @@ class FlagTranslator:
         if isinstance(value := self.given.get(flag), list):
             self.given[flag] = ",".join(map(str, value))
         return [item.strip() for item in self.text(flag, "").split(",") if item.strip()]
+
+    def structure(self, flag: str, kind: type[dict[str, Any] | list[Any]]) -> Any:
+        """Returns a flag's mapping or list, which a command line gives as JSON. It is empty if the flag is unset."""
+        value = self.given.get(flag)
+        if isinstance(value, dict | list):
+            self._unread.pop(flag, None)
+            self._sources.append(flag)
+        elif (text := self.text(flag)) is None:
+            return kind()
+        else:
+            with as_input_error(f"{flag} is not JSON", ValueError, RecursionError):
+                value = json.loads(text)
+        if not isinstance(value, kind):
+            raise InputError(f"{flag} should be a {'list' if kind is list else 'mapping of names to values'}.")
+        return value
 
     def number(self, flag: str, default: Any = None) -> Any:
         if (text := self.text(flag)) is None:
@@ -157,10 +179,14 @@ class FlagTranslator:
                 close = difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
                 hint = f" Did you mean {close[0]}?" if close else ""
                 problems.append(f"{flag} is not known here, and ignoring it could change the result. Remove it.{hint}")
-            elif (fixed := table.fixed.get(flag)) and _plain(value) not in map(_plain, fixed.values):
+            elif (fixed := table.fixed.get(flag)) and _plain(_single(value)) not in map(_plain, fixed.values):
                 problems.append(f"{flag} would change the result: {fixed.advice}. Remove it.")
         if problems:
             raise InputError(f"Of {self.tool}'s flags, " + "\n  ".join(problems))
+
+
+def _single(value: object) -> object:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _plain(value: object) -> object:

@@ -3,90 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
-from converters.migration import common
-from converters.migration.translator import NOTHING, OFF, Fixed, FlagTable, FlagTranslator, off
+from converters.migration import common, trl_rewards
+from converters.migration.translator import OFF, FlagTranslator
+from converters.migration.trl_data import translate_data
+from converters.migration.trl_flags import FLAGS, PPO_KEYS
 from jaxrl.errors import InputError
 
 OFFLINE_RATES = {"sft": 2e-5, "reward": 1e-4, "dpo": 1e-6}
 LEARNING_RATES = OFFLINE_RATES | {"online_dpo": 5e-7, "xpo": 5e-7, "ppo": 3e-6, "grpo": 1e-6, "rloo": 1e-6}
-NO_LIMIT = 8192  # tokens
-AVERAGES = {"grpo": "sequence", "dapo": "token", "dr_grpo": "constant"}
-PPO_KEYS = {
-    "kl_coef": "beta",
-    "cliprange": "clip_range",
-    "cliprange_value": "value_clip_range",
-    "vf_coef": "value_weight",
-    "gamma": "gamma",
-    "lam": "gae_lambda",
-    "num_mini_batches": "minibatches",
+LACKING = {  # TRL's other trainers
+    **{name: name.upper() for name in ("kto", "orpo", "cpo", "bco", "prm")},
+    **dict.fromkeys(("distillation", "gkd", "gold"), "distillation"),
+    "nash_md": "Nash-MD",
 }
-FLAGS = common.TRAINER_FLAGS | FlagTable(
-    mapped={
-        "dataset_name dataset_config dataset_train_split dataset_test_split": (
-            "`data.train`, and with an `eval_strategy` `data.eval`"
-        ),
-        "dataset_streaming": "`data.streaming`",
-        "max_length max_seq_length": (
-            "`data.max_tokens`, or in online DPO and XPO `data.max_prompt_tokens`. `None` is 8,192"
-        ),
-        "dataset_text_field": "The set's `layout: text`, and that column",
-        "max_prompt_length": "`data.max_prompt_tokens`",
-        "use_peft lora_r lora_alpha lora_target_modules": "`model.lora`",
-        "lora_dropout": "Nothing: there is no dropout",
-        "load_in_4bit load_in_8bit": "`model.quantization`, and that of the reward model",
-        "reward_model_path reward_model_name_or_path reward_funcs reward_weights": (
-            "`rewards`. A function is one of `trl.rewards`, or a dotted path"
-        ),
-        "max_new_tokens max_completion_length response_length": "`rollout.max_new_tokens`",
-        "temperature top_k top_p missing_eos_penalty": "The same keys of `rollout`",
-        "beta alpha label_smoothing": (
-            "The same keys of `algorithm`. In GRPO and RLOO, a beta of 0 also sets `algorithm.reference: false`"
-        ),
-        "loss_type": "`algorithm.loss`, or in GRPO `algorithm.average`: grpo, dapo or dr_grpo",
-        "center_rewards_coefficient": "`algorithm.centering`",
-        "num_generations": "`algorithm.group_size`. It divides `train.batch_size`",
-        "num_iterations num_ppo_epochs": "`algorithm.epochs`",
-        "epsilon epsilon_high": "`algorithm.clip_range` and `clip_range_high`",
-        "scale_rewards": "`algorithm.scale_advantages`: group or none",
-        "importance_sampling_level": "`algorithm.ratio`",
-        "mask_truncated_completions": "GRPO's `algorithm.skip_truncated`",
-        "use_bias_correction_kl": "`algorithm.kl_correction`",
-        **{flag: f"PPO's `algorithm.{key}`" for flag, key in PPO_KEYS.items()},
-        "whiten_rewards": "PPO's `algorithm.whiten_rewards`",
-        "total_episodes": "PPO's `train.steps`",
-        "sft_model_path": "Nothing, and it must be the policy, which is the reference",
-    },
-    ignored={
-        "dtype torch_dtype": "`bf16` decides the type, and trained weights are float32",
-        "use_bnb_nested_quant bnb_4bit_quant_storage": common.NF4_SCALES,
-        "lora_task_type": "the algorithm decides it",
-        "dataset_num_proc shuffle_dataset": "rows are read anew in each run, and always shuffled",
-        "padding_free pad_to_multiple_of pad_token activation_offloading local_rollout_forward_batch_size": (
-            common.ENGINE_CHOOSES
-        ),
-        "precompute_ref_log_probs precompute_ref_batch_size": "the reference runs in each step, with the same result",
-        "use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size vllm_max_model_length "
-        "vllm_server_host vllm_server_port vllm_server_base_url vllm_enable_sleep_mode ds3_gather_for_generation": (
-            "the engine samples by itself"
-        ),
-        "log_completions num_completions_to_print num_sample_generations": (
-            "samples.jsonl has completions from every step"
-        ),
-        "disable_dropout": "there is no dropout",
-    },
-    fixed={
-        "packing": common.NO_PACKING,
-        "assistant_only_loss completion_only_loss": Fixed(("true", *NOTHING), "only completions are trained"),
-        "eos_token": off("the model's own EOS ids end a completion, and rollout.stop_ids adds more"),
-        "bnb_4bit_quant_type": common.ONLY_NF4,
-        "stop_token": Fixed(("eos",), "completions end at EOS"),
-        "kl_estimator": Fixed(("k1",), "PPO's KL is the log-ratio"),
-        "generation_batch_size steps_per_generation": off("a rollout is one update's batch"),
-        "judge": off("give a reward model, or a function as rewards=[{function: file.py:name}]"),
-        "sync_ref_model": off(common.REFERENCE),
-        "lora_modules_to_save chat_template_path min_p delta ld_alpha use_weighting normalize_advantages": off(),
-    },
-)
+HARMLESS_MODEL_ARGUMENTS = {
+    "dtype",
+    "torch_dtype",
+    "attn_implementation",
+    "trust_remote_code",
+    "use_cache",
+    "device_map",
+}
+AVERAGES = {"grpo": "sequence", "dapo": "token", "dr_grpo": "constant"}
 
 
 def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslator:
@@ -94,15 +32,12 @@ def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslat
     flags.put("algorithm.name", name)
     rows, how = common.rows_per_update(flags)
     if name in ("grpo", "rloo"):
-        group = flags.count("num_generations", 8 if name == "grpo" else 2)
-        if rows % group:
-            raise InputError(f"num_generations ({group}) must divide the {rows} completions of an update ({how}).")
-        flags.put("train.batch_size", rows // group, f"{how} / {group} completions to a prompt")
-        flags.put("algorithm.group_size", group)
-        flags.put("algorithm.epochs", updates := flags.count("num_iterations", 1))
+        updates = _rollout(flags, name, rows, how)
     else:
         flags.put("train.batch_size", rows, how)
-    common.translate_trainer(flags, LEARNING_RATES[name], True, _data(flags, name), updates)
+    common.translate_trainer(
+        flags, LEARNING_RATES[name], True, translate_data(flags, name, name in OFFLINE_RATES), updates
+    )
     _model(flags, name)
     if name in OFFLINE_RATES:
         _offline(flags, name)
@@ -120,29 +55,39 @@ def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslat
     return flags
 
 
-def _data(flags: FlagTranslator, name: str) -> bool:
-    """Translates the data's flags, and returns whether any rows are held out."""
-    source = {"path": flags.required("dataset_name"), "subset": flags.text("dataset_config")}
-    if name == "sft" and (column := flags.text("dataset_text_field")):
-        source |= {"layout": "text", "columns": {"response": column}}
-    flags.put("data.train", [source | {"split": flags.text("dataset_train_split", "train")}])
-    has_eval = any(flags.text(flag, "no") != "no" for flag in ("eval_strategy", "evaluation_strategy"))
-    flags.put("data.eval", [source | {"split": flags.text("dataset_test_split", "test")}] if has_eval else None)
-    flags.put("data.streaming", flags.switch("dataset_streaming") or None)
-    flags.put("data.raw_strings", True, "only messages take the chat template")
-    how = "jaxrl plans its memory by a limit, so it always has one"
-    if name in OFFLINE_RATES:
-        default = NO_LIMIT if flags.is_none("max_length") else 1024
-        limit = flags.count("max_seq_length") or flags.count("max_length", default)
-        flags.put("data.max_tokens", limit, how * (limit == NO_LIMIT))
-        flags.put("data.max_prompt_tokens", flags.count("max_prompt_length"))
-    else:
-        default = flags.count("max_length", 512) if name in ("online_dpo", "xpo") else NO_LIMIT // 4
-        flags.put("data.max_prompt_tokens", flags.count("max_prompt_length", default), how)
-    return has_eval
+def _rollout(flags: FlagTranslator, name: str, rows: int, how: str) -> int:
+    """Translates the size of a rollout, given the `rows` of an update. Returns the updates that are made on it."""
+    group, passes = flags.count("num_generations", 8 if name == "grpo" else 2), flags.count("num_iterations", 1)
+    accumulated = flags.count("gradient_accumulation_steps", 1)
+    sampled = flags.count("generation_batch_size") or rows // accumulated * flags.count(
+        "steps_per_generation", accumulated
+    )
+    if passes == 1 and rows % sampled == 0:  # several rollouts from the same weights are one
+        sampled = rows
+    if sampled % rows:
+        lack = "jaxrl does not have updates that span rollouts"
+        raise InputError(
+            f"A rollout of {sampled} completions is no multiple of an update's {rows} ({how}), and {lack}."
+        )
+    if rows % group:
+        raise InputError(f"num_generations ({group}) must divide the {rows} completions of an update ({how}).")
+    how += f" x {sampled // rows} updates" * (sampled > rows)
+    flags.put("train.batch_size", sampled // group, f"{how} / {group} completions to a prompt")
+    flags.put("algorithm.group_size", group)
+    flags.put("algorithm.minibatches", sampled // rows if sampled > rows else None)
+    flags.put("algorithm.epochs", flags.count("num_iterations", 1))
+    return passes * sampled // rows
 
 
 def _model(flags: FlagTranslator, name: str) -> None:
+    arguments = flags.structure("model_init_kwargs", dict)
+    if other := arguments.keys() - HARMLESS_MODEL_ARGUMENTS - {"revision"}:
+        raise InputError(
+            f"model_init_kwargs: jaxrl does not have {min(other)}. The model's config.json sets the model."
+        )
+    if revision := arguments.get("revision"):
+        flags.put("model.revision", revision)
+    flags.note("`bf16` decides the type, and the engine picks its own kernels and devices")
     if flags.switch("use_peft"):
         targets = flags.texts("lora_target_modules") or ["q_proj", "v_proj"]  # PEFT's, for these families
         lora = {"rank": flags.count("lora_r", 16), "alpha": flags.number("lora_alpha", 32)}
@@ -163,6 +108,8 @@ def _rewards(flags: FlagTranslator) -> None:
     rewards = [{"model": model, "quantization": flags.settings.get("model.quantization")} for model in models if model]
     for function in flags.texts("reward_funcs"):
         module, _, name = function.rpartition(".")
+        if function == "get_soft_overlong_punishment":
+            module, name = trl_rewards.__name__, trl_rewards.soft_overlong_punishment.__name__
         if name.startswith("get_") and not module:
             raise InputError(f"reward_funcs: {name} makes a reward. Call it in a file of yours, and name the result.")
         rewards.append({"function": f"{module or 'trl.rewards'}:{name}"})
@@ -215,8 +162,9 @@ def _groups(flags: FlagTranslator, name: str) -> None:
 
 
 def _ppo(flags: FlagTranslator, _: str) -> None:
-    if flags.text("sft_model_path") not in (None, flags.settings["model.path"]):
-        raise InputError("sft_model_path differs from the policy, which is the reference here. Remove it.")
+    if (start := flags.text("sft_model_path")) not in (None, flags.settings["model.path"]):
+        flags.withdraw("model.path")
+        flags.put("model.path", start, "with its own tokenizer, where TRL takes that of model_name_or_path")
     flags.note(common.REFERENCE)
     if episodes := flags.count("total_episodes"):
         flags.put("train.steps", -(-episodes // flags.settings["train.batch_size"]))

@@ -50,7 +50,10 @@ def build_config(origin: str, raw: dict[str, Any], overrides: Sequence[str] | Ma
 
 def config_to_yaml(config: Config, leave_defaults: bool = False) -> str:
     settings = config.model_dump(mode="json", exclude_defaults=leave_defaults)
-    settings["algorithm"] = {"name": config.algorithm.name} | settings["algorithm"]
+    # A preset such as GRPO's `variant` changes the defaults, so a value that equals the schema's may still be needed.
+    implied = type(config.algorithm).model_validate(settings["algorithm"]).model_dump(mode="json")
+    needed = {key: value for key, value in config.algorithm.model_dump(mode="json").items() if value != implied[key]}
+    settings["algorithm"] = {"name": config.algorithm.name} | settings["algorithm"] | needed
     return dump_yaml(settings)
 
 

@@ -38,11 +38,11 @@ def find_folder(
     return folder, commit
 
 
-def download(key: str, name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def download(key: str, name: str, revision: str | None, patterns: Sequence[str], kind: str = "model") -> Path:
     """Fetches the files that match `patterns`, and returns the snapshot's folder, which is named after its commit."""
     if Path(name).is_file():
         raise InputError(f"{key} ({name}) is a file. Give the folder that holds it.")
-    if prefers_modelscope():
+    if prefers_modelscope() and kind == "model":
         return from_modelscope(key, name, revision=revision, allow_patterns=list(patterns))
     from huggingface_hub import errors, is_offline_mode, snapshot_download  # here, since it is slow to load
     from huggingface_hub.utils.tqdm import tqdm
@@ -55,7 +55,10 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str])
 
     # No message repeats the library's own, which quotes the mirror's URL and any password in it.
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=SlowOnly))
+        files = list(patterns)
+        return Path(
+            snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=files, tqdm_class=SlowOnly)
+        )
     except errors.IncompleteSnapshotError as error:
         missing = re.search(r"are missing \((.*?)\)\. ", str(error))
         _warn_of_missing_files(name, missing[1] if missing else "some files")
@@ -67,7 +70,7 @@ def download(key: str, name: str, revision: str | None, patterns: Sequence[str])
     except errors.RevisionNotFoundError:
         problem = f"has no revision {revision} on the hub"
     except errors.RepositoryNotFoundError:
-        problem = "is neither a folder nor a model on the hub. If it is private, run `hf auth login` or set HF_TOKEN"
+        problem = f"is neither a folder nor a {kind} on the hub. If it is private, run `hf auth login` or set HF_TOKEN"
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError):
         cause = "HF_HUB_OFFLINE is set" if is_offline_mode() else "the hub did not serve it"
         problem = f"is not a folder or in the cache, and {cause}. Check the name, the network and HF_ENDPOINT"

@@ -1,0 +1,159 @@
+"""The keys that the two tools' own examples use, and the native YAML that is printed for a job."""
+
+import dataclasses
+import json
+import shlex
+
+import pytest
+import yaml
+
+import jaxrl
+from converters.command_line import read_command_line
+from converters.migration import trl, trl_rewards
+from jaxrl.algorithms.grpo import VARIANTS, GrpoConfig
+from jaxrl.cli import main
+from jaxrl.errors import InputError
+from jaxrl.run.identity import flatten
+from tests import tiny
+
+FACTORY = "--model_name_or_path m --dataset d"
+TRL = "--model_name_or_path m --dataset_name d"
+GRPO = f"grpo {TRL} --reward_funcs accuracy_reward"
+FILES = {
+    "zero.yaml": "distributed_type: DEEPSPEED\nnum_processes: 3\ndeepspeed_config: {zero_stage: 3}",
+    "mix.yaml": "model_name_or_path: m\ntest_split_size: 0.1\nenv: {A: b}\ndatasets:\n"
+    "- {path: o/a, name: en, fraction: 3}\n- {path: json, data_files: b.jsonl, fraction: 1}",
+    "variables.yaml": "chat_template_kwargs: {enable_thinking: false, effort: low, budget: 5}",
+}
+
+
+@pytest.fixture
+def translated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    return lambda words: dict(flatten(read_command_line(shlex.split(words), 2)[0].model_dump(mode="json")))
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (f"{FACTORY} --template qwen3 --enable_thinking false", "data.chat_template=qwen3 data.enable_thinking=false"),
+        (f"{FACTORY} --template default", "data.chat_template=human_assistant"),
+        (f"{FACTORY} --ray_num_workers 4 --tokenized_path t --ray_run_name r", "train.batch_size=32"),
+        (f"{FACTORY} --fsdp 'full_shard auto_wrap' --fsdp_config f.json", "mesh.data=1"),
+        (f"sft {TRL} --num_processes 4 --eos_token '<|im_end|>' --optim paged_adamw_8bit", "train.batch_size=32"),
+        (f"sft {TRL} --accelerate_config zero2", "train.batch_size=64 mesh.data=auto mesh.fsdp=auto"),
+        (f"sft {TRL} --accelerate_config single_gpu", "train.batch_size=8"),
+        (f"dpo {TRL} --config_file zero.yaml", "train.batch_size=24 mesh.data=1"),
+        (f"dpo {TRL} --accelerate_config zero.yaml --num_processes 5", "train.batch_size=40"),
+        (f"""dpo {TRL} --model_init_kwargs '{{"revision": "v2", "dtype": "auto"}}'""", "model.revision=v2"),
+        (f"reward {TRL} --use_peft --lora_modules_to_save score", "model.lora.rank=16"),
+        (
+            "sft --config mix.yaml",
+            "data.train.0.path=o/a data.train.0.subset=en data.train.0.weight=3 data.train.1.path=b.jsonl "
+            "data.mix=interleave_under data.eval_size=0.1",
+        ),
+        (
+            f"""{GRPO} --chat_template_kwargs '{{"enable_thinking": false}}'""",
+            "data.chat_template_kwargs.enable_thinking=false",
+        ),
+        (
+            f"{GRPO} --config variables.yaml",
+            "data.chat_template_kwargs.enable_thinking=false data.chat_template_kwargs.effort=low "
+            "data.chat_template_kwargs.budget=5",
+        ),
+        # 8 a device x 2 devices x 8 steps are 128 completions, in updates of 32.
+        (
+            f"{GRPO} --gradient_accumulation_steps 2 --steps_per_generation 8 --max_steps 40",
+            "train.batch_size=16 algorithm.minibatches=4 train.steps=10",
+        ),
+        (
+            f"{GRPO} --generation_batch_size 32 --num_iterations 2 --max_steps 40",
+            "train.batch_size=4 algorithm.minibatches=2 algorithm.epochs=2 train.steps=10",
+        ),
+        (
+            f"{GRPO} --gradient_accumulation_steps 4 --steps_per_generation 2",
+            "train.batch_size=8 algorithm.minibatches=1",
+        ),
+        (f"ppo {TRL} --reward_model_path r --sft_model_path tuned", "model.path=tuned"),
+        (
+            f"grpo {TRL} --reward_funcs get_soft_overlong_punishment",
+            "rewards.0.function=soft_overlong_punishment",
+        ),
+    ],
+)
+def test_an_examples_keys_keep_their_meaning(translated, words, expected):
+    expected = {key: yaml.safe_load(value) for key, _, value in (pair.partition("=") for pair in expected.split())}
+    found = translated(words)
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (f"{FACTORY} --stage kto --kto_chosen_weight 2", "stage is kto"),
+        (f"{FACTORY} --stage dpo --pref_loss simpo --simpo_gamma 1", "pref_loss is simpo"),
+        (f"{FACTORY} --use_galore --galore_rank 8 --galore_target all", "optimisers other than AdamW"),
+        (f"kto {TRL}", "does not have KTO"),
+        (f"sft {TRL} --packing --packing_strategy bfd --eos_token x", "batches of packed blocks"),
+        (f"dpo {TRL} --loss_type sigmoid sft", "a mix of losses"),
+        (f"{GRPO} --top_entropy_quantile 0.2", "a mask on tokens of low entropy"),
+        (f"{GRPO} --gradient_accumulation_steps 2 --steps_per_generation 3", "updates that span rollouts"),
+        (f"{GRPO} --chat_template_kwargs nope", "chat_template_kwargs is not JSON"),
+        (f"{GRPO} --chat_template_kwargs [1]", "should be a mapping"),
+        (f"""{GRPO} --model_init_kwargs '{{"rope_theta": 1}}'""", "does not have rope_theta"),
+        (f"{GRPO} --accelerate_config missing.yaml", "missing.yaml cannot be read"),
+        ("sft --model_name_or_path m", "If the script loads a set by itself"),
+    ],
+)
+def test_a_refusal_names_the_one_thing_that_is_lacking(translated, words, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        translated(words)
+    assert "\n" not in str(refusal.value)
+
+
+def test_the_overlong_punishment_is_trls():
+    lengths = (1, 1024, 1088, 1280, 2000)
+    assert trl_rewards.soft_overlong_punishment([[0] * n for n in lengths]) == [0, 0, -0.25, -1, -1]
+
+
+def test_pretraining_learns_all_of_the_prompts_column(llama, tmp_path):
+    tiny.write_rows(tmp_path / "pages.jsonl", [{"body": "a b c"}])
+    entry = {"file_name": "pages.jsonl", "columns": {"prompt": "body"}}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"pages": entry}))
+    words = f"--model_name_or_path {llama} --stage pt --dataset pages --dataset_dir {tmp_path} train.batch_size=1"
+    config, explanation = read_command_line(words.split(), 1)
+    (sequence,) = tiny.run_on_backend(config, tiny.prepare).train.examples[0].sequences
+    assert (sequence.ids.tolist(), sequence.loss_mask.tolist()) == ([4, 5, 6, tiny.EOS], [False, True, True, True])
+    assert "not joined into blocks" in explanation
+
+
+def test_a_remote_dataset_dir_is_a_set_on_the_hub(translated, tmp_path, monkeypatch):
+    def snapshot_download(name, repo_type, allow_patterns, **_):
+        assert (name, repo_type, allow_patterns) == ("owner/sets", "dataset", ["dataset_info.json"])
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    found = translated(f"{FACTORY} --dataset_dir REMOTE:owner/sets")
+    assert (found["data.dataset_info"], found["data.image_dir"]) == (str(tmp_path / "dataset_info.json"), None)
+
+
+@pytest.mark.parametrize(("variant", "key"), [(variant, key) for variant in VARIANTS for key in VARIANTS[variant]])
+def test_a_recipe_keeps_a_value_that_undoes_a_preset(configure, tmp_path, capsys, variant, key):
+    value = GrpoConfig.model_fields[key].default
+    setting = f"algorithm={json.dumps({'name': 'grpo', 'variant': variant, key: value})}"
+    assert main(["convert", "recipe", str(configure.path), setting]) == 0
+    (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
+    printed = jaxrl.load_config(tmp_path / "printed.yaml")
+    assert getattr(printed.algorithm, key) == value and printed == configure(setting)
+
+
+@pytest.mark.long
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["SFT", "Reward", "DPO", "GRPO", "RLOO"])
+def test_every_flag_of_the_installed_trl_is_known(name):
+    theirs = pytest.importorskip("trl")
+    kinds = ("ScriptArguments", "DatasetMixtureConfig", "ModelConfig", f"{name}Config")
+    flags = {field.name for kind in kinds for field in dataclasses.fields(getattr(theirs, kind))}
+    assert flags - {*trl.FLAGS.mapped, *trl.FLAGS.ignored, *trl.FLAGS.fixed} == set()
