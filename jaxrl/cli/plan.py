@@ -7,7 +7,7 @@ import yaml
 from converters.commands.dispatch import read_job
 from jaxrl.config.roles import REFERENCE
 from jaxrl.config.schedules import count_steps
-from jaxrl.data.datasets import count_rows
+from jaxrl.data.row_sets import count_rows
 from jaxrl.engine.hardware import read_devices
 from jaxrl.engine.memory import GIB
 from jaxrl.trainer.planner import Changes, Plan

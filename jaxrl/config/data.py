@@ -110,6 +110,9 @@ class DataConfig(Section):
     on_bad_row: Literal["skip", "error"] = "skip"
     """What a [bad row](data.md#bad-rows) does. `skip` leaves it out and lists it in `bad_rows.jsonl`. `error` stops the
     run."""
+    accept_changes: bool = False
+    """Whether a resume goes on with rows that [have changed](data.md#when-the-rows-change). With `false`, only bad rows
+    may be mended. The run does not record it, so it holds for one start."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

@@ -28,7 +28,7 @@ class Reader(Generic[Item]):
 
     def start(self, row: Row) -> Callable[[], Item | Row]:
         """Starts to decode the row's images in the background, and returns the call that finishes the row."""
-        dialogue: Callable[[], Dialogue] = partial(self._dialogue, row)
+        dialogue: Callable[[], Dialogue] = partial(self.dialogue, row)
         if self._takes_images:
             dialogue = image_pool.submit(dialogue).result
         return partial(self._finish, row, dialogue)
@@ -66,7 +66,7 @@ class Reader(Generic[Item]):
         except InputError as error:
             return Row(row.file, row.number, problem=str(error))
 
-    def _dialogue(self, row: Row) -> Dialogue:
+    def dialogue(self, row: Row) -> Dialogue:
         if row.problem:
             raise InputError(row.problem)
         dialogue = read_dialogue(row.fields)

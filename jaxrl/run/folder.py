@@ -53,7 +53,7 @@ class RunFolder:
 
     def continuing(self, config: Config) -> Config:
         """`config`, pinned to the commits that the job here started from. The settings of another job are refused."""
-        if not (earlier := self._earlier_job()):
+        if not (earlier := self.earlier_job()):
             return config
         self._refuse(earlier.changed_settings(config))
         return earlier.pin_revisions(config)
@@ -62,7 +62,7 @@ class RunFolder:
     def claim(self, job: Identity, steps: int) -> Iterator[int]:
         """Holds the folder for `job`. Yields the step of the checkpoint to resume from, with the logs cut to it."""
         with self._locked():
-            if earlier := self._earlier_job():
+            if earlier := self.earlier_job():
                 self._require_same(earlier, job)
             done = self.newest_whole()
             if done > steps:
@@ -185,7 +185,7 @@ class RunFolder:
         advice = "Make room there. The same command then resumes"
         return as_input_error(f"Cannot write to {self.path}", OSError, SafetensorError, advice=advice)
 
-    def _earlier_job(self) -> Identity | None:
+    def earlier_job(self) -> Identity | None:
         """The job that the folder holds, if any. One that never finished a step has left nothing to protect."""
         if not self._identity_file.is_file():
             logs = [file.path for file in (*self.step_logs, self.bad_rows)]

@@ -16,7 +16,7 @@ SPLITTING = ("model.fused_attention", "rollout.batch_size", "train.micro_batch_*
 DURATION = ("train.steps", "train.epochs")
 RECORDS = ("output_dir", "overwrite", "report_to", "train.save_every", "train.eval_every", "train.keep_checkpoints")
 REFERENCE = ("algorithm.reference",)  # it can be off only with a beta of 0, where it serves the metrics alone
-PRECAUTIONS = ("train.rehearse", "data.on_bad_row")
+PRECAUTIONS = ("train.rehearse", "data.on_bad_row", "data.accept_changes")
 SERVERS = ("rewards.*.url", "rewards.*.token_env", "rewards.*.timeout", "rewards.*.retries")
 # Files may move, as they do between machines. Their fingerprints are compared instead.
 MODEL_PATHS = ("model.path", "*.adapter", "*.revision", "rewards.*.model", "rewards.*.base")

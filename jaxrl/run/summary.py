@@ -29,6 +29,8 @@ def summarise(eval_samples: Iterable[Record]) -> str:
     by_step: dict[int, list[Record]] = defaultdict(list)
     for record in eval_samples:
         by_step[record["step"]].append({name: np.nan if value is None else value for name, value in record.items()})
+    last = by_step[max(by_step)] if by_step else []
+    by_step = {step: rows for step, rows in by_step.items() if len(rows) == len(last)}  # the set may have been changed
     if len(by_step) < 2:
         return ""
     first = by_step[min(by_step)]

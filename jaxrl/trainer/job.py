@@ -12,9 +12,10 @@ from jaxrl.config.rewards import LearnedReward
 from jaxrl.config.schedules import Clock, count_of, count_steps
 from jaxrl.data.chat.encoding import PolicyEncoder, ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
-from jaxrl.data.datasets import Dataset, read_datasets
+from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import Example, as_demonstration, as_pair, as_prompt, await_images, prefetch_images
 from jaxrl.data.reader import Reader
+from jaxrl.data.row_sets import Data, read_data
 from jaxrl.data.sources.paths import find_sources
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.roles import trained_shapes
@@ -36,13 +37,20 @@ class Job:
     engine: Engine
     worker: RolloutWorker
     algorithm: Algorithm
-    train: Dataset
-    eval: Dataset
+    data: Data
     _upcoming: dict[int, list[Example]] = field(default_factory=dict)
 
     @property
     def config(self) -> Config:
         return self.identity.config
+
+    @property
+    def train(self) -> Dataset:
+        return self.data.train
+
+    @property
+    def eval(self) -> Dataset:
+        return self.data.held_out
 
     @property
     def steps(self) -> int:
@@ -86,24 +94,27 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     others = {role: setup.models[role] for role, declared in config.algorithm.roles.items() if declared.source}
     for role, model in others.items():
         _require_same_inputs(role, model, setup.policy, encoder.tokenizer)
-    train, held_out = read_datasets(reader_for(setup, encoder))
+    data = read_data(reader_for(setup, encoder))
+    train, held_out = data.train, data.held_out
     _require_positions(setup, train.longest(1) + held_out.examples)
     rewards = build_rewards(setup, engine, encoder.tokenizer, train.examples + held_out.examples)
     worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler.of(engine, encoder), encoder, rewards)
 
     # Last, because it is where the weights are downloaded.
     check_weights(setup)
-    fingerprints = {"data.train": train.fingerprint(), "data.eval": held_out.fingerprint()}
+    fingerprints = data.fingerprints()
     for reward in rewards:
         fingerprints |= reward.fingerprints()
     fingerprints["model.path"] = setup.policy.base.fingerprint()
     if setup.policy.adapter:
         fingerprints["model.adapter"] = setup.policy.fingerprint()
     fingerprints |= {model.key: model.fingerprint() for model in others.values()}
+    # Changes are accepted for one start, and not by the config.yaml that the run writes.
+    config = config.model_copy(update={"data": config.data.model_copy(update={"accept_changes": False})})
     identity = Identity(config, fingerprints, setup.policy.base.config, trained_shapes(setup))
     policy = replace(setup.policy, chat_template=_reward_template(config, train))
     algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, engine, worker, train, config.train.seed)
-    return Job(identity, policy, engine, worker, algorithm, train, held_out)
+    return Job(identity, policy, engine, worker, algorithm, data)
 
 
 def data_keys(config: Config) -> list[str]:

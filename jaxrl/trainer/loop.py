@@ -16,9 +16,11 @@ from jaxrl.errors import InputError, StepError, log
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.monitor import Monitor
 from jaxrl.run.progress import progress
+from jaxrl.run.row_record import recording_rows
 from jaxrl.run.summary import HEADLINES, summarise
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.job import Job, prepare
+from jaxrl.trainer.resuming import fit_to_folder
 from jaxrl.trainer.saver import Saver
 from jaxrl.trainer.startup import dry_run, log_startup_summary
 from jaxrl.trainer.step import take_step
@@ -30,9 +32,12 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     """Trains the job in its output_dir, from the start or from the newest checkpoint, and exports the result."""
     folder = RunFolder(config.output_dir)
     job = prepare(folder.overwriting(config) if config.overwrite else folder.continuing(config), build_engine)
-    if config.overwrite and not folder.holds_unfinished(job.identity):  # once the new job is known to be sound
-        folder.move_aside(job.config)
-    with folder.claim(job.identity, job.steps) as done, closing(Monitor(job.config, folder)) as monitor:
+    job = fit_to_folder(job, folder, config.overwrite)  # once the new job is known to be sound
+    with (
+        folder.claim(job.identity, job.steps) as done,
+        recording_rows(job.data, folder.path),
+        closing(Monitor(job.config, folder)) as monitor,
+    ):
         log_startup_summary(job, folder)
         job.engine.load()
         if done:

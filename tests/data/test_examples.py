@@ -8,9 +8,10 @@ import pytest
 from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.tokenizer import TEMPLATE_DATE, Tokenizer
-from jaxrl.data.datasets import Dataset, read_datasets
+from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import as_prompt
 from jaxrl.data.reader import Reader
+from jaxrl.data.row_sets import read_data
 from jaxrl.data.sources.paths import find_files
 from jaxrl.errors import InputError
 from jaxrl.trainer.saved_models import open_model
@@ -30,7 +31,7 @@ def read(llama, tmp_path):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         config = DataConfig(train=str(path), **settings)
         encoder = PolicyEncoder(tokenizer, tokenizer.template(config.chat_template), [END])
-        return read_datasets(Reader(config, partial(as_prompt, config, encoder)))[0]
+        return read_data(Reader(config, partial(as_prompt, config, encoder))).train
 
     return read
 

@@ -15,8 +15,8 @@ import jaxrl
 from jaxrl.api import run_on_backend
 from jaxrl.data import examples
 from jaxrl.data.chat.encoding import PolicyEncoder
-from jaxrl.data.datasets import read_datasets
 from jaxrl.data.reader import Reader
+from jaxrl.data.row_sets import read_data
 from jaxrl.engine.sequences import TokenSequence
 from jaxrl.errors import InputError
 from jaxrl.trainer.job import prepare
@@ -48,13 +48,13 @@ def read(configure, on, tmp_path, monkeypatch):
         config = configure(*on(name), *overrides)
         encoder = PolicyEncoder.of(find_models(config).policy, config)
         path = row if isinstance(row, type(tmp_path)) else tiny.write_rows(tmp_path / "row.jsonl", [row])
-        data = read_datasets(
+        data = read_data(
             Reader(
                 config.data.model_copy(update={"train": [str(path)]}),
                 partial(make, config.data, encoder),
                 takes_images=True,
             )
-        )[0]
+        ).train
         if data.bad_rows:
             return data.bad_rows[0].problem
         example, tokens = data.examples[0], encoder.tokenizer.inner.convert_ids_to_tokens

@@ -9,7 +9,6 @@ from jaxrl.config.data import DataConfig
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import read_dialogue
 from jaxrl.data.chat.tokenizer import Tokenizer
-from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import as_demonstration, as_pair, as_prompt
 from jaxrl.data.sources.row import Row
 from jaxrl.errors import InputError
@@ -165,13 +164,3 @@ def test_a_template_that_rewrites_earlier_turns_is_not_guessed_at(encoder):
     make = partial(as_demonstration, CONFIG, replace(encoder, template=forgetful))
     with pytest.raises(InputError, match="writes a turn differently"):
         shown(encoder, make, {"messages": openai("Ua", "Ab c d", "Ue", "Af")})
-
-
-def test_held_out_rows_share_no_prompt_with_the_rest_and_ignore_the_files_order(encoder):
-    rows = [{"prompt": prompt, "completion": text} for prompt in tiny.PROMPTS for text in "ab"]
-    examples = [as_prompt(CONFIG, encoder, Row("rows", n, row), read_dialogue(row)) for n, row in enumerate(rows)]
-    train, held = ({example.prompt for example in part.examples} for part in Dataset(examples, []).split(6))
-    assert len(held) == 3 and not train & held
-    assert {example.prompt for example in Dataset(examples[::-1], []).split(6)[1].examples} == held
-    with pytest.raises(InputError, match="leaves none"):
-        Dataset(examples, []).split(24)

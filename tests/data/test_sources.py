@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import jaxrl
 from jaxrl.cli import check, main
 from jaxrl.config.data import DataConfig
-from jaxrl.data import datasets
+from jaxrl.data import row_sets
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import read_dialogue
 from jaxrl.data.chat.tokenizer import Tokenizer
@@ -243,8 +243,8 @@ def numbered(tmp_path):
 def test_a_large_set_skips_bad_rows_as_they_come_and_resumes_exactly(
     configure, numbered, tmp_path, monkeypatch, origin, streaming
 ):
-    monkeypatch.setattr(datasets, "CHECKED_WHOLE", 10)
-    monkeypatch.setattr(datasets, "SAMPLE", 20)
+    monkeypatch.setattr(row_sets, "CHECKED_WHOLE", 10)
+    monkeypatch.setattr(row_sets, "SAMPLE", 20)
     if origin == "hub":  # the real library, with a folder in place of the hub
         import datasets as library
 
@@ -317,7 +317,7 @@ def outcome_of(llama, tmp_path):
         (tmp_path / name).write_bytes(content)
         config = DataConfig(train={"path": str(tmp_path / name), **source})
         try:
-            dataset, _ = datasets.read_datasets(Reader(config, partial(make, config, encoder), takes_images))
+            dataset = row_sets.read_data(Reader(config, partial(make, config, encoder), takes_images)).train
         except InputError as error:
             assert name in str(error)
         else:

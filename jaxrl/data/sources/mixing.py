@@ -23,6 +23,7 @@ from jaxrl.engine.randomness import generator
 from jaxrl.errors import InputError
 
 Item = TypeVar("Item")
+UNKNOWN = 1  # the digest of each row of a hub set, which is not read before the run
 
 
 class SetReader:
@@ -73,17 +74,32 @@ class Rows(Sequence[Row]):
         rows, reader = self.sets[which]
         return reader.read(rows[place])
 
-    def fingerprint(self) -> str:
-        digests = "".join(rows.digest for rows, _ in self.sets if isinstance(rows, Spool))
-        return hashlib.sha256(digests.encode() + self.places.tobytes()).hexdigest()
+    @property
+    def holds_objects(self) -> bool:
+        return any(isinstance(rows, Spool) and rows.holds_objects for rows, _ in self.sets)
 
-    def split(self, held_out: int) -> tuple["Rows", "Rows"]:
-        """The rows to train on, and `held_out` random others. A row that the mix repeats stays on one side."""
+    def hub_files(self) -> list[Path]:
+        return [file for rows, _ in self.sets if isinstance(rows, HubRows) for file in rows.files]
+
+    def fingerprint(self, indices: NDArray[Any]) -> str:
+        """A digest of the sets, and of which rows of them are at `indices`."""
+        digests = "".join(rows.digest for rows, _ in self.sets if isinstance(rows, Spool))
+        return hashlib.sha256(digests.encode() + self.places[indices].tobytes()).hexdigest()
+
+    def digests(self) -> NDArray[np.uint32]:
+        digests = np.full(len(self), UNKNOWN, np.uint32)
+        for which, (rows, _) in enumerate(self.sets):
+            if isinstance(rows, Spool):
+                is_own = self.places[:, 0] == which
+                digests[is_own] = np.asarray(rows.row_digests)[self.places[is_own, 1]]
+        return digests
+
+    def split(self, held_out: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The indices to train on, and `held_out` random others. A row that the mix repeats stays on one side."""
         keys = self.places[:, 0] << 40 | self.places[:, 1]
         distinct, first = np.unique(keys, return_index=True)
         chosen = np.sort(generator(0, "held out").permutation(len(distinct))[:held_out])
-        is_held_out = np.isin(keys, distinct[chosen])
-        return Rows(self.sets, self.places[~is_held_out]), Rows(self.sets, self.places[first[chosen]])
+        return np.flatnonzero(~np.isin(keys, distinct[chosen])), first[chosen]
 
 
 def open_rows(key: str, config: DataConfig) -> Rows:

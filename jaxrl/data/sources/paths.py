@@ -41,6 +41,12 @@ def is_function(path: Path) -> bool:
     return ".py:" in path.name
 
 
+def local_files(key: str, config: DataConfig) -> list[Path]:
+    """The data files of all the sets under `key`."""
+    sources = [source for source in find_sources(key, config) if not is_on_hub(source)]
+    return [file for source in sources for file in find_files(key, source) if not is_function(file)]
+
+
 def find_files(key: str, source: Source) -> list[Path]:
     path = Path(source.path, source.folder or "")
     if is_function(path) or os.path.isfile(path):  # noqa: PTH113  (Path.is_file can raise)

@@ -1,0 +1,33 @@
+"""Fits a job to the run that its folder holds."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from jaxrl.errors import InputError
+from jaxrl.formats.huggingface import TOKENIZER_FILES
+from jaxrl.run.folder import RunFolder
+from jaxrl.run.resumed_data import Resume
+from jaxrl.trainer.job import Job
+
+
+def fit_to_folder(job: Job, folder: RunFolder, overwrite: bool) -> Job:
+    """The job as it goes on in the folder. With `overwrite`, any other run there is moved aside."""
+    if not overwrite:
+        return _resumed(job, folder)
+    with suppress(InputError):
+        if folder.holds_unfinished((resumed := _resumed(job, folder)).identity):
+            return resumed
+    folder.move_aside(job.config)
+    return job
+
+
+def _resumed(job: Job, folder: RunFolder) -> Job:
+    earlier, fingerprints = folder.earlier_job(), job.identity.fingerprints
+    if not earlier or earlier.fingerprints["model.path"] != fingerprints["model.path"]:  # the folder refuses that
+        return job
+    tokenizer_files = [file for pattern in TOKENIZER_FILES for file in job.policy.tokenizer_folder.glob(pattern)]
+    config = job.data.sets["data.train"].reader.config
+    data = Resume(folder, earlier, config, tokenizer_files).data(job.data)
+    # A run keeps the fingerprints of the data that it started with.
+    identity = replace(job.identity, fingerprints=fingerprints | {key: earlier.fingerprints[key] for key in data.sets})
+    return replace(job, identity=identity, data=data, algorithm=replace(job.algorithm, data=data.train))
