@@ -8,11 +8,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     PlainSerializer,
     PositiveInt,
 )
 
+from jaxrl.config.yaml_text import Unquoted
 from jaxrl.errors import redact_url
 
 Auto = Literal["auto"]
@@ -59,3 +61,15 @@ def _is_a_codec(name: str) -> str:
 
 Encoding = Annotated[Text, AfterValidator(_is_a_codec)]
 PositiveSchedule = Annotated[Schedule, AfterValidator(_stays_positive)]
+
+
+def _typed(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _typed(child) for name, child in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    return value.value() if isinstance(value, Unquoted) else value
+
+
+# Keyword arguments for other people's code. No schema gives their types, so 3 is a number and "3" is text.
+Keywords = Annotated[dict[Text, JsonValue], BeforeValidator(_typed)]

@@ -16,7 +16,7 @@ from pydantic_core import ErrorDetails
 
 from jaxrl.config import Config
 from jaxrl.config.algorithm import ALGORITHM_CONFIGS, DEFAULT_ALGORITHM
-from jaxrl.config.yaml_text import MOST_LEVELS, NULL, dump_yaml, parse_yaml, read_yaml
+from jaxrl.config.yaml_text import MOST_LEVELS, NULL, SCALAR, dump_yaml, parse_yaml, read_yaml
 from jaxrl.errors import InputError, log
 
 RECIPES = Path(str(resources.files("jaxrl.recipes")))
@@ -72,7 +72,7 @@ def parse_override(override: str) -> tuple[str, Any]:
         raise InputError(f"{override}: a setting on the command line looks like train.steps=10.")
     is_yaml = value.startswith(("[", "{", '"', "'")) or NULL.match(value)
     try:
-        return key, parse_yaml(value, key) if is_yaml else value
+        return key, parse_yaml(value, key) if is_yaml or SCALAR.match(value) else value
     except InputError as error:
         raise InputError(f"{error} If it is meant as text, put it in quotes: \"{key}='...'\".") from None
 

@@ -12,6 +12,16 @@ from jaxrl.errors import InputError, as_input_error
 # An alias counts as all that it stands for.
 MOST_BYTES, MOST_VALUES, MOST_LEVELS = 2**20, 50_000, 50
 NULL = re.compile(r"^(~|null|Null|NULL|None|)$")
+SCALAR = re.compile(r"^(true|True|false|False|[-+]?((0|[1-9]\d{0,99})(\.\d*)?|\.\d+)([eE][-+]?\d+)?)$")
+
+
+class Unquoted(str):
+    """A number or a boolean written without quotes. It is text, unless a setting has no type to parse it by."""
+
+    def value(self) -> bool | int | float:
+        if self.isalpha():
+            return self.lower() == "true"
+        return int(self) if self.lstrip("-+").isdigit() else float(self)
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -29,12 +39,16 @@ class _TextLoader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the text that _TextLoader would read as null."""
+    """Quotes the text that _TextLoader would read as null, or as `Unquoted`."""
 
 
 for _side in (_TextLoader, _Dumper):
     _side.add_implicit_resolver("tag:yaml.org,2002:null", NULL, ["~", "n", "N", ""])
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
+_TextLoader.add_implicit_resolver("!unquoted", SCALAR, None)
+_TextLoader.add_constructor("!unquoted", lambda _, node: Unquoted(node.value))
+_Dumper.add_implicit_resolver("!unquoted", SCALAR, None)
+_Dumper.add_representer(Unquoted, lambda dumper, text: dumper.represent_str(str(text)))
 
 
 def dump_yaml(settings: dict[str, Any]) -> str:
