@@ -5,13 +5,16 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from types import TracebackType
+from functools import partial
+from types import FrameType, TracebackType
 from typing import Any
 
 # Not SIGALRM, which answer checkers such as math-verify set and cancel for limits of their own.
 INTERRUPT = signal.SIGVTALRM
+GRACE_SECONDS = 1.0  # from one interruption to the next
 
 
 class Overdue(BaseException):
@@ -19,36 +22,63 @@ class Overdue(BaseException):
 
 
 def call_within(seconds: float, function: Callable[[], Any]) -> Any:
-    """Calls `function`, and raises Overdue once it has taken `seconds`.
+    """Calls `function`, and raises Overdue once it has taken `seconds`, even if it catches that with a bare `except`.
 
     A call from the main thread stays there, since code that uses signals raises on any other.
     """
     if threading.current_thread() is not threading.main_thread():
         return _call_in_thread(seconds, function)
     finished, is_running, due = threading.Event(), True, time.monotonic() + seconds
+    interruptions, caller, tracer = list[Overdue](), sys._getframe(), sys.gettrace()
 
-    def interrupt(*_: object) -> None:
+    def interrupt(_: int, innermost: FrameType | None) -> None:
         if is_running and time.monotonic() >= due:
-            raise Overdue
+            # The first interruption lets the function clean up. If it is still running after that, it has no say.
+            is_stubborn = interruptions and time.monotonic() >= due + GRACE_SECONDS
+            for frame, _ in traceback.walk_stack(innermost) if is_stubborn else ():
+                if frame is caller:
+                    break
+                _raise_at_each_line(frame, lambda: is_running)
+            interruptions.append(Overdue())
+            raise interruptions[-1]
 
     def watch() -> None:
         patience = seconds
         while not finished.wait(patience):  # again and again, since its clean-up may hang too
             signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
-            patience = 1
+            patience = GRACE_SECONDS
 
     previous, watcher = signal.signal(INTERRUPT, interrupt), threading.Thread(target=watch, daemon=True)
     watcher.start()
     # The watcher cannot run while a regular expression holds the interpreter. The kernel counts CPU time for that.
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 1)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, GRACE_SECONDS)
     try:
-        return function()
+        result = function()
     finally:
         is_running = False
+        if interruptions:
+            sys.settrace(tracer)
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         finished.set()
         watcher.join()
         signal.signal(INTERRUPT, previous)
+    if interruptions:  # it caught the interruption, and returned what it makes of a failure
+        raise interruptions[0]
+    return result
+
+
+def _raise_at_each_line(frame: FrameType, is_running: Callable[[], bool]) -> None:
+    """Raises Overdue at every line that a frame goes on to, those of its `except` clauses too, until it has unwound."""
+
+    def trace(_: FrameType, event: str, __: object) -> None:
+        if event == "line" and is_running():
+            raise Overdue
+
+    if is_running() and frame.f_trace is None:
+        frame.f_trace = partial(trace)
+        # Python drops a trace function that raises, and an outer `except` may catch that in turn.
+        weakref.finalize(frame.f_trace, _raise_at_each_line, frame, is_running)
+        sys.settrace(lambda *_: None)
 
 
 def _call_in_thread(seconds: float, function: Callable[[], Any]) -> Any:
