@@ -67,7 +67,7 @@ class Xpo(OnlineDpo):
         scalars = strengths | {"mean_length": float(rollout.lengths[pairs, 0].mean())}
         objective, replays = self.labelled(rollout, LossVariant(xpo_loss, settings.loss), scalars), []
         if settings.replay_updates:
-            examples = [rollout.completions[2 * pair].example for pair in pairs]
+            examples = [rollout.completions[2 * pair].example for pair in pairs.tolist()]
             self.state, draws = remember(self.state, examples, objective), generator(self.seed, "replay", clock.step)
             replays = [replay(self.state, self.data, objective, draws) for _ in range(settings.replay_updates)]
 

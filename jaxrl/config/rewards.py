@@ -4,9 +4,19 @@ import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Discriminator, NonNegativeInt, PositiveFloat, PositiveInt, Tag, field_validator, model_validator
+from pydantic import (
+    Discriminator,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
-from jaxrl.config.fields import Quantization, Section, Text, Url
+from jaxrl.config.fields import Keywords, Quantization, Section, Text, Url
+
+SECRET_NAME = re.compile(r"(^token|(access|api|auth|bearer|hf)_token|api_?key|secret|password)$", re.IGNORECASE)
 
 
 class Weighted(Section):
@@ -17,6 +27,12 @@ class Weighted(Section):
 class FunctionReward(Weighted):
     function: Text
     """The Python function that scores completions: `file.py:name` or `package.module:name`."""
+    args: Keywords = {}
+    """Further keyword arguments for a `function`, such as `{tolerance: 0.01}`. The run folder records them."""
+    column: Text | None = None
+    """The column with the ground truth, for `exact_match`, `final_number` or a `function` of
+    [another tool](rewards.md#functions-of-verl-easyr1-and-openrlhf). A dot leads into a column, as in
+    `reward_model.ground_truth`. `null` is `answer` for a built-in, and for a function its tool's column."""
     timeout: PositiveFloat = 600.0
     """The time limit, in seconds, on one call of a `function` or one request to a `url`."""
     overlap: bool = False
@@ -31,14 +47,20 @@ class FunctionReward(Weighted):
             raise ValueError("should look like my_rewards.py:my_function or my_package.module:my_function")
         return function
 
+    @field_validator("args")
+    @classmethod
+    def _holds_no_secret(cls, args: dict[str, Any]) -> dict[str, Any]:
+        for name, value in args.items():
+            if SECRET_NAME.search(name) and isinstance(value, str):
+                raise ValueError(f"would put {name} in the run folder. Let the function read it from the environment")
+        return args
+
 
 class BuiltinReward(Weighted):
     builtin: Literal["exact_match", "final_number", "regex", "length"]
     """A built-in reward. `exact_match` compares the completion with a column, and `final_number` compares their final
     numbers. `regex` looks for `pattern`. `length` penalises the distance from `tokens`."""
     column: Text | None = None
-    """The column with the expected value, or a list of accepted ones, for `exact_match` and `final_number`. `null` is
-    the column `answer`."""
     pattern: Text | None = None
     """The regular expression that the built-in `regex` looks for, anywhere in a completion."""
     tokens: PositiveInt | None = None

@@ -7,6 +7,7 @@ import sysconfig
 import traceback
 import zlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,7 +26,11 @@ def import_function(key: str, reference: str) -> tuple[Callable[..., Any], str, 
     if folder not in sys.path:
         sys.path.append(folder)
     try:
-        module = _import_file(Path(source)) if is_file else importlib.import_module(source)
+        module = (
+            _import_file(Path(source).absolute(), Path(source).read_bytes())
+            if is_file
+            else importlib.import_module(source)
+        )
     except Exception as error:
         raise InputError(f"{key}: importing {source} raised {describe(error)}") from error
     if not callable(function := getattr(module, name, None)):
@@ -33,7 +38,14 @@ def import_function(key: str, reference: str) -> tuple[Callable[..., Any], str, 
     return function, name, module
 
 
-def _import_file(path: Path) -> ModuleType:
+def forget_imported_files() -> None:
+    """Starts a job, which must not inherit the state that a file built up in an earlier one."""
+    _import_file.cache_clear()
+
+
+@cache
+def _import_file(path: Path, content: bytes) -> ModuleType:
+    """Executes a file once for all the entries that name it, and again if its `content` has changed."""
     # Under a made-up name, since users call their files math.py and utils.py.
     name = f"_jaxrl_user_{zlib.crc32(bytes(path)):x}"
     spec = importlib.util.spec_from_file_location(name, path)

@@ -13,11 +13,10 @@ from jaxrl.engine.setup import Setup
 from jaxrl.errors import log
 from jaxrl.rewards.base import Reward
 from jaxrl.rewards.builtin import Builtin
-from jaxrl.rewards.function import RewardFunction
+from jaxrl.rewards.function import ASYNC_CALLS, RewardFunction
 from jaxrl.rewards.model import RewardModel, open_scorer
 from jaxrl.rewards.server import TEXTS_PER_REQUEST, RewardServer
-
-ASYNC_CALLS = 64  # of an async function with `overlap`, at one time
+from jaxrl.rewards.tool_caller import ToolCaller
 
 
 def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: Sequence[Example]) -> list[Reward]:
@@ -27,12 +26,10 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
 
     def build(key: str, settings: RewardConfig) -> Reward:
         if isinstance(settings, FunctionReward):
-            function = RewardFunction(f"{key}.function", settings.function, columns, settings.timeout, has_images)
-            fingerprints = {f"{key}.function": function.fingerprint}
+            function = RewardFunction(key, settings, columns, tokenizer, has_images)
+            fingerprints, handed = {f"{key}.function": function.fingerprint}, function.caller.columns
             threads = (ASYNC_CALLS if function.is_async else 1) if settings.overlap else 0
-            return Reward(
-                function.name, settings.weight, function, lambda: fingerprints, threads, columns=function.columns
-            )
+            return Reward(function.name, settings.weight, function, lambda: fingerprints, threads, columns=handed)
         if isinstance(settings, BuiltinReward):
             threads = 0 if settings.builtin == "regex" else 1  # only the main thread can interrupt a pattern
             builtin = Builtin(key, settings, columns)
@@ -55,4 +52,13 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
             log.warning(f"the reward {reward.name} reads text alone, and does not see the images.")
         is_taken = any(other.name == reward.name for other in rewards)
         rewards.append(replace(reward, name=f"{reward.name}_{index}") if is_taken else reward)
+    _keep_logs_apart(rewards)
     return rewards
+
+
+def _keep_logs_apart(rewards: Sequence[Reward]) -> None:
+    """Where several functions may return a dict, each logs under its name, or their `acc`s would be averaged as one."""
+    functions = {reward.name: reward.score for reward in rewards if isinstance(reward.score, RewardFunction)}
+    names = [name for name, function in functions.items() if isinstance(function.caller, ToolCaller)]
+    for name in names if len(names) > 1 else ():
+        functions[name].log_prefix = f"{name}/"

@@ -7,6 +7,7 @@ from functools import partial
 from jaxrl.config.rewards import BuiltinReward
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError
+from jaxrl.rewards.columns import cell, column_of
 from jaxrl.rewards.deadline import Overdue, call_within
 from jaxrl.rewards.numbers import final_number
 
@@ -16,7 +17,8 @@ MATCH_SECONDS = 60
 class Builtin:
     def __init__(self, key: str, settings: BuiltinReward, columns: Collection[str]) -> None:
         self._settings, self._column = settings, settings.column or "answer"
-        self.columns = frozenset([self._column] if settings.builtin in ("exact_match", "final_number") else [])
+        compares = settings.builtin in ("exact_match", "final_number")
+        self.columns = frozenset([column_of(self._column, columns)] if compares else [])
         if not self.columns.issubset(columns):
             advice = f"Set its `column` to one of: {', '.join(sorted(columns)) or 'none'}"
             raise InputError(f"{key}: {settings.builtin} reads `{self._column}`, which no row has. {advice}.")
@@ -45,5 +47,5 @@ class Builtin:
         return -abs(len(completion.ids) - self._settings.tokens) / self._settings.tokens
 
     def _accepted(self, completion: Completion) -> list[object] | None:
-        expected = completion.example.row.content.get(self._column)
+        expected = cell(completion.example, self._column)
         return expected if isinstance(expected, list | None) else [expected]

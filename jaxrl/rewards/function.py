@@ -1,4 +1,4 @@
-"""A user's Python function as a reward, called by keyword as TRL calls it."""
+"""A user's Python function as a reward: its import, its time limit, and the report of its failures."""
 
 import asyncio
 import copy
@@ -7,47 +7,64 @@ import inspect
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from itertools import groupby
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
+from jaxrl.config.rewards import FunctionReward
 from jaxrl.config.user_code import describe, import_function, place_of
-from jaxrl.data.chat.layouts import IMAGE_COLUMNS
-from jaxrl.data.chat.messages import assistant
-from jaxrl.data.images.files import ImageFile
-from jaxrl.engine.pools import image_pool
+from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
+from jaxrl.rewards.conventions import Signature, convention_of
 from jaxrl.rewards.deadline import Overdue, call_within
+from jaxrl.rewards.tool_caller import ToolCaller, log_extras
+from jaxrl.rewards.trl_caller import SUPPLIED, TrlCaller
 
-SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+ASYNC_CALLS = 64  # of an async function, at one time
 _LOOP_LOCK = threading.Lock()
 
 
 class RewardFunction:
-    def __init__(self, key: str, target: str, columns: Iterable[str], timeout: float, has_images: bool = False) -> None:
-        """`target` is `file.py:name` or `module:name`. `columns` are those that any row of the data has."""
-        self._function, self.name, module = import_function(key, target)
-        self._timeout, self._has_images = timeout, has_images
+    def __init__(
+        self,
+        key: str,
+        settings: FunctionReward,
+        columns: Collection[str],
+        tokenizer: Tokenizer,
+        has_images: bool = False,
+    ) -> None:
+        """`columns` are those that any row of the data has."""
+        self._function, self.name, module = import_function(f"{key}.function", settings.function)
+        self._timeout, self._args = settings.timeout, settings.args
         self.is_async = inspect.iscoroutinefunction(self._function)
         self.fingerprint = hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()
+        self.log_prefix = ""  # of the names under which the other keys of a dict result are logged
 
-        offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
-        parameters = inspect.signature(self._function).parameters
-        named = {name: parameter for name, parameter in parameters.items() if parameter.kind not in VARIADIC}
-        for name, parameter in named.items():
-            if parameter.default is parameter.empty and name not in offered:
-                problem = f"{self.name} needs `{name}`, which is not a column of the data"
-                raise InputError(f"{key}: {problem}. It can take: {', '.join(offered)}.")
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        self._keywords = offered if takes_all else [name for name in named if name in offered]
-        self.columns = None if takes_all else frozenset(named) - set(SUPPLIED)
+        try:
+            inspect.signature(self._function).bind_partial(**self._args)
+        except TypeError as error:
+            raise InputError(f"{key}.args: {self.name} {error}.") from None
+        signature = Signature.of(self._function, self.name, module, self._args)
+        self.caller: ToolCaller | TrlCaller
+        if convention := convention_of(signature, {*SUPPLIED, *columns}):
+            self.caller = ToolCaller(f"{key}.function", signature, convention, columns, settings.column, tokenizer)
+        elif settings.column:
+            raise InputError(f"{key}.column: {self.name} gets the columns that it names, as in TRL. Remove `column`.")
+        else:
+            self.caller = TrlCaller(f"{key}.function", signature, columns, has_images)
 
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> Any:
+        size = len(completions) if self.caller.is_batched else ASYNC_CALLS if self.is_async else 1
+        parts = (completions[start : start + size] for start in range(0, len(completions), size))
+        returned = [result for part in parts for result in self._reported_call(part, feedback)]
+        scores, extras = self.caller.read(completions, returned)
+        log_extras(extras, self.log_prefix, feedback)
+        return scores
+
+    def _reported_call(self, completions: Sequence[Completion], feedback: Feedback) -> list[Any]:
         try:
             return self._call(completions, feedback)
         except Overdue as error:
@@ -60,10 +77,12 @@ class RewardFunction:
             rows = self._culprit(completions, feedback, type(error))
             raise RewardError(f"The reward {self.name} raised {describe(error)}, for {rows}.") from error
 
-    def _call(self, completions: Sequence[Completion], feedback: Feedback) -> Any:
-        supplied = _supplied(completions, feedback)
-        arguments = {name: supplied.get(name) or self._column(completions, name) for name in self._keywords}
-        return call_within(self._timeout, lambda: _awaited(self._function(**arguments)))
+    def _call(self, completions: Sequence[Completion], feedback: Feedback) -> list[Any]:
+        """What each of the calls for these completions returns. They run side by side, so one time limit serves all."""
+        calls, args = self.caller.calls(completions, feedback), copy.deepcopy(self._args)
+        return call_within(
+            self._timeout, lambda: _awaited([self._function(*x, **(named | args)) for x, named in calls])
+        )
 
     def _culprit(self, completions: Sequence[Completion], feedback: Feedback, failure: type[BaseException]) -> str:
         """Names the first row that fails alone in the same way. After one more timeout, it names all the rows."""
@@ -81,49 +100,18 @@ class RewardFunction:
                 break
         return rows_of(completions)
 
-    def _column(self, completions: Sequence[Completion], name: str) -> list[Any]:
-        """Each completion's cell in a column. Images are Pillow's, which is how TRL hands them over."""
-        examples = [completion.example for completion in completions]
-        if not (name in IMAGE_COLUMNS and self._has_images):
-            # Copies, so that a function which edits its arguments cannot edit the data.
-            return [copy.deepcopy(example.row.content.get(name)) for example in examples]
-        files = dict.fromkeys(image for example in examples for image in example.dialogue.images)
-        opened = dict(zip(files, image_pool.map(ImageFile.open, files), strict=True))
-        lists = [[opened[image] for image in example.dialogue.images] for example in examples]
-        return [next(iter(images), None) for images in lists] if name == "image" else lists
 
-
-def _supplied(completions: Sequence[Completion], feedback: Feedback) -> dict[str, Any]:
-    def log_metric(name: str, value: float) -> None:
-        feedback.metrics.setdefault(name, []).append(float(value))
-
-    def log_extra(column: str, values: Sequence[Any]) -> None:
-        if len(values) != len(completions):
-            raise ValueError(f"log_extra got {len(values)} values for {len(completions)} completions")
-        feedback.columns[column] = list(values)
-
-    clock, prompts = feedback.clock, [copy.deepcopy(completion.example.prompt) for completion in completions]
-    pairs = zip(prompts, (completion.text for completion in completions), strict=True)
-    return {
-        "prompts": prompts,
-        "completions": [text if isinstance(prompt, str) else [assistant(text)] for prompt, text in pairs],
-        "completion_ids": [list(completion.ids) for completion in completions],
-        "trainer_state": SimpleNamespace(global_step=max(clock.step - 1, 0), max_steps=clock.steps, epoch=clock.epoch),
-        "log_metric": log_metric,
-        "log_extra": log_extra,
-    }
-
-
-def _awaited(scores: Any) -> Any:
-    if not inspect.isawaitable(scores):
-        return scores
+def _awaited(results: list[Any]) -> list[Any]:
+    if not inspect.isawaitable(results[0]):
+        return results
     with _LOOP_LOCK:  # `cache` alone would make a loop for each of the threads that ask first
         loop = _event_loop()
-    future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(scores, None), loop)
+    futures = [asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), loop) for result in results]
     try:
-        return future.result()
+        return [future.result() for future in futures]
     finally:
-        future.cancel()
+        for future in futures:
+            future.cancel()
 
 
 @cache

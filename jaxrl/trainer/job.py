@@ -10,6 +10,7 @@ from jaxrl.algorithms.base import ALGORITHMS, Algorithm
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.config.schedules import Clock, count_of, count_steps
+from jaxrl.config.user_code import forget_imported_files
 from jaxrl.data.chat.encoding import PolicyEncoder, ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset
@@ -83,6 +84,7 @@ class Job:
 
 
 def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
+    forget_imported_files()
     for key in data_keys(config):  # a mistyped path comes back before a model is fetched
         find_sources(key, config.data)
     setup = find_models(config)

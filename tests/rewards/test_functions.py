@@ -6,11 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from jaxrl.api import run_on_backend
+from jaxrl.config.rewards import FunctionReward
 from jaxrl.config.schedules import Clock
 from jaxrl.errors import InputError
+from jaxrl.rewards import deadline
 from jaxrl.rewards.base import Reward
 from jaxrl.rewards.function import RewardFunction
 from jaxrl.rewards.scoring import Scoring
+from jaxrl.trainer.job import prepare
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -27,9 +31,8 @@ def score(tmp_path):
         for number, source in enumerate(sources):
             path = tmp_path / f"math{number}.py"
             path.write_text(source)
-            rewards.append(
-                Reward(f"f{number}", number + 1, RewardFunction("rewards.0", f"{path}:f", ["answer"], timeout))
-            )
+            settings = FunctionReward(function=f"{path}:f", timeout=timeout)
+            rewards.append(Reward(f"f{number}", number + 1, RewardFunction("rewards.0", settings, ["answer"], None)))
         scoring = Scoring(rewards, len(COMPLETIONS), 1, Clock(step=3, steps=9, epoch=0.5))
         for index, completion in enumerate(COMPLETIONS):
             scoring.add(index, completion)
@@ -111,6 +114,54 @@ def test_a_function_that_hangs_is_stopped_and_its_row_is_found(score, source):
     with pytest.raises(InputError, match=r"f did not return within its timeout of 0.5 s.*for rows.jsonl, row 2\."):
         score(source, timeout=0.5)
     assert signal.getsignal(signal.SIGVTALRM) == signal.SIG_DFL
+
+
+NESTED_RETRIES = """
+import time
+def ask():
+    while True:
+        try:
+            try: time.sleep(5)
+            except: pass
+        except: continue
+def f(answer):
+    while None in answer:
+        try: ask()
+        except: pass
+    return [1] * len(answer)
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import time\ndef f(answer):\n try: time.sleep(5 * (None in answer))\n except: pass\n return [0] * len(answer)",
+        "import time\ndef f(answer):\n while None in answer:\n  try: time.sleep(5)\n  except: pass",
+        NESTED_RETRIES,
+    ],
+    ids=["falling back", "retrying", "nested"],
+)
+def test_a_bare_except_does_not_defeat_the_time_limit(score, source, monkeypatch):
+    monkeypatch.setattr(deadline, "GRACE_SECONDS", 0.05)
+    tracer = sys.gettrace()
+    with pytest.raises(InputError, match=r"timeout of 0.3 s \(.*math0.py, line \d+\), for rows.jsonl, row.* 2\."):
+        score(source, timeout=0.3)
+    assert sys.gettrace() is tracer
+
+
+def test_a_function_that_is_stopped_may_clean_up(score, tmp_path):
+    source = f"import time\ndef f():\n try: time.sleep(5)\n finally:\n  open('{tmp_path}/clean', 'w').close()"
+    with pytest.raises(InputError, match="did not return"):
+        score(source, timeout=0.1)
+    assert (tmp_path / "clean").exists()
+
+
+def test_a_file_is_executed_once_a_job(configure, tmp_path):
+    (tmp_path / "two.py").write_text("open(__file__ + '.runs', 'a').write('x')\nf = g = lambda completions: []")
+    config = configure(f"rewards=[{{function: '{tmp_path}/two.py:f'}}, {{function: '{tmp_path}/two.py:g'}}]")
+    for runs in ("x", "xx"):
+        run_on_backend(config, prepare)
+        assert (tmp_path / "two.py.runs").read_text() == runs
 
 
 def test_a_function_may_use_alarms_and_training_may_run_in_a_thread(score):
