@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import jaxrl
-from jaxrl.formats.files import Log
+from jaxrl.run.logs import Log
 
 COMPLETIONS_PER_STEP = 32
 EVAL_REPEATS = 8  # completions of each held-out prompt, at each evaluation

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from converters.commands.sources import ORBAX_FOLDER, Source, open_source
 from jaxrl.config import MeshConfig
-from jaxrl.config.loading import config_to_yaml
 from jaxrl.errors import InputError, as_input_error, log
-from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json, write_text
+from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json
 from jaxrl.formats.huggingface import CONFIG_FILE as MODEL_CONFIG
 from jaxrl.formats.huggingface import open_value_head, prefer_tokenizer, write_description
 from jaxrl.formats.names import SCORE, SCORE_BIAS, from_file
@@ -87,7 +87,8 @@ def to_engine(backend: str, source: str, output: str) -> None:
             copy_files(run.path, folder, ["[!.]*", f"{run.final.name}/**/*"])
             output_dir = str(Path(output).expanduser().resolve())
             place = {"backend": backend, "device": "auto", "mesh": MeshConfig(), "output_dir": output_dir}
-            write_text(folder / CONFIG_FILE, config_to_yaml(checkpoint.job.config.model_copy(update=place)))
+            job = replace(checkpoint.job, config=checkpoint.job.config.model_copy(update=place))
+            RunFolder(output_dir).describe(job, into=folder)
             target.mkdir(parents=True)
         checkpoint.convert(backend, target)
     log.result(f"Wrote step {checkpoint.manifest['step']} for {backend} to {output}")

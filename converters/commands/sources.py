@@ -41,7 +41,7 @@ def open_source(name: str) -> Source:
     folder = Path(name).expanduser().absolute()
     if is_on_hub := not folder.exists():
         folder, _ = find_folder(KEY, name)
-    if (folder / IDENTITY_FILE).is_file():
+    if RunFolder(str(folder)).holds_run:
         run = RunFolder(name)
         if not (step := run.newest_whole()):
             raise InputError(f"{name} is a run folder with no checkpoint.")

@@ -14,7 +14,7 @@ from jaxrl.config.fields import Schedule
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
 from jaxrl.data.datasets import Dataset
-from jaxrl.data.examples import Example
+from jaxrl.data.examples import Example, await_images, prefetch_images
 from jaxrl.engine.arrays import AlgorithmState, Namespace
 from jaxrl.engine.objective import LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
 from jaxrl.engine.randomness import generator
@@ -98,9 +98,11 @@ def replay(buffer: AlgorithmState, data: Dataset, like: Objective, draws: np.ran
     """The same objective on as many different pairs from the buffer, each as likely as any other."""
     pairs = draws.choice(len(buffer["places"]), len(like.batch.members), replace=False)
     sequences, offsets = np.stack([2 * pairs, 2 * pairs + 1], axis=1), offsets_of(buffer["lengths"])
+    # The images are read now, so that a missing one fails before the step's first update.
+    examples = await_images(prefetch_images([data[place] for place in buffer["places"][pairs].tolist()]))
     groups = [
         [TokenSequence.of(example.ids, buffer["completions"][spans(offsets, [n])], example.prompt_images) for n in pair]
-        for example, pair in zip(map(data.__getitem__, buffer["places"][pairs].tolist()), sequences, strict=True)
+        for example, pair in zip(examples, sequences, strict=True)
     ]
     return replace(
         like,

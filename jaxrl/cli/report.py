@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from jaxrl.errors import as_input_error, log
+from jaxrl.run.folder import RunFolder
 from jaxrl.run.report.page import write_report
 
 
@@ -13,4 +14,7 @@ def report(runs: list[str], output: str | None) -> None:
     path = Path(output or default).expanduser()
     with as_input_error(f"Cannot write {path}", OSError):
         write_report(folders, path)
+    for folder in folders:
+        for file in RunFolder(str(folder)).logs:
+            file.warn_of_damage()
     log.result(str(path))

@@ -8,6 +8,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -20,7 +21,7 @@ from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import BAD_INPUT, InputError, log
 
-LOCAL = ("backend", "budget", "describe")
+LOCAL = ("backend", "budget", "describe", "optimiser_steps")
 UNTIMED = ("load", "restore")  # they take as long as the disk does
 
 BuildEngine = Callable[[Setup], Engine]
@@ -39,20 +40,32 @@ def run_as_rank(program: Program, peers: Peers, build_engine: BuildEngine) -> An
     watchdog = Watchdog(peers, program.config.cluster.timeout)
 
     def call(engine: Engine, setup: Setup, name: str, *arguments: Any) -> Any:
-        if watchdog.call and name == "stop_decoding":  # the last call failed, and the other ranks may still be in it
-            return None
+        if watchdog.call:  # the last call failed, and the other ranks may still be in it
+            if name == "stop_decoding":
+                return None
+            raise RuntimeError(f"the other ranks may still be in `{watchdog.call[0]}`")
         watchdog.call = name, math.inf  # the wait for the other ranks is not timed
         if not peers.rank:
             peers.from_leader((name, (setup.config, setup.task, setup.unused_ids) if name == "load" else arguments))
         if name == "load":  # or a slow download would run out the first collective's time to connect
             peers.meet()
         watchdog.call = name, math.inf if name in UNTIMED else time.monotonic()
-        result = getattr(engine, name)(*arguments)
+        try:
+            result = getattr(engine, name)(*arguments)
+        except stopping.Abandoned:  # by every rank, at the same place
+            watchdog.call = None
+            raise
         watchdog.call = None
         return result
 
+    def check_together() -> None:
+        if peers.from_leader(stopping.should_abandon()):
+            raise stopping.Abandoned
+
     def build_followed(setup: Setup) -> Any:
-        return _Followed(build_engine(setup), setup, call)
+        engine = build_engine(setup)
+        engine.between_micro_batches = check_together
+        return _Followed(engine, setup, call)
 
     try:
         if not peers.rank:
@@ -64,7 +77,8 @@ def run_as_rank(program: Program, peers: Peers, build_engine: BuildEngine) -> An
                     config, task, unused_ids = arguments
                     setup = replace(program.fetch_models(config, task), unused_ids=unused_ids)
                     engine, arguments = build_followed(setup), ()
-                getattr(engine, name)(*arguments)
+                with suppress(stopping.Abandoned):
+                    getattr(engine, name)(*arguments)
     except BaseException as error:
         if peers.rank or watchdog.call:
             _abandon(peers.rank, error)

@@ -6,7 +6,7 @@ of devices. What does not depend on a framework is done here, once for both engi
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -37,6 +37,8 @@ class Engine(VisionEncoders):
         self._config, self._specs = setup.config, self.budget.footprint.specs
         self._vision = VisionFeatures(self, self.budget, has_pixels=is_leader)
         self._generator: Generator | None = None
+        self.optimiser_steps = 0  # begun by this object. While it stays the same, so do the weights
+        self.between_micro_batches: Callable[[], None] = lambda: None  # it may raise, to give the pass up
         is_sharded = setup.samples and self.budget.footprint.mesh["fsdp"] > 1
         # Whether decoding has to use the weights as FSDP stores them, which is slow.
         self._decodes_sharded = is_sharded and not decoding_copy(self.budget, self._specs.roles[POLICY].network)
@@ -90,7 +92,7 @@ class Engine(VisionEncoders):
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
         """A role's outputs, with no gradient. The policy's include the critic's values."""
         features = self._vision.of(self._specs.behind(role), batch.prompt_images)
-        return in_batch_order(batch, self._forward(micro_batches(role, batch, features.layout, self.budget), features))
+        return in_batch_order(batch, self._forward(self._micro_batches(role, batch, features), features))
 
     @phase("update")
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
@@ -98,6 +100,7 @@ class Engine(VisionEncoders):
         assert not self._generator, "The KV cache would hold the keys of other weights."
         metrics = self._accumulate(objective)
         if math.isfinite(metrics["loss"]):
+            self.optimiser_steps += 1
             metrics |= self._step(learning_rate)
             self._vision.forget_trained()
         return metrics
@@ -118,10 +121,15 @@ class Engine(VisionEncoders):
     def restore(self, folder: Path) -> None:
         """Reads what `save` wrote, on any mesh."""
 
+    def _micro_batches(self, role: str, batch: Batch, features: BatchFeatures) -> MicroBatches:
+        for index, part in enumerate(micro_batches(role, batch, features.layout, self.budget)):
+            if index:
+                self.between_micro_batches()
+            yield part
+
     def _accumulate(self, objective: Objective) -> Metrics:
         features = self._vision.of(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
-        parts = micro_batches(POLICY, objective.batch, features.layout, self.budget)
-        results = self._backward(parts, features, objective)
+        results = self._backward(self._micro_batches(POLICY, objective.batch, features), features, objective)
         self._vision.backward(features)
         return {name: sum(float(metrics[name]) for metrics in results) for name in results[0]}
 

@@ -1,4 +1,4 @@
-"""JSON and JSON-lines files, and writes that leave either the whole result or none of it."""
+"""JSON files and JSON lines, and writes that leave either the whole result or none of it."""
 
 import base64
 import json
@@ -8,7 +8,6 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +16,6 @@ from jaxrl.errors import InputError, as_input_error
 Record = dict[str, Any]
 # JSON leaves these as they are, though a terminal acts on the first ones, and the last are not UTF-8.
 UNSAFE_IN_A_LINE = re.compile(r"[\x80-\x9f\u2028\u2029\ud800-\udfff]")
-
-
-@dataclass(frozen=True)
-class Log:
-    """A JSON-lines file."""
-
-    path: Path
-
-    def append(self, records: Iterable[Record]) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(as_lines(records))
-
-    def read(self) -> Iterator[Record]:
-        if self.path.exists():
-            with self.path.open("rb") as file:
-                # A kill can leave the last line unfinished.
-                yield from (json.loads(line) for line in file if line.endswith(b"\n") and line.strip())
-
-    def replace(self, records: Iterable[Record]) -> None:
-        write_text(self.path, as_lines(records))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from jaxrl.run.identity import Identity
 
 FORMAT = 2  # 1 differs only in the layout of the algorithm's state, which the algorithm tells by its keys
 MANIFEST = "manifest.json"
+OLDEST_KEYS = {"format": int, "step": int, "job": dict, "crc32": dict}
 ALGORITHM_STATE = "algorithm.safetensors"
 UNTRAINED = "untrained.safetensors"
 DESCRIPTION = "description"
@@ -71,8 +72,9 @@ class Checkpoint:
             manifest = dict(self.manifest)
         except InputError:
             return self.folder / MANIFEST
-        # The oldest manifests have four keys and no checksum. A flipped bit in the checksum's key still leaves five.
-        if manifest.pop("own_crc32", None) != _manifest_checksum(manifest) and len(self.manifest) > 4:
+        # The oldest manifests have no checksum. A flipped bit in the checksum's key does not make one of those.
+        is_oldest = {key: type(value) for key, value in manifest.items()} == OLDEST_KEYS and manifest["format"] == 1
+        if not is_oldest and manifest.pop("own_crc32", None) != _manifest_checksum(manifest):
             return self.folder / MANIFEST
         require_known_format(self.folder / MANIFEST, manifest.get("format"), FORMAT)
         for name, checksum in self.manifest["crc32"].items():
@@ -141,7 +143,7 @@ class Checkpoint:
 
 
 def require_known_format(path: Path, found: object, newest: int) -> None:
-    if found not in range(1, newest + 1):
+    if isinstance(found, int) and found > newest:
         raise InputError(f"{path} has format {found}, and this jaxrl reads up to format {newest}. Upgrade jaxrl.")
 
 

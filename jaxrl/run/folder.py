@@ -3,34 +3,40 @@
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from itertools import chain, count, filterfalse
+from dataclasses import replace
+from itertools import count, filterfalse
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from jaxrl.config import ClusterConfig, Config
 from jaxrl.config.loading import config_to_yaml
+from jaxrl.data.images.files import ImageFile
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Metrics
 from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import (
-    Log,
     Record,
-    read_json_if_present,
+    copy_files,
+    flush_to_disk,
     read_json_object,
     whole_folder,
     write_json,
     write_text,
 )
-from jaxrl.formats.huggingface import STAMP_FILE, prefer_tokenizer
+from jaxrl.formats.huggingface import prefer_tokenizer
 from jaxrl.models.model import ModelFiles
-from jaxrl.run.checkpoints import Checkpoint, require_known_format
+from jaxrl.run.checkpoints import MANIFEST, Checkpoint, require_known_format
+from jaxrl.run.final import damaged_file, exported_step
 from jaxrl.run.identity import Identity, flat_settings
+from jaxrl.run.logs import Log, MetricsLog, is_bad_row, is_sample
 
 FORMAT = 1
 # The scratch folders that a killed run leaves behind.
-SCRATCH = ("checkpoints/.*.partial", "checkpoints/.*.replaced", "checkpoints/.*.removed", ".dry-run")
+SCRATCH = ("checkpoints/.*.partial", "checkpoints/.*.replaced", "checkpoints/.*.removed", ".dry-run", ".*.fresh")
 OLD_SCRATCH = ("checkpoints/.converted", ".rehearsal")  # as the first release named two of them
 IDENTITY_FILE, CONFIG_FILE = "run.json", "config.yaml"
 THUMBNAILS, THUMBNAIL_SIDE = "thumbnails", 256
@@ -41,15 +47,16 @@ COMPLETIONS_SHOWN = 8  # of an evaluation, in the report
 class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.metrics = Log(self.path / "metrics.jsonl")
-        self.samples = Log(self.path / "samples.jsonl")
-        self.eval_samples = Log(self.path / "eval_samples.jsonl")
-        self.bad_rows = Log(self.path / "bad_rows.jsonl")
+        self.metrics = MetricsLog(self.path / "metrics.jsonl")
+        self.samples = Log(self.path / "samples.jsonl", is_sample)
+        self.eval_samples = Log(self.path / "eval_samples.jsonl", is_sample)
+        self.bad_rows = Log(self.path / "bad_rows.jsonl", is_bad_row)
         self.checkpoints = self.path / "checkpoints"
         self.final = self.path / "final"
         self.report = self.path / "report.html"
         self._identity_file = self.path / IDENTITY_FILE  # apart from config.yaml, which people edit and run again
         self.step_logs = (self.metrics, self.samples, self.eval_samples)
+        self.logs = (*self.step_logs, self.bad_rows)
 
     def continuing(self, config: Config) -> Config:
         """`config`, pinned to the commits that the job here started from. The settings of another job are refused."""
@@ -67,17 +74,26 @@ class RunFolder:
             done = self.newest_whole()
             if done > steps:
                 raise InputError(f"{self.path} is at step {done} already. train.steps cannot be lowered to {steps}.")
+            if self.final.exists() and not done:
+                raise InputError(
+                    f"{self.path} holds a finished run, but no checkpoint to resume from. Its model, {self.final}, "
+                    "can be the model.path of a new run. To start anew, change output_dir or set overwrite=true."
+                )
 
             for path in (path for pattern in SCRATCH + OLD_SCRATCH for path in self.path.glob(pattern)):
                 shutil.rmtree(path, ignore_errors=True)
             with self._writing():
-                write_json(self._identity_file, {"format": FORMAT, **job.record()})
-                write_text(self.path / CONFIG_FILE, config_to_yaml(_portable(job.config)))
-                for file in self.step_logs:
-                    file.replace(record for record in file.read() if done and record["step"] <= done)
-                self.bad_rows.replace(list(self.bad_rows.read()) if done else ())
+                self._keep_what_no_checkpoint_holds(done)
+                self.describe(job, into=self.path)
+                self._cut_logs(done)
             self._listed = {(row["file"], row["row"]) for row in self.bad_rows.read()}
             yield done
+
+    def describe(self, job: Identity, into: Path) -> None:
+        """Writes run.json and config.yaml, into this folder or one that will take its place."""
+        config = self._portable(job.config)
+        write_json(into / IDENTITY_FILE, {"format": FORMAT, **replace(job, config=config).record()})
+        write_text(into / CONFIG_FILE, config_to_yaml(config))
 
     def record_bad_rows(self, rows: Iterable[Row]) -> int:
         """Lists each row in bad_rows.jsonl once, however often it is met. Returns how many are new."""
@@ -98,7 +114,8 @@ class RunFolder:
         """Whether this very job was cut short here. A scheduler that starts it again does not mean to overwrite it."""
         with suppress(InputError):
             earlier = self.job()
-            if earlier.fingerprints == job.fingerprints and _portable(earlier.config) == _portable(job.config):
+            old, new = (flat_settings(self._portable(one.config)) for one in (earlier, job))
+            if earlier.fingerprints == job.fingerprints and old == new:
                 return not self.final.exists() and self.newest_whole() > 0
         return False
 
@@ -115,20 +132,28 @@ class RunFolder:
             moved = self.path.rename(next(filterfalse(Path.exists, names)))
         log.info(f"What was in {self.path} is now in {moved}.")
 
-    def record_step(self, metrics: Metrics, samples: list[Record]) -> None:
+    def record_step(self, metrics: Metrics, samples: list[Record], awaits_evaluation: bool = False) -> None:
+        """Logs a step. The line of one that awaits an evaluation is added with that, or by `forgo_evaluation`."""
         with self._writing():
             self.samples.append({"step": metrics["step"], **self._logged(row)} for row in samples[:SAMPLES_LOGGED])
-            self.metrics.append([metrics])
+            if awaits_evaluation:
+                self.metrics.hold(metrics)
+            else:
+                self.metrics.append([metrics])
 
     def is_evaluated(self, step: int) -> bool:
         return any(row["step"] == step and any(name.startswith("eval/") for name in row) for row in self.metrics.read())
 
     def record_evaluation(self, step: int, metrics: Metrics, samples: list[Record]) -> None:
-        """Logs an evaluation, with its metrics on the step's line. After a kill, a second try does no harm."""
+        """Logs an evaluation. Its metrics go on the step's line, and last, since they vouch for its samples."""
         with self._writing():
-            samples = [self._logged(sample, is_shown=row < COMPLETIONS_SHOWN) for row, sample in enumerate(samples)]
-            self.eval_samples.replace(chain((row for row in self.eval_samples.read() if row["step"] < step), samples))
-            self.metrics.replace(row | metrics if row["step"] == step else row for row in self.metrics.read())
+            self.eval_samples.append(self._logged(x, is_shown=row < COMPLETIONS_SHOWN) for row, x in enumerate(samples))
+            flush_to_disk(self.eval_samples.path)
+            self.metrics.add_evaluation(step, metrics)
+
+    def forgo_evaluation(self) -> None:
+        with self._writing():
+            self.metrics.release()
 
     def saved_steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
@@ -147,29 +172,85 @@ class RunFolder:
         return 0
 
     def export(self, step: int, base: ModelFiles) -> None:
-        """Writes final/ from the checkpoint of `step`, unless it holds that step already."""
-        if read_json_if_present(self.final / STAMP_FILE).get("step") != step:
-            with self._writing(), whole_folder(self.final) as folder:
-                checkpoint = self.checkpoint(step)
-                checkpoint.policy().write(folder, base)
-                prefer_tokenizer(checkpoint.description, folder)
+        """Writes final/ from the checkpoint of `step`, unless it holds that step already and is whole."""
+        with self._writing():
+            if self.final.exists() and exported_step(self.final) in (step, None):
+                with TemporaryDirectory(".fresh", ".", self.path) as fresh:
+                    self._write_model(step, base, Path(fresh))
+                    if not (damaged := damaged_file(self.final, Path(fresh))):
+                        return
+                kept = self.final.rename(self._new_earlier_folder() / self.final.name)
+                log.warning(f"{damaged} is missing or damaged, so final/ is written anew. The old one is now {kept}.")
+            with whole_folder(self.final) as folder:
+                self._write_model(step, base, folder)
 
     def job(self) -> Identity:
-        record = read_json_object(self._identity_file)
+        """The job that run.json records, or where that is missing or damaged, the newest whole checkpoint."""
+        record: Record = {}
+        with suppress(InputError):
+            record = read_json_object(self._identity_file)
         require_known_format(self._identity_file, record.get("format"), FORMAT)
-        return Identity.from_record(record)
+        with suppress(ValidationError):
+            return Identity.from_record(record)
+        for checkpoint in map(self.checkpoint, reversed(self.saved_steps())):
+            if not checkpoint.damaged_file():
+                return checkpoint.job
+        raise InputError(f"{self._identity_file} is missing or damaged. Restore it, or change output_dir.")
+
+    @property
+    def holds_run(self) -> bool:
+        return self._identity_file.is_file() or any(self.checkpoints.glob(f"*/{MANIFEST}"))
+
+    def _write_model(self, step: int, base: ModelFiles, folder: Path) -> None:
+        checkpoint = self.checkpoint(step)
+        checkpoint.policy().write(folder, base)
+        prefer_tokenizer(checkpoint.description, folder)
+
+    def _keep_what_no_checkpoint_holds(self, done: int) -> None:
+        """Before a run goes back to step `done`, it sets aside a later model, or logs that it would wipe out."""
+        exported, logged = exported_step(self.final) or 0, max((row["step"] for row in self.metrics.read()), default=0)
+        if exported > done or (logged and not done):
+            earlier = self._new_earlier_folder()
+            copy_files(self.path, earlier, (file.path.name for file in self.logs))
+            if exported:
+                self.final.rename(earlier / self.final.name)
+            log.warning(
+                f"the run had reached step {exported or logged}, but has no whole checkpoint of it, and goes on from "
+                f"step {done + 1}. Its {'final/ and ' * bool(exported)}logs so far are kept in {earlier}."
+            )
+
+    def _new_earlier_folder(self) -> Path:
+        folder = next(filterfalse(Path.exists, (self.path / f"earlier-{number}" for number in count(1))))
+        folder.mkdir()
+        return folder
+
+    def _cut_logs(self, done: int) -> None:
+        self.metrics.cut(done)
+        evaluated = done if self.is_evaluated(done) else done - 1  # or a kill may have left half of its samples
+        self.samples.keep(lambda sample: sample["step"] <= done)
+        self.eval_samples.keep(lambda sample: sample["step"] <= evaluated)
+        self.bad_rows.keep(lambda _: done > 0)
+        if missing := done - sum(1 for _ in self.metrics.read()):
+            log.warning(f"{self.metrics.path} lacks {missing} of the {done} steps so far. The run goes on.")
 
     def _logged(self, sample: Record, is_shown: bool = True) -> Record:
         """A sample as it is logged: its images become the paths of thumbnails, which are written here."""
         files = {f"{THUMBNAILS}/{image.digest[:16]}.jpg": image for image in sample.get(THUMBNAILS, ()) if is_shown}
         for name, image in files.items():
             if not (self.path / name).exists():
-                (self.path / THUMBNAILS).mkdir(exist_ok=True)
-                (small := image.open()).thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-                small.save(self.path / THUMBNAILS / ".partial", "JPEG")
-                (self.path / THUMBNAILS / ".partial").rename(self.path / name)
+                self._write_thumbnail(image, self.path / name)
         logged = {key: value for key, value in sample.items() if key != THUMBNAILS}
         return logged | {THUMBNAILS: list(files)} if files else logged
+
+    def _write_thumbnail(self, image: ImageFile, path: Path) -> None:
+        try:
+            (small := image.open()).thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        except InputError as error:  # the step has used it already, and must not be lost for a picture in the report
+            log.warning(f"{error}, so it gets no thumbnail.")
+            return
+        path.parent.mkdir(exist_ok=True)
+        small.save(path.with_name(".partial"), "JPEG")
+        path.with_name(".partial").rename(path)
 
     def _locked(self) -> AbstractContextManager[object]:
         """Takes the folder's lock, which is released when the result's block ends."""
@@ -187,8 +268,8 @@ class RunFolder:
 
     def earlier_job(self) -> Identity | None:
         """The job that the folder holds, if any. One that never finished a step has left nothing to protect."""
-        if not self._identity_file.is_file():
-            logs = [file.path for file in (*self.step_logs, self.bad_rows)]
+        if not self.holds_run:
+            logs = [file.path for file in self.logs]
             for path in (self.path / CONFIG_FILE, self.checkpoints, self.final, self.report, *logs):
                 if path.exists():
                     raise InputError(f"{self.path} is not a run folder, and holds {path.name}. Change output_dir.")
@@ -210,7 +291,7 @@ class RunFolder:
             listed = "".join(f"\n  {difference}" for difference in differences)
             raise InputError(f"{self.path} holds another job. Undo these changes, or change output_dir:{listed}")
 
-
-def _portable(config: Config) -> Config:
-    """`config` without this process's place in a cluster, which differs on each host and at each start."""
-    return config.model_copy(update={"cluster": ClusterConfig(timeout=config.cluster.timeout)})
+    def _portable(self, config: Config) -> Config:
+        """`config` as it serves from any working folder, and without this process's place in a cluster."""
+        cluster = ClusterConfig(timeout=config.cluster.timeout)
+        return config.model_copy(update={"cluster": cluster, "output_dir": str(self.path)})

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from contextlib import suppress
 from statistics import fmean
 from typing import NamedTuple
 
@@ -39,13 +40,16 @@ class HealthChecks:
 
     def __init__(self, config: Config) -> None:
         self._config, self._first_entropies = config, list[float]()
-        self._waiting, self._rewards = list(ADVICE) if config.algorithm.is_online else ["at_ln_2"], set[float]()
+        self._waiting = list(ADVICE) if config.algorithm.is_online else ["at_ln_2"]
+        self._lowest_reward, self._highest_reward = math.inf, -math.inf
         self._recent: deque[Record] = deque(maxlen=max(STEPS.values()))
 
     def observe(self, row: Record) -> list[Finding]:
         if "loss" in row and not row.get("skipped_updates"):  # a step with no scored completion has no loss
             self._recent.append(row)
-            self._rewards.add(row.get("reward", 0))
+            reward = row.get("reward") or 0
+            self._lowest_reward = min(self._lowest_reward, reward)
+            self._highest_reward = max(self._highest_reward, reward)
             if len(self._first_entropies) < FEWEST_STEPS and row.get("entropy"):
                 self._first_entropies.append(row["entropy"])
         return self._findings([fault for fault in self._waiting if STEPS[fault] <= len(self._recent)])
@@ -55,8 +59,10 @@ class HealthChecks:
         return self._findings(self._waiting if len(self._recent) >= FEWEST_STEPS else [])
 
     def _findings(self, faults: list[str]) -> list[Finding]:
-        rows = list(self._recent)
-        found = [fault for fault in faults if all(self._shows(fault, row) for row in rows[-STEPS[fault] :])]
+        rows, found = list(self._recent), []
+        for fault in faults:
+            with suppress(KeyError, TypeError):  # a damaged line may lack a figure
+                found += [fault] * all(self._shows(fault, row) for row in rows[-STEPS[fault] :])
         self._waiting = [fault for fault in self._waiting if fault not in found]
         with_reference = "" if REFERENCE in self._config.algorithm.roles else " with algorithm.reference=true"
         texts = (ADVICE[fault].format(rollout=self._config.rollout, with_reference=with_reference) for fault in found)
@@ -70,7 +76,7 @@ class HealthChecks:
             return algorithm.couples_groups and is_warm and abs(loss - math.log(2)) < 0.005
         rewards = {row["reward"], row.get("reference_reward", row["reward"]), latest["reward"]}
         has_one_reward = row.get("tied_groups") == 1 or (row["reward_std"] == 0 and len(rewards) == 1)
-        is_solved = row["reward_std"] == 0 and min(self._rewards) < row["reward"] == max(self._rewards)
+        is_solved = row["reward_std"] == 0 and self._lowest_reward < row["reward"] == self._highest_reward
         highest_kl = min(2 * row["length"], max(50, 10 * algorithm.expected_kl, row["length"] / 5))
         return {
             "no_eos": row["eos_rate"] == 0 and self._config.rollout.max_new_tokens > 1,

@@ -2,13 +2,15 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 
 from jaxrl.formats.files import Record
 
 HEADLINES = ("reward", "loss", "accuracy")
+PAIRED = (*HEADLINES, "completion")
 COMPLETIONS_SHOWN = 4
 SHOWN_CHARACTERS = 300
 
@@ -19,15 +21,30 @@ def mean_and_error(records: Sequence[Record], field: str) -> tuple[float, float]
         records = [record for record in records if record[field] is not None and not np.isnan(record[field])]
     if not records:
         return float("nan"), float("nan")
-    values, weights = np.array([(record[field], record.get("weight", 1)) for record in records], float).T
+    values, weights = np.array([(record.get(field), record.get("weight", 1)) for record in records], float).T
     mean, count = np.average(values, weights=weights), len(records)
     spread = np.sum((weights * (values - mean)) ** 2) / weights.sum() ** 2
     return float(mean), float(np.sqrt(spread * count / (count - 1))) if count > 1 else float("nan")
 
 
+def whole_evaluations(eval_samples: Iterable[Record]) -> Iterator[Record]:
+    """The records of the evaluations that can be paired row by row with the one before training.
+
+    One that lacks a row or a figure has lost it to a damaged line.
+    """
+    first: list[set[str]] = []
+    for step, group in groupby(eval_samples, lambda record: record["step"]):
+        records = list(group)
+        fields = [{name for name in record if name in PAIRED} for record in records]
+        if not first and step == 0 and all(names == fields[0] for names in fields):
+            first = fields
+        if fields == first:
+            yield from records
+
+
 def summarise(eval_samples: Iterable[Record]) -> str:
     by_step: dict[int, list[Record]] = defaultdict(list)
-    for record in eval_samples:
+    for record in whole_evaluations(eval_samples):
         by_step[record["step"]].append({name: np.nan if value is None else value for name, value in record.items()})
     last = by_step[max(by_step)] if by_step else []
     by_step = {step: rows for step, rows in by_step.items() if len(rows) == len(last)}  # the set may have been changed
@@ -43,7 +60,7 @@ def summarise(eval_samples: Iterable[Record]) -> str:
 def _completions(first: list[Record], last: list[Record]) -> list[str]:
     lines = []
     for before, after in list(zip(first, last, strict=True))[:COMPLETIONS_SHOWN]:
-        prompt = before["prompt"] if isinstance(before["prompt"], str) else before["prompt"][-1]["content"]
+        prompt = before["prompt"] if isinstance(before["prompt"], str) else str(before["prompt"][-1].get("content"))
         lines += ["", _quote("", prompt)]
         lines += [_quote(f"  before {before['reward']:5.2f}  ", before["completion"])]
         lines += [_quote(f"  after  {after['reward']:5.2f}  ", after["completion"])]

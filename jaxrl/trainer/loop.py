@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import cast
 
 from jaxrl.config import Config
 from jaxrl.data.sources.row import Row
@@ -12,7 +13,7 @@ from jaxrl.distributed import stopping
 from jaxrl.engine.arrays import Metrics
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup
-from jaxrl.errors import InputError, StepError, log
+from jaxrl.errors import InputError, log
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.monitor import Monitor
 from jaxrl.run.progress import progress
@@ -21,7 +22,7 @@ from jaxrl.run.summary import HEADLINES, summarise
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.job import Job, prepare
 from jaxrl.trainer.resuming import fit_to_folder
-from jaxrl.trainer.saver import Saver
+from jaxrl.trainer.saver import Saver, WriteFailed
 from jaxrl.trainer.startup import dry_run, log_startup_summary
 from jaxrl.trainer.step import take_step
 
@@ -31,7 +32,8 @@ MOST_LOST_STEPS = 3  # in a row
 def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     """Trains the job in its output_dir, from the start or from the newest checkpoint, and exports the result."""
     folder = RunFolder(config.output_dir)
-    job = prepare(folder.overwriting(config) if config.overwrite else folder.continuing(config), build_engine)
+    recorded = folder.overwriting(config) if config.overwrite else folder.continuing(config)
+    job = prepare(recorded, lambda setup: cast(Engine, stopping.Shielded(build_engine(setup))))
     job = fit_to_folder(job, folder, config.overwrite)  # once the new job is known to be sound
     with (
         folder.claim(job.identity, job.steps) as done,
@@ -47,8 +49,8 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
         if job.config.train.rehearse and done < job.steps:  # a resume too, which may be on other devices
             log.info("Dry run: trying the longest rows, a checkpoint and the export.")
             dry_run(job, folder)
-        if not folder.is_evaluated(done) and (evaluation := _evaluate_if_due(job, folder, done)):
-            monitor.track({"step": done} | evaluation)
+        if _is_evaluation_due(job, done) and not folder.is_evaluated(done):
+            monitor.track({"step": done} | _evaluate(job, folder, done))
         with stopping.handled(_ask_to_stop()):
             _train(job, folder, monitor, done)
         folder.export(job.steps, job.policy.base)
@@ -57,30 +59,62 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
         log.result(f"The trained model is in {folder.final}\nIts report is {folder.report}")
 
 
+class _Finished:
+    """The last step that finished. A run can fall back to it until the next one begins to change the weights."""
+
+    def __init__(self, job: Job, step: int, lost: int = 0) -> None:
+        self.step = step
+        self.lost = lost  # steps in a row, up to this one, whose every update was skipped
+        self._job, self._optimiser_steps, self._state = job, job.engine.optimiser_steps, dict(job.algorithm.state)
+
+    def is_current(self) -> bool:
+        return self._job.engine.optimiser_steps == self._optimiser_steps
+
+    def save(self, saver: Saver) -> None:
+        """Returns once it is on the disk. Lost steps changed nothing, so it is saved as the step before them."""
+        self._job.engine.stop_decoding()
+        self._job.algorithm.state = self._state
+        saver.secure(self.step - self.lost, is_suspect=self.lost > 0)
+
+
 def _train(job: Job, folder: RunFolder, monitor: Monitor, done: int) -> None:
-    lost = 0  # steps in a row whose every update was skipped
+    last = _Finished(job, done)
     with closing(Saver(job, folder, done)) as saver, progress(done, job.steps) as show:
         try:
-            while done < job.steps and not stopping.requested():
-                metrics, samples, is_lost = take_step(job, done + 1)
-                folder.record_step(metrics, samples)
-                done, lost = done + 1, lost + 1 if is_lost else 0
+            while last.step < job.steps and not stopping.requested():
+                with stopping.abandonable(last.is_current):
+                    metrics, samples, is_lost = take_step(job, last.step + 1)
+                is_evaluated = _is_evaluation_due(job, last.step + 1)
+                folder.record_step(metrics, samples, awaits_evaluation=is_evaluated)
+                last = _Finished(job, last.step + 1, last.lost + 1 if is_lost else 0)
                 show(metrics)
-                _report_skipped(metrics, lost)
+                _report_skipped(metrics, last, job.steps)
                 _report_bad_rows(job.train.bad_rows, folder)
                 saver.check()
-                # After a lost step the weights are suspect, and must not push out a good checkpoint.
-                if done == job.steps or (job.is_due(job.config.train.save_every, done) and not lost):
-                    saver.start(done)
-                monitor.observe(metrics | ({} if stopping.requested() else _evaluate_if_due(job, folder, done)))
-        except StepError:
-            saver.secure(0 if lost else done)
+                if job.is_due(job.config.train.save_every, last.step) and not last.lost:
+                    saver.start(last.step)
+                monitor.observe(metrics | (_evaluate(job, folder, last.step) if is_evaluated else {}))
+        except stopping.Abandoned:
+            pass
+        except Exception as error:
+            _rescue(folder, saver, last if last.is_current() and not isinstance(error, WriteFailed) else None)
             raise
-        saver.secure(0 if lost and done < job.steps else done)
+        folder.forgo_evaluation()
+        last.save(saver)
     if number := stopping.requested():
-        saved = "which is saved" if saver.saved == done else f"which was lost; step {saver.saved} is the last one saved"
-        log.info(f"Stopped by {signal.Signals(number).name} after step {done}, {saved}. The same command resumes.")
+        saved = f"Step {saver.saved} is saved" if saver.saved else "No step had finished"
+        log.info(f"Stopped by {signal.Signals(number).name}. {saved}. The same command resumes.")
         raise stopping.as_exception(number)
+
+
+def _rescue(folder: RunFolder, saver: Saver, last: _Finished | None) -> None:
+    """Keeps what it can after an error, which a failure here must not hide."""
+    try:
+        folder.forgo_evaluation()
+        if last:
+            last.save(saver)
+    except Exception as error:
+        log.warning(f"the steps after step {saver.saved} could not be saved: {error}")
 
 
 def _ask_to_stop() -> Callable[[int], None]:
@@ -93,7 +127,9 @@ def _ask_to_stop() -> Callable[[int], None]:
         stopping.request(number)
         again = " Ctrl-C again stops without saving." if number == signal.SIGINT else ""
         with suppress(OSError):  # not through the log, since a signal may have interrupted another write
-            os.write(2, f"\nSaving and stopping after this step.{again}\n".encode())
+            os.write(2, f"\nSaving and stopping.{again}\n".encode())
+        if len(received) == 1:  # a later one would cut the clean-up short
+            stopping.interrupt()
 
     return handle
 
@@ -104,21 +140,27 @@ def _report_bad_rows(met: list[Row], folder: RunFolder) -> None:
     met.clear()
 
 
-def _report_skipped(metrics: Metrics, lost: int) -> None:
+def _report_skipped(metrics: Metrics, last: _Finished, steps: int) -> None:
     if skipped := metrics.get("skipped_updates"):
         log.warning(f"step {metrics['step']} skipped {skipped} of its updates: a loss or gradient was not finite.")
-    if lost == MOST_LOST_STEPS:
+    if last.lost == MOST_LOST_STEPS or (last.lost and last.step == steps):
+        when = f"For {last.lost} steps in a row" if last.lost > 1 else "In the last step"
+        good = last.step - last.lost
+        kept = f" The weights are those of step {good}, and train.steps={good} exports them." if good else ""
         raise InputError(
-            f"For {lost} steps in a row, no loss or gradient was finite, and those steps were not saved. "
-            "Start again in another output_dir, with a lower train.learning_rate or smaller rewards."
+            f"{when}, no loss or gradient was finite, so no model is exported.{kept} If they have diverged, "
+            "start again in another output_dir, with a lower train.learning_rate or smaller rewards."
         )
 
 
-def _evaluate_if_due(job: Job, folder: RunFolder, step: int) -> Metrics:
-    if not job.eval.examples or not job.is_due(job.config.train.eval_every, step):
-        return {}
+def _is_evaluation_due(job: Job, step: int) -> bool:
+    return bool(job.eval.examples) and job.is_due(job.config.train.eval_every, step)
+
+
+def _evaluate(job: Job, folder: RunFolder, step: int) -> Metrics:
     started = time.perf_counter()
-    metrics, samples = evaluate(job, step)
+    with stopping.abandonable(lambda: True):  # a resume makes up for it
+        metrics, samples = evaluate(job, step)
     metrics["seconds/evaluation"] = time.perf_counter() - started
     folder.record_evaluation(step, metrics, samples)
     when = f"at step {step}" if step else "before training"

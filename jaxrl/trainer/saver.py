@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
@@ -58,10 +59,13 @@ class Saver:
     def __init__(self, job: Job, folder: RunFolder, saved: int) -> None:
         self._job, self._folder, self.saved = job, folder, saved
         self._pending: tuple[int, Future[None]] | None = None
-        self._has_failed = False
+        self._has_failed = self._is_suspect = False
+        self._read_new_metrics, self._metrics = folder.metrics.follow(), list[Record]()
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, is_suspect: bool = False) -> None:
+        """A checkpoint whose weights may have diverged is suspect, and pushes out no older one."""
         self._finish()
+        self._is_suspect = is_suspect
         try:
             written = write_checkpoint(self._job, self._folder, step)
         except WriteFailed as error:
@@ -73,11 +77,11 @@ class Saver:
         if self._pending and self._pending[1].done():
             self._finish()
 
-    def secure(self, step: int) -> None:
+    def secure(self, step: int, is_suspect: bool = False) -> None:
         """Returns once `step` is on the disk."""
         self._finish()
         while self.saved < step:
-            self.start(step)
+            self.start(step, is_suspect)
             self._finish()
 
     def close(self) -> None:
@@ -85,7 +89,7 @@ class Saver:
             wait([self._pending[1]])
 
     def _finish(self) -> None:
-        """Waits for the write that is under way. If that succeeds, it removes the old checkpoints but the best."""
+        """Waits for the write that is under way. If that succeeds, it removes old checkpoints."""
         if not self._pending:
             return
         (step, written), self._pending = self._pending, None
@@ -98,17 +102,27 @@ class Saver:
             self._has_failed = True
             return
         self.saved, self._has_failed = step, False
-        folder, keep = self._folder, self._job.config.train.keep_checkpoints
+        if isinstance(keep := self._job.config.train.keep_checkpoints, int) and not self._is_suspect:
+            self._remove_old(keep)
+
+    def _remove_old(self, keep: int) -> None:
+        """Leaves the newest `keep` checkpoints, and the best."""
+        folder = self._folder
         steps = [step for step in folder.saved_steps() if step <= self.saved]  # any later ones are damaged
-        if isinstance(keep, int) and len(steps) > keep:
-            for step in set(steps[:-keep]) - {best_step(folder.metrics.read(), steps)}:
-                # It is renamed first, so that a kill cannot leave half of it under its name.
-                removed = folder.checkpoint(step).folder.rename(folder.checkpoints / f".{step}.removed")
-                shutil.rmtree(removed, ignore_errors=True)
+        rows = chain(self._metrics, self._read_new_metrics())
+        self._metrics = [row for row in rows if row["step"] > self.saved or _bears_on(row, steps)]
+        for step in set(steps[:-keep]) - {best_step(self._metrics, steps)}:
+            # It is renamed first, so that a kill cannot leave half of it under its name.
+            removed = folder.checkpoint(step).folder.rename(folder.checkpoints / f".{step}.removed")
+            shutil.rmtree(removed, ignore_errors=True)
+
+
+def _bears_on(row: Record, steps: Sequence[int]) -> bool:
+    return any(0 <= step - row["step"] < AVERAGED_STEPS for step in steps)
 
 
 def best_step(metrics: Iterable[Record], steps: Sequence[int]) -> int | None:
-    rows = {row["step"]: row for row in metrics if any(0 <= step - row["step"] < AVERAGED_STEPS for step in steps)}
+    rows = {row["step"]: row for row in metrics if _bears_on(row, steps)}
     for name, sign in MEASURES.items():
         span = 1 if name.startswith("eval/") else AVERAGED_STEPS
         recent = {step: [rows.get(step - back, {}).get(name) for back in range(span)] for step in steps}

@@ -17,7 +17,7 @@ from jaxrl.run.health import Finding, HealthChecks
 from jaxrl.run.identity import flat_settings
 from jaxrl.run.report import charts
 from jaxrl.run.report.charts import Chart, Series, chart
-from jaxrl.run.summary import HEADLINES, mean_and_error
+from jaxrl.run.summary import HEADLINES, mean_and_error, whole_evaluations
 
 CURVES = {
     "reward": "Reward",
@@ -41,12 +41,12 @@ class Run:
     """What the page shows of one run folder."""
 
     def __init__(self, path: Path, name: str) -> None:
-        if not (path / IDENTITY_FILE).is_file():
-            raise InputError(f"{path} is not a run folder: it has no {IDENTITY_FILE}.")
         self.folder, self.name = RunFolder(str(path)), name
+        if not self.folder.holds_run:
+            raise InputError(f"{path} is not a run folder: it has no {IDENTITY_FILE}.")
         self.config, self.rows = self.folder.job().config, list(self.folder.metrics.read())
         self.settings, self.yaml = flat_settings(self.config), config_to_yaml(self.config)
-        self.held_out = _ends(self.folder.eval_samples.read())
+        self.held_out = _ends(whole_evaluations(self.folder.eval_samples.read()))
 
     @property
     def findings(self) -> list[Finding]:
@@ -66,8 +66,8 @@ class Run:
 
     @property
     def seconds(self) -> dict[str, float]:
-        spent = {name: sum(row.get(f"seconds/{name}", 0) for row in self.rows) for name in PHASES}
-        other = sum(row["seconds"] for row in self.rows) + spent["evaluation"] - sum(spent.values())
+        spent = {name: sum(row.get(f"seconds/{name}") or 0 for row in self.rows) for name in PHASES}
+        other = sum(row["seconds"] or 0 for row in self.rows) + spent["evaluation"] - sum(spent.values())
         return spent | {"other": max(other, 0)}
 
     @property

@@ -1,0 +1,39 @@
+"""What a run's final/ holds, and whether it is still whole."""
+
+import filecmp
+from contextlib import suppress
+from pathlib import Path
+
+from jaxrl.errors import InputError
+from jaxrl.formats.files import read_json_object
+from jaxrl.formats.huggingface import STAMP_FILE
+
+
+def exported_step(final: Path) -> int | None:
+    """The step that `final` was written from, or None if it does not say."""
+    with suppress(InputError):
+        if isinstance(step := read_json_object(final / STAMP_FILE).get("step"), int):
+            return step
+    return None
+
+
+def damaged_file(final: Path, fresh: Path) -> Path | None:
+    """The first file of `final` that is missing or damaged, judged by a `fresh` export of the same step."""
+    for expected in sorted(filter(Path.is_file, fresh.rglob("*"))):
+        if not _is_whole(found := final / expected.relative_to(fresh), expected):
+            return found
+    return None
+
+
+def _is_whole(found: Path, expected: Path) -> bool:
+    """Weights must be the same. People edit the other files, so those need only be readable and not cut short."""
+    if not found.is_file():
+        return False
+    if (is_same := filecmp.cmp(found, expected, shallow=False)) or found.suffix == ".safetensors":
+        return is_same
+    if found.suffix != ".json":
+        return not expected.read_bytes().startswith(found.read_bytes().rstrip(b"\0"))
+    try:
+        return bool(read_json_object(found))
+    except InputError:
+        return False
