@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from converters.migration.translator import FlagTable, FlagTranslator
-from jaxrl.config.loading import read_yaml
+from jaxrl.config.yaml_text import read_yaml
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object
 
