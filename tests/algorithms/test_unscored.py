@@ -13,7 +13,6 @@ from jaxrl.config.algorithm import ALGORITHM_CONFIGS
 from jaxrl.config.roles import POLICY
 from jaxrl.config.schedules import Clock
 from jaxrl.engine.objective import TokenOutputs
-from jaxrl.engine.sequences import PromptImages
 from jaxrl.rewards.base import Feedback, Reward
 from jaxrl.rewards.scoring import Scoring
 from jaxrl.rollout.rollout import Rollout
@@ -51,7 +50,8 @@ def learn(name, settings, members, scores):
     settings, rows = ALGORITHM_CONFIGS[name](**settings), list(members)
     batch = tiny.batch_of([PROMPTS[row] for row in rows], [[COMPLETIONS[row][n] for n in members[row]] for row in rows])
     scores = np.array([scores[row, members[row]] for row in rows])
-    data = [SimpleNamespace(place=row, ids=ids, prompt_images=PromptImages()) for row, ids in enumerate(PROMPTS)]
+    example = tiny.completion({"prompt": "a"}, "b").example
+    data = [replace(example, place=row, ids=ids) for row, ids in enumerate(PROMPTS)]
     completions = [SimpleNamespace(example=data[row]) for row in rows for _ in members[row]]
     stopped, logprobs = batch.loss_lengths.reshape(scores.shape) < 5, outputs("sampler", batch).logprobs
     rollout = Rollout(batch, completions, settings.sampled_roles, logprobs, stopped, scores, scores, Feedback(CLOCK))
