@@ -1,10 +1,7 @@
 """TRL's flags for the data: its sets and their mixture, the chat template and the limits on length."""
 
-import re
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from converters.migration.translator import FlagTranslator
 from jaxrl.errors import InputError
@@ -16,9 +13,7 @@ def translate_data(flags: FlagTranslator, name: str, is_offline: bool) -> bool:
     """Translates the data's flags, and returns whether any rows are held out."""
     has_eval = _sets(flags, name)
     flags.put("data.streaming", any([flags.switch("dataset_streaming"), flags.switch("streaming")]) or None)
-    is_yaml = isinstance(flags.given.get("chat_template_kwargs"), dict)
-    variables = flags.structure("chat_template_kwargs", dict)
-    flags.put("data.chat_template_kwargs", (_typed(variables) if is_yaml else variables) or None)
+    flags.put("data.chat_template_kwargs", flags.structure("chat_template_kwargs", dict) or None)
     if flags.text("eos_token"):
         flags.differ("A turn ends with the template's own end of turn, and raw text with the tokenizer's EOS.")
     flags.note("the template's end of turn is trained, and stops the exported model")
@@ -75,13 +70,3 @@ def _mixed(entry: object) -> list[dict[str, Any]]:
             "datasets: jaxrl does not have a choice of a hub set's files, or one fraction for several files."
         )
     return [{"path": str(Path(str(given.get("data_dir", "")), str(file)))} | weight for file in files]
-
-
-def _typed(value: object) -> object:
-    """A value of a YAML file as TRL reads it. Ours leaves scalars as text, and to a template "false" is true."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_typed, value))
-    is_plain = isinstance(value, str) and re.fullmatch(r"(?i:true|false)|-?\d+(\.\d+)?", value)
-    return yaml.safe_load(str(value)) if is_plain else value

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Discriminator, Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
+from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
 
-from jaxrl.config.fields import Auto, Encoding, OneOrMany, Section, Share, Text
+from jaxrl.config.fields import Auto, Encoding, Keywords, OneOrMany, Section, Share, Text
 
 AUTO_TOKENS = {"max_prompt_tokens": 512, "max_tokens": 2048}  # beside the images'
 Column = Literal[
@@ -92,7 +92,7 @@ class DataConfig(Section):
     enable_thinking: bool | None = None
     """Whether the model thinks first, for a chat template that takes this switch, as Qwen3's does. `null` keeps the
     template's default. A row's `chat_template_kwargs` overrides it."""
-    chat_template_kwargs: dict[Text, JsonValue] = {}
+    chat_template_kwargs: Keywords = {}
     """Further variables for the chat template, such as `{reasoning_effort: low}`. A row's column of this name overrides
     them."""
     max_prompt_tokens: PositiveInt | Auto = "auto"

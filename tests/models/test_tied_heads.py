@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import jaxrl
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.formats import huggingface
 from jaxrl.formats.names import EMBEDDING, HEAD
+from jaxrl.models.model import ModelFiles
 from jaxrl.trainer.models import find_models
 from tests import tiny
 from tests.models.test_adapters import assert_same_logprobs, loaded, with_adapter
@@ -31,6 +33,17 @@ def test_any_differing_row_unties_the_head(configure, tmp_path, monkeypatch, cap
     setup = find_models(configure(f"model.path={with_head(tmp_path / 'model', change)}"))
     assert setup.policy.base.architecture.tied_head == is_tied
     assert ("holds one of its own" in capsys.readouterr().err) != is_tied
+
+
+def test_a_hub_model_that_stores_no_head_is_not_downloaded_to_find_out(tmp_path, monkeypatch):
+    config = json.loads((tiny.save_model(tmp_path, tie_word_embeddings=True) / "config.json").read_text())
+    header = SimpleNamespace(tensors=load_file(tmp_path / "model.safetensors"))
+    (tmp_path / "model.safetensors").unlink()
+    monkeypatch.setattr("huggingface_hub.parse_safetensors_file_metadata", lambda *_, **__: header)
+    monkeypatch.setattr("jaxrl.models.model.download", lambda *_: pytest.fail("the weights were fetched"))
+    assert (
+        ModelFiles("model.path", "owner/name", "commit", tmp_path, config).with_head_as_stored().architecture.tied_head
+    )
 
 
 def test_a_tied_model_may_store_only_its_head(configure, tmp_path):

@@ -149,6 +149,13 @@ def test_a_recipe_keeps_a_value_that_undoes_a_preset(configure, tmp_path, capsys
     assert getattr(printed.algorithm, key) == value and printed == configure(setting)
 
 
+def test_a_recipe_keeps_the_types_of_a_templates_variables(tmp_path, capsys):
+    variables = {"enable_thinking": False, "budget": 5, "year": "2024"}
+    assert main(["convert", "recipe", *GRPO.split(), "--chat_template_kwargs", json.dumps(variables)]) == 0
+    (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
+    assert jaxrl.load_config(tmp_path / "printed.yaml").data.chat_template_kwargs == variables
+
+
 @pytest.mark.long
 @pytest.mark.torch
 @pytest.mark.parametrize("name", ["SFT", "Reward", "DPO", "GRPO", "RLOO"])
