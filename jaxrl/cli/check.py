@@ -1,11 +1,13 @@
 """`jaxrl check`: every row and image of a job, with no weight loaded."""
 
+import io
 import multiprocessing
 import os
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import redirect_stderr
 from functools import partial
 from itertools import groupby, islice
 from typing import Any
@@ -21,6 +23,7 @@ from jaxrl.data.examples import Example
 from jaxrl.data.reader import MAX_BAD_SHARE, Reader
 from jaxrl.data.sources.mixing import open_rows, stream_rows
 from jaxrl.data.sources.row import Row
+from jaxrl.data.unread import UNUSED
 from jaxrl.errors import BAD_INPUT, printable
 from jaxrl.trainer.job import data_keys, reader_for
 from jaxrl.trainer.models import find_models
@@ -66,26 +69,37 @@ def check(job: list[str]) -> int:
 def _open(config: Config) -> tuple[Reader[Example], PolicyEncoder]:
     setup = find_models(config.model_copy(update={"rewards": []}), reads_weights=False)
     encoder = PolicyEncoder.of(setup.policy, setup.config)
-    return reader_for(setup, encoder), encoder
+    reader = reader_for(setup, encoder)
+    reader.unread.name(lead="only a reward can use the rest of the rows" if config.rewards else UNUSED)
+    return reader, encoder
 
 
 def _measure_all(config: Config, reader: Reader[Example], rows: Iterator[Row]) -> Iterator[Outcome]:
     """Yields each row's outcome, in order. A large set goes to processes, since threads cannot share out templates."""
     yield from _measure(islice(rows, WORTH_PROCESSES), reader)
-    workers, waiting = min(os.cpu_count() or 1, 32), deque[Future[list[Outcome]]]()
+    workers, waiting = min(os.cpu_count() or 1, 32), deque[Future[tuple[list[Outcome], list[Row]]]]()
+
+    def oldest() -> list[Outcome]:
+        outcomes, warned_of = waiting.popleft().result()
+        list(reader.read(warned_of))  # here, where each warning is given once for all the workers
+        return outcomes
+
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         while part := list(islice(rows, ROWS_AT_ONCE)):
             waiting.append(pool.submit(_measure_in_worker, config, part))
             if len(waiting) > 2 * workers:
-                yield from waiting.popleft().result()
-        for result in waiting:
-            yield from result.result()
+                yield from oldest()
+        while waiting:
+            yield from oldest()
 
 
-def _measure_in_worker(config: Config, rows: list[Row]) -> list[Outcome]:
-    if not _readers:
-        _readers.append(_open(config)[0])
-    return list(_measure(rows, _readers[0]))
+def _measure_in_worker(config: Config, rows: list[Row]) -> tuple[list[Outcome], list[Row]]:
+    """The rows' outcomes, and the rows again if they led to a warning, which is held back."""
+    with redirect_stderr(io.StringIO()) as warnings:
+        if not _readers:
+            _readers.append(_open(config)[0])
+        outcomes = list(_measure(rows, _readers[0]))
+    return outcomes, rows if warnings.getvalue() else []
 
 
 def _measure(rows: Iterable[Row], reader: Reader[Example]) -> Iterator[Outcome]:

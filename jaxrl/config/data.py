@@ -7,8 +7,10 @@ from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, Positi
 from jaxrl.config.fields import Auto, Encoding, Keywords, OneOrMany, Section, Share, Text
 
 AUTO_TOKENS = {"max_prompt_tokens": 512, "max_tokens": 2048}  # beside the images'
+# How a row becomes a prompt. A trained model records them, so that `jaxrl generate` and `jaxrl score` ask it alike.
+PROMPT_SETTINGS = {"chat_template", "chat_template_kwargs", "enable_thinking", "raw_strings", "system"}
 Column = Literal[
-    "prompt", "query", "response", "history", "messages", "system", "tools", "images", "chosen", "rejected"
+    "prompt", "query", "response", "history", "messages", "system", "tools", "images", "chosen", "rejected", "kto_tag"
 ]
 RoleTag = Literal[
     "role_tag", "content_tag", "user_tag", "assistant_tag", "observation_tag", "function_tag", "system_tag"
@@ -33,7 +35,7 @@ class Source(Section):
     layout's columns; for `text`, `columns.response` names the column of the text."""
     columns: dict[Column, Text | None] = {}
     """The set's names for its columns, under the keys `prompt`, `query`, `response`, `history`, `messages`, `system`,
-    `tools`, `images`, `chosen` and `rejected`. A name of `null` leaves that column out."""
+    `tools`, `images`, `chosen`, `rejected` and `kto_tag`. A name of `null` leaves that column out."""
     tags: dict[RoleTag, Text] = {}
     """The set's names for a message's keys, under `role_tag` and `content_tag`, and for its roles, under `user_tag`,
     `assistant_tag`, `observation_tag`, `function_tag` and `system_tag`."""
@@ -95,6 +97,9 @@ class DataConfig(Section):
     chat_template_kwargs: Keywords = {}
     """Further variables for the chat template, such as `{reasoning_effort: low}`. A row's column of this name overrides
     them."""
+    keep_thoughts: bool = False
+    """Whether the thoughts of a conversation's earlier turns are trained under a chat template that
+    [drops them](chat-templates.md#thoughts), as Qwen3's does. With `false` the tokens are the template's."""
     max_prompt_tokens: PositiveInt | Auto = "auto"
     """The most tokens in a prompt, with its template. A longer row is bad, and is never cut. `auto` is 512 plus the
     images' tokens for the algorithms that sample, and no limit for the others."""

@@ -1,23 +1,25 @@
 """From rows to tokenised examples. A row that cannot be one is named and counted, never cut or guessed at."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from jaxrl.config.data import AUTO_TOKENS, DataConfig
-from jaxrl.data.chat.encoding import PolicyEncoder, ScoreEncoder
-from jaxrl.data.chat.messages import Dialogue, Message
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.messages import COMPLETION, MOST_MESSAGES, PROMPT, REJECTED, Dialogue, Message
+from jaxrl.data.chat.score_encoding import ScoreEncoder
+from jaxrl.data.chat.weights import VERDICT_COLUMNS, require_unweighted
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.pools import image_pool
 from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
 from jaxrl.errors import InputError, StepError
 
-# Past these, a row is refused before it is tokenised.
-MOST_CHARACTERS_PER_TOKEN, MOST_TURNS = 200, 1000
+MOST_CHARACTERS_PER_TOKEN = 200  # past this, a row is refused before it is tokenised
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,10 @@ class Example:
 
 def as_prompt(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Dialogue) -> Example:
     """Reads a row as a prompt to sample from, and leaves its own completion aside."""
+    dialogue = encoder.fitted(dialogue)
     if dialogue.is_raw and not dialogue.prompt[0]["content"]:
         raise InputError("it is plain text, with no prompt")
-    _require_short(dialogue.prompt, config, "max_prompt_tokens")
+    _require_short(dialogue, (), config, "max_prompt_tokens")
     ids = encoder.prompt_ids(dialogue)
     if not len(ids):
         raise InputError("its prompt has no tokens")
@@ -67,13 +70,13 @@ def as_prompt(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Di
 
 def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Dialogue) -> Example:
     """Reads a row as a sequence to learn. Of a pair, that is the chosen one."""
+    dialogue = encoder.fitted(dialogue)
     completion = dialogue.completions[0] if dialogue.completions else []
     taught = [*dialogue.prompt, *completion] if dialogue.teaches_history and not completion else completion
     if not any(turn["content"].strip() or "tool_calls" in turn for turn in taught if turn["role"] == "assistant"):
         raise InputError("it has no completion to learn: no `completion`, `output` or turn of the assistant with text")
-    if row.fields.get("label") is False:
-        raise InputError("it has no completion to learn: its `label` marks this one as bad")
-    _require_short([*dialogue.prompt, *completion], config, "max_tokens")
+    require_unweighted(row, VERDICT_COLUMNS)
+    _require_short(dialogue, [completion], config, "max_tokens")
     if len(dialogue.prompt) > 16:  # finding each turn's tokens takes time that grows with the square of their number
         _require_within(len(encoder.prompt_ids(dialogue)), encoder.prompt_images(dialogue), config, "max_tokens")
     sequence = encoder.sequence(dialogue, completion, dialogue.teaches_history)
@@ -83,11 +86,21 @@ def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialo
 def as_pair(config: DataConfig, encoder: PolicyEncoder | ScoreEncoder, row: Row, dialogue: Dialogue) -> Example:
     if len(dialogue.completions) != 2:
         raise InputError("it has no `chosen` and `rejected` completions")
-    _require_short([*dialogue.prompt, *dialogue.completions[0], *dialogue.completions[1]], config, "max_tokens")
+    require_unweighted(row)
+    dialogue = encoder.fitted(dialogue)
+    _require_short(dialogue, dialogue.completions, config, "max_tokens")
     chosen, rejected = (encoder.sequence(dialogue, completion) for completion in dialogue.completions)
     if np.array_equal(chosen.ids, rejected.ids):
         raise InputError("its chosen and rejected completions are the same")
     return _with_sequences(config, row, dialogue, [chosen, rejected], encoder.prompt_images(dialogue))
+
+
+# For each kind of row that an algorithm takes: how it is read, and the parts of its dialogue that this uses.
+READINGS: dict[str, tuple[Callable[..., Example], tuple[str, ...]]] = {
+    "prompts": (as_prompt, (PROMPT,)),
+    "demonstrations": (as_demonstration, (PROMPT, COMPLETION)),
+    "pairs": (as_pair, (PROMPT, COMPLETION, REJECTED)),
+}
 
 
 def _with_sequences(
@@ -110,10 +123,12 @@ def token_limit(config: DataConfig, key: str, image_tokens: int = 0) -> int:
     return AUTO_TOKENS[key] + image_tokens if limit == "auto" else limit
 
 
-def _require_short(turns: list[Message], config: DataConfig, key: str) -> None:
-    limit, characters = token_limit(config, key), sum(len(turn["content"]) for turn in turns)
-    if len(turns) > MOST_TURNS:
-        raise InputError(f"it has {len(turns):,} messages, and at most {MOST_TURNS:,} are read")
+def _require_short(dialogue: Dialogue, completions: Sequence[list[Message]], config: DataConfig, key: str) -> None:
+    turns = [*dialogue.prompt, *chain(*completions)]
+    values = chain((dialogue.tools or "", dialogue.variables or "", dialogue.objects or ""), *map(dict.values, turns))
+    limit, characters = token_limit(config, key), sum(len(str(value)) for value in values)
+    if len(turns) > min(limit, MOST_MESSAGES):  # each takes a token at least
+        raise InputError(f"it has {len(turns):,} messages: more than {MOST_MESSAGES:,}, or than data.{key} ({limit})")
     if characters > MOST_CHARACTERS_PER_TOKEN * limit:
         raise InputError(f"{characters:,} characters is far above data.{key} ({limit})")
 

@@ -1,6 +1,6 @@
 """Encodes rows for a job. A bad row is named and counted, never cut or guessed at."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice
@@ -9,9 +9,10 @@ from typing import Generic, TypeVar
 
 from jaxrl.config.data import DataConfig
 from jaxrl.data.chat.layouts import image_cells, marked_prompt, read_dialogue, with_system
-from jaxrl.data.chat.messages import Dialogue
+from jaxrl.data.chat.messages import PARTS, Dialogue
 from jaxrl.data.images.files import inspect_image, locate_image
 from jaxrl.data.sources.row import Row
+from jaxrl.data.unread import UnreadColumns
 from jaxrl.engine.pools import image_pool
 from jaxrl.errors import InputError, StepError
 
@@ -22,9 +23,16 @@ MAX_BAD_SHARE = 0.25
 class Reader(Generic[Item]):
     """Reads each row as a dialogue and hands it to `encode`. A bad row comes back as a `Row` with its problem."""
 
-    def __init__(self, config: DataConfig, encode: Callable[[Row, Dialogue], Item], takes_images: bool = False) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        encode: Callable[[Row, Dialogue], Item],
+        takes_images: bool = False,
+        parts: Collection[str] = PARTS,
+    ) -> None:
+        """`parts` are those of a dialogue that `encode` reads."""
         self.config, self._encode, self._takes_images = config, encode, takes_images
-        self._inspect = lru_cache(256)(inspect_image)
+        self._inspect, self.unread = lru_cache(256)(inspect_image), UnreadColumns(parts)
 
     def start(self, row: Row) -> Callable[[], Item | Row]:
         """Starts to decode the row's images in the background, and returns the call that finishes the row."""
@@ -62,9 +70,11 @@ class Reader(Generic[Item]):
 
     def _finish(self, row: Row, dialogue: Callable[[], Dialogue]) -> Item | Row:
         try:
-            return self._encode(row, dialogue())
+            item = self._encode(row, read := dialogue())
         except InputError as error:
             return Row(row.file, row.number, problem=str(error))
+        self.unread.add(row, read)
+        return item
 
     def dialogue(self, row: Row) -> Dialogue:
         if row.problem:

@@ -81,7 +81,7 @@ def prefer_tokenizer(source: Path, folder: Path) -> None:
     if (source / "tokenizer_config.json").exists():
         for template in list(folder.rglob("*.jinja")):
             template.unlink()  # it would win over a template in that file
-    copy_files(source, folder, (*TOKENIZER_FILES, STAMP_FILE))
+    copy_files(source, folder, (*TOKENIZER_FILES, GENERATION_FILE, STAMP_FILE))
 
 
 def read_image_settings(folder: Path) -> HfConfig:

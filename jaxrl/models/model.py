@@ -164,6 +164,8 @@ class Model:
     has_value_head: bool = False  # LLaMA-Factory's
     chat_template: str | None = None  # data.chat_template of its training, if jaxrl trained it as a reward model
     image_settings: HfConfig = field(default_factory=dict)  # its image processor's, within data.max_image_pixels
+    stop_ids: tuple[int, ...] = ()  # at which its job ends a completion
+    end_of_turn: str | None = None  # the token that its job's template ends a turn with, if that is no EOS of its own
 
     def __str__(self) -> str:
         return f"{self.key} ({self.name})"

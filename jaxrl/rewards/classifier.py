@@ -13,8 +13,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward, ModelReward
-from jaxrl.data.chat.encoding import ScoreEncoder
 from jaxrl.data.chat.messages import Dialogue, Message
+from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.engine.arrays import Floats
 from jaxrl.engine.machine import choose_backend, installed_accelerator

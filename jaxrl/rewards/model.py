@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from jaxrl.config.rewards import LearnedReward, ModelReward
-from jaxrl.data.chat.encoding import ScoreEncoder
 from jaxrl.data.chat.messages import Dialogue, Message, assistant
+from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats

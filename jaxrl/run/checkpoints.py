@@ -13,6 +13,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from jaxrl.config.data import PROMPT_SETTINGS, DataConfig
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import AlgorithmState
 from jaxrl.engine.machine import call_in_child
@@ -25,7 +26,7 @@ from jaxrl.formats.peft import unpadded, write_modules
 from jaxrl.formats.tensors import open_tensors, require_shapes, shapes_of, write_tensors
 from jaxrl.formats.training_state import KINDS, TrainingState, backend_of, open_state, write_state
 from jaxrl.models.model import Model, ModelFiles
-from jaxrl.run.export import Policy
+from jaxrl.run.export import Policy, write_stop_tokens
 from jaxrl.run.identity import Identity
 
 FORMAT = 2  # 1 differs only in the layout of the algorithm's state, which the algorithm tells by its keys
@@ -115,7 +116,7 @@ class Checkpoint:
         write_tensors(self.folder / ALGORITHM_STATE, state)
         if not job.config.model.lora and (untrained := _untrained(job, policy.base)):
             write_tensors(self.folder / UNTRAINED, untrained)
-        _describe(self.description, step, policy)
+        _describe(self.description, step, policy, job.config.data)
         _seal(self.folder, step, job)
 
     def restore(self, engine: Engine) -> AlgorithmState:
@@ -153,7 +154,7 @@ def _untrained(job: Identity, base: ModelFiles) -> dict[str, Any]:
     return {name: base.weights[name].whole() for name in others if f"{POLICY}/{name}" not in job.shapes}
 
 
-def _describe(folder: Path, step: int, policy: Model) -> None:
+def _describe(folder: Path, step: int, policy: Model, data: DataConfig) -> None:
     copy_files(policy.base.folder, folder, (hf.CONFIG_FILE, hf.GENERATION_FILE, *hf.PROCESSOR_FILES))
     copy_files(policy.template_folder, folder, (hf.TEMPLATE_FILE,))
     copy_files(policy.tokenizer_folder, folder, hf.TOKENIZER_FILES)
@@ -161,7 +162,9 @@ def _describe(folder: Path, step: int, policy: Model) -> None:
         write_modules(folder, policy.adapter)
     if policy.image_settings:
         hf.write_image_settings(folder, policy.image_settings)
-    write_json(folder / hf.STAMP_FILE, {"step": step, "chat_template": policy.chat_template})
+    write_stop_tokens(folder, policy)
+    prompts = data.model_dump(mode="json", include=PROMPT_SETTINGS, exclude_defaults=True)
+    write_json(folder / hf.STAMP_FILE, {"step": step, "chat_template": policy.chat_template, "data": prompts})
 
 
 def _seal(folder: Path, step: int, job: Identity) -> None:

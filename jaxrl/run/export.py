@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.errors import as_input_error
-from jaxrl.formats.files import copy_files
-from jaxrl.formats.huggingface import TOKENIZER_FILES, write_model
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.errors import as_input_error, log
+from jaxrl.formats.files import copy_files, read_json_if_present, read_json_object, write_json
+from jaxrl.formats.huggingface import GENERATION_FILE, TOKENIZER_FILES, write_model
 from jaxrl.formats.names import HEAD, SCORE, is_lora, module_of
 from jaxrl.formats.peft import Adapter, Lora, write_adapter
 from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored
-from jaxrl.models.model import ModelFiles
+from jaxrl.models.model import Model, ModelFiles
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,30 @@ class Policy:
             adapter, arch = Adapter(self.lora.rank, self.lora.alpha, tensors, self.lora.scales), base.architecture
             write_adapter(folder, adapter, base.name, base.revision, base.config, bool(arch.transposed), arch.linears)
             copy_files(base.folder, folder, TOKENIZER_FILES)
+
+
+def with_stop_tokens(policy: Model, encoder: PolicyEncoder, is_adapter: bool) -> Model:
+    """The policy with the tokens at which its job ends a completion, so that its export stops at the same."""
+    end, tokenizer = encoder.end_of_turn, encoder.tokenizer
+    is_new = end and tokenizer.control_id(end) not in tokenizer.stop_ids()
+    if is_new:
+        advice = " To generate from the adapter in transformers, pass its tokenizer's eos_token_id." * is_adapter
+        log.info(f"The chat template ends a turn with {end}, so that becomes the trained model's EOS token.{advice}")
+    return replace(policy, stop_ids=tuple(encoder.stop_ids), end_of_turn=end if is_new else None)
+
+
+def write_stop_tokens(folder: Path, policy: Model) -> None:
+    """Puts the policy's stop tokens in the generation config and the tokenizer in `folder`, where they are missing."""
+    config = policy.base.config
+    named = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
+    settings = read_json_if_present(folder / GENERATION_FILE) or named
+    listed = np.atleast_1d([] if settings.get("eos_token_id") is None else settings["eos_token_id"]).tolist()
+    if missing := [token for token in policy.stop_ids if token not in listed]:
+        write_json(folder / GENERATION_FILE, settings | {"eos_token_id": missing + listed})
+    # A server that is given an adapter reads its tokenizer, and not its generation config.
+    for file in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
+        if policy.end_of_turn and file.is_file():
+            write_json(file, read_json_object(file) | {"eos_token": policy.end_of_turn})
 
 
 def _read_as(dtype: np.dtype[Any], name: str, tensor: Stored, index: Index) -> NDArray[Any]:

@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from jaxrl.algorithms.base import ALGORITHMS, Algorithm
 from jaxrl.config import Config
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.config.schedules import Clock, count_of, count_steps
 from jaxrl.config.user_code import forget_imported_files
-from jaxrl.data.chat.encoding import PolicyEncoder, ScoreEncoder
+from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.messages import PARTS
+from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset
-from jaxrl.data.examples import Example, as_demonstration, as_pair, as_prompt, await_images, prefetch_images
+from jaxrl.data.examples import READINGS, Example, await_images, prefetch_images
 from jaxrl.data.reader import Reader
 from jaxrl.data.row_sets import Data, read_data
 from jaxrl.data.sources.paths import find_sources
@@ -27,6 +28,7 @@ from jaxrl.models.model import Model
 from jaxrl.rewards.assemble import build_rewards
 from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.rollout.rollout import RolloutWorker
+from jaxrl.run.export import with_stop_tokens
 from jaxrl.run.identity import Identity
 from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
@@ -96,10 +98,11 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     others = {role: setup.models[role] for role, declared in config.algorithm.roles.items() if declared.source}
     for role, model in others.items():
         _require_same_inputs(role, model, setup.policy, encoder.tokenizer)
-    data = read_data(reader_for(setup, encoder))
+    data = read_data(reader := reader_for(setup, encoder))
     train, held_out = data.train, data.held_out
     _require_positions(setup, train.longest(1) + held_out.examples)
     rewards = build_rewards(setup, engine, encoder.tokenizer, train.examples + held_out.examples)
+    reader.unread.name(lambda column: any(reward.reads_column(column) for reward in rewards))
     worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler.of(engine, encoder), encoder, rewards)
 
     # Last, because it is where the weights are downloaded.
@@ -115,6 +118,8 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     config = config.model_copy(update={"data": config.data.model_copy(update={"accept_changes": False})})
     identity = Identity(config, fingerprints, setup.policy.base.config, trained_shapes(setup))
     policy = replace(setup.policy, chat_template=_reward_template(config, train))
+    if not config.algorithm.trains_reward_model:
+        policy = with_stop_tokens(policy, encoder, is_adapter=bool(config.model.lora))
     algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, engine, worker, train, config.train.seed)
     return Job(identity, policy, engine, worker, algorithm, data)
 
@@ -125,12 +130,12 @@ def data_keys(config: Config) -> list[str]:
 
 def reader_for(setup: Setup, encoder: PolicyEncoder) -> Reader[Example]:
     algorithm, data = setup.config.algorithm, setup.config.data
-    as_example: Any = {"prompts": as_prompt, "demonstrations": as_demonstration, "pairs": as_pair}[algorithm.rows]
+    as_example, parts = READINGS[algorithm.rows]
     encode = partial(as_example, data, encoder)
     if algorithm.trains_reward_model:
-        untrained = replace(setup.policy, chat_template=data.chat_template)
+        untrained, parts = replace(setup.policy, chat_template=data.chat_template), PARTS
         encode = partial(as_example, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto"))
-    return Reader(data, encode, takes_images=bool(setup.policy.base.vision))
+    return Reader(data, encode, bool(setup.policy.base.vision), parts)
 
 
 def _require_same_inputs(role: str, model: Model, policy: Model, tokenizer: Tokenizer) -> None:
@@ -156,4 +161,5 @@ def _reward_template(config: Config, train: Dataset) -> str | None:
     """The chat template with which a trained reward model must be read later."""
     if not config.algorithm.trains_reward_model:
         return None
-    return "none" if all(example.dialogue.is_raw for example in train.examples) else config.data.chat_template
+    is_raw = all(example.dialogue.is_raw and not example.dialogue.is_rendered for example in train.examples)
+    return "none" if is_raw else config.data.chat_template

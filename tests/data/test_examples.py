@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.chat.encoding import PolicyEncoder
-from jaxrl.data.chat.tokenizer import TEMPLATE_DATE, Tokenizer
+from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import as_prompt
 from jaxrl.data.reader import Reader
@@ -126,11 +126,3 @@ def test_each_epoch_takes_every_row_once_in_an_order_of_its_own():
     rows = [row for step in range(1, 6) for row in places(seed=0, step=step, batch_size=4)]
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
     assert rows[:10] != rows[10:] and rows[:4] != places(seed=1, step=1, batch_size=4)
-
-
-def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(llama):
-    template = "{{ date_string if date_string is defined else strftime_now('%d') }}"
-    ids = Tokenizer(open_model("model.path", str(llama))).encode_chat(
-        [{"role": "user", "content": "a"}], template, {"add_generation_prompt": True}
-    )
-    assert len(ids) == len(TEMPLATE_DATE.split())

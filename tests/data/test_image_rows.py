@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pyarrow
@@ -15,10 +16,15 @@ import jaxrl
 from jaxrl.api import run_on_backend
 from jaxrl.data import examples
 from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.grounding import grounded
+from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.images.files import ImageFile
+from jaxrl.data.images.processors import QwenProcessor
 from jaxrl.data.reader import Reader
 from jaxrl.data.row_sets import read_data
 from jaxrl.engine.sequences import TokenSequence
 from jaxrl.errors import InputError
+from jaxrl.models.vision import Vision
 from jaxrl.trainer.job import prepare
 from jaxrl.trainer.models import find_models
 from tests import tiny
@@ -162,3 +168,39 @@ def test_qwens_huge_default_is_lowered_unless_the_job_asks_for_it(configure, on,
     for limit, expected in (("auto", 768 * 768), (10**6, 10**6)):
         config = configure(f"model.path={folder}", f"data.max_image_pixels={limit}")
         assert find_models(config).policy.image_settings["max_pixels"] == expected
+
+
+@pytest.mark.parametrize("name", ["Qwen2.5-VL", "PaliGemma", "Idefics3"])
+def test_scaling_an_image_down_is_said(read, tmp_path, capsys, name):
+    Image.new("RGB", (64, 32)).save(tmp_path / "screen.png")
+    read({"prompt": "a", "image": "square.png"}, name=name)
+    assert "scaled" not in capsys.readouterr().err
+    read({"prompt": "a <image> <image>", "images": ["screen.png"] * 2}, name=name)
+    assert capsys.readouterr().err.count("images are scaled down") == 1
+
+
+def test_a_rendered_prompt_keeps_its_images_place(read):
+    rendered = "<user> a <|vision_start|><|image_pad|><|vision_end|> b <end> <assistant>"
+    assert read({"prompt": rendered, "image": "square.png"}) == read({"prompt": "a <image> b", "image": "square.png"})
+
+
+@pytest.mark.parametrize(
+    ("family", "objects", "boxes"),
+    [
+        # The model gets the image at a quarter of each side.
+        ("qwen2_5_vl", {"bbox": [[8, 4, 40, 20], [16, 16]]}, ["(2,1),(10,5)", "(4,4)"]),
+        ("qwen2_vl", {"bbox": [[8, 4, 40, 20], [16, 16]]}, ["(125,62),(625,312)", "(250,250)"]),
+        ("qwen2_5_vl", {"bbox": [[0, 0.5, 1, 1], [0.25, 0]], "bbox_type": "norm1"}, ["(0,8),(16,16)", "(4,0)"]),
+    ],
+)
+def test_ms_swifts_boxes_are_in_the_coordinates_of_each_family(family, objects, boxes):
+    processor = QwenProcessor(Vision("qwen", (0,), 8, 8, 8, 1, 1, 2, 2, "silu"), {"min_pixels": 16, "max_pixels": 256})
+    row = {"prompt": "Find <ref-object>.", "completion": "<bbox><bbox>", "objects": objects | {"ref": ["the kite"]}}
+    dialogue = replace(read_dialogue(row), images=(ImageFile("", b"", "", (64, 64)),))
+    turns = [*dialogue.prompt, *dialogue.completions[0]]
+    assert [turn["content"] for turn in grounded(turns, dialogue, processor, family)] == [
+        "Find <|object_ref_start|>the kite<|object_ref_end|>.",
+        "".join(f"<|box_start|>{box}<|box_end|>" for box in boxes),
+    ]
+    with pytest.raises(InputError, match="a `bbox` in one of its images for each <bbox>"):
+        grounded(turns * 2, dialogue, processor, family)

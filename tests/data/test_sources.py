@@ -195,7 +195,10 @@ def test_dataset_info_reads_only_the_columns_that_it_maps_and_says_so(tmp_path, 
     (tmp_path / "dataset_info.json").write_text(json.dumps({"plain": {"file_name": "a.json"}, "mapped": mapped}))
     rows = open_rows("data.train", DataConfig(train=["plain", "mapped"], dataset_info=str(tmp_path)))
     assert [read_dialogue(row.fields).prompt[0]["content"] for row in rows] == ["a\nb"] * 3 + ["a"] * 5
-    assert capsys.readouterr().err.count("has `images`, which is not read") == 2
+    reader = Reader(DataConfig(train="rows"), lambda row, dialogue: dialogue)
+    reader.usable("data.train", rows)
+    reader.unread.name(is_passed=lambda column: column != "input")  # a reward's images are not the model's
+    assert "hold: `images`, `input`." in capsys.readouterr().err
     with pytest.raises(InputError, match=r"no set named maped. Did you mean mapped"):
         open_rows("data.train", DataConfig(train="maped", dataset_info=str(tmp_path)))
 

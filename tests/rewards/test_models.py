@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 from jaxrl.cli import main
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.config.roles import POLICY
-from jaxrl.data.chat.encoding import ScoreEncoder
 from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny

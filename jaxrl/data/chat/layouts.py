@@ -1,6 +1,5 @@
 """Reads a row as a prompt, its images and its completions. The row's keys say which layout it has."""
 
-import json
 import math
 import os
 from contextlib import suppress
@@ -8,43 +7,82 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from jaxrl.data.chat.messages import IMAGES, MARK, Dialogue, Message, as_text, assistant, read_messages, user
+from jaxrl.data.chat.grounding import PLACEHOLDER
+from jaxrl.data.chat.message_formats import IMAGES, UNREAD, as_text, read_messages
+from jaxrl.data.chat.messages import COMPLETION, MARGIN, MARK, PROMPT, REJECTED, Dialogue, Message, assistant, user
+from jaxrl.data.chat.tools import parsed, read_tools
+from jaxrl.data.chat.weights import VERDICT_COLUMNS
 from jaxrl.data.sources.columns import LAYOUTS, MEDIA_COLUMNS
-from jaxrl.errors import InputError, as_input_error
+from jaxrl.data.sources.table_rows import parse_cell
+from jaxrl.errors import InputError
 
 Content = dict[str, Any]
 IMAGE_COLUMNS = ("images", "image")
 SIDED_COLUMNS = tuple(f"{side}_{column}" for side in ("chosen", "rejected") for column in IMAGE_COLUMNS)
+# The columns of a pair: TRL's, OpenAI's, LLaMA-Factory's newer ones, and those of several public sets.
+PAIRS = (
+    ("chosen", "rejected"),
+    ("preferred_output", "non_preferred_output"),
+    ("chosen_messages", "rejected_messages"),
+    ("chosen_response", "rejected_response"),
+)
+# Where ms-swift finds a completion, after the columns of the layout itself.
+COMPLETION_COLUMNS = ("response", "answer", "output", "targets", "target", "solution", "completion")
+
+
+class Cells:
+    """A row's cells, and the part of the dialogue that each gave. A column that gave none is named to the user."""
+
+    def __init__(self, row: Content) -> None:
+        self.content, self.parts = {key: cell for key, cell in row.items() if not is_absent(cell)}, dict[str, str]()
+
+    def first(self, *columns: str) -> str | None:
+        return next((column for column in columns if column in self.content), None)
+
+    def take(self, column: str | None, part: str = PROMPT, default: Any = None) -> Any:
+        if column is None or column not in self.content:
+            return default
+        self.parts[column] = part
+        return self.content[column]
+
+
+def is_absent(cell: object) -> bool:
+    """A table that joins several sets fills the others' columns with null, and pandas with NaN."""
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def read_dialogue(row: object) -> Dialogue:
     if not isinstance(row, dict):
         raise InputError('a row should be an object such as {"prompt": "Hello"}')
     for column in MEDIA_COLUMNS:
-        if row.get(column):
+        if row.get(column) and not is_absent(row[column]):
             raise InputError(f"it has `{column}`, and only text and images can be read")
-    # A table that joins several sets fills the others' columns with null, and pandas with NaN.
-    content = {key: cell for key, cell in row.items() if cell is not None}
-    content = {key: cell for key, cell in content.items() if not (isinstance(cell, float) and math.isnan(cell))}
-    key = next((key for key in LAYOUTS if key in content), None)
-    if "chosen" in content or "rejected" in content:
-        dialogue = _pair(content, key)
-    elif key:
-        dialogue = _single(content, key)
-    elif "text" in content:
-        dialogue = Dialogue([user("")], ([assistant(as_text(content["text"], "text"))],), is_raw=True)
-    else:
-        found = ", ".join(content) or "none"
-        raise InputError(f"it has none of the keys {', '.join(LAYOUTS)}, text or chosen (found: {found})")
+    cells = Cells(row)
+    if isinstance(inner := cells.content.get("input"), dict) and "messages" in inner:  # as in OpenAI's pairs
+        cells.take("input")
+        cells.content |= Cells(inner).content
+    key, dialogue = _read_turns(cells)
     if not dialogue.is_raw:
-        dialogue = with_system(dialogue, as_text(content.get("system", ""), "system"))
-        _check_prompt(dialogue.prompt, key or "chosen", has_images=bool(column_cells(content)))
-    return replace(dialogue, tools=_tools(content), enable_thinking=_thinking(content))
+        dialogue = _with_system_column(cells, dialogue)
+        _check_prompt(dialogue.prompt, key, has_images=bool(column_cells(cells.content)))
+    dialogue = replace(dialogue, tools=_tools(cells), variables=_variables(cells))
+    turns = [*dialogue.prompt, *chain(*dialogue.completions)]
+    if cells.first("objects") and any(PLACEHOLDER.search(turn["content"]) for turn in turns):
+        if not isinstance(objects := parsed(cells.take("objects"), "`objects`"), dict):
+            raise InputError("`objects` should be an object with `ref` and `bbox`")
+        dialogue = replace(dialogue, objects=objects)
+    cells.take(next(filter(cells.content.get, IMAGE_COLUMNS), None))
+    for column in VERDICT_COLUMNS:
+        if cells.content.get(column) is True or column != "label":
+            cells.take(column, COMPLETION)
+    unread = {key for turn in turns for key in turn.pop(UNREAD, ())}
+    unread |= {key for key, cell in cells.content.items() if key not in row and key not in cells.parts and cell != []}
+    return replace(dialogue, parts=cells.parts, unread_keys=frozenset(unread))
 
 
 def with_system(dialogue: Dialogue, system: str | None) -> Dialogue:
     """The dialogue with `system` as its first turn, unless that is empty, or it is raw or has a system turn."""
-    if not system or dialogue.is_raw or any(turn["role"] == "system" for turn in dialogue.prompt[:1]):
+    if not system or dialogue.is_raw or any(turn["role"] in ("system", "developer") for turn in dialogue.prompt[:1]):
         return dialogue
     return replace(dialogue, prompt=[{"role": "system", "content": system}, *dialogue.prompt])
 
@@ -54,7 +92,7 @@ def with_completion(row: Content, dialogue: Dialogue, text: str) -> Content:
     is_text = len(dialogue.prompt) == 1 and not isinstance(row.get("prompt"), list)
     written: Content = {"prompt": dialogue.prompt[0]["content"] if is_text else dialogue.prompt, "completion": text}
     written |= {"images": [image.as_cell() for image in dialogue.images]} if dialogue.images else {}
-    replaced = (*written, *IMAGE_COLUMNS, "chosen", "rejected")
+    replaced = (*written, *IMAGE_COLUMNS, *chain(*PAIRS), *["history"] * ("history" in dialogue.parts))
     return written | {key: cell for key, cell in row.items() if key not in replaced}
 
 
@@ -88,47 +126,104 @@ def marked_prompt(dialogue: Dialogue, images: int) -> list[Message]:
     return turns
 
 
-def _single(content: Content, key: str) -> Dialogue:
-    completion_key = next((name for name in LAYOUTS[key] if name in content), None)
-    if key == "prompt" and not completion_key and "messages" in content:
+def _read_turns(cells: Cells) -> tuple[str, Dialogue]:
+    """The column of the prompt, and the row's prompt and completions."""
+    key = cells.first(*LAYOUTS)
+    whole = (pair for pair in PAIRS if all(map(cells.first, pair)))
+    if sides := PAIRS[0] if cells.first(*PAIRS[0]) else next(whole, None):
+        return key or sides[0], _pair(cells, key, sides)
+    if key:
+        dialogue = _single(cells, key)
+        side = cells.first("rejected_messages", "rejected_response")
+        return key, _with_rejected(cells, dialogue, side) if side and dialogue.completions else dialogue
+    if cells.first("text"):
+        return "text", _plain_text(assistant(as_text(cells.take("text", COMPLETION), "text")))
+    found = ", ".join(map(str, cells.content)) or "none"
+    raise InputError(f"it has none of the keys {', '.join(LAYOUTS)}, text or chosen (found: {found})")
+
+
+def _plain_text(turn: Message) -> Dialogue:
+    return Dialogue([user("")], ([turn],), is_raw=True)
+
+
+def _single(cells: Cells, key: str) -> Dialogue:
+    completion_key = cells.first(*LAYOUTS[key])
+    if key == "prompt" and not completion_key and cells.first("messages"):
         key = "messages"  # as in UltraChat, whose `prompt` repeats the first turn
-    prompt = _prompt(content, key)
+    dialogue = _prompt(cells, key)
     if not LAYOUTS[key]:
-        if prompt[-1]["role"] != "assistant":
-            return Dialogue(prompt, teaches_history=True)
-        return Dialogue(prompt[:-1], (prompt[-1:],), teaches_history=True)
-    if not completion_key:
-        return Dialogue(prompt)
-    value = content[completion_key]
+        *prompt, last = dialogue.prompt
+        _take_repeat(cells, dialogue.prompt)
+        if last["role"] != "assistant":
+            return replace(dialogue, teaches_history=True)
+        cells.take(key, COMPLETION)
+        return Dialogue(prompt, ([last],), teaches_history=True) if prompt else _plain_text(last)
+    if not (completion_key := completion_key or cells.first(*COMPLETION_COLUMNS)):
+        return dialogue
+    value = cells.content[completion_key]
     if isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value):
-        completions = tuple([assistant(as_text(text, completion_key))] for text in value)  # LLaMA-Factory up to 0.7.1
-        return Dialogue(prompt, completions if key == "instruction" else ())
+        if key != "instruction":
+            return dialogue
+        texts = cells.take(completion_key, REJECTED)  # a pair of LLaMA-Factory up to 0.7.1
+        return replace(dialogue, completions=tuple([assistant(as_text(text, completion_key))] for text in texts))
     try:
-        return Dialogue(prompt, (_completion(value, completion_key),), teaches_history=key == "instruction")
+        completion = _completion(_turns(value, completion_key), completion_key)
     except InputError:
-        return Dialogue(prompt)  # it may be any value that a reward function compares completions with
+        return dialogue  # it may be any value that a reward function compares completions with
+    cells.take(completion_key, COMPLETION)
+    return replace(
+        dialogue, completions=(completion,), teaches_history=key == "instruction" or "history" in cells.parts
+    )
 
 
-def _pair(content: Content, key: str | None) -> Dialogue:
-    for side in ("chosen", "rejected"):
-        if side not in content:
+def _pair(cells: Cells, key: str | None, sides: tuple[str, str]) -> Dialogue:
+    for side in sides:
+        if not cells.first(side):
             raise InputError(f"it is half of a pair, with no `{side}`")
-    margin = _margin(content["margin"]) if "margin" in content else None
-    if not key and isinstance(content["chosen"], str):
-        return replace(_split_texts(*(as_text(content[side], side) for side in ("chosen", "rejected"))), margin=margin)
-
-    chosen, rejected = (_turns(content[side], side) for side in ("chosen", "rejected"))
-    if key and chosen[0]["role"] == "assistant":
-        prompt = _prompt(content, key)
+    values = cells.take(sides[0], COMPLETION), cells.take(sides[1], REJECTED)
+    if not key and isinstance(values[0], str):
+        dialogue = _split_texts(*map(as_text, values, sides))
     else:
-        # Each side is the whole conversation. A `prompt` beside them, as in UltraFeedback, only repeats it.
-        prompt = []
-        while min(len(chosen), len(rejected)) > 1 and chosen[0] == rejected[0]:
-            prompt.append(chosen.pop(0))
-            rejected.pop(0)
-        if chosen[0].get(IMAGES) != rejected[0].get(IMAGES):
-            raise InputError("its two sides have different images. A pair shares its prompt, and the images in that")
-    return Dialogue(prompt, (_completion(chosen, "chosen"), _completion(rejected, "rejected")), margin=margin)
+        chosen, rejected = map(_turns, values, sides)
+        if key and chosen[0]["role"] == "assistant":
+            completions = _completion(chosen, sides[0]), _completion(rejected, sides[1])
+            dialogue = replace(_prompt(cells, key), completions=completions)
+        else:
+            dialogue = _split_conversations(chosen, rejected, sides)
+            _take_repeat(cells, dialogue.prompt)
+    return _with_margin(cells, dialogue)
+
+
+def _with_rejected(cells: Cells, dialogue: Dialogue, side: str) -> Dialogue:
+    """ms-swift's pair: a whole other conversation, or a completion in place of all that follows the last question."""
+    chosen, rejected = [*dialogue.prompt, *dialogue.completions[0]], _turns(cells.take(side, REJECTED), side)
+    if rejected[0]["role"] == "assistant":
+        asked = max((number for number, turn in enumerate(chosen) if turn["role"] == "user"), default=0) + 1
+        pair = Dialogue(chosen[:asked], (_completion(chosen[asked:], "messages"), _completion(rejected, side)))
+    else:
+        pair = _split_conversations(chosen, rejected, ("messages", side))
+    return _with_margin(cells, replace(dialogue, prompt=pair.prompt, completions=pair.completions))
+
+
+def _split_conversations(chosen: list[Message], rejected: list[Message], sides: tuple[str, str]) -> Dialogue:
+    """Reads a pair of whole conversations. Its prompt is the turns that they share."""
+    prompt = []
+    while min(len(chosen), len(rejected)) > 1 and chosen[0] == rejected[0]:
+        prompt.append(chosen.pop(0))
+        rejected.pop(0)
+    if chosen[0].get(IMAGES) != rejected[0].get(IMAGES):
+        raise InputError("its two sides have different images. A pair shares its prompt, and the images in that")
+    return Dialogue(prompt, (_completion(chosen, sides[0]), _completion(rejected, sides[1])))
+
+
+def _take_repeat(cells: Cells, turns: list[Message]) -> None:
+    """Counts a `prompt` beside whole conversations as read, if it only repeats a turn, as UltraFeedback's does."""
+    if any(turn["content"] == cells.content.get("prompt") for turn in turns):
+        cells.take("prompt")
+
+
+def _with_margin(cells: Cells, dialogue: Dialogue) -> Dialogue:
+    return replace(dialogue, margin=_margin(cells.take("margin", MARGIN))) if cells.first("margin") else dialogue
 
 
 def _margin(value: object) -> float:
@@ -147,18 +242,30 @@ def _split_texts(chosen: str, rejected: str) -> Dialogue:
     return Dialogue([user(shared[:end])], ([assistant(chosen[end:])], [assistant(rejected[end:])]), is_raw=True)
 
 
-def _prompt(content: Content, key: str) -> list[Message]:
-    if key != "instruction":
-        value = content[key]
-        return read_messages(value, key) if isinstance(value, list) or not LAYOUTS[key] else [user(as_text(value, key))]
-    history = content.get("history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+def _prompt(cells: Cells, key: str) -> Dialogue:
+    value = cells.take(key)
+    if key != "instruction" and (isinstance(value, list) or not LAYOUTS[key]):
+        return Dialogue(read_messages(value, key))
+    turns, history = [], parse_cell(cells.content.get("history")) or []
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        cells.take("history")
+        for question, reply in history:
+            turns += [user(as_text(question, "history")), assistant(as_text(reply, "history"))]
+    elif key == "instruction":
         raise InputError("`history` should be a list of [user, assistant] pairs")
-    turns = []
-    for question, reply in history:
-        turns += [user(as_text(question, "history")), assistant(as_text(reply, "history"))]
-    parts = [as_text(content.get(name, ""), name) for name in ("instruction", "input")]
-    return [*turns, user("\n".join(filter(None, parts)))]
+    texts = [as_text(value, key), as_text(cells.take("input", default=""), "input") if key == "instruction" else ""]
+    return Dialogue([*turns, user("\n".join(filter(None, texts)))], is_text=True)
+
+
+def _with_system_column(cells: Cells, dialogue: Dialogue) -> Dialogue:
+    """The dialogue with the row's system prompt. One in its messages wins, and the column is then named as unread."""
+    column = next(filter(cells.content.get, ("system", "system_prompt")), None)
+    if not column:
+        return dialogue
+    dialogue = with_system(dialogue, system := as_text(cells.content[column], column))
+    if any(turn["content"] == system for turn in dialogue.prompt[:1]):
+        cells.take(column)
+    return dialogue
 
 
 def _turns(value: object, key: str) -> list[Message]:
@@ -167,9 +274,8 @@ def _turns(value: object, key: str) -> list[Message]:
     return [assistant(as_text(value, key))]
 
 
-def _completion(value: object, key: str) -> list[Message]:
-    turns = _turns(value, key)
-    if turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant":
+def _completion(turns: list[Message], key: str) -> list[Message]:
+    if not turns or turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant":
         raise InputError(f"after the prompt, `{key}` should start and end with the assistant's turn")
     return turns
 
@@ -182,20 +288,26 @@ def _check_prompt(prompt: list[Message], key: str, has_images: bool) -> None:
         raise InputError(f"the prompt in `{key}` ends with the assistant's turn, so there is nothing to answer")
 
 
-def _tools(content: Content) -> list[Any] | None:
-    tools = content.get("tools") or []
-    with as_input_error("`tools` is not valid JSON", ValueError, RecursionError):
-        tools = json.loads(tools) if isinstance(tools, str) else tools
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise InputError("`tools` should be a list of objects")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+def _tools(cells: Cells) -> list[Any] | None:
+    tools = read_tools(cells.take("tools"), "tools")
+    if not tools and cells.first("functions"):
+        with suppress(InputError):  # OpenAI's older name, which a set about code may use for something else
+            tools = read_tools(cells.content["functions"], "functions")
+            cells.take("functions")
+    if cells.first("rejected_tools") and read_tools(cells.take("rejected_tools", REJECTED), "rejected_tools") != tools:
+        raise InputError("its `rejected_tools` differ from its tools, which a pair shares")
+    return tools
 
 
-def _thinking(content: Content) -> bool | None:
-    """The row's `enable_thinking`, from TRL's column `chat_template_kwargs`."""
-    given = content.get("chat_template_kwargs") or {}
-    if isinstance(given, dict) and all(
-        value is None or (key == "enable_thinking" and type(value) is bool) for key, value in given.items()
-    ):
-        return given.get("enable_thinking")
-    raise InputError("`chat_template_kwargs` may hold only `enable_thinking`, as true or false")
+def _variables(cells: Cells) -> Content:
+    """The row's variables for the template: TRL's `chat_template_kwargs`, and verl's `enable_thinking`."""
+    given = parsed(cells.take("chat_template_kwargs"), "`chat_template_kwargs`") or {}
+    if not isinstance(given, dict):
+        raise InputError("`chat_template_kwargs` should be an object")
+    variables = Cells({"enable_thinking": cells.take("enable_thinking")}).content | Cells(given).content
+    if "enable_thinking" in variables:
+        spelt = str(variables["enable_thinking"]).lower()  # a table holds it as text
+        if spelt not in ("true", "false"):
+            raise InputError("`enable_thinking` should be true or false")
+        variables["enable_thinking"] = spelt == "true"
+    return variables

@@ -1,7 +1,7 @@
 """A model's tokenizer and chat template."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from jaxrl.data.chat.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
-from jaxrl.data.chat.messages import MARK, Message, as_parts, assistant, user
+from jaxrl.data.chat.messages import MARK, as_parts, assistant, user
 from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import read_json_object
@@ -25,15 +25,10 @@ PALIGEMMA_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% for part in m.content if part.type == 'text' %}{{ part.text }}"
     "{% endfor %}{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
 )
-# Llama 3.2's template writes today's date unless it is given one, so no run would resume after midnight.
-# This is the date that Llama 3.1's has.
-TEMPLATE_DATE = "26 Jul 2024"
-# A model writes these itself, and its template looks for them in a message.
-WRITTEN_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 class Tokenizer:
-    """Wraps `inner`, a tokenizer of transformers, so that text in a message cannot become a control token."""
+    """Wraps `inner`, a tokenizer of transformers, with what the model's own files say of its tokens."""
 
     def __init__(self, model: Model, loader: Any = None) -> None:
         """`loader` is the tokenizer's class. The default is not AutoTokenizer, which imports torch and may override
@@ -51,9 +46,8 @@ class Tokenizer:
                 self.inner = (loader or PreTrainedTokenizerFast).from_pretrained(folder, trust_remote_code=False)
         if vision := model.base.vision:
             self.inner.chat_template = _image_template(model, vision, self.inner)
-        added, templates = self.inner.added_tokens_decoder, str(self.inner.chat_template)
-        tokens = {token.content for token in added.values()} - set(WRITTEN_TOKENS)
-        self.inner.chat_control_tokens = sorted(token for token in tokens if token.strip() and token in templates)
+        added = self.inner.added_tokens_decoder
+        self.added = {token.content: token.special for token in added.values() if token.content.strip()}  # if special
         self.model = model
         embedded = (config.get("text_config") or config).get("vocab_size", len(self.inner))
         self.size = min(len(self.inner), embedded)
@@ -66,7 +60,7 @@ class Tokenizer:
         """The template that a value of data.chat_template names: Jinja text, one of LLaMA-Factory's, or None."""
         if fixed := FIXED_TEMPLATES.get(name):
             for piece in fixed.pieces([user(""), assistant("")], ""):
-                if isinstance(piece, Control) and self._control_id(piece) is None:
+                if isinstance(piece, Control) and self.control_id(piece) is None:
                     raise InputError(f"data.chat_template: {name} needs the token {piece}, which {self.model} lacks.")
             return fixed
         if name == "none":
@@ -85,43 +79,36 @@ class Tokenizer:
         """The ids that end a completion: the model's EOS ids, the `extra` ones, and a fixed template's."""
         if max(extra, default=0) >= self.size:
             raise InputError(f"rollout.stop_ids: {max(extra)} is not among the {self.size} ids of {self.model}.")
-        template_ids = map(self._control_id, template.stops if isinstance(template, FixedTemplate) else ())
+        template_ids = map(self.control_id, template.stops if isinstance(template, FixedTemplate) else ())
         ids = {*self.model.base.eos_ids(), self.eos_id, *extra, *template_ids}
         return tuple(sorted(token for token in ids if token is not None))
 
-    def encode_raw(self, text: str, controls: bool = True) -> Ints:
-        """The ids of a text, with any BOS and EOS. Without `controls`, a typed control token stays text."""
-        ids = np.array(self.inner.encode(text, split_special_tokens=not controls, verbose=False), np.int32)
+    def encode_raw(self, text: str, controls: bool = True, with_start: bool = True) -> Ints:
+        """The ids of a text, with any BOS and EOS that it lacks. Without `controls`, a control token stays text."""
+        ids = self.inner.encode(text, add_special_tokens=False, split_special_tokens=not controls, verbose=False)
+        start, end = self._frame
+        start = start if with_start and ids[: len(start)] != start else []
+        ids = np.array(start + ids + (end if ids[-len(end) :] != end else []), np.int32)
         if ids.max(initial=0) >= self.size:
             token = self.inner.convert_ids_to_tokens(int(ids.max()))
             raise InputError(f"it holds {token}, which the model cannot read")
         return ids
 
-    def encode_chat(self, messages: list[Message], template: str, variables: dict[str, Any]) -> Ints:
-        """The ids of a conversation in a Jinja template. A control token that is typed in a message stays text."""
-        options = {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        variables = variables | {"date_string": TEMPLATE_DATE}
-        apply = partial(self.inner.apply_chat_template, messages, chat_template=template, **options, **variables)
-        with as_input_error(f"the chat template of {self.model} refuses it", *TEMPLATE_ERRORS):
-            ids = apply()
-            drops_tools = variables.get("tools") and ids == apply(tools=None)
-        if drops_tools or (any(turn.get("tool_calls") for turn in messages) and "tool_calls" not in template):
-            raise InputError(f"the chat template of {self.model} would leave out its tools")
-        return np.array(ids, np.int32)
+    @cached_property
+    def start(self) -> str:
+        """The BOS that the tokenizer puts before a text, or else empty text."""
+        return "".join(self.inner.convert_ids_to_tokens(self._frame[0]))
 
-    def encode_pieces(self, pieces: Iterable[str]) -> Ints:
-        """The ids of what a `FixedTemplate` writes."""
-        ids: list[int | None] = []
-        for piece in pieces:
-            if isinstance(piece, Control):
-                ids.append(self._control_id(piece))
-            else:
-                ids += self.inner.encode(piece, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        if None in ids:
-            raise InputError(f"the tokenizer of {self.model} lacks the tokens that stand for an image")
-        return np.array(ids, np.int32)
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before a text, and after it."""
+        encoded = self.inner("a", return_special_tokens_mask=True)
+        ids, is_added = encoded["input_ids"], encoded["special_tokens_mask"]
+        first = [*is_added, 0].index(0)
+        return ids[:first], [token for token, added in zip(ids[first:], is_added[first:], strict=True) if added]
 
-    def _control_id(self, token: str) -> int | None:
+    def control_id(self, token: str) -> int | None:
+        """The id of a fixed template's control token, if the tokenizer has it."""
         named = {BOS: self.inner.bos_token_id, EOS: self.eos_id}
         return named[token] if token in named else self.inner.backend_tokenizer.token_to_id(token)
 

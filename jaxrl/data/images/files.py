@@ -56,8 +56,8 @@ def inspect_image(name: str, source: Path | bytes) -> ImageFile:
 
 def locate_image(cell: object, folders: Sequence[Path]) -> tuple[str, Path | bytes]:
     """A name for the cell's image, and its file or its bytes. A relative path is looked for in each of `folders`."""
-    if isinstance(cell, dict):  # as `datasets` stores an image, or as OpenAI's format points to one
-        embedded, path = cell.get("bytes"), cell.get("path") or cell.get("url")
+    if isinstance(cell, dict):  # as `datasets` stores an image, or as OpenAI, Anthropic and verl give one
+        embedded, path = cell.get("bytes") or cell.get("data"), cell.get("path") or cell.get("url") or cell.get("image")
         if not embedded:
             return locate_image(path, folders)
         return str(path or "in the row"), embedded if isinstance(embedded, bytes) else _from_base64(embedded)

@@ -25,6 +25,7 @@ from jaxrl.models.vision import Vision
 
 Size = tuple[int, int]  # width and height, as in Pillow
 FIRST_LIMIT = "image_max_pixels"  # LLaMA-Factory's name for it
+HUGE = ImageFile("", b"", "", (2**14, 2**14))
 
 
 class Cut(NamedTuple):
@@ -56,7 +57,7 @@ class Processor:
 
     def largest(self) -> SizedImage:
         """An image with the most tokens that any can have."""
-        return self.image(ImageFile("", b"", "", (2**14, 2**14)))
+        return self.image(HUGE)
 
     def ids(self, image: ImageFile, encode: Callable[[str], list[int]]) -> list[int]:
         """The ids that replace the image's one placeholder."""
@@ -67,6 +68,22 @@ class Processor:
         sides = [(self.vision.tile,) * 2] * (math.prod(cut.split) + 1) if self.vision.tile else cut.sizes[-1:]
         grids = tuple((height // unit, width // unit) for width, height in sides)
         return SizedImage(image.digest, self._sizing, grids, partial(self._tiles, image, cut))
+
+    def scaled_size(self, image: ImageFile) -> Size:
+        """The size at which the vision encoder gets the image."""
+        return self._whole_cut(image.size).sizes[-1]
+
+    def scales_down(self, image: ImageFile) -> bool:
+        """Whether a side loses more than its rounding to whole tokens takes."""
+        sides = zip(image.size, self.scaled_size(image), strict=True)
+        return any(given - scaled > self.vision.patch * self.vision.merge / 2 for given, scaled in sides)
+
+    def scaling_notice(self) -> str:
+        pixels = math.prod(self.scaled_size(HUGE))
+        return (
+            f"some images are scaled down, to at most about {pixels:,} pixels, and coordinates in a row's text are not "
+            "scaled with them. data.max_image_pixels sets that limit, within the model's own."
+        )
 
     def _whole_cut(self, size: Size) -> Cut:
         """The family's cut, after the scaling by which LLaMA-Factory first brings an image's area into a range."""

@@ -6,7 +6,6 @@ from typing import Any
 from jaxrl.config.data import RoleTag, Source
 from jaxrl.data.sources.row import Row
 from jaxrl.data.sources.table_rows import LIST_COLUMNS, parse_cell
-from jaxrl.errors import log
 
 # The column of the prompt in each layout, and the columns that may hold its completion.
 LAYOUTS = {
@@ -18,6 +17,8 @@ LAYOUTS = {
     "problem": ("solution", "answer"),
     "query": ("response", "answer"),
     "input": ("output", "response"),
+    "conversation": (),
+    "context_messages": (),
 }
 # For each value of a set's `layout`: the keys of its `columns`, and the standard column that each stands for.
 DECLARED_LAYOUTS = {
@@ -29,6 +30,8 @@ SHARED = ("system", "tools", "images", "chosen", "rejected")  # by all layouts
 MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 ALWAYS_READ = ("image", "margin", "label", "chat_template_kwargs", *MEDIA_COLUMNS)
 KNOWN = frozenset(LAYOUTS).union(*LAYOUTS.values(), SHARED, ALWAYS_READ, ("history", "text"))
+# These are read too, in this spelling only, since a reward may take one by another.
+ALSO_READ = ("system_prompt", "enable_thinking", "objects", "functions", "rejected_response", "rejected_messages")
 ROLE_TAGS: dict[RoleTag, str] = {
     "user_tag": "human",
     "assistant_tag": "gpt",
@@ -42,7 +45,7 @@ class Columns:
     """Applies a set's `layout`, `columns` and `tags` to its rows."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._warned = source, set[str]()
+        self._source = source
         declared = {str(key): column for key, column in source.columns.items()}
         given = {key: column for key, column in declared.items() if column}
         # From a column's name in lower case to its proper spelling.
@@ -51,11 +54,12 @@ class Columns:
         if layout == "auto" and (source.tags or given.keys() & {"prompt", "messages"}):
             layout = "alpaca" if "prompt" in given else "sharegpt"
         self._has_layout = layout != "auto"
-        standard = DECLARED_LAYOUTS.get(layout, {}) | {name: name for name in SHARED}
+        standard = DECLARED_LAYOUTS.get(layout, {}) | {name: name for name in (*SHARED, "kto_tag")}
         # From each standard column to the set's name for it, or to None if it is left out.
         self._names = {name: declared.get(key, name) for key, name in standard.items()}
         # dataset_info.json names every column that is read.
-        self._also_read = () if declared.keys() >= set(SHARED) else ALWAYS_READ
+        self._also_read = () if declared.keys() >= set(SHARED) else (*ALWAYS_READ, *ALSO_READ)
+        self._origins = {standard: name for standard, name in self._names.items() if name and name != standard}
         self._roles = {source.tags[tag]: role for tag, role in ROLE_TAGS.items() if tag in source.tags}
 
     def read(self, row: Row) -> Row:
@@ -68,14 +72,13 @@ class Columns:
         for standard, name in self._names.items():
             cell = content.get(name) if name else None
             fields[standard] = self._retagged(parse_cell(cell) if standard in LIST_COLUMNS else cell)
-        main, name = next(iter(self._names.items()))
+        (main, name), origins = next(iter(self._names.items())), self._origins
         if main == "conversations" and fields[main] is None and "messages" in content:
-            fields[main] = self._retagged(content["messages"])
+            fields[main], origins = self._retagged(content["messages"]), origins | {main: "messages"}
         elif self._has_layout and name not in content:
             found = ", ".join(content) or "none"
             return replace(row, problem=f"it has no `{name}`, which its set's `columns` call for (found: {found})")
-        self._warn_of_unread(row, content)
-        return replace(row, content=content, declared=fields)
+        return replace(row, content=content, declared=fields, origins=origins)
 
     def _respelt(self, key: str, content: dict[str, Any]) -> str:
         """The proper spelling of a known column, which a file may have in any case and with spaces around it."""
@@ -92,9 +95,3 @@ class Columns:
             return value
         rest = {key: item for key, item in value.items() if key not in (role, text)}
         return rest | {"role": self._roles.get(value[role], value[role]), "content": value.get(text)}
-
-    def _warn_of_unread(self, row: Row, content: dict[str, Any]) -> None:
-        for key, name in (self._names | {"image": self._names["images"]}).items():
-            if not name and content.get(key) and key not in (*self._names.values(), *self._warned):
-                self._warned.add(key)
-                log.warning(f"{row.file} has `{key}`, which is not read, because its set's `columns` leave it out.")

@@ -1,7 +1,7 @@
 """A row as its file has it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -17,6 +17,7 @@ class Row:
     content: Any = None
     problem: str | None = None  # why it is a bad row
     declared: dict[str, Any] | None = None  # its columns under the standard names, where `content` does not have them
+    origins: dict[str, str] = field(default_factory=dict)  # its set's own names for those
 
     def __str__(self) -> str:
         return f"{self.file}, row {self.number}"

@@ -6,6 +6,7 @@ import pytest
 from converters.migration.llama_factory import TEMPLATES
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.layouts import read_dialogue
+from jaxrl.data.chat.template import open_template
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.images.files import ImageFile
 from jaxrl.data.images.processors import QwenProcessor
@@ -60,11 +61,11 @@ def test_every_template_has_a_record():
 @pytest.mark.parametrize("name", theirs.REASONING)
 def test_thoughts_are_written_as_llama_factory_writes_them(tokenizer, name, thinking):
     sft, key = tokenizer.template(name), f"{name} {thinking is not False}"
-    other = replace(sft, trains_history=False)
+    other, variables = replace(sft, trains_history=False), {"enable_thinking": thinking}
 
     def ids(template, texts):
         turns = [{"role": "system", "content": "Be brief."}, *theirs.turns_of(texts)]
-        return tokenizer.encode_pieces(template.pieces(turns, "", thinking)).tolist()
+        return (written := open_template(tokenizer, template, None)).encode(written.write(turns, variables)).tolist()
 
     records = zip(theirs.THOUGHTS, RECORD[f"{key} sft"], RECORD[f"{key} other"], strict=True)
     for texts, pairs, (prompt, completion) in records:

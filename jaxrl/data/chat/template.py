@@ -1,0 +1,138 @@
+"""A chat template on a tokenizer: from messages to text, and from that text to ids.
+
+A token that marks turns stays text where a message holds it. transformers wraps it in private characters for that.
+"""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxrl.data.chat.fixed_templates import Control, FixedTemplate
+from jaxrl.data.chat.messages import Message, as_parts, without_marks
+from jaxrl.data.chat.thoughts import HIDDEN
+from jaxrl.data.chat.tokenizer import TEMPLATE_ERRORS, Tokenizer
+from jaxrl.data.chat.traits import Traits
+from jaxrl.data.images.processors import Processor
+from jaxrl.engine.arrays import Ints
+from jaxrl.errors import InputError, as_input_error
+
+# Llama 3.2's and gpt-oss's templates write today's date, so no run would resume after midnight. This is Llama 3.1's.
+TEMPLATE_DATE = date(2024, 7, 26)
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+BREAK = "\ufdd1"  # a noncharacter, after each piece of a fixed template
+
+
+class ChatTemplate:
+    """A tokenizer's Jinja template. With a `processor` its messages have parts, as a vision model's template needs."""
+
+    def __init__(self, tokenizer: Tokenizer, source: str, processor: Processor | None) -> None:
+        self.tokenizer, self.processor = tokenizer, processor
+        self._source = TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), source)
+        eos_tokens = tokenizer.inner.convert_ids_to_tokens(list(tokenizer.stop_ids()))
+        self.traits = Traits(self._render, tokenizer.added, eos_tokens, tokenizer.start)
+
+    def __str__(self) -> str:
+        return f"the chat template of {self.tokenizer.model}"
+
+    def write(self, turns: Sequence[Message], variables: Mapping[str, Any], images: int = 0) -> str:
+        """The text of the turns, in which the first `images` marks are placeholders."""
+        return self._render(turns, variables, images, protect=True).replace(HIDDEN, "")
+
+    def encode(self, text: str) -> Ints:
+        from transformers.utils.chat_template_utils import encode_marked_chat
+
+        with as_input_error(f"{self} refuses it", ValueError):
+            return np.array(encode_marked_chat(self.tokenizer.inner, text), np.int32)
+
+    def plain(self, text: str) -> str:
+        """What `write` gave, as a message or a file would hold it."""
+        return text.translate(dict.fromkeys(map(ord, self._wrapping + BREAK)))
+
+    def written(self, pattern: str) -> re.Pattern[str]:
+        """Matches `pattern` where the template wrote it, and not where a message holds it."""
+        return re.compile(f"(?<!{self._wrapping[0]})(?:{pattern})")
+
+    def holds_marker(self, text: str) -> bool:
+        return self._wrapping[0] in text
+
+    def reads(self, variable: str) -> bool:
+        """Whether the template may read a variable. A name that transformers keeps for itself is refused."""
+        inner = self.tokenizer.inner
+        taken = {"messages", *inspect.signature(inner.apply_chat_template).parameters, *inner.SPECIAL_TOKENS_ATTRIBUTES}
+        if variable in taken - {"documents"}:
+            raise InputError(f"`chat_template_kwargs` may not set `{variable}`")
+        return bool(re.search(rf"\b{re.escape(variable)}\b", self._source))
+
+    def _render(
+        self, turns: Sequence[Message], variables: Mapping[str, Any], images: int = 0, protect: bool = False
+    ) -> str:
+        turns = as_parts(turns, images) if self.processor else without_marks(turns, images)
+        return self._apply(*self._protected([turns, dict(variables)])) if protect else self._apply(turns, variables)
+
+    def _apply(self, turns: list[Message], variables: Mapping[str, Any]) -> str:
+        variables = {"date_string": TEMPLATE_DATE.strftime("%d %b %Y"), **variables}
+        with as_input_error(f"{self} refuses it", *TEMPLATE_ERRORS):
+            return self.tokenizer.inner.apply_chat_template(
+                turns, chat_template=self._source, tokenize=False, **variables
+            )
+
+    def _protected(self, value: Any) -> Any:
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
+        if isinstance(value, dict):  # transformers leaves keys as they are, and a call's arguments have their own
+            return {self._protected(key): self._protected(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._protected, value))
+        return mark_control_tokens(value, self._kept_as_text)
+
+    @cached_property
+    def _kept_as_text(self) -> re.Pattern[str]:
+        """The markers, and the tokens that the model cannot read as text: images' and those beyond its embeddings."""
+        tokenizer = self.tokenizer
+        images = self.processor.vision.token_ids if self.processor else ()
+        unreadable = tokenizer.inner.convert_ids_to_tokens([*images, *range(tokenizer.size, len(tokenizer.inner))])
+        return re.compile(any_of([*self.traits.markers, *filter(None, unreadable)]))
+
+    @cached_property
+    def _wrapping(self) -> str:
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
+        return mark_control_tokens(".", re.compile("[.]")).replace(".", "")
+
+
+class PiecewiseTemplate(ChatTemplate):
+    """One of LLaMA-Factory's templates, whose pieces are tokenised one by one."""
+
+    def __init__(self, tokenizer: Tokenizer, fixed: FixedTemplate, processor: Processor | None) -> None:
+        super().__init__(tokenizer, "enable_thinking", processor)
+        self._fixed = fixed
+
+    def encode(self, text: str) -> Ints:
+        pieces = map(super().encode, filter(None, text.split(BREAK)))
+        return np.concatenate([np.zeros(0, np.int32), *pieces])
+
+    def _apply(self, turns: list[Message], variables: Mapping[str, Any]) -> str:
+        mark = self.processor.mark if self.processor else ""
+        pieces = self._fixed.pieces(turns, mark, variables.get("enable_thinking"))
+        return "".join((self._token(piece) if isinstance(piece, Control) else piece) + BREAK for piece in pieces)
+
+    def _token(self, control: Control) -> str:
+        if (number := self.tokenizer.control_id(control)) is None:
+            raise InputError(f"the tokenizer of {self.tokenizer.model} lacks the token {control}")
+        return self.tokenizer.inner.convert_ids_to_tokens(number)
+
+
+def open_template(tokenizer: Tokenizer, template: str | FixedTemplate, processor: Processor | None) -> ChatTemplate:
+    if isinstance(template, FixedTemplate):
+        return PiecewiseTemplate(tokenizer, template, processor)
+    return ChatTemplate(tokenizer, template, processor)
+
+
+def any_of(tokens: Sequence[str]) -> str:
+    """A pattern for any of the tokens, and for nothing if there are none."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
