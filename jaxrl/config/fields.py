@@ -1,6 +1,7 @@
 """The kinds of value that the sections are made of."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -15,13 +16,11 @@ from pydantic import (
 )
 
 from jaxrl.config.yaml_text import Unquoted
-from jaxrl.errors import redact_url
+from jaxrl.errors import HIDDEN, InputError, redact_url
 
 Auto = Literal["auto"]
 Quantization = Literal["nf4", "int8"]
 Text = Annotated[str, Field(min_length=1)]
-# Whatever records a config dumps it as JSON, and so never gets the parts of an address that may be secret.
-Url = Annotated[Text, Field(repr=False), PlainSerializer(redact_url, when_used="json")]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Every = PositiveInt | Share | Literal["epoch"]
@@ -73,3 +72,30 @@ def _typed(value: object) -> object:
 
 # Keyword arguments for other people's code. No schema gives their types, so 3 is a number and "3" is text.
 Keywords = Annotated[dict[Text, JsonValue], BeforeValidator(_typed)]
+
+ADDRESS = re.compile(r"https?://\S+|\w+://\S*[@?]\S*", re.IGNORECASE)
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_redacted, value))
+    return redact_url(value) if isinstance(value, str) and ADDRESS.match(value) else value
+
+
+def require_whole_urls(key: str, value: Any) -> None:
+    """Refuses a setting that was read back from a record, and so lacks part of a URL."""
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            require_whole_urls(f"{key}.{name}", item)
+    elif isinstance(value, str) and "://" in value and value.endswith(f"/{HIDDEN}"):
+        raise InputError(
+            f"{key} was recorded as {value}, since the rest of it may be secret. "
+            f"Give the whole address again: add '{key}=ADDRESS' to the command."
+        )
+
+
+# Whatever records a config dumps it as JSON, and so never gets the parts of an address that may be secret.
+HidesUrls = PlainSerializer(_redacted, when_used="json")
+Url = Annotated[Text, Field(repr=False), PlainSerializer(redact_url, when_used="json")]

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import (
     Discriminator,
+    Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -14,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from jaxrl.config.fields import Keywords, Quantization, Section, Text, Url
+from jaxrl.config.fields import HidesUrls, Keywords, Quantization, Section, Text, Url
 
 SECRET_NAME = re.compile(r"(^token|(access|api|auth|bearer|hf)_token|api_?key|secret|password)$", re.IGNORECASE)
 
@@ -27,7 +28,7 @@ class Weighted(Section):
 class FunctionReward(Weighted):
     function: Text
     """The Python function that scores completions: `file.py:name` or `package.module:name`."""
-    args: Keywords = {}
+    args: Annotated[Keywords, HidesUrls, Field(repr=False)] = {}
     """Further keyword arguments for a `function`, such as `{tolerance: 0.01}`. The run folder records them."""
     column: Text | None = None
     """The column with the ground truth, for `exact_match`, `final_number` or a `function` of

@@ -73,6 +73,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = " Use spaces, not tabs." if r"'\t'" in str(error.problem) else ""
+        if ":\xa0" in ((error.problem_mark and error.problem_mark.buffer) or ""):  # as in text copied from a web page
+            advice += " A colon there has a non-breaking space after it. Use a plain one."
         raise InputError(f"{origin}{line}: {error.problem}.{advice}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{origin} is not UTF-8 text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
@@ -101,7 +103,7 @@ def _require_within_limits(text: str | bytes) -> None:
             total.values += size.values
             total.characters += size.characters
             if excess := _excess(total, len(enclosing) - 1 + size.levels):
-                raise yaml.MarkedYAMLError(problem=excess, problem_mark=event.start_mark)
+                raise _error_at(event, excess)
             if isinstance(event, yaml.CollectionStartEvent):
                 enclosing.append(size)
                 continue
@@ -119,9 +121,12 @@ def _size_of(event: Any, anchors: dict[str | None, _Size]) -> _Size:
     if isinstance(event, yaml.CollectionStartEvent):
         return _Size(event.anchor, levels=1)
     if event.anchor not in anchors:
-        problem = f"the alias *{event.anchor} has no anchor before it, or lies within its own. Put text in quotes"
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        raise _error_at(event, f"the alias *{event.anchor} has no anchor before it, or lies within its own")
     return anchors[event.anchor]
+
+
+def _error_at(event: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 
 def _excess(total: _Size, levels: int) -> str:

@@ -13,6 +13,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from jaxrl.config.fields import require_whole_urls
 from jaxrl.config.rewards import FunctionReward
 from jaxrl.config.user_code import describe, import_function, place_of
 from jaxrl.data.chat.tokenizer import Tokenizer
@@ -38,6 +39,7 @@ class RewardFunction:
     ) -> None:
         """`columns` are those that any row of the data has."""
         self._function, self.name, module = import_function(f"{key}.function", settings.function)
+        require_whole_urls(f"{key}.args", settings.args)
         self._timeout, self._args = settings.timeout, settings.args
         self.is_async = inspect.iscoroutinefunction(self._function)
         self.fingerprint = hashlib.sha256(Path(module.__file__ or os.devnull).read_bytes()).hexdigest()

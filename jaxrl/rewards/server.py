@@ -10,9 +10,10 @@ from typing import Any
 
 import httpx2
 
+from jaxrl.config.fields import require_whole_urls
 from jaxrl.config.rewards import UrlReward
 from jaxrl.data.chat.tokenizer import Tokenizer
-from jaxrl.errors import HIDDEN, InputError, log, redact_url
+from jaxrl.errors import InputError, log, redact_url
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
 from jaxrl.rewards.deadline import Overdue, call_within
 
@@ -25,11 +26,7 @@ DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 class RewardServer:
     def __init__(self, key: str, settings: UrlReward, tokenizer: Tokenizer) -> None:
         self._key, self._settings, self._tokenizer, self._headers = key, settings, tokenizer, {}
-        if HIDDEN in settings.url:
-            raise InputError(
-                f"{key}.url was recorded as {settings.url}, since the rest of it may be secret. "
-                f"Give the whole address again: add '{key}.url=ADDRESS' to the command."
-            )
+        require_whole_urls(f"{key}.url", settings.url)
         logging.getLogger("httpx2").addFilter(_redact_record)
         if settings.token_env:
             token = os.environ.get(settings.token_env, "").strip()

@@ -97,6 +97,7 @@ def test_a_written_config_reads_back_the_same(load, tmp_path):
         ("train: {learning_rate: nan}", "train.learning_rate: should be a finite number"),
         ("train: {steps: 1, steps: 2}", "line 4: the key steps appears twice"),
         ("train:\n\tsteps: 1", "Use spaces, not tabs."),
+        ("train:\n  steps:\xa01\n  seed: 1", "non-breaking space"),
     ],
 )
 def test_a_bad_file_gets_a_message_with_the_key_and_the_fix(load, text, message):

@@ -5,7 +5,8 @@ import logging
 import pytest
 
 from jaxrl.cli import main
-from jaxrl.errors import redact_url
+from jaxrl.config.loading import config_to_yaml
+from jaxrl.errors import InputError, redact_url
 from tests import tiny
 from tests.rewards.test_server import Handler, server  # noqa: F401
 
@@ -68,3 +69,13 @@ def test_a_run_records_no_secret_and_its_config_asks_for_the_url_again(
 def test_a_message_about_a_misplaced_url_does_not_repeat_its_secret(configure, capsys, setting):
     assert main(["train", str(configure.path), setting.replace("URL", f"http://127.0.0.1:9/?jwt={SECRET}")]) == 2
     assert SECRET not in "".join(capsys.readouterr())
+
+
+def test_a_url_among_a_functions_arguments_is_hidden_and_asked_for_again(configure, tmp_path):
+    (tmp_path / "rewards.py").write_text("def count_a(completions, judge): ...")
+    urls = [f"https://judge/{SECRET}", f"redis://me:{SECRET}@cache:1", "s3://bucket/rubric.txt"]
+    config = configure(f"rewards.0.args={{judge: {{urls: {urls}}}}}")
+    (tmp_path / "recorded.yaml").write_text(recorded := config_to_yaml(config))
+    assert config.rewards[0].args == {"judge": {"urls": urls}} and SECRET not in recorded and urls[2] in recorded
+    with pytest.raises(InputError, match=r"add 'rewards\.0\.args\.judge\.urls\.0=ADDRESS'"):
+        tiny.Configure(tmp_path / "recorded.yaml").job()
