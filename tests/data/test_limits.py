@@ -143,3 +143,10 @@ def test_what_a_table_passes_over_is_named_once(tmp_path, capsys):
     assert outcome(tmp_path / "a.csv", 10) == "[None, None]"
     said = capsys.readouterr().err.splitlines()
     assert len(said) == 3 and "'First draft'" in said[0] and "column 2 of" in said[1] and "repeats its" in said[2]
+
+
+def test_a_long_cell_reaches_pythons_parser_only_if_it_is_mostly_strings(tmp_path):
+    (tmp_path / "a.csv").write_text(f"images\n[1{'+1' * 200_000}]\n['{'a' * 400_000}']\n")
+    assert outcome(tmp_path / "a.csv", 30) == "[None, None]"
+    cells = [row.content["images"] for row in open_rows("data.train", DataConfig(train=str(tmp_path / "a.csv")))]
+    assert cells[0].startswith("[1+1") and cells[1] == ["a" * 400_000]

@@ -172,3 +172,10 @@ def test_a_zip_bomb_and_another_archive_are_refused_unread(tmp_path):
         with pytest.raises(InputError, match=message):
             open_rows("data.train", DataConfig(train=str(tmp_path / "a.xlsx")))
         assert time.process_time() - started < 2
+
+
+def test_a_row_of_more_cells_than_a_sheet_has_is_refused(read, monkeypatch):
+    monkeypatch.setattr("jaxrl.data.sources.sheet_rows.MAX_ROW_TAGS", 2000)
+    cells = b"".join(b'<c s="%d"/>' % n for n in range(5000))
+    with pytest.raises(InputError, match="over 2,000 XML tags"):
+        read(workbook(rows=[["prompt"], ["a"]]), [(b'<row r="2">', b'<row r="2">' + cells)])

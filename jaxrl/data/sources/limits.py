@@ -82,8 +82,8 @@ def _parts(item: Any) -> Any:
     return [vars(item)] if isinstance(item, SimpleNamespace) else ()
 
 
-def require_ordinary_expansion(name: str, packed: int, unpacked: int) -> None:
-    if unpacked >= EXPANSION_WINDOW and unpacked > MAX_EXPANSION * packed:
+def require_ordinary_expansion(name: str, packed: int, unpacked: int, least: int = EXPANSION_WINDOW) -> None:
+    if unpacked >= least and unpacked > MAX_EXPANSION * packed:
         problem = f"{name} unpacks to over {MAX_EXPANSION} times its size, as a compression bomb does"
         raise InputError(f"{problem}. If it is sound, give its rows in a file that is not compressed.")
 

@@ -22,6 +22,7 @@ from jaxrl.data.sources.table_rows import NO_HEADER, TITLE_LINES, Header, count_
 from jaxrl.errors import InputError
 
 MAX_UNPACKED = 2**31  # bytes of a workbook's XML. Its shared strings are kept in memory
+MAX_ROW_TAGS = 2**18  # of XML. A row has at most 16,384 cells
 ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_")  # of a control character, such as a carriage return
 NOT_COMPUTED = "a formula that was never computed"
 
@@ -51,7 +52,7 @@ def read_workbook(name: str, file: BinaryIO, source: Source, known: Collection[s
 def _require_workbook(name: str, archive: ZipFile) -> None:
     parts = archive.infolist()
     for part in parts:  # zipfile reads no more than the size that a part declares
-        require_ordinary_expansion(name, part.compress_size, part.file_size)
+        require_ordinary_expansion(name, part.compress_size, part.file_size, least=2**20)
     require_ordinary_expansion(name, sum(part.compress_size for part in parts), sum(part.file_size for part in parts))
     if "xl/workbook.xml" not in archive.namelist():
         raise InputError(f"{name} is a zip archive, and not an .xlsx workbook. Unpack it, or save it as .xlsx or CSV.")
@@ -92,6 +93,19 @@ class _Parser(WorkSheetParser):
         return super().parse_cell(element) | {"is_formula": element.find(FORMULA_TAG) is not None}
 
 
+class _RowByRow:
+    """A sheet's XML. The parser holds a whole row, so this refuses one of more cells than a sheet can have."""
+
+    def __init__(self, book: str, xml: BinaryIO) -> None:
+        self._book, self._xml, self.tags = book, xml, 0
+
+    def read(self, size: int = -1) -> bytes:
+        self.tags += (chunk := self._xml.read(size)).count(b"<")
+        if self.tags > MAX_ROW_TAGS:
+            raise InputError(f"{self._book} has over {MAX_ROW_TAGS:,} XML tags for one row. Save it as CSV.")
+        return chunk
+
+
 class _Sheet:
     def __init__(self, book: str, sheet: Any, has_placeholders: bool) -> None:
         self._book, self._sheet, self._has_placeholders = book, sheet, has_placeholders
@@ -125,9 +139,11 @@ class _Sheet:
         book = self._sheet.parent
         with self._sheet._get_source() as xml:
             formats = book._date_formats, book._timedelta_formats
-            parser = _Parser(xml, self._sheet._shared_strings, True, book.epoch, *formats)
+            parser = _Parser(
+                source := _RowByRow(self._book, xml), self._sheet._shared_strings, True, book.epoch, *formats
+            )
             for number, found in parser.parse():
-                texts, faults = {}, {}
+                texts, faults, source.tags = {}, {}, 0
                 for cell in found:
                     column, value = cell["column"] - 1, cell["value"]
                     is_missing = (value is None and cell["data_type"] != "str") or (

@@ -30,7 +30,8 @@ NO_HEADER = (
     "has no header that names a column such as prompt, instruction or text. "
     "Add one, or declare the file's names in the set's `columns`."
 )
-MAX_PYTHON_VALUES = 2**17  # in a cell. Python's parser takes a kilobyte for each
+PYTHON_STRING = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""", re.DOTALL)
+MAX_PYTHON_SYNTAX = 2**17  # characters of a cell outside its strings. Python's parser takes up to a kilobyte for each
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 
@@ -152,8 +153,14 @@ def parse_cell(cell: Any) -> Any:
     """The list or object that a cell spells in JSON or in Python, or else the cell itself."""
     if not isinstance(cell, str) or not cell.startswith(("[", "{")) or has_too_many_values(cell):
         return cell
-    for parse in (json.loads, ast.literal_eval) if cell.count(",") < MAX_PYTHON_VALUES else (json.loads,):
+    for parse in (json.loads, _parse_python):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = json.loads(json.dumps(parse(cell)))
             return cell if is_too_deep([value]) else value
     return cell
+
+
+def _parse_python(cell: str) -> Any:
+    if len(cell) > MAX_PYTHON_SYNTAX and len(PYTHON_STRING.sub("s", cell, MAX_PYTHON_SYNTAX)) > MAX_PYTHON_SYNTAX:
+        raise ValueError
+    return ast.literal_eval(cell)
