@@ -48,7 +48,7 @@ class Classifier:
         elif config.device != "cpu" and installed_accelerator():
             log.warning(f"{model} runs on the CPU, because JAX takes most of the accelerator's memory.")
         # RoBERTa's table has two entries that no token takes, and its tokenizer knows that.
-        self._limit = min(self._tokenizer.inner.model_max_length, base.config.get("max_position_embeddings") or 2**31)
+        self._limit = min(self._tokenizer.max_length, base.config.get("max_position_embeddings") or 2**31)
 
     def encode(self, dialogue: Dialogue, completion: list[Message]) -> Inputs:
         encoder, inner = self._encoder, self._tokenizer.inner
@@ -58,7 +58,7 @@ class Classifier:
             inputs = {"input_ids": ids[-self._limit :]}
         else:
             texts = encoder.texts(dialogue, completion)
-            tokenize = partial(inner, *texts, split_special_tokens=not encoder.has_controls(dialogue), verbose=False)
+            tokenize = partial(inner, *texts, split_special_tokens=not encoder.has_controls(dialogue))
             ids, inputs = tokenize()["input_ids"], dict(tokenize(truncation=True, max_length=self._limit))
         if len(ids) > self._limit:
             self._warn_once(f"{self._model} reads {self._limit} tokens, so longer texts lose their start.")

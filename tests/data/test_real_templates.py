@@ -144,6 +144,12 @@ def test_a_thought_is_trained_in_the_form_of_each_template(encoder_with, turn):
     assert shown(encoder_with("gptoss"), row).endswith(f"<|start|>assistant⟦{channels}<|return|>⟧")
 
 
+def test_a_thought_under_its_key_is_trained_beside_a_stray_tag(encoder_with):
+    assert shown(encoder_with("qwen2_5"), chat("Hi", REASONED | {"content": "Yo</think>"})).endswith(
+        f"⟦{THOUGHT}</think>|⟧"
+    )
+
+
 def test_r1_learns_both_sides_of_a_pair_and_a_thought_that_its_prompt_opened(encoder_with):
     row = {"prompt": "Hi", "chosen": THOUGHT, "rejected": "why\n</think>\n\nYo"}
     sides = shown(encoder_with("deepseek_r1_distill"), row, "pairs").split(" / ")

@@ -119,7 +119,7 @@ class Renderer:
         places = np.flatnonzero(np.isin(ids, self.processor.vision.token_ids))
         if len(places) != count:
             raise InputError(f"its tokens hold {len(places)} placeholders for {count} images. Check the chat template")
-        encode = partial(self.tokenizer.inner.encode, add_special_tokens=False, verbose=False)
+        encode = partial(self.tokenizer.inner.encode, add_special_tokens=False)
         images = [self.processor.ids(image, encode) for image in dialogue.images[:count]]
         lengths[places] = list(map(len, images))
         first, *rest = np.split(ids, places)

@@ -10,7 +10,7 @@ HIDDEN = "\ufdd0"  # a noncharacter, which is taken out of what a template write
 def thought_of(turn: Message) -> str:
     """The turn's thought without its tags, or empty text."""
     keyed = (turn[key] for key in THOUGHT_KEYS if isinstance(turn.get(key), str))
-    return next(keyed, "").strip() or turn["content"].rpartition(CLOSE)[0].replace(OPEN, "", 1).strip()
+    return next(keyed, "").strip() or turn["content"].rpartition(CLOSE)[0].strip().removeprefix(OPEN).strip()
 
 
 def answer_of(turn: Message) -> str:
@@ -19,7 +19,7 @@ def answer_of(turn: Message) -> str:
 
 def in_content(turn: Message) -> Message:
     """The turn with its thought at the start of its content, as Qwen3 and DeepSeek-R1 write it."""
-    if CLOSE in turn["content"] or not (thought := thought_of(turn)):
+    if not (thought := thought_of(turn)) or thought in turn["content"].rpartition(CLOSE)[0]:
         return turn
     rest = {key: value for key, value in turn.items() if key not in THOUGHT_KEYS}
     return rest | {"content": f"{OPEN}\n{thought}\n{CLOSE}\n\n{turn['content']}"}

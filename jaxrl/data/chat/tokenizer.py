@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -48,7 +49,8 @@ class Tokenizer:
             self.inner.chat_template = _image_template(model, vision, self.inner)
         added = self.inner.added_tokens_decoder
         self.added = {token.content: token.special for token in added.values() if token.content.strip()}  # if special
-        self.model = model
+        # Rows have limits of their own, and transformers would warn of each that is longer than this one.
+        self.model, self.max_length, self.inner.model_max_length = model, self.inner.model_max_length, sys.maxsize
         embedded = (config.get("text_config") or config).get("vocab_size", len(self.inner))
         self.size = min(len(self.inner), embedded)
         # Gemma 3's text models have no place for their tokenizer's image token.
@@ -85,7 +87,7 @@ class Tokenizer:
 
     def encode_raw(self, text: str, controls: bool = True, with_start: bool = True) -> Ints:
         """The ids of a text, with any BOS and EOS that it lacks. Without `controls`, a control token stays text."""
-        ids = self.inner.encode(text, add_special_tokens=False, split_special_tokens=not controls, verbose=False)
+        ids = self.inner.encode(text, add_special_tokens=False, split_special_tokens=not controls)
         start, end = self._frame
         start = start if with_start and ids[: len(start)] != start else []
         ids = np.array(start + ids + (end if ids[-len(end) :] != end else []), np.int32)
