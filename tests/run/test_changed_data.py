@@ -56,7 +56,7 @@ class Run:
             for _ in range(steps):
                 self.done += 1
                 drawn += [example.prompt for example in job.examples(self.done)]
-                self.folder.record_step({"step": self.done}, [])
+                self.folder.record_step({"step": self.done, "loss": 1.0, "seconds": 1.0}, [])
                 self.folder.checkpoint(self.done).folder.mkdir(parents=True)
             self.folder.record_bad_rows(job.train.bad_rows)
         return drawn
