@@ -177,8 +177,11 @@ def test_what_cannot_be_honoured_or_is_past_a_limit_refuses_its_row(encoder_with
         ),
         ({"conversations": [{"from": "human", "value": "Hi", "mood": 1}]}, "prompts", "does not read `mood`"),
         ({"text": "Hi", "system": "A"}, "demonstrations", "hold: `system`."),
+        ({"messages": [ANSWER | {"name": "Ann"}]}, "demonstrations", "so `name` is not read"),
+        (chat("Hi", ANSWER | {"reasoning": {"effort": 1}}), "demonstrations", "does not read `reasoning`"),
+        ({"messages": [ANSWER, QUESTION, ANSWER]}, "demonstrations", "opens with the assistant's turn"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_what_is_not_used_is_named(encoder_with, capsys, row, rows, named):
     read(encoder_with("qwen3"), row, rows)

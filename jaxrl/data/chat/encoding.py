@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,15 @@ from jaxrl.data.chat.spans import masked_ids
 from jaxrl.data.chat.template import open_template
 from jaxrl.data.chat.thoughts import in_content
 from jaxrl.data.chat.tokenizer import Tokenizer
-from jaxrl.data.chat.transcript import Writer, count_images
+from jaxrl.data.chat.transcript import Writer, count_images, other_keys
 from jaxrl.data.chat.weights import is_trained
 from jaxrl.data.images.processors import Processor, open_processor
 from jaxrl.engine.arrays import Indices, Ints
 from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
 from jaxrl.errors import InputError, log
 from jaxrl.models.model import Model
+
+NOTHING_TRAINED = "every turn of the assistant in it has weight 0"
 
 
 @dataclass
@@ -69,8 +71,14 @@ class Renderer:
         count, mark = len(dialogue.images), self.processor.mark if self.processor else ""
         if self.processor and count and not controls:
             raise InputError("a vision model reads images in its chat template. Set its `reads` to chat")
-        if dialogue.tools or dialogue.objects or dialogue.variables:
-            self._warn_once("raw text takes no chat template, so `tools`, `objects` and its variables are not read.")
+        keys = {key for turn in chain(dialogue.prompt, *dialogue.completions) for key in other_keys(turn)}
+        for name in (
+            *keys,
+            *dialogue.variables,
+            *["tools"] * bool(dialogue.tools),
+            *["objects"] * bool(dialogue.objects),
+        ):
+            self._warn_once(f"raw text takes no chat template, so `{name}` is not read.")
         ids = self.tokenizer.encode_raw(text.replace(MARK, mark, count), controls, self._takes_start(text))
         return self._with_images(ids, dialogue, count)[0]
 
@@ -106,10 +114,9 @@ class Renderer:
 
     def _takes_start(self, text: str) -> bool:
         """Whether a raw text gets the tokenizer's BOS. One that a template without BOS has rendered does not."""
-        template = self._writer.template if self.template else None
-        return (
-            not template or self.tokenizer.inner.bos_token in template.traits.markers or not is_rendered(template, text)
-        )
+        if not self.template or self.tokenizer.inner.bos_token in self._writer.template.traits.markers:
+            return True
+        return not is_rendered(self._writer.template, text)
 
     def _with_images(self, ids: Ints, dialogue: Dialogue, count: int) -> tuple[Ints, Indices]:
         """The ids with all the tokens of an image for each of the `count` placeholders, and what each id became."""
@@ -138,17 +145,13 @@ class PolicyEncoder(Renderer):
         tokenizer, data = Tokenizer(model), config.data
         template = tokenizer.template(data.chat_template)
         thinking = {} if data.enable_thinking is None else {"enable_thinking": data.enable_thinking}
-        stop_ids = tokenizer.stop_ids(config.rollout.stop_ids, template)
-        encoder = cls(
-            tokenizer,
-            template,
-            stop_ids,
-            open_processor(model),
+        stop_ids, variables = (
+            tokenizer.stop_ids(config.rollout.stop_ids, template),
             thinking | data.chat_template_kwargs,
-            data.keep_thoughts,
         )
+        encoder = cls(tokenizer, template, stop_ids, open_processor(model), variables, data.keep_thoughts)
         if template:
-            for name in encoder.variables:  # here, so that a name which is refused does not fail row by row
+            for name in variables:  # here, so that a name which is refused does not fail row by row
                 encoder._writer.template.reads(name)
             ends = tokenizer.inner.convert_tokens_to_ids(list(encoder._writer.template.traits.ends))
             encoder.stop_ids = tuple(sorted({*stop_ids, *ends}))
@@ -186,10 +189,13 @@ class PolicyEncoder(Renderer):
             return self._raw_sequence(dialogue, completion)
         given = [*dialogue.prompt, *completion]
         first = 0 if with_history else len(dialogue.prompt)
-        # Counted from the end, since a system turn may join the next. Nothing comes before a first turn to predict it.
-        from_end = [n - len(given) for n, turn in enumerate(given) if is_trained(turn, n >= first) and n]
+        # Counted from the end, since a system turn may join the next.
+        from_end = [n - len(given) for n, turn in enumerate(given) if is_trained(turn, n >= first)]
+        if -len(given) in from_end:
+            self._warn_once("a conversation opens with the assistant's turn, which has no prompt and is not trained.")
+            from_end.pop(0)
         if not from_end:
-            raise InputError("every turn of the assistant in it has weight 0")
+            raise InputError(NOTHING_TRAINED)
         (writer, turns, variables), images = self._prepared(dialogue, given), len(dialogue.images)
         stops = self.tokenizer.inner.convert_ids_to_tokens(list(self.stop_ids))
         ends = list(writer.template.traits.markers.intersection(stops))
@@ -204,9 +210,9 @@ class PolicyEncoder(Renderer):
         return TokenSequence(ids, np.pad(loss_mask, (0, len(ids) - len(loss_mask)), constant_values=True))
 
     def _raw_sequence(self, dialogue: Dialogue, completion: list[Message]) -> TokenSequence:
-        if not is_trained(completion[-1]):
-            raise InputError("every turn of the assistant in it has weight 0")
         text = _raw_text(dialogue.prompt) + _raw_text(completion)
+        if not is_trained(completion[0]):
+            raise InputError(NOTHING_TRAINED)
         stops = tuple(self.tokenizer.inner.convert_ids_to_tokens(list(self.stop_ids)))
         text = text.rstrip() if text.rstrip().endswith(stops) else text  # a template ends with a line break
         is_turn = self.end_of_turn and is_rendered(self._writer.template, text)

@@ -58,16 +58,13 @@ class Writer:
 
         @cache
         def through(number: int) -> str:
-            is_dropped = number in trained and traits.drops_last_thought
-            return template.write(
-                [*turns[:number], disguised(turns[number]) if is_dropped else turns[number]], variables, images
-            )
+            turn = disguised(turns[number]) if number in trained and traits.drops_last_thought else turns[number]
+            return template.write([*turns[:number], turn], variables, images)
 
         @cache
         def before(number: int) -> str:
-            return (
-                template.write(turns[:number], {**variables, "add_generation_prompt": True}, images) if number else ""
-            )
+            as_prompt = {**variables, "add_generation_prompt": True}
+            return template.write(turns[:number], as_prompt, images) if number else ""
 
         finder, last = TurnFinder(template, ends, before, through), len(turns) - 1
         text = through(last)
@@ -114,7 +111,7 @@ class Writer:
             way_on = "If the rows are in the chat format already, set data.chat_template=none"
             self.warn(f"a message holds a control token that marks turns or images, and it stays text. {way_on}.")
         for number, turn in enumerate(turns):
-            for key in turn.keys() - {"role", "content", "tool_calls", *THOUGHT_KEYS, *WEIGHT_KEYS}:
+            for key in other_keys(turn):
                 if (turn["role"], key) not in self._tried_keys:
                     self._tried_keys.add((turn["role"], key))
                     self._name_if_unread(key, number, turns, variables, images)
@@ -153,6 +150,12 @@ class Writer:
 
     def _warn(self, message: str) -> None:
         self.warn(f"{self.template} {message}.")
+
+
+def other_keys(turn: Message) -> list[str]:
+    """The keys of a turn beside those of its role, text, calls, thought and weight."""
+    thought = [key for key in THOUGHT_KEYS if isinstance(turn.get(key), str) and turn[key].strip() in thought_of(turn)]
+    return [key for key in turn if key not in ("role", "content", "tool_calls", *thought, *WEIGHT_KEYS)]
 
 
 def count_images(turns: Sequence[Message], images: int) -> int:
