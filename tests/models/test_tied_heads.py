@@ -85,5 +85,5 @@ def test_a_family_that_only_transformers_knows_uses_the_stored_head(configure, f
         file.unlink()
     tensors = {name: x.clone().numpy() for name, x in model.state_dict().items()}
     save_file(tensors | {HEAD: torch.randn_like(model.lm_head.weight).numpy()}, folder / "model.safetensors")
-    engine = configure.job("backend=torch", f"model.path={folder}").engine
+    engine = configure.job(*configure.using("sft"), "backend=torch", f"model.path={folder}").engine
     assert_same_logprobs(engine.forward(POLICY, tiny.random_batch(2)).logprobs, loaded(folder))

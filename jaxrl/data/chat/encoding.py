@@ -143,7 +143,7 @@ class PolicyEncoder(Renderer):
     @classmethod
     def of(cls, model: Model, config: Config) -> "PolicyEncoder":
         tokenizer, data = Tokenizer(model), config.data
-        template = tokenizer.template(data.chat_template)
+        template = tokenizer.template(data.chat_template, trains_history=config.algorithm.rows == "demonstrations")
         thinking = {} if data.enable_thinking is None else {"enable_thinking": data.enable_thinking}
         stop_ids, variables = (
             tokenizer.stop_ids(config.rollout.stop_ids, template),

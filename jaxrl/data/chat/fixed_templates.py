@@ -34,7 +34,7 @@ class FixedTemplate:
     images_lead: bool = False  # all come before the start, and not where they are marked
     bracketed: tuple[str, ...] = ()  # its control tokens in square brackets, which other templates write as text
     reasons: bool = False  # whether a turn of the assistant opens with a thought, be it an empty one
-    trains_history: bool = True  # as SFT does. The other stages write earlier turns without their thoughts
+    trains_history: bool = False  # as SFT does. The other stages write earlier turns without their thoughts
 
     def pieces(self, turns: Sequence[Message], mark: str, thinking: bool | None = None) -> Iterator[str]:
         """The conversation as pieces to tokenise one by one. `mark` stands for an image.

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -58,13 +59,13 @@ class Tokenizer:
             raise InputError(f"{model} embeds {embedded} ids, which does not match its tokenizer's {len(self.inner)}.")
         self.eos_id: int | None = self.inner.eos_token_id
 
-    def template(self, name: str = "auto") -> str | FixedTemplate | None:
+    def template(self, name: str = "auto", trains_history: bool = False) -> str | FixedTemplate | None:
         """The template that a value of data.chat_template names: Jinja text, one of LLaMA-Factory's, or None."""
         if fixed := FIXED_TEMPLATES.get(name):
             for piece in fixed.pieces([user(""), assistant("")], ""):
                 if isinstance(piece, Control) and self.control_id(piece) is None:
                     raise InputError(f"data.chat_template: {name} needs the token {piece}, which {self.model} lacks.")
-            return fixed
+            return replace(fixed, trains_history=trains_history)
         if name == "none":
             return None
         found = self.inner.chat_template

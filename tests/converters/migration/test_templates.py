@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -60,8 +59,8 @@ def test_every_template_has_a_record():
 @pytest.mark.parametrize("thinking", [True, False, None])
 @pytest.mark.parametrize("name", theirs.REASONING)
 def test_thoughts_are_written_as_llama_factory_writes_them(tokenizer, name, thinking):
-    sft, key = tokenizer.template(name), f"{name} {thinking is not False}"
-    other, variables = replace(sft, trains_history=False), {"enable_thinking": thinking}
+    sft, key = tokenizer.template(name, trains_history=True), f"{name} {thinking is not False}"
+    other, variables = tokenizer.template(name), {"enable_thinking": thinking}
 
     def ids(template, texts):
         turns = [{"role": "system", "content": "Be brief."}, *theirs.turns_of(texts)]
@@ -76,6 +75,19 @@ def test_thoughts_are_written_as_llama_factory_writes_them(tokenizer, name, thin
             # With thinking off, a prompt has the empty thought even where the turn after it keeps one of its own.
             if thinking is not False or end != 1 or "<think>Why" not in texts[1]:
                 assert ids(sft, texts[:end]) == expected
+
+
+@pytest.mark.parametrize(("algorithm", "thinking"), [("sft", True), ("sft", False), ("dpo", True), ("dpo", False)])
+def test_a_job_trains_the_thoughts_that_llama_factorys_stage_does(configure, tokenizer, capsys, algorithm, thinking):
+    config = configure(*configure.using(algorithm), "data.chat_template=qwen3", f"data.enable_thinking={thinking}")
+    encoder, is_sft = PolicyEncoder.of(tokenizer.model, config), algorithm == "sft"
+    records = RECORD[f"qwen3 {thinking} {'sft' if is_sft else 'other'}"]
+    for texts, record in list(zip(theirs.THOUGHTS, records, strict=True))[: None if thinking else 2]:
+        dialogue, pairs = chat("Be brief.", texts), record if is_sft else [record]
+        sequence = encoder.sequence(dialogue, dialogue.completions[0], is_sft)
+        assert sequence.ids.tolist() == [token for pair in pairs for side in pair for token in side][:-1]
+        assert sequence.ids[sequence.loss_mask].tolist() == [token for _, trained in pairs for token in trained[:-1]]
+    assert ("leaves out some thoughts" in capsys.readouterr().err) == (not is_sft or not thinking)
 
 
 def test_a_typed_control_token_stays_text(tokenizer):
