@@ -55,6 +55,7 @@ def signal_after(patches, name, is_due):
     return late
 
 
+@pytest.mark.parametrize("backend", ["jax", pytest.param("torch", marks=[pytest.mark.torch, pytest.mark.long])])
 def test_a_signal_ends_the_work_at_once_and_the_run_resumes_exactly(configure, backend, tmp_path, monkeypatch):
     settings, run = [*PPO, "train.micro_batch_size=4", f"data.eval={tmp_path / 'prompts.jsonl'}"], tmp_path / "run"
     expected, engine = outcome(jaxrl.train(configure(*settings, f"output_dir={run}-whole"))), tiny.ENGINES[backend]
