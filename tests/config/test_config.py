@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from jaxrl import load_config
+from jaxrl.config.data import Source
 from jaxrl.config.loading import config_to_yaml, known_keys, recipe_names
 from jaxrl.data.sources.file_rows import read_rows
 from jaxrl.errors import InputError
@@ -29,7 +30,7 @@ def test_shipped_recipes_load_and_find_their_files_from_anywhere(recipe, tmp_pat
     config = load_config(recipe)
     if recipe.startswith(("demo", "sentiment")):  # the others take the user's files
         train, held_out = (
-            {fingerprint(row) for row in read_rows(Path(path), config.data, ())}
+            {fingerprint(row) for row in read_rows(Path(path), Source(path=path), config.data, (), {})}
             for path in config.data.train + config.data.eval
         )
         assert len(held_out) >= 16 and not held_out & train
