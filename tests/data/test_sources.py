@@ -70,7 +70,7 @@ FILES = {
     "titled.csv": "Prompts, March\r\n,\r\n" + table(header=(" Prompt", "ANSWER ")) + ",\r\n\r\n",
     "hinted.csv": "sep=|\n" + table(delimiter="|", quoting=csv.QUOTE_ALL),
     "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
-    "packed.tsv.gz": gzip.compress(table(delimiter="\t").encode()),
+    "packed.tsv.gz": gzip.compress(table(delimiter="\t").encode(), mtime=0),
     "packed.jsonl.gz": gzip.compress("\n".join(map(json.dumps, ROWS)).encode()),
     "cased.json": json.dumps([{key.title(): x for key, x in row.items()} for row in ROWS]),
     "two arrays.json": json.dumps(ROWS[:1]) + json.dumps(ROWS[1:]),
