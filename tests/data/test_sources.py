@@ -71,7 +71,7 @@ FILES = {
     "hinted.csv": "sep=|\n" + table(delimiter="|", quoting=csv.QUOTE_ALL),
     "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
     "packed.tsv.gz": gzip.compress(table(delimiter="\t").encode(), mtime=0),
-    "packed.jsonl.gz": gzip.compress("\n".join(map(json.dumps, ROWS)).encode()),
+    "packed.jsonl.gz": gzip.compress("\n".join(map(json.dumps, ROWS)).encode(), mtime=0),
     "cased.json": json.dumps([{key.title(): x for key, x in row.items()} for row in ROWS]),
     "two arrays.json": json.dumps(ROWS[:1]) + json.dumps(ROWS[1:]),
     "rows.parquet": columnar(pyarrow.parquet.write_table),
