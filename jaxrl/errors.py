@@ -28,10 +28,6 @@ class InputError(ValueError):
         return _safe_to_show(super().__str__())  # a script that does not catch it prints it
 
 
-class StepError(InputError):
-    """A step failed before it changed anything, so the steps before it can be kept."""
-
-
 @contextmanager
 def as_input_error(problem: str, *kinds: type[Exception], advice: str = "") -> Iterator[None]:
     """Turns an error of these `kinds` into an InputError, which gives the problem, its cause and any advice."""

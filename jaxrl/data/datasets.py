@@ -16,7 +16,7 @@ from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Indices
 from jaxrl.engine.randomness import generator
 from jaxrl.engine.sequences import TokenSequence
-from jaxrl.errors import StepError
+from jaxrl.errors import InputError
 
 STREAM_BLOCK = 1024  # rows that a stream shuffles at a time
 MOST_BAD_IN_A_ROW = 200
@@ -95,7 +95,7 @@ class LargeDataset(Dataset):
                 self.on_bad_row(drawn)
                 self.bad_rows.append(bad := self.reader.skipped(outcome))
                 one = f" One is {bad}: {bad.problem}."
-        raise StepError(f"{MOST_BAD_IN_A_ROW} rows that were drawn in a row are bad.{one}")
+        raise InputError(f"{MOST_BAD_IN_A_ROW} rows that were drawn in a row are bad.{one}")
 
     def expect(self, places: Sequence[int]) -> None:
         self._started.update({place: self._start(place) for place in places})

@@ -17,7 +17,7 @@ from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.pools import image_pool
 from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
-from jaxrl.errors import InputError, StepError
+from jaxrl.errors import InputError
 
 MOST_CHARACTERS_PER_TOKEN = 200  # past this, a row is refused before it is tokenised
 
@@ -158,5 +158,5 @@ def await_images(examples: Sequence[Example]) -> Sequence[Example]:
             try:
                 image.tiles()
             except InputError as error:
-                raise StepError(f"{example.row}: {error}. Restore it, and run the same command again.") from None
+                raise InputError(f"{example.row}: {error}. Restore it, and run the same command again.") from None
     return examples

@@ -14,7 +14,7 @@ from jaxrl.data.images.files import inspect_image, locate_image
 from jaxrl.data.sources.row import Row
 from jaxrl.data.unread import UnreadColumns
 from jaxrl.engine.pools import image_pool
-from jaxrl.errors import InputError, StepError
+from jaxrl.errors import InputError
 
 Item = TypeVar("Item")
 MAX_BAD_SHARE = 0.25
@@ -65,7 +65,7 @@ class Reader(Generic[Item]):
     def skipped(self, row: Row) -> Row:
         """Returns the bad row, or stops if data.on_bad_row says so."""
         if self.config.on_bad_row == "error":
-            raise StepError(f"{row}: {row.problem}. Mend the row, or set data.on_bad_row=skip.")
+            raise InputError(f"{row}: {row.problem}. Mend the row, or set data.on_bad_row=skip.")
         return row
 
     def _finish(self, row: Row, dialogue: Callable[[], Dialogue]) -> Item | Row:

@@ -29,7 +29,7 @@ from jaxrl.data.sources.paths import local_files
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Indices
 from jaxrl.engine.randomness import generator
-from jaxrl.errors import InputError, StepError
+from jaxrl.errors import InputError
 
 CHECKED_WHOLE, SAMPLE = 10_000, 1000  # rows
 IMAGE_IN_A_MESSAGE = re.compile(r"'type': '(?:input_)?image")
@@ -252,7 +252,7 @@ class StreamSet(RowSet):
         while True:
             rows = self._one_pass()
             if (first := next(rows, None)) is None:
-                raise StepError("data.train: the stream has no rows any more.")
+                raise InputError("data.train: the stream has no rows any more.")
             yield first
             yield from rows
 

@@ -11,12 +11,12 @@ import numpy as np
 from jaxrl.config.schedules import Clock
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats
-from jaxrl.errors import StepError
+from jaxrl.errors import InputError
 
 ROWS_NAMED = 32
 
 
-class RewardError(StepError):
+class RewardError(InputError):
     """A reward failed on the completions of a step."""
 
 

@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl.api import run_on_backend
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.requests import Sample
-from jaxrl.errors import StepError
+from jaxrl.errors import InputError
 from jaxrl.rewards.builtin import Builtin
 from jaxrl.rollout import rollout
 from jaxrl.trainer.job import prepare
@@ -147,7 +147,7 @@ def test_a_failure_ends_the_sampling_and_names_the_row(roll_out, score, message)
         calls.append(1)
         return score()
 
-    with pytest.raises(StepError, match=rf"The reward plain .*{message}.*prompts.jsonl, row \d+\."):
+    with pytest.raises(InputError, match=rf"The reward plain .*{message}.*prompts.jsonl, row \d+\."):
         roll_out(hook, order())
     assert finished == [0] and len(calls) == 1
 
@@ -159,7 +159,7 @@ def test_a_call_that_hangs_is_reported_with_its_line(roll_out):
         released.wait(PATIENCE)
 
     place = f"test_scoring.py, line {hook.__code__.co_firstlineno + 1}"
-    with pytest.raises(StepError, match=rf"timeout of 0.1 s \(.*{place}\), for .*, row \d+\.") as caught:
+    with pytest.raises(InputError, match=rf"timeout of 0.1 s \(.*{place}\), for .*, row \d+\.") as caught:
         roll_out(hook, settings="overlap: true, timeout: 0.1")
     released.set()
     assert caught.value.leaves_threads

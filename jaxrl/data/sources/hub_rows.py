@@ -11,7 +11,7 @@ from typing import Any
 from jaxrl.config.data import Source
 from jaxrl.data.sources.dataset_info import MODELSCOPE
 from jaxrl.data.sources.row import Restorers, Row, numbered
-from jaxrl.errors import StepError, as_input_error
+from jaxrl.errors import InputError, as_input_error
 from jaxrl.models.hub import from_modelscope
 
 
@@ -70,4 +70,4 @@ class HubRows(Sequence[Row]):
         except Exception as error:  # the library, its parsers and its client raise many kinds
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             cause = re.sub(r"https?://\S+", "the hub", cause)  # a mirror's URL may hold a password
-            raise StepError(f"{self._problem}, and `datasets` cannot read it ({cause}).") from None
+            raise InputError(f"{self._problem}, and `datasets` cannot read it ({cause}).") from None
