@@ -12,7 +12,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -190,12 +189,17 @@ class LargeSet(RowSet):
         train, held_out = selection.train, check("data.eval_size", selection.held_out)
         sample = np.sort(generator(0, "checked").choice(len(train), min(SAMPLE, len(train)), replace=False))
         checked = check(self.key, train[sample])
-        return LargeDataset(
-            *(checked.examples, checked.bad_rows, self.reader, row_at, len(train)),
+        dataset = LargeDataset(
+            examples=checked.examples,
+            bad_rows=checked.bad_rows,
+            reader=self.reader,
+            row_at=row_at,
+            length=len(train),
             on_bad_row=lambda place: self.journal(int(train[place]), 0),
             content=self.rows.fingerprint(train),
             joins=selection.joins,
-        ), held_out
+        )
+        return dataset, held_out
 
     def digests(self, count: int = 0) -> Indices:
         return self.rows.digests()
@@ -242,8 +246,14 @@ class StreamSet(RowSet):
     @cached_property
     def _dataset(self) -> Dataset:
         checked = self._check(self.key, range(SAMPLE), islice(self._one_pass(), SAMPLE))
-        arguments = checked.examples, checked.bad_rows, self.reader, self.row, None
-        return LargeDataset(*arguments, on_bad_row=lambda place: self.journal(place, 0))
+        return LargeDataset(
+            examples=checked.examples,
+            bad_rows=checked.bad_rows,
+            reader=self.reader,
+            row_at=self.row,
+            length=None,
+            on_bad_row=lambda place: self.journal(place, 0),
+        )
 
     def _one_pass(self) -> Iterator[Row]:
         return islice(stream_rows(self.key, self.reader.config), int(self.reader.config.eval_size), None)
@@ -275,12 +285,6 @@ class Data:
 
     def fingerprints(self) -> dict[str, str]:
         return {TRAIN: self.train.fingerprint(), EVAL: self.held_out.fingerprint()}
-
-    def image_files(self) -> set[Path]:
-        images = (
-            image for example in self.train.examples + self.held_out.examples for image in example.dialogue.images
-        )
-        return {image.source for image in images if isinstance(image.source, Path)}
 
 
 def read_data(reader: Reader[Example]) -> Data:

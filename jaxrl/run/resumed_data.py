@@ -1,6 +1,5 @@
 """The data with which a run goes on. Bad rows may be mended; any other change needs data.accept_changes."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,11 +8,10 @@ import numpy as np
 from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.datasets import LargeDataset
 from jaxrl.data.row_sets import EVAL, TRAIN, Data, LargeSet, RowSet, Selection, SmallSet, StreamSet
-from jaxrl.data.sources.paths import find_sources, is_function, is_on_hub, local_files
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Indices
 from jaxrl.errors import InputError
-from jaxrl.run.folder import IDENTITY_FILE, RunFolder
+from jaxrl.run.folder import RunFolder
 from jaxrl.run.identity import Identity
 from jaxrl.run.row_changes import Changes, joined
 from jaxrl.run.row_record import RowRecord, read_records
@@ -29,7 +27,6 @@ class Resume:
     folder: RunFolder
     earlier: Identity
     config: DataConfig
-    tokenizer_files: list[Path]
 
     def data(self, data: Data) -> Data:
         """The data with each row in the place that the run gave it. A change that is not allowed is refused."""
@@ -68,19 +65,14 @@ class Resume:
 
     def _by_fingerprints(self, data: Data) -> Data:
         """For a run of the first release, which recorded one digest of all tokens, and listed its bad rows."""
-        listed = {(Path(row["file"]).name, row["row"]) for row in self.folder.bad_rows.read()}
         selections, notes = dict(data.selections), list[str]()
         for key, rows in data.sets.items():
             is_same = self._matches(data, key, None)
             if isinstance(rows, SmallSet) and not is_same:
-                unlisted = [index for index, row in enumerate(rows.rows) if (_name(row), row.number) not in listed]
-                for usable in (rows.usable, unlisted):
-                    selections[key] = rows.released_selection(usable)
-                    if is_same := set(usable) <= set(rows.usable) and self._matches(data, key, selections[key]):
-                        break
+                usable, is_same = self._usable_at_start(data, rows)
                 mended = np.setdiff1d(rows.usable, usable)
+                selections[key] = joined(rows, rows.released_selection(usable), mended, self._position)
                 notes += [_mend_note(rows, mended)] if len(mended) and is_same else []
-                selections[key] = joined(rows, selections[key], mended, self._position)
             if is_same:
                 continue
             if self._has_same_rows(data, key):
@@ -89,10 +81,25 @@ class Resume:
                     "differently from the one that started the run. The run goes on with them as they are read now."
                 )
             else:
-                other = "or else this version of jaxrl reads some rows differently from the one that started the run"
-                notes.append(self._accepted(f"the content of {key} differs, {other}"))
+                change = (
+                    f"the content of {key} differs, or the tokenizer does, or else this version of jaxrl reads some "
+                    "rows differently from the one that started the run. The run's record cannot tell which"
+                )
+                notes.append(self._accepted(change))
         is_new = any(not _is_same(selections[key], data.selections[key]) for key in selections)
         return replace(Data.of(data.sets, selections) if is_new else data, changes=tuple(notes))
+
+    def _usable_at_start(self, data: Data, rows: SmallSet) -> tuple[list[int], bool]:
+        """The rows that the run could use when it started, and whether its fingerprints confirm that.
+
+        Where they do not, the rows that it did not list as bad are the best guess.
+        """
+        listed = {(Path(row["file"]).name, row["row"]) for row in self.folder.bad_rows.read()}
+        unlisted = [index for index, row in enumerate(rows.rows) if (_name(row), row.number) not in listed]
+        for usable in (rows.usable, unlisted):
+            if set(usable) <= set(rows.usable) and self._matches(data, rows.key, rows.released_selection(usable)):
+                return usable, True
+        return unlisted, False
 
     def _matches(self, data: Data, key: str, selection: Selection | None) -> bool:
         """Whether a set gives the recorded fingerprints, with this selection or else with that of a new run."""
@@ -105,20 +112,15 @@ class Resume:
         return has_train and (is_split != (key == TRAIN) or held_out.fingerprint() == recorded[EVAL])
 
     def _has_same_rows(self, data: Data, key: str) -> bool:
-        """Whether all that the user gave is known to be unchanged, so that any difference is ours."""
+        """Whether the rows are known to be unchanged. Only a large set has a digest of them apart from its tokens."""
         key = key if key == TRAIN or self.config.eval else TRAIN
         if _settings(self.config, key) != _settings(self.earlier.config.data, key):
             return False
         rows, train = data.sets[key], data.train
-        if isinstance(train, LargeDataset) and isinstance(rows, LargeSet):
-            is_digested = not rows.rows.hub_files() and not rows.rows.holds_objects
-            if is_digested and train.content == self.earlier.fingerprints[TRAIN][DIGEST:]:
-                return True
-        sources, name = find_sources(key, self.config), key.removeprefix("data.")
-        is_in_files = not any(is_on_hub(source) or is_function(Path(source.path)) for source in sources)
-        is_unmoved = getattr(self.config, name) == getattr(self.earlier.config.data, name)
-        files = [*local_files(key, self.config), *data.image_files(), *self.tokenizer_files]
-        return is_in_files and is_unmoved and _are_older(files, self.folder.path / IDENTITY_FILE)
+        if not isinstance(train, LargeDataset) or not isinstance(rows, LargeSet):
+            return False
+        is_digested = not rows.rows.hub_files() and not rows.rows.holds_objects
+        return is_digested and train.content == self.earlier.fingerprints[TRAIN][DIGEST:]
 
     def _accepted(self, change: str, is_another_set: bool = False) -> str:
         if is_another_set:
@@ -159,8 +161,3 @@ def _settings(config: DataConfig, key: str) -> list[object]:
     """How the sets under `key` are read, wherever they lie."""
     entries = getattr(config, key.removeprefix("data.")) or ()
     return [(Source(path=x) if isinstance(x, str) else x).model_dump(exclude={"path"}) for x in entries]
-
-
-def _are_older(files: Iterable[Path], than: Path) -> bool:
-    """A file's ctime also shows that another has been moved into its place."""
-    return all(max((stat := file.stat()).st_mtime, stat.st_ctime) < than.stat().st_mtime for file in files)

@@ -50,8 +50,14 @@ class Changes:
         is_new = np.zeros(len(new), bool)
         is_new[present], is_new[moved[is_kept]] = not is_stream, False
         return cls(
-            *(rows, record, moved, moved[differs & ~was_bad], int((~is_kept & ~was_bad).sum())),
-            *(moved[differs & was_bad], np.flatnonzero(is_new), moved[is_kept & was_bad & ~differs]),
+            rows=rows,
+            record=record,
+            moved=moved,
+            edited=moved[differs & ~was_bad],
+            removed=int((~is_kept & ~was_bad).sum()),
+            mended=moved[differs & was_bad],
+            added=np.flatnonzero(is_new),
+            still_bad=moved[is_kept & was_bad & ~differs],
             is_mend=aligned is not None,
         )
 

@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 from jaxrl.data.row_sets import GONE, NONE, TRAIN, Data, LargeSet, Selection
 from jaxrl.data.sources.mixing import UNKNOWN
 from jaxrl.engine.arrays import Indices
-from jaxrl.errors import as_input_error, log
+from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import flush_to_disk
+from jaxrl.run.checkpoints import require_known_format
 
+FORMAT = 1  # of the record and its journal
 RECORD_FILE = "rows.npz"  # the sets as they were at the last start
 JOURNAL_FILE = "rows.journal"  # what has been read of data.train since then, as `RowSet.journal` is told it
 ENTRY = struct.Struct("<qq")
@@ -44,20 +46,42 @@ class RowRecord:
         tokens, is_large = rows.token_digests(len(digests)), isinstance(rows, LargeSet)
         return cls(digests, tokens, is_bad, Selection(train, held_out, joins), rows.files_digest(), is_large)
 
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], key: str) -> "RowRecord":
+        joins = tuple(map(tuple, arrays[f"{key}/joins"].tolist()))
+        return cls(
+            digests=arrays[f"{key}/digests"],
+            tokens=arrays[f"{key}/tokens"],
+            is_bad=arrays[f"{key}/is_bad"],
+            selection=Selection(arrays[f"{key}/train"].astype(np.int64), arrays[f"{key}/held_out"], joins),
+            files=int(arrays[f"{key}/files"]),
+            is_large=bool(arrays[f"{key}/is_large"]),
+        )
+
+    def arrays(self, key: str) -> dict[str, NDArray[Any]]:
+        """The record as its file holds it, under the set's config key."""
+        return {
+            f"{key}/digests": self.digests,
+            f"{key}/tokens": self.tokens,
+            f"{key}/is_bad": self.is_bad,
+            f"{key}/train": self.selection.train,
+            f"{key}/held_out": self.selection.held_out,
+            f"{key}/joins": np.array(self.selection.joins, np.int64),
+            f"{key}/files": np.array(self.files),
+            f"{key}/is_large": np.array(self.is_large),
+        }
+
 
 def read_records(folder: Path, keys: list[str]) -> dict[str, RowRecord] | None:
     """The records by config key, or None for a run that the first release started."""
     if not (folder / RECORD_FILE).exists():
         return None
-    records = {}
     try:
         with np.load(io.BytesIO((folder / RECORD_FILE).read_bytes())) as file:
-            for key in keys:
-                digests, tokens, is_bad, train, held_out, joins, (files, is_large) = (
-                    file[f"{key}/{part}"] for part in range(7)
-                )
-                selection = Selection(train.astype(np.int64), held_out, tuple(map(tuple, joins.tolist())))
-                records[key] = RowRecord(digests, tokens, is_bad, selection, int(files), bool(is_large))
+            require_known_format(folder / RECORD_FILE, int(file["format"]), FORMAT)
+            records = {key: RowRecord.from_arrays(file, key) for key in keys}
+    except InputError:  # a newer format, which is no damage
+        raise
     except (OSError, ValueError, KeyError, EOFError, BadZipFile, NotImplementedError):
         log.warning(f"{folder / RECORD_FILE} is damaged, so the data is compared only with the run's fingerprints.")
         return None
@@ -83,12 +107,9 @@ def recording_rows(data: Data, folder: Path) -> Iterator[None]:
     """Writes the record of a run that has claimed its folder, and keeps its journal until the block ends."""
     for change in data.changes:
         log.warning(change)
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, Any] = {"format": FORMAT}
     for key in data.sets:
-        record = RowRecord.of(data, key)
-        train, held_out, joins = record.selection
-        parts = (record.digests, record.tokens, record.is_bad, train, held_out, np.array(joins, np.int64))
-        arrays |= {f"{key}/{n}": part for n, part in enumerate((*parts, np.array([record.files, record.is_large])))}
+        arrays |= RowRecord.of(data, key).arrays(key)
     with ExitStack() as stack:
         with as_input_error(f"Cannot write to {folder}", OSError, advice="Make room there. The same command resumes"):
             with (scratch := folder / f".{RECORD_FILE}.partial").open("wb") as file:

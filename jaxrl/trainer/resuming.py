@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from jaxrl.errors import InputError
-from jaxrl.formats.huggingface import TOKENIZER_FILES
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.resumed_data import Resume
 from jaxrl.trainer.job import Job
@@ -25,9 +24,8 @@ def _resumed(job: Job, folder: RunFolder) -> Job:
     earlier, fingerprints = folder.earlier_job(), job.identity.fingerprints
     if not earlier or earlier.fingerprints["model.path"] != fingerprints["model.path"]:  # the folder refuses that
         return job
-    tokenizer_files = [file for pattern in TOKENIZER_FILES for file in job.policy.tokenizer_folder.glob(pattern)]
     config = job.data.sets["data.train"].reader.config
-    data = Resume(folder, earlier, config, tokenizer_files).data(job.data)
+    data = Resume(folder, earlier, config).data(job.data)
     # A run keeps the fingerprints of the data that it started with.
     identity = replace(job.identity, fingerprints=fingerprints | {key: earlier.fingerprints[key] for key in data.sets})
     return replace(job, identity=identity, data=data, algorithm=replace(job.algorithm, data=data.train))

@@ -257,21 +257,39 @@ def test_a_run_of_the_first_release_keeps_its_split_and_may_be_mended(run, monke
 
 
 @pytest.mark.parametrize("run", KINDS, indirect=True)
-def test_a_run_whose_rows_are_now_read_in_another_way_goes_on_and_blames_no_file(run, monkeypatch, capsys):
-    def start_as_released():
-        with monkeypatch.context() as patch:
-            patch.setattr("jaxrl.data.datasets.example_bytes", lambda example: b"other tokens")
-            run(lines(), 1)
-        run.as_released()
-
-    start_as_released()
-    os.utime(run.folder.path / "run.json", (later := time.time() + 1, later))
-    run(None, 1)
-    assert "data.train is as it was" in capsys.readouterr().err
+def test_rows_that_are_now_read_in_another_way_go_on_only_if_a_digest_vouches_for_them(run, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxrl.data.datasets.example_bytes", lambda example: b"other tokens")
+        run(lines(), 1)
     run.as_released()
-    with pytest.raises(InputError, match=r"or else this version of jaxrl reads.*keep the finished steps"):
-        run(lines(41), 1)
-    run(None, 1, "data.accept_changes=true")
+    if isinstance(run.last.data.sets["data.train"], row_sets.LargeSet):
+        run(None, 1)
+        assert "data.train is as it was" in capsys.readouterr().err
+    else:
+        with pytest.raises(InputError, match=r"or else this version of jaxrl reads.*keep the finished steps"):
+            run(None, 1)
+
+
+@pytest.mark.parametrize("run", KINDS, indirect=True)
+def test_a_copied_run_of_the_first_release_notices_other_rows(run, capsys):
+    run(lines(), 1)
+    run.as_released()
+    run.file.write_text("\n".join(lines(90)[50:]))
+    os.utime(run.folder.path / "run.json", (later := time.time() + 60, later))  # as a copy leaves it
+    with pytest.raises(InputError, match=r"the content of data.train differs.*data.accept_changes=true"):
+        run(None, 1)
+    assert set(run(None, 1, "data.accept_changes=true")) <= {text(n) for n in range(50, 90)}
+    assert "as it was" not in capsys.readouterr().err
+
+
+def test_a_record_of_a_newer_format_is_refused(run):
+    run(lines(), 1)
+    with np.load(file := run.folder.path / "rows.npz") as stored:
+        arrays = dict(stored)
+    assert arrays["format"] == 1 and len(arrays["data.train/digests"]) == 40
+    np.savez(file, **arrays | {"format": 2})
+    with pytest.raises(InputError, match=r"rows\.npz has format 2.*Upgrade"):
+        run(None, 1)
 
 
 @pytest.mark.parametrize(
