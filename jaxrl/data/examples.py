@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from jaxrl.config.data import AUTO_TOKENS, DataConfig
-from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.encoding import PolicyEncoder, Renderer
 from jaxrl.data.chat.messages import COMPLETION, MOST_MESSAGES, PROMPT, REJECTED, Dialogue, Message
 from jaxrl.data.chat.score_encoding import ScoreEncoder
-from jaxrl.data.chat.weights import VERDICT_COLUMNS, require_unweighted
+from jaxrl.data.chat.weights import require_good, require_unweighted
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.pools import image_pool
 from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
 from jaxrl.errors import InputError
 
+MANY_TURNS = 16
 MOST_CHARACTERS_PER_TOKEN = 200  # past this, a row is refused before it is tokenised
 
 
@@ -36,8 +37,14 @@ class Example:
     @property
     def prompt(self) -> str | list[Message]:
         """The prompt as rewards and logs get it: messages if the row's `prompt` is, and otherwise the last turn."""
-        turns = self.dialogue.prompt
-        return turns if isinstance(self.row.content.get("prompt"), list) else turns[-1]["content"]
+        turns, given = self.dialogue.prompt, self.row.content.get("prompt")
+        if not isinstance(given, list):
+            return turns[-1]["content"]
+        # Calls stay as the row has them, with their arguments as JSON text if they are so there.
+        typed = [turn["tool_calls"] for turn in given if isinstance(turn, dict) and turn.get("tool_calls")]
+        if len(typed) != sum("tool_calls" in turn for turn in turns):
+            return turns
+        return [turn | {"tool_calls": typed.pop(0)} if "tool_calls" in turn else turn for turn in turns]
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -74,11 +81,12 @@ def as_demonstration(config: DataConfig, encoder: PolicyEncoder, row: Row, dialo
     completion = dialogue.completions[0] if dialogue.completions else []
     taught = [*dialogue.prompt, *completion] if dialogue.teaches_history and not completion else completion
     if not any(turn["content"].strip() or "tool_calls" in turn for turn in taught if turn["role"] == "assistant"):
-        raise InputError("it has no completion to learn: no `completion`, `output` or turn of the assistant with text")
-    require_unweighted(row, VERDICT_COLUMNS)
+        why = dialogue.why_no_completion or "no `completion`, `output` or turn of the assistant with text"
+        raise InputError(f"it has no completion to learn: {why}")
+    require_good(row)
+    require_unweighted(row)
     _require_short(dialogue, [completion], config, "max_tokens")
-    if len(dialogue.prompt) > 16:  # finding each turn's tokens takes time that grows with the square of their number
-        _require_within(len(encoder.prompt_ids(dialogue)), encoder.prompt_images(dialogue), config, "max_tokens")
+    _require_few_tokens(encoder, dialogue, [completion], config)
     sequence = encoder.sequence(dialogue, completion, dialogue.teaches_history)
     return _with_sequences(config, row, dialogue, [sequence], encoder.prompt_images(dialogue))
 
@@ -89,6 +97,7 @@ def as_pair(config: DataConfig, encoder: PolicyEncoder | ScoreEncoder, row: Row,
     require_unweighted(row)
     dialogue = encoder.fitted(dialogue)
     _require_short(dialogue, dialogue.completions, config, "max_tokens")
+    _require_few_tokens(encoder, dialogue, dialogue.completions, config)
     chosen, rejected = (encoder.sequence(dialogue, completion) for completion in dialogue.completions)
     if np.array_equal(chosen.ids, rejected.ids):
         raise InputError("its chosen and rejected completions are the same")
@@ -131,6 +140,18 @@ def _require_short(dialogue: Dialogue, completions: Sequence[list[Message]], con
         raise InputError(f"it has {len(turns):,} messages: more than {MOST_MESSAGES:,}, or than data.{key} ({limit})")
     if characters > MOST_CHARACTERS_PER_TOKEN * limit:
         raise InputError(f"{characters:,} characters is far above data.{key} ({limit})")
+
+
+def _require_few_tokens(
+    encoder: Renderer, dialogue: Dialogue, completions: Sequence[list[Message]], config: DataConfig
+) -> None:
+    """Measures a long conversation first, since finding its turns takes time that grows with their square."""
+    for turns in ([*dialogue.prompt, *completion] for completion in completions):
+        if len(turns) > MANY_TURNS and encoder.is_chat(dialogue):
+            # Up to its last prompt, which is no longer than the sequence.
+            last = max(number for number, turn in enumerate(turns) if turn["role"] == "assistant")
+            tokens = len(encoder.chat(dialogue, turns[:last], add_generation_prompt=True))
+            _require_within(tokens, encoder.prompt_images(dialogue), config, "max_tokens")
 
 
 def _require_within(tokens: int, images: PromptImages, config: DataConfig, key: str) -> None:

@@ -82,7 +82,12 @@ class Reader(Generic[Item]):
         dialogue = read_dialogue(row.fields)
         # Beside whole conversations, a `prompt` only repeats their first turn.
         has_turns = any(isinstance(row.fields.get(key), list | dict) for key in ("messages", "chosen", "completion"))
-        is_string = isinstance(row.fields.get("prompt"), str) and len(dialogue.prompt) == 1 and not has_turns
+        is_string = (
+            isinstance(row.fields.get("prompt"), str)
+            and dialogue.is_text
+            and len(dialogue.prompt) == 1
+            and not has_turns
+        )
         if self.config.raw_strings and is_string:
             dialogue = replace(dialogue, is_raw=True)
         dialogue = with_system(dialogue, self.config.system)

@@ -11,7 +11,7 @@ from jaxrl.errors import log
 
 MOST_NAMED = 100
 UNUSED = "the job does not use all that its rows hold"
-ADVICE = "A set's `columns` can add a column to the prompt, as in {prompt: question, query: context}"
+ADVICE = " A set's `columns` can add a column to the prompt, as in {prompt: question, query: context}."
 
 
 class UnreadColumns:
@@ -26,7 +26,7 @@ class UnreadColumns:
     def add(self, row: Row, dialogue: Dialogue) -> None:
         parts = {row.origins.get(column, column): part for column, part in dialogue.parts.items()}
         found: dict[str, str | None] = {
-            f"the key `{key}` in a message's part or `input`": None for key in dialogue.unread_keys
+            f"the key `{key}` within a message or `input`": None for key in dialogue.unread_keys
         }
         for column, cell in row.content.items():
             if parts.get(column) not in self._parts and not _is_empty(cell):
@@ -44,7 +44,8 @@ class UnreadColumns:
         unread = [words for words, column in self._waiting.items() if column is None or not is_passed(column)]
         self._name, self._waiting = partial(self.name, is_passed, lead), {}
         if unread:
-            log.warning(f"{lead}: {', '.join(unread)}. {ADVICE}.")
+            advice = ADVICE if any(words.startswith("`") for words in unread) else ""
+            log.warning(f"{lead}: {', '.join(unread)}.{advice}")
 
     @staticmethod
     def _words(row: Row, column: str, dialogue: Dialogue, is_read: bool) -> str:

@@ -61,10 +61,10 @@ class Policy:
             copy_files(base.folder, folder, TOKENIZER_FILES)
 
 
-def with_stop_tokens(policy: Model, encoder: PolicyEncoder, is_adapter: bool) -> Model:
+def with_stop_tokens(policy: Model, encoder: PolicyEncoder, has_turns: bool, is_adapter: bool) -> Model:
     """The policy with the tokens at which its job ends a completion, so that its export stops at the same."""
     end, tokenizer = encoder.end_of_turn, encoder.tokenizer
-    is_new = end and tokenizer.control_id(end) not in tokenizer.stop_ids()
+    is_new = has_turns and end and tokenizer.control_id(end) not in tokenizer.stop_ids()
     if is_new:
         advice = " To generate from the adapter in transformers, pass its tokenizer's eos_token_id." * is_adapter
         log.info(f"The chat template ends a turn with {end}, so that becomes the trained model's EOS token.{advice}")
@@ -78,7 +78,10 @@ def write_stop_tokens(folder: Path, policy: Model) -> None:
     settings = read_json_if_present(folder / GENERATION_FILE) or named
     listed = np.atleast_1d([] if settings.get("eos_token_id") is None else settings["eos_token_id"]).tolist()
     if missing := [token for token in policy.stop_ids if token not in listed]:
-        write_json(folder / GENERATION_FILE, settings | {"eos_token_id": missing + listed})
+        write_json(
+            folder / GENERATION_FILE,
+            settings | {"eos_token_id": missing + listed if policy.end_of_turn else listed + missing},
+        )
     # A server that is given an adapter reads its tokenizer, and not its generation config.
     for file in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
         if policy.end_of_turn and file.is_file():

@@ -119,7 +119,7 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     identity = Identity(config, fingerprints, setup.policy.base.config, trained_shapes(setup))
     policy = replace(setup.policy, chat_template=_reward_template(config, train))
     if not config.algorithm.trains_reward_model:
-        policy = with_stop_tokens(policy, encoder, is_adapter=bool(config.model.lora))
+        policy = with_stop_tokens(policy, encoder, _has_turns(train), is_adapter=bool(config.model.lora))
     algorithm = ALGORITHMS[config.algorithm.name](config.algorithm, engine, worker, train, config.train.seed)
     return Job(identity, policy, engine, worker, algorithm, data)
 
@@ -161,5 +161,9 @@ def _reward_template(config: Config, train: Dataset) -> str | None:
     """The chat template with which a trained reward model must be read later."""
     if not config.algorithm.trains_reward_model:
         return None
-    is_raw = all(example.dialogue.is_raw and not example.dialogue.is_rendered for example in train.examples)
-    return "none" if is_raw else config.data.chat_template
+    return config.data.chat_template if _has_turns(train) else "none"
+
+
+def _has_turns(train: Dataset) -> bool:
+    """Whether any row is in the chat format, and not all are raw text."""
+    return any(example.dialogue.is_rendered or not example.dialogue.is_raw for example in train.examples)

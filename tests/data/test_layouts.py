@@ -162,5 +162,5 @@ def test_sft_learns_nothing_from_a_row_without_a_good_completion(encoder, row):
 def test_a_template_that_rewrites_earlier_turns_is_not_guessed_at(encoder):
     forgetful = TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.last or m.role == 'user' else '' }}")
     make = partial(as_demonstration, CONFIG, replace(encoder, template=forgetful))
-    with pytest.raises(InputError, match="writes a turn differently"):
+    with pytest.raises(InputError, match="would leave out the text of its message 2"):
         shown(encoder, make, {"messages": openai("Ua", "Ab c d", "Ue", "Af")})

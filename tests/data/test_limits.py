@@ -2,8 +2,11 @@
 
 import gzip
 import json
+import subprocess
+import sys
 import tracemalloc
 
+import psutil
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -150,3 +153,34 @@ def test_a_long_cell_reaches_pythons_parser_only_if_it_is_mostly_strings(tmp_pat
     assert outcome(tmp_path / "a.csv", 30) == "[None, None]"
     cells = [row.content["images"] for row in open_rows("data.train", DataConfig(train=str(tmp_path / "a.csv")))]
     assert cells[0].startswith("[1+1") and cells[1] == ["a" * 400_000]
+
+
+UNDER_A_CAP = """
+import resource, sys, psutil, pyarrow.parquet
+from jaxrl.config.data import DataConfig
+from jaxrl.data.sources.mixing import open_rows
+from jaxrl.errors import InputError
+import jaxrl.data.sources.arrow_rows
+
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30,) * 2)
+for path in sys.argv[1:]:
+    try:
+        print(open_rows("data.train", DataConfig(train=path))[0].problem)
+    except InputError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces the cap")
+def test_files_that_unpack_to_gigabytes_are_refused_under_a_cap_of_one(tmp_path):
+    with (tmp_path / "a.jsonl").open("w") as file:
+        file.write(GOOD + '{"prompt": "')
+        file.truncate(2**33)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b"a" * 2**21) * 2000)
+    texts = pyarrow.DictionaryArray.from_arrays([0] * 4000, ["a" * 2**20])
+    table = pyarrow.table({"prompt": pyarrow.ListArray.from_arrays([0, 4000], texts)})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", dictionary_pagesize_limit=2**22)
+    files = [str(tmp_path / name) for name in ("a.jsonl", "a.jsonl.gz", "a.parquet")]
+    said = subprocess.run([sys.executable, "-c", UNDER_A_CAP, *files], capture_output=True, text=True, check=True)
+    causes = ("67,108,864 characters", "compression bomb", "over 67")
+    assert [cause in line for cause, line in zip(causes, said.stdout.splitlines(), strict=True)] == [True] * 3

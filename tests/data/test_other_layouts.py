@@ -1,11 +1,16 @@
 """Other tools' rows are read as the plain ones that they stand for, and nothing of a row is dropped in silence."""
 
 import json
+from datetime import date
+from itertools import count
 
+import pyarrow.json
+import pyarrow.parquet
 import pytest
 
-from jaxrl.config.data import Source
+from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.sources.columns import Columns
+from jaxrl.data.sources.mixing import open_rows
 from jaxrl.data.sources.row import Row
 from jaxrl.errors import InputError
 from tests import tiny
@@ -61,6 +66,21 @@ ALIKE = {
         ONE_CALL,
     ),
     "a result as an object": (agent([calling(CALL)], turn("tool", {"c": 7})), ONE_CALL),
+    "a result as a list of texts": (
+        agent([calling(CALL)], turn("tool", ["a", {"title": "b", "text": "c"}])),
+        agent([calling(CALL)], turn("tool", '["a", {"title": "b", "text": "c"}]')),
+    ),
+    "LangChain's calls": (
+        agent([turn("assistant", "", tool_calls=[{"name": "f", "args": CALL["arguments"], "type": "tool_call"}])]),
+        ONE_CALL,
+    ),
+    "Anthropic's tools": (
+        agent([calling(CALL)], tools=[{"name": "f", "description": "Does.", "input_schema": FUNCTION["parameters"]}]),
+        ONE_CALL,
+    ),
+    "a pair as text": ({"chosen": json.dumps([QUESTION, ANSWER]), "rejected": str([QUESTION, OTHER])}, PAIR),
+    "a prompt as text": ({"prompt": json.dumps([QUESTION]), "completion": json.dumps([ANSWER])}, chat("Hi", "Yo")),
+    "a weight of 1": (chat("Hi", "Yo", weight=1.0, kto_tag="True", rejected_messages=[]), chat("Hi", "Yo")),
     "no calls": (chat("Hi", ANSWER | {"tool_calls": []}), chat("Hi", "Yo")),
     "messages as text": ({"messages": json.dumps([QUESTION, ANSWER])}, chat("Hi", "Yo")),
     "ms-swift's agent": (
@@ -111,7 +131,14 @@ ALIKE = {
     ),
     **{
         f"{key}: {value}": (chat("A", turn("assistant", "B", **{key: value}), "Hi", "Yo"), ONLY_THE_LAST)
-        for key, value in {"loss": False, "loss_weight": 0.0, "loss_scale": 0, "train": False, "masked": True}.items()
+        for key, value in {
+            "loss": False,
+            "loss_weight": 0.0,
+            "loss_scale": 0,
+            "train": False,
+            "loss_mask": 0,
+            "masked": True,
+        }.items()
     },
 }
 
@@ -137,6 +164,14 @@ def test_another_tools_row_gives_the_tokens_of_the_plain_one(encoder_with, capsy
         (agent([turn("assistant", "Wait.", loss=False), turn("tool_call", json.dumps(CALL))]), "differ in `loss`"),
         (chat("Hi", "Yo", kto_tag=False), "`kto_tag` marks this one as bad"),
         (chat("Hi", "Yo", kto_tag="0"), "`kto_tag` marks this one as bad"),
+        (chat("Hi", "Yo", KTO_TAG="bad"), "`kto_tag` marks this one as bad"),
+        (chat("Hi", "Yo", label="False"), "`label` marks this one as bad"),
+        (chat("Hi", ANSWER | {"mask": True}), "a message has `mask`"),
+        (agent([calling({"name": "f", "kwargs": {"a": 1}})]), "has `kwargs`, and no `arguments`"),
+        (agent([calling(CALL | {"weight": 0})]), "has `weight`"),
+        (agent([calling(CALL | {"arguments": {"day": date(2024, 1, 2)}})]), "a value that JSON has no form for"),
+        (chat("Hi", ANSWER | {"reasoning_content": "x\ud83d"}), "half of a surrogate pair"),
+        ({"prompt": "Hi", "completion": [calling({"arguments": {}})]}, "a tool call should have a `name`"),
         (chat("Hi", "Yo", sample_weight=2), "`sample_weight` is 2"),
         (chat("Hi", "Yo", completion_mask=[0, 1]), "`completion_mask`"),
         (agent([calling(CALL | {"arguments": "{city"})]), "`arguments` in a tool call is not valid JSON"),
@@ -146,7 +181,7 @@ def test_another_tools_row_gives_the_tokens_of_the_plain_one(encoder_with, capsy
         (chat(*["a"] * 10_002), "10,002 messages"),
         (chat("<ref-object>", "<bbox>", objects={"ref": ["a"], "bbox": [[1, 2]]}), "`objects`"),
     ],
-    ids=range(16),
+    ids=count(),
 )
 def test_what_cannot_be_honoured_or_is_past_a_limit_refuses_its_row(encoder_with, row, reason):
     with pytest.raises(InputError, match=reason):
@@ -176,12 +211,21 @@ def test_what_cannot_be_honoured_or_is_past_a_limit_refuses_its_row(encoder_with
             "does not read `name` in a message of the role `user`",
         ),
         ({"conversations": [{"from": "human", "value": "Hi", "mood": 1}]}, "prompts", "does not read `mood`"),
+        ({"prompt": "Hi", "history": [[1, 2], ["e4", None]]}, "prompts", "hold: `history`."),
+        ({"prompt": "Hi", "functions": [{"name": "add", "tests": []}]}, "prompts", "hold: `functions`."),
+        ({"text": "Hi", "conversation": "id-17"}, "demonstrations", "hold: `conversation`."),
+        (
+            {"prompt": "Hi", "completion": "Yo", "chosen_response": "A", "rejected_response": "B"},
+            "demonstrations",
+            "hold: `chosen_response`, `rejected_response`.",
+        ),
+        (agent([calling(CALL | {"cost": 1})]), "demonstrations", "the key `cost`"),
         ({"text": "Hi", "system": "A"}, "demonstrations", "hold: `system`."),
         ({"messages": [ANSWER | {"name": "Ann"}]}, "demonstrations", "so `name` is not read"),
         (chat("Hi", ANSWER | {"reasoning": {"effort": 1}}), "demonstrations", "does not read `reasoning`"),
         ({"messages": [ANSWER, QUESTION, ANSWER]}, "demonstrations", "opens with the assistant's turn"),
     ],
-    ids=range(15),
+    ids=count(),
 )
 def test_what_is_not_used_is_named(encoder_with, capsys, row, rows, named):
     read(encoder_with("qwen3"), row, rows)
@@ -196,6 +240,28 @@ def test_declared_columns_are_named_as_their_file_names_them(encoder_with, capsy
     assert "hold: `system`, `note`." in capsys.readouterr().err
     with pytest.raises(InputError, match="`kto_tag` marks this one as bad"):
         read(encoder_with("qwen3"), columns.read(Row("rows", 1, row | {"vote": False})))
+
+
+@pytest.mark.torch
+def test_the_columns_that_a_warning_advises_keep_the_completion(encoder_with):
+    columns = Columns(Source(path="rows", columns={"prompt": "question", "query": "context"}))
+    row = columns.read(Row("rows", 1, {"question": "Hi", "context": "Facts.", "answer": "Yo", "weight": 72.5}))
+    assert shown(encoder_with("qwen3_instruct_2507"), row) == "user:Hi\nFacts.|assistant:⟦Yo|⟧"
+
+
+@pytest.mark.torch
+def test_a_reward_gets_a_calls_arguments_as_the_row_has_them(encoder_with):
+    prompt = [QUESTION, calling(AS_TEXT), RESULT]
+    assert read(encoder_with("qwen3"), {"prompt": prompt}, "prompts").prompt == prompt
+
+
+@pytest.mark.torch
+def test_a_date_that_arrow_made_a_timestamp_is_trained_as_it_was_written(encoder_with, tmp_path):
+    row = chat("Hi", calling(CALL | {"arguments": {"day": "2024-01-02"}}))
+    table = pyarrow.json.read_json(tiny.write_rows(tmp_path / "rows.jsonl", [row]))
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    (stored,) = open_rows("data.train", DataConfig(train=str(tmp_path / "rows.parquet")))
+    assert shown(encoder_with("qwen3"), stored) == shown(encoder_with("qwen3"), row)
 
 
 def test_a_column_is_named_once_unless_a_reward_takes_it_even_if_it_comes_late(configure, tmp_path, capsys):

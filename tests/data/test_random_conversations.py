@@ -8,11 +8,12 @@ import random
 import re
 from itertools import count, groupby
 
+import numpy as np
 import pytest
 
 from jaxrl.config.data import DataConfig
 from jaxrl.data.chat.layouts import read_dialogue
-from jaxrl.data.examples import as_demonstration, as_prompt
+from jaxrl.data.examples import as_demonstration, as_pair, as_prompt
 from jaxrl.data.sources.row import Row
 from tests import tiny
 from tests.data.real_templates import FORMATS, SPARE
@@ -88,6 +89,12 @@ def test_the_ids_are_those_of_transformers_and_the_assistants_are_trained(encode
         theirs = inner.apply_chat_template(turns, **options) + [inner.eos_token_id] * (name == "glm4moe")
         assert ids.tolist() == theirs[: len(ids)], seed
         assert inner.decode(theirs[len(ids) :]).replace(inner.eos_token, "").strip() == "", seed
+
+        # As the chosen side of a pair, it has the same ids, and only its last turn is trained.
+        pair = row | {"messages": row["messages"][:-1], "chosen": row["messages"][-1], "rejected": "No"}
+        chosen = as_pair(CONFIG, encoder, Row("rows", seed, pair), read_dialogue(pair)).sequences[0]
+        assert chosen.ids.tolist() == ids.tolist(), seed
+        assert chosen.loss_mask.tolist() == np.logical_and.accumulate(loss_mask[::-1])[::-1].tolist(), seed
 
         pairs = groupby(zip(ids.tolist(), loss_mask, strict=True), lambda pair: pair[1])
         runs = [inner.decode([token for token, _ in run]) for _, run in pairs]

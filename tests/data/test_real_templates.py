@@ -7,6 +7,7 @@ import pytest
 from jaxrl.config.rewards import LearnedReward
 from jaxrl.data.chat.layouts import read_dialogue
 from jaxrl.data.chat.score_encoding import ScoreEncoder
+from jaxrl.data.chat.template import ChatTemplate
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.errors import InputError
 from jaxrl.trainer.saved_models import open_model
@@ -99,6 +100,7 @@ def test_a_base_model_stops_where_its_template_ends_a_turn(encoder_with, templat
         {"prompt": RENDERED, "completion": RENDERED + "Yo<|im_end|>"},
         {"prompt": RENDERED, "completion": "<|im_start|>assistant\nYo<|im_end|>\n"},
         {"prompt": "<|im_start|>user\nHi<|im_end|>\n", "completion": "<|im_start|>assistant\nYo<|im_end|>\n"},
+        {"prompt": "<|im_start|>user\nHi<|im_end|>\n", "completion": "Yo"},
         {"instruction": RENDERED, "output": "Yo"},
         {"prompt": "Hi", "completion": "Yo<|im_end|>"},
     ],
@@ -119,11 +121,24 @@ def test_rendered_text_gets_no_second_bos_or_eos(encoder_with, template, setting
     prompt = inner.apply_chat_template(turns[:1], add_generation_prompt=True, tokenize=False)
     assert shown(encoder, {"prompt": prompt}, "prompts", **settings) == prompt
     whole = inner.apply_chat_template(turns, tokenize=False)
-    for text in (whole, whole.removeprefix(inner.bos_token)):
+    for text in (whole, "\n" + whole, whole.removeprefix(inner.bos_token)):
         assert (
             shown(encoder, {"text": text}, **settings)
             == f"{inner.bos_token}⟦{whole.removeprefix(inner.bos_token).rstrip()}⟧"
         )
+
+
+def test_a_thought_that_a_rendered_prompt_opens_is_opened_once(encoder_with):
+    encoder, row = encoder_with("qwen3_thinking_2507"), {"prompt": RENDERED + "<think>\n", "completion": THOUGHT}
+    assert shown(encoder, row) == shown(encoder, chat("Hi", THOUGHT))
+
+
+def test_a_question_that_quotes_a_chat_in_plain_words_is_not_taken_for_rendered(encoder_with):
+    template = "{% for m in messages %}{{ m.role | title }}: {{ m.content }}\n{% endfor %}"
+    encoder = encoder_with(template + "{{ 'Assistant:' if add_generation_prompt }}")
+    quoted = "User: late\nAssistant: sorry\nSum this up."
+    assert shown(encoder, {"prompt": quoted}, "prompts") == f"User: {quoted}\nAssistant:"
+    assert shown(encoder, {"prompt": "User: late\nAssistant:"}, "prompts") == "User: late\nAssistant:"
 
 
 def test_a_rendered_pair_is_read_as_it_stands(encoder_with):
@@ -170,6 +185,33 @@ def test_an_earlier_thought_is_named_once_or_else_kept(encoder_with, capsys):
     assert "reasoning_content" in capsys.readouterr().err
 
 
+def test_a_dropped_thought_is_noticed_where_its_text_is_in_an_answer_too(encoder_with, capsys):
+    row = chat("Hi", REASONED | {"content": "It is 4", "reasoning_content": "4"}, "And?", "No")
+    shown(encoder_with("qwen3"), row)
+    assert "leaves out some thoughts" in capsys.readouterr().err
+    assert "⟦<think>\n4\n</think>" in shown(encoder_with("qwen3", keep_thoughts=True), row)
+
+
+def test_gpt_oss_takes_the_text_beside_a_call_for_a_thought(encoder_with, capsys):
+    call = {"role": "assistant", "content": "Looking.", "tool_calls": [CALL]}
+    row = chat("Hi", call, {"role": "tool", "content": "7"}, "Yo")
+    assert "Looking." not in shown(encoder_with("gptoss"), row) and "keep_thoughts" in capsys.readouterr().err
+    assert "⟦<|channel|>analysis<|message|>Looking.<|end|>" in shown(encoder_with("gptoss", keep_thoughts=True), row)
+
+
+@pytest.mark.parametrize("template", ["gptoss", "qwen3"])
+def test_a_completion_that_gpt_oss_sampled_is_read_as_a_thought_and_an_answer(encoder_with, template):
+    sampled = "<|channel|>analysis<|message|>because<|end|><|start|>assistant<|channel|>final<|message|>Yo"
+    assert shown(encoder_with(template), chat("Hi", sampled)) == shown(encoder_with(template), chat("Hi", THOUGHT))
+
+
+def test_a_pair_is_written_a_few_times_however_many_turns_its_prompt_has(encoder_with, monkeypatch):
+    encoder, written = encoder_with("qwen3"), []
+    monkeypatch.setattr(ChatTemplate, "write", lambda *x, write=ChatTemplate.write: written.append(x) or write(*x))
+    read(encoder, chat(*["a"] * 41, chosen="Yo", rejected="No"), "pairs")
+    assert len(written) <= 10
+
+
 def test_a_template_gets_the_jobs_variables_and_the_rows(encoder_with, capsys):
     encoder, empty = encoder_with("qwen3", enable_thinking=False), "<think>\n\n</think>\n\n"
     assert shown(encoder, chat("Hi", "A", "And?", "B")) == f"user:Hi|assistant:⟦A|⟧\nuser:And?|assistant:{empty}⟦B|⟧"
@@ -203,7 +245,7 @@ def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(encoder
         (
             "llama3_1",
             chat("Hi", {"role": "assistant", "content": "Wait.", "tool_calls": [CALL]}),
-            "part of a completion",
+            "the text of its message 2",
         ),
         ("phi3_5", chat("Hi", "A", {"role": "tool", "content": "7"}, "B"), "of the role `tool`"),
         ("qwen3", chat("Hi", f"First this. {THOUGHT}"), "part of a completion"),

@@ -12,13 +12,25 @@ from tests import tiny
 pytestmark = [pytest.mark.slow, pytest.mark.torch]
 
 
-@pytest.mark.parametrize("lora", ["null", "{rank: 2}"])
-def test_a_base_models_export_stops_at_the_templates_end_of_turn(configure, llama, tmp_path, lora):
-    import transformers
-
+@pytest.fixture
+def base(llama, tmp_path):
+    """A model whose EOS is not its template's end of turn."""
     base = shutil.copytree(llama, tmp_path / "base")
     for name, change in (("config.json", {"eos_token_id": 0}), ("tokenizer_config.json", {"eos_token": "<unk>"})):
         (base / name).write_text(json.dumps(json.loads((base / name).read_text()) | change))
+    return base
+
+
+def test_raw_text_leaves_a_base_models_eos_as_it_is(configure, base):
+    settings = (*configure.using("sft"), f"model.path={base}", "backend=torch")
+    ends = [configure.job(*settings, f"data.raw_strings={raw}").policy.end_of_turn for raw in ("true", "false")]
+    assert ends == [None, "<end>"]
+
+
+@pytest.mark.parametrize("lora", ["null", "{rank: 2}"])
+def test_a_base_models_export_stops_at_the_templates_end_of_turn(configure, base, tmp_path, lora):
+    import transformers
+
     settings = (f"model.path={base}", f"model.lora={lora}", "backend=torch", "train.steps=1")
     final = jaxrl.train(configure(*configure.using("sft"), *settings)) / "final"
     folders = [final]

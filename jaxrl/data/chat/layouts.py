@@ -8,10 +8,10 @@ from itertools import chain
 from typing import Any
 
 from jaxrl.data.chat.grounding import PLACEHOLDER
-from jaxrl.data.chat.message_formats import IMAGES, UNREAD, as_text, read_messages
+from jaxrl.data.chat.message_formats import IMAGES, UNREAD, as_text, read_messages, spelt_messages
 from jaxrl.data.chat.messages import COMPLETION, MARGIN, MARK, PROMPT, REJECTED, Dialogue, Message, assistant, user
 from jaxrl.data.chat.tools import parsed, read_tools
-from jaxrl.data.chat.weights import VERDICT_COLUMNS
+from jaxrl.data.chat.weights import VERDICT_COLUMNS, WEIGHT_COLUMNS, is_no, is_yes
 from jaxrl.data.sources.columns import LAYOUTS, MEDIA_COLUMNS
 from jaxrl.data.sources.table_rows import parse_cell
 from jaxrl.errors import InputError
@@ -27,7 +27,19 @@ PAIRS = (
     ("chosen_response", "rejected_response"),
 )
 # Where ms-swift finds a completion, after the columns of the layout itself.
-COMPLETION_COLUMNS = ("response", "answer", "output", "targets", "target", "solution", "completion")
+COMPLETION_COLUMNS = (
+    "response",
+    "answer",
+    "output",
+    "targets",
+    "target",
+    "answer_key",
+    "answers",
+    "solution",
+    "completion",
+)
+MESSAGE_COLUMNS = ("prompt", "completion", "chosen", "rejected", "rejected_response", "rejected_messages")
+SCHEMA_KEYS = {"name", "description", "parameters", "strict"}  # of a function, as OpenAI has it
 
 
 class Cells:
@@ -61,6 +73,7 @@ def read_dialogue(row: object) -> Dialogue:
     if isinstance(inner := cells.content.get("input"), dict) and "messages" in inner:  # as in OpenAI's pairs
         cells.take("input")
         cells.content |= Cells(inner).content
+    cells.content |= {key: spelt_messages(cells.content[key]) for key in MESSAGE_COLUMNS if key in cells.content}
     key, dialogue = _read_turns(cells)
     if not dialogue.is_raw:
         dialogue = _with_system_column(cells, dialogue)
@@ -72,8 +85,8 @@ def read_dialogue(row: object) -> Dialogue:
             raise InputError("`objects` should be an object with `ref` and `bbox`")
         dialogue = replace(dialogue, objects=objects)
     cells.take(next(filter(cells.content.get, IMAGE_COLUMNS), None))
-    for column in VERDICT_COLUMNS:
-        if cells.content.get(column) is True or column != "label":
+    for column in (*VERDICT_COLUMNS, *WEIGHT_COLUMNS):
+        if is_yes(cells.content.get(column)) and (column != "label" or cells.content[column] is True):
             cells.take(column, COMPLETION)
     unread = {key for turn in turns for key in turn.pop(UNREAD, ())}
     unread |= {key for key, cell in cells.content.items() if key not in row and key not in cells.parts and cell != []}
@@ -128,13 +141,18 @@ def marked_prompt(dialogue: Dialogue, images: int) -> list[Message]:
 
 def _read_turns(cells: Cells) -> tuple[str, Dialogue]:
     """The column of the prompt, and the row's prompt and completions."""
-    key = cells.first(*LAYOUTS)
-    whole = (pair for pair in PAIRS if all(map(cells.first, pair)))
+    # These two names are also used for a conversation's number and the like.
+    is_list = {
+        key: isinstance(parse_cell(cells.content.get(key)), list) for key in ("conversation", "context_messages")
+    }
+    key = cells.first(*(key for key in LAYOUTS if is_list.get(key, True)))
+    has_completion = key and cells.first(*LAYOUTS[key])
+    whole = (pair for pair in PAIRS if all(map(cells.content.get, pair)) and not has_completion)
     if sides := PAIRS[0] if cells.first(*PAIRS[0]) else next(whole, None):
         return key or sides[0], _pair(cells, key, sides)
     if key:
         dialogue = _single(cells, key)
-        side = cells.first("rejected_messages", "rejected_response")
+        side = next(filter(cells.content.get, ("rejected_messages", "rejected_response")), None)
         return key, _with_rejected(cells, dialogue, side) if side and dialogue.completions else dialogue
     if cells.first("text"):
         return "text", _plain_text(assistant(as_text(cells.take("text", COMPLETION), "text")))
@@ -152,12 +170,12 @@ def _single(cells: Cells, key: str) -> Dialogue:
         key = "messages"  # as in UltraChat, whose `prompt` repeats the first turn
     dialogue = _prompt(cells, key)
     if not LAYOUTS[key]:
-        *prompt, last = dialogue.prompt
-        _take_repeat(cells, dialogue.prompt)
-        if last["role"] != "assistant":
+        _take_repeat(cells, turns := dialogue.prompt)
+        end = max((number for number, turn in enumerate(turns, 1) if turn["role"] != "assistant"), default=0)
+        if end == len(turns):
             return replace(dialogue, teaches_history=True)
         cells.take(key, COMPLETION)
-        return Dialogue(prompt, ([last],), teaches_history=True) if prompt else _plain_text(last)
+        return _plain_text(turns[0]) if len(turns) == 1 else Dialogue(turns[:end], (turns[end:],), teaches_history=True)
     if not (completion_key := completion_key or cells.first(*COMPLETION_COLUMNS)):
         return dialogue
     value = cells.content[completion_key]
@@ -168,12 +186,11 @@ def _single(cells: Cells, key: str) -> Dialogue:
         return replace(dialogue, completions=tuple([assistant(as_text(text, completion_key))] for text in texts))
     try:
         completion = _completion(_turns(value, completion_key), completion_key)
-    except InputError:
-        return dialogue  # it may be any value that a reward function compares completions with
+    except InputError as error:  # it may be any value that a reward function compares completions with
+        return replace(dialogue, why_no_completion=str(error))
     cells.take(completion_key, COMPLETION)
-    return replace(
-        dialogue, completions=(completion,), teaches_history=key == "instruction" or "history" in cells.parts
-    )
+    has_history = key == "instruction" or "history" in cells.parts
+    return replace(dialogue, completions=(completion,), teaches_history=has_history)
 
 
 def _pair(cells: Cells, key: str | None, sides: tuple[str, str]) -> Dialogue:
@@ -247,7 +264,9 @@ def _prompt(cells: Cells, key: str) -> Dialogue:
     if key != "instruction" and (isinstance(value, list) or not LAYOUTS[key]):
         return Dialogue(read_messages(value, key))
     turns, history = [], parse_cell(cells.content.get("history")) or []
-    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+    is_paired = isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
+    # Outside alpaca the name may stand for anything, such as a game's moves.
+    if is_paired and (key == "instruction" or all(isinstance(text, str) for text in chain(*history))):
         cells.take("history")
         for question, reply in history:
             turns += [user(as_text(question, "history")), assistant(as_text(reply, "history"))]
@@ -292,8 +311,9 @@ def _tools(cells: Cells) -> list[Any] | None:
     tools = read_tools(cells.take("tools"), "tools")
     if not tools and cells.first("functions"):
         with suppress(InputError):  # OpenAI's older name, which a set about code may use for something else
-            tools = read_tools(cells.content["functions"], "functions")
-            cells.take("functions")
+            functions = read_tools(cells.content["functions"], "functions") or []
+            if all(tool["function"].keys() <= SCHEMA_KEYS for tool in functions) and cells.take("functions"):
+                tools = functions or None
     if cells.first("rejected_tools") and read_tools(cells.take("rejected_tools", REJECTED), "rejected_tools") != tools:
         raise InputError("its `rejected_tools` differ from its tools, which a pair shares")
     return tools
@@ -304,10 +324,10 @@ def _variables(cells: Cells) -> Content:
     given = parsed(cells.take("chat_template_kwargs"), "`chat_template_kwargs`") or {}
     if not isinstance(given, dict):
         raise InputError("`chat_template_kwargs` should be an object")
-    variables = Cells({"enable_thinking": cells.take("enable_thinking")}).content | Cells(given).content
-    if "enable_thinking" in variables:
-        spelt = str(variables["enable_thinking"]).lower()  # a table holds it as text
-        if spelt not in ("true", "false"):
-            raise InputError("`enable_thinking` should be true or false")
-        variables["enable_thinking"] = spelt == "true"
+    variables = {str(name): value for name, value in Cells(given).content.items()}
+    thinking = variables.pop("enable_thinking", cells.take("enable_thinking", default=""))
+    if is_yes(thinking) or is_no(thinking):
+        return variables | {"enable_thinking": is_yes(thinking)}
+    if thinking != "":
+        raise InputError("`enable_thinking` should be true or false")
     return variables

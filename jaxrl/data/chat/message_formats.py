@@ -7,9 +7,9 @@ from typing import Any
 
 from jaxrl.data.chat.messages import MARK, MOST_MESSAGES, Message
 from jaxrl.data.chat.thoughts import CLOSE, THOUGHT_KEYS
-from jaxrl.data.chat.tools import parsed, read_calls
+from jaxrl.data.chat.tools import ARGUMENT_KEYS, other_keys, parsed, read_calls
 from jaxrl.data.chat.weights import WEIGHT_KEYS, is_trained
-from jaxrl.data.sources.table_rows import parse_cell
+from jaxrl.data.sources.table_rows import MESSAGES, parse_cell
 from jaxrl.errors import InputError
 
 ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
@@ -18,6 +18,7 @@ OTHER_NAMES |= dict.fromkeys(("observation", "observations", "function", "functi
 CALL_ROLES = ("function_call", "tool_call")  # whose content is the JSON of a call
 IMAGE_PARTS = ("image", "image_url", "input_image")
 IMAGE_KEYS = ("image", "image_url", "path", "url", "value", "source", "base64")  # where such a part holds its image
+RESULT_PARTS = ("text", "input_text", *IMAGE_PARTS, "video", "video_url", "audio", "audio_url")
 TEXT_KEYS = ("text", "value", "refusal")
 THOUGHT_PARTS, CALL_PARTS = ("reasoning", "thinking"), ("tool_call", "tool_use")
 # A message has these two keys only while its row is read.
@@ -38,6 +39,15 @@ def read_messages(value: object, key: str) -> list[Message]:
             message = _joined(messages.pop(), message)
         messages.append(message)
     return messages
+
+
+def spelt_messages(cell: object) -> object:
+    """The messages that a text spells in JSON or in Python, as a table's cell does, or else the cell itself."""
+    if not isinstance(cell, str) or not MESSAGES.match(cell):
+        return cell
+    value, roles = parse_cell(cell), (*ROLES, *OTHER_NAMES, *CALL_ROLES)
+    turns = value if isinstance(value, list) else [value]
+    return value if all(isinstance(x, dict) and x.get("role", x.get("from")) in roles for x in turns) else cell
 
 
 def as_text(value: object, key: str) -> str:
@@ -63,7 +73,9 @@ def _as_turns(item: object, key: str) -> list[Message]:
         raise InputError(f"each message in `{key}` should have `role` and `content`, or `from` and `value`")
     parts = turn["content"] if isinstance(turn.get("content"), list) else []
     results, rest = list(filter(_is_result, parts)), list(filterfalse(_is_result, parts))
-    return [*map(_tool_turn, results), *[turn | {"content": rest}] * bool(rest)] if results else [turn]
+    if not results:
+        return [turn]
+    return list(map(_tool_turn, results)) + ([turn | {"content": rest}] if rest else [])
 
 
 def _is_result(part: object) -> bool:
@@ -95,17 +107,15 @@ def _message(turn: Message) -> Message:
         raise InputError(f"a message has {len(content):,} parts, and at most {MOST_MESSAGES:,} are read")
     for part in content if isinstance(content, list) else [] if content is None and calls else [content]:
         _add_part(message, part)
+    _set_aside(message, [key for call in message["tool_calls"] for key in other_keys(call)])
     return {key: value for key, value in message.items() if value or key != "tool_calls"}
 
 
 def _is_data(content: object) -> bool:
     """Whether a tool's result is a JSON value, and not the parts of a message."""
     parts = content if isinstance(content, list) else [content]
-    kinds = ("text", "input_text", *IMAGE_PARTS, "video", "video_url", "audio", "audio_url")
-    is_parted = all(
-        isinstance(x, str) or (isinstance(x, dict) and x.get("type", "text" * ("text" in x)) in kinds) for x in parts
-    )
-    return isinstance(content, list | dict | bool) and not is_parted
+    is_parted = all(isinstance(x, dict) and (x.get("type") in RESULT_PARTS or x.keys() == {"text"}) for x in parts)
+    return isinstance(content, list | dict | bool) and not (parts and is_parted)
 
 
 def _add_part(message: Message, part: object) -> None:
@@ -122,19 +132,25 @@ def _add_part(message: Message, part: object) -> None:
         message["content"] += MARK
         message[IMAGES] = [*message.get(IMAGES, ()), taken(*IMAGE_KEYS)]
     elif kind in THOUGHT_PARTS:
-        message[THOUGHT_KEYS[0]] = message.get(THOUGHT_KEYS[0], "") + as_text(taken(kind, *TEXT_KEYS), kind)
+        thoughts = message.get(THOUGHT_KEYS[0], ""), taken(kind, *TEXT_KEYS)
+        message[THOUGHT_KEYS[0]] = "".join(as_text(thought, kind) for thought in thoughts)
     elif kind in CALL_PARTS:
-        call = taken("value") or {"id": taken("id"), "name": taken("name"), "arguments": taken("input", "arguments")}
+        call = taken("value") or {"id": taken("id"), "name": taken("name"), "arguments": taken(*ARGUMENT_KEYS)}
         message["tool_calls"] += read_calls(call)
     elif "text" in part or (kind in (None, "text", "refusal") and part.keys() & TEXT_KEYS):
         message["content"] += as_text(taken(*TEXT_KEYS), "content")
     else:
         keys = "".join(f", with `{key}`" for key in list(part)[:1])
         raise InputError(f"a message has a part of type {kind!r}{keys}, which is neither text nor an image")
-    if weights := [key for key in WEIGHT_KEYS if key in part]:
+    _set_aside(message, list(part))
+
+
+def _set_aside(message: Message, keys: list[str]) -> None:
+    """Notes the keys of a message's parts and calls that are not read."""
+    if weights := [key for key in keys if key in WEIGHT_KEYS]:
         raise InputError(f"a part of a message has `{weights[0]}`, and a turn is learnt whole or not at all")
-    if part:
-        message[UNREAD] = [*message.get(UNREAD, ()), *part]
+    if keys:
+        message[UNREAD] = [*message.get(UNREAD, ()), *keys]
 
 
 def _thought_and_calls(content: object) -> tuple[str, object]:

@@ -28,6 +28,7 @@ class Dialogue:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     objects: Mapping[str, Any] = field(default_factory=dict)  # ms-swift's boxes and what they hold
     images: tuple[ImageFile, ...] = ()  # the prompt has a mark for each
+    why_no_completion: str = ""  # if the row has a column for one
     parts: Mapping[str, str] = field(default_factory=dict)  # for each column that it is read from, the part it gives
     unread_keys: frozenset[str] = frozenset()  # those in the row's messages that are not in these
 

@@ -1,10 +1,12 @@
 """Rows whose text is in the chat format already, in whole or in part. They get no control token twice."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from jaxrl.data.chat.messages import MARK, Dialogue, Message, assistant, user
 from jaxrl.data.chat.template import ChatTemplate
+from jaxrl.data.chat.thoughts import OPEN
 
 Warn = Callable[[str], None]
 
@@ -48,12 +50,20 @@ def _as_rendered(template: ChatTemplate, dialogue: Dialogue) -> Dialogue | None:
     prompt, header = question["content"], template.plain(template.traits.header)
     if (processor := template.processor) and processor.mark != MARK and processor.mark in prompt:
         prompt = prompt.removeprefix(MARK * len(dialogue.images)).replace(processor.mark, MARK)
-    if not is_rendered(template, prompt + "".join(completions[:1])):
-        return None
     # Each part may have been rendered on its own.
     completions = [text.removeprefix(prompt).removeprefix(template.traits.start) for text in completions]
+    opened = template.plain(template.traits.generation_prompt)
     if completions and all(text.startswith(header) for text in completions):
-        prompt, completions = prompt.removesuffix(header) + header, [text.removeprefix(header) for text in completions]
+        prompt = prompt.removesuffix(opened).removesuffix(header) + header
+        completions = [text.removeprefix(header) for text in completions]
+    elif header not in prompt and (end := template.traits.end) and prompt.rstrip().endswith(end):
+        prompt += opened
+    # A question may well quote a chat whose headers are plain words.
+    has_marker = any(marker in header for marker in template.traits.markers)
+    if not is_rendered(template, prompt) or not (has_marker or prompt.rstrip().endswith(header.strip())):
+        return None
+    if prompt.rstrip().endswith(OPEN):
+        completions = [re.sub(rf"\A\s*{OPEN}\n?", "", text) for text in completions]
     turns = tuple([assistant(text)] for text in completions)
     return replace(dialogue, prompt=[user(prompt)], completions=turns, is_raw=True, is_rendered=True)
 

@@ -37,13 +37,17 @@ class TurnFinder:
     before: Callable[[int], str]  # the prompt for the turn with this number
     through: Callable[[int], str]  # the conversation that ends with it
 
-    def spans(self, text: str, numbers: Sequence[int]) -> dict[int, Span]:
-        """The span of each turn in `text`. `numbers` are those of all the assistant's turns in it."""
-        spans, cursor = {}, 0
-        for number in numbers:
-            opening, start = self._start(text, self.before(number), cursor)
-            spans[number] = Span(opening, start, *self._end(text, self.through(number), start))
-            cursor = spans[number].ending
+    def spans(self, text: str, wanted: Sequence[int], of_assistant: Sequence[int]) -> dict[int, Span]:
+        """The spans of the `wanted` turns in `text`, which are among those `of_assistant`."""
+        spans, cursor, found = {}, 0, -1
+        for number in wanted:
+            # A search by markers starts at the end of the turn before.
+            passed = () if text.startswith(self.before(number)) else (x for x in of_assistant if found < x < number)
+            for turn in (*passed, number):
+                opening, start = self._start(text, self.before(turn), cursor)
+                span = Span(opening, start, *self._end(text, self.through(turn), start))
+                cursor = span.ending
+            spans[number], found = span, number
         return spans
 
     def _start(self, text: str, prompt: str, cursor: int) -> tuple[int, int]:

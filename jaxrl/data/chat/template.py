@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.data.chat.fixed_templates import Control, FixedTemplate
+from jaxrl.data.chat.message_formats import as_text
 from jaxrl.data.chat.messages import Message, as_parts, without_marks
 from jaxrl.data.chat.thoughts import HIDDEN
 from jaxrl.data.chat.tokenizer import TEMPLATE_ERRORS, Tokenizer
@@ -46,6 +47,7 @@ class ChatTemplate:
     def encode(self, text: str) -> Ints:
         from transformers.utils.chat_template_utils import encode_marked_chat
 
+        as_text(text, "")  # which refuses half a surrogate pair
         with as_input_error(f"{self} refuses it", ValueError):
             return np.array(encode_marked_chat(self.tokenizer.inner, text), np.int32)
 
@@ -109,8 +111,11 @@ class PiecewiseTemplate(ChatTemplate):
     """One of LLaMA-Factory's templates, whose pieces are tokenised one by one."""
 
     def __init__(self, tokenizer: Tokenizer, fixed: FixedTemplate, processor: Processor | None) -> None:
-        super().__init__(tokenizer, "enable_thinking", processor)
+        super().__init__(tokenizer, "", processor)
         self._fixed = fixed
+
+    def reads(self, variable: str) -> bool:
+        return super().reads(variable) or (variable == "enable_thinking" and self._fixed.reasons)
 
     def encode(self, text: str) -> Ints:
         pieces = map(super().encode, filter(None, text.split(BREAK)))

@@ -1,9 +1,16 @@
 """A thought in an assistant's turn: between `<think>` tags in its content, or under a key of its own."""
 
+import re
+
 from jaxrl.data.chat.messages import Message
 
 OPEN, CLOSE = "<think>", "</think>"
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers gives a template each as the first
+CHANNELS = re.compile(
+    r"(<\|channel\|>analysis<\|message\|>(?P<thought>.*?)(<\|end\|><\|start\|>assistant)?)?"
+    r"(<\|channel\|>final<\|message\|>(?P<answer>.*))?",
+    re.DOTALL,
+)
 HIDDEN = "\ufdd0"  # a noncharacter, which is taken out of what a template writes
 
 
@@ -23,6 +30,14 @@ def in_content(turn: Message) -> Message:
         return turn
     rest = {key: value for key, value in turn.items() if key not in THOUGHT_KEYS}
     return rest | {"content": f"{OPEN}\n{thought}\n{CLOSE}\n\n{turn['content']}"}
+
+
+def from_channels(turn: Message) -> Message:
+    """The turn with gpt-oss's channels, if its content is a sampled one that has them, as a thought and an answer."""
+    if not turn["content"].startswith("<|channel|>") or not (found := CHANNELS.fullmatch(turn["content"])):
+        return turn
+    thought = f"{OPEN}\n{found['thought']}\n{CLOSE}\n\n" if found["thought"] else ""
+    return turn | {"content": thought + (found["answer"] or "")}
 
 
 def under_key(turn: Message) -> Message:

@@ -88,6 +88,8 @@ class Tokenizer:
 
     def encode_raw(self, text: str, controls: bool = True, with_start: bool = True) -> Ints:
         """The ids of a text, with any BOS and EOS that it lacks. Without `controls`, a control token stays text."""
+        if controls and self.start and text.lstrip().startswith(self.start):
+            text = text.lstrip()
         ids = self.inner.encode(text, add_special_tokens=False, split_special_tokens=not controls)
         start, end = self._frame
         start = start if with_start and ids[: len(start)] != start else []

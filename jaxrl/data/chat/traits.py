@@ -129,6 +129,18 @@ class Traits:
         return not self.reads_thought_key and REPLY in text and THOUGHT not in text
 
     @cached_property
+    def thinks_beside_calls(self) -> bool:
+        """Whether the text beside a tool call is written as a thought, as gpt-oss writes it."""
+        as_text = self._tried_call(content=THOUGHT)
+        return THOUGHT in as_text and as_text == self._tried_call(reasoning_content=THOUGHT)
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        """The header, with any thought that a prompt opens."""
+        prompt = self._tried(user(QUESTION), add_generation_prompt=True)
+        return self.header + prompt.partition(QUESTION)[2].removeprefix(self._lead)
+
+    @cached_property
     def needs_arguments_as_text(self) -> bool:
         """Whether a call's arguments must be JSON text, as for DeepSeek-V3, and not an object."""
         return not self._tried_call(arguments=ARGUMENTS) and bool(self._tried_call(arguments=json.dumps(ARGUMENTS)))
@@ -172,11 +184,11 @@ class Traits:
                 continue
         return ""
 
-    def _tried_call(self, with_result: bool = False, role: str = "tool", arguments: object = None) -> str:
+    def _tried_call(self, with_result: bool = False, role: str = "tool", arguments: object = None, **keys: str) -> str:
         arguments = arguments or (json.dumps(ARGUMENTS) if self.needs_arguments_as_text else ARGUMENTS)
         call = {"id": CALL_ID, "type": "function", "function": {"name": "lookup", "arguments": arguments}}
         result = [{"role": role, "content": RESULT, "tool_call_id": CALL_ID}] * with_result
-        return self._tried(user(QUESTION), assistant("") | {"tool_calls": [call]}, *result, tools=TOOLS)
+        return self._tried(user(QUESTION), assistant("") | {"tool_calls": [call], **keys}, *result, tools=TOOLS)
 
     def _split(self, text: str) -> list[str]:
         """The text as its added tokens and thought tags, and the runs between them."""

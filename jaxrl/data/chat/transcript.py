@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,10 +10,21 @@ from typing import Any
 from jaxrl.data.chat.messages import MARK, Message, as_parts, without_marks
 from jaxrl.data.chat.spans import Span, TurnFinder
 from jaxrl.data.chat.template import ChatTemplate
-from jaxrl.data.chat.thoughts import CLOSE, OPEN, THOUGHT_KEYS, answer_of, disguised, in_content, thought_of, under_key
+from jaxrl.data.chat.thoughts import (
+    CLOSE,
+    OPEN,
+    THOUGHT_KEYS,
+    answer_of,
+    disguised,
+    from_channels,
+    in_content,
+    thought_of,
+    under_key,
+)
 from jaxrl.data.chat.weights import WEIGHT_KEYS
 from jaxrl.errors import InputError
 
+DROPS_THOUGHTS = "leaves out some thoughts, in `<think>` tags or `reasoning_content`, as it does when the model is used"
 KEEP_THOUGHTS = ". data.keep_thoughts=true trains those of the turns that are learnt"
 
 
@@ -39,7 +49,9 @@ class Writer:
 
     def text(self, turns: Sequence[Message], variables: Mapping[str, Any], images: int) -> str:
         text = self.template.write(turns, variables, images)
-        self._check(text, turns, variables, images)
+        self._name_the_rest(text, turns, variables, images)
+        if self._dropped_thoughts(turns, variables):
+            self._warn(DROPS_THOUGHTS)
         return text
 
     def trained_text(
@@ -67,30 +79,37 @@ class Writer:
             return template.write(turns[:number], as_prompt, images) if number else ""
 
         finder, last = TurnFinder(template, ends, before, through), len(turns) - 1
-        text = through(last)
-        spans = finder.spans(text, [number for number in of_assistant if number <= trained[-1]])
-        for number in trained if keep_thoughts else ():
-            if not self._holds(text, spans[number], thought_of(turns[number])):
-                as_last = finder.spans(through(number), [x for x in of_assistant if x <= number])[number]
-                text, spans = _spliced(text, spans, number, through(number), as_last)
-        for number in trained:
-            # Models that think are meant to forget the thoughts of earlier turns.
-            must_think = number == last and variables.get("enable_thinking") is not False
-            parts = (answer_of(turns[number]), thought_of(turns[number]) * must_think)
-            if not all(self._holds(text, spans[number], part) for part in parts):
-                raise InputError("the chat template leaves out part of a completion, or writes a turn differently")
-        self._check(text, turns, variables, images, advice="" if keep_thoughts else KEEP_THOUGHTS)
+        text, dropped = through(last), self._dropped_thoughts(turns, variables)
+        spans = finder.spans(text, trained, of_assistant)
+        # Models that think are meant to forget the thoughts of earlier turns, and with that switch off to have none.
+        thinks = variables.get("enable_thinking") is not False
+        thinking = [number for number in trained if thinks and (keep_thoughts or number == last)]
+        for number in dropped.intersection(thinking) - {last}:
+            as_last = finder.spans(through(number), [number], of_assistant)[number]
+            text, spans = _spliced(text, spans, number, through(number), as_last)
+        parts = [(n, answer_of(turns[n])) for n in trained] + [(n, thought_of(turns[n])) for n in thinking]
+        if not all(self._holds(text, spans[number], part) for number, part in parts):
+            raise InputError("the chat template leaves out part of a completion, or writes a turn differently")
+        self._name_the_rest(text, turns, variables, images)
+        if dropped := dropped.difference(thinking):
+            self._warn(DROPS_THOUGHTS + (KEEP_THOUGHTS if thinks and dropped.intersection(trained) else ""))
         return text, [spans[number] for number in trained]
 
     def _fitted(self, turn: Message) -> Message:
         traits = self.template.traits
         if turn["role"] in ("developer", "ipython") and (role := traits.roles.get(turn["role"])):
             self._warn(f"has no role `{turn['role']}`, so such a turn is written with the role `{role}`")
-            turn = turn | {"role": role}
+            return turn | {"role": role}
+        if turn["role"] != "assistant":
+            return turn
+        turn = from_channels(turn)
+        if CLOSE in turn["content"] and traits.needs_thought_key:
+            turn = under_key(turn)
         if "tool_calls" in turn and traits.needs_arguments_as_text:
             turn = turn | {"tool_calls": list(map(_with_arguments_as_text, turn["tool_calls"]))}
-        has_thought = turn["role"] == "assistant" and CLOSE in turn["content"]
-        return under_key(turn) if has_thought and traits.needs_thought_key else turn
+        if "tool_calls" in turn and turn["content"] and traits.thinks_beside_calls and not thought_of(turn):
+            turn = turn | {"content": "", THOUGHT_KEYS[0]: turn["content"]}
+        return turn
 
     def _holds(self, text: str, span: Span, part: str) -> bool:
         return self._bare(part) in self._bare(text[span.opening : span.stop])
@@ -98,15 +117,7 @@ class Writer:
     def _bare(self, text: str) -> str:
         return re.sub(rf"\s|{OPEN}|{CLOSE}", "", self.template.plain(text))
 
-    def _check(
-        self, text: str, turns: Sequence[Message], variables: Mapping[str, Any], images: int, advice: str = ""
-    ) -> None:
-        self._require_every_turn(turns, variables)
-        if thoughts := Counter(filter(None, (self._bare(thought_of(turn)) for turn in turns))):
-            bare = self._bare(text)
-            if any(bare.count(thought) < count for thought, count in thoughts.items()):
-                what = "thoughts, in `<think>` tags or `reasoning_content`,"
-                self._warn(f"leaves out some {what} as it does when the model is used{advice}")
+    def _name_the_rest(self, text: str, turns: Sequence[Message], variables: Mapping[str, Any], images: int) -> None:
         if self.template.holds_marker(text):
             way_on = "If the rows are in the chat format already, set data.chat_template=none"
             self.warn(f"a message holds a control token that marks turns or images, and it stays text. {way_on}.")
@@ -116,14 +127,23 @@ class Writer:
                     self._tried_keys.add((turn["role"], key))
                     self._name_if_unread(key, number, turns, variables, images)
 
-    def _require_every_turn(self, turns: Sequence[Message], variables: Mapping[str, Any]) -> None:
-        """Writes the conversation with a word of its own for each text and call, and looks for those words."""
-        stand_ins, words = [], {}
+    def _dropped_thoughts(self, turns: Sequence[Message], variables: Mapping[str, Any]) -> set[int]:
+        """The turns whose thoughts the template leaves out. If it leaves out anything else, the row is refused.
+
+        It writes the conversation with a word of its own for each text, thought and call, and looks for those words.
+        """
+        stand_ins, words, thoughts = [], {}, {}
         for number, turn in enumerate(turns):
-            stand_in = {key: value for key, value in turn.items() if key not in THOUGHT_KEYS}
-            if turn["content"].strip():
+            stand_in, content = dict(turn), turn["content"]
+            if answer_of(turn).strip():
                 stand_in["content"] = f"TURN{number}X"
                 words[stand_in["content"]] = f"the text of its message {number + 1}, of the role `{turn['role']}`"
+            if content.startswith("<tool_response>"):  # Qwen3 does not take this for a new question
+                stand_in["content"] = f"<tool_response>{stand_in['content']}</tool_response>"
+            if thought_of(turn):
+                thoughts[number] = word = f"THOUGHT{number}X"
+                keyed = {key: word for key in THOUGHT_KEYS if isinstance(turn.get(key), str) and turn[key].strip()}
+                stand_in |= keyed or {"content": f"{OPEN}\n{word}\n{CLOSE}\n\n{answer_of(stand_in)}"}
             if calls := turn.get("tool_calls"):
                 names = [f"CALL{number}X{place}X" for place in range(len(calls))]
                 named = zip(calls, names, strict=True)
@@ -136,6 +156,7 @@ class Writer:
         text = self.template.write(stand_ins, variables)
         if missing := [what for word, what in words.items() if word not in text]:
             raise InputError(f"{self.template} would leave out {missing[-1]}")
+        return {number for number, word in thoughts.items() if word not in text}
 
     def _name_if_unread(
         self, key: str, number: int, turns: Sequence[Message], variables: Mapping[str, Any], images: int

@@ -5,6 +5,7 @@ Arrow has one type for a column. So each object gets the other rows' keys as nul
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from datetime import date
 from typing import Any
 
 import pyarrow
@@ -42,6 +43,10 @@ class ArrowValues:
             return value if self._is_json_parsed else _parsed(value)
         if isinstance(value, float):
             return int(value) if value.is_integer() and abs(value) < 2**53 and keys in self._widened else value
+        if isinstance(value, date):  # Arrow's JSON reader takes a text that looks like one for a timestamp
+            if "arguments" in keys or "content" in keys:
+                warn_once(f"{self._name} stores times in messages as timestamps, which are read as ISO text.")
+            return value.isoformat().removesuffix("T00:00:00")
         if types.is_map(kind) and isinstance(value, list):
             return {key: self._value(item, kind.item_type, keys, parameters) for key, item in value}
         if _is_list(kind) and isinstance(value, list):

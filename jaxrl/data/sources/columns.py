@@ -58,7 +58,9 @@ class Columns:
         # From each standard column to the set's name for it, or to None if it is left out.
         self._names = {name: declared.get(key, name) for key, name in standard.items()}
         # dataset_info.json names every column that is read.
-        self._also_read = () if declared.keys() >= set(SHARED) else (*ALWAYS_READ, *ALSO_READ)
+        self._also_read: tuple[str, ...] = () if declared.keys() >= set(SHARED) else (*ALWAYS_READ, *ALSO_READ)
+        if self._also_read and "response" not in declared:
+            self._also_read += ("response", "answer", "solution", "completion")
         self._origins = {standard: name for standard, name in self._names.items() if name and name != standard}
         self._roles = {source.tags[tag]: role for tag, role in ROLE_TAGS.items() if tag in source.tags}
 
