@@ -106,7 +106,7 @@ class SmallSet(RowSet):
         if not set(selection.held_out.tolist()) & set(self.usable):
             selection = self._split(self.usable, lambda index: self.questions[index])
         train, held_out = (indices[np.isin(indices, self.usable)] for indices in selection[:2])
-        if self.key == TRAIN:
+        if self.key == TRAIN and self._held_out_count:
             _require_some(len(train), self._held_out_count, len(self.usable))
         return Selection(train, held_out)
 
