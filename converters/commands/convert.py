@@ -13,8 +13,8 @@ from jaxrl.config import MeshConfig
 from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json
 from jaxrl.formats.huggingface import CONFIG_FILE as MODEL_CONFIG
-from jaxrl.formats.huggingface import open_value_head, prefer_tokenizer, write_description
-from jaxrl.formats.names import SCORE, SCORE_BIAS, from_file
+from jaxrl.formats.huggingface import open_value_head, prefer_tokenizer, was_trained_tied, write_description
+from jaxrl.formats.names import HEAD, SCORE, SCORE_BIAS, from_file
 from jaxrl.formats.orbax import write_orbax
 from jaxrl.formats.tensors import float_type, require_shapes
 from jaxrl.models.model import ModelFiles
@@ -114,7 +114,16 @@ def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str |
         policy = Policy(tensors, lora)
     if merge:
         policy = policy.merged(model)
+    if HEAD in policy.tensors and was_trained_tied(source.description):
+        policy = _without_unused_head(policy, model)
     return policy.as_type(float_type(dtype)) if dtype else policy, model
+
+
+def _without_unused_head(policy: Policy, model: ModelFiles) -> Policy:
+    """The policy without a stored head that its training did not use, which loaders would prefer to the tied one."""
+    if HEAD in model.architecture.tensor_shapes(("tokens",)):
+        return policy
+    return Policy({name: tensor for name, tensor in policy.tensors.items() if name != HEAD})
 
 
 def _find_base(source: Source, given: str | None, needs_weights: bool) -> ModelFiles:
@@ -145,4 +154,4 @@ def _new_folder(name: str, source: Source, base: ModelFiles | None = None) -> It
     with as_input_error(f"Cannot write to {name}", OSError, SafetensorError), whole_folder(path) as folder:
         yield folder
         if base:
-            prefer_tokenizer(source.checkpoint.description if source.checkpoint else source.folder, folder)
+            prefer_tokenizer(source.description, folder)

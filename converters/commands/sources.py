@@ -33,6 +33,11 @@ class Source:
     checkpoint: Checkpoint | None = None
 
     @property
+    def description(self) -> Path:
+        """The folder of its configs and its tokenizer."""
+        return self.checkpoint.description if self.checkpoint else self.folder
+
+    @property
     def is_run(self) -> bool:
         return self.checkpoint is not None and self.checkpoint.folder != self.folder
 

@@ -13,7 +13,7 @@ from jaxrl.formats.tensors import INDEX_FILE, SHARD_BYTES, Stored, open_pickles,
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
-STAMP_FILE = "jaxrl.json"  # beside what jaxrl trained: the step, and how a reward model reads its text
+STAMP_FILE = "jaxrl.json"  # beside what jaxrl trained: the step, whether its head was untied, and how it reads text
 IMAGE_FILE, PROCESSOR_FILE, TEMPLATE_FILE = "preprocessor_config.json", "processor_config.json", "chat_template.json"
 PROCESSOR_FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
 CHATGLM_CODE = "*_chatglm.py"  # copied for those who load the result, and never run
@@ -53,6 +53,12 @@ def has_own_head(tensors: Mapping[str, Stored]) -> bool:
     head, embedding, rows = tensors[HEAD], tensors[EMBEDDING], tensors[HEAD].shape[0]
     parts = ((slice(start, min(start + ROWS_AT_ONCE, rows)),) for start in range(0, rows, ROWS_AT_ONCE))
     return head.shape != embedding.shape or not all(np.array_equal(head.read(x), embedding.read(x)) for x in parts)
+
+
+def was_trained_tied(folder: Path) -> bool:
+    """Whether jaxrl trained what is in `folder` without untying a head. The first release never untied one."""
+    stamp = read_json_if_present(folder / STAMP_FILE)
+    return bool(stamp) and not stamp.get("is_untied")
 
 
 def untied(config: HfConfig) -> HfConfig:

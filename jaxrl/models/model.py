@@ -76,18 +76,25 @@ class ModelFiles:
 
         return load_weights(self, self.folder, self.is_classifier)
 
-    def with_head_as_stored(self) -> "ModelFiles":
-        """The model with its head untied if that differs from its embedding, as transformers loads it.
+    def has_unused_head(self) -> bool:
+        """Whether the model is built with a tied head, but stores one that differs from its embedding.
 
         Only the values tell, so a model that is said to be tied and stores a head has its weights fetched here.
         """
         arch = self.architecture
         if self.is_classifier or HEAD in arch.tensor_shapes(("tokens",)) or HEAD not in self._stored_names():
+            return False
+        return HEAD in self.weights if isinstance(arch, ListedArchitecture) else has_own_head(self.weights)
+
+    def with_head_as_stored(self, was_trained_tied: bool = False) -> "ModelFiles":
+        """The model with an unused head untied, as transformers loads it, unless it was trained on without that."""
+        if not self.has_unused_head():
             return self
-        is_untied = HEAD in self.weights if isinstance(arch, ListedArchitecture) else has_own_head(self.weights)
-        if is_untied:
-            log.info(f"{self} says that its head is tied, but holds one of its own. As in transformers, that is used.")
-        return replace(self, is_untied=True) if is_untied else self
+        if was_trained_tied:
+            log.warning(f"{self} holds a head of its own, but was trained with its head tied. It stays tied.")
+            return self
+        log.info(f"{self} says that its head is tied, but holds one of its own. As in transformers, that is used.")
+        return replace(self, is_untied=True)
 
     def _stored_names(self) -> Collection[str]:
         """The names of its tensors, without a download of the weights where their index or the hub tells."""
@@ -166,6 +173,7 @@ class Model:
     image_settings: HfConfig = field(default_factory=dict)  # its image processor's, within data.max_image_pixels
     stop_ids: tuple[int, ...] = ()  # at which its job ends a completion
     end_of_turn: str | None = None  # the token that its job's template ends a turn with, if that is no EOS of its own
+    was_trained_tied: bool = False  # whether jaxrl trained it, and did not untie its base's head for that
 
     def __str__(self) -> str:
         return f"{self.key} ({self.name})"

@@ -164,7 +164,8 @@ def _describe(folder: Path, step: int, policy: Model, data: DataConfig) -> None:
         hf.write_image_settings(folder, policy.image_settings)
     write_stop_tokens(folder, policy)
     prompts = data.model_dump(mode="json", include=PROMPT_SETTINGS, exclude_defaults=True)
-    write_json(folder / hf.STAMP_FILE, {"step": step, "chat_template": policy.chat_template, "data": prompts})
+    stamp = {"step": step, "chat_template": policy.chat_template, "data": prompts, "is_untied": policy.base.is_untied}
+    write_json(folder / hf.STAMP_FILE, stamp)
 
 
 def _seal(folder: Path, step: int, job: Identity) -> None:

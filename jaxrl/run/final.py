@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxrl.errors import InputError
-from jaxrl.formats.files import read_json_object
-from jaxrl.formats.huggingface import STAMP_FILE
+from jaxrl.formats import peft
+from jaxrl.formats.files import read_json_if_present, read_json_object
+from jaxrl.formats.huggingface import GENERATION_FILE, STAMP_FILE
 
 
 def exported_step(final: Path) -> int | None:
@@ -19,7 +20,10 @@ def exported_step(final: Path) -> int | None:
 
 def damaged_file(final: Path, fresh: Path) -> Path | None:
     """The first file of `final` that is missing or damaged, judged by a `fresh` export of the same step."""
-    for expected in sorted(filter(Path.is_file, fresh.rglob("*"))):
+    # The first release, whose stamp has no `data`, put no generation config beside an adapter.
+    is_first_adapter = (fresh / peft.CONFIG_FILE).exists() and "data" not in read_json_if_present(fresh / STAMP_FILE)
+    optional = {fresh / GENERATION_FILE} if is_first_adapter else set()
+    for expected in sorted(set(filter(Path.is_file, fresh.rglob("*"))) - optional):
         if not _is_whole(found := final / expected.relative_to(fresh), expected):
             return found
     return None

@@ -283,6 +283,7 @@ class RunFolder:
         code = [key for key in changed if key.endswith(".function")]
         contents = [f"the content of {key} differs" for key in changed if key not in code]
         self._refuse(earlier.changed_settings(job.config) + contents)
+        self._refuse(_changed_network(earlier, job))
         for key in code:
             log.warning(f"the code of {key} has changed. The run goes on with it; to start anew, change output_dir.")
 
@@ -295,3 +296,13 @@ class RunFolder:
         """`config` as it serves from any working folder, and without this process's place in a cluster."""
         cluster = ClusterConfig(timeout=config.cluster.timeout)
         return config.model_copy(update={"cluster": cluster, "output_dir": str(self.path)})
+
+
+def _changed_network(earlier: Identity, job: Identity) -> list[str]:
+    """How the networks of two jobs differ, which their settings and their fingerprints may not show."""
+    if earlier.is_untied != job.is_untied:
+        return ["the head was untied, and is now tied" if earlier.is_untied else "the head was tied, and is now untied"]
+    old, new = earlier.shapes, job.shapes
+    changed = [name for name in old | new if old.get(name) != new.get(name)]
+    lines = [f"the trained tensor {x} was {old.get(x, 'absent')}, and is now {new.get(x, 'absent')}" for x in changed]
+    return lines[:1] + [f"{len(lines) - 1} more of the trained tensors differ"] * (len(lines) > 1)

@@ -32,6 +32,7 @@ class Identity:
     fingerprints: dict[str, str]  # by config key
     base_config: dict[str, Any]  # the policy's config.json
     shapes: dict[str, str]  # of the trained tensors, by `<role>/<Hugging Face name>`, such as "16x576"
+    is_untied: bool = False  # whether the policy uses a head of its own, though its config says that it is tied
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Identity":

@@ -1,9 +1,9 @@
 """What a run prints at its end: the held-out figures and a few completions, before and after."""
 
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from jaxrl.formats.files import Record
 
 HEADLINES = ("reward", "loss", "accuracy")
 PAIRED = (*HEADLINES, "completion")
+CHANGED_SET = "changed_set"  # in a record, a digest of the held-out rows if they are not those of the start
 COMPLETIONS_SHOWN = 4
 SHOWN_CHARACTERS = 300
 
@@ -27,54 +28,72 @@ def mean_and_error(records: Sequence[Record], field: str) -> tuple[float, float]
     return float(mean), float(np.sqrt(spread * count / (count - 1))) if count > 1 else float("nan")
 
 
-def whole_evaluations(eval_samples: Iterable[Record]) -> Iterator[Record]:
-    """The records of the evaluations that can be paired row by row with the one before training.
+class Evaluation(NamedTuple):
+    step: int
+    changed_set: str | None  # two evaluations are of the same rows if this is the same
+    records: list[Record]
 
-    One that lacks a row or a figure has lost it to a damaged line.
-    """
-    first: list[set[str]] = []
+
+def whole_evaluations(eval_samples: Iterable[Record]) -> list[Evaluation]:
+    """The logged evaluations. One that lacks a row or a figure has lost it to a damaged line, and is left out."""
+    found, most_rows = [], dict[str | None, int]()
     for step, group in groupby(eval_samples, lambda record: record["step"]):
         records = list(group)
-        fields = [{name for name in record if name in PAIRED} for record in records]
-        if not first and step == 0 and all(names == fields[0] for names in fields):
-            first = fields
-        if fields == first:
-            yield from records
+        kinds = [(record.get(CHANGED_SET), [name for name in PAIRED if name in record]) for record in records]
+        if isinstance(changed_set := kinds[0][0], str | None) and all(kind == kinds[0] for kind in kinds):
+            found.append(Evaluation(step, changed_set, records))
+            most_rows[changed_set] = max(most_rows.get(changed_set, 0), len(records))
+    return [evaluation for evaluation in found if len(evaluation.records) == most_rows[evaluation.changed_set]]
+
+
+def paired_with_last(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """The evaluations of the last one's rows, from the one before training. Without that, the last is alone."""
+    same = [evaluation for evaluation in evaluations if evaluation.changed_set == evaluations[-1].changed_set]
+    return same if same and same[0].step == 0 else same[-1:]
 
 
 def summarise(eval_samples: Iterable[Record]) -> str:
-    by_step: dict[int, list[Record]] = defaultdict(list)
-    for record in whole_evaluations(eval_samples):
-        by_step[record["step"]].append({name: np.nan if value is None else value for name, value in record.items()})
-    last = by_step[max(by_step)] if by_step else []
-    by_step = {step: rows for step, rows in by_step.items() if len(rows) == len(last)}  # the set may have been changed
-    if len(by_step) < 2:
+    evaluations = paired_with_last(whole_evaluations(eval_samples))
+    if not evaluations or evaluations[-1].step == 0:
         return ""
-    first = by_step[min(by_step)]
-    lines = _completions(first, by_step[max(by_step)]) if "completion" in first[0] else []
-    for field in filter(first[0].__contains__, HEADLINES):
-        lines += _figures(by_step, field)
+    by_step = {
+        step: [{name: np.nan if value is None else value for name, value in record.items()} for record in records]
+        for step, _, records in evaluations
+    }
+    step, changed_set, _ = evaluations[-1]
+    last, is_paired = by_step[step], len(by_step) > 1
+    shown = {"before": by_step[0], "after": last} if is_paired else {"after": last}
+    lines = _completions(shown) if "completion" in last[0] else []
+    for field in filter(last[0].__contains__, HEADLINES):
+        lines += ["", f"Held-out {field} on {len(last)} rows (mean and standard error)"]
+        lines += [_figure(label, records, field) for label, records in shown.items()]
+        lines += _progress(by_step, field) if is_paired else []
+    if changed_set and not is_paired:
+        lines.append("The held-out set has changed, so there is no figure of these rows from before training.")
     return "\n".join(lines) + "\n"
 
 
-def _completions(first: list[Record], last: list[Record]) -> list[str]:
+def _completions(shown: dict[str, list[Record]]) -> list[str]:
     lines = []
-    for before, after in list(zip(first, last, strict=True))[:COMPLETIONS_SHOWN]:
-        prompt = before["prompt"] if isinstance(before["prompt"], str) else str(before["prompt"][-1].get("content"))
+    for row, record in enumerate(shown["after"][:COMPLETIONS_SHOWN]):
+        prompt = record["prompt"] if isinstance(record["prompt"], str) else str(record["prompt"][-1].get("content"))
         lines += ["", _quote("", prompt)]
-        lines += [_quote(f"  before {before['reward']:5.2f}  ", before["completion"])]
-        lines += [_quote(f"  after  {after['reward']:5.2f}  ", after["completion"])]
+        for label, records in shown.items():
+            lines.append(_quote(f"  {label:6} {records[row]['reward']:5.2f}  ", records[row]["completion"]))
     return lines
 
 
-def _figures(by_step: dict[int, list[Record]], field: str) -> list[str]:
+def _figure(label: str, records: list[Record], field: str) -> str:
+    mean, error = mean_and_error(records, field)
+    return f"  {label:6} {mean:7.3f} +/- {error:.3f}"
+
+
+def _progress(by_step: dict[int, list[Record]], field: str) -> list[str]:
+    """The paired change from the first evaluation to the last, and the best one between them."""
     first, last = min(by_step), max(by_step)
     changes = [new | {field: new[field] - old[field]} for old, new in zip(by_step[first], by_step[last], strict=True)]
-    lines = ["", f"Held-out {field} on {len(changes)} rows (mean and standard error)"]
     sign, change, superlative = (-1, "change", "lowest") if field == "loss" else (1, "gain", "highest")
-    for label, records in (("before", by_step[first]), ("after", by_step[last]), (change, changes)):
-        mean, error = mean_and_error(records, field)
-        lines.append(f"  {label:6} {mean:7.3f} +/- {error:.3f}")
+    lines = [_figure(change, changes, field)]
     means = {step: mean_and_error(records, field)[0] for step, records in by_step.items()}
     best = max(reversed(means), key=lambda step: sign * means[step])
     if best not in (first, last):

@@ -10,7 +10,7 @@ from jaxrl.engine.arrays import Array, Floats, Metrics
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.engine.sequences import spans
 from jaxrl.formats.files import Record
-from jaxrl.run.summary import HEADLINES, mean_and_error
+from jaxrl.run.summary import CHANGED_SET, HEADLINES, mean_and_error
 from jaxrl.trainer.job import Job
 
 NOT_AVERAGED = ("prompt", "completion", "images", "thumbnails", "weight")
@@ -33,7 +33,8 @@ def evaluate(job: Job, step: int) -> tuple[Metrics, list[Record]]:
             metrics[f"{name}_stderr"] = error
     if unscored := sum(np.isnan(record.get("reward", 0)) for record in records):
         metrics["eval/unscored"] = int(unscored)
-    return metrics, [{"step": step, **record} for record in records]
+    changed = {CHANGED_SET: digest} if (digest := job.changed_eval_set) else {}
+    return metrics, [{"step": step, **changed, **record} for record in records]
 
 
 def _sampled(job: Job, examples: Sequence[Example], first_row: int, step: int) -> list[Record]:

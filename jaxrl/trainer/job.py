@@ -17,7 +17,7 @@ from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.datasets import Dataset
 from jaxrl.data.examples import READINGS, Example, await_images, prefetch_images
 from jaxrl.data.reader import Reader
-from jaxrl.data.row_sets import Data, read_data
+from jaxrl.data.row_sets import EVAL, Data, read_data
 from jaxrl.data.sources.paths import find_sources
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.roles import trained_shapes
@@ -56,6 +56,12 @@ class Job:
         return self.data.held_out
 
     @property
+    def changed_eval_set(self) -> str | None:
+        """A digest of the held-out rows, or None if they are those that the run started with."""
+        digest = self.eval.fingerprint()
+        return None if digest == self.identity.fingerprints[EVAL] else digest[:16]
+
+    @property
     def steps(self) -> int:
         return count_steps(self.config.train, self.train.size or 0)
 
@@ -85,11 +91,11 @@ class Job:
         return examples
 
 
-def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
+def prepare(config: Config, build_engine: Callable[[Setup], Engine], keeps_tied: bool = False) -> Job:
     forget_imported_files()
     for key in data_keys(config):  # a mistyped path comes back before a model is fetched
         find_sources(key, config.data)
-    setup = find_models(config)
+    setup = find_models(config, keeps_tied=keeps_tied)
     log_fallbacks(setup)
     config, encoder = setup.config, PolicyEncoder.of(setup.policy, setup.config)
     setup = setup.within_vocabulary(encoder.tokenizer.inner.get_vocab().values())
@@ -116,7 +122,9 @@ def prepare(config: Config, build_engine: Callable[[Setup], Engine]) -> Job:
     fingerprints |= {model.key: model.fingerprint() for model in others.values()}
     # Changes are accepted for one start, and not by the config.yaml that the run writes.
     config = config.model_copy(update={"data": config.data.model_copy(update={"accept_changes": False})})
-    identity = Identity(config, fingerprints, setup.policy.base.config, trained_shapes(setup))
+    identity = Identity(
+        config, fingerprints, setup.policy.base.config, trained_shapes(setup), setup.policy.base.is_untied
+    )
     policy = replace(setup.policy, chat_template=_reward_template(config, train))
     if not config.algorithm.trains_reward_model:
         policy = with_stop_tokens(policy, encoder, _has_turns(train), is_adapter=bool(config.model.lora))

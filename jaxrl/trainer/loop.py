@@ -21,7 +21,7 @@ from jaxrl.run.row_record import recording_rows
 from jaxrl.run.summary import HEADLINES, summarise
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.job import Job, prepare
-from jaxrl.trainer.resuming import fit_to_folder
+from jaxrl.trainer.resuming import fit_to_folder, resumes_tied
 from jaxrl.trainer.saver import Saver, WriteFailed
 from jaxrl.trainer.startup import dry_run, log_startup_summary
 from jaxrl.trainer.step import take_step
@@ -33,7 +33,8 @@ def run(config: Config, build_engine: Callable[[Setup], Engine]) -> None:
     """Trains the job in its output_dir, from the start or from the newest checkpoint, and exports the result."""
     folder = RunFolder(config.output_dir)
     recorded = folder.overwriting(config) if config.overwrite else folder.continuing(config)
-    job = prepare(recorded, lambda setup: cast(Engine, stopping.Shielded(build_engine(setup))))
+    keeps_tied = resumes_tied(recorded, folder, config.overwrite)
+    job = prepare(recorded, lambda setup: cast(Engine, stopping.Shielded(build_engine(setup))), keeps_tied)
     job = fit_to_folder(job, folder, config.overwrite)  # once the new job is known to be sound
     with (
         folder.claim(job.identity, job.steps) as done,

@@ -22,10 +22,13 @@ from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
 
 
-def find_models(config: Config, task: Task = "train", meta: bool = False, reads_weights: bool = True) -> Setup:
+def find_models(
+    config: Config, task: Task = "train", meta: bool = False, reads_weights: bool = True, keeps_tied: bool = False
+) -> Setup:
     """Opens a job's models. In the result's config, revisions are commits and an adapter is apart from its base.
 
     Without `reads_weights` none are fetched, and the models serve to encode rows but not to build an engine.
+    `keeps_tied` is for a run that goes on, and that did not untie its head when it started.
     """
     if task == "train" and not config.rollout.temperature:
         raise InputError(
@@ -74,8 +77,10 @@ def find_models(config: Config, task: Task = "train", meta: bool = False, reads_
         except Unsupported as error:
             raise InputError(f"{error} With backend=torch, any causal LM that transformers has will do.") from None
     if reads_weights and not meta:
-        writers = {id(model.base): model.base for role, model in declared.items() if roles[role].head == "tokens"}
-        stored = {key: base.with_head_as_stored() for key, base in writers.items()}
+        writers = [model for role, model in declared.items() if roles[role].head == "tokens"]
+        tied = {id(model.base) for model in writers if keeps_tied or model.was_trained_tied}
+        distinct = {id(model.base): model.base for model in writers}
+        stored = {key: base.with_head_as_stored(was_trained_tied=key in tied) for key, base in distinct.items()}
         models = {role: replace(x, base=stored.get(id(x.base), x.base)) for role, x in models.items()}
     if not config.model.lora:
         # A meta model has no values to merge.

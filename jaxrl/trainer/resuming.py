@@ -3,10 +3,19 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from jaxrl.config import Config
 from jaxrl.errors import InputError
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.resumed_data import Resume
 from jaxrl.trainer.job import Job
+
+
+def resumes_tied(config: Config, folder: RunFolder, overwrite: bool) -> bool:
+    """Whether the job is to go on with a run that did not untie its head. The models are opened accordingly."""
+    with suppress(InputError):  # a damaged folder is refused later, or overwritten
+        if (earlier := folder.earlier_job()) and not earlier.is_untied:
+            return not overwrite or not (folder.final.exists() or earlier.changed_settings(config))
+    return False
 
 
 def fit_to_folder(job: Job, folder: RunFolder, overwrite: bool) -> Job:
@@ -17,6 +26,8 @@ def fit_to_folder(job: Job, folder: RunFolder, overwrite: bool) -> Job:
         if folder.holds_unfinished((resumed := _resumed(job, folder)).identity):
             return resumed
     folder.move_aside(job.config)
+    if not job.policy.was_trained_tied and job.policy.base.has_unused_head():  # it was opened to resume that run
+        raise InputError(f"The new run is to use the head that {job.policy.base} holds. Give the same command again.")
     return job
 
 

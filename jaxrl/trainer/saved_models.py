@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl.errors import InputError
 from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_if_present, read_json_object
-from jaxrl.formats.huggingface import STAMP_FILE, open_value_head, read_image_settings
+from jaxrl.formats.huggingface import STAMP_FILE, open_value_head, read_image_settings, was_trained_tied
 from jaxrl.formats.names import SCORE, for_file, is_lora, is_score, target_of
 from jaxrl.formats.peft_config import PeftConfig
 from jaxrl.formats.tensors import held
@@ -57,7 +57,8 @@ def open_model(
     arrays = {name: tensor.whole().astype(np.float32) for name, tensor in head.items()}
     template = read_json_if_present(description / STAMP_FILE).get("chat_template")
     tokenizer_folder = description if tokenizer_file(description, base.config) else base.folder
-    return Model(key, name, commit, base, tokenizer_folder, adapter, arrays, has_value_head, template, images)
+    model = Model(key, name, commit, base, tokenizer_folder, adapter, arrays, has_value_head, template, images)
+    return replace(model, was_trained_tied=was_trained_tied(description))
 
 
 def merged(model: Model) -> Model:

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -17,6 +17,7 @@ from jaxrl.errors import InputError, log
 from jaxrl.formats.files import Record, flush_to_disk, whole_folder
 from jaxrl.run.checkpoints import Checkpoint
 from jaxrl.run.folder import RunFolder
+from jaxrl.run.summary import CHANGED_SET
 from jaxrl.trainer.job import Job
 
 # The best checkpoint is chosen by the first of these that a run logs. 1 means that higher is better.
@@ -61,6 +62,7 @@ class Saver:
         self._pending: tuple[int, Future[None]] | None = None
         self._has_failed = self._is_suspect = False
         self._read_new_metrics, self._metrics = folder.metrics.follow(), list[Record]()
+        self._on_other_rows = _evaluated_on_other_rows(job, folder)
 
     def start(self, step: int, is_suspect: bool = False) -> None:
         """A checkpoint whose weights may have diverged is suspect, and pushes out no older one."""
@@ -111,21 +113,29 @@ class Saver:
         steps = [step for step in folder.saved_steps() if step <= self.saved]  # any later ones are damaged
         rows = chain(self._metrics, self._read_new_metrics())
         self._metrics = [row for row in rows if row["step"] > self.saved or _bears_on(row, steps)]
-        for step in set(steps[:-keep]) - {best_step(self._metrics, steps)}:
+        for step in set(steps[:-keep]) - {best_step(self._metrics, steps, self._on_other_rows)}:
             # It is renamed first, so that a kill cannot leave half of it under its name.
             removed = folder.checkpoint(step).folder.rename(folder.checkpoints / f".{step}.removed")
             shutil.rmtree(removed, ignore_errors=True)
+
+
+def _evaluated_on_other_rows(job: Job, folder: RunFolder) -> set[int]:
+    """The steps that were evaluated on another held-out set than the run's latest."""
+    sets = {record["step"]: record.get(CHANGED_SET) for record in folder.eval_samples.read()}
+    latest = job.changed_eval_set if job.eval.examples or not sets else sets[max(sets)]
+    return {step for step in sets if sets[step] != latest}
 
 
 def _bears_on(row: Record, steps: Sequence[int]) -> bool:
     return any(0 <= step - row["step"] < AVERAGED_STEPS for step in steps)
 
 
-def best_step(metrics: Iterable[Record], steps: Sequence[int]) -> int | None:
+def best_step(metrics: Iterable[Record], steps: Sequence[int], on_other_rows: Collection[int] = ()) -> int | None:
+    """The best of the `steps`. A held-out figure of a step in `on_other_rows` is not compared."""
     rows = {row["step"]: row for row in metrics if _bears_on(row, steps)}
     for name, sign in MEASURES.items():
-        span = 1 if name.startswith("eval/") else AVERAGED_STEPS
+        span, left_out = (1, on_other_rows) if name.startswith("eval/") else (AVERAGED_STEPS, ())
         recent = {step: [rows.get(step - back, {}).get(name) for back in range(span)] for step in steps}
-        if logged := [step for step in steps if recent[step][0] is not None]:
+        if logged := [step for step in steps if recent[step][0] is not None and step not in left_out]:
             return max((sign * fmean(value for value in recent[step] if value is not None), step) for step in logged)[1]
     return None

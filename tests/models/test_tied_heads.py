@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,11 +10,17 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxrl
+from jaxrl.api import run_on_backend
+from jaxrl.cli import main
 from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.errors import InputError
 from jaxrl.formats import huggingface
 from jaxrl.formats.names import EMBEDDING, HEAD
 from jaxrl.models.model import ModelFiles
+from jaxrl.run.folder import RunFolder
+from jaxrl.trainer.job import prepare
 from jaxrl.trainer.models import find_models
+from jaxrl.trainer.resuming import resumes_tied
 from tests import tiny
 from tests.models.test_adapters import assert_same_logprobs, loaded, with_adapter
 
@@ -52,6 +59,66 @@ def test_a_tied_model_may_store_only_its_head(configure, tmp_path):
     base = find_models(configure(f"model.path={file.parent}")).policy.base
     base.require_fit()
     assert base.architecture.tied_head and np.array_equal(base.weights[EMBEDDING].whole(), tensors[HEAD])
+
+
+def without_key(file, key="is_untied"):
+    file.write_text(json.dumps({name: x for name, x in json.loads(file.read_text()).items() if name != key}))
+
+
+@pytest.mark.parametrize(("stamp", "is_tied"), [({"step": 2}, True), ({"step": 2, "is_untied": True}, False)])
+def test_a_trained_model_opens_and_converts_with_the_head_that_it_was_trained_with(configure, tmp_path, stamp, is_tied):
+    (with_head(folder := tmp_path / "model", 0.02) / "jaxrl.json").write_text(json.dumps(stamp))
+    assert find_models(configure(f"model.path={folder}")).policy.base.architecture.tied_head == is_tied
+    assert main(["convert", "to-hf", str(folder), str(tmp_path / "exported")]) == 0
+    assert (HEAD not in load_file(tmp_path / "exported/model.safetensors")) == is_tied
+
+
+def test_a_run_that_does_not_record_an_untied_head_goes_on_tied(configure, tmp_path, capsys):
+    config = configure(f"model.path={with_head(tmp_path / 'model', 0.02)}")
+    with (folder := RunFolder(config.output_dir)).claim(run_on_backend(config, prepare).identity, 2):
+        folder.record_step({"step": 1, "seconds": 1.0}, [])
+    without_key(folder.path / "run.json")
+    setup = find_models(config, keeps_tied=resumes_tied(config, folder, overwrite=False))
+    assert setup.policy.base.architecture.tied_head and "It stays tied" in capsys.readouterr().err
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("lora", ["null", "{rank: 4, alpha: 8}"])
+def test_a_run_that_was_trained_tied_resumes_opens_and_exports_tied(configure, tmp_path, monkeypatch, capsys, lora):
+    settings = [*configure.using("sft"), f"model.lora={lora}", f"model.path={with_head(tmp_path / 'model', 0.02)}"]
+    with monkeypatch.context() as released:
+        released.setattr(ModelFiles, "has_unused_head", lambda _: False)
+        whole = jaxrl.train(configure(*settings, "train.save_every=1"))
+    run = shutil.copytree(whole, tmp_path / "cut", ignore=shutil.ignore_patterns("2", "final"))
+    for file in (run / "run.json", whole / "final/jaxrl.json"):
+        without_key(file)
+    config = configure(*settings, f"output_dir={run}")
+    assert resumes_tied(config, RunFolder(str(run)), overwrite=True)
+
+    jaxrl.train(config)
+    assert "It stays tied" in capsys.readouterr().err and tiny.outcome(run) == tiny.outcome(whole)
+    assert not resumes_tied(config, RunFolder(str(run)), overwrite=True)
+    for number, saved in enumerate((whole / "final", run / "checkpoints/2")):
+        assert find_models(configure(f"model.path={saved}")).policy.base.architecture.tied_head
+        output = tmp_path / f"exported{number}"
+        assert main(["convert", "to-hf", str(saved), str(output), *["--merge"] * (lora != "null")]) == 0
+        assert HEAD not in load_file(output / "model.safetensors")
+        assert json.loads((output / "config.json").read_text())["tie_word_embeddings"]
+
+
+def test_another_network_is_refused_before_the_folder_changes(configure, tmp_path):
+    job = run_on_backend(configure(f"model.path={with_head(tmp_path / 'model', 0.02)}"), prepare).identity
+    with (folder := RunFolder(str(tmp_path / "run"))).claim(job, 2):
+        folder.record_step({"step": 1, "seconds": 1.0}, [])
+    assert folder.job().is_untied and not resumes_tied(job.config, folder, overwrite=False)
+    before = tiny.snapshot(folder.path)
+    for other, difference in (
+        (replace(job, shapes=job.shapes | {"policy/more": "2x3"}), "policy/more was absent, and is now 2x3"),
+        (replace(job, is_untied=False), "the head was untied, and is now tied"),
+    ):
+        with pytest.raises(InputError, match=difference), folder.claim(other, 2):
+            pass
+    assert tiny.snapshot(folder.path) == before
 
 
 @pytest.mark.torch

@@ -16,10 +16,13 @@ from jaxrl.data.datasets import Dataset, with_join
 from jaxrl.data.sources.digests import files_digest, row_digest
 from jaxrl.errors import InputError
 from jaxrl.run.folder import RunFolder
+from jaxrl.run.report.page import Run as ReportedRun
 from jaxrl.run.row_changes import align
 from jaxrl.run.row_record import recording_rows
+from jaxrl.run.summary import summarise
 from jaxrl.trainer import job as jobs
 from jaxrl.trainer.resuming import fit_to_folder
+from jaxrl.trainer.saver import best_step
 from tests import tiny
 
 KINDS = {"small": [], "large": [], "stream": ["data.streaming=true"]}
@@ -182,6 +185,45 @@ def test_a_mended_row_of_data_eval_stays_out(run, tmp_path):
     assert len(run.held_out) == 4
     with pytest.raises(InputError, match=r"the content of data\.eval differs"):
         run(None, 1, "data.eval=null")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("changed", [lines(5), lines(4, _0=json.dumps({"prompt": text(0), "completion": "b"}))])
+def test_evaluations_of_other_rows_are_not_compared(run, tmp_path, capsys, changed):
+    def train(rows, *overrides):
+        held.write_text("\n".join(rows))
+        jaxrl.train(run.configure(*run.settings, "train.keep_checkpoints=1", *overrides))
+        return capsys.readouterr().out
+
+    run.file.write_text("\n".join(lines()))
+    run.settings.append(f"data.eval={(held := tmp_path / 'held.jsonl')}")
+    assert "change " in train(lines(4), "train.steps=1")
+    rows = tiny.read_rows(run.folder.metrics.path)
+    tiny.write_rows(run.folder.metrics.path, [rows[0] | {"eval/loss": 0.0}])  # it would be the best for ever
+    printed = train(changed, "train.steps=2", "data.accept_changes=true")
+    loss = tiny.read_rows(run.folder.metrics.path)[-1]["eval/loss"]
+    assert f"after  {loss:7.3f}" in printed and "set has changed" in printed and "  before" not in printed
+    report = ReportedRun(run.folder.path, "run")
+    assert report.headline.startswith(f"loss {loss:.3f}") and "→" not in report.headline
+    assert "set has changed" in run.folder.report.read_text() and run.folder.saved_steps() == [2]
+
+
+def test_a_job_knows_whether_its_held_out_rows_are_those_of_the_start(run, tmp_path):
+    run.settings += [f"data.eval={(held := tmp_path / 'held.jsonl')}", "data.accept_changes=true"]
+    for rows, is_changed in ((lines(4), False), (lines(5), True), (lines(4), False)):
+        held.write_text("\n".join(rows))
+        run(lines(), 1)
+        assert bool(run.last.changed_eval_set) == is_changed
+    losses = [{"step": step, "eval/loss": step} for step in (1, 2, 3)]
+    assert best_step(losses, [1, 2, 3], on_other_rows={1}) == 2
+
+
+def test_a_new_completion_is_not_shown_under_an_old_prompt():
+    old = {"step": 0, "prompt": "old", "completion": "first", "reward": 1.0}
+    new = {"step": 2, "changed_set": "f00", "prompt": "new", "completion": "second", "reward": 2.0}
+    printed = summarise([old, old, new, new])
+    assert "new\n  after   2.00  second" in printed and "old" not in printed and "gain" not in printed
+    assert "gain     0.000" in summarise([old, old, new, new, old | {"step": 4}, old | {"step": 4}])
 
 
 @pytest.mark.parametrize("run", ["stream"], indirect=True)

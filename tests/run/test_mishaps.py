@@ -144,7 +144,8 @@ def test_no_changed_byte_of_a_log_breaks_the_report_or_the_summary(run):
 
 def test_an_evaluation_that_lost_a_row_is_not_paired_with_another(run):
     samples = tiny.read_rows(run / "eval_samples.jsonl")
-    assert summarise(samples[:-1]) == summarise(samples[:16]) != summarise(samples) and summarise(samples[1:]) == ""
+    assert summarise(samples[:-1]) == summarise(samples[:16]) != summarise(samples)
+    assert "after" in (alone := summarise(samples[1:])) and "before" not in alone and "gain" not in alone
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads the kernel's counters")

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxrl.cli import main
+from jaxrl.run.final import damaged_file
 from tests import tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -27,6 +28,14 @@ def test_it_opens_exports_and_goes_on_as_it_did_then(tmp_path, monkeypatch, vers
         tiny.metrics_of(Path(written_by)), tiny.read_rows(Path("four_steps.jsonl")), strict=True
     ):
         assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+
+
+def test_its_adapter_is_whole_without_a_generation_config(tmp_path):
+    final = FIXTURES / "format-2/jax/final"
+    (shutil.copytree(final, tmp_path / "fresh") / "generation_config.json").write_text('{"eos_token_id": 1}')
+    assert damaged_file(final, tmp_path / "fresh") is None
+    (tmp_path / "fresh/jaxrl.json").write_text('{"step": 2, "data": {}}')  # as a checkpoint is stamped now
+    assert damaged_file(final, tmp_path / "fresh") == final / "generation_config.json"
 
 
 @pytest.mark.parametrize(

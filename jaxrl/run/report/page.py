@@ -4,7 +4,7 @@ import base64
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 
 import jinja2
@@ -17,7 +17,7 @@ from jaxrl.run.health import Finding, HealthChecks
 from jaxrl.run.identity import flat_settings
 from jaxrl.run.report import charts
 from jaxrl.run.report.charts import Chart, Series, chart
-from jaxrl.run.summary import HEADLINES, mean_and_error, whole_evaluations
+from jaxrl.run.summary import HEADLINES, mean_and_error, paired_with_last, whole_evaluations
 
 CURVES = {
     "reward": "Reward",
@@ -46,7 +46,8 @@ class Run:
             raise InputError(f"{path} is not a run folder: it has no {IDENTITY_FILE}.")
         self.config, self.rows = self.folder.job().config, list(self.folder.metrics.read())
         self.settings, self.yaml = flat_settings(self.config), config_to_yaml(self.config)
-        self.held_out = _ends(whole_evaluations(self.folder.eval_samples.read()))
+        self.evaluations = whole_evaluations(self.folder.eval_samples.read())
+        self.held_out = _ends(record for one in paired_with_last(self.evaluations) for record in one.records)
 
     @property
     def findings(self) -> list[Finding]:
@@ -55,6 +56,10 @@ class Run:
         if skipped := [row["step"] for row in self.rows if row.get("skipped_updates")]:
             text = f"In {len(skipped)} of the steps a loss or gradient was not finite. Lower train.learning_rate."
             found.append(Finding(skipped[0], text))
+        text = "The held-out set has changed, so its figures from here on cannot be compared with the earlier ones."
+        found += [
+            Finding(new.step, text) for old, new in pairwise(self.evaluations) if old.changed_set != new.changed_set
+        ]
         return found + (checks.conclude() if self.folder.final.exists() else [])
 
     @property
@@ -83,7 +88,7 @@ class Run:
                 yield base64.b64encode((self.folder.path / name).read_bytes()).decode()
 
     def points(self, x: str, y: str) -> list[tuple[float, float]]:
-        start = self.held_out[0] if self.held_out and self.held_out[0][0]["step"] == 0 else []
+        start = self.evaluations[0].records if self.evaluations and self.evaluations[0].step == 0 else []
         fields = {"eval/eos_rate": "eos"} | {f"eval/{name}": name for name in CURVES if name != "eos_rate"}
         first = {key: mean_and_error(start, field)[0] for key, field in fields.items() if start and field in start[0]}
         points = [(row[x], row[y]) for row in ({"step": 0} | first, *self.rows) if x in row and y in row]
