@@ -1,6 +1,7 @@
 """The kinds of value that the sections are made of."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -73,27 +74,39 @@ def _typed(value: object) -> object:
 # Keyword arguments for other people's code. No schema gives their types, so 3 is a number and "3" is text.
 Keywords = Annotated[dict[Text, JsonValue], BeforeValidator(_typed)]
 
-ADDRESS = re.compile(r"https?://\S+|\w+://\S*[@?]\S*", re.IGNORECASE)
+# A web address, or another with a user or a query. The marks that close a sentence or a quotation are no part of it.
+ADDRESS = re.compile(r"(?:https?://|\b\w+://(?=\S*[@?]))\S*[^\s.,:;)\]}'\"`]", re.IGNORECASE)
+HIDDEN_ADDRESS = re.compile(rf"\b\w+://\S*{HIDDEN}")
+
+
+def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each value inside nested dicts and lists, by its dotted key below `key`."""
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(f"{key}.{name}", item)
+    else:
+        yield key, value
 
 
 def _redacted(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _redacted(item) for key, item in value.items()}
+        return {_redacted(key): _redacted(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_redacted, value))
-    return redact_url(value) if isinstance(value, str) and ADDRESS.match(value) else value
+    return ADDRESS.sub(lambda url: redact_url(url[0]), value) if isinstance(value, str) else value
 
 
 def require_whole_urls(key: str, value: Any) -> None:
     """Refuses a setting that was read back from a record, and so lacks part of a URL."""
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            require_whole_urls(f"{key}.{name}", item)
-    elif isinstance(value, str) and "://" in value and value.endswith(f"/{HIDDEN}"):
-        raise InputError(
-            f"{key} was recorded as {value}, since the rest of it may be secret. "
-            f"Give the whole address again: add '{key}=ADDRESS' to the command."
-        )
+    for name, text in leaves(key, value):
+        if HIDDEN_ADDRESS.search(name):
+            raise InputError(f"{key} was recorded with part of a URL hidden in a name. Write the whole name again.")
+        if isinstance(text, str) and (found := HIDDEN_ADDRESS.search(text)):
+            whole = "address" if found[0] == text else "text"
+            raise InputError(
+                f"{name} was recorded with {found[0]}, since the rest of that address may be secret. "
+                f"Give the whole {whole} again: add '{name}={whole.upper()}' to the command."
+            )
 
 
 # Whatever records a config dumps it as JSON, and so never gets the parts of an address that may be secret.

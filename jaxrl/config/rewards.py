@@ -15,9 +15,15 @@ from pydantic import (
     model_validator,
 )
 
-from jaxrl.config.fields import HidesUrls, Keywords, Quantization, Section, Text, Url
+from jaxrl.config.fields import HidesUrls, Keywords, Quantization, Section, Text, Url, leaves
 
-SECRET_NAME = re.compile(r"(^token|(access|api|auth|bearer|hf)_token|api_?key|secret|password)$", re.IGNORECASE)
+# The end of a dotted key. The items of a list go by the list's name.
+SECRET_NAME = re.compile(
+    r"(\.token|(access|api|auth|bearer|hf)[-_]?token|(api|access|secret)[-_]?keys?|secret|password|authorization)"
+    r"(\.\d+)*$",
+    re.IGNORECASE,
+)
+SECRET_HEADER = re.compile(r"^Bearer \S+$|(?i:\bauthorization: *(bearer|basic) +[^\s$])")
 
 
 class Weighted(Section):
@@ -51,9 +57,11 @@ class FunctionReward(Weighted):
     @field_validator("args")
     @classmethod
     def _holds_no_secret(cls, args: dict[str, Any]) -> dict[str, Any]:
-        for name, value in args.items():
-            if SECRET_NAME.search(name) and isinstance(value, str):
-                raise ValueError(f"would put {name} in the run folder. Let the function read it from the environment")
+        for name, value in leaves("", args):
+            if isinstance(value, str) and (SECRET_NAME.search(name) or SECRET_HEADER.search(value)):
+                raise ValueError(
+                    f"would put {name[1:]} in the run folder. Let the function read it from the environment"
+                )
         return args
 
 

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from jaxrl.config import ClusterConfig, Config
+from jaxrl.config.fields import leaves
 from jaxrl.config.loading import config_to_yaml
 from jaxrl.data.images.files import ImageFile
 from jaxrl.data.sources.row import Row
@@ -123,7 +124,7 @@ class RunFolder:
         """Renames the folder to `<name>.old-N`, for `overwrite`. Nothing is deleted."""
         if not self.path.is_dir() or not any(self.path.iterdir()):
             return
-        given = (value for key, value in flat_settings(config).items() if key != "output_dir")
+        given = (value for key, value in leaves("", flat_settings(config)) if key != ".output_dir")
         for path in (Path.cwd(), *(Path(text) for text in given if isinstance(text, str) and text.startswith("/"))):
             if path.resolve().is_relative_to(self.path.resolve()):
                 raise InputError(f"overwrite would move {self.path}, and {path} is in use there. Change output_dir.")

@@ -22,6 +22,8 @@ SERVERS = ("rewards.*.url", "rewards.*.token_env", "rewards.*.timeout", "rewards
 MODEL_PATHS = ("model.path", "*.adapter", "*.revision", "rewards.*.model", "rewards.*.base")
 DATA_PATHS = ("data.train.*", "data.eval", "data.eval.*", "data.dataset_info", "data.image_dir")
 MAY_CHANGE = PLACEMENT + SPLITTING + DURATION + RECORDS + REFERENCE + PRECAUTIONS + SERVERS + MODEL_PATHS + DATA_PATHS
+# The user names the keys inside these, so each is one setting, which no pattern above reaches into.
+KEYWORDS = (".args", ".chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,9 @@ def flat_settings(config: Config) -> dict[str, Any]:
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) or (key in ("rewards", "data.train", "data.eval") and value):
+    if key.endswith(KEYWORDS):
+        yield key, value
+    elif isinstance(value, dict) or (key in ("rewards", "data.train", "data.eval") and value):
         for name, child in value.items() if isinstance(value, dict) else enumerate(value):
             yield from flatten(child, f"{key}.{name}".lstrip("."))
     elif key.endswith(".function"):

@@ -1,12 +1,15 @@
 """Any part of a URL after its host may be a secret, and reaches the server alone."""
 
+import json
 import logging
 
 import pytest
 
 from jaxrl.cli import main
+from jaxrl.config.fields import require_whole_urls
 from jaxrl.config.loading import config_to_yaml
 from jaxrl.errors import InputError, redact_url
+from jaxrl.run.identity import Identity
 from tests import tiny
 from tests.rewards.test_server import Handler, server  # noqa: F401
 
@@ -79,3 +82,35 @@ def test_a_url_among_a_functions_arguments_is_hidden_and_asked_for_again(configu
     assert config.rewards[0].args == {"judge": {"urls": urls}} and SECRET not in recorded and urls[2] in recorded
     with pytest.raises(InputError, match=r"add 'rewards\.0\.args\.judge\.urls\.0=ADDRESS'"):
         tiny.Configure(tmp_path / "recorded.yaml").job()
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "{headers: {Authorization: S}}",
+        "{client: {api_key: S}}",
+        "{judges: [{headers: {X-Api-Key: S}}]}",
+        "{api_keys: [S]}",
+        "{headers: [[Authorization, Bearer S]]}",
+        """{cmd: "curl -H 'Authorization: Bearer S'"}""",
+    ],
+)
+def test_a_secret_is_refused_at_any_depth_of_the_arguments(configure, args):
+    with pytest.raises(InputError, match="from the environment") as refusal:
+        configure(f"rewards.0.args={args.replace('S', SECRET)}")
+    assert SECRET not in str(refusal.value)
+
+
+def test_a_url_within_a_text_is_hidden_and_the_same_command_still_resumes(configure):
+    command = f"curl 'https://judge/x?jwt={SECRET}' redis://me:{SECRET}@cache, or see https://judge/score."
+    args = {"cmd": command, "weights": {f"https://judge/{SECRET}": 1}, "stop_token": "a", "max_tokens": 3}
+    config = configure(f"rewards.0.args={json.dumps(args)}")
+    record = Identity(config, {}, {}, {}).record()
+    assert config.rewards[0].args == args and SECRET not in json.dumps(record)
+    recorded = Identity.from_record(record)
+    hidden = recorded.config.rewards[0].args
+    assert hidden["cmd"] == "curl 'https://judge/<hidden>' redis://cache/<hidden>, or see https://judge/score."
+    assert recorded.changed_settings(config) == []
+    for name, advice in {"cmd": r"add 'args\.cmd=TEXT'", "weights": "whole name"}.items():
+        with pytest.raises(InputError, match=advice):
+            require_whole_urls("args", {name: hidden[name]})
