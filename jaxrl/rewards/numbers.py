@@ -11,14 +11,24 @@ CONTEXT = 40  # the characters on either side of a number that can tie it to an 
 TEXT = r"\\(?:text[a-z]*|mbox|mathrm|mathbf|mathit|boldsymbol|bm|operatorname)\s*"
 UNITS = (
     r"(?:[kcmn]?m|[km]?g|m?[lL]|m?s|h|hrs?|min|sec|ft|in|yd|mi|lbs?|oz|[mk]ph|kWh?|[kMG]?Hz|[kKMGT][Bb]|USD|units?"
-    r"|st|nd|rd|th|[ap]m)"
+    r"|(?:kg|km|cm|min|sec)s|(?:yd|yr|wk|mo|pc|pt|qt)s?|gal|tsp|st|nd|rds?|ths?|[ap]m)"
 )
+STYLE = r"\\(?:underline|emph|mathsf|mathtt|(?:textcolor|color|colorbox) ?\{[^{}]*\})\s*"
+# Words that make a box's answer another one than its number, where they stand before it or after it.
+QUALIFIER_BEFORE = (
+    r"(?i:not|never|\w+n't|than|(?:not|or) equal to|at (?:least|most)|up to|over|under|above|below|except|minus|twice"
+    r"|half(?: of)?|root(?: of)?|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|exp|sqrt|pi)"
+)
+QUALIFIER_AFTER = r"(?i:or|pi|theta|alpha|beta|squared|cubed|factorial|at (?:least|most))"
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 SCALE = f"(?i:{'|'.join(SCALES)})"
 SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 # Applied in order, these leave one spelling for each thing.
 REWRITES = (
     ("[\N{MINUS SIGN}\N{EN DASH}]", "-"),
+    (r"(?<![\w)}*])\*([^\s*](?:[^*\n]{0,40}[^\s*])?)\*(?![\w*]| *[\d(])", r"\1"),  # Markdown's emphasis
+    (rf"{STYLE}(?:\{{([^{{}}]*)\}})?", r"\1"),
+    (r"\\(?:bf|rm|it|sf|tt|bfseries|boldmath|[lL]arge|LARGE|[hH]uge|small)(?![a-zA-Z]) ?", ""),
     ("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda found: f"^{{{found[0].translate(SUPERSCRIPTS)}}}"),
     (
         "[¼-¾⅐-⅞]",
@@ -37,6 +47,8 @@ REWRITES = (
     (r"\\sqrt ?(\d)|(?:√|\bsqrt)\((\d+)\)|√(\d+)", lambda found: rf"\sqrt{{{found[found.lastindex]}}}"),
     (r"\\mathrm\{([ei])\}", r"\1"),
     (rf"\^\{{(?:{TEXT})?\{{?(?:st|nd|rd|th)\}}?\}}", " unit "),
+    (rf"{TEXT}\{{[^{{}}\d]*\b({QUALIFIER_BEFORE}) *\}}(?=[ $(]*-?(?:\d|\\frac))", r" \1 "),
+    (rf"(?<=[\d}}]) *{TEXT}\{{ *({QUALIFIER_AFTER})\b[^{{}}\d]*\}}", r" \1 "),
     # Words and units, with any power of the unit, become one word that cannot pass for a variable.
     (rf"{TEXT}\{{(?![^{{}}]*(?:{SCALE}|negative))[^{{}}\w]*[^\W\d][^{{}}\d]*\}}(?:\^(?:\d|\{{-?\d\}}))?", " unit "),
     (rf"{TEXT}\{{([^{{}}]*)\}}", r"\1"),
@@ -48,7 +60,7 @@ MARK = re.compile(r"\\(?:boxed|fbox)\b|####(?=\s*[-$€£]*(?:\.?\d|\\frac|\\sqr
 DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 EXPONENT = r"\^\ ?(?:\{\ ?[-+]?\d+\ ?\}|\([-+]?\d+\)|[-+]?\d+(?!\.?\d))"
 NUMBER = re.compile(
-    rf"""(?P<minus>(?<![A-Za-z\d)}}%°])-[$€£]?|(?<=[=$({{])\ ?-\ |^-\ (?=[^ ]*$))?  # not a dash or a subtraction
+    rf"""(?P<minus>(?<![A-Za-z\d)}}%°])-[$€£]?|(?<=[=$({{])\ ?-\ |^-\ (?=\\))?  # not a dash, a bullet or a subtraction
     (?:
         (?:(?P<whole>\d+)\ ?)?\\frac\{{(?P<top>-?{DECIMAL})\}}\{{(?P<bottom>-?{DECIMAL})\}}
       | (?:(?P<plain_whole>\d+)\ (?=\d+/\d))?(?P<plain_top>{DECIMAL})\ ?/\ ?(?P<plain_bottom>-?{DECIMAL})
@@ -73,14 +85,22 @@ TIED_BEFORE = re.compile(
     re.VERBOSE,
 )
 TIED_AFTER = re.compile(
-    rf"""\s*\\(?!{HARMLESS})[a-zA-Z] | \ *[\^√±÷π] | _[\w{{] | [.:]\d | \.?\\overline | \([\w\\] | \)\ ?[\^!]
-    | ,\ *-?(?:\\infty|[a-z][)\]]) | !(?:\$|\\[)\]]) | \*\*\d | \ *[-+/*]\ *(?:[\d(]|\\[a-z]|(?!{UNITS}\b)[a-z]\b)
-    | (?!(?:{UNITS}|[A-Za-z]{{4,}})\b)[A-Za-z]""",
+    rf"""\s*\\(?!{HARMLESS})[a-zA-Z] | \ *[\^√±÷π] | _[\w{{] | [.:]\d | \.?\\overline | \)\ ?[\^!]
+    | \((?![A-Za-z]{{4,}}[ )])[\w\\]  # a factor, but not the remark in "42(dollars)"
+    | ,\ *-?(?:\\infty|[a-z][)\]]) | !(?:\$|\\[)\]]) | \*\*\d
+    | (?!\ +-\ +a\ (?!(?:is|and|or|if|for|where|when)\b)[a-z]{{2}})  # not the dash in "42 - a bargain"
+      \ *[-+/*]\ *(?:[\d(]|\\[a-z]|(?!{UNITS}\b)[a-z]\b)
+    | (?!(?:{UNITS}|[A-Za-z]{{4,}}|x\ (?:as|more|(?:fast|slow|larg|bigg|small|high|low|long|great)er))\b)[A-Za-z]""",
     re.VERBOSE,
 )
 # All that a box may hold beside its number.
-BOX_BEFORE = re.compile(r"(?:[^\W\d_]{2,}\b|[\s$€£¥:+(*])*")
-BOX_AFTER = re.compile(rf"(?:(?:[^\W\d_]{{2,}}|{UNITS}|[^\W\d_a-zA-Z\u0370-\u03ff])\b|° ?[CF]|[\s$€£%°./)*])*")
+BOX_BEFORE = re.compile(r"(?:[^\W\d_]{2,}\b|[\s$€£¥:+({*])*")
+BOX_AFTER = re.compile(rf"(?:(?:[^\W\d_]{{2,}}|{UNITS}|[^\W\d_a-zA-Z\u0370-\u03ff])\b|° ?[CF]|[\s$€£%°./)}}*])*")
+QUALIFIED_BEFORE = re.compile(rf"\b{QUALIFIER_BEFORE}[\s$€£¥({{]*\Z")
+# Two letters that are no unit are variables, and so are three such as abc and xyz.
+QUALIFIED_AFTER = re.compile(
+    rf"[\s)}}%]*(?:{QUALIFIER_AFTER}|(?!(?:{UNITS}|of|sq|cu|cc|ha)\b)(?:[a-z]{{2}}|[abc]{{3}}|[a-z]?[xyz]{{2}}))\b"
+)
 
 
 def final_number(value: object) -> Fraction | None:
@@ -144,11 +164,13 @@ def _in_box(text: str) -> re.Match[str] | None:
         if not depth:
             break
     *sides, last = re.split(r"(?<![<>!])=|≈|\\approx", text[1 : brace.start()])
-    found = _alone(NUMBER.search(last := last.strip()))
+    found = _alone(NUMBER.search(last := re.sub(r"^- +", "-", last.strip())))
     # `x = 1, y = 2` and `x = 1 or x = 2` have two answers.
     if depth or not found or any(re.search(r"[,;\n](?!\d{3})|\b(?:unit|or|and)\b", side) for side in sides[1:]):
         return None
-    return found if BOX_BEFORE.fullmatch(last[: found.start()]) and BOX_AFTER.fullmatch(last[found.end() :]) else None
+    before, after = last[: found.start()], last[found.end() :]
+    is_qualified = QUALIFIED_BEFORE.search(before[-CONTEXT:]) or QUALIFIED_AFTER.match(after)
+    return found if BOX_BEFORE.fullmatch(before) and BOX_AFTER.fullmatch(after) and not is_qualified else None
 
 
 def _value(found: re.Match[str]) -> Fraction:

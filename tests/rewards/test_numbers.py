@@ -49,6 +49,20 @@ NUMBERS = {
     r"9.8 \text{ m/s}^2": "9.8",
     "25 cm²": 25,
     "5kg": 5,
+    "2kgs": 2,
+    "3/4ths": "3/4",
+    "{42}": 42,
+    r"\bf 42": 42,
+    r"{\bf -42}": -42,
+    r"-\underline{42}": -42,
+    r"\underline{\frac{1}{2}}": "1/2",
+    r"\color{red}{42}": 42,
+    r"\color{red} 42": 42,
+    r"\textcolor{red}{\textbf{42}} \text{ cm}": 42,
+    r"5 \text{ more apples}": 5,
+    r"5 \text{ left over}": 5,
+    "2 men": 2,
+    "30 sec": 30,
     "18元": 18,
     r"5^{\text{th}}": 5,
     "2^{10}": 1024,
@@ -158,6 +172,25 @@ def test_no_part_of_an_expression_passes_for_its_value(text):
         ("a 5-day trip", 5),
         ("Totals:\n- 18 eggs", 18),
         ("Total - 18", 18),
+        ("- 42", 42),
+        (r"\boxed{- 42}", -42),
+        ("It is a *42*", 42),
+        ("It is 2 *3* 4", None),
+        ("It costs 42 - a bargain", 42),
+        ("So 42 - a is the rest", None),
+        ("It is 42(dollars)", 42),
+        ("It is 3x faster", 3),
+        (r"\boxed{\text{The most that she can buy is } 5}", 5),
+        (r"\boxed{\text{not } 5}", None),
+        (r"\boxed{\text{less than } 5}", None),
+        (r"\boxed{\text{at least 5}}", None),
+        (r"\boxed{5 \text{ or more}}", None),
+        (r"\boxed{sin 30}", None),
+        (r"\boxed{\operatorname{sin} 30}", None),
+        (r"\boxed{log 2}", None),
+        (r"\boxed{2 pi}", None),
+        (r"\boxed{2 xy}", None),
+        (r"\boxed{{2}^{x}}", None),
         ("It is negative 5", -5),
         ("答案是18。", 18),
         ("答案是-18。", -18),
@@ -169,7 +202,9 @@ def test_the_final_number_among_others(text, number):
     assert final_number(text) == number
 
 
-@pytest.mark.parametrize("piece", ["1", "1,", "1 ", "{", " ", "a", "ab ", r"\text{", r"\frac{", "9^"])
+@pytest.mark.parametrize(
+    "piece", ["1", "1,", "1 ", "{", " ", "a", "ab ", r"\text{", r"\frac{", "9^", "*a ", r"\color{"]
+)
 def test_a_completion_that_repeats_itself_is_read_at_once(piece):
     started = time.process_time()
     for place in (r"\boxed{%s 1}", r"\boxed{1 %s+}", r"\text{%s", "%s"):
