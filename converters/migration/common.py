@@ -25,6 +25,7 @@ TRACKERS = ("tensorboard", "wandb")
 NEVER = 10**9  # steps
 ADAMW = "adamw_torch adamw_torch_fused adamw_hf adamw_torch_npu_fused adamw_apex_fused paged_adamw_32bit"
 ADAMW += " adamw_torch_xla adamw_8bit adamw_bnb_8bit paged_adamw_8bit adamw_torch_8bit"
+FLOAT32_ADAMW = "the optimiser is AdamW with float32 state"
 TRAINER_FLAGS = placement.FLAGS | FlagTable(
     mapped={
         "model_name_or_path": "`model.path`",
@@ -66,7 +67,6 @@ TRAINER_FLAGS = placement.FLAGS | FlagTable(
         "remove_unused_columns label_names": "every column is kept",
         "dataloader_drop_last group_by_length": "every batch is full, and padding takes next to no work",
         "data_seed": "train.seed orders the data",
-        "optim": "the optimiser is AdamW, and its state is float32",
         "metric_for_best_model greater_is_better": "the best checkpoint goes by the held-out reward or loss",
         "bf16_full_eval fp16_full_eval eval_delay prediction_loss_only eval_do_concat_batches eval_use_gather_object "
         "include_for_metrics batch_eval_metrics": "evaluation computes training's metrics, in training's type",
@@ -90,7 +90,7 @@ TRAINER_FLAGS = placement.FLAGS | FlagTable(
     fixed={
         "do_train": Fixed(("true",), "this command only trains"),
         "do_predict predict_with_generate": off("use `jaxrl generate` or `jaxrl score`"),
-        "optim": Fixed(ADAMW.split(), "the optimiser is AdamW with float32 state"),
+        "optim": Fixed(ADAMW.split(), FLOAT32_ADAMW, note=FLOAT32_ADAMW),
         "adam_beta1": Fixed(("0.9",), "Adam's betas are 0.9 and 0.999"),
         "adam_beta2": Fixed(("0.999",), "Adam's betas are 0.9 and 0.999"),
         "resume_from_checkpoint": Fixed(

@@ -18,6 +18,7 @@ class Fixed(NamedTuple):
 
     values: Collection[str]
     advice: str
+    note: str = "that is how jaxrl works already"  # said of a value that is accepted
 
 
 def off(advice: str) -> Fixed:
@@ -165,7 +166,7 @@ class FlagTranslator:
             lines.append(line.replace(key, f"{key}={show(key)}", 1) if key in self.settings else line)
         reasons: dict[str, list[str]] = {}
         for flag in self._unread:
-            why = "that is how jaxrl works already" if flag in self._table.fixed else "this job makes no use of it"
+            why = self._table.fixed[flag].note if flag in self._table.fixed else "this job makes no use of it"
             reasons.setdefault(self._table.ignored.get(flag, why), []).append(flag)
         if reasons:
             lines += ["No effect here:", *(f"  {', '.join(flags)}: {why}" for why, flags in reasons.items())]

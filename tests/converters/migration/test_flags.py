@@ -143,6 +143,11 @@ def test_no_flag_is_dropped_in_silence(start):
                 )
 
 
+def test_an_8_bit_optimiser_is_accepted_with_a_note():
+    assert "optim: the optimiser is AdamW with float32 state" in translated(f"{PPO} --optim paged_adamw_8bit")[1]
+    assert not trl.FLAGS.ignored.keys() & trl.FLAGS.fixed.keys()
+
+
 @pytest.mark.parametrize(("stage", "mesh"), [(0, ("auto", 1)), (2, ("auto", "auto")), (3, (1, "auto"))])
 def test_a_deepspeed_file_sets_the_mesh(tmp_path, stage, mesh):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
