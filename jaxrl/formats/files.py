@@ -16,6 +16,7 @@ from jaxrl.errors import InputError, as_input_error
 Record = dict[str, Any]
 # JSON leaves these as they are, though a terminal acts on the first ones, and the last are not UTF-8.
 UNSAFE_IN_A_LINE = re.compile(r"[\x80-\x9f\u2028\u2029\ud800-\udfff]")
+NOT_JSON = (TypeError, ValueError, RecursionError)  # for an odd key, a cycle, and a great depth
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -35,8 +36,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def as_lines(records: Iterable[Record]) -> str:
-    plain = ({name: _plain(value) for name, value in record.items()} for record in records)
-    text = "".join(json.dumps(record, ensure_ascii=False, default=_as_text) + "\n" for record in plain)
+    text = "".join(_as_line(record) + "\n" for record in records)
     return UNSAFE_IN_A_LINE.sub(lambda found: json.dumps(found[0])[1:-1], text)
 
 
@@ -92,6 +92,23 @@ def _flush_names(folder: Path) -> None:
 
 def _beside(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}.{suffix}")
+
+
+def _as_line(record: Record) -> str:
+    """A value that JSON cannot hold, such as a dict with tuples for keys, is written as its repr."""
+    with suppress(*NOT_JSON):
+        return _dumps(record)
+    return _dumps({name: value if _is_json(value) else repr(value) for name, value in record.items()})
+
+
+def _is_json(value: Any) -> bool:
+    with suppress(*NOT_JSON):
+        return bool(_dumps({"": value}))
+    return False
+
+
+def _dumps(record: Record) -> str:
+    return json.dumps({name: _plain(value) for name, value in record.items()}, ensure_ascii=False, default=_as_text)
 
 
 def _plain(value: Any) -> Any:

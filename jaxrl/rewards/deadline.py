@@ -1,4 +1,4 @@
-"""A time limit on a call."""
+"""A time limit on a call, which a request to stop brings forward."""
 
 import signal
 import sys
@@ -12,9 +12,12 @@ from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
 
+from jaxrl.distributed import stopping
+
 # Not SIGALRM, which answer checkers such as math-verify set and cancel for limits of their own.
 INTERRUPT = signal.SIGVTALRM
 GRACE_SECONDS = 1.0  # from one interruption to the next
+POLL_SECONDS = 0.1  # between two looks for a request to stop
 
 
 class Overdue(BaseException):
@@ -24,15 +27,30 @@ class Overdue(BaseException):
 def call_within(seconds: float, function: Callable[[], Any]) -> Any:
     """Calls `function`, and raises Overdue once it has taken `seconds`, even if it catches that with a bare `except`.
 
-    A call from the main thread stays there, since code that uses signals raises on any other.
+    A call from the main thread stays there, since code that uses signals raises on any other. There, a request to stop
+    ends it as surely, with Abandoned.
     """
     if threading.current_thread() is not threading.main_thread():
         return _call_in_thread(seconds, function)
+    stopping.check()
+    try:
+        result = _call_in_main_thread(seconds, function)
+    except (Exception, Overdue):
+        stopping.check()
+        raise
+    stopping.check()
+    return result
+
+
+def _call_in_main_thread(seconds: float, function: Callable[[], Any]) -> Any:
     finished, is_running, due = threading.Event(), True, time.monotonic() + seconds
     interruptions, caller, tracer = list[Overdue](), sys._getframe(), sys.gettrace()
 
     def interrupt(_: int, innermost: FrameType | None) -> None:
-        if is_running and time.monotonic() >= due:
+        if is_running and not interruptions and stopping.should_abandon():
+            interruptions.append(Overdue())  # stands for the Abandoned that the stop's own signal has raised
+            signal.setitimer(signal.ITIMER_VIRTUAL, GRACE_SECONDS, GRACE_SECONDS)
+        elif is_running and time.monotonic() >= due:
             # The first interruption lets the function clean up. If it is still running after that, it has no say.
             is_stubborn = interruptions and time.monotonic() >= due + GRACE_SECONDS
             for frame, _ in traceback.walk_stack(innermost) if is_stubborn else ():
@@ -43,16 +61,19 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
             raise interruptions[-1]
 
     def watch() -> None:
-        patience = seconds
-        while not finished.wait(patience):  # again and again, since its clean-up may hang too
+        nonlocal due
+        while time.monotonic() < due and not finished.wait(min(POLL_SECONDS, due - time.monotonic())):
+            if stopping.should_abandon():
+                due = time.monotonic()
+        while not finished.is_set():  # again and again, since its clean-up may hang too
             signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
-            patience = GRACE_SECONDS
+            finished.wait(GRACE_SECONDS)
 
     previous, watcher = signal.signal(INTERRUPT, interrupt), threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    # The watcher cannot run while a regular expression holds the interpreter. The kernel counts CPU time for that.
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, GRACE_SECONDS)
     try:
+        watcher.start()
+        # The watcher cannot run while a regular expression holds the interpreter. The kernel counts CPU time for that.
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds, GRACE_SECONDS)
         result = function()
     finally:
         is_running = False
@@ -60,7 +81,8 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
             sys.settrace(tracer)
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         finished.set()
-        watcher.join()
+        if watcher.is_alive():  # a stop may have cut its start short
+            watcher.join()
         signal.signal(INTERRUPT, previous)
     if interruptions:  # it caught the interruption, and returned what it makes of a failure
         raise interruptions[0]

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -17,6 +18,7 @@ from jaxrl.config.fields import require_whole_urls
 from jaxrl.config.rewards import FunctionReward
 from jaxrl.config.user_code import describe, import_function, place_of
 from jaxrl.data.chat.tokenizer import Tokenizer
+from jaxrl.distributed.stopping import Abandoned
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
 from jaxrl.rewards.conventions import Signature, convention_of
@@ -25,6 +27,7 @@ from jaxrl.rewards.tool_caller import ToolCaller, log_extras
 from jaxrl.rewards.trl_caller import SUPPLIED, TrlCaller
 
 ASYNC_CALLS = 64  # of an async function, at one time
+STOPS = (KeyboardInterrupt, Abandoned)  # all else that a function raises is its failure, Exception or not
 _LOOP_LOCK = threading.Lock()
 
 
@@ -75,7 +78,9 @@ class RewardFunction:
             failure = RewardError(f"The reward {self.name} {problem}, for {rows}.")
             failure.leaves_threads = True
             raise failure from None
-        except (Exception, SystemExit) as error:
+        except STOPS:
+            raise
+        except BaseException as error:
             rows = self._culprit(completions, feedback, type(error))
             raise RewardError(f"The reward {self.name} raised {describe(error)}, for {rows}.") from error
 
@@ -95,7 +100,9 @@ class RewardFunction:
             of_row = list(group)
             try:
                 self._call(of_row, Feedback(feedback.clock))
-            except (Exception, SystemExit, Overdue) as error:
+            except STOPS:
+                raise
+            except BaseException as error:
                 if isinstance(error, failure):
                     return rows_of(of_row)
             if time.monotonic() > give_up:
@@ -123,5 +130,11 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     It has a thread to itself, since a notebook already runs a loop in the main one.
     """
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # a task that raises these stops the loop too
+                loop.run_forever()
+
+    threading.Thread(target=serve, daemon=True).start()
     return loop

@@ -28,19 +28,22 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
     job.worker.sampler.take_metrics()
     examples = examples or job.examples(step)
     experience = job.algorithm.collect(examples, clock)
+    # Before the updates, since an error after them would leave no finished step to save.
+    rollout = experience.rollout
+    rollout_metrics, samples = (rollout.metrics(), rollout.records()) if rollout else ({}, [])
     rate, objectives = learning_rate(job.config.train, clock), (*experience.objectives, *experience.replays)
     updates = [job.engine.update(objective, rate) for objective in objectives[:most_updates]]
     skipped = sum(not _is_applied(update) for update in updates)
     if skipped:  # it may hold what made them fail
         job.algorithm.state = state
 
-    fresh, rollout = updates[: len(experience.objectives)], experience.rollout
+    fresh = updates[: len(experience.objectives)]
     fresh = list(filter(_is_applied, fresh)) or fresh[:1]
     tokens = int(rollout.lengths.sum()) if rollout else sum(map(_distinct_tokens, examples))
     seconds, by_phase = time.perf_counter() - started, take_seconds()
     metrics = {
         "step": step,
-        **(rollout.metrics() if rollout else {}),
+        **rollout_metrics,
         **experience.metrics,
         **{name: float(np.mean([update[name] for update in fresh])) for name in (fresh[0] if fresh else ())},
         **({"skipped_updates": skipped} if skipped else {}),
@@ -52,7 +55,7 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
         **{f"tokens_per_second/{name}": tokens / spent for name, spent in by_phase.items()},
         **job.worker.sampler.take_metrics(),
     }
-    return Step(metrics, rollout.records() if rollout else [], 0 < skipped == len(updates))
+    return Step(metrics, samples, 0 < skipped == len(updates))
 
 
 def _distinct_tokens(example: Example) -> int:

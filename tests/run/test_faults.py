@@ -147,13 +147,13 @@ def test_a_script_that_turns_logging_off_still_gets_the_warnings(configure, requ
 
 
 def test_a_full_disk_under_the_logs_is_one_message(configure, tmp_path, monkeypatch):
-    def fill(_):
-        (tmp_path / "run" / "samples.jsonl").unlink()
-        (tmp_path / "run" / "samples.jsonl").symlink_to("/dev/full")
+    def fail(*_):
+        raise OSError(28, "No space left on device")
 
-    after_step(monkeypatch, fill)
+    after_step(monkeypatch, lambda _: monkeypatch.setattr("jaxrl.run.logs.as_lines", fail))
     with pytest.raises(InputError, match=r"No space left on device.*Make room"):
         jaxrl.train(configure())
+    assert saved(tmp_path / "run") == [1]
 
 
 @pytest.mark.slow

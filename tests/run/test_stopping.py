@@ -5,6 +5,7 @@ import signal
 import time
 from functools import partial
 from pkgutil import resolve_name
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,6 +13,10 @@ import jaxrl
 from jaxrl.cli import main
 from jaxrl.distributed import stopping
 from jaxrl.errors import InputError
+from jaxrl.rewards import deadline
+from jaxrl.run.folder import RunFolder
+from jaxrl.run.logs import Log
+from jaxrl.trainer import loop
 from tests import tiny, warm
 from tests.run.test_faults import after_step, saved
 from tests.tiny import outcome
@@ -87,6 +92,25 @@ def test_a_hangup_interrupts_a_slow_reward_whose_bare_except_then_counts_for_not
     assert saved(tmp_path / "run") == [2] and len(tiny.read_rows(tmp_path / "run" / "metrics.jsonl")) == 2
 
 
+@pytest.mark.parametrize(("calls", "naps"), [(20, 1), (1, 20)], ids=["a call for each completion", "one for all"])
+def test_a_bare_except_does_not_make_a_stop_wait_for_the_batch(monkeypatch, calls, naps):
+    monkeypatch.setattr(deadline, "GRACE_SECONDS", 0.1)
+    begun = []
+
+    def reward():
+        for _ in range(naps):
+            try:
+                begun.append(True)
+                signal.raise_signal(signal.SIGTERM) if len(begun) == 1 else time.sleep(2)
+            except BaseException:
+                continue
+
+    with stopping.handled(loop._ask_to_stop()), pytest.raises(stopping.Abandoned), stopping.abandonable(lambda: True):
+        for _ in range(calls):
+            deadline.call_within(600, reward)
+    assert len(begun) <= min(naps, 3) and signal.getsignal(deadline.INTERRUPT) == signal.SIG_DFL
+
+
 def test_under_nohup_a_hangup_is_no_request_to_stop():
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with stopping.handled():
@@ -137,11 +161,51 @@ def test_steps_that_are_not_finite_fail_the_run_and_cost_none_before_them(config
         assert outcome(run) == outcome(tmp_path / "run-whole")
 
 
-def test_any_error_before_a_steps_first_update_keeps_the_steps_so_far(configure, tmp_path, monkeypatch):
-    after_step(monkeypatch, lambda _: monkeypatch.setattr("jaxrl.engine.protocol.Engine._accumulate", lambda *_: 1 / 0))
-    with pytest.raises(ZeroDivisionError):
+@pytest.mark.parametrize("kind", [ZeroDivisionError, BaseException])
+def test_any_error_before_a_steps_first_update_keeps_the_steps_so_far(configure, tmp_path, monkeypatch, kind):
+    fail = Mock(side_effect=kind("unforeseen"))
+    after_step(monkeypatch, lambda _: monkeypatch.setattr("jaxrl.engine.protocol.Engine._accumulate", fail))
+    with pytest.raises(kind, match="unforeseen"):
         jaxrl.train(configure())
     assert saved(tmp_path / "run") == [1]
+
+
+def test_a_step_whose_samples_cannot_be_logged_is_saved_with_its_metrics(configure, tmp_path, monkeypatch):
+    after_step(monkeypatch, lambda step: step == 2 and monkeypatch.setattr(RunFolder, "_logged", lambda *_: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        jaxrl.train(configure("train.steps=3"))
+    assert saved(tmp_path / "run") == [2] and len(tiny.read_rows(tmp_path / "run" / "metrics.jsonl")) == 2
+
+
+def test_a_value_that_json_cannot_hold_is_logged_by_its_repr(tmp_path):
+    (cycle := []).append(cycle)
+    (samples := Log(tmp_path / "samples.jsonl")).append([{"pairs": {(1, 2): 3}, "cycle": cycle, "plain": {"a": [1]}}])
+    assert list(samples.read()) == [{"pairs": "{(1, 2): 3}", "cycle": "[[...]]", "plain": {"a": [1]}}]
+
+
+def unscored_from(step, folder):
+    reward = "(completions, trainer_state):\n"
+    reward += f"    if trainer_state.global_step >= {step - 1}: return [None] * len(completions)"
+    (folder / "rewards.py").write_text(tiny.REWARDS.replace("(completions):", reward))
+
+
+@pytest.mark.parametrize(("steps", "last"), [(2, 2), (1000, loop.MOST_IDLE_STEPS)])
+def test_a_run_that_makes_no_update_fails_and_saves_nothing(configure, tmp_path, capsys, steps, last):
+    unscored_from(1, tmp_path)
+    settings = [f"train.steps={steps}", "train.save_every=1", f"data.eval={tmp_path / 'prompts.jsonl'}"]
+    assert main(["train", str(configure.path), *settings]) == 2
+    printed = "".join(capsys.readouterr())
+    assert f"No step up to step {last} made an update" in printed and "nan +/-" not in printed
+    assert not {"checkpoints", "final"} & {path.name for path in (tmp_path / "run").iterdir()}
+
+
+def test_a_reward_that_stops_scoring_ends_the_run_and_costs_no_step(configure, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "MOST_IDLE_STEPS", 2)
+    unscored_from(2, tmp_path)
+    with pytest.raises(InputError, match=r"For 2 steps in a row.*train\.steps=3 exports"):
+        jaxrl.train(configure("train.steps=5"))
+    assert saved(tmp_path / "run") == [3]
+    assert (jaxrl.train(configure("train.steps=5")) / "final").exists(), "the last steps may go without a score"
 
 
 @pytest.mark.torch
