@@ -107,7 +107,7 @@ def _message(turn: Message) -> Message:
         raise InputError(f"a message has {len(content):,} parts, and at most {MOST_MESSAGES:,} are read")
     for part in content if isinstance(content, list) else [] if content is None and calls else [content]:
         _add_part(message, part)
-    _set_aside(message, [key for call in message["tool_calls"] for key in other_keys(call)])
+    _set_aside(message, [key for call in calls for key in other_keys(call)])
     return {key: value for key, value in message.items() if value or key != "tool_calls"}
 
 
