@@ -118,7 +118,8 @@ def trained_engine(configure, reward, steps, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("engine", "critic"), [("jax", "shared"), ("jax", "separate"), pytest.param("torch", "shared", marks=TORCH)]
+    ("engine", "critic"),
+    [tiny.long("jax", "shared"), ("jax", "separate"), pytest.param("torch", "shared", marks=TORCH)],
 )
 def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, engine, critic):
     settings = [f"backend={engine}", "model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
@@ -133,7 +134,7 @@ def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, engine, critic
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        (["algorithm.alpha=0", "model.lora=null"], ARM_OPTIMUM),
+        tiny.long(["algorithm.alpha=0", "model.lora=null"], ARM_OPTIMUM),
         # Had the second sample come from the adapted model, this would end at ARM_OPTIMUM, 0.33 away.
         (["algorithm.alpha=0.05", "train.learning_rate=5e-3"], ARM_OPTIMISTIC),
         pytest.param(

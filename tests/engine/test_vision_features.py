@@ -145,7 +145,7 @@ def test_generate_needs_no_torch_and_its_rows_keep_their_images_for_score(
 @pytest.mark.parametrize(
     ("name", "algorithm"),
     [
-        tiny.long(name, algorithm) if (row + column) % 2 else (name, algorithm)
+        tiny.long(name, algorithm) if row != column else (name, algorithm)
         for row, name in enumerate(small.ARCHITECTURES)
         for column, algorithm in enumerate(["{name: ppo, beta: 0.05}", "{name: xpo, beta: 0.05, labels: hard}"])
     ],
@@ -173,7 +173,7 @@ def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, t
     assert after > 0.9 and max(before, blind) < 0.25 + 3 * np.sqrt(0.25 * 0.75 / 128)
 
 
-@pytest.mark.parametrize("name", ["Qwen2.5-VL", "PaliGemma 2"])
+@pytest.mark.parametrize("name", ["Qwen2.5-VL", tiny.long("PaliGemma 2")])
 def test_bfloat16_stays_near_float32(configure, backend, on, name):
     """It keeps 8 bits, so a pass through a few layers is good to about a hundredth."""
     settings = [*on(name), "algorithm.name=xpo", "model.vision_tower=full", "model.projector=lora"]

@@ -137,7 +137,7 @@ def test_the_compiled_decode_loop_gathers_no_weights(
     [
         ("Qwen2.5-VL", "full", 2, "mesh.fsdp=2"),
         tiny.long("PaliGemma", "frozen", 2, "mesh.data=2"),
-        ("Idefics3", "lora", 8, MIXED),
+        tiny.long("Idefics3", "lora", 8, MIXED),
     ],
 )
 def test_a_device_that_gets_only_text_changes_no_sample_loss_or_gradient(
