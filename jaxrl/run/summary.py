@@ -85,7 +85,7 @@ def _completions(shown: dict[str, list[Record]]) -> list[str]:
 
 def _figure(label: str, records: list[Record], field: str) -> str:
     mean, error = mean_and_error(records, field)
-    return f"  {label:6} {mean:7.3f} +/- {error:.3f}"
+    return f"  {label:6} {mean:7.3f} +/- {error:.3f}" if np.isfinite(mean) else f"  {label:6} no row has a figure"
 
 
 def _progress(by_step: dict[int, list[Record]], field: str) -> list[str]:
