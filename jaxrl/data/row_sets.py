@@ -98,17 +98,11 @@ class SmallSet(RowSet):
         self.usable = [index for index, example in self.checked.items() if example]
 
     def first_selection(self) -> Selection:
-        """Holds rows out by a hash of their prompts, so that jobs on one file agree and no prompt is on both sides.
-
-        A row that only these settings make bad keeps its turn, or each setting would hold out other rows.
-        """
-        selection = self._split(range(len(self.rows)), lambda index: self.questions[index])
-        if not set(selection.held_out.tolist()) & set(self.usable):
-            selection = self._split(self.usable, lambda index: self.questions[index])
-        train, held_out = (indices[np.isin(indices, self.usable)] for indices in selection[:2])
+        """Holds rows out by a hash of their prompts, so that jobs on one file agree and no prompt is on both sides."""
+        selection = self._split(self.usable, lambda index: self.questions[index])
         if self.key == TRAIN and self._held_out_count:
-            _require_some(len(train), self._held_out_count, len(self.usable))
-        return Selection(train, held_out)
+            _require_some(len(selection.train), self._held_out_count, len(self.usable))
+        return selection
 
     def released_selection(self, usable: Sequence[int]) -> Selection:
         """What the first release selected, if it could use those rows. Its hash took in data.system."""

@@ -103,7 +103,8 @@ def test_the_held_out_rows_follow_from_the_rows_alone(run):
         assert held_out(rows, setting) == expected
     long = json.dumps({"prompt": (one := min(expected)), "completion": "a " * 30})
     rows = [long if json.loads(row)["prompt"] == one else row for row in rows]
-    assert held_out(rows) == expected and held_out(rows, "data.max_tokens=20") == expected - {one}
+    shorter = held_out(rows, "data.max_tokens=20")
+    assert held_out(rows) == expected and expected - shorter == {one} and len(shorter) == len(expected)
     with pytest.raises(InputError, match="leaves none"):
         run.job(rows, "data.eval_size=60")
 
