@@ -97,7 +97,7 @@ class _Unpacked(io.RawIOBase):
     def __init__(self, name: str, packed: BinaryIO) -> None:
         self._name, self._packed = name, packed
         # In small reads, so that the place in the packed file shows how much of it has been used.
-        sips: Any = SimpleNamespace(read=lambda size: packed.read(min(size, 4096)), seek=packed.seek)
+        sips: Any = SimpleNamespace(read=lambda size: packed.read(min(size, 512)), seek=packed.seek)
         self._file = gzip.GzipFile(fileobj=sips, mode="rb")
 
     def readinto(self, buffer: Any) -> int:
