@@ -75,6 +75,8 @@ def _call_in_main_thread(seconds: float, function: Callable[[], Any]) -> Any:
         # The watcher cannot run while a regular expression holds the interpreter. The kernel counts CPU time for that.
         signal.setitimer(signal.ITIMER_VIRTUAL, seconds, GRACE_SECONDS)
         result = function()
+    except Overdue as error:  # the first has the line that hung. From Python 3.12, one from a trace function has none
+        raise next(iter(interruptions), error) from None
     finally:
         is_running = False
         if interruptions:
