@@ -56,12 +56,11 @@ def translated(tmp_path, monkeypatch):
         ),
         (
             f"""{GRPO} --chat_template_kwargs '{{"enable_thinking": false}}'""",
-            "data.chat_template_kwargs.enable_thinking=false",
+            'data.chat_template_kwargs={"enable_thinking":false}',
         ),
         (
             f"{GRPO} --config variables.yaml",
-            "data.chat_template_kwargs.enable_thinking=false data.chat_template_kwargs.effort=low "
-            "data.chat_template_kwargs.budget=5",
+            'data.chat_template_kwargs={"enable_thinking":false,"effort":"low","budget":5}',
         ),
         # 8 a device x 2 devices x 8 steps are 128 completions, in updates of 32.
         (
