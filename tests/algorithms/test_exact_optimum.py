@@ -119,7 +119,7 @@ def trained_engine(configure, reward, steps, *overrides):
 
 @pytest.mark.parametrize(
     ("engine", "critic"),
-    [tiny.long("jax", "shared"), ("jax", "separate"), pytest.param("torch", "shared", marks=TORCH)],
+    [tiny.long("jax", "shared"), ("jax", "separate"), pytest.param("torch", "shared", marks=[TORCH, pytest.mark.long])],
 )
 def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, engine, critic):
     settings = [f"backend={engine}", "model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]

@@ -56,7 +56,7 @@ def test_the_reward_model_reaches_the_log_odds_and_is_centred(fit, margin, gap):
     [
         ("loss: sigmoid", THREE_TO_ONE, LOGIT / 0.5),
         tiny.long("label_smoothing: 0.1", [A_WINS], np.log(9) / 0.5),
-        ("loss: ipo", THREE_TO_ONE, 2 * 0.5 / (2 * 0.5)),  # per token, and a completion is a word and its EOS
+        tiny.long("loss: ipo", THREE_TO_ONE, 2 * 0.5 / (2 * 0.5)),  # per token, and a completion is a word and its EOS
         tiny.long("loss: hinge", THREE_TO_ONE, 1 / 0.5),
     ],
     ids=["sigmoid", "smoothed", "ipo", "hinge"],

@@ -145,7 +145,7 @@ def test_generate_needs_no_torch_and_its_rows_keep_their_images_for_score(
 @pytest.mark.parametrize(
     ("name", "algorithm"),
     [
-        tiny.long(name, algorithm) if row != column else (name, algorithm)
+        tiny.long(name, algorithm) if row or column else (name, algorithm)
         for row, name in enumerate(small.ARCHITECTURES)
         for column, algorithm in enumerate(["{name: ppo, beta: 0.05}", "{name: xpo, beta: 0.05, labels: hard}"])
     ],

@@ -43,8 +43,14 @@ def second_step(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", [tiny.long(x) if x.endswith(("of 4", "default mesh")) else x for x in LAYOUTS])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        tiny.long(name, layout) if (row + column) % 2 or layout.endswith(("of 4", "default mesh")) else (name, layout)
+        for row, name in enumerate(JOBS)
+        for column, layout in enumerate(LAYOUTS)
+    ],
+)
 def test_samples_and_gradients_are_those_of_one_device(
     configure, llama, reward_model, tmp_path, use_devices, on_one_device, name, layout
 ):

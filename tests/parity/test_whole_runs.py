@@ -51,7 +51,8 @@ def test_ten_steps_sample_the_same_tokens_and_give_the_same_metrics(train, job):
     assert main(["convert", "diff", *map(str, runs), "--tolerance", "1e-3"]) == 0
 
 
-@pytest.mark.parametrize("job", ["PPO", tiny.long("XPO")])
+@pytest.mark.long
+@pytest.mark.parametrize("job", ["PPO", "XPO"])
 def test_three_steps_in_one_engine_and_three_in_the_other_match_six_in_either(train, job):
     settings = [*JOBS[job], "train.schedule=constant"]
     whole = [train(backend, *settings, f"backend={backend}", "train.steps=6") for backend in ("jax", "torch")]

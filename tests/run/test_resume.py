@@ -148,7 +148,7 @@ def test_a_run_from_an_adapter_resumes_with_the_same_command(configure, backend,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [tiny.long("jax"), pytest.param("torch", marks=pytest.mark.torch)])
+@pytest.mark.long
 def test_a_short_soak_ends_bit_for_bit(backend):
     command = [sys.executable, Path(__file__).parents[2] / "benchmarks" / "soak.py", "kills", backend, "4"]
     result = subprocess.run(command, env=tiny.ONE_DEVICE, capture_output=True, text=True)
