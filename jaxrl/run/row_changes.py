@@ -46,7 +46,7 @@ class Changes:
         if isinstance(rows, SmallSet):
             moved[was_bad] = GONE
         is_kept = moved != GONE
-        differs = is_kept & (np.append(new, 0)[moved] != old)
+        differs = is_kept & (np.pad(new, (0, 1))[moved] != old)
         is_new = np.zeros(len(new), bool)
         is_new[present], is_new[moved[is_kept]] = not is_stream, False
         return cls(
@@ -77,7 +77,7 @@ class Changes:
         """The checked rows that are the same, but give other tokens."""
         recorded = self.record.tokens[: len(self.moved)]
         now = self.rows.token_digests(len(self.rows.digests()))
-        indices = self.moved[differs := (recorded != 0) & (recorded != np.append(now, 0)[self.moved])]
+        indices = self.moved[differs := (recorded != 0) & (recorded != np.pad(now, (0, 1))[self.moved])]
         return np.setdiff1d(indices[np.isin(indices, list(self.rows.checked))], self.edited) if differs.any() else NONE
 
 
