@@ -7,6 +7,7 @@ import sys
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TextIO
 
 from tqdm import tqdm
@@ -97,3 +98,4 @@ def _write(message: str, stream: TextIO | None) -> None:
 
 
 log = _Log()
+warn_once = cache(log.warning)  # for what is read again, as a stream's files and images are in each pass

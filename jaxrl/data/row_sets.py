@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 import zlib
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ import numpy as np
 from jaxrl.config.data import DataConfig
 from jaxrl.config.schedules import count_of
 from jaxrl.data.chat.layouts import column_cells, image_cells, marked_prompt, read_dialogue, with_system
-from jaxrl.data.datasets import STREAM_BLOCK, Dataset, LargeDataset, example_bytes
+from jaxrl.data.datasets import STREAM_BLOCK, Dataset, Joins, LargeDataset, example_bytes
 from jaxrl.data.examples import Example
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.digests import files_digest, row_digest
@@ -42,10 +43,10 @@ class Selection(NamedTuple):
 
     train: Indices
     held_out: Indices
-    joins: tuple[tuple[int, int], ...] = ()  # as in `Dataset`
+    joins: Joins = ()  # as in `Dataset`
 
 
-class RowSet:
+class RowSet(ABC):
     """The rows under data.train or data.eval."""
 
     def __init__(self, key: str, reader: Reader[Example], rows: Sequence[Row]) -> None:
@@ -54,17 +55,17 @@ class RowSet:
         # It is told of each row that is read after the start, with the row's digest, and of each bad one, with 0.
         self.journal: Callable[[int, int], None] = lambda index, digest: None
 
+    @abstractmethod
     def first_selection(self) -> Selection:
         """The selection of a new run."""
-        raise NotImplementedError
 
+    @abstractmethod
     def datasets(self, selection: Selection) -> tuple[Dataset, Dataset]:
         """The training rows and the held-out ones."""
-        raise NotImplementedError
 
+    @abstractmethod
     def digests(self, count: int = 0) -> Indices:
         """A digest of each row, or 0 for one that is known to be bad. A stream gives at least the first `count`."""
-        raise NotImplementedError
 
     def files_digest(self) -> int:
         """A digest of the files that hold rows which `digests` does not cover, or 0."""

@@ -64,9 +64,7 @@ class ChatTemplate:
 
     def reads(self, variable: str) -> bool:
         """Whether the template may read a variable. A name that transformers keeps for itself is refused."""
-        inner = self.tokenizer.inner
-        taken = {"messages", *inspect.signature(inner.apply_chat_template).parameters, *inner.SPECIAL_TOKENS_ATTRIBUTES}
-        if variable in taken - {"documents"}:
+        if variable in self._reserved:
             raise InputError(f"`chat_template_kwargs` may not set `{variable}`")
         return bool(re.search(rf"\b{re.escape(variable)}\b", self._source))
 
@@ -91,6 +89,12 @@ class ChatTemplate:
         if isinstance(value, list):
             return list(map(self._protected, value))
         return mark_control_tokens(value, self._kept_as_text)
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        inner = self.tokenizer.inner
+        taken = {"messages", *inspect.signature(inner.apply_chat_template).parameters, *inner.SPECIAL_TOKENS_ATTRIBUTES}
+        return taken - {"documents"}
 
     @cached_property
     def _kept_as_text(self) -> re.Pattern[str]:

@@ -35,8 +35,7 @@ class Traits:
     @cached_property
     def markers(self) -> frozenset[str]:
         """The tokens that mark turns. They include those that are not special, as DeepSeek's headers are not."""
-        last, history = self._tried(user(QUESTION), assistant(REPLY)), self._history
-        between = self._lead + history.partition(REPLY)[2].partition(AGAIN)[0]
+        last, between = self._tried(user(QUESTION), assistant(REPLY)), self._lead + self._between_rounds
         around = self._tried(SYSTEM, user(QUESTION)) + self._tried(user(QUESTION)) + last.partition(REPLY)[2]
         found = {*self._tokens(between), *self._special(around), *self.ends, *self._result_start, *self._result_end}
         return frozenset(found if last else filter(self.added.get, self.added))
@@ -76,7 +75,7 @@ class Traits:
     @cached_property
     def openings(self) -> tuple[str, ...]:
         """The first token or words of a system's turn and of a user's, after any BOS."""
-        between = self._history.partition(REPLY)[2].partition(AGAIN)[0]
+        between = self._between_rounds
         headers = (
             self._tried(SYSTEM, user(QUESTION)).partition(SYSTEM["content"])[0],
             self._tried(user(QUESTION)).partition(QUESTION)[0],
@@ -151,7 +150,12 @@ class Traits:
 
     @cached_property
     def _after_reply(self) -> list[str]:
-        return self._tokens(self._history.partition(REPLY)[2].partition(AGAIN)[0])
+        return self._tokens(self._between_rounds)
+
+    @cached_property
+    def _between_rounds(self) -> str:
+        """The text from the end of a reply to the next question."""
+        return self._history.partition(REPLY)[2].partition(AGAIN)[0]
 
     @cached_property
     def _lead(self) -> str:

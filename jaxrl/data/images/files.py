@@ -7,15 +7,12 @@ import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from jaxrl.errors import InputError, as_input_error, log
-
-warn_once = cache(log.warning)  # an image is decoded again in each epoch
+from jaxrl.errors import InputError, as_input_error, warn_once
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")

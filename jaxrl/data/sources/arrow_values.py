@@ -14,7 +14,7 @@ from pyarrow import types
 
 from jaxrl.data.sources.json_rows import DECODER
 from jaxrl.data.sources.limits import has_too_many_values, is_too_deep
-from jaxrl.data.sources.row import warn_once
+from jaxrl.errors import warn_once
 
 Keys = tuple[str, ...]  # the way to a value in a row, on which lists take no step
 TOOL_COLUMNS = ("tools", "functions")

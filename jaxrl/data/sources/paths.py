@@ -7,8 +7,7 @@ from pathlib import Path
 
 from jaxrl.config.data import DataConfig, Source
 from jaxrl.data.sources.dataset_info import DATASET_INFO, MODELSCOPE, registered_source
-from jaxrl.data.sources.row import warn_once
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, warn_once
 
 DATA_FILE = re.compile(r"\.((nd)?jsonl?|[ct]sv|parquet|arrow)(\.gz)?$", re.IGNORECASE)
 WORKBOOK = re.compile(r"\.xls[xm]$", re.IGNORECASE)

@@ -2,12 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
-
-from jaxrl.errors import log
-
-warn_once = cache(log.warning)  # a stream reads its files again in each pass
 
 
 @dataclass(frozen=True)

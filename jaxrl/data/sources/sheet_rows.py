@@ -17,9 +17,9 @@ from jaxrl.config.data import Source
 from jaxrl.data.sources.cell_formats import UnknownFormat, date_text, general, number_text
 from jaxrl.data.sources.limits import MAX_ROW_CHARACTERS, TOO_LONG, require_ordinary_expansion
 from jaxrl.data.sources.paths import of_split
-from jaxrl.data.sources.row import Row, warn_once
+from jaxrl.data.sources.row import Row
 from jaxrl.data.sources.table_rows import NO_HEADER, TITLE_LINES, Header, count_known
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, warn_once
 
 MAX_UNPACKED = 2**31  # bytes of a workbook's XML. Its shared strings are kept in memory
 MAX_ROW_TAGS = 2**18  # of XML. A row has at most 16,384 cells

@@ -19,8 +19,8 @@ from jaxrl.data.sources.limits import (
     has_too_many_values,
     is_too_deep,
 )
-from jaxrl.data.sources.row import Row, warn_once
-from jaxrl.errors import InputError
+from jaxrl.data.sources.row import Row
+from jaxrl.errors import InputError, warn_once
 
 DELIMITERS = {",": ",", "tab": "\t", ";": ";", "|": "|"}
 TITLE_LINES = 20  # at most, above the header
