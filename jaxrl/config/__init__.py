@@ -18,6 +18,7 @@ from jaxrl.config.evaluation import EvalConfig
 from jaxrl.config.fields import Auto, Every, OneOrMany, Quantization, Section, Share, Text, Texts
 from jaxrl.config.rewards import RewardConfig
 from jaxrl.config.roles import REFERENCE
+from jaxrl.config.rollout import RolloutConfig as RolloutConfig
 
 Training = Literal["auto", "frozen", "lora", "full"]
 
@@ -74,43 +75,6 @@ class ModelConfig(Section):
             raise ValueError("quantised weights cannot be trained, so quantization needs model.lora")
         if not self.reference and (self.reference_revision or self.reference_adapter):
             raise ValueError("reference_revision and reference_adapter need model.reference, the model they apply to")
-        return self
-
-
-class RolloutConfig(Section):
-    max_new_tokens: PositiveInt = 64
-    """The most tokens in a completion, its stop token included."""
-    temperature: NonNegativeFloat = 1.0
-    """The sampling temperature. Every log-prob is taken at it too, the reference's included. 0 always takes the
-    likeliest token, which `jaxrl generate` allows and training does not."""
-    top_k: NonNegativeInt = 0
-    """The number of likeliest tokens that are sampled from, or 0 for all. Log-probs stay those of the whole vocabulary,
-    which biases the KL estimate."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of the probability, from the likeliest token down, that is sampled from, or 1 for all. Log-probs stay
-    those of the whole vocabulary, which biases the KL estimate."""
-    stop_ids: list[NonNegativeInt] = []
-    """Token ids that end a completion, beside every EOS id of the tokenizer, `config.json` and
-    `generation_config.json`."""
-    stop: Texts = []
-    """Strings that end a completion as an EOS token does. It keeps the token that completes the string."""
-    missing_eos_penalty: NonNegativeFloat = 0.0
-    """The amount that is taken from the score of a completion that the length limit cut."""
-    overlong_buffer: NonNegativeInt = 0
-    """The last tokens of `rollout.max_new_tokens`, over which DAPO's [overlong penalty](grpo.md#the-overlong-penalty)
-    grows from 0 to `rollout.overlong_penalty`. 0 turns it off."""
-    overlong_penalty: NonNegativeFloat = 1.0
-    """The amount that is taken from the score of a completion that uses all of `rollout.overlong_buffer`."""
-    batch_size: PositiveInt | Auto = "auto"
-    """The slots of each device: the most completions that it decodes at one time, while the others wait. `auto` fits it
-    to the memory. It does not change what is sampled."""
-
-    @model_validator(mode="after")
-    def _the_penalty_has_a_buffer(self) -> Self:
-        if self.overlong_buffer > self.max_new_tokens:
-            raise ValueError(f"overlong_buffer is a part of max_new_tokens, so it is at most {self.max_new_tokens}")
-        if self.overlong_penalty not in (0, 1) and not self.overlong_buffer:
-            raise ValueError("overlong_penalty needs an overlong_buffer above 0")
         return self
 
 
@@ -224,7 +188,8 @@ class Config(Section):
         if self.model.reference and REFERENCE not in self.algorithm.roles:
             why = "algorithm.reference is false" if hasattr(self.algorithm, "reference") else f"{name} has no reference"
             raise ValueError(f"model.reference would not be used, since {why}. Remove it")
-        if is_online and not self.rewards and not (info.context or {}).get("may_lack_rewards"):
+        may_lack_rewards = self.rollout.environment or (info.context or {}).get("may_lack_rewards")
+        if is_online and not self.rewards and not may_lack_rewards:
             raise ValueError(f"rewards is required for {name}")
         unused = ["rewards"] if self.rewards else []
         unused += [f"rollout.{key}" for key in self.rollout.model_dump(exclude={"stop_ids"}, exclude_defaults=True)]

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxrl.config.schedules import Clock
-from jaxrl.data.chat.messages import assistant
+from jaxrl.data.chat.messages import Message, assistant
 from jaxrl.data.chat.thoughts import CLOSE, OPEN, answer_of, from_channels
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
+from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.arrays import Floats
 from jaxrl.errors import InputError
 
@@ -26,11 +27,15 @@ class RewardError(InputError):
 
 @dataclass(frozen=True)
 class Completion:
-    """What a model wrote for the prompt of an example."""
+    """What a model wrote for the prompt of an example: one turn, or with tools or an environment an episode."""
 
-    example: Example
-    ids: list[int]  # the stop token included
-    text: str
+    example: Example  # with what the environment's `reset` added to its prompt
+    ids: list[int]  # all that follows the prompt, the stop token included
+    text: str  # of the model's last turn
+    messages: Sequence[Message] = ()  # of an episode, after its prompt. Their text has a mark for each of `images`
+    images: tuple[ImageFile, ...] = ()  # from its tools and observations
+    environment: object = None  # the user's instance that played it
+    turn_rewards: Sequence[float | None] = ()  # the environment's, for each turn of the model
 
     def answer(self, tokenizer: Tokenizer) -> str:
         """The text without its thought. It is empty if the thought, which the prompt may have opened, never ends."""

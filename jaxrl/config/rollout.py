@@ -1,0 +1,83 @@
+"""The settings of sampling, and of episodes with tools or an environment."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from jaxrl.config.fields import Auto, OneOrMany, Section, Texts
+from jaxrl.config.user_code import UserFunction
+
+
+class RolloutConfig(Section):
+    max_new_tokens: PositiveInt = 64
+    """The most tokens in a completion, its stop token included. In an [episode](agents.md#limits) it limits all that
+    follows the prompt, the results of tools and the observations too."""
+    temperature: NonNegativeFloat = 1.0
+    """The sampling temperature. Every log-prob is taken at it too, the reference's included. 0 always takes the
+    likeliest token, which `jaxrl generate` allows and training does not."""
+    top_k: NonNegativeInt = 0
+    """The number of likeliest tokens that are sampled from, or 0 for all. Log-probs stay those of the whole vocabulary,
+    which biases the KL estimate."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the probability, from the likeliest token down, that is sampled from, or 1 for all. Log-probs stay
+    those of the whole vocabulary, which biases the KL estimate."""
+    stop_ids: list[NonNegativeInt] = []
+    """Token ids that end a completion, beside every EOS id of the tokenizer, `config.json` and
+    `generation_config.json`."""
+    stop: Texts = []
+    """Strings that end a completion as an EOS token does. It keeps the token that completes the string."""
+    missing_eos_penalty: NonNegativeFloat = 0.0
+    """The amount that is taken from the score of a completion that the length limit cut."""
+    overlong_buffer: NonNegativeInt = 0
+    """The last tokens of `rollout.max_new_tokens`, over which DAPO's [overlong penalty](grpo.md#the-overlong-penalty)
+    grows from 0 to `rollout.overlong_penalty`. 0 turns it off."""
+    overlong_penalty: NonNegativeFloat = 1.0
+    """The amount that is taken from the score of a completion that uses all of `rollout.overlong_buffer`."""
+    batch_size: PositiveInt | Auto = "auto"
+    """The slots of each device: the most completions that it decodes at one time, while the others wait. `auto` fits it
+    to the memory. It does not change what is sampled."""
+
+    tools: Annotated[list[UserFunction], OneOrMany] = []
+    """The functions that the model may [call](agents.md), each as `file.py:name`, `package.module:name`, or from Python
+    any function."""
+    environment: UserFunction | dict[str, UserFunction] | None = None
+    """The class or factory of an [environment](agents.md#environments), named as a tool is. With a mapping of several,
+    a row's `environment` column picks one."""
+    environment_api: Literal["trl", "gym"] = "trl"
+    """The form of `rollout.environment`. With `trl` its public methods are tools. With `gym` its `step` answers each
+    turn."""
+    max_turns: PositiveInt = 8
+    """The most turns that the model takes in an episode. The calls of the last one are not run."""
+    max_turn_tokens: PositiveInt | None = None
+    """The most tokens in one turn of an episode. With `null`, only `rollout.max_new_tokens` limits it."""
+    history: Literal["auto", "append", "rerender"] = "auto"
+    """What the model reads of its [earlier turns](agents.md#templates-that-rewrite-earlier-turns). `append` keeps them
+    as they were sampled. `rerender` writes them anew with the chat template, and trains a new sequence wherever that
+    changes them. `auto` appends, and warns if the template would change them."""
+    tool_call_parser: Literal["auto", "hermes", "qwen3_xml", "llama3_json", "glm45", "openai"] = "auto"
+    """The [format](agents.md#formats-of-calls) in which the model writes calls, by vLLM's name for it: `hermes`,
+    `qwen3_xml`, `llama3_json`, `glm45` or `openai`. `auto` is the one that the chat template writes."""
+    tool_timeout: PositiveFloat = 60.0
+    """The seconds after which a call of a tool is given up, and the model is shown an error."""
+    environment_timeout: PositiveFloat = 600.0
+    """The seconds after which the run stops if an environment's constructor, `reset`, `step`, `get_reward` or `close`
+    has not returned."""
+    max_tool_output: PositiveInt = 10_000
+    """The most characters of a tool's result that the model is shown. A note takes the place of a longer one's
+    middle."""
+    tool_concurrency: PositiveInt = 256
+    """The most calls of tools and environments that run at one time. With 1 they run on the main thread, as in TRL,
+    which suits code that sets a signal, redirects `stdout` or shares a connection."""
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether something answers the model's turns."""
+        return bool(self.tools or self.environment)
+
+    @model_validator(mode="after")
+    def _the_penalty_has_a_buffer(self) -> Self:
+        if self.overlong_buffer > self.max_new_tokens:
+            raise ValueError(f"overlong_buffer is a part of max_new_tokens, so it is at most {self.max_new_tokens}")
+        if self.overlong_penalty not in (0, 1) and not self.overlong_buffer:
+            raise ValueError("overlong_penalty needs an overlong_buffer above 0")
+        return self
