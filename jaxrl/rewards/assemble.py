@@ -13,7 +13,7 @@ from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError, log
 from jaxrl.rewards.base import Reward
-from jaxrl.rewards.builtin import Builtin
+from jaxrl.rewards.builtin import Builtin, environment_scores
 from jaxrl.rewards.function import ASYNC_CALLS, RewardFunction
 from jaxrl.rewards.judge import Judge
 from jaxrl.rewards.math_answers import WORKERS, MathReward
@@ -21,16 +21,22 @@ from jaxrl.rewards.model import RewardModel, open_scorer
 from jaxrl.rewards.server import TEXTS_PER_REQUEST, RewardServer
 from jaxrl.rewards.tool_caller import ToolCaller
 
+ENVIRONMENT = Reward("environment", 1.0, environment_scores)
 
-def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: Sequence[Example]) -> list[Reward]:
+
+def build_rewards(
+    setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: Sequence[Example], *, environment_reward: bool = False
+) -> list[Reward]:
+    """The config's rewards in its order, and last, with `environment_reward`, what the environment gives."""
     columns = {name for example in examples for name in example.columns}
     has_images = any(example.dialogue.images for example in examples)
     columns |= {"images"} if has_images else set()
 
     rewards: list[Reward] = []
+    implied = [ENVIRONMENT] if environment_reward else []
 
     def unique(name: str) -> str:
-        return f"{name}_{len(rewards)}" if any(other.name == name for other in rewards) else name
+        return f"{name}_{len(rewards)}" if any(other.name == name for other in rewards + implied) else name
 
     def build(key: str, settings: RewardConfig) -> Reward:
         if isinstance(settings, FunctionReward):
@@ -73,7 +79,7 @@ def build_rewards(setup: Setup, engine: Engine, tokenizer: Tokenizer, examples: 
         name, is_pairwise = unique(reward.name), settings.is_pairwise
         rewards.append(replace(reward, name=name, is_pairwise=is_pairwise, is_held_out_only=is_held_out_only))
     _keep_logs_apart(rewards)
-    return rewards
+    return rewards + implied
 
 
 def _require_win_rate(key: str, weight: float, setup: Setup) -> None:

@@ -41,3 +41,9 @@ class Builtin:
     def length(self, completion: Completion) -> float:
         assert self._settings.tokens
         return -abs(len(completion.ids) - self._settings.tokens) / self._settings.tokens
+
+
+def environment_scores(completions: Sequence[Completion], feedback: Feedback) -> list[float | None]:
+    """The sum of each episode's rewards for its turns, or None where its environment gave none."""
+    given = ([reward for reward in completion.turn_rewards if reward is not None] for completion in completions)
+    return [sum(rewards) if rewards else None for rewards in given]
