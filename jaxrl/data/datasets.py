@@ -116,7 +116,7 @@ class LargeDataset(Dataset):
         places = [end] * max(token_limit(self.reader.config, key, example.prompt_images.tokens) - example.tokens, 0)
         sequences = (
             TokenSequence(np.insert(ids, places, 0), np.insert(mask, places, False), images)
-            for ids, mask, images in example.sequences
+            for ids, mask, images, _ in example.sequences
         )
         return replace(example, ids=np.pad(example.ids, (0, len(places))), sequences=tuple(sequences))
 
@@ -130,7 +130,7 @@ def example_bytes(example: Example) -> bytes:
     """All that a run uses of an example. Images go by their content, so that they may move."""
     columns = {name: value for name, value in example.columns.items() if name not in IMAGE_COLUMNS}
     text, end = stable_text(columns) + "".join(image.digest for image in example.dialogue.images), len(example.ids)
-    rest = (ids[end:].tobytes() + loss_mask[end:].tobytes() for ids, loss_mask, _ in example.sequences)
+    rest = (ids[end:].tobytes() + loss_mask[end:].tobytes() for ids, loss_mask, *_ in example.sequences)
     return b"".join((example.ids.tobytes(), text.encode(), *rest))
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from jaxrl.engine.packing import bucket
+from jaxrl.engine.packing import bucket, packed_length
 from jaxrl.engine.positions import DecoderInput
 from jaxrl.engine.sequences import Batch
 
@@ -43,6 +43,7 @@ class Limits(NamedTuple):
         return size + self.sizes[0]
 
 
+Contexts = Sequence[DecoderInput]  # those of one sequence, which are never parted
 LimitsFor = Callable[[int, int], Limits]  # from the tokens that cannot be parted, and those that would share a prompt
 
 
@@ -71,7 +72,7 @@ class _Load:
     sequences: list[int] = field(default_factory=list)
 
 
-def balance(batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_for: LimitsFor) -> list[Deal]:
+def balance(batch: Batch, inputs: Sequence[Contexts], shards: int, limits_for: LimitsFor) -> list[Deal]:
     """Plans a pass over packed sequences."""
     common, usual = _shared(inputs), limits_for(1, 0)
     waiting, filled, first, smallest = _in_dealing_order(list(_units(batch, inputs, common))), [], 0, 0
@@ -114,33 +115,35 @@ def _next_limits(
     return limits, largest, max(largest, together), needy or waiting
 
 
-def balance_padded(batch: Batch, inputs: Sequence[DecoderInput], shards: int, limits_for: LimitsFor) -> Iterator[Deal]:
+def balance_padded(batch: Batch, inputs: Sequence[Contexts], shards: int, limits_for: LimitsFor) -> Iterator[Deal]:
     """Plans a pass of a model that cannot read packed tokens. It pads its rows, so long and short ones go apart."""
     units = batch.members if batch.coupled else [range(n, n + 1) for n in range(len(batch))]
-    waiting = sorted(((max(len(inputs[n].ids) for n in unit), unit) for unit in units), key=lambda x: -x[0])
+    lengths = {unit: [len(context.ids) for n in unit for context in inputs[n]] for unit in units}  # a row for each
+    waiting = sorted(units, key=lambda unit: -max(lengths[unit]))
     while waiting:
-        longest, rows = waiting[0][0], len(waiting[0][1])
+        longest, rows = max(lengths[waiting[0]]), max(len(lengths[unit]) for unit in waiting)
         limits = limits_for(rows * longest, 0)
-        count = shards * max(min(limits.tokens // longest, limits.rows) // rows, 1)
-        alike = sum(length > longest // 2 or longest <= SHORT for length, _ in waiting[:count])
-        chosen = [unit for _, unit in waiting[: shards * math.ceil(alike / shards)]]
+        count = shards * max(min(limits.tokens // (rows * longest), limits.rows // len(waiting[0])), 1)
+        alike = sum(max(lengths[unit]) > longest // 2 or longest <= SHORT for unit in waiting[:count])
+        chosen = waiting[: shards * math.ceil(alike / shards)]
         devices = [[n for unit in chosen[shard::shards] for n in unit] for shard in range(shards)]
-        yield Deal(devices, longest * len(devices[0]), limits)
+        yield Deal(devices, longest * rows * len(chosen[::shards]), limits)
         del waiting[: len(chosen)]
 
 
-def _shared(inputs: Sequence[DecoderInput]) -> int:
-    return min(map(inputs[0].shared_with, inputs))
+def _shared(inputs: Sequence[Contexts]) -> int:
+    """The tokens that all of these sequences begin with."""
+    return min(inputs[0][0].shared_with(contexts[0]) for contexts in inputs)
 
 
-def _units(batch: Batch, inputs: Sequence[DecoderInput], common: int) -> Iterator[_Unit]:
-    in_loss = batch.loss_lengths.tolist()
+def _units(batch: Batch, inputs: Sequence[Contexts], common: int) -> Iterator[_Unit]:
+    lengths, in_loss = list(map(packed_length, inputs)), batch.loss_lengths.tolist()
     for group, members in enumerate(batch.members):
         parts = [members] if batch.coupled else [range(n, n + 1) for n in members]
         shared = _shared([inputs[n] for n in members])
-        prompt = max(min(shared, *(len(inputs[n].ids) - in_loss[n] for n in members)) - common, 0) if parts[1:] else 0
+        prompt = max(min(shared, *(lengths[n] - in_loss[n] for n in members)) - common, 0) if parts[1:] else 0
         for sequences in parts:
-            tokens = shared + sum(len(inputs[n].ids) - shared for n in sequences)
+            tokens = shared + sum(lengths[n] - shared for n in sequences)
             # Equal tokens are computed once, but each sequence needs its own slots for them in the loss.
             yield _Unit(sequences, group, prompt, max(tokens - common - prompt, sum(in_loss[n] for n in sequences), 1))
 

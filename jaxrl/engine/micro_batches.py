@@ -42,11 +42,12 @@ class MicroBatch(NamedTuple):
 
 def micro_batches(role: str, batch: Batch, images: ImageLayout, budget: Budget) -> Iterator[tuple[MicroBatch, bool]]:
     """Yields each micro-batch, with whether to remat. One is built at a time, so the host holds little padding."""
-    # The last token of a sequence is predicted and never read.
-    inputs = [images.decoder_input(ids[:-1], prompt) for ids, _, prompt in batch]
+    # The last token of a context is predicted and never read.
+    inputs = [[images.decoder_input(x.ids[:-1], x.prompt_images) for x in sequence.contexts] for sequence in batch]
     plan = balance if budget.packs(role) else balance_padded
     for deal in plan(batch, inputs, budget.row_shards, partial(budget.limits, role)):
-        packed, paths = pack([[inputs[n] for n in device] for device in deal.devices], deal.size, images.axes)
+        contexts = [[context for n in device for context in inputs[n]] for device in deal.devices]
+        packed, paths = pack(contexts, deal.size, images.axes)
         yield _with_loss_tokens(batch, deal, packed, paths), deal.limits.remat
 
 
@@ -74,6 +75,7 @@ def _with_loss_tokens(batch: Batch, deal: Deal, packed: Packed, paths: list[list
         row, real = np.repeat(np.arange(len(device)), batch.loss_lengths[device]), (shard, slice(len(places)))
         sequences[shard, : len(device)], tokens[real] = device, spans(batch.loss_offsets, device)
         ids[real], segment_ids[real] = batch.ids[places], row
-        read = (path[batch[n].loss_mask[1:]] for n, path in zip(device, paths[shard], strict=True))
+        contexts = (context for n in device for context in batch[n].contexts)
+        read = (path[context.loss_mask[1:]] for context, path in zip(contexts, paths[shard], strict=True))
         readers[real] = np.concatenate([np.arange(0), *read])
     return MicroBatch(packed, LossTokens(ids, readers, segment_ids), sequences, tokens)

@@ -5,7 +5,7 @@ once. It is their prefix tree in depth-first order, so the tokens that see a tok
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,19 +88,31 @@ def pack(shards: Sequence[Sequence[DecoderInput]], size: int, axes: int = 1) -> 
     ids, positions = np.zeros((len(shards), size), np.int32), np.zeros((len(shards), size, axes), np.int32)
     tree, paths = Tree.of_padding(np, ids.shape), list[list[Indices]]()
     for shard, inputs in enumerate(shards):
-        used, previous, path, by_row = 0, None, np.arange(0), {}
-        # In sorted order, no earlier sequence shares more with this one than its neighbour does.
-        for row, sequence in sorted(enumerate(inputs), key=lambda item: (item[1].prefix, item[1].ids.tobytes())):
-            shared = 0 if previous is None else sequence.shared_with(previous)
+        used, path, by_row = 0, np.arange(0), {}
+        for row, sequence, shared in _depth_first(inputs):
             depths = np.arange(shared, len(sequence.ids))
             new, is_causal = depths - shared + used, depths >= sequence.prefix
             ids[shard, new], positions[shard, new] = sequence.ids[shared:], sequence.positions[shared:]
             tree.depths[shard, new], tree.reaches[shard, new] = depths, depths * is_causal
             tree.starts[shard, new] = np.where(is_causal, new, used)
-            used, previous, path = used + len(new), sequence, np.concatenate([path[:shared], new])
+            used, path = used + len(new), np.concatenate([path[:shared], new])
             tree.ends[shard, path], by_row[row] = used, path
         paths.append([by_row[row] for row in range(len(inputs))])
     return Packed(ids, positions, tree), paths
+
+
+def packed_length(inputs: Sequence[DecoderInput]) -> int:
+    """The tokens that `pack` needs for these sequences on one shard."""
+    return sum(len(sequence.ids) - shared for _, sequence, shared in _depth_first(inputs))
+
+
+def _depth_first(inputs: Sequence[DecoderInput]) -> Iterator[tuple[int, DecoderInput, int]]:
+    """Yields each sequence in the tree's order, with its index and the tokens that it shares with earlier ones."""
+    previous = None
+    # In sorted order, no earlier sequence shares more with this one than its neighbour does.
+    for row, sequence in sorted(enumerate(inputs), key=lambda item: (item[1].prefix, item[1].ids.tobytes())):
+        yield row, sequence, 0 if previous is None else sequence.shared_with(previous)
+        previous = sequence
 
 
 def share_of(work: Any, shard: int, shards: int) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -41,16 +41,33 @@ class PromptImages(NamedTuple):
 
 
 class TokenSequence(NamedTuple):
-    """A prompt with its completion, or a whole conversation."""
+    """A prompt with its completion, a whole conversation, or an episode.
+
+    It is one context, unless a chat template rewrote an episode's earlier turns. Then it is several, end to end, and
+    still one sequence to every loss. Each attends only to itself, with positions from 0.
+    """
 
     ids: Ints
-    loss_mask: Bools  # the tokens that the loss reads. It may have holes, and never holds the first token
-    prompt_images: PromptImages = PromptImages()
+    loss_mask: Bools  # the tokens that the loss reads. It may have holes, and never holds a context's first token
+    prompt_images: PromptImages = PromptImages()  # a context reads as many of them as it has placeholders for
+    restarts: tuple[int, ...] = ()  # the indices in `ids` at which another context starts
 
     @classmethod
     def of(cls, prompt: Ints, completion: Ints, prompt_images: PromptImages = PromptImages()) -> Self:
         ids = np.concatenate([prompt, completion], dtype=np.int32)
         return cls(ids, np.arange(len(ids)) >= len(prompt), prompt_images)
+
+    @classmethod
+    def joined(cls, sequences: Sequence["TokenSequence"]) -> Self:
+        """One sequence with the contexts of all of these. The last one's images must begin with those of each other."""
+        ids, masks, images, _ = zip(*(context for sequence in sequences for context in sequence.contexts), strict=True)
+        restarts = tuple(accumulate(map(len, ids[:-1])))
+        return cls(np.concatenate(ids), np.concatenate(masks), images[-1], restarts)
+
+    @property
+    def contexts(self) -> list["TokenSequence"]:
+        bounds = pairwise((0, *self.restarts, len(self.ids)))
+        return [TokenSequence(self.ids[a:b], self.loss_mask[a:b], self.prompt_images) for a, b in bounds]
 
 
 @dataclass(frozen=True)
@@ -66,15 +83,16 @@ class Batch:
     offsets: Indices  # [sequences + 1]: where each sequence starts in those two
     groups: Indices  # [sequences]: the number of each one's group, counted from 0
     prompt_images: Sequence[PromptImages]
+    restarts: Sequence[tuple[int, ...]]  # each counted from its own sequence's start
     coupled: bool = False  # whether the loss reads a group's sequences together, so that no micro-batch may part them
 
     @classmethod
     def of(cls, groups: Iterable[Iterable[TokenSequence]], coupled: bool = False) -> Self:
         numbers, sequences = zip(*((n, one) for n, group in enumerate(groups) for one in group), strict=True)
-        ids, masks, images = zip(*sequences, strict=True)
-        assert not any(mask[0] for mask in masks), "nothing predicts a sequence's first token"
+        ids, masks, images, restarts = zip(*sequences, strict=True)
+        assert not any(x.loss_mask[n] for x in sequences for n in (0, *x.restarts)), "nothing predicts a first token"
         offsets = offsets_of([len(sequence) for sequence in ids])
-        return cls(np.concatenate(ids), np.concatenate(masks), offsets, np.array(numbers), images, coupled)
+        return cls(np.concatenate(ids), np.concatenate(masks), offsets, np.array(numbers), images, restarts, coupled)
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -84,7 +102,7 @@ class Batch:
 
     def __getitem__(self, index: int) -> TokenSequence:
         span = slice(self.offsets[index], self.offsets[index + 1])
-        return TokenSequence(self.ids[span], self.loss_mask[span], self.prompt_images[index])
+        return TokenSequence(self.ids[span], self.loss_mask[span], self.prompt_images[index], self.restarts[index])
 
     @cached_property
     def members(self) -> list[range]:

@@ -1,6 +1,6 @@
 """The sampler of a dry run, which gives the largest shapes without the time that decoding them would take."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -26,8 +26,8 @@ class DryRunSampler:
     long_prompts: int = 0
 
     @contextmanager
-    def session(self) -> Iterator["DryRunSession"]:
-        with self.sampler.session() as session:
+    def session(self, roles: Collection[str] = ()) -> Iterator["DryRunSession"]:
+        with self.sampler.session(roles) as session:
             yield DryRunSession(session, self.tokens, self.long_prompts)
 
     def take_metrics(self) -> Metrics:

@@ -1,7 +1,7 @@
 """The sampler that decodes on the training engine."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,8 +29,8 @@ class EngineSampler:
         return cls(engine, partial(encoder.tokenizer.decode, controls=True))
 
     @contextmanager
-    def session(self) -> Iterator["EngineSession"]:
-        with closing(RolloutProgress()) as progress, closing(EngineSession(self, progress)) as session:
+    def session(self, roles: Collection[str] = ()) -> Iterator["EngineSession"]:
+        with closing(RolloutProgress()) as progress, closing(EngineSession(self, roles, progress)) as session:
             yield session
 
     def take_metrics(self) -> Metrics:
@@ -46,8 +46,8 @@ class EngineSampler:
 class EngineSession:
     """Hands requests to a scheduler. Those that it cannot take, such as another base's, wait for the next one."""
 
-    def __init__(self, sampler: EngineSampler, progress: RolloutProgress) -> None:
-        self._sampler, self._engine, self._progress = sampler, sampler.engine, progress
+    def __init__(self, sampler: EngineSampler, roles: Collection[str], progress: RolloutProgress) -> None:
+        self._sampler, self._engine, self._roles, self._progress = sampler, sampler.engine, roles, progress
         self._specs = self._engine.budget.footprint.specs
         self._scheduler: Scheduler | None = None
         self._pending: list[RequestState] = []
@@ -86,7 +86,7 @@ class EngineSession:
         requests = [state.request for state in self._pending]
         longest = max(len(request.prompt) + request.max_tokens for request in requests)
         sizes = RolloutSizes.of(self._engine.budget, self._specs.roles[first.role].network, longest)
-        asked = {request.role for request in requests}
+        asked = {*self._roles, *(request.role for request in requests)}
         together = self._specs.batched_with(first.role) if sizes.is_paged else [first.role]
         roles, sampler = [role for role in together if role in asked], self._sampler
         return Scheduler(self._engine, roles, sizes, self._sampling_of(first), sampler.detokenize, sampler.counts)

@@ -1,6 +1,6 @@
 """The seam between rollouts and whatever decodes."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Protocol
@@ -23,8 +23,11 @@ class Session(Protocol):
 
 
 class Sampler(Protocol):
-    def session(self) -> AbstractContextManager[Session]:
-        """Starts to serve with the weights as they are now. They must not change until the session ends."""
+    def session(self, roles: Collection[str] = ()) -> AbstractContextManager[Session]:
+        """Starts to serve with the weights as they are now. They must not change until the session ends.
+
+        Where requests come at different times, `roles` are those that they will have, so that none waits for its role.
+        """
 
     def take_metrics(self) -> Metrics:
         """Returns the figures of the sessions since the last call."""

@@ -89,7 +89,7 @@ def test_adaptive_beta_falls_below_the_target_and_rises_above_it(configure):
 def test_every_pass_covers_every_row_once_in_a_new_order(configure):
     job = configure.job("algorithm.epochs=2", "algorithm.minibatches=3")
     objectives = job.algorithm.collect(job.examples(1), job.clock(1)).objectives
-    rows = [ids[~mask].tolist() for objective in objectives for ids, mask, _ in objective.batch]
+    rows = [ids[~mask].tolist() for objective in objectives for ids, mask, *_ in objective.batch]
     assert len(objectives) == 6 and rows[:8] != rows[8:]
     assert sorted(rows[:8]) == sorted(rows[8:]) == sorted(example.ids.tolist() for example in job.examples(1))
 

@@ -124,7 +124,7 @@ def read(encoder, row, rows="demonstrations", **settings):
 def shown(encoder, row, rows="demonstrations", **settings):
     """The text of each of the row's sequences, with what is trained in brackets. ChatML's markers are cut short."""
     example, texts = read(encoder, row, rows, **settings), []
-    for ids, loss_mask, _ in example.sequences or [(example.ids, example.ids < 0, None)]:
+    for ids, loss_mask, *_ in example.sequences or [(example.ids, example.ids < 0, None)]:
         runs = [list(run) for _, run in groupby(zip(ids, loss_mask, strict=True), lambda pair: pair[1])]
         parts = [(encoder.tokenizer.decode([token for token, _ in run], controls=True), run[0][1]) for run in runs]
         texts.append("".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in parts))

@@ -85,7 +85,7 @@ def test_the_ids_are_those_of_transformers_and_the_assistants_are_trained(encode
         prompt = as_prompt(CONFIG, encoder, Row("rows", seed, row), read_dialogue(row)).ids.tolist()
         assert prompt == inner.apply_chat_template(turns[:-1], add_generation_prompt=True, **options), seed
 
-        ((ids, loss_mask, _),) = as_demonstration(CONFIG, encoder, Row("rows", seed, row), read_dialogue(row)).sequences
+        ids, loss_mask, *_ = as_demonstration(CONFIG, encoder, Row("rows", seed, row), read_dialogue(row)).sequences[0]
         theirs = inner.apply_chat_template(turns, **options) + [inner.eos_token_id] * (name == "glm4moe")
         assert ids.tolist() == theirs[: len(ids)], seed
         assert inner.decode(theirs[len(ids) :]).replace(inner.eos_token, "").strip() == "", seed

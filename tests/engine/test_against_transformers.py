@@ -37,7 +37,7 @@ def their_logits(model, ids):
 def their_outputs(model, batch, temperature=1.0):
     """Log-probs and entropy, one sequence at a time and with no padding."""
     logprobs, entropy = [], []
-    for ids, loss_mask, _ in batch:
+    for ids, loss_mask, *_ in batch:
         every = (their_logits(model, ids)[:-1] / temperature).log_softmax(-1).numpy()[loss_mask[1:]]
         logprobs.append(every[np.arange(len(every)), ids[loss_mask]])
         entropy.append(-(np.exp(every) * every).sum(-1))
@@ -52,7 +52,7 @@ def test_gradients_match_torch(transformers, configure, backend, llama, tmp_path
     model, batch = transformers.AutoModelForCausalLM.from_pretrained(llama), tiny.random_batch()
     if lora:
         model = peft.PeftModel.from_pretrained(model, tiny.save_adapter(tmp_path / "adapter", llama), is_trainable=True)
-    for ids, loss_mask, _ in batch:
+    for ids, loss_mask, *_ in batch:
         inputs, labels = (torch.tensor(x[None]).long() for x in (ids, np.where(loss_mask, ids, -100)))
         (model(inputs, labels=labels).loss * loss_mask.sum()).backward()
     theirs = {

@@ -37,7 +37,7 @@ def dealt(batch, shards, tokens, rows, plan=balance, compiles=True):
         most = max(tokens, longest)
         return Limits(most, rows, (tokens // 4, tokens, most) * compiles)
 
-    return list(plan(batch, [text(sequence.ids[:-1]) for sequence in batch], shards, limits))
+    return list(plan(batch, [[text(x.ids[:-1]) for x in sequence.contexts] for sequence in batch], shards, limits))
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_a_thousand_steps_of_mixed_lengths_add_at_most_two_programs(
         prompt = random.integers(10, 128)
         lengths = np.clip(random.lognormal(np.log(median), 0.9, (groups, 8)), 1, limit).astype(int)
         batch = batch_with(prompt + lengths, prompt)
-        deals = balance(batch, [DecoderInput(x.ids[:-1], x.ids[:-1]) for x in batch], devices, limits)
+        deals = balance(batch, [[DecoderInput(x.ids[:-1], x.ids[:-1])] for x in batch], devices, limits)
         shapes |= {(deal.size, deal.limits.rows, deal.limits.remat) for deal in deals}
         counts.append(2 * len(shapes))  # the reference's pass, and the update
         if step < 5:  # every array's shape follows from those

@@ -92,7 +92,7 @@ def test_only_its_own_modules_train_and_they_get_pefts_gradients(configure, back
         assert_same_logprobs(engine.forward(role, batch).logprobs, theirs)
     assert f"training {theirs.get_nb_trainable_parameters()[0]:,} values" in engine.describe()
 
-    for ids, loss_mask, _ in batch:
+    for ids, loss_mask, *_ in batch:
         inputs, labels = (torch.tensor(x[None]).long() for x in (ids, np.where(loss_mask, ids, -100)))
         (theirs(inputs, labels=labels).loss * loss_mask.sum()).backward()
     ours = engine.gradients(tiny.likelihood(batch))
