@@ -36,10 +36,16 @@ class Completion:
     images: tuple[ImageFile, ...] = ()  # from its tools and observations
     environment: object = None  # the user's instance that played it
     turn_rewards: Sequence[float | None] = ()  # the environment's, for each turn of the model
+    last_turn_start: int = 0  # how many of `ids` come before the model's last turn
+
+    @property
+    def last_turn_length(self) -> int:
+        return len(self.ids) - self.last_turn_start
 
     def answer(self, tokenizer: Tokenizer) -> str:
         """The text without its thought. It is empty if the thought, which the prompt may have opened, never ends."""
-        is_opened = tokenizer.decode(self.example.ids[-8:], controls=True).rstrip().endswith(OPEN)
+        before = [*self.example.ids[-8:], *self.ids[: self.last_turn_start]]
+        is_opened = tokenizer.decode(before[-8:], controls=True).rstrip().endswith(OPEN)
         return "" if is_opened and CLOSE not in self.text else without_thought(self.text)
 
 

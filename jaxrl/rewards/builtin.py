@@ -40,7 +40,7 @@ class Builtin:
 
     def length(self, completion: Completion) -> float:
         assert self._settings.tokens
-        return -abs(len(completion.ids) - self._settings.tokens) / self._settings.tokens
+        return -abs(completion.last_turn_length - self._settings.tokens) / self._settings.tokens
 
 
 def environment_scores(completions: Sequence[Completion], feedback: Feedback) -> list[float | None]:
