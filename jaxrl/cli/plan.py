@@ -27,13 +27,15 @@ def plan(job: list[str], devices: str | None) -> int:
     footprint, train = estimate.budget.footprint, config.train
     steps, algorithm = count_steps(train, rows), config.algorithm
 
+    sampled = "for the rest of an episode" if config.rollout.has_episodes else "a completion"
+    source = f"out of {rows:,}" if rows else "from a stream" if config.data.train else "from the environment"
     lines = [
         f"{algorithm.name.upper()} on {config.model.path}: {steps:,} steps of {train.batch_size} rows, "
-        f"{f'out of {rows:,}' if rows else 'from a stream'}. That is {steps * algorithm.updates_per_step:,} updates.",
+        f"{source}. That is {steps * algorithm.updates_per_step:,} updates.",
         footprint.specs.describe("JAX" if config.backend == "jax" else "torch", hardware.name, footprint.mesh),
         *([describe_reference(config.model, footprint.specs)] if config.model.reference else []),
         f"At most {sizes.prompt:,} tokens a "
-        + (f"prompt and {sizes.completion:,} a completion" if algorithm.is_online else "row")
+        + (f"prompt and {sizes.completion:,} {sampled}" if algorithm.is_online else "row")
         + (f", with up to {images} image{'s' * (images > 1)}." if sizes.tile else "."),
         "",
         f"{'Held on each device':48}{'GiB':>8}",

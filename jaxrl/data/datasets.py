@@ -121,6 +121,18 @@ class LargeDataset(Dataset):
         return replace(example, ids=np.pad(example.ids, (0, len(places))), sequences=tuple(sequences))
 
 
+@dataclass(frozen=True)
+class BlankDataset(Dataset):
+    """The one blank row of a job without data, at every place. Its episodes differ by their seeds."""
+
+    @property
+    def size(self) -> None:
+        return None
+
+    def __getitem__(self, place: int) -> Example:
+        return replace(self.examples[0], place=place)
+
+
 def rows_drawn(steps: int, batch_size: int, state: AlgorithmState) -> int:
     """A run's position in the order of its rows, after that many steps, which left that state."""
     return steps * batch_size + int(state.get(EXTRA_ROWS, 0))

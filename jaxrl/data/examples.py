@@ -61,14 +61,16 @@ class Example:
         return max((grid for image in self.prompt_images.images for grid in image.grids), key=math.prod, default=(0, 0))
 
 
-def as_prompt(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Dialogue) -> Example:
+def as_prompt(
+    config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Dialogue, may_be_empty: bool = False
+) -> Example:
     """Reads a row as a prompt to sample from, and leaves its own completion aside."""
     dialogue = encoder.fitted(dialogue)
-    if dialogue.is_raw and not dialogue.prompt[0]["content"]:
+    if dialogue.is_raw and not dialogue.prompt[0]["content"] and not may_be_empty:
         raise InputError("it is plain text, with no prompt")
     _require_short(dialogue, (), config, "max_prompt_tokens")
     ids = encoder.prompt_ids(dialogue)
-    if not len(ids):
+    if not len(ids) and not may_be_empty:
         raise InputError("its prompt has no tokens")
     prompt_images = encoder.prompt_images(dialogue)
     _require_within(len(ids), prompt_images, config, "max_prompt_tokens")

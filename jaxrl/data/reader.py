@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from jaxrl.config.data import DataConfig
 from jaxrl.data.chat.layouts import image_cells, marked_prompt, read_dialogue, with_system
 from jaxrl.data.chat.messages import PARTS, Dialogue
+from jaxrl.data.episode_rows import EpisodeRows
 from jaxrl.data.images.files import inspect_image, locate_image
 from jaxrl.data.sources.row import Row
 from jaxrl.data.unread import UnreadColumns
@@ -29,9 +30,10 @@ class Reader(Generic[Item]):
         encode: Callable[[Row, Dialogue], Item],
         takes_images: bool = False,
         parts: Collection[str] = PARTS,
+        episodes: EpisodeRows | None = None,
     ) -> None:
         """`parts` are those of a dialogue that `encode` reads."""
-        self.config, self._encode, self._takes_images = config, encode, takes_images
+        self.config, self.episodes, self._encode, self._takes_images = config, episodes, encode, takes_images
         self._inspect, self.unread = lru_cache(256)(inspect_image), UnreadColumns(parts)
 
     def start(self, row: Row) -> Callable[[], Item | Row]:
@@ -79,7 +81,7 @@ class Reader(Generic[Item]):
     def dialogue(self, row: Row) -> Dialogue:
         if row.problem:
             raise InputError(row.problem)
-        dialogue = read_dialogue(row.fields)
+        dialogue = self.episodes.dialogue(row) if self.episodes else read_dialogue(row.fields)
         # Beside whole conversations, a `prompt` only repeats their first turn.
         has_turns = any(isinstance(row.fields.get(key), list | dict) for key in ("messages", "chosen", "completion"))
         is_string = (

@@ -20,10 +20,11 @@ import numpy as np
 from jaxrl.config.data import DataConfig
 from jaxrl.config.schedules import count_of
 from jaxrl.data.chat.layouts import column_cells, image_cells, marked_prompt, read_dialogue, with_system
-from jaxrl.data.datasets import STREAM_BLOCK, Dataset, Joins, LargeDataset, example_bytes
+from jaxrl.data.datasets import STREAM_BLOCK, BlankDataset, Dataset, Joins, LargeDataset, example_bytes
+from jaxrl.data.episode_rows import blank_rows
 from jaxrl.data.examples import Example
 from jaxrl.data.reader import Reader
-from jaxrl.data.sources.digests import files_digest, row_digest
+from jaxrl.data.sources.digests import files_digest, row_digest, stable_text
 from jaxrl.data.sources.mixing import Rows, open_rows, stream_rows
 from jaxrl.data.sources.paths import local_files
 from jaxrl.data.sources.row import Row
@@ -149,6 +150,8 @@ class SmallSet(RowSet):
         example = self.checked[index]
         if (row := example.row if example else self.rows[index]).problem:
             return None
+        if self.reader.episodes and self.reader.episodes.has_environment:
+            return _task(example) if example else None
         try:
             dialogue = with_system(read_dialogue(row.fields), None if example and example.dialogue.is_raw else system)
             prompt, images = dialogue.prompt, ""
@@ -159,6 +162,19 @@ class SmallSet(RowSet):
             return None
         turns = prompt if prompt[-1]["content"] else [prompt, dialogue.completions]
         return hashlib.sha256((json.dumps(turns, default=repr) + images).encode()).digest()
+
+
+class BlankSet(SmallSet):
+    """It stands for data.train in a job that has none, whose environment gives each prompt."""
+
+    _held_out_count = 0
+
+    def __init__(self, reader: Reader[Example]) -> None:
+        super().__init__(TRAIN, reader, blank_rows(1))
+
+    def datasets(self, selection: Selection) -> tuple[Dataset, Dataset]:
+        train, held_out = super().datasets(selection)
+        return BlankDataset(train.examples, []), held_out
 
 
 class LargeSet(RowSet):
@@ -293,8 +309,10 @@ def read_data(reader: Reader[Example]) -> Data:
         first = list(islice(stream_rows(TRAIN, config), int(config.eval_size)))
         held_out = SmallSet(EVAL, reader, first, "data.eval_size")
     else:
-        held_out = SmallSet(EVAL, reader, ())
-    if config.streaming:
+        held_out = SmallSet(EVAL, reader, () if config.train else blank_rows(int(config.eval_size)))
+    if not config.train:
+        train = BlankSet(reader)
+    elif config.streaming:
         train = StreamSet(reader)
     else:
         rows = open_rows(TRAIN, config)
@@ -314,6 +332,8 @@ def read_held_out(reader: Reader[Example]) -> Data:
 def count_rows(config: DataConfig, takes_images: bool) -> tuple[int, int]:
     """The number of training rows, bad ones included or 0 for a stream, and the most images in a sampled row."""
     sample: Iterator[Row]
+    if not config.train:
+        return 0, 0
     if config.streaming:
         count, sample = 0, islice(stream_rows(TRAIN, config), SAMPLE)
     else:
@@ -323,6 +343,12 @@ def count_rows(config: DataConfig, takes_images: bool) -> tuple[int, int]:
     contents = (row.fields for row in sample if isinstance(row.fields, dict))
     images = (len(column_cells(content) or IMAGE_IN_A_MESSAGE.findall(repr(content))) for content in contents)
     return count, max(images, default=0) if takes_images else 0
+
+
+def _task(example: Example) -> bytes:
+    """A hash of what an environment makes a task from. Rows without a prompt may differ by their seeds alone."""
+    place = "" if example.dialogue.prompt[-1]["content"] else str(example.row.number)
+    return hashlib.sha256(f"{stable_text(example.row.content)} {place}".encode()).digest()
 
 
 def _require_some(left: int, held_out: int, rows: int) -> None:

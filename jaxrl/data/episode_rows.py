@@ -1,0 +1,46 @@
+"""Reads the rows of a job with tools or an environment. Its prompts show the tools, and `reset` may give the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxrl.data.chat.layouts import is_absent, read_dialogue
+from jaxrl.data.chat.messages import PROMPT, Dialogue
+from jaxrl.data.sources.columns import LAYOUTS
+from jaxrl.data.sources.row import Row
+from jaxrl.errors import warn_once
+
+PROMPT_COLUMNS = (*LAYOUTS, "chosen")
+
+
+class BlankRow(Row):
+    def __str__(self) -> str:
+        return "an episode without data"
+
+
+def blank_rows(count: int) -> list[Row]:
+    return [BlankRow("rollout.environment", number, {}) for number in range(1, count + 1)]
+
+
+@dataclass(frozen=True)
+class EpisodeRows:
+    schemas: Callable[[dict[str, Any]], list[dict[str, Any]] | None]  # of a row's tools
+    has_environment: bool
+
+    def dialogue(self, row: Row) -> Dialogue:
+        if not isinstance(row.fields, dict):
+            return read_dialogue(row.fields)  # which says what a row should be
+        fields = _with_any_prompt(row.fields) if self.has_environment else row.fields
+        if not (tools := self.schemas(row.content)):
+            return read_dialogue(fields)
+        dialogue = read_dialogue(fields | {"tools": None})
+        if dialogue.tools or fields.get("tools"):
+            warn_once("the rows have tools of their own. Prompts show those that the job can run, in their place.")
+        return replace(dialogue, tools=tools, parts={**dialogue.parts, "tools": PROMPT})
+
+
+def _with_any_prompt(fields: dict[str, Any]) -> dict[str, Any]:
+    """The row in a form in which its prompt may be empty or missing."""
+    if all(is_absent(cell := fields.get(column)) or cell == [] for column in PROMPT_COLUMNS):
+        fields = fields | {"prompt": ""}
+    return fields | {"image": "from reset"}  # `read_dialogue` takes an empty prompt only beside an image
