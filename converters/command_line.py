@@ -23,6 +23,7 @@ DEPENDS_ON = {
     "eval.metric": r"rewards(\.\d+(\.function)?)?|data(\.eval|\.eval_size)?|algorithm(\.name)?",
     "eval.samples": r"rollout(\.temperature)?",
 }
+EPISODES = re.compile(r"rollout\.(tools|environment)(\..+)?")  # TRL has no flags for these
 TRL_DATA = {"dataset_name", "datasets"}
 
 Overrides = Sequence[str] | Mapping[str, object]
@@ -99,6 +100,9 @@ def _build(translator: FlagTranslator, overrides: Overrides) -> tuple[Config, st
         if key in translator.settings and (causes := [x for x in overridden if re.fullmatch(pattern, x)]):
             translator.withdraw(key)
             translator.differ(f"{key} is not taken from the flags, since you override {causes[0]}.")
+    if "rollout.max_turns" in translator.settings and not any(map(EPISODES.fullmatch, overridden)):
+        translator.withdraw("rollout.max_turns")
+        translator.differ("max_tool_calling_iterations has no effect without rollout.tools or rollout.environment.")
     raw: dict[str, Any] = {}
     for key, value in translator.settings.items():
         *sections, name = key.split(".")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config import Config
-from jaxrl.config.arguments import as_settings, config_of, with_arguments, with_evaluated_data
+from jaxrl.config.arguments import as_settings, config_of, with_arguments, with_episodes, with_evaluated_data
 from jaxrl.config.loading import Overrides
 from jaxrl.distributed.leader import BuildEngine, Program, run_as_rank
 from jaxrl.engine.machine import (
@@ -35,7 +35,7 @@ def load_config(path: AnyConfig, overrides: Overrides = ()) -> Config:
     """Reads a YAML file, ours or LLaMA-Factory's, a recipe, a mapping or a loaded config. Bad input is a ValueError.
 
     `load_config("demo", ["train.steps=10"])` and `load_config("demo", {"train.steps": 10})` are the same. The config
-    may leave the data and the rewards to the arguments of `train` or `evaluate`.
+    may leave the data, rewards, tools and environment to the arguments of `train` or `evaluate`.
     """
     from converters.command_line import read_file  # not at the top: it imports jaxrl, and may be imported first
 
@@ -61,22 +61,27 @@ def train(
     data: Any = None,
     eval_data: Any = None,
     rewards: Any = None,
+    tools: Any = None,
+    environment: Any = None,
     callbacks: Sequence[Callback] = (),
 ) -> Path:
     """Runs the job, or what is left of it, and returns its run folder. Bad input raises a ValueError.
 
     `config` is a loaded config, a mapping, a path or a recipe's name. `data` and `eval_data` are each a list of dicts,
-    a `datasets` set or a data frame, and `rewards` lists callables or entries like the config's. Each replaces its
+    a `datasets` set or a data frame, and `rewards` lists callables or entries like the config's. `tools` lists the
+    functions that the model may call, and `environment` is a class, a factory, or a dict of them. Each replaces its
     setting. Each of the `callbacks` gets every row of metrics.jsonl as a dict, and ends the run by returning true.
 
         jaxrl.train("demo", rewards=[lambda completions: [-len(text) for text in completions]], callbacks=[print])
     """
-    config = with_arguments(load_config(config), data, eval_data, rewards)
+    config = with_arguments(with_episodes(load_config(config), tools, environment), data, eval_data, rewards)
     run_on_backend(config, partial(_run_and_free_memory, partial(loop.run, callbacks=checked_callbacks(callbacks))))
     return Path(config.output_dir).expanduser().absolute()
 
 
-def evaluate(config: AnyConfig, *, data: Any = None, rewards: Any = None) -> dict[str, float]:
+def evaluate(
+    config: AnyConfig, *, data: Any = None, rewards: Any = None, tools: Any = None, environment: Any = None
+) -> dict[str, float]:
     """Returns the `eval/` metrics of the config's model. It trains nothing, and writes no run folder.
 
     The arguments are those of `train`, but `config` may also be a run folder, for its final model, or a model in one.
@@ -88,7 +93,7 @@ def evaluate(config: AnyConfig, *, data: Any = None, rewards: Any = None) -> dic
     if isinstance(config, str | os.PathLike):
         path, *overrides = evaluated_job([os.fspath(config)])
         config = load_config(path, overrides)
-    config = with_evaluated_data(load_config(config), data, rewards)
+    config = with_evaluated_data(with_episodes(load_config(config), tools, environment), data, rewards)
     return run_on_backend(config, partial(_run_and_free_memory, standalone_evaluation.run)) or {}
 
 

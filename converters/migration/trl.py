@@ -170,6 +170,8 @@ def _groups(flags: FlagTranslator, name: str) -> None:
     flags.put("algorithm.ratio", flags.text("importance_sampling_level"))
     flags.put("algorithm.skip_truncated", flags.switch("mask_truncated_completions"))
     flags.put("algorithm.kl_correction", flags.switch("use_bias_correction_kl", True))
+    if (iterations := flags.number("max_tool_calling_iterations")) is not None:
+        flags.put("rollout.max_turns", iterations + 1, "plus the last turn, whose calls are not run")
 
 
 def _cispo(flags: FlagTranslator) -> None:

@@ -54,6 +54,10 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "importance_sampling_level": "`algorithm.ratio`",
         "mask_truncated_completions": "GRPO's `algorithm.skip_truncated`",
         "use_bias_correction_kl": "`algorithm.kl_correction`",
+        "max_tool_calling_iterations": (
+            "GRPO's `rollout.max_turns`, which is 1 more, where an override gives `rollout.tools` or "
+            "`rollout.environment`. Without the flag, an episode has at most 8 turns"
+        ),
         **{flag: f"PPO's `algorithm.{key}`" for flag, key in PPO_KEYS.items()},
         "whiten_rewards": "PPO's `algorithm.whiten_rewards`",
         "total_episodes": "PPO's `train.steps`",
@@ -85,9 +89,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "env": "set these variables in the shell instead",
         "packing_strategy eval_packing f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps "
         "sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg "
-        "entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target max_tool_calling_iterations": (
-            common.UNUSED_FEATURE
-        ),
+        "entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target": (common.UNUSED_FEATURE),
         "disable_dropout": "there is no dropout",
     },
     fixed={

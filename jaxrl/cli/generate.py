@@ -12,6 +12,7 @@ from jaxrl.data.chat.layouts import with_completion
 from jaxrl.data.examples import as_prompt
 from jaxrl.distributed.leader import BuildEngine
 from jaxrl.engine.rollout_sizes import RolloutSizes
+from jaxrl.errors import InputError
 from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.rollout.rollout import RolloutWorker
 from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
@@ -26,6 +27,9 @@ UNUSED_REWARD = {"builtin": "length", "tokens": 1}  # the schema is that of a jo
 
 def generate(model: str, data: str, overrides: list[str]) -> None:
     """Print each row with a model's completion of its prompt, as JSON lines."""
+    if any(override.startswith(("rollout.tools", "rollout.environment")) for override in overrides):
+        advice = "Name them in a config, and `jaxrl eval CONFIG --completions FILE` writes each episode"
+        raise InputError(f"generate samples one turn, and runs no tools or environment. {advice}.")
     with inference.temporary_job("generate", KEYS, model, data, UNUSED_REWARD, overrides) as config:
         run_on_backend(config, _print_completions)
 

@@ -164,7 +164,7 @@ class Config(Section):
     """The kind of device: `cpu`, `gpu`, `tpu` (JAX) or `npu` (torch). `auto` takes the machine's accelerator. If the
     engine cannot use that, it stops and says what to install."""
     model: ModelConfig
-    data: DataConfig
+    data: DataConfig = DataConfig()
     rewards: list[RewardConfig] = []
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
@@ -188,9 +188,6 @@ class Config(Section):
         if self.model.reference and REFERENCE not in self.algorithm.roles:
             why = "algorithm.reference is false" if hasattr(self.algorithm, "reference") else f"{name} has no reference"
             raise ValueError(f"model.reference would not be used, since {why}. Remove it")
-        may_lack_rewards = self.rollout.environment or (info.context or {}).get("may_lack_rewards")
-        if is_online and not self.rewards and not may_lack_rewards:
-            raise ValueError(f"rewards is required for {name}")
         unused = ["rewards"] if self.rewards else []
         unused += [f"rollout.{key}" for key in self.rollout.model_dump(exclude={"stop_ids"}, exclude_defaults=True)]
         unused += [f"eval.{key}" for key in self.eval.changed_settings]
@@ -201,7 +198,26 @@ class Config(Section):
                 f"eval.samples is {self.eval.samples}, but at a temperature of 0 a prompt always gets the same "
                 "completion. Set eval.samples=1, or a positive eval.temperature"
             )
+        if self.rollout.tools and self.data.chat_template == "none":
+            raise ValueError("rollout.tools needs a chat template to show the tools, and data.chat_template is none")
+        if not (info.context or {}).get("may_be_partial"):
+            self._require_whole()
         return self
+
+    def _require_whole(self) -> None:
+        """Checks the settings that go with what the arguments of `jaxrl.train` may give."""
+        data, environment = self.data, self.rollout.environment
+        if not data.train and not environment:
+            raise ValueError("data.train is required")
+        if self.algorithm.is_online and not self.rewards and not environment:
+            raise ValueError(f"rewards is required for {self.algorithm.name}")
+        self.rollout.check_episodes()
+        if not data.train and isinstance(environment, dict):
+            raise ValueError("data.train is required, since a row's `environment` column picks its environment")
+        if not data.train and data.streaming:
+            raise ValueError("data.streaming needs data.train")
+        if not data.train and 0 < data.eval_size < 1:
+            raise ValueError("data.eval_size must be a number of episodes, since there is no data.train")
 
     @property
     def held_out_rollout(self) -> RolloutConfig:

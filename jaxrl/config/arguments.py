@@ -1,4 +1,4 @@
-"""The settings, data and rewards that Python hands over as arguments, and how they join a config."""
+"""The settings, data and code that Python hands over as arguments, and how they join a config."""
 
 import os
 from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
@@ -16,6 +16,7 @@ from jaxrl.errors import InputError, log
 ARGUMENTS = {"data.train": "data", "data.eval": "eval_data"}
 LAYOUT = {"layout", "columns", "tags"}
 OUTPUT_DIR = "runs/python"  # of a mapping, which has no file name to go by
+EPISODES = 100  # that are evaluated where a job has no data and holds out none
 
 
 def config_of(settings: Config | Mapping[str, Any], overrides: Overrides = ()) -> Config:
@@ -37,16 +38,30 @@ def as_settings(mapping: Mapping[str, Any]) -> dict[str, Any]:
     return raw | {"rewards": _reward_entries(raw["rewards"])} if raw.get("rewards") else raw
 
 
+def with_episodes(config: Config, tools: Any, environment: Any) -> Config:
+    """`config` with the tools and the environment that are not None. It may still lack its data and rewards."""
+    given = {"tools": tools, "environment": environment}
+    if not (changes := {key: _as_in_yaml(value) for key, value in given.items() if value is not None}):
+        return config
+    for factory in environment.values() if isinstance(environment, Mapping) else [environment]:
+        if hasattr(factory, "reset") and not callable(factory):
+            raise InputError(
+                f"environment is an instance of {type(factory).__name__}, and each episode needs one of its own. "
+                "Give the class, or a function that makes an instance."
+            )
+    return build_config("config", dict(config) | {"rollout": dict(config.rollout) | changes}, (), may_be_partial=True)
+
+
 def with_arguments(config: Config, data: Any, eval_data: Any, rewards: Any) -> Config:
     """`config` with each argument that is not None in place of its setting."""
     train, held_out = _sources(config.data.train), _sources(config.data.eval)
     changes: dict[str, Any] = {}
     if data is not None:
-        if held_out and eval_data is None and not train[0].is_from_python:
+        if held_out and eval_data is None and _has_files(train):
             changes["eval"] = config.data.eval if _outlives_training_rows(held_out) else None
         changes["train"] = [_source("data", data, _left_to_python(train))]
     if eval_data is not None:
-        train_layout = _layout(train) if data is None or train[0].is_from_python else {}
+        train_layout = _layout(train) if data is None or not _has_files(train) else {}
         settings = _left_to_python(held_out) or _layout(held_out) or train_layout
         changes |= {"eval": [_source("eval_data", eval_data, settings)], "eval_size": 0}
     return _rebuilt(config, changes, rewards)
@@ -57,24 +72,34 @@ def with_evaluated_data(config: Config, data: Any = None, rewards: Any = None) -
     train, held_out = _sources(config.data.train), _sources(config.data.eval)
     if data is not None:
         held_out = [_source("data", data, _layout(held_out) or _layout(train))]
-    elif any(source.is_from_python for source in held_out or train):
+    elif config.rollout.environment and not train and not held_out:
+        if not config.data.eval_size:
+            log.info(f"The job has no data, so {EPISODES} episodes are evaluated. data.eval_size sets their number.")
+        return _rebuilt(config, {"eval_size": config.data.eval_size or EPISODES}, rewards)
+    elif not (rows := held_out or train) or any(source.is_from_python for source in rows):
         raise InputError(
             "data is required: this config leaves the rows to Python. Give them as the argument `data` of "
             "jaxrl.evaluate, or save them and add 'data.eval=FILE' to the command."
         )
-    elif not train[0].is_from_python:
+    elif _has_files(train):
         return _rebuilt(config, {}, rewards)
-    # A config always has data.train. An evaluation does not read it again where it is data.eval.
-    config = _rebuilt(config, {"eval": held_out, "eval_size": 0, "streaming": False}, rewards)
+    # An evaluation does not read data.train again where it is data.eval.
+    changes = {"train": f"{FROM_PYTHON}:data", "eval": held_out, "eval_size": 0, "streaming": False}
+    config = _rebuilt(config, changes, rewards)
     return config.model_copy(update={"data": config.data.model_copy(update={"train": config.data.eval})})
 
 
 def _rebuilt(config: Config, data_changes: dict[str, Any], rewards: Any) -> Config:
-    if rewards is None and config.algorithm.is_online and not config.rewards:
-        raise InputError(f"rewards is required for {config.algorithm.name}. Give it as an argument, or in the config.")
+    """The whole job. An environment may give its prompts and its rewards."""
+    if not config.rollout.environment:
+        if rewards is None and config.algorithm.is_online and not config.rewards:
+            name = config.algorithm.name
+            raise InputError(f"rewards is required for {name}. Give it as an argument, or in the config.")
+        if not data_changes.get("train", config.data.train):
+            raise InputError("data.train is required. Give rows as the argument `data`, or name them in the config.")
     changes: dict[str, Any] = {"data": dict(config.data) | data_changes} if data_changes else {}
     changes |= {} if rewards is None else {"rewards": _reward_entries(rewards)}
-    return build_config("config", dict(config) | changes, ()) if changes else config
+    return build_config("config", dict(config) | changes, ())
 
 
 def _given(config: Config) -> dict[str, Any]:
@@ -96,6 +121,10 @@ def _holds_rows(sets: object) -> bool:
 
 def _sources(entries: Sequence[str | Source] | None) -> list[Source]:
     return [Source(path=entry) if isinstance(entry, str) else entry for entry in entries or ()]
+
+
+def _has_files(sources: list[Source]) -> bool:
+    return bool(sources) and not sources[0].is_from_python
 
 
 def _left_to_python(sources: list[Source]) -> dict[str, Any]:

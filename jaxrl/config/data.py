@@ -91,14 +91,14 @@ Sources = Annotated[list[Entry], OneOrMany]
 
 
 class DataConfig(Section):
-    train: Annotated[Sources, Field(min_length=1)]
+    train: Sources = []
     """The training data: a file, a folder, a hub id, `file.py:function`, or a set's settings (`data.train.N.*`). A list
-    of these gives several sets."""
+    of these gives several sets. It is required, unless `rollout.environment` [gives the prompts](data.md#episodes)."""
     eval: Sources | None = None
     """The held-out data, in any form that `data.train` takes. With `null`, only `data.eval_size` holds rows out."""
     eval_size: NonNegativeInt | Share = 0
     """The number of rows to hold out of `data.train`, in place of `data.eval`. Below 1 it is a share of the rows, and 0
-    holds out none."""
+    holds out none. In a job without `data.train`, it is the number of held-out episodes."""
     dataset_info: Text | None = None
     """The path of LLaMA-Factory's `dataset_info.json`, or of its folder. `data.train` and `data.eval` are then names in
     it. With `null` they are paths."""

@@ -25,7 +25,7 @@ Text = Annotated[str, Field(min_length=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Every = PositiveInt | Share | Literal["epoch"]
-OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) or callable(value) else value)
 Texts = Annotated[list[Text], OneOrMany]
 
 

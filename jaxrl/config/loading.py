@@ -41,7 +41,7 @@ def read_config(name: str, overrides: Overrides, may_be_partial: bool = False) -
 
 
 def build_config(origin: str, raw: dict[str, Any], overrides: Overrides, may_be_partial: bool = False) -> Config:
-    """With `may_be_partial`, the data and the rewards may be left to the arguments of a Python function."""
+    """With `may_be_partial`, the data, rewards, tools and environment may be left to a Python call's arguments."""
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides):
         if key == "train.epochs":
             _assign(raw, "train.steps", None)  # the file's would win otherwise
@@ -50,7 +50,7 @@ def build_config(origin: str, raw: dict[str, Any], overrides: Overrides, may_be_
         _leave_to_python(raw)
     _anchor_paths(raw, Path.cwd())
     try:
-        return Config.model_validate(raw, context={"may_lack_rewards": may_be_partial})
+        return Config.model_validate(raw, context={"may_be_partial": may_be_partial})
     except ValidationError as error:
         raise InputError(f"{origin}: " + "\n  ".join(islice(_explain(error, raw), MOST_ERRORS))) from None
 
@@ -107,9 +107,8 @@ def _assign(raw: dict[str, Any], key: str, value: object) -> None:
 
 
 def _leave_to_python(raw: dict[str, Any]) -> None:
-    """Marks the missing sets as a run folder marks those that came from Python."""
-    if isinstance(data := raw.setdefault("data", {}), dict):
-        data.setdefault("train", {})
+    """Marks each set that has no path as a run folder marks those that came from Python."""
+    if isinstance(data := raw.get("data"), dict):
         for key, argument in (("train", "data"), ("eval", "eval_data")):
             if isinstance(data.get(key), dict):
                 data[key].setdefault("path", f"{FROM_PYTHON}:{argument}")
@@ -179,6 +178,12 @@ def _map_paths(raw: dict[str, Any], change: Callable[[str], str]) -> None:
     sections += [(raw.get("algorithm"), algorithm.model_settings) for algorithm in ALGORITHM_CONFIGS.values()]
     if isinstance(algorithm := raw.get("algorithm"), dict):  # a user's functions
         sections.append((algorithm, [key for key, value in algorithm.items() if ".py:" in str(value)]))
+    if isinstance(rollout := raw.get("rollout"), dict):
+        several = rollout.get("environment")
+        sections += [
+            (rollout, ["tools"]),
+            (several, [*several]) if isinstance(several, dict) else (rollout, ["environment"]),
+        ]
     for section, keys in sections:
         if isinstance(section, dict):
             section.update({key: changed(section[key]) for key in keys if key in section})

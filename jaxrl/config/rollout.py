@@ -7,6 +7,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from jaxrl.config.fields import Auto, OneOrMany, Section, Texts
 from jaxrl.config.user_code import UserFunction
 
+EPISODE_SETTINGS = {
+    *("environment_api", "max_turns", "max_turn_tokens", "history", "environment_timeout"),
+    *("tool_call_parser", "tool_timeout", "max_tool_output", "tool_concurrency"),
+}
+
 
 class RolloutConfig(Section):
     max_new_tokens: PositiveInt = 64
@@ -73,6 +78,22 @@ class RolloutConfig(Section):
     def has_episodes(self) -> bool:
         """Whether something answers the model's turns."""
         return bool(self.tools or self.environment)
+
+    def check_episodes(self) -> None:
+        """Raises a ValueError for a setting that nothing would use. Python may give the tools after the settings."""
+        if self.environment_api == "gym" and not self.environment:
+            raise ValueError("rollout.environment_api is gym, and there is no rollout.environment")
+        if not self.has_episodes and (idle := self.model_dump(include=EPISODE_SETTINGS, exclude_defaults=True)):
+            raise ValueError(f"rollout.{next(iter(idle))} applies only with rollout.tools or rollout.environment")
+
+    @model_validator(mode="after")
+    def _a_turn_fits(self) -> Self:
+        if (self.max_turn_tokens or 0) > self.max_new_tokens:
+            raise ValueError(
+                f"max_turn_tokens is above max_new_tokens ({self.max_new_tokens}), which limits all of an episode's "
+                "turns together. Raise max_new_tokens"
+            )
+        return self
 
     @model_validator(mode="after")
     def _the_penalty_has_a_buffer(self) -> Self:

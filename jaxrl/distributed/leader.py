@@ -63,6 +63,8 @@ def without_objects(settings: Any) -> Any:
         return settings.model_copy(update={x: None if fields[x].exclude else without_objects(y) for x, y in settings})
     if isinstance(settings, list):
         return list(map(without_objects, settings))
+    if isinstance(settings, dict):
+        return {key: without_objects(value) for key, value in settings.items()}
     return as_text(settings) if callable(settings) else settings
 
 

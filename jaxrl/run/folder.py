@@ -33,7 +33,7 @@ from jaxrl.formats.huggingface import prefer_tokenizer
 from jaxrl.models.model import ModelFiles
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint, require_known_format
 from jaxrl.run.final import damaged_file, exported_step
-from jaxrl.run.identity import FUNCTIONS, Identity, flat_settings
+from jaxrl.run.identity import FUNCTIONS, Identity, flat_settings, is_among
 from jaxrl.run.logs import Log, MetricsLog, is_bad_row, is_sample
 
 FORMAT = 1
@@ -301,7 +301,7 @@ class RunFolder:
         """Refuses another job. A function may have needed mending: returns the old fingerprint of each edited one."""
         old, new = earlier.fingerprints, job.fingerprints
         changed = [key for key in old | new if old.get(key) != new.get(key)]
-        code = [key for key in changed if key.endswith(FUNCTIONS)]
+        code = [key for key in changed if is_among(key, FUNCTIONS)]
         contents = [f"the content of {key} differs" for key in changed if key not in code]
         self._refuse(earlier.changed_settings(job.config) + contents)
         self._refuse(_changed_network(earlier, job))

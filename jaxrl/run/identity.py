@@ -1,6 +1,6 @@
 """Whether a job is the one that a run folder already holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from typing import Any
@@ -20,6 +20,7 @@ RECORDS = ("output_dir", "overwrite", "report_to", "train.save_every", "train.ev
 REFERENCE = ("algorithm.reference",)  # it can be off only with a beta of 0, where it serves the metrics alone
 EVALUATION = ("eval.*",)  # evaluations with other settings are not compared
 PRECAUTIONS = ("train.rehearse", "data.on_bad_row", "data.accept_changes")
+WAITING = ("rollout.tool_timeout", "rollout.environment_timeout", "rollout.tool_concurrency")
 SERVERS = ("rewards.*.url", "rewards.*.token_env", "rewards.*.timeout", "rewards.*.retries")
 # A rubric and a judge's model are compared by their fingerprints. `args` may have to change to mend a failure.
 JUDGES = ("rewards.*.judge.prompt", "rewards.*.judge.concurrency", "rewards.*.judge.args")
@@ -28,11 +29,14 @@ REMOTE = SERVERS + JUDGES
 MODEL_PATHS = ("model.path", "model.reference*", "*.adapter", "*.revision", "rewards.*.model", "rewards.*.base")
 DATA_PATHS = ("data.train.*", "data.eval", "data.eval.*", "data.dataset_info", "data.image_dir")
 PATHS = MODEL_PATHS + DATA_PATHS
-MAY_CHANGE = PLACEMENT + SPLITTING + DURATION + RECORDS + EVALUATION + REFERENCE + PRECAUTIONS + REMOTE + PATHS
+MAY_CHANGE = (
+    PLACEMENT + SPLITTING + DURATION + RECORDS + EVALUATION + REFERENCE + PRECAUTIONS + WAITING + REMOTE + PATHS
+)
 # The user names the keys inside these, so each is one setting, which no pattern above reaches into.
 KEYWORDS = (".args", ".chat_template_kwargs")
 # A user's function is compared by its name. Its file may move, and its code may be mended, with a warning.
-FUNCTIONS = (".function", "algorithm.advantages", "algorithm.policy_loss")
+EPISODE_CODE = ("rollout.tools.*", "rollout.environment", "rollout.environment.*")
+FUNCTIONS = ("*.function", "algorithm.advantages", "algorithm.policy_loss", *EPISODE_CODE)
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,12 @@ class Identity:
         return [
             f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"
             for key in old | new
-            if old.get(key) != new.get(key) and not any(fnmatch(key, pattern) for pattern in free)
+            if old.get(key) != new.get(key) and not is_among(key, free)
         ]
+
+
+def is_among(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(key, pattern) for pattern in patterns)
 
 
 def flat_settings(config: Config) -> dict[str, Any]:
@@ -101,10 +109,10 @@ def flat_settings(config: Config) -> dict[str, Any]:
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if key.endswith(KEYWORDS):
         yield key, value
-    elif isinstance(value, dict) or (key in ("rewards", "data.train", "data.eval") and value):
+    elif isinstance(value, dict) or (key in ("rewards", "data.train", "data.eval", "rollout.tools") and value):
         for name, child in value.items() if isinstance(value, dict) else enumerate(value):
             yield from flatten(child, f"{key}.{name}".lstrip("."))
-    elif key.endswith(FUNCTIONS) and value:
+    elif is_among(key, FUNCTIONS) and value:
         yield key, value.rpartition(":")[2]
     else:
         yield key, value

@@ -134,6 +134,8 @@ class Resume:
             raise InputError(f"{self.folder.path}: {change}. Undo that, or change output_dir. {way_on}.")
         if not self.config.accept_changes:
             way_on = "set data.accept_changes=true. To start anew, change output_dir"
+            if self.earlier.config.rollout.has_episodes:
+                change += ". Each prompt shows the tools' docstrings and arguments, so an edit of those changes it"
             raise InputError(f"{self.folder.path}: {change}. To keep the finished steps and go on, {way_on}.")
         return f"{change}. The run goes on with the rows as they are now."
 

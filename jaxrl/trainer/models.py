@@ -38,6 +38,8 @@ def find_models(
             "rollout.temperature: at 0 a prompt always gets the same completion, so there is nothing to learn from. "
             "Use a positive one. `jaxrl generate` decodes greedily at 0."
         )
+    if task == "train" and not config.data.train and not config.train.steps:
+        raise InputError("train.steps is required, since a job without data.train has no epochs.")
     open_model = partial(saved.open_model, meta=meta)
     models: dict[str, Model] = {}
     bases: dict[tuple[Path, str | None], ModelFiles] = {}

@@ -113,7 +113,7 @@ def test_a_bad_file_gets_a_message_with_the_key_and_the_fix(load, text, message)
         ("rewards.3.weight=1", "rewards has no entry 3"),
         ("rewards.0.wieght=1", "Did you mean rewards.0.weight?"),
         ("rewards.0.model=also/this", "rewards.0: should have one of the keys"),
-        ("rewards.0.function=r.py", "should look like my_rewards.py:my_function"),
+        ("rewards.0.function=r.py", "should look like my_file.py:name"),
         ("model={}", "model.path is required"),
         ("algorithm.critic_from=x", "critic_from needs `critic: separate`"),
         ("algorithm={name: grpo, group_size: 1}", "algorithm.group_size: should be greater than or equal to 2"),

@@ -13,7 +13,7 @@ Function = Callable[..., Any]
 def _is_a_function(value: object) -> object:
     source, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     if not callable(value) and not (source and name.isidentifier()):
-        raise ValueError("should look like my_rewards.py:my_function or my_package.module:my_function")
+        raise ValueError("should look like my_file.py:name or my_package.module:name")
     return value
 
 

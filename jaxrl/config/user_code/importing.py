@@ -12,13 +12,16 @@ from jaxrl.config.user_code import FROM_PYTHON, Function
 from jaxrl.config.user_code.locations import describe
 from jaxrl.errors import InputError
 
+ARGUMENTS = {"rewards": "rewards", "rollout.tools": "tools", "rollout.environment": "environment"}  # by config key
+
 
 def import_function(key: str, reference: str) -> tuple[Function, str, ModuleType]:
     """The function that `file.py:name` or `package.module:name` stands for, its name, and that module."""
     source, _, name = reference.rpartition(":")
     if source == FROM_PYTHON:
+        how = next((f" as the argument `{x}`" for prefix, x in ARGUMENTS.items() if key.startswith(prefix)), "")
         raise InputError(
-            f"{key} was the Python object {name}, which a run folder cannot hold. Give it again from Python, or "
+            f"{key} was the Python object {name}, which a run folder cannot hold. Give it again from Python{how}, or "
             f"put it in a file and add '{key}=FILE.py:NAME' to the command."
         )
     is_file = source.endswith(".py")
