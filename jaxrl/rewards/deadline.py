@@ -18,6 +18,7 @@ from jaxrl.distributed import stopping
 INTERRUPT = signal.SIGVTALRM
 GRACE_SECONDS = 1.0  # from one interruption to the next
 POLL_SECONDS = 0.1  # between two looks for a request to stop
+STOPS = (KeyboardInterrupt, stopping.Abandoned)  # all else that a function raises is its failure, Exception or not
 
 
 class Overdue(BaseException):
@@ -105,23 +106,25 @@ def _raise_at_each_line(frame: FrameType, is_running: Callable[[], bool]) -> Non
         sys.settrace(lambda *_: None)
 
 
+def settle(future: Future[Any], function: Callable[[], Any]) -> None:
+    """Gives `future` what `function` returns or raises, unless it has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+
 def _call_in_thread(seconds: float, function: Callable[[], Any]) -> Any:
     outcome: Future[Any] = Future()
-
-    def call() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=call, daemon=True)
+    thread = threading.Thread(target=settle, args=(outcome, function), daemon=True)
     thread.start()
     if not wait([outcome], seconds).done:
-        raise Overdue().with_traceback(_stack_of(thread))
+        raise Overdue().with_traceback(stack_of(thread))
     return outcome.result()
 
 
-def _stack_of(thread: threading.Thread) -> TracebackType | None:
+def stack_of(thread: threading.Thread) -> TracebackType | None:
     """Where a thread is now, as a traceback, so that a message can name the line that hangs."""
     innermost, stack = sys._current_frames().get(thread.ident or 0), None
     for frame, line in traceback.walk_stack(innermost) if innermost else ():

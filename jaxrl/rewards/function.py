@@ -1,13 +1,9 @@
 """A user's Python function as a reward: its import, its time limit, and the report of its failures."""
 
-import asyncio
 import copy
 import inspect
-import threading
 import time
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -16,17 +12,15 @@ from jaxrl.config.rewards import FunctionReward
 from jaxrl.config.user_code.loaded import load_function
 from jaxrl.config.user_code.locations import describe, place_of
 from jaxrl.data.chat.tokenizer import Tokenizer
-from jaxrl.distributed.stopping import Abandoned
 from jaxrl.errors import InputError
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
 from jaxrl.rewards.conventions import Signature, convention_of
-from jaxrl.rewards.deadline import Overdue, call_within
+from jaxrl.rewards.deadline import STOPS, Overdue, call_within
+from jaxrl.rewards.event_loop import awaited
 from jaxrl.rewards.tool_caller import ToolCaller, log_extras
 from jaxrl.rewards.trl_caller import SUPPLIED, TrlCaller
 
 ASYNC_CALLS = 64  # of an async function, at one time
-STOPS = (KeyboardInterrupt, Abandoned)  # all else that a function raises is its failure, Exception or not
-_LOOP_LOCK = threading.Lock()
 
 
 class RewardFunction:
@@ -87,9 +81,7 @@ class RewardFunction:
     def _call(self, completions: Sequence[Completion], feedback: Feedback) -> list[Any]:
         """What each of the calls for these completions returns. They run side by side, so one time limit serves all."""
         calls, args = self.caller.calls(completions, feedback), copy.deepcopy(self._args)
-        return call_within(
-            self._timeout, lambda: _awaited([self._function(*x, **(named | args)) for x, named in calls])
-        )
+        return call_within(self._timeout, lambda: awaited([self._function(*x, **(named | args)) for x, named in calls]))
 
     def _culprit(self, completions: Sequence[Completion], feedback: Feedback, failure: type[BaseException]) -> str:
         """Names the first row that fails alone in the same way. After one more timeout, it names all the rows."""
@@ -108,33 +100,3 @@ class RewardFunction:
             if time.monotonic() > give_up:
                 break
         return rows_of(completions)
-
-
-def _awaited(results: list[Any]) -> list[Any]:
-    if not inspect.isawaitable(results[0]):
-        return results
-    with _LOOP_LOCK:  # `cache` alone would make a loop for each of the threads that ask first
-        loop = _event_loop()
-    futures = [asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), loop) for result in results]
-    try:
-        return [future.result() for future in futures]
-    finally:
-        for future in futures:
-            future.cancel()
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """The event loop of all async rewards in all steps, since their clients and semaphores bind to it.
-
-    It has a thread to itself, since a notebook already runs a loop in the main one.
-    """
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # a task that raises these stops the loop too
-                loop.run_forever()
-
-    threading.Thread(target=serve, daemon=True).start()
-    return loop

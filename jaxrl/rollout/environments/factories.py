@@ -1,0 +1,90 @@
+"""A user's class of environments: what it offers, and the instances that wait for another episode."""
+
+import copy
+import inspect
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from jaxrl.config.user_code import without_partials
+from jaxrl.config.user_code.loaded import LoadedFunction
+from jaxrl.config.user_code.locations import definition_of
+from jaxrl.errors import InputError, warn_once
+from jaxrl.rollout.environments.threads import MainThread, Worker
+from jaxrl.rollout.environments.tools import Tool
+
+COLUMN = "environment"  # picks one of several factories
+USE_GYM = "If `step` answers each turn, set rollout.environment_api=gym."
+USE_TRL = "If its methods are tools, set rollout.environment_api=trl."
+
+
+@dataclass
+class Instance:
+    """A user's object, with the worker that makes it and calls its methods."""
+
+    worker: Worker | MainThread
+    value: Any = None  # until it is made
+    is_reusable: bool = True
+
+
+class Factory:
+    def __init__(self, loaded: LoadedFunction, is_gym: bool, is_picked: bool) -> None:
+        """`is_picked` says that it is one of several, which a row's column picks from."""
+        self.loaded, self.is_gym, self._is_picked = loaded, is_gym, is_picked
+        self.methods: list[Tool] = []
+        self.gives_rewards = is_gym
+        self.idle = deque[Instance]()
+        self._reset: Any = None  # unknown while a function's instance has not been seen
+        inner = without_partials(loaded.function)
+        if inspect.isclass(inner):
+            if is_gym:
+                self.check(inner)
+        elif hasattr(inner, "reset"):
+            raise InputError(f"{loaded.key} is an instance. Give its class, since each episode needs its own instance.")
+
+    def check(self, kind: type, made: object = None) -> None:
+        """Requires the methods of its form, on an instance if one has been `made`, or else on the class."""
+        owner, named = kind if made is None else made, f"{self.loaded.key}: {kind.__name__}{definition_of(kind)}"
+        if inspect.isclass(made):
+            raise InputError(f"{self.loaded.key}: {self.loaded.name} returned a class. Return an instance of it.")
+        if not callable(reset := getattr(owner, "reset", None)):
+            raise InputError(f"{named} has no method `reset`, which starts each episode.")
+        if self.is_gym and not callable(getattr(owner, "step", None)):
+            raise InputError(f"{named} has no method `step`, which the gym form needs. {USE_TRL}")
+        if self.is_gym and hasattr(kind, "get_reward"):
+            warn_once(f"{named} has `get_reward`, which the gym form does not call. Its rewards come from `step`.")
+        self._reset = self._reset or reset
+
+    def read_methods(self, made: object) -> None:
+        """Finds the tools of TRL's form, in its order. They are listed on the class, so that no property is read."""
+        names = [name for name, _ in inspect.getmembers(type(made), inspect.isfunction) if not name.startswith("_")]
+        self.gives_rewards = "get_reward" in names
+        advice = "Every public method is a tool, so start any other's name with _."
+        advice += f" {USE_GYM}" if "step" in names else ""
+        tools = [name for name in names if name not in ("reset", "get_reward")]
+        self.methods = [Tool(self.loaded.key, getattr(made, name), name, advice) for name in tools]
+        if "step" in names:
+            warn_once(f"{self.loaded.key}: the model is offered {type(made).__name__}.step as a tool. {USE_GYM}")
+
+    def reads_column(self, name: str) -> bool:
+        if not self._reset or (self._is_picked and name == COLUMN):
+            return True
+        names, takes_all = _keywords_of(self._reset)
+        return takes_all or name in names
+
+    def reset_arguments(self, made: Any, row: dict[str, Any], seed: int) -> dict[str, Any]:
+        """The columns that `reset` takes, as its own copy, and the seed unless the row has one."""
+        names, takes_all = _keywords_of(made.reset)
+        given = {name: value for name, value in row.items() if not (self._is_picked and name == COLUMN)}
+        if given.get("seed") is None and (self.is_gym or "seed" in names):
+            given["seed"] = seed
+        if COLUMN in names and COLUMN in row:
+            given[COLUMN] = row[COLUMN]
+        return copy.deepcopy({name: value for name, value in given.items() if takes_all or name in names})
+
+
+def _keywords_of(function: Any) -> tuple[set[str], bool]:
+    """The names that a function takes, and whether it takes any other too."""
+    parameters = inspect.signature(function).parameters.values()
+    names = {x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
+    return names, any(x.kind is x.VAR_KEYWORD for x in parameters)
