@@ -60,6 +60,9 @@ class Renderer:
         variables = {name: value for name, value in self.variables.items() if name != THINKING}
         return open_template(self.tokenizer, template, self.processor, variables)
 
+    def writer(self, has_tools: bool) -> Writer:
+        return self._tool_writer if isinstance(self.template, FixedTemplate) and has_tools else self._writer
+
     def is_chat(self, dialogue: Dialogue) -> bool:
         return bool(self.template) and not dialogue.is_raw
 
@@ -69,10 +72,10 @@ class Renderer:
 
     def chat(self, dialogue: Dialogue, turns: Sequence[Message], add_generation_prompt: bool = False) -> Ints:
         """The ids of `turns` in the template. They begin the dialogue, and may end before some of its images."""
-        writer, turns, variables = self._prepared(dialogue, turns)
+        writer, turns, variables = self.prepared(dialogue, turns)
         variables["add_generation_prompt"] = add_generation_prompt
         ids = writer.template.encode(writer.text(turns, variables, len(dialogue.images)))
-        return self._with_images(ids, dialogue, count_images(turns, len(dialogue.images)))[0]
+        return self.with_images(ids, dialogue, count_images(turns, len(dialogue.images)))[0]
 
     def raw(self, dialogue: Dialogue, text: str, controls: bool = True) -> Ints:
         count, mark = len(dialogue.images), self.processor.mark if self.processor else ""
@@ -87,7 +90,7 @@ class Renderer:
         ):
             self._warn_once(f"raw text takes no chat template, so `{name}` is not read.")
         ids = self.tokenizer.encode_raw(text.replace(MARK, mark, count), controls, self._takes_start(text))
-        return self._with_images(ids, dialogue, count)[0]
+        return self.with_images(ids, dialogue, count)[0]
 
     def prompt_ids(self, dialogue: Dialogue) -> Ints:
         if self.is_chat(dialogue):
@@ -107,9 +110,9 @@ class Renderer:
         ids = self.chat(dialogue, first, True) if self.is_chat(dialogue) else self.raw(dialogue, first[0]["content"])
         return PromptImages(images, len(ids))
 
-    def _prepared(self, dialogue: Dialogue, turns: Sequence[Message]) -> tuple[Writer, list[Message], dict[str, Any]]:
+    def prepared(self, dialogue: Dialogue, turns: Sequence[Message]) -> tuple[Writer, list[Message], dict[str, Any]]:
         """The writer for a dialogue, and the turns and variables as that takes them."""
-        writer = self._tool_writer if isinstance(self.template, FixedTemplate) and dialogue.has_tools else self._writer
+        writer = self.writer(dialogue.has_tools)
         variables = {**self.variables, **dialogue.variables}
         for name in variables:
             # LLaMA-Factory's jobs all set that switch, and so its presence says nothing.
@@ -126,7 +129,7 @@ class Renderer:
             return True
         return not is_rendered(self._writer.template, text)
 
-    def _with_images(self, ids: Ints, dialogue: Dialogue, count: int) -> tuple[Ints, Indices]:
+    def with_images(self, ids: Ints, dialogue: Dialogue, count: int) -> tuple[Ints, Indices]:
         """The ids with all the tokens of an image for each of the `count` placeholders, and what each id became."""
         lengths = np.ones(len(ids), np.intp)
         if not self.processor:
@@ -210,13 +213,13 @@ class PolicyEncoder(Renderer):
             from_end.pop(0)
         if not from_end:
             raise InputError(NOTHING_TRAINED)
-        (writer, turns, variables), images = self._prepared(dialogue, given), len(dialogue.images)
+        (writer, turns, variables), images = self.prepared(dialogue, given), len(dialogue.images)
         stops = self.tokenizer.inner.convert_ids_to_tokens(list(self.stop_ids))
         ends = list(writer.template.traits.markers.intersection(stops))
         trained = [len(turns) + number for number in from_end]
         text, spans = writer.trained_text(turns, variables, images, trained, ends, self.keep_thoughts)
         ids, loss_mask = masked_ids(writer.template, text, spans)
-        ids, lengths = self._with_images(ids, dialogue, count_images(turns, images))
+        ids, lengths = self.with_images(ids, dialogue, count_images(turns, images))
         loss_mask = np.trim_zeros(np.repeat(loss_mask, lengths), "b")
         if not loss_mask.any():
             raise InputError("it has no completion to learn: the chat template writes no token for it")

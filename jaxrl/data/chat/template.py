@@ -16,8 +16,8 @@ from jaxrl.data.chat.fixed_templates import Control, FixedTemplate
 from jaxrl.data.chat.message_formats import as_text
 from jaxrl.data.chat.messages import Message, as_parts, without_marks
 from jaxrl.data.chat.template_file import TEMPLATE_ERRORS, TemplateFile
-from jaxrl.data.chat.thoughts import HIDDEN
-from jaxrl.data.chat.tokenizer import Template, Tokenizer
+from jaxrl.data.chat.thoughts import CLOSE, HIDDEN, OPEN
+from jaxrl.data.chat.tokenizer import Template, Tokenizer, wrapping
 from jaxrl.data.chat.traits import Traits
 from jaxrl.data.images.processors import Processor
 from jaxrl.engine.arrays import Ints
@@ -27,6 +27,8 @@ from jaxrl.errors import InputError, as_input_error
 TEMPLATE_DATE = date(2024, 7, 26)
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 BREAK = "\ufdd1"  # a noncharacter, after each piece of a fixed template
+PRIVATE = re.compile(f"[{HIDDEN}{BREAK}]")
+STRAY = re.compile(f"(?<!</){HIDDEN}|{HIDDEN}(?!think>)")  # any but that of a disguised thought
 
 
 class ChatTemplate:
@@ -53,9 +55,14 @@ class ChatTemplate:
     def __str__(self) -> str:
         return f"the chat template of {self._file.path if self._file else self.tokenizer.model}"
 
-    def write(self, turns: Sequence[Message], variables: Mapping[str, Any], images: int = 0) -> str:
-        """The text of the turns, in which the first `images` marks are placeholders."""
-        return self._render(turns, variables, images, protect=True).replace(HIDDEN, "")
+    def write(self, turns: Sequence[Message], variables: Mapping[str, Any], images: int = 0, untrusted: int = 0) -> str:
+        """The text of the turns, in which the first `images` marks are placeholders.
+
+        The last `untrusted` turns are an episode's. In their calls and replies every control token stays text.
+        """
+        turns, first = self._parted(turns, images), len(turns) - untrusted
+        turns = [*protected(turns[:first], self._kept_as_text), *map(self._distrusted, turns[first:])]
+        return self._apply(turns, protected(dict(variables), self._kept_as_text)).replace(HIDDEN, "")
 
     def encode(self, text: str) -> Ints:
         from transformers.utils.chat_template_utils import encode_marked_chat
@@ -66,14 +73,14 @@ class ChatTemplate:
 
     def plain(self, text: str) -> str:
         """What `write` gave, as a message or a file would hold it."""
-        return text.translate(dict.fromkeys(map(ord, self._wrapping + BREAK)))
+        return text.translate(dict.fromkeys(map(ord, wrapping() + BREAK)))
 
     def written(self, pattern: str) -> re.Pattern[str]:
         """Matches `pattern` where the template wrote it, and not where a message holds it."""
-        return re.compile(f"(?<!{self._wrapping[0]})(?:{pattern})")
+        return re.compile(f"(?<!{wrapping()[0]})(?:{pattern})")
 
     def holds_marker(self, text: str) -> bool:
-        return self._wrapping[0] in text
+        return wrapping()[0] in text
 
     def reads(self, variable: str) -> bool:
         """Whether the template may read a variable. A name that transformers keeps for itself is refused."""
@@ -83,11 +90,19 @@ class ChatTemplate:
             )
         return bool(re.search(rf"\b{re.escape(variable)}\b", self._source))
 
-    def _render(
-        self, turns: Sequence[Message], variables: Mapping[str, Any], images: int = 0, protect: bool = False
-    ) -> str:
-        turns = as_parts(turns, images) if self.processor else without_marks(turns, images)
-        return self._apply(*self._protected([turns, dict(variables)])) if protect else self._apply(turns, variables)
+    @cached_property
+    def controls(self) -> re.Pattern[str]:
+        """Every special token and marker, and the added tags that the template knows, such as `</tool_response>`."""
+        source = self._source + self.traits.call_turn + OPEN + CLOSE
+        added = self.tokenizer.added.items()
+        tokens = [token for token, is_special in added if is_special or (token[0] in "<[" and token in source)]
+        return re.compile(f"{any_of(tokens)}|{self._kept_as_text.pattern}")
+
+    def _render(self, turns: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        return self._apply(self._parted(turns, 0), variables)
+
+    def _parted(self, turns: Sequence[Message], images: int) -> list[Message]:
+        return as_parts(turns, images) if self.processor else without_marks(turns, images)
 
     def _apply(self, turns: list[Message], variables: Mapping[str, Any]) -> str:
         variables = {**self._variables, **variables}
@@ -100,14 +115,12 @@ class ChatTemplate:
             place = f" at {line}" if line else ""
             raise InputError(f"{self} refuses it{place} ({cause})") from error
 
-    def _protected(self, value: Any) -> Any:
-        from transformers.utils.chat_template_utils import mark_control_tokens
-
-        if isinstance(value, dict):  # transformers leaves keys as they are, and a call's arguments have their own
-            return {self._protected(key): self._protected(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self._protected, value))
-        return mark_control_tokens(value, self._kept_as_text)
+    def _distrusted(self, turn: Message) -> Message:
+        if turn["role"] != "assistant":
+            return protected(turn, self.controls, PRIVATE)
+        # The model's own tags stay tokens. A call's name may be written again in the result.
+        calls = {key: protected(turn[key], self.controls, PRIVATE) for key in turn.keys() & {"tool_calls"}}
+        return protected(turn, self._kept_as_text, PRIVATE) | calls
 
     @cached_property
     def _reserved(self) -> set[str]:
@@ -122,12 +135,6 @@ class ChatTemplate:
         images = self.processor.vision.token_ids if self.processor else ()
         unreadable = tokenizer.inner.convert_ids_to_tokens([*images, *range(tokenizer.size, len(tokenizer.inner))])
         return re.compile(any_of([*self.traits.markers, *filter(None, unreadable)]))
-
-    @cached_property
-    def _wrapping(self) -> str:
-        from transformers.utils.chat_template_utils import mark_control_tokens
-
-        return mark_control_tokens(".", re.compile("[.]")).replace(".", "")
 
 
 class PiecewiseTemplate(ChatTemplate):
@@ -161,6 +168,17 @@ def open_template(
     if isinstance(template, FixedTemplate):
         return PiecewiseTemplate(tokenizer, template, processor)
     return ChatTemplate(tokenizer, template, processor, variables)
+
+
+def protected(value: Any, tokens: re.Pattern[str], dropped: re.Pattern[str] = STRAY) -> Any:
+    """The value with the `tokens` in its strings wrapped, to stay text. What is `dropped` first could hide one."""
+    from transformers.utils.chat_template_utils import mark_control_tokens
+
+    if isinstance(value, dict):  # transformers leaves keys as they are, and a call's arguments have their own
+        return {protected(key, tokens, dropped): protected(item, tokens, dropped) for key, item in value.items()}
+    if isinstance(value, list):
+        return [protected(item, tokens, dropped) for item in value]
+    return mark_control_tokens(dropped.sub("", value) if isinstance(value, str) else value, tokens)
 
 
 def any_of(tokens: Sequence[str]) -> str:

@@ -1,9 +1,10 @@
 """A model's tokenizer and chat template."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,12 @@ class Tokenizer:
             raise InputError(f"it holds {token}, which the model cannot read")
         return ids
 
+    def encode_continuation(self, text: str) -> Ints:
+        """The ids of a text that follows others, so with no BOS, EOS or leading space added."""
+        from transformers.utils.chat_template_utils import encode_marked_chat
+
+        return np.array(encode_marked_chat(self.inner, wrapping()[1] + text), np.int32)
+
     @cached_property
     def start(self) -> str:
         """The BOS that the tokenizer puts before a text, or else empty text."""
@@ -128,6 +135,14 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int] | Ints, controls: bool = False) -> str:
         return self.inner.decode(ids, skip_special_tokens=not controls, clean_up_tokenization_spaces=False)
+
+
+@cache
+def wrapping() -> str:
+    """The two private characters that transformers puts around a control token, to encode it as text."""
+    from transformers.utils.chat_template_utils import mark_control_tokens
+
+    return mark_control_tokens(".", re.compile("[.]")).replace(".", "")
 
 
 def _glm_arguments(folder: Path) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from jaxrl.errors import InputError
 QUESTION, REPLY, AGAIN, THOUGHT, RESULT = "QUESTION", "REPLY", "AGAIN", "THOUGHT", "RESULT"
 SYSTEM = {"role": "system", "content": "INSTRUCTIONS"}
 REASONED = assistant(REPLY) | {THOUGHT_KEYS[0]: THOUGHT}
-ARGUMENT = "ARGUMENT"
+NAME, ARGUMENT = "lookup", "ARGUMENT"
 ARGUMENTS = {"key": ARGUMENT}
+HEADED_CALL = assistant(json.dumps(ARGUMENTS)) | {"metadata": NAME}
 CALL_ID = "call00001"  # Mistral's templates take nine characters
 PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-TOOLS = [{"type": "function", "function": {"name": "lookup", "description": "Looks up.", "parameters": PARAMETERS}}]
+TOOLS = [{"type": "function", "function": {"name": NAME, "description": "Looks up.", "parameters": PARAMETERS}}]
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Traits:
     @cached_property
     def markers(self) -> frozenset[str]:
         """The tokens that mark turns. They include those that are not special, as DeepSeek's headers are not."""
-        last, between = self._tried(user(QUESTION), assistant(REPLY)), self._lead + self._between_rounds
+        last, between = self._tried(user(QUESTION), assistant(REPLY)), self._lead + self.between_rounds
         around = self._tried(SYSTEM, user(QUESTION)) + self._tried(user(QUESTION)) + last.partition(REPLY)[2]
         found = {*self._tokens(between), *self._special(around), *self.ends, *self._result_start, *self._result_end}
         return frozenset(found if last else filter(self.added.get, self.added))
@@ -75,7 +76,7 @@ class Traits:
     @cached_property
     def openings(self) -> tuple[str, ...]:
         """The first token or words of a system's turn and of a user's, after any BOS."""
-        between = self._between_rounds
+        between = self.between_rounds
         headers = (
             self._tried(SYSTEM, user(QUESTION)).partition(SYSTEM["content"])[0],
             self._tried(user(QUESTION)).partition(QUESTION)[0],
@@ -150,15 +151,36 @@ class Traits:
         return not self._tried_call(arguments=ARGUMENTS) and bool(self._tried_call(arguments=json.dumps(ARGUMENTS)))
 
     @cached_property
+    def names_calls_in_header(self) -> bool:
+        """Whether a call is a turn with the tool's name as its `metadata`, and a result an `observation`, as in GLM-4."""
+        return NAME in self._tried(user(QUESTION), HEADED_CALL) and ARGUMENT not in self._tried_call()
+
+    @cached_property
+    def call_turn(self) -> str:
+        """A turn that calls the tool of `TOOLS`, from after its header. It is empty if the template writes no calls."""
+        text = self._tried(user(QUESTION), HEADED_CALL) if self.names_calls_in_header else self._tried_call()
+        return text.partition(QUESTION)[2].removeprefix(self._lead) if ARGUMENT in text else ""
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return NAME in self._tried(user(QUESTION), tools=TOOLS, add_generation_prompt=True)
+
+    @cached_property
+    def takes_lone_result(self) -> bool:
+        """Whether a tool's result may follow a turn that has no call."""
+        result = {"role": "tool", "name": NAME, "content": RESULT, "tool_call_id": CALL_ID}
+        return RESULT in self._tried(user(QUESTION), assistant(REPLY), result)
+
+    @cached_property
     def _history(self) -> str:
         return self._tried(user(QUESTION), assistant(REPLY), user(AGAIN))
 
     @cached_property
     def _after_reply(self) -> list[str]:
-        return self._tokens(self._between_rounds)
+        return self._tokens(self.between_rounds)
 
     @cached_property
-    def _between_rounds(self) -> str:
+    def between_rounds(self) -> str:
         """The text from the end of a reply to the next question."""
         return self._history.partition(REPLY)[2].partition(AGAIN)[0]
 
@@ -195,7 +217,7 @@ class Traits:
 
     def _tried_call(self, with_result: bool = False, role: str = "tool", arguments: object = None, **keys: str) -> str:
         arguments = arguments or (json.dumps(ARGUMENTS) if self.needs_arguments_as_text else ARGUMENTS)
-        call = {"id": CALL_ID, "type": "function", "function": {"name": "lookup", "arguments": arguments}}
+        call = {"id": CALL_ID, "type": "function", "function": {"name": NAME, "arguments": arguments}}
         result = [{"role": role, "content": RESULT, "tool_call_id": CALL_ID}] * with_result
         return self._tried(user(QUESTION), assistant("") | {"tool_calls": [call], **keys}, *result, tools=TOOLS)
 
