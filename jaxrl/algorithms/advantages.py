@@ -71,5 +71,9 @@ class Moments(NamedTuple):
         variance = (1 - share) * self.variance + share * scores.var() + share * (1 - share) * shift**2
         return Moments(seen, float(self.mean + share * shift), float(variance))
 
+    @property
+    def deviation(self) -> float:
+        return float(np.sqrt(self.variance + EPSILON))
+
     def normalize(self, scores: Floats) -> Floats:
-        return (scores - self.mean) / np.sqrt(self.variance + EPSILON)
+        return (scores - self.mean) / self.deviation

@@ -99,7 +99,7 @@ class Ppo(MinibatchAlgorithm):
 
         logprobs = old.logprobs.astype(np.float64)
         rewards = np.zeros_like(logprobs) if reference is None else -beta * (logprobs - reference)
-        rewards[batch.loss_offsets[1:] - 1] += self._normalized(rollout.scores[rollout.kept])
+        rewards += rollout.token_rewards(*self._normalized(rollout.scores[rollout.kept]))
         if settings.whiten_rewards:
             rewards = whiten(rewards, keep_mean=True)
         advantages = gae(rewards, old.values, batch.loss_offsets, settings.gamma, settings.gae_lambda)
@@ -121,9 +121,10 @@ class Ppo(MinibatchAlgorithm):
         objectives = list(self.minibatches(objective, clock))
         return Experience(objectives, metrics | {"beta": beta, "value": float(old.values.mean())}, rollout)
 
-    def _normalized(self, scores: Floats) -> Floats:
+    def _normalized(self, scores: Floats) -> tuple[Floats, float]:
+        """The scores, and the factor by which that has scaled them."""
         if not self.settings.normalize_scores:
-            return scores
+            return scores, 1
         moments = Moments(*self.state.get("score_moments", ())).including(scores)
         self.state["score_moments"] = np.array(moments)
-        return moments.normalize(scores)
+        return moments.normalize(scores), 1 / moments.deviation

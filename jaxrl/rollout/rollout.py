@@ -1,10 +1,10 @@
 """From prompts to scored completions: the first half of every online algorithm, and of evaluation."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import tee
+from itertools import compress, cycle, product, tee
 from typing import Any
 
 import numpy as np
@@ -15,17 +15,19 @@ from jaxrl.config.schedules import Clock
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Bools, Floats, Indices, Metrics
-from jaxrl.engine.randomness import RandomKey
-from jaxrl.engine.requests import Request, Sample
+from jaxrl.engine.randomness import RandomKey, generator
+from jaxrl.engine.requests import Request
 from jaxrl.engine.sequences import Batch, TokenSequence
 from jaxrl.rewards.base import Completion, Feedback, Reward
 from jaxrl.rewards.scoring import Scoring
-from jaxrl.rollout.sampler import Sampler, as_completed, in_order
+from jaxrl.rollout.episodes import Player, completion_of, single_turn
+from jaxrl.rollout.interleaving import Play, interleave
+from jaxrl.rollout.sampler import Sampler, in_order
+from jaxrl.rollout.transcript import Episode, episode_metrics
 from jaxrl.run.logs import shortened
 
 EVALUATION = "evaluation"
 SAMPLES_LOGGED = 4  # of each step
-KeyOf = Callable[[int, int], tuple[str, int, int]]  # from a row and a member of its group to the rest of a RandomKey
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Rollout:
     feedback: Feedback
     is_pairwise: bool = False  # whether the sum has a pairwise reward, whose scores are probabilities
     surplus: Indices = field(default_factory=lambda: np.zeros(0, int))  # groups that the metrics count, and no update
+    episodes: Sequence[Episode] = ()  # one for each sequence, where the job has tools or an environment
 
     @staticmethod
     def joined(parts: Sequence["Rollout"]) -> "Rollout":
@@ -53,6 +56,7 @@ class Rollout:
             parts[0],
             batch=Batch.of(groups, parts[0].batch.coupled),
             completions=[completion for part in parts for completion in part.completions],
+            episodes=[episode for part in parts for episode in part.episodes],
             feedback=Feedback.joined([part.feedback for part in parts], [len(part.completions) for part in parts]),
             **arrays,
         )
@@ -82,6 +86,17 @@ class Rollout:
         """The sampler's log-probs for the loss tokens of `kept_batch`."""
         return self.sampler_logprobs[self.batch.broadcast(self.kept)]
 
+    def token_rewards(self, scores: Floats, scale: float = 1) -> Floats:
+        """Places the `scores` of `kept_batch` on its loss tokens.
+
+        Each turn's own reward, times `scale`, goes on the turn's last token, and what is left on the episode's.
+        """
+        batch = self.kept_batch
+        early = [episode.early_rewards for episode in compress(self.episodes, self.kept.ravel())]
+        rewards = scale * np.concatenate(early) if early else np.zeros(batch.loss_offsets[-1])
+        rewards[batch.loss_offsets[1:] - 1] += scores - batch.sum(rewards)
+        return rewards
+
     @property
     def tied(self) -> Bools:
         """The groups whose scores are all the same, and so teach nothing. A group with only one score is tied."""
@@ -98,6 +113,7 @@ class Rollout:
         if (scored := self.rewards[is_scored & by_policy]).size:
             metrics |= {"reward": scored.mean(), "reward_std": scored.std()}
         metrics |= {"length": self.lengths[:, by_policy].mean(), "eos_rate": self.stopped[:, by_policy].mean()}
+        metrics |= episode_metrics(list(compress(self.episodes, cycle(by_policy))))
         if not is_scored.all():
             metrics["unscored"] = np.sum(~is_scored)
         for name, rewards in self.feedback.rewards.items():
@@ -116,7 +132,8 @@ class Rollout:
         for index in range(0, len(self.completions), len(self.roles)):
             example, text = self.completions[index].example, self.completions[index].text
             record = {"prompt": example.prompt, "completion": text, "reward": self.rewards.flat[index]}
-            if images := example.dialogue.images:
+            record |= self.episodes[index].record() if self.episodes else {}
+            if images := example.dialogue.images + self.completions[index].images:
                 record |= {"images": [image.name for image in images], "thumbnails": images}
             records.append(record | {f"logged/{name}": values[index] for name, values in self.feedback.columns.items()})
         return records
@@ -147,6 +164,7 @@ class Rollout:
             "score": float(self.scores.flat[index]),
             "reward": float(self.rewards.flat[index]),
             **self._each_reward(index),
+            **(self.episodes[index].record() if self.episodes else {}),
         }
 
     def _each_reward(self, index: int) -> dict[str, float | None]:
@@ -167,6 +185,7 @@ class RolloutWorker:
     sampler: Sampler
     encoder: PolicyEncoder
     rewards: Sequence[Reward] = ()
+    player: Player | None = None  # where the job has tools or an environment
     scores_all: bool = False  # counts a missing score as 0, so that a dry run tries the update on every completion
 
     @property
@@ -179,9 +198,9 @@ class RolloutWorker:
         `first_row` counts the examples that the step has sampled for already, so that no two share random numbers.
         """
         worker = replace(self, rewards=[reward for reward in self.rewards if not reward.is_held_out_only])
-        return worker._run(
-            examples, roles, clock, lambda row, member: (f"sample {member}", clock.step, first_row + row)
-        )
+        rows = range(first_row, first_row + len(examples))
+        keys = [RandomKey(self.seed, f"sample {n}", clock.step, row) for row in rows for n in range(len(roles))]
+        return worker._run(examples, roles, clock, keys, [self._environment_seed(clock.step, row) for row in rows])
 
     def roll_out_held_out(self, examples: Sequence[Example], first_row: int, samples: int, clock: Clock) -> Rollout:
         """Samples with the same random numbers at every step, so that two evaluations differ by the policy alone.
@@ -190,56 +209,74 @@ class RolloutWorker:
         """
         repeated = [example for example in examples for _ in range(samples)]
         roles = [POLICY, REFERENCE] if self.pairwise_rewards else [POLICY]
-        return self._run(repeated, roles, clock, lambda n, _: (EVALUATION, n % samples, first_row + n // samples))
+        draws = list(product(range(first_row, first_row + len(examples)), range(samples)))
+        keys = [RandomKey(self.seed, EVALUATION, sample, row) for row, sample in draws for _ in roles]
+        return self._run(repeated, roles, clock, keys, [self._environment_seed(0, row) for row, _ in draws])
 
     def complete(self, examples: Iterable[Example], queue: int) -> Iterator[tuple[Completion, bool]]:
         """Yields each example's completion as an evaluation would sample it, and whether it stopped by itself."""
         asked, answered = tee(examples)
         requests = (self._request(x, POLICY, RandomKey(self.seed, EVALUATION, 0, row)) for row, x in enumerate(asked))
         for sample, example in zip(in_order(self.sampler, requests, queue), answered, strict=True):
-            yield self._completion(example, sample), sample.stop_reason == "stop"
+            yield completion_of(self.encoder, example, sample), sample.stop_reason == "stop"
 
-    def _run(self, examples: Sequence[Example], roles: Sequence[str], clock: Clock, key_of: KeyOf) -> Rollout:
-        requests = [
-            self._request(example, role, RandomKey(self.seed, *key_of(row, member)))
-            for row, example in enumerate(examples)
-            for member, role in enumerate(roles)
-        ]
-        shape, finished = (len(examples), len(roles)), dict[int, Sample]()
+    def _run(
+        self,
+        examples: Sequence[Example],
+        roles: Sequence[str],
+        clock: Clock,
+        keys: Sequence[RandomKey],
+        seeds: Sequence[int],
+    ) -> Rollout:
+        """`keys` has one for each completion, and `seeds` one for the environments of each group."""
+        shape, finished = (len(examples), len(roles)), dict[int, Episode]()
+        members = zip(product(zip(examples, seeds, strict=True), roles), keys, strict=True)
+        starts = [(example, self._request(example, role, key), seed) for ((example, seed), role), key in members]
         with (
+            self._plays(starts) as plays,
             closing(Scoring(self.rewards, *shape, clock)) as scoring,
-            closing(as_completed(self.sampler, requests)) as results,
+            closing(interleave(self.sampler, plays, roles)) as results,
         ):
-            for index, sample in results:
-                finished[index] = sample
-                scoring.add(index, self._completion(examples[index // len(roles)], sample))
+            for index, episode in results:
+                finished[index] = episode
+                scoring.add(index, episode.completion)
             total, feedback = scoring.total()
 
-        samples, groups = [finished[index] for index in range(len(requests))], [list[TokenSequence]() for _ in examples]
-        for index, sample in enumerate(samples):
-            example = examples[index // len(roles)]
-            groups[index // len(roles)].append(TokenSequence.of(example.ids, sample.ids, example.prompt_images))
+        episodes = [finished[index] for index in range(len(starts))]
+        sequences = [TokenSequence.joined(episode.trajectory.contexts) for episode in episodes]
         rewards = (np.nan_to_num(total) if self.scores_all else total).reshape(shape)
-        stopped = np.reshape([sample.stop_reason == "stop" for sample in samples], shape)
-        lengths = np.reshape([len(sample.ids) for sample in samples], shape)
+        stopped = np.reshape([episode.stopped for episode in episodes], shape)
+        lengths = np.reshape([len(episode.completion.ids) for episode in episodes], shape)  # as the limit counts them
         return Rollout(
-            Batch.of(groups),
+            Batch.of(sequences[start : start + len(roles)] for start in range(0, len(sequences), len(roles))),
             scoring.completions,
             roles,
-            sampler_logprobs=np.concatenate([sample.logprobs for sample in samples]),
+            sampler_logprobs=np.concatenate([episode.trajectory.logprobs for episode in episodes]),
             stopped=stopped,
             rewards=rewards,
             scores=rewards - self.settings.missing_eos_penalty * ~stopped - overlong_penalty(self.settings, lengths),
             feedback=feedback,
             is_pairwise=any(reward.weight for reward in self.pairwise_rewards),
+            episodes=episodes if self.player else (),
         )
+
+    @contextmanager
+    def _plays(self, starts: Sequence[tuple[Example, Request, int]]) -> Iterator[list[Play[Episode]]]:
+        """The environments stay open for the whole block, since a reward may look at them."""
+        if not (player := self.player):
+            yield [single_turn(self.encoder, example, request) for example, request, _ in starts]
+            return
+        opened = [player.environments.open(example, seed) for example, _, seed in starts]
+        try:
+            yield [player.play(self.settings, *start[:2], x) for start, x in zip(starts, opened, strict=True)]
+        finally:
+            player.environments.release(opened)
+
+    def _environment_seed(self, step: int, row: int) -> int:
+        """Held-out rows have those of step 0. The numbers are unrelated, since some tasks overlap for nearby seeds."""
+        return int(generator(self.seed, "environment", step, row).integers(2**31))
 
     def _request(self, example: Example, role: str, key: RandomKey) -> Request:
         settings, images = self.settings, example.prompt_images
         limits = settings.max_new_tokens, tuple(self.encoder.stop_ids)
         return Request(role, example.ids, key, *limits, images, tuple(settings.stop), settings.temperature)
-
-    def _completion(self, example: Example, sample: Sample) -> Completion:
-        ids = sample.ids.tolist()
-        text = self.encoder.completion_text(example.dialogue, ids[:-1] if ids[-1] in self.encoder.stop_ids else ids)
-        return Completion(example, ids, text)

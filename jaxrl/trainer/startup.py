@@ -75,7 +75,8 @@ def dry_run(job: Job, folder: RunFolder) -> None:
     It changes no weights, and writes in the run folder to try its disk.
     """
     scratch = RunFolder(str(folder.path / ".dry-run"))
-    worker = replace(job.worker, sampler=_dry_run_sampler(job), scores_all=True)
+    one_long_turn = job.config.rollout.model_copy(update={"max_turn_tokens": None})
+    worker = replace(job.worker, settings=one_long_turn, sampler=_dry_run_sampler(job), scores_all=True)
     stand_in = replace(job, worker=worker, algorithm=job.algorithm.for_dry_run(worker))
     try:
         with scratch.claim(job.identity, job.steps):
