@@ -1,7 +1,5 @@
 """XPO (Xie et al. 2024): DPO on a pair of a policy sample and a reference sample, plus optimism."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -11,15 +9,14 @@ from jaxrl.algorithms.advantages import win_probabilities
 from jaxrl.algorithms.base import Experience, register
 from jaxrl.algorithms.losses import PREFERENCE_LOSSES
 from jaxrl.algorithms.online_dpo import OnlineDpo, OnlinePairConfig
+from jaxrl.algorithms.replay import remember, replay
 from jaxrl.config.fields import Schedule
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
-from jaxrl.data.datasets import Dataset
-from jaxrl.data.examples import Example, await_images, prefetch_images
-from jaxrl.engine.arrays import AlgorithmState, Namespace
-from jaxrl.engine.objective import LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
+from jaxrl.engine.arrays import Namespace
+from jaxrl.engine.objective import LossAndMetrics, LossVariant, Segments, Targets, TokenOutputs
 from jaxrl.engine.randomness import generator
-from jaxrl.engine.sequences import Batch, TokenSequence, offsets_of, spans
+from jaxrl.errors import InputError
 from jaxrl.rollout.rollout import Rollout
 
 
@@ -64,6 +61,13 @@ def xpo_loss(kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segm
 class Xpo(OnlineDpo):
     settings: XpoConfig
 
+    def check_functions(self, batch_size: int) -> None:
+        if self.settings.replay_updates and self.worker.player and self.worker.encoder.processor:
+            raise InputError(
+                "algorithm.replay_updates does not keep the images that tools and environments give a vision model. "
+                "Set it to 0."
+            )
+
     def learn_from(self, rollout: Rollout, clock: Clock) -> Experience:
         settings, batch, pairs = self.settings, rollout.kept_batch, np.flatnonzero(rollout.kept[:, 0])
         strengths = {"alpha": scheduled(settings.alpha, clock), "beta": scheduled(settings.beta, clock)}
@@ -71,7 +75,8 @@ class Xpo(OnlineDpo):
         objective, replays = self.labelled(rollout, LossVariant(xpo_loss, settings.loss), scalars), []
         if settings.replay_updates:
             examples = [rollout.completions[2 * pair].example for pair in pairs.tolist()]
-            self.state, draws = remember(self.state, examples, objective), generator(self.seed, "replay", clock.step)
+            self.state = remember(self.state, examples, objective, are_episodes=bool(rollout.episodes))
+            draws = generator(self.seed, "replay", clock.step)
             replays = [replay(self.state, self.data, objective, draws) for _ in range(settings.replay_updates)]
 
         # The gap is taken on the reference's completions, whose log-probs are at hand from both sides.
@@ -83,46 +88,3 @@ class Xpo(OnlineDpo):
             "win_rate": float(win_probabilities(rollout.scores, "hard")[pairs, 0].mean()),
         }
         return Experience([objective], metrics, rollout, replays)
-
-
-def remember(buffer: AlgorithmState, examples: Sequence[Example], objective: Objective) -> AlgorithmState:
-    """Adds a step's pairs to the replay buffer. A prompt is kept as its place in the training data."""
-    batch, buffer = objective.batch, _from_format_1(buffer) if "responses" in buffer else buffer
-    new = {
-        "places": np.array([example.place for example in examples]),
-        "completions": batch.ids[batch.loss_mask],
-        "lengths": batch.loss_lengths,
-        **objective.per_token,
-        **objective.per_sequence,
-    }
-    return {name: np.concatenate([buffer[name], array]) if buffer else array for name, array in new.items()}
-
-
-def replay(buffer: AlgorithmState, data: Dataset, like: Objective, draws: np.random.Generator) -> Objective:
-    """The same objective on as many different pairs from the buffer, each as likely as any other."""
-    pairs = draws.choice(len(buffer["places"]), len(like.batch.members), replace=False)
-    sequences, offsets = np.stack([2 * pairs, 2 * pairs + 1], axis=1), offsets_of(buffer["lengths"])
-    # The images are read now, so that a missing one fails before the step's first update.
-    examples = await_images(prefetch_images([data[place] for place in buffer["places"][pairs].tolist()]))
-    groups = [
-        [TokenSequence.of(example.ids, buffer["completions"][spans(offsets, [n])], example.prompt_images) for n in pair]
-        for example, pair in zip(examples, sequences, strict=True)
-    ]
-    return replace(
-        like,
-        batch=Batch.of(groups, coupled=True),
-        per_token={name: buffer[name][spans(offsets, sequences.ravel())] for name in like.per_token},
-        per_sequence={name: buffer[name][sequences.ravel()] for name in like.per_sequence},
-    )
-
-
-def _from_format_1(buffer: AlgorithmState) -> AlgorithmState:
-    """Checkpoints of format 1 hold [pairs, 2, tokens] arrays, padded to the length limit."""
-    is_real = np.arange(buffer["responses"].shape[-1]) < buffer["lengths"][..., None]
-    return {
-        "places": buffer["places"],
-        "completions": buffer["responses"][is_real],
-        "lengths": buffer["lengths"].ravel(),
-        "reference_logprobs": buffer["reference_logprobs"][is_real],
-        "wins": np.stack([buffer["first_wins"], 1 - buffer["first_wins"]], axis=1).ravel(),
-    }

@@ -100,7 +100,7 @@ class Player:
 
     def _start(self, example: Example, max_new_tokens: int) -> Trajectory:
         """A prompt that `reset` has made too long takes from its episode's tokens, so that the run need not stop."""
-        if not len(example.ids):
+        if example.dialogue.prompt == [user("")]:
             raise EnvironmentFault(f"{example.row} has no prompt, and the environment's `reset` returned no text.")
         limit = token_limit(self.data, "max_prompt_tokens", example.prompt_images.tokens)
         excess, problem = max(len(example.ids) - limit, 0), "the environment's `reset` makes"
