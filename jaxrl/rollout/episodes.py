@@ -7,7 +7,7 @@ from jaxrl.config import Config, RolloutConfig
 from jaxrl.config.data import DataConfig
 from jaxrl.data.chat.calls import CallParser
 from jaxrl.data.chat.encoding import PolicyEncoder
-from jaxrl.data.chat.messages import assistant
+from jaxrl.data.chat.messages import assistant, user
 from jaxrl.data.chat.turns import TurnEncoder
 from jaxrl.data.examples import Example, token_limit
 from jaxrl.engine.requests import Request, Sample

@@ -1,13 +1,18 @@
 """From the same rows and weights, TRL's trainers and ours give the same loss. Each side makes its own tokens."""
 
+import copy
+import shutil
+from functools import partial
+
 import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl.cli import main
+from jaxrl.config.arguments import with_arguments
 from jaxrl.engine.requests import Sample
 from jaxrl.run.folder import RunFolder
-from tests import tiny
+from tests import scripted, tiny
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
@@ -130,10 +135,85 @@ def test_grpo_on_trls_own_completions_after_the_weights_have_moved(sides, llama,
         Sample(ids[:n], np.zeros(n), "stop" if ended else "length", 1)
         for ids, n, ended in zip(tokens, lengths, stopped, strict=True)
     ]
-    monkeypatch.setattr("jaxrl.rollout.rollout.as_completed", lambda *_: (x for x in enumerate(samples)))
+    scripted.finish_with(monkeypatch, lambda _: enumerate(samples))
     objective = job.algorithm.collect(job.train.examples, job.clock(1)).objectives[0]
     RunFolder(job.config.output_dir).checkpoint(2).restore(job.engine)
     found = job.engine.update(objective, 0)
     print(f"ours {found['loss']:.7f}, TRL's {expected:.7f}")
     assert found["clip_fraction"] > 0 and stopped.any() and not stopped.all()
     assert found["loss"] == pytest.approx(expected, abs=1e-6)
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiplies two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    if not b:
+        raise ValueError("b is zero")
+    return a * b
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", tiny.long("qwen3_instruct_2507")])
+def test_grpo_with_a_tool_trains_on_trls_ids_with_trls_loss(configure, backend, tmp_path, monkeypatch, template):
+    import datasets
+    import torch
+    import transformers
+    import trl
+
+    model, rows = scripted.save_agent(tmp_path, template), [{"prompt": turn("user", "What is 6 times 7?")}]
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model, pad_token="<|endoftext|>")
+    times = partial(scripted.call, "multiply")
+    scripts = [
+        [times(a=6, b=7), "It is 42."],
+        [f"Twice.\n{times(a=6, b=0)}\n{times(a=2, b=3)}", times(a=6, b=7), "42"],
+        [scripted.call("divide", a=1), "I cannot."],
+        ["41"],
+    ]
+    scripts = [[tokenizer.encode(f"{text}<|im_end|>") for text in script] for script in scripts]
+
+    def reward(completions, **_):
+        return [len(messages) + ("42" in messages[-1]["content"]) for messages in completions]
+
+    # Another reference, so that the KL term counts.
+    reference = shutil.copytree(model, tmp_path / "reference")
+    tiny.save_model(tmp_path / "other", seed=5, vocab_size=len(tokenizer))
+    shutil.copy(tmp_path / "other" / "model.safetensors", reference)
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 512}
+    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    trainer = trl.GRPOTrainer(
+        load(model),
+        reward,
+        trl.GRPOConfig(str(tmp_path / "trl"), beta=0.2, loss_type="bnpo", **sizes, **plain),
+        datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        tools=[multiply],
+    )
+    rounds = ([script[n] for script in scripts if n < len(script)] for n in range(3))
+    monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_, **__: (copy.deepcopy(next(rounds)), None, None))
+    trainer.ref_model.load_state_dict(load(reference).state_dict())
+    trainer.current_gradient_accumulation_steps = 1
+    trainer.model.train()
+    inputs = trainer._generate_and_score_completions(copy.deepcopy(rows * 4))
+    expected = trainer.compute_loss(trainer.model, inputs)
+    expected.backward()
+
+    algorithm = "algorithm={name: grpo, group_size: 4, beta: 0.2, average: token}"
+    models = f"model.path={model}", f"model.reference={reference}", "model.lora=null"
+    config = configure(algorithm, *models, "data.max_prompt_tokens=1000", "rollout.max_new_tokens=512")
+    job = tiny.loaded_job(with_arguments(config, rows, None, [reward], [multiply]))
+    scripted.answer_with(monkeypatch, lambda x: scripts[int(x.key.purpose[len("sample ")])][scripted.turn_of(x)])
+    (objective,) = job.algorithm.collect(job.train.examples, job.clock(1)).objectives
+
+    ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1).numpy()
+    is_real = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1).bool().numpy()
+    is_trained = torch.cat([0 * inputs["prompt_mask"], inputs["tool_mask"]], 1).bool().numpy()
+    assert objective.batch.ids.tolist() == ids[is_real].tolist()
+    assert objective.batch.loss_mask.tolist() == is_trained[is_real].tolist()
+    theirs = {f"policy/{name}": weight.grad.numpy() for name, weight in trainer.model.named_parameters()}
+    tiny.assert_same_tensors(job.engine.gradients(objective), theirs, 1e-4)
+    found = job.engine.update(objective, 0)["loss"]
+    print(f"ours {found:.7f}, TRL's {expected.item():.7f}")
+    assert found == pytest.approx(expected.item(), abs=1e-6)

@@ -13,6 +13,7 @@ from jaxrl.run.folder import RunFolder
 from jaxrl.run.resumed_data import Resume
 from jaxrl.trainer.job import prepare
 from tests import tiny
+from tests.scripted import finish_with
 
 DAPO = "algorithm={name: grpo, variant: dapo, group_size: 2, reference: false, dynamic_sampling: true}"
 A, B = (len(tiny.CONTROLS) + tiny.WORDS.index(word) for word in "ab")
@@ -23,14 +24,14 @@ def scripted(configure, tmp_path, monkeypatch):
     """A job whose rewards differ for the prompts that are `a`. Each second completion is longer than the first."""
 
     def scripted(prompts, *settings):
-        def as_completed(_, requests):
+        def finish(requests):
             keys.extend(request.key for request in requests)
             for index, request in enumerate(requests):
                 ids = np.array([B, B, B, tiny.EOS] if index % 2 else [request.prompt[1], tiny.EOS], np.int32)
                 yield index, Sample(ids, np.zeros(len(ids)), "stop", 0)
 
         keys = []
-        monkeypatch.setattr("jaxrl.rollout.rollout.as_completed", as_completed)
+        finish_with(monkeypatch, finish)
         tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])
         return run_on_backend(configure(DAPO, "train.batch_size=4", "train.steps=9", *settings), prepare), keys
 

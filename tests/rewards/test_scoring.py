@@ -18,6 +18,7 @@ from jaxrl.rewards.builtin import Builtin
 from jaxrl.rollout import rollout
 from jaxrl.trainer.job import prepare
 from tests import tiny
+from tests.scripted import finish_with
 
 PATIENCE = 30  # seconds, which pass only where a test fails
 A = len(tiny.CONTROLS)  # the id of the word "a"
@@ -43,7 +44,7 @@ def roll_out(configure, tmp_path, monkeypatch):
         entry = f"{{function: '{tmp_path}/hooked.py:{function}', {settings}}}"
         job = run_on_backend(configure(f"rewards=[{entry}, {{builtin: length, tokens: 1, weight: 0.5}}]"), prepare)
         job.worker.rewards[0].score._function.__globals__["hook"] = hook
-        monkeypatch.setattr(rollout, "as_completed", finish)
+        finish_with(monkeypatch, finish)
         return job.worker.roll_out(job.examples(1)[:3], [POLICY] * 2, job.clock(1))
 
     return roll_out

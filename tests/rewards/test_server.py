@@ -15,6 +15,7 @@ from jaxrl.rewards import endpoint as client
 from jaxrl.rollout import rollout
 from jaxrl.trainer import loop
 from tests import tiny
+from tests.scripted import finish_with
 
 TOKEN = "sk-secret-4711"
 
@@ -109,7 +110,7 @@ def test_a_request_goes_out_once_its_32_completions_are_sampled(server, configur
             yield index, Sample(np.full(index + 1, len(tiny.CONTROLS)), np.zeros(index + 1), "length", 0)
 
     job = configure.job(server.setting)
-    monkeypatch.setattr(rollout, "as_completed", finish_backwards)
+    finish_with(monkeypatch, finish_backwards)
     rewards = job.worker.roll_out(job.examples(1), [POLICY] * 5, job.clock(1)).rewards
     assert rewards.ravel().tolist() == list(range(1, 41))
     assert [len(request["messages"]) for request in server.requests] == [8, 32]
