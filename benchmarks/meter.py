@@ -13,7 +13,8 @@ import numpy as np
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.sequences import Batch, common_prefix
-from jaxrl.rollout.rollout import Rollout, RolloutWorker
+from jaxrl.rollout.rollout import Rollout
+from jaxrl.rollout.worker import RolloutWorker
 
 ENGINES = {"jax": "jaxrl.jax_backend.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
 

@@ -17,7 +17,8 @@ from jaxrl.engine.objective import Loss, LossAndMetrics, Objective, Segments, Ta
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.sequences import Batch
 from jaxrl.errors import log
-from jaxrl.rollout.rollout import Rollout, RolloutWorker
+from jaxrl.rollout.rollout import Rollout
+from jaxrl.rollout.worker import RolloutWorker
 
 
 @dataclass(frozen=True)

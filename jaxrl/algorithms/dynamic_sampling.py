@@ -13,7 +13,8 @@ from jaxrl.data.datasets import EXTRA_ROWS, rows_drawn
 from jaxrl.data.examples import Example, await_images, prefetch_images
 from jaxrl.engine.arrays import Bools, Metrics
 from jaxrl.errors import log
-from jaxrl.rollout.rollout import Rollout, RolloutWorker
+from jaxrl.rollout.rollout import Rollout
+from jaxrl.rollout.worker import RolloutWorker
 
 MARGIN = 1.5  # on the prompts that a round is expected to need, since each further round waits for its longest
 

@@ -14,7 +14,7 @@ from jaxrl.distributed.leader import BuildEngine
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.errors import InputError
 from jaxrl.rollout.engine_sampler import EngineSampler
-from jaxrl.rollout.rollout import RolloutWorker
+from jaxrl.rollout.worker import RolloutWorker
 from jaxrl.trainer.models import check_weights, find_models, log_fallbacks
 
 KEYS = (

@@ -104,7 +104,7 @@ def _rebuilt(config: Config, data_changes: dict[str, Any], rewards: Any) -> Conf
 
 def _given(config: Config) -> dict[str, Any]:
     """A config's settings without what its algorithm's preset has filled in, since an override may name another."""
-    raw = _as_in_yaml(config)
+    raw = {"algorithm": {}} | _as_in_yaml(config)
     for key in list(raw["algorithm"]):
         without = {name: value for name, value in raw["algorithm"].items() if name != key}
         with suppress(ValueError):

@@ -82,9 +82,8 @@ class Player:
             turn.reward = reward
         messages, images = transcript_of(turns[:-1])  # the model never read a reply to its last turn
         ids, rewards = trajectory.after_prompt, [turn.reward for turn in turns]
-        completion = Completion(
-            example, ids, turn.text, [*messages, turn.message], images, environment.instance, rewards
-        )
+        messages, last_start = [*messages, turn.message], len(ids) - len(sample.ids)
+        completion = Completion(example, ids, turn.text, messages, images, environment.instance, rewards, last_start)
         return Episode(completion, trajectory, not turn.is_cut and end_reason != "max_new_tokens", turns, end_reason)
 
     def _with_first_observation(self, example: Example, observation: Observation) -> Example:

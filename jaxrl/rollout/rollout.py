@@ -1,32 +1,20 @@
-"""From prompts to scored completions: the first half of every online algorithm, and of evaluation."""
+"""The scored completions of a step: which of them are trained, their metrics, and their lines in the logs."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress, cycle, product, tee
+from itertools import compress, cycle
 from typing import Any
 
 import numpy as np
 
-from jaxrl.config import RolloutConfig
-from jaxrl.config.roles import POLICY, REFERENCE
-from jaxrl.config.schedules import Clock
-from jaxrl.data.chat.encoding import PolicyEncoder
-from jaxrl.data.examples import Example
+from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Bools, Floats, Indices, Metrics
-from jaxrl.engine.randomness import RandomKey, generator
-from jaxrl.engine.requests import Request
-from jaxrl.engine.sequences import Batch, TokenSequence
-from jaxrl.rewards.base import Completion, Feedback, Reward
-from jaxrl.rewards.scoring import Scoring
-from jaxrl.rollout.episodes import Player, completion_of, single_turn
-from jaxrl.rollout.interleaving import Play, interleave
-from jaxrl.rollout.sampler import Sampler, in_order
+from jaxrl.engine.sequences import Batch
+from jaxrl.rewards.base import Completion, Feedback
 from jaxrl.rollout.transcript import Episode, episode_metrics
 from jaxrl.run.logs import shortened
 
-EVALUATION = "evaluation"
 SAMPLES_LOGGED = 4  # of each step
 
 
@@ -170,113 +158,3 @@ class Rollout:
     def _each_reward(self, index: int) -> dict[str, float | None]:
         rewards = self.feedback.rewards.items()
         return {f"rewards/{name}": None if np.isnan(x[index]) else float(x[index]) for name, x in rewards}
-
-
-def overlong_penalty(settings: RolloutConfig, lengths: Indices) -> Floats:
-    """DAPO's soft penalty. It grows in a straight line over the buffer before the length limit."""
-    excess = np.maximum(lengths - (settings.max_new_tokens - settings.overlong_buffer), 0)
-    return settings.overlong_penalty * excess / max(settings.overlong_buffer, 1)
-
-
-@dataclass(frozen=True)
-class RolloutWorker:
-    settings: RolloutConfig
-    seed: int
-    sampler: Sampler
-    encoder: PolicyEncoder
-    rewards: Sequence[Reward] = ()
-    player: Player | None = None  # where the job has tools or an environment
-    scores_all: bool = False  # counts a missing score as 0, so that a dry run tries the update on every completion
-
-    @property
-    def pairwise_rewards(self) -> list[Reward]:
-        return [reward for reward in self.rewards if reward.is_pairwise]
-
-    def roll_out(self, examples: Sequence[Example], roles: Sequence[str], clock: Clock, first_row: int = 0) -> Rollout:
-        """Samples and scores a group for each example, with a completion from each of `roles`.
-
-        `first_row` counts the examples that the step has sampled for already, so that no two share random numbers.
-        """
-        worker = replace(self, rewards=[reward for reward in self.rewards if not reward.is_held_out_only])
-        rows = range(first_row, first_row + len(examples))
-        keys = [RandomKey(self.seed, f"sample {n}", clock.step, row) for row in rows for n in range(len(roles))]
-        return worker._run(examples, roles, clock, keys, [self._environment_seed(clock.step, row) for row in rows])
-
-    def roll_out_held_out(self, examples: Sequence[Example], first_row: int, samples: int, clock: Clock) -> Rollout:
-        """Samples with the same random numbers at every step, so that two evaluations differ by the policy alone.
-
-        Each of an example's `samples` is a group of its own, in which a pairwise reward also gets the reference's.
-        """
-        repeated = [example for example in examples for _ in range(samples)]
-        roles = [POLICY, REFERENCE] if self.pairwise_rewards else [POLICY]
-        draws = list(product(range(first_row, first_row + len(examples)), range(samples)))
-        keys = [RandomKey(self.seed, EVALUATION, sample, row) for row, sample in draws for _ in roles]
-        return self._run(repeated, roles, clock, keys, [self._environment_seed(0, row) for row, _ in draws])
-
-    def complete(self, examples: Iterable[Example], queue: int) -> Iterator[tuple[Completion, bool]]:
-        """Yields each example's completion as an evaluation would sample it, and whether it stopped by itself."""
-        asked, answered = tee(examples)
-        requests = (self._request(x, POLICY, RandomKey(self.seed, EVALUATION, 0, row)) for row, x in enumerate(asked))
-        for sample, example in zip(in_order(self.sampler, requests, queue), answered, strict=True):
-            yield completion_of(self.encoder, example, sample), sample.stop_reason == "stop"
-
-    def _run(
-        self,
-        examples: Sequence[Example],
-        roles: Sequence[str],
-        clock: Clock,
-        keys: Sequence[RandomKey],
-        seeds: Sequence[int],
-    ) -> Rollout:
-        """`keys` has one for each completion, and `seeds` one for the environments of each group."""
-        shape, finished = (len(examples), len(roles)), dict[int, Episode]()
-        members = zip(product(zip(examples, seeds, strict=True), roles), keys, strict=True)
-        starts = [(example, self._request(example, role, key), seed) for ((example, seed), role), key in members]
-        with (
-            self._plays(starts) as plays,
-            closing(Scoring(self.rewards, *shape, clock)) as scoring,
-            closing(interleave(self.sampler, plays, roles)) as results,
-        ):
-            for index, episode in results:
-                finished[index] = episode
-                scoring.add(index, episode.completion)
-            total, feedback = scoring.total()
-
-        episodes = [finished[index] for index in range(len(starts))]
-        sequences = [TokenSequence.joined(episode.trajectory.contexts) for episode in episodes]
-        rewards = (np.nan_to_num(total) if self.scores_all else total).reshape(shape)
-        stopped = np.reshape([episode.stopped for episode in episodes], shape)
-        lengths = np.reshape([len(episode.completion.ids) for episode in episodes], shape)  # as the limit counts them
-        return Rollout(
-            Batch.of(sequences[start : start + len(roles)] for start in range(0, len(sequences), len(roles))),
-            scoring.completions,
-            roles,
-            sampler_logprobs=np.concatenate([episode.trajectory.logprobs for episode in episodes]),
-            stopped=stopped,
-            rewards=rewards,
-            scores=rewards - self.settings.missing_eos_penalty * ~stopped - overlong_penalty(self.settings, lengths),
-            feedback=feedback,
-            is_pairwise=any(reward.weight for reward in self.pairwise_rewards),
-            episodes=episodes if self.player else (),
-        )
-
-    @contextmanager
-    def _plays(self, starts: Sequence[tuple[Example, Request, int]]) -> Iterator[list[Play[Episode]]]:
-        """The environments stay open for the whole block, since a reward may look at them."""
-        if not (player := self.player):
-            yield [single_turn(self.encoder, example, request) for example, request, _ in starts]
-            return
-        opened = [player.environments.open(example, seed) for example, _, seed in starts]
-        try:
-            yield [player.play(self.settings, *start[:2], x) for start, x in zip(starts, opened, strict=True)]
-        finally:
-            player.environments.release(opened)
-
-    def _environment_seed(self, step: int, row: int) -> int:
-        """Held-out rows have those of step 0. The numbers are unrelated, since some tasks overlap for nearby seeds."""
-        return int(generator(self.seed, "environment", step, row).integers(2**31))
-
-    def _request(self, example: Example, role: str, key: RandomKey) -> Request:
-        settings, images = self.settings, example.prompt_images
-        limits = settings.max_new_tokens, tuple(self.encoder.stop_ids)
-        return Request(role, example.ids, key, *limits, images, tuple(settings.stop), settings.temperature)

@@ -16,6 +16,7 @@ from jaxrl.data.chat.messages import PARTS
 from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.template_file import TemplateFile
 from jaxrl.data.datasets import Dataset, LargeDataset, rows_drawn
+from jaxrl.data.episode_rows import EpisodeRows
 from jaxrl.data.examples import READINGS, Example, await_images, prefetch_images
 from jaxrl.data.reader import Reader
 from jaxrl.data.row_sets import EVAL, TRAIN, Data, read_data, read_held_out
@@ -29,7 +30,10 @@ from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.model import Model
 from jaxrl.rewards.assemble import build_rewards
 from jaxrl.rollout.engine_sampler import EngineSampler
-from jaxrl.rollout.rollout import RolloutWorker
+from jaxrl.rollout.environments.base import Environments
+from jaxrl.rollout.environments.loading import load_environments
+from jaxrl.rollout.episodes import Player
+from jaxrl.rollout.worker import RolloutWorker
 from jaxrl.run.export import with_stop_tokens
 from jaxrl.run.identity import Identity
 from jaxrl.run.summary import Conditions
@@ -117,7 +121,9 @@ def prepare(
     engine = build_engine(setup)
 
     check_inputs(setup, encoder.tokenizer)
-    reader = reader_for(setup, encoder)
+    environments = load_environments(config.rollout, takes_images=bool(encoder.processor))
+    player = Player.of(encoder, environments, config) if environments else None
+    reader = reader_for(setup, encoder, environments)
     data = read_held_out(reader) if is_held_out_only else read_data(reader)
     if task == "evaluate" and not data.held_out.examples:
         log.info("The job holds out no rows, so all of data.train is evaluated.")
@@ -125,9 +131,11 @@ def prepare(
     train, held_out = data.train, data.held_out
     _require_positions(setup, train.longest(1) if task == "train" else ())
     _require_positions(setup, held_out.examples, is_held_out=True)
-    rewards = build_rewards(setup, engine, encoder.tokenizer, train.examples + held_out.examples)
+    examples, gives_rewards = train.examples + held_out.examples, bool(environments and environments.gives_rewards)
+    rewards = build_rewards(setup, engine, encoder.tokenizer, examples, environment_reward=gives_rewards)
     reader.unread.name(lambda column: any(reward.reads_column(column) for reward in rewards))
-    worker = RolloutWorker(config.rollout, config.train.seed, EngineSampler.of(engine, encoder), encoder, rewards)
+    sampler = EngineSampler.of(engine, encoder)
+    worker = RolloutWorker(config.rollout, config.train.seed, sampler, encoder, rewards, player)
     kind = ALGORITHMS[config.algorithm.name]
     algorithm = kind(config.algorithm, engine, worker, train, config.train.seed, functions=functions)
     algorithm.check_functions(config.train.batch_size)
@@ -161,7 +169,7 @@ def data_keys(config: Config) -> list[str]:
     return ["data.train", *["data.eval"] * bool(config.data.eval)]
 
 
-def reader_for(setup: Setup, encoder: PolicyEncoder) -> Reader[Example]:
+def reader_for(setup: Setup, encoder: PolicyEncoder, environments: Environments | None = None) -> Reader[Example]:
     algorithm, data = setup.config.algorithm, setup.config.data
     as_example, parts = READINGS[algorithm.rows]
     encode = partial(as_example, data, encoder)
@@ -171,7 +179,10 @@ def reader_for(setup: Setup, encoder: PolicyEncoder) -> Reader[Example]:
         )
         parts = PARTS
         encode = partial(as_example, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto"))
-    return Reader(data, encode, bool(setup.policy.base.vision), parts)
+    episodes = EpisodeRows(environments.schemas, bool(setup.config.rollout.environment)) if environments else None
+    if episodes and episodes.has_environment:
+        encode = partial(encode, may_be_empty=True)
+    return Reader(data, encode, bool(setup.policy.base.vision), parts, episodes)
 
 
 def _all_training_rows(data: Data, reader: Reader[Example]) -> Dataset:

@@ -9,7 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl.cli import main
-from jaxrl.config.arguments import with_arguments
+from jaxrl.config.arguments import with_arguments, with_episodes
 from jaxrl.engine.requests import Sample
 from jaxrl.run.folder import RunFolder
 from tests import scripted, tiny
@@ -203,7 +203,7 @@ def test_grpo_with_a_tool_trains_on_trls_ids_with_trls_loss(configure, backend, 
     algorithm = "algorithm={name: grpo, group_size: 4, beta: 0.2, average: token}"
     models = f"model.path={model}", f"model.reference={reference}", "model.lora=null"
     config = configure(algorithm, *models, "data.max_prompt_tokens=1000", "rollout.max_new_tokens=512")
-    job = tiny.loaded_job(with_arguments(config, rows, None, [reward], [multiply]))
+    job = tiny.loaded_job(with_arguments(with_episodes(config, [multiply], None), rows, None, [reward]))
     scripted.answer_with(monkeypatch, lambda x: scripts[int(x.key.purpose[len("sample ")])][scripted.turn_of(x)])
     (objective,) = job.algorithm.collect(job.train.examples, job.clock(1)).objectives
 

@@ -8,7 +8,7 @@ from jaxrl.api import run_on_backend
 from jaxrl.config import RolloutConfig
 from jaxrl.engine.requests import Sample
 from jaxrl.errors import InputError
-from jaxrl.rollout.rollout import overlong_penalty
+from jaxrl.rollout.worker import overlong_penalty
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.resumed_data import Resume
 from jaxrl.trainer.job import prepare

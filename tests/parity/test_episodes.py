@@ -117,5 +117,7 @@ def test_a_killed_run_plays_the_episodes_of_an_undisturbed_one(words, job, backe
     settings, slow = [*JOBS[job], f"backend={backend}", "train.save_every=1"], {"MOST_SECONDS": "0.02"}
     kill = partial(warm.die_at, f"{tiny.ENGINES[backend]}.update", 5)
     for before, status in ((kill, -signal.SIGKILL), (None, 0)):
-        assert warm.statuses(warm.start("train", *words("killed", *settings), variables=slow, before=before)) == [status]
+        assert warm.statuses(warm.start("train", *words("killed", *settings), variables=slow, before=before)) == [
+            status
+        ]
     assert_same_episodes(tmp_path / "killed", train(words("undisturbed", *settings)))

@@ -15,7 +15,6 @@ from jaxrl.config.roles import POLICY
 from jaxrl.engine.requests import Sample
 from jaxrl.errors import InputError
 from jaxrl.rewards.builtin import Builtin
-from jaxrl.rollout import rollout
 from jaxrl.trainer.job import prepare
 from tests import tiny
 from tests.scripted import finish_with

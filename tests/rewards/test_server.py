@@ -12,7 +12,6 @@ from jaxrl.config.roles import POLICY
 from jaxrl.engine.requests import Sample
 from jaxrl.errors import InputError
 from jaxrl.rewards import endpoint as client
-from jaxrl.rollout import rollout
 from jaxrl.trainer import loop
 from tests import tiny
 from tests.scripted import finish_with
