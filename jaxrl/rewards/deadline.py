@@ -25,17 +25,19 @@ class Overdue(BaseException):
     """A call ran out of time. It is not an Exception, so that a retry loop in the user's code does not catch it."""
 
 
-def call_within(seconds: float, function: Callable[[], Any]) -> Any:
+def call_within(seconds: float, function: Callable[[], Any], is_clean_up: bool = False) -> Any:
     """Calls `function`, and raises Overdue once it has taken `seconds`, even if it catches that with a bare `except`.
 
     A call from the main thread stays there, since code that uses signals raises on any other. There, a request to stop
-    ends it as surely, with Abandoned.
+    ends it as surely, with Abandoned, unless it `is_clean_up`.
     """
     if threading.current_thread() is not threading.main_thread():
         return _call_in_thread(seconds, function)
+    if is_clean_up:
+        return _call_in_main_thread(seconds, function, lambda: False)
     stopping.check()
     try:
-        result = _call_in_main_thread(seconds, function)
+        result = _call_in_main_thread(seconds, function, stopping.should_abandon)
     except (Exception, Overdue):
         stopping.check()
         raise
@@ -43,12 +45,12 @@ def call_within(seconds: float, function: Callable[[], Any]) -> Any:
     return result
 
 
-def _call_in_main_thread(seconds: float, function: Callable[[], Any]) -> Any:
+def _call_in_main_thread(seconds: float, function: Callable[[], Any], should_abandon: Callable[[], bool]) -> Any:
     finished, is_running, due = threading.Event(), True, time.monotonic() + seconds
     interruptions, caller, tracer = list[Overdue](), sys._getframe(), sys.gettrace()
 
     def interrupt(_: int, innermost: FrameType | None) -> None:
-        if is_running and not interruptions and stopping.should_abandon():
+        if is_running and not interruptions and should_abandon():
             interruptions.append(Overdue())  # stands for the Abandoned that the stop's own signal has raised
             signal.setitimer(signal.ITIMER_VIRTUAL, GRACE_SECONDS, GRACE_SECONDS)
         elif is_running and time.monotonic() >= due:
@@ -64,7 +66,7 @@ def _call_in_main_thread(seconds: float, function: Callable[[], Any]) -> Any:
     def watch() -> None:
         nonlocal due
         while time.monotonic() < due and not finished.wait(min(POLL_SECONDS, due - time.monotonic())):
-            if stopping.should_abandon():
+            if should_abandon():
                 due = time.monotonic()
         while not finished.is_set():  # again and again, since its clean-up may hang too
             signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)

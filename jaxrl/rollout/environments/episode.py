@@ -1,6 +1,7 @@
 """Runs the user's code for one episode."""
 
 import copy
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from jaxrl.config.rollout import RolloutConfig
 from jaxrl.config.user_code import Function
 from jaxrl.data.chat.tools import Call
+from jaxrl.data.examples import Example
 from jaxrl.data.sources.row import Row
 from jaxrl.errors import InputError, log
 from jaxrl.rewards.deadline import STOPS, Overdue
@@ -56,8 +58,11 @@ class Runtime:
 class EpisodeEnvironment:
     """An `Environment`. It does one thing at a time, so the next method is called once the last future is done."""
 
-    def __init__(self, runtime: Runtime, factory: Factory | None, tools: dict[str, Tool], row: Row, seed: int) -> None:
-        self._runtime, self._factory, self._tools, self._row, self._seed = runtime, factory, tools, row, seed
+    def __init__(
+        self, runtime: Runtime, factory: Factory | None, tools: dict[str, Tool], example: Example, seed: int
+    ) -> None:
+        self._runtime, self._factory, self._tools = runtime, factory, tools
+        self._example, self._row, self._seed = example, example.row, seed
         self._reader, self._instance = runtime.reader, Instance(runtime.pool.worker())
         self._latest: Future[Any] = _done(None)
         self._released: Future[None] = Future()
@@ -79,7 +84,7 @@ class EpisodeEnvironment:
     def step(self, text: str) -> Future[Transition | None]:
         if not self._factory or not self._factory.is_gym:
             return _done(None)
-        return self._submit(lambda: self._call_method("step", self._reader.transition, text))
+        return self._submit(lambda: self._call_method("step", self._reader.transition, lambda step: step(text)))
 
     def final_reward(self) -> Future[float | None]:
         if not self._factory or self._factory.is_gym or not self._factory.gives_rewards:
@@ -93,11 +98,11 @@ class EpisodeEnvironment:
         if not self._released.done():
             self._released.set_result(None)
 
-    def finish(self) -> Future[None]:
-        """After `give_up`, closes the instance or keeps it for another episode. Only the first call does so."""
+    def finish(self, seconds: float) -> Future[None]:
+        """After `give_up`, closes the instance within `seconds`, or keeps it for another episode. It does so once."""
         factory, self._factory = self._factory, None
         if factory and factory.is_gym:
-            return self._runtime.pool.submit(self._close)
+            return self._runtime.pool.submit(partial(self._close, seconds))
         if factory and self._instance.is_reusable and self.instance is not None:
             factory.idle.append(self._instance)
         elif factory:
@@ -117,27 +122,30 @@ class EpisodeEnvironment:
         self._require_unreleased()
         if self.instance is None:
             self._runtime.make(factory, self._instance, self._released, self._row)
-        arguments = factory.reset_arguments(self.instance, self._row.content, self._seed)
-        return self._call_method("reset", self._reader.observation, **arguments)
 
-    def _close(self) -> None:
+        def call(reset: Function) -> Any:
+            return reset(**factory.reset_arguments(reset, self._example, self._seed))
+
+        return self._call_method("reset", self._reader.observation, call)
+
+    def _call_method(self, name: str, read: Callable[[Any], T], call: Callable[[Function], Any] = operator.call) -> T:
+        self._require_unreleased()
+        method, seconds = getattr(self.instance, name), self._runtime.settings.environment_timeout
+        with as_fault(self._title_of(name), method, self._row, seconds):
+            return read(self._instance.worker.call(partial(call, method), seconds, self._released))
+
+    def _close(self, seconds: float) -> None:
         try:
             if self._latest.running():
                 wait([self._latest])
-            if callable(getattr(self.instance, "close", None)):
-                self._call(Future(), "close", lambda _: None)
+            if callable(close := getattr(self.instance, "close", None)):
+                with as_fault(self._title_of("close"), close, self._row, seconds):
+                    self._instance.worker.call(close, seconds, None)
         finally:
             self._instance.worker.stop()
 
-    def _call_method(self, name: str, read: Callable[[Any], T], /, *arguments: Any, **keywords: Any) -> T:
-        self._require_unreleased()
-        return self._call(self._released, name, read, *arguments, **keywords)
-
-    def _call(self, released: Future[None], name: str, read: Callable[[Any], T], /, *values: Any, **named: Any) -> T:
-        method, seconds = getattr(self.instance, name, None), self._runtime.settings.environment_timeout
-        with as_fault(f"The environment's {type(self.instance).__name__}.{name}", method, self._row, seconds):
-            call = partial(getattr(self.instance, name), *values, **named)
-            return read(self._instance.worker.call(call, seconds, released))
+    def _title_of(self, method: str) -> str:
+        return f"The environment's {type(self.instance).__name__}.{method}"
 
     def _call_tool(self, call: dict[str, Any]) -> Observation:
         self._require_unreleased()

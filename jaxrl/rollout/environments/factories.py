@@ -6,10 +6,13 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from jaxrl.config.user_code import without_partials
+from jaxrl.config.user_code import Function, without_partials
 from jaxrl.config.user_code.loaded import LoadedFunction
 from jaxrl.config.user_code.locations import definition_of
+from jaxrl.data.chat.layouts import IMAGE_COLUMNS
+from jaxrl.data.examples import Example
 from jaxrl.errors import InputError, warn_once
+from jaxrl.rewards.lazy_image import LazyImage
 from jaxrl.rollout.environments.threads import MainThread, Worker
 from jaxrl.rollout.environments.tools import Tool
 
@@ -34,12 +37,12 @@ class Factory:
         self.methods: list[Tool] = []
         self.gives_rewards = is_gym
         self.idle = deque[Instance]()
-        self._reset: Any = None  # unknown while a function's instance has not been seen
+        self._reset_keywords = set[str](), True  # a gym function's instances are first seen in an episode
         inner = without_partials(loaded.function)
-        if inspect.isclass(inner):
-            if is_gym:
-                self.check(inner)
-        elif hasattr(inner, "reset"):
+        if inspect.isclass(inner) and is_gym:
+            self.check(inner)
+            self._reset_keywords = _keywords_of(inner.reset)
+        elif not inspect.isclass(inner) and hasattr(inner, "reset"):
             raise InputError(f"{loaded.key} is an instance. Give its class, since each episode needs its own instance.")
 
     def check(self, kind: type, made: object = None) -> None:
@@ -47,18 +50,17 @@ class Factory:
         owner, named = kind if made is None else made, f"{self.loaded.key}: {kind.__name__}{definition_of(kind)}"
         if inspect.isclass(made):
             raise InputError(f"{self.loaded.key}: {self.loaded.name} returned a class. Return an instance of it.")
-        if not callable(reset := getattr(owner, "reset", None)):
+        if not callable(getattr(owner, "reset", None)):
             raise InputError(f"{named} has no method `reset`, which starts each episode.")
         if self.is_gym and not callable(getattr(owner, "step", None)):
             raise InputError(f"{named} has no method `step`, which the gym form needs. {USE_TRL}")
         if self.is_gym and hasattr(kind, "get_reward"):
             warn_once(f"{named} has `get_reward`, which the gym form does not call. Its rewards come from `step`.")
-        self._reset = self._reset or reset
 
-    def read_methods(self, made: object) -> None:
+    def read_methods(self, made: Any) -> None:
         """Finds the tools of TRL's form, in its order. They are listed on the class, so that no property is read."""
         names = [name for name, _ in inspect.getmembers(type(made), inspect.isfunction) if not name.startswith("_")]
-        self.gives_rewards = "get_reward" in names
+        self.gives_rewards, self._reset_keywords = "get_reward" in names, _keywords_of(made.reset)
         advice = "Every public method is a tool, so start any other's name with _."
         advice += f" {USE_GYM}" if "step" in names else ""
         tools = [name for name in names if name not in ("reset", "get_reward")]
@@ -67,23 +69,26 @@ class Factory:
             warn_once(f"{self.loaded.key}: the model is offered {type(made).__name__}.step as a tool. {USE_GYM}")
 
     def reads_column(self, name: str) -> bool:
-        if not self._reset or (self._is_picked and name == COLUMN):
-            return True
-        names, takes_all = _keywords_of(self._reset)
-        return takes_all or name in names
+        names, takes_all = self._reset_keywords
+        return takes_all or name in names or (self._is_picked and name == COLUMN)
 
-    def reset_arguments(self, made: Any, row: dict[str, Any], seed: int) -> dict[str, Any]:
+    def reset_arguments(self, reset: Function, example: Example, seed: int) -> dict[str, Any]:
         """The columns that `reset` takes, as its own copy, and the seed unless the row has one."""
-        names, takes_all = _keywords_of(made.reset)
-        given = {name: value for name, value in row.items() if not (self._is_picked and name == COLUMN)}
-        if given.get("seed") is None and (self.is_gym or "seed" in names):
+        names, takes_all = _keywords_of(reset)
+        row = example.row.content
+        unasked = {COLUMN} - names if self._is_picked else ()
+        given = copy.deepcopy({x: row[x] for x in row if (takes_all or x in names) and x not in unasked})
+        if given.get("seed") is None and ("seed" in names or (self.is_gym and takes_all)):
             given["seed"] = seed
-        if COLUMN in names and COLUMN in row:
-            given[COLUMN] = row[COLUMN]
-        return copy.deepcopy({name: value for name, value in given.items() if takes_all or name in names})
+        if "prompt" in names and "prompt" not in row:  # the data has another layout
+            given["prompt"] = copy.deepcopy(example.prompt)
+        for name in given.keys() & IMAGE_COLUMNS if example.dialogue.images else ():  # Pillow's, as rewards get them
+            images = [file.open() if name in names else LazyImage(file) for file in example.dialogue.images]
+            given[name] = images[0] if name == "image" else images
+        return given
 
 
-def _keywords_of(function: Any) -> tuple[set[str], bool]:
+def _keywords_of(function: Function) -> tuple[set[str], bool]:
     """The names that a function takes, and whether it takes any other too."""
     parameters = inspect.signature(function).parameters.values()
     names = {x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from typing import Any, cast
@@ -67,18 +68,20 @@ class LoadedEnvironments:
 
     def open(self, example: Example, seed: int) -> Environment:
         name = self._pick(example.row.content)
-        return EpisodeEnvironment(self._runtime, self._factories.get(name), self._tools[name], example.row, seed)
+        return EpisodeEnvironment(self._runtime, self._factories.get(name), self._tools[name], example, seed)
 
     def release(self, environments: Sequence[Environment]) -> None:
         episodes, earlier = cast(Sequence[EpisodeEnvironment], environments), sys.exception()
         for episode in episodes:
             episode.give_up()
-        closing = [episode.finish() for episode in episodes]
-        wait(closing, CLOSING_SECONDS if isinstance(earlier, STOPS) else None)
-        if fault := next(filter(None, (future.exception() for future in closing if future.done())), None):
+        if isinstance(earlier, STOPS):
+            _close_briefly(episodes)
+            return
+        closing = [episode.finish(self._runtime.settings.environment_timeout) for episode in episodes]
+        if faults := [fault for future in closing if (fault := future.exception())]:
             if not earlier:
-                raise fault
-            log.warning(str(fault))  # it must not hide the error that ended the rollout
+                raise faults[0]
+            log.warning(str(faults[0]))  # it must not hide the error that ended the rollout
 
     def _pick(self, row: dict[str, Any]) -> str | None:
         if not self._factories or None in self._factories:
@@ -87,3 +90,12 @@ class LoadedEnvironments:
             return name
         found = f"it has no `{COLUMN}`" if name is None else f"its `{COLUMN}` is {name!r}"
         raise InputError(f"{found}, and rollout.environment has {', '.join(map(str, self._factories))}")
+
+
+def _close_briefly(episodes: Sequence[EpisodeEnvironment]) -> None:
+    """Gives the environments one short time limit together, since a run that is stopping has yet to save."""
+    due = time.monotonic() + CLOSING_SECONDS
+    closing = [episode.finish(max(due - time.monotonic(), 0.001)) for episode in episodes]
+    closed, _ = wait(closing, due - time.monotonic())
+    if left := len(closing) - sum(not future.exception() for future in closed):
+        log.warning(f"`close` failed or took over {CLOSING_SECONDS:g} s for {left} of the {len(closing)} environments.")

@@ -23,7 +23,7 @@ Task = tuple[Future[Any], Callable[[], Any]]
 
 
 class MainThread:
-    """Stands for both a Pool and its workers, and does their work at once."""
+    """Does the work of a Pool and its workers at once, on the calling thread."""
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -35,8 +35,8 @@ class MainThread:
     def worker(self) -> "MainThread":
         return self
 
-    def call(self, function: Callable[[], Any], seconds: float, released: Future[None]) -> Any:
-        return call_within(seconds, lambda: awaited([function()])[0])
+    def call(self, function: Callable[[], Any], seconds: float, released: Future[None] | None) -> Any:
+        return call_within(seconds, lambda: awaited([function()])[0], is_clean_up=released is None)
 
     def stop(self) -> None:
         pass
@@ -81,13 +81,16 @@ class Worker:
         self._latest: Future[Any] = Future()
         self.stop: Callable[[], object] = lambda: None
 
-    def call(self, function: Callable[[], Any], seconds: float, released: Future[None]) -> Any:
-        """What `function` gives, awaited if need be. It raises Overdue after `seconds`, or once `released` is done."""
+    def call(self, function: Callable[[], Any], seconds: float, released: Future[None] | None) -> Any:
+        """What `function` gives, awaited if need be. It raises Overdue after `seconds`, or once `released` is done.
+
+        Clean-up has no `released`, and goes on in a run that is stopping.
+        """
         thread = self._free_thread()
         due = time.monotonic() + seconds
 
         def ends_in_time(future: Future[Any]) -> bool:
-            wait([future, released], min(due - time.monotonic(), threading.TIMEOUT_MAX), FIRST_COMPLETED)
+            wait([future, released or future], min(due - time.monotonic(), threading.TIMEOUT_MAX), FIRST_COMPLETED)
             return future.done()
 
         self._latest = Future()
