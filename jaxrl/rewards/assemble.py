@@ -20,6 +20,7 @@ from jaxrl.rewards.math_answers import WORKERS, MathReward
 from jaxrl.rewards.model import RewardModel, open_scorer
 from jaxrl.rewards.server import TEXTS_PER_REQUEST, RewardServer
 from jaxrl.rewards.tool_caller import ToolCaller
+from jaxrl.rewards.trl_caller import ENVIRONMENTS
 
 ENVIRONMENT = Reward("environment", 1.0, environment_scores)
 
@@ -40,7 +41,8 @@ def build_rewards(
 
     def build(key: str, settings: RewardConfig) -> Reward:
         if isinstance(settings, FunctionReward):
-            function = RewardFunction(key, settings, columns, tokenizer, has_images)
+            offered = columns | {ENVIRONMENTS} if setup.config.rollout.environment else columns
+            function = RewardFunction(key, settings, offered, tokenizer, has_images)
             fingerprints, handed = {f"{key}.function": function.fingerprint}, function.caller.columns
             threads = (ASYNC_CALLS if function.is_async else 1) if settings.overlap else 0
             return Reward(function.name, settings.weight, function, lambda: fingerprints, threads, columns=handed)
@@ -64,8 +66,7 @@ def build_rewards(
         # A run's model goes by the run's name.
         name = PurePath(re.sub(r"/(final|best|checkpoints/\d+)$", "", path)).name
         model = RewardModel(name, open_scorer(setup, key, settings, engine))
-        for example in examples:  # its template may refuse a row that the policy's takes
-            model.encode(example, "A completion")
+        model.check(examples, setup.config.rollout)
         return Reward(name, settings.weight, model, lambda: {key: model.scorer.fingerprint()})
 
     for index, settings in enumerate(setup.config.rewards):

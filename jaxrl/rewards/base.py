@@ -44,6 +44,8 @@ class Completion:
 
     def answer(self, tokenizer: Tokenizer) -> str:
         """The text without its thought. It is empty if the thought, which the prompt may have opened, never ends."""
+        if self.messages and "tool_calls" in self.messages[-1]:  # any thought has ended, and is not in the text
+            return without_thought(self.text)
         before = [*self.example.ids[-8:], *self.ids[: self.last_turn_start]]
         is_opened = tokenizer.decode(before[-8:], controls=True).rstrip().endswith(OPEN)
         return "" if is_opened and CLOSE not in self.text else without_thought(self.text)

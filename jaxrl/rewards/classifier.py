@@ -42,7 +42,7 @@ class Classifier:
             download(base.key, base.name, base.revision, VOCABULARY_FILES)
         self._tokenizer = Tokenizer(model, AutoTokenizer)
         self._tokenizer.inner.truncation_side = "left"
-        self._encoder = ScoreEncoder(model, self._tokenizer, settings, config.data.chat_template)
+        self.encoder = ScoreEncoder(model, self._tokenizer, settings, config.data.chat_template)
         self._device = torch.device("cpu")
         if choose_backend(config.backend, config.device) == "torch":
             # That of rank 0. Where the ranks are children of this process, nothing has set up a device here yet.
@@ -53,7 +53,7 @@ class Classifier:
         self._limit = min(self._tokenizer.max_length, base.config.get("max_position_embeddings") or 2**31)
 
     def encode(self, dialogue: Dialogue, completion: list[Message]) -> Inputs:
-        encoder, inner = self._encoder, self._tokenizer.inner
+        encoder, inner = self.encoder, self._tokenizer.inner
         # A decoder scores its last token, through `score`. An encoder has a `classifier` instead.
         if encoder.reads == "chat" or (hasattr(self._network, "score") and encoder.reads != "pair"):
             ids = encoder.ids(dialogue, completion).tolist()

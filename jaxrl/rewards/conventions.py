@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Self
 
@@ -55,6 +56,10 @@ class Case(NamedTuple):
     def text(self) -> str:
         return self.completion.text
 
+    def solution_str(self) -> str:
+        """Of an episode, verl decodes all that follows the prompt, with the results of tools."""
+        return self.tokenizer.decode(self.completion.ids) if self.completion.messages else self.text()
+
     def ground_truth(self) -> Any:
         return copy.deepcopy(self.expected)
 
@@ -62,12 +67,14 @@ class Case(NamedTuple):
         return self.completion.example.columns.get("data_source")
 
     def extra_info(self) -> Any:
-        """The row's, with the two keys that verl adds to it."""
+        """The row's, with the keys that verl adds to it."""
         given = copy.deepcopy(self.completion.example.columns.get("extra_info")) or {}
-        return {"num_turns": None, "rollout_reward_scores": {}} | given if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        return {"num_turns": None, "rollout_reward_scores": {}} | given | self._episode_info()
 
     def reward_input(self) -> dict[str, Any]:
-        length = len(self.completion.ids)
+        length = self.completion.last_turn_length
         return {"response": self.text(), "response_length": length, "ground_truth": self.ground_truth()}
 
     def rendered_prompt(self) -> str:
@@ -78,6 +85,14 @@ class Case(NamedTuple):
 
     def label(self) -> Any:
         return "" if self.expected is None else self.ground_truth()
+
+    def _episode_info(self) -> dict[str, Any]:
+        """verl counts the prompt as a turn, and all the results of one turn's calls as one."""
+        if not (roles := [message["role"] for message in self.completion.messages]):
+            return {}
+        turns = 1 + roles.count("assistant") + sum(role != "assistant" for role, _ in groupby(roles))
+        scores = [reward for reward in self.completion.turn_rewards if reward is not None]
+        return {"num_turns": turns, "turn_scores": scores, "tool_rewards": []}
 
 
 class Tool(NamedTuple):
@@ -105,7 +120,7 @@ CONVENTIONS = (
         lambda function: "solution_str" in function.parameters,
         {
             "data_source": Case.data_source,
-            "solution_str": Case.text,
+            "solution_str": Case.solution_str,
             "ground_truth": Case.ground_truth,
             "extra_info": Case.extra_info,
         },
@@ -116,7 +131,7 @@ CONVENTIONS = (
         lambda function: "solution_strs" in function.parameters,
         {
             "data_sources": Case.data_source,
-            "solution_strs": Case.text,
+            "solution_strs": Case.solution_str,
             "ground_truths": Case.ground_truth,
             "extra_infos": Case.extra_info,
         },

@@ -12,9 +12,10 @@ from jaxrl.data.chat.messages import Message, assistant, user
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
 from jaxrl.errors import InputError
-from jaxrl.rewards.base import Completion, Failure, Feedback, RewardError, rows_of
+from jaxrl.rewards.base import Completion, Failure, Feedback, RewardError, rows_of, without_thought
 from jaxrl.rewards.endpoint import DENIED, Endpoint, RequestFailed
 from jaxrl.rewards.rubric import Rubric
+from jaxrl.rewards.transcripts import plain_transcript, warn_of_unseen_images
 from jaxrl.rewards.verdicts import verdict_in
 
 ROUTE = "/chat/completions"
@@ -69,7 +70,8 @@ class Judge:
 
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> list[float | Failure | None]:
         """Scores one completion, or one pair."""
-        example, texts = completions[0].example, [completion.answer(self._tokenizer) for completion in completions]
+        example, texts = completions[0].example, list(map(self._text, completions))
+        warn_of_unseen_images(self._name, completions)
         if not self.rubric.applies_to(example):
             return [None] * len(completions)
         if self._settings.pairwise and texts[0] == texts[1]:
@@ -85,6 +87,15 @@ class Judge:
         forward, backward = verdicts[0], 1 - verdicts[1]
         feedback.metrics[f"{self._name}/disagreement"] = [float(forward != backward)]
         return [(forward + backward) / 2, 1 - (forward + backward) / 2]
+
+    def _text(self, completion: Completion) -> str:
+        """What the judge reads of a completion or an episode: all but the thoughts."""
+        answer = completion.answer(self._tokenizer)
+        if not completion.messages:
+            return answer
+        *earlier, last = completion.messages
+        shown = (x | {"content": without_thought(x["content"])} if x["role"] == "assistant" else x for x in earlier)
+        return plain_transcript([*shown, last | {"content": answer}])
 
     def _reply(self, completions: Sequence[Completion], texts: Sequence[str]) -> Reply:
         """Stops the run unless a failure may be about these completions alone."""

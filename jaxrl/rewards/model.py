@@ -1,11 +1,14 @@
 """A model as a reward. It reads text, through its own tokenizer and template."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
+from jaxrl.config import RolloutConfig
 from jaxrl.config.rewards import LearnedReward, ModelReward
-from jaxrl.data.chat.messages import Dialogue, Message, assistant
+from jaxrl.data.chat.messages import Dialogue, Message, assistant, user
 from jaxrl.data.chat.score_encoding import ScoreEncoder
+from jaxrl.data.chat.thoughts import in_content
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Floats
@@ -15,11 +18,18 @@ from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.models.torch_import import import_torch
 from jaxrl.rewards.base import Completion, Feedback, RewardError
+from jaxrl.rewards.transcripts import plain_transcript, warn_of_unseen_images, without_controls
+
+# A policy may write text beside a call, and several calls in a turn. Some templates take neither.
+CALL = {"type": "function", "function": {"name": "lookup", "arguments": {"key": "a"}}}
+RESULT = {"role": "tool", "name": "lookup", "content": "A result"}
+TOOL_TURNS = [assistant("A turn") | {"tool_calls": [CALL, CALL]}, RESULT, RESULT, assistant("A turn")]
 
 
 class Scorer(Protocol):
     """A model that gives a completion one score."""
 
+    encoder: ScoreEncoder
     takes_images: bool
 
     def encode(self, dialogue: Dialogue, completion: list[Message]) -> Any: ...
@@ -37,12 +47,12 @@ class EngineScorer:
         self._engine, self._role, self._model = engine, role, setup.models[role]
         if (isinstance(settings, ModelReward) and settings.label) or settings.reads == "pair":
             raise InputError(f"{self._model} is a decoder with one score, so it takes no `label` and reads no pair.")
-        self._encoder = ScoreEncoder(self._model, Tokenizer(self._model), settings, setup.config.data.chat_template)
-        self.takes_images = self._encoder.processor is not None
+        self.encoder = ScoreEncoder(self._model, Tokenizer(self._model), settings, setup.config.data.chat_template)
+        self.takes_images = self.encoder.processor is not None
 
     def encode(self, dialogue: Dialogue, completion: list[Message]) -> TokenSequence:
-        sequence = self._encoder.sequence(dialogue, completion)
-        return sequence._replace(prompt_images=self._encoder.prompt_images(dialogue))
+        sequence = self.encoder.sequence(dialogue, completion)
+        return sequence._replace(prompt_images=self.encoder.prompt_images(dialogue))
 
     def scores(self, encoded: Sequence[TokenSequence]) -> Floats:
         # Equal texts are scored once, or rounding would break their tie and pass for an advantage.
@@ -71,10 +81,41 @@ class RewardModel:
         self._name, self.scorer = name, scorer
 
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> Floats:
-        return self.scorer.scores([self.encode(completion.example, completion.text) for completion in completions])
+        if not all(self.scorer.takes_images and self._reads_turns(x.example.dialogue) for x in completions):
+            warn_of_unseen_images(self._name, completions)
+        return self.scorer.scores([self._encode(completion) for completion in completions])
 
-    def encode(self, example: Example, text: str) -> Any:
+    def check(self, examples: Sequence[Example], rollout: RolloutConfig) -> None:
+        """Its template may refuse a row that the policy's takes, or the turns of an episode."""
+        for example in examples:
+            self._encode(Completion(example, [], "A completion"))
+        with_tools = [example for example in examples if example.dialogue.tools and rollout.has_episodes]
+        if with_tools:
+            self._encode(Completion(with_tools[0], [], "", TOOL_TURNS))
+        if rollout.environment and rollout.environment_api == "gym":
+            self._encode(Completion(examples[0], [], "", [assistant("A turn"), user("A reply"), assistant("A turn")]))
+
+    def _encode(self, completion: Completion) -> Any:
         try:
-            return self.scorer.encode(example.dialogue, [assistant(text)])
+            return self.scorer.encode(*self._conversation(completion))
         except InputError as error:
-            raise RewardError(f"The reward {self._name} cannot read {example.row}: {error}.") from error
+            has_turns = completion.messages or completion.example.dialogue.tools
+            advice = " With `reads: plain` it needs no template." if has_turns else ""
+            problem = f"cannot read {'an episode of ' if completion.messages else ''}{completion.example.row}"
+            raise RewardError(f"The reward {self._name} {problem}: {error}.{advice}") from error
+
+    def _conversation(self, completion: Completion) -> tuple[Dialogue, list[Message]]:
+        dialogue, messages, encoder = completion.example.dialogue, list(completion.messages), self.scorer.encoder
+        if not messages:
+            return dialogue, [assistant(completion.text)]
+        if self._reads_turns(dialogue):
+            return replace(dialogue, images=dialogue.images + completion.images), messages
+        if not encoder.has_controls(dialogue):
+            shown = [in_content(message) if message["role"] == "assistant" else message for message in messages]
+            return dialogue, [assistant(plain_transcript(shown))]
+        # Raw text has no turns, and a control token that is typed in it would count as one.
+        text = "".join(message["content"] for message in messages)
+        return dialogue, [assistant(without_controls(encoder.tokenizer, text))]
+
+    def _reads_turns(self, dialogue: Dialogue) -> bool:
+        return self.scorer.encoder.is_chat(dialogue)

@@ -7,6 +7,7 @@ from jaxrl.config.rewards import UrlReward
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.rewards.base import Completion, Feedback, RewardError, rows_of
 from jaxrl.rewards.endpoint import Endpoint, RequestFailed
+from jaxrl.rewards.transcripts import decoded_episode, warn_of_unseen_images
 
 TEXTS_PER_REQUEST = 32  # LLaMA-Factory's server runs each request as one batch
 
@@ -17,11 +18,17 @@ class RewardServer:
 
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> list[Any]:
         """Scores the completions in one request, so there must be at most TEXTS_PER_REQUEST."""
-        sequences = ([*completion.example.ids, *completion.ids] for completion in completions)
+        warn_of_unseen_images("server", completions)
         try:
-            return self._scores([self._tokenizer.decode(ids, self._settings.special_tokens) for ids in sequences])
+            return self._scores(list(map(self._text, completions)))
         except RequestFailed as error:
             raise RewardError(f"{self._endpoint.name} {error}, for {rows_of(completions)}.") from None
+
+    def _text(self, completion: Completion) -> str:
+        ids, controls = [*completion.example.ids, *completion.ids], self._settings.special_tokens
+        if completion.messages:
+            return decoded_episode(self._tokenizer, ids, controls)
+        return self._tokenizer.decode(ids, controls)
 
     def _scores(self, texts: list[str]) -> list[Any]:
         reply = self._endpoint.post({"model": "model", "messages": texts}, self._settings.retries)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from jaxrl.data.chat.layouts import IMAGE_COLUMNS
-from jaxrl.data.chat.messages import assistant
+from jaxrl.data.chat.messages import MARK, Message, as_parts, assistant
 from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.pools import image_pool
 from jaxrl.errors import InputError
@@ -15,6 +15,7 @@ from jaxrl.rewards.conventions import Signature
 from jaxrl.rewards.lazy_image import LazyImage
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+ENVIRONMENTS = "environments"  # which counts among the columns of a job that has rollout.environment
 
 
 class TrlCaller:
@@ -25,6 +26,8 @@ class TrlCaller:
         offered = [*SUPPLIED, *sorted(set(columns) - set(SUPPLIED))]
         if missing := [name for name in function.required if name not in offered]:
             problem = f"{function.name} needs `{missing[0]}`, which is not a column of the data or in its `args`"
+            if missing[0] == ENVIRONMENTS:
+                problem = f"{function.name} needs `{ENVIRONMENTS}`, and the job has no rollout.environment"
             raise InputError(f"{key}: {problem}. It can take: {', '.join(offered)}.")
         self._keywords = offered if function.takes_all else [name for name in self._named if name in offered]
         self.columns = None if function.takes_all else frozenset(self._named) - set(SUPPLIED)
@@ -39,6 +42,8 @@ class TrlCaller:
     def _column(self, completions: Sequence[Completion], name: str) -> list[Any]:
         """Each completion's cell in a column. Images are Pillow's, which is how TRL hands them over."""
         examples = [completion.example for completion in completions]
+        if name == ENVIRONMENTS and completions[0].environment is not None:
+            return [completion.environment for completion in completions]
         if not (name in IMAGE_COLUMNS and self._has_images):
             # Copies, so that a function which edits its arguments cannot edit the data.
             return [copy.deepcopy(example.columns.get(name)) for example in examples]
@@ -60,12 +65,22 @@ def _supplied(completions: Sequence[Completion], feedback: Feedback) -> dict[str
         feedback.columns[column] = list(values)
 
     clock, prompts = feedback.clock, [copy.deepcopy(completion.example.prompt) for completion in completions]
-    pairs = zip(prompts, (completion.text for completion in completions), strict=True)
+    pairs = zip(prompts, completions, strict=True)
     return {
         "prompts": prompts,
-        "completions": [text if isinstance(prompt, str) else [assistant(text)] for prompt, text in pairs],
+        "completions": [x.text if isinstance(prompt, str) else _messages(x) for prompt, x in pairs],
         "completion_ids": [list(completion.ids) for completion in completions],
         "trainer_state": SimpleNamespace(global_step=max(clock.step - 1, 0), max_steps=clock.steps, epoch=clock.epoch),
         "log_metric": log_metric,
         "log_extra": log_extra,
     }
+
+
+def _messages(completion: Completion) -> list[Message]:
+    """A copy of all that follows the prompt. A message with images has content blocks, as in TRL."""
+    messages, images = copy.deepcopy(list(completion.messages)), iter(completion.images)
+    for message in messages:
+        if completion.images and message["role"] != "assistant" and MARK in message["content"]:
+            blocks = as_parts([message], len(completion.images))[0]["content"]
+            message["content"] = [x | {"image": LazyImage(next(images))} if x["type"] == "image" else x for x in blocks]
+    return messages or [assistant(completion.text)]
