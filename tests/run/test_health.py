@@ -179,3 +179,38 @@ def test_a_real_run_says_so_in_the_terminal_and_the_report(configure, capsys, mo
     assert printed.count("warning: at step") == 1 and "warning: at step 3: " in printed
     assert words in printed and words in html.unescape((run / "report.html").read_text())
     assert "\r" not in printed and "\x1b" not in printed
+
+
+TOOLS, GYM = "rollout.tools=a.py:look", "rollout={environment: a.py:Game, environment_api: gym, max_turn_tokens: 4}"
+PLAYED = {"turns": 2, "tool_calls": 1, "tool_errors": 0.5, "end_reason/stop": 1}
+LIMITED = {"end_reason/max_turns": 0.2, "end_reason/max_new_tokens": 0.4}
+
+
+@pytest.mark.parametrize(
+    ("job", "change", "words"),
+    [
+        (TOOLS, {"tool_calls": 0, "tool_errors": 0}, "never calls a tool"),
+        ("rollout.environment=a.py:Shop", {"tool_calls": 0, "tool_errors": 0}, "never calls a tool"),
+        (TOOLS, {"tool_errors": 0.95}, "Nearly every tool call fails"),
+        (TOOLS, LIMITED, "chiefly rollout.max_new_tokens (8)"),
+        (TOOLS, {"end_reason/max_turns": 1, "tool_calls": 0, "tool_errors": 0}, "chiefly rollout.max_turns (8)"),
+        (GYM, {"end_reason/max_turn_tokens": 1, "eos_rate": 0}, "chiefly rollout.max_turn_tokens (4)"),
+        (GYM, {"end_reason/done": 1, "eos_rate": 0}, "reaches EOS within rollout.max_turn_tokens (4)"),
+    ],
+)
+@pytest.mark.parametrize("stall", [{}, FLAT], ids=["learning", "stalled"])
+def test_a_fault_of_the_episodes_is_named_alone_and_as_the_cause_of_a_stall(configure, job, change, words, stall):
+    (found,) = findings(configure(job), lambda _: PLAYED | change | stall)
+    assert found.step == 3 and words in found.text and (NOTHING in found.text) == bool(stall)
+
+
+def test_a_model_that_stops_calling_its_tools_is_told_from_one_that_never_did(configure):
+    (found,) = findings(configure(TOOLS), lambda n: PLAYED | ({"tool_calls": 0, "tool_errors": 0} if n > 9 else {}))
+    assert "has stopped calling" in found.text
+
+
+def test_sound_episodes_get_no_warning(configure):
+    assert not findings(configure(TOOLS), lambda _: PLAYED | {"end_reason/max_turns": 0.5})
+    game = {"tool_calls": 0, "tool_errors": 0, "end_reason/max_turns": 1, "rewards/mine": 1, "rewards/environment": 1}
+    (note,) = findings(configure(GYM, "rewards.0.weight=0"), lambda _: game)
+    assert "rollout.max_turns" in note.text and not note.is_fault

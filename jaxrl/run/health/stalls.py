@@ -7,6 +7,7 @@ from statistics import fmean
 from jaxrl.config import Config
 from jaxrl.config.roles import POLICY
 from jaxrl.formats.files import Record
+from jaxrl.run.health import episodes
 from jaxrl.run.health.diagnosis import Diagnosis
 from jaxrl.run.health.history import FEWEST_STEPS, MOST_STEPS, History, is_same, rewards_of
 
@@ -33,7 +34,7 @@ class StallChecks:
             or self._highest_reward()
             or self._top_k_of_one()
             or self._plateau()
-            or self._stalled_by_cuts()
+            or self._stalled_by_completions()
             or self._constant_sum()
             or self._tied_groups()
             or self._zero_gradient()
@@ -44,8 +45,7 @@ class StallChecks:
         """The faults despite which a run that samples may be learning."""
         for name in rewards_of(self._history.latest):
             yield self._position_bias(name) or self._constant_reward(name, is_explained=cause is not None)
-        if not (cause and cause.topic == "cut"):
-            yield self._all_cut()
+        yield from (fault for fault in self._completion_faults() if not (cause and cause.topic == fault.topic))
 
     def _zero_setting(self) -> Diagnosis | None:
         if not self._config.train.learning_rate:
@@ -54,7 +54,7 @@ class StallChecks:
                 "train.learning_rate is 0, so no weight changes and nothing is being learnt. "
                 "Try 1e-4 under LoRA, and a tenth of that without.",
             )
-        if self._config.rewards and not any(reward.weight for reward in self._config.rewards):
+        if self._weights and not any(self._weights):
             return Diagnosis(
                 "settings", "Every reward has a weight of 0, so nothing is being learnt. Give one of them a weight."
             )
@@ -102,13 +102,24 @@ class StallChecks:
             is_fault=False,
         )
 
-    def _stalled_by_cuts(self) -> Diagnosis | None:
+    def _stalled_by_completions(self) -> Diagnosis | None:
         if self._is_constant or self._is_tied:
             symptom = _same_reward(self._history.latest) if self._is_constant else "Every group is tied"
-            return self._all_cut(f" {symptom}, so nothing is being learnt from the rewards.")
-        return self._all_cut(" The gradient is zero, so nothing is being learnt.") if self._zero_gradient() else None
+            consequence = f" {symptom}, so nothing is being learnt from the rewards."
+        elif self._zero_gradient():
+            consequence = " The gradient is zero, so nothing is being learnt."
+        else:
+            return None
+        return next(self._completion_faults(consequence), None)
 
-    def _all_cut(self, consequence: str = "") -> Diagnosis | None:
+    def _completion_faults(self, consequence: str = "") -> Iterator[Diagnosis]:
+        """What is wrong with the completions or the episodes themselves, whatever their rewards."""
+        if not self._config.rollout.has_episodes:
+            return filter(None, [self._all_cut(consequence)])
+        checks = (episodes.failing_calls, episodes.at_a_limit, episodes.no_calls, episodes.last_turns_cut)
+        return filter(None, (check(self._config.rollout, self._history, self._early, consequence) for check in checks))
+
+    def _all_cut(self, consequence: str) -> Diagnosis | None:
         limit = self._config.rollout.max_new_tokens
         if limit == 1 or not self._history.shows(self._early, lambda row: row["eos_rate"] == 0):
             return None
@@ -192,7 +203,7 @@ class StallChecks:
         """Once it has been named, it holds until that reward moves, whatever else the run is told."""
         history = self._history
         is_constant = name in history.constant_rewards and history.shows(self._early, lambda row: "reward" in row)
-        is_worth_saying = self._has_said("constant reward", name) or (self._config.rewards[1:] and not is_explained)
+        is_worth_saying = self._has_said("constant reward", name) or (self._weights[1:] and not is_explained)
         if not (is_constant and is_worth_saying):
             return None
         return Diagnosis(
@@ -225,12 +236,18 @@ class StallChecks:
         )
 
     @property
+    def _weights(self) -> list[float]:
+        """Those of the config's rewards, and last that of the environment's own, if it gives one."""
+        has_own = self._config.rollout.environment and "environment" in rewards_of(self._history.latest)
+        return [reward.weight for reward in self._config.rewards] + ([1] if has_own else [])
+
+    @property
     def _weighted_rewards(self) -> list[str]:
         """A step's metrics have the rewards in the config's order. If they lack one, all count as weighted."""
-        names, settings = list(rewards_of(self._history.latest)), self._config.rewards
-        if len(names) != len(settings):
+        names, weights = list(rewards_of(self._history.latest)), self._weights
+        if len(names) != len(weights):
             return names
-        return [name for name, reward in zip(names, settings, strict=True) if reward.weight]
+        return [name for name, weight in zip(names, weights, strict=True) if weight]
 
     @property
     def _has_each_reward_moved(self) -> bool:
