@@ -34,7 +34,7 @@ from jaxrl.models.model import ModelFiles
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint, require_known_format
 from jaxrl.run.final import damaged_file, exported_step
 from jaxrl.run.identity import FUNCTIONS, Identity, flat_settings, is_among
-from jaxrl.run.logs import Log, MetricsLog, is_bad_row, is_sample
+from jaxrl.run.logs import Log, MetricsLog, is_bad_row, is_sample, shortened_message
 
 FORMAT = 1
 # The scratch folders that a killed run leaves behind.
@@ -255,12 +255,15 @@ class RunFolder:
 
     def _logged(self, sample: Record, is_shown: bool = True) -> Record:
         """A sample as it is logged: its images become the paths of thumbnails, which are written here."""
-        files = {f"{THUMBNAILS}/{image.digest[:16]}.jpg": image for image in sample.get(THUMBNAILS, ()) if is_shown}
-        for name, image in files.items():
+        files = [(f"{THUMBNAILS}/{image.digest[:16]}.jpg", image) for image in sample.get(THUMBNAILS, ()) if is_shown]
+        for name, image in files:
             if not (self.path / name).exists():
                 self._write_thumbnail(image, self.path / name)
         logged = {key: value for key, value in sample.items() if key != THUMBNAILS}
-        return logged | {THUMBNAILS: list(files)} if files else logged
+        for side in ("best", "worst"):
+            if messages := sample.get(side, {}).get("messages"):
+                logged[side] = self._logged(sample[side]) | {"messages": list(map(shortened_message, messages))}
+        return logged | {THUMBNAILS: [name for name, _ in files]} if files else logged
 
     def _write_thumbnail(self, image: ImageFile, path: Path) -> None:
         try:

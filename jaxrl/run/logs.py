@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxrl.data.chat.messages import MARK, Message
 from jaxrl.errors import log
 from jaxrl.formats.files import Record, as_lines, flush_to_disk, write_text
 from jaxrl.run.figures import has_error
 
 KEPT_CHARACTERS = 750  # at either end of a shortened completion
+COUNTS = ("turns", "tool_calls", "tool_errors")  # of an episode
 
 
 @dataclass(frozen=True)
@@ -131,17 +133,45 @@ def shortened(text: str) -> str:
     return f"{text[:KEPT_CHARACTERS]}\n[... {extra:,} characters left out ...]\n{text[-KEPT_CHARACTERS:]}"
 
 
+def shortened_message(message: Message) -> Message:
+    """A message with each long text in it shortened. The marks of its images stay."""
+
+    def short(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: short(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(short, value))
+        return shortened(value) if isinstance(value, str) else value
+
+    if message["role"] == "assistant":
+        return short(message)
+    return message | {"content": MARK.join(map(shortened, message["content"].split(MARK)))}
+
+
 def is_sample(record: Record) -> bool:
     """Whether a record is one of samples.jsonl or eval_samples.jsonl: a scored completion, or a row's loss."""
-    prompt, figures = record.get("prompt"), ("kl", "length", "eos", "weight", "sample", *filter(has_error, record))
+    prompt, figures = (
+        record.get("prompt"),
+        ("kl", "length", "eos", "weight", "sample", *COUNTS, *filter(has_error, record)),
+    )
     has_prompt = isinstance(prompt, str) or (_is_list_of(prompt, dict) and bool(prompt))
     has_result = (isinstance(record.get("completion"), str) and "reward" in record) or "loss" in record
     has_types = all(_is_figure(record.get(name)) for name in figures) and _is_list_of(record.get("thumbnails", []), str)
-    return isinstance(record.get("step"), int) and has_prompt and has_result and has_types
+    return isinstance(record.get("step"), int) and has_prompt and has_result and has_types and _has_sound_turns(record)
 
 
 def is_bad_row(record: Record) -> bool:
     return isinstance(record.get("file"), str) and isinstance(record.get("row"), int)
+
+
+def _has_sound_turns(record: Record) -> bool:
+    episodes = (x for x in (record, record.get("best"), record.get("worst")) if isinstance(x, dict) and "messages" in x)
+    return all(_is_list_of(x["messages"], dict) and all(map(_is_message, x["messages"])) for x in episodes)
+
+
+def _is_message(message: Record) -> bool:
+    has_texts = isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+    return has_texts and _is_list_of(message.get("tool_calls", []), dict) and _is_figure(message.get("reward"))
 
 
 def _is_metrics(record: Record) -> bool:

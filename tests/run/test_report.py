@@ -1,5 +1,6 @@
 import base64
 import html
+import io
 import json
 import re
 import shutil
@@ -13,12 +14,16 @@ from PIL import Image
 import jaxrl
 from jaxrl.cli import main
 from jaxrl.config.roles import POLICY
+from jaxrl.data.chat.messages import assistant, user
+from jaxrl.data.images.files import inspect_image
 from jaxrl.rewards.base import Feedback
 from jaxrl.rollout.rollout import Rollout
+from jaxrl.run.figures import metrics_of
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.report.charts import Series, chart
 from jaxrl.run.report.completions import best_and_worst
 from jaxrl.run.report.page import write_report
+from jaxrl.run.summary import summarise
 from tests import tiny
 
 HOSTILE = '</div><script>document.title = "run"</script><img src=x onerror="document.title = 1">{{ 7 * 7 }}'
@@ -210,3 +215,98 @@ def test_the_trackers_get_each_step_once_and_no_secret_reaches_the_folder(config
     logs = list(run.glob("wandb/offline-run-*/*.wandb"))
     assert len({log.name for log in logs}) == 1 and all(b"value_loss" in log.read_bytes() for log in logs)
     assert not [path for path, content in tiny.snapshot(run).items() if secret.encode() in content]
+
+
+PROMPT = [user("an example"), assistant("its answer"), user("the question <image>")]
+
+
+def calling(name, **arguments):
+    return assistant("") | {"tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}]}
+
+
+def result(name, text, **keys):
+    return {"role": "tool", "name": name, "content": text, **keys}
+
+
+def record(replies, end_reason="stop", prompt=PROMPT):
+    counts = {"turns": sum(x["role"] == "assistant" for x in replies), "tool_calls": 2, "tool_errors": 1}
+    figures = {"completion": replies[-1]["content"], "reward": 1, "end_reason": end_reason, **counts}
+    return {"prompt": prompt[-1]["content"], "messages": [*prompt, *replies], **figures}
+
+
+def image(colour):
+    Image.new("RGB", (40, 30), colour).save(file := io.BytesIO(), "PNG")
+    return inspect_image(colour, file.getvalue())
+
+
+@pytest.fixture
+def report(run):
+    def report(sample, metrics=None):
+        """The page's text, once `sample` is all that the run has logged."""
+        folder = RunFolder(str(run))
+        folder.samples.path.unlink()
+        folder.eval_samples.path.unlink(missing_ok=True)
+        folder.record_step({"step": 4, "seconds": 1} | (metrics or {}), [sample])
+        write_report([run], run / "report.html")
+        return " ".join(text_of(run / "report.html").split())
+
+    report.folder = run
+    return report
+
+
+def test_a_transcript_is_shown_turn_by_turn_and_as_text(report):
+    replies = [
+        calling("add", a=1, b=[2]) | {"reasoning_content": "a thought"},
+        result("add", "3"),
+        calling(HOSTILE) | {"content": HOSTILE, "reasoning_content": HOSTILE},
+        result(HOSTILE, HOSTILE, error=True),
+        assistant("<think>another</think>a guess") | {"reward": -0.5},
+        user("too low"),
+        assistant(""),
+    ]
+    text = report(record(replies, "max_turns"), {"turns": 4, "end_reason/max_turns": 1, "end_reason/done": 0})
+    assert (
+        "user an example assistant its answer user the question (image) step 4 · reward 1.000 · ended at "
+        "rollout.max_turns turn 1 thought a thought add(a=1, b=[2]) result of add 3 "
+        f"turn 2 thought {HOSTILE} {HOSTILE} {HOSTILE}() error of {HOSTILE} {HOSTILE} "
+        "turn 3 · reward -0.500 thought another a guess observation too low turn 4 (empty)"
+    ) in text
+    assert not re.search(r"<script|<img", (report.folder / "report.html").read_text())
+    assert "Turns per episode" in text and "end with max_turns" in text and "end with done" not in text
+
+
+def test_each_image_is_shown_in_its_turn(report):
+    replies = [calling("look"), result("look", "<image><image>"), assistant("<image>"), user("<image>"), assistant("a")]
+    sample = record(replies) | {"thumbnails": list(map(image, ["red", "red", "lime", "blue"]))}
+    report(sample | {"best": record(replies) | {"reward": 2}, "worst": record(replies) | sample})
+    turns = (report.folder / "report.html").read_text().split('<div class="turn')
+    files = [[io.BytesIO(base64.b64decode(x)) for x in re.findall(r'base64,([^"]*)', turn)] for turn in turns]
+    colours = ["".join("rgb"[(x := Image.open(file).getpixel((0, 0))).index(max(x))] for file in of) for of in files]
+    assert list(filter(None, colours)) == ["r", "rg", "b"] * 2  # the best has no thumbnails beyond the prompt's
+
+
+def test_long_episodes_fold_and_keep_the_page_and_the_extremes_small(report):
+    long = "x" * 10**4
+    replies = [x for n in range(50) for x in (calling("f", n=n, text=long), result("f", long))] + [assistant("the end")]
+    other_prompt = [*PROMPT[:-1], user("another question")]
+    extremes = {"best": record(replies) | {"reward": 2}, "worst": record(replies, prompt=other_prompt)}
+    text = report(record([assistant("a")]) | extremes)
+    assert text.count("95 more messages") == text.count("The next 71 are only") == text.count("turn 51 the end") == 2
+    assert text.count("its own prompt") == text.count("another question") == 1
+    sizes = [(report.folder / name).stat().st_size for name in ("report.html", "samples.jsonl")]
+    assert sizes[0] < 200_000 and sizes[1] < 400_000
+
+
+@pytest.mark.parametrize("messages", ["text", [1], [{"role": "user"}], [assistant("") | {"tool_calls": 1}]])
+def test_a_damaged_transcript_is_a_damaged_line(tmp_path, messages):
+    sound = {"step": 1} | record([assistant("a")])
+    rows = [sound | {"messages": messages}, sound | {"best": {"messages": messages}}, sound]
+    tiny.write_rows(tmp_path / "samples.jsonl", rows)
+    assert list(RunFolder(str(tmp_path)).samples.read()) == [sound]
+
+
+def test_held_out_episodes_give_their_counts_as_metrics():
+    records = [record([assistant("a")]), record([assistant("b"), user("c"), assistant("d")], "done")]
+    expected = {"reward": 1, "reward_stderr": 0, "turns": 1.5, "tool_calls": 2, "tool_errors": 1}
+    assert metrics_of(records) == {f"eval/{name}": value for name, value in expected.items()}
+    assert "after   1.00  d" in summarise({"step": step} | x for step in (0, 1) for x in records)

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from jaxrl.config.roles import POLICY
 from jaxrl.formats.files import Record
+from jaxrl.run.report.transcript import Transcript
+
+ENDINGS = {"stop": "ended with a turn that has no call", "done": "ended by the environment"}
 
 
 class LabelledCompletion(NamedTuple):
@@ -18,6 +21,10 @@ class LabelledCompletion(NamedTuple):
     @property
     def text(self) -> str:
         return str(self.figures.get("completion"))
+
+    @property
+    def transcript(self) -> Transcript | None:
+        return Transcript(self.sample, self.figures) if self.figures.get("messages") else None
 
     @property
     def reward(self) -> float | None:
@@ -33,7 +40,9 @@ class LabelledCompletion(NamedTuple):
     def remarks(self) -> Iterator[str]:
         if (role := self.figures.get("role", POLICY)) != POLICY:
             yield f"by the {role}"
-        if not self.figures.get("eos", True):
+        if isinstance(reason := self.figures.get("end_reason"), str):
+            yield ENDINGS.get(reason, f"ended at rollout.{reason}")
+        elif not self.figures.get("eos", True):
             yield "cut at the length limit"
         if (score := _number(self.figures.get("score"))) is not None and score != self.reward:
             yield f"{score:.3f} after penalties"

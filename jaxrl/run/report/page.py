@@ -7,6 +7,7 @@ import jinja2
 
 from jaxrl.errors import InputError
 from jaxrl.formats.files import write_text
+from jaxrl.run.health.episodes import END_REASON
 from jaxrl.run.report import charts
 from jaxrl.run.report.charts import Chart, Series, chart
 from jaxrl.run.report.run import Run
@@ -21,6 +22,9 @@ CURVES = {
     "entropy": "Entropy per token",
     "length": "Completion length",
     "eos_rate": "EOS rate",
+    "turns": "Turns per episode",
+    "tool_calls": "Tool calls per episode",
+    "tool_errors": "Tool errors per episode",
     "tied_groups": "Share of tied groups",
     "sampled_prompts": "Prompts sampled to fill a batch",
     "grad_norm": "Gradient norm",
@@ -60,4 +64,6 @@ def _titles(runs: Sequence[Run]) -> dict[str, str]:
     sizes = [run.config.eval.pass_sizes for run in runs]
     passes = {f"pass@{k}": f"pass@{k}" for k in sorted({k for ks in sizes for k in ks[:1] + ks[-1:]})}
     logged = {name: name.removeprefix("logged/") for name in names if name.startswith("logged/")}
-    return {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | passes | CURVES | logged
+    seen = (name for run in runs for row in run.rows for name in row if name.startswith(END_REASON) and row[name])
+    endings = {name: f"Share of episodes that end with {name.removeprefix(END_REASON)}" for name in sorted(set(seen))}
+    return {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | passes | CURVES | endings | logged

@@ -107,9 +107,13 @@ class Run:
         return [before_and_after([sample]) for samples in _ends(self.folder.samples.read()) for sample in samples]
 
     def images(self, sample: Record) -> Iterator[str]:
-        for name in sample.get(THUMBNAILS, ()):
-            if re.fullmatch(rf"{THUMBNAILS}/\w+\.jpg", name) and (self.folder.path / name).is_file():
-                yield base64.b64encode((self.folder.path / name).read_bytes()).decode()
+        return filter(None, map(self.image, dict.fromkeys(sample.get(THUMBNAILS, ()))))
+
+    def image(self, name: str) -> str | None:
+        """A thumbnail in base64, if the run folder has it."""
+        if re.fullmatch(rf"{THUMBNAILS}/\w+\.jpg", name) and (self.folder.path / name).is_file():
+            return base64.b64encode((self.folder.path / name).read_bytes()).decode()
+        return None
 
     def points(self, x: str, y: str) -> list[tuple[float, float]]:
         points = [(row[x], row[y]) for row in (self._before_training, *self.rows) if x in row and y in row]
