@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import redirect_stderr
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,19 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from converters.commands.dispatch import read_job
+from jaxrl.cli.scripted_episode import describe_episode
+from jaxrl.cli.shown_tokens import masked_lines, shown
 from jaxrl.config import Config
 from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.episode_rows import blank_rows
 from jaxrl.data.examples import Example
 from jaxrl.data.reader import MAX_BAD_SHARE, Reader
 from jaxrl.data.sources.mixing import open_rows, stream_rows
 from jaxrl.data.sources.row import Row
 from jaxrl.data.unread import UNUSED
 from jaxrl.errors import BAD_INPUT, printable
-from jaxrl.trainer.job import data_keys, reader_for
+from jaxrl.rollout.episodes import Player
+from jaxrl.trainer.job import data_keys, player_for, reader_for
 from jaxrl.trainer.models import check_inputs, find_models
 
 ROWS_AT_ONCE = 128
@@ -39,11 +43,11 @@ _readers: list[Reader[Example]] = []  # in a worker process, its one reader
 def check(job: list[str]) -> int:
     """Read every row and image of a job, list the bad ones, and show the tokens of a few.
 
-    The exit status is 0 if training would start.
+    With tools or an environment, it also plays a scripted episode. The exit status is 0 if training would start.
     """
     config = read_job(job)
-    reader, encoder = _open(config)
-    status = 0
+    reader, encoder, player = _open(config)
+    status, examples = 0, [] if config.data.train else reader.usable("data.train", blank_rows(1))[0]
     for key in data_keys(config):
         rows = None if config.data.streaming else open_rows(key, config.data)
         every_row = partial(stream_rows, key, config.data) if rows is None else partial(iter, rows)
@@ -58,21 +62,26 @@ def check(job: list[str]) -> int:
         print(_statistics(key, np.reshape(sizes, (-1, 3)), bad))
         usable = (item for item in reader.read(islice(every_row(), 64)) if isinstance(item, Example))
         for example in islice(usable, SHOWN * (key == "data.train")):
+            examples.append(example)
             print(_tokens(example, encoder, is_scored=config.algorithm.trains_reward_model))
         allowed = 0 if config.data.on_bad_row == "error" else MAX_BAD_SHARE * (bad + len(sizes) // 3)
         if bad > allowed or not sizes:
             print(f"\nTraining would not start: {key} has too many bad rows, or no others.")
             status = BAD_INPUT
+    if player and examples:
+        print(*describe_episode(player, config.rollout, examples[0]), sep="\n")
     return status
 
 
-def _open(config: Config) -> tuple[Reader[Example], PolicyEncoder]:
+def _open(config: Config) -> tuple[Reader[Example], PolicyEncoder, Player | None]:
     setup = find_models(config.model_copy(update={"rewards": []}), reads_weights=False)
     encoder = PolicyEncoder.of(setup.policy, setup.config)
     check_inputs(setup, encoder.tokenizer)
-    reader = reader_for(setup, encoder)
-    reader.unread.name(lead="only a reward can use the rest of the rows" if config.rewards else UNUSED)
-    return reader, encoder
+    player = player_for(config, encoder)
+    reader = reader_for(setup, encoder, player)
+    lead = "only a reward can use the rest of the rows" if config.rewards else UNUSED
+    reader.unread.name(lambda column: bool(player and player.environments.reads_column(column)), lead)
+    return reader, encoder, player
 
 
 def _measure_all(config: Config, reader: Reader[Example], rows: Iterator[Row]) -> Iterator[Outcome]:
@@ -124,17 +133,9 @@ def _statistics(key: str, sizes: NDArray[Any], bad: int) -> str:
 
 def _tokens(example: Example, encoder: PolicyEncoder, is_scored: bool) -> str:
     """Shows each token of an example with its id, in runs that are read or trained."""
-
-    def shown(ids: Iterable[int]) -> str:
-        runs = [(token, len(list(same))) for token, same in groupby(map(int, ids))]
-        return " ".join(f"{encoder.tokenizer.decode([i], controls=True)!r}:{i}" + f"*{n}" * (n > 1) for i, n in runs)
-
-    lines = [f"\n{printable(str(example.row))}", f"  read     {shown(example.ids)}"]
+    lines = [f"\n{printable(str(example.row))}", f"  read     {shown(example.ids, encoder.tokenizer)}"]
     sides = ("chosen", "rejected") if len(example.sequences) == 2 else ("",)
     for side, sequence in zip(sides, example.sequences, strict=False):
         lines += [f"  {side}:"] if side else []
-        after_prompt = islice(zip(sequence.ids, sequence.loss_mask, strict=True), len(example.ids), None)
-        for is_trained, run in groupby(after_prompt, lambda pair: pair[1]):
-            tokens = "the score at that last token" if is_trained and is_scored else shown(token for token, _ in run)
-            lines.append(f"  {'TRAINED' if is_trained else 'read':8} {tokens}")
+        lines += masked_lines(sequence, encoder.tokenizer, len(example.ids), is_scored)
     return "\n".join(lines + ["  TRAINED  the completion that the model samples"] * (not example.sequences))

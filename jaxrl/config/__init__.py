@@ -198,8 +198,11 @@ class Config(Section):
                 f"eval.samples is {self.eval.samples}, but at a temperature of 0 a prompt always gets the same "
                 "completion. Set eval.samples=1, or a positive eval.temperature"
             )
-        if self.rollout.tools and self.data.chat_template == "none":
-            raise ValueError("rollout.tools needs a chat template to show the tools, and data.chat_template is none")
+        if self.rollout.tools and self.data.chat_template == "none" and self.rollout.tool_call_parser == "auto":
+            raise ValueError(
+                "rollout.tools needs a chat template to show the tools, and data.chat_template is none. If the prompts "
+                "describe them, set rollout.tool_call_parser to the format that they ask for"
+            )
         if not (info.context or {}).get("may_be_partial"):
             self._require_whole()
         return self

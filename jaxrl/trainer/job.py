@@ -17,7 +17,7 @@ from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.template_file import TemplateFile
 from jaxrl.data.datasets import Dataset, LargeDataset, rows_drawn
 from jaxrl.data.episode_rows import EpisodeRows
-from jaxrl.data.examples import READINGS, Example, await_images, prefetch_images
+from jaxrl.data.examples import READINGS, Example, await_images, prefetch_images, token_limit
 from jaxrl.data.reader import Reader
 from jaxrl.data.row_sets import EVAL, TRAIN, Data, read_data, read_held_out
 from jaxrl.data.sources.mixing import stream_rows
@@ -29,6 +29,7 @@ from jaxrl.errors import InputError, log
 from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.model import Model
 from jaxrl.rewards.assemble import build_rewards
+from jaxrl.rewards.base import Reward
 from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.rollout.environments.base import Environments
 from jaxrl.rollout.environments.loading import load_environments
@@ -111,7 +112,7 @@ def prepare(
     forget_imported_files()
     settings = config.algorithm.user_functions if task == "train" else {}
     functions = {name: load_function(f"algorithm.{name}", setting) for name, setting in settings.items()}
-    is_held_out_only = task == "evaluate" and config.data.train == config.data.eval
+    is_held_out_only = task == "evaluate" and bool(config.data.eval) and config.data.train == config.data.eval
     for key in [EVAL] if is_held_out_only else data_keys(config):  # a wrong path shows before a model is fetched
         find_sources(key, config.data)
     setup = find_models(config, task, keeps_tied=keeps_tied)
@@ -121,9 +122,8 @@ def prepare(
     engine = build_engine(setup)
 
     check_inputs(setup, encoder.tokenizer)
-    environments = load_environments(config.rollout, takes_images=bool(encoder.processor))
-    player = Player.of(encoder, environments, config) if environments else None
-    reader = reader_for(setup, encoder, environments)
+    player = player_for(config, encoder)
+    reader, environments = reader_for(setup, encoder, player), player.environments if player else None
     data = read_held_out(reader) if is_held_out_only else read_data(reader)
     if task == "evaluate" and not data.held_out.examples:
         log.info("The job holds out no rows, so all of data.train is evaluated.")
@@ -133,7 +133,8 @@ def prepare(
     _require_positions(setup, held_out.examples, is_held_out=True)
     examples, gives_rewards = train.examples + held_out.examples, bool(environments and environments.gives_rewards)
     rewards = build_rewards(setup, engine, encoder.tokenizer, examples, environment_reward=gives_rewards)
-    reader.unread.name(lambda column: any(reward.reads_column(column) for reward in rewards))
+    consumers: list[Reward | Environments] = [*rewards, environments] if environments else [*rewards]
+    reader.unread.name(lambda column: any(x.reads_column(column) for x in consumers))
     sampler = EngineSampler.of(engine, encoder)
     worker = RolloutWorker(config.rollout, config.train.seed, sampler, encoder, rewards, player)
     kind = ALGORITHMS[config.algorithm.name]
@@ -143,8 +144,8 @@ def prepare(
     # Last, because it is where the weights are downloaded.
     check_weights(setup)
     fingerprints = data.fingerprints() | {function.key: function.fingerprint for function in functions.values()}
-    for reward in rewards:
-        fingerprints |= reward.fingerprints()
+    for consumer in consumers:
+        fingerprints |= consumer.fingerprints()
     fingerprints["model.path"] = setup.policy.base.fingerprint()
     if setup.policy.adapter:
         fingerprints["model.adapter"] = setup.policy.fingerprint()
@@ -166,10 +167,22 @@ def prepare(
 
 
 def data_keys(config: Config) -> list[str]:
-    return ["data.train", *["data.eval"] * bool(config.data.eval)]
+    return [TRAIN] * bool(config.data.train) + [EVAL] * bool(config.data.eval)
 
 
-def reader_for(setup: Setup, encoder: PolicyEncoder, environments: Environments | None = None) -> Reader[Example]:
+def player_for(config: Config, encoder: PolicyEncoder) -> Player | None:
+    """Loads the job's tools and environments, if it has any."""
+    if not (environments := load_environments(config.rollout, takes_images=bool(encoder.processor))):
+        return None
+    if not config.rewards and not environments.gives_rewards:
+        raise InputError(
+            f"rewards is required for {config.algorithm.name}, since rollout.environment has no `get_reward`. Add "
+            "either, or if its `step` returns the rewards, set rollout.environment_api=gym."
+        )
+    return Player.of(encoder, environments, config)
+
+
+def reader_for(setup: Setup, encoder: PolicyEncoder, player: Player | None) -> Reader[Example]:
     algorithm, data = setup.config.algorithm, setup.config.data
     as_example, parts = READINGS[algorithm.rows]
     encode = partial(as_example, data, encoder)
@@ -179,7 +192,7 @@ def reader_for(setup: Setup, encoder: PolicyEncoder, environments: Environments 
         )
         parts = PARTS
         encode = partial(as_example, data, ScoreEncoder(untrained, encoder.tokenizer, LearnedReward(), "auto"))
-    episodes = EpisodeRows(environments.schemas, bool(setup.config.rollout.environment)) if environments else None
+    episodes = EpisodeRows(player.environments.schemas, bool(setup.config.rollout.environment)) if player else None
     if episodes and episodes.has_environment:
         encode = partial(encode, may_be_empty=True)
     return Reader(data, encode, bool(setup.policy.base.vision), parts, episodes)
@@ -201,7 +214,11 @@ def _require_positions(setup: Setup, examples: Sequence[Example], is_held_out: b
     section = "eval" if is_held_out and config.eval.max_new_tokens else "rollout"
     keys = f"data.max_prompt_tokens or {section}.max_new_tokens" if config.algorithm.is_online else "data.max_tokens"
     for example in examples:
-        length = example.tokens + rollout.max_new_tokens * config.algorithm.is_online
+        # What `reset` adds to a prompt is not known yet.
+        limit = token_limit(config.data, "max_prompt_tokens", example.prompt_images.tokens)
+        length = (
+            limit if rollout.environment else example.tokens
+        ) + rollout.max_new_tokens * config.algorithm.is_online
         if positions and length > positions:
             raise InputError(f"{example.row} can reach {length} tokens, and the model has {positions}. Lower {keys}.")
 
