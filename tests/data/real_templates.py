@@ -62,6 +62,24 @@ FORMATS = {
     "gptoss": Format(r"<\|start\|>assistant", ("<|return|>", "<|end|>", "<|call|>"), has_tools=True),
     "phi3_5": Format(r"<\|assistant\|>\n", ("<|end|>",)),
 }
+# In the manner of GLM-4-0414's, which TRL does not ship.
+GLM4 = (
+    "[gMASK]<sop>{% if tools %}<|system|>\n{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    "{% if m.role == 'user' %}<|user|>\n{{ m.content }}"
+    "{% elif m.role == 'assistant' %}<|assistant|>{{ m.metadata }}\n{{ m.content }}"
+    "{% elif m.role == 'observation' %}<|observation|>\n{{ m.content }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+TYPES = {"code": "string", "times": "integer", "pin": "string", "flags": "object"}
+PARAMETERS = {
+    "type": "object",
+    "properties": {name: {"type": kind, "description": name} for name, kind in TYPES.items()},
+}
+TOOLS = [{"type": "function", "function": {"name": "run", "description": "Runs.", "parameters": PARAMETERS}}]
+
+
+def call(name, arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def source_of(name):
@@ -105,7 +123,8 @@ def encoders(tmp_path_factory):
         template, form = (source_of(name), FORMATS[name]) if name in FORMATS else (name, CHATML)
         is_base = is_base and "eos_token" not in template
         eos = "<|endoftext|>" if is_base else form.ends[0]
-        return save_model(tmp_path_factory.mktemp("template"), template, eos, form.bos, special)
+        stops = ("<|user|>", "<|observation|>") if name == GLM4 else ()
+        return save_model(tmp_path_factory.mktemp("template"), template, eos, form.bos, special, stops)
 
     return lambda name, is_base=False, special=(), **data: encoder_of(folder(name, is_base, special), **data)
 

@@ -35,11 +35,13 @@ class BrokenCall(Exception):
 class CallParser:
     """Parses turns in one format. `anchor` is a response template's key for where the assistant's turn starts."""
 
-    def __init__(self, encoder: PolicyEncoder, form: CallFormat, anchor: dict[str, Any], reads_stop: bool = False):
+    def __init__(self, encoder: PolicyEncoder, form: CallFormat, anchor: dict[str, Any]) -> None:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
-        self._tokenizer, self._form, self._reads_stop = encoder.tokenizer, form, reads_stop
+        self._tokenizer, self._form = encoder.tokenizer, form
         self._template = load_response_template(anchor | {"fields": form.fields})
+        closings = (field.close_re.pattern for field in self._template.fields.values() if field.close_re)
+        self._closings = "".join(closings).replace("\\", "")  # a stop token is parsed only if it closes a field
         stops = self._tokenizer.inner.convert_ids_to_tokens(list(encoder.stop_ids))
         # A stop id of the user's may be a word, or a call's closing tag.
         self._stops = {
@@ -48,7 +50,7 @@ class CallParser:
 
     @classmethod
     def of(cls, encoder: PolicyEncoder, name: str) -> "CallParser":
-        """The parser that rollout.tool_call_parser names. `auto` is the first to read a call that the template writes."""
+        """The parser that rollout.tool_call_parser names. `auto` is the first that reads the template's call."""
         template = encoder.writer(has_tools=True).template if encoder.template else None
         header = template.plain(template.traits.header) if template else ""
         anchor = {"start_anchor_pattern": re.escape(header) or r"\Z"}
@@ -76,9 +78,9 @@ class CallParser:
         if not isinstance(given, dict):
             return
         before_name = template.traits.call_turn.partition(NAME)[0].rpartition(CLOSE)[2]
-        tags = set(template.controls.findall(before_name)) - {OPEN, *template.traits.markers}
+        tags = {tag for tag in template.controls if tag in before_name} - {OPEN, *template.traits.markers}
         try:
-            yield cls(encoder, CallFormat(given.get("fields", {}), any_of(list(tags)), strips=False), given, True)
+            yield cls(encoder, CallFormat(given.get("fields", {}), any_of(tags), strips=False), given)
         except ValueError:
             return
 
@@ -95,11 +97,11 @@ class CallParser:
             return ParsedTurn(assistant(text), str(error))
 
     def _message(self, prefix: str, text: str, stop: str, tools: list[dict[str, Any]]) -> Message:
-        fields = self._fields(prefix, text + stop * self._reads_stop, tools)
+        fields = self._fields(prefix, text + stop if stop in self._closings else text, tools)
         calls = fields.get("tool_calls", [])
         calls = list(map(_checked, calls if isinstance(calls, list) else [calls]))
         thought = {key: fields[key].strip() for key in THOUGHT_KEYS if str(fields.get(key, "")).strip()}
-        content = str(fields.get("content", "")).removesuffix(stop)
+        content = str(fields.get("content", ""))
         if re.search(self._form.attempt, content if calls else content + stop, re.DOTALL):
             raise BrokenCall(MALFORMED)
         if fields.keys() == {"headers"}:  # gpt-oss has written in no channel
@@ -111,7 +113,8 @@ class CallParser:
         from transformers.utils.chat_parsing import parse_response
 
         for name, field in self._template.fields.items():
-            if field.open_re and next(islice(field.open_re.finditer(text), MOST_PARTS, None), None):
+            found = list(islice(field.open_re.finditer(text), MOST_PARTS + 1)) if field.open_re else []
+            if len(found) > MOST_PARTS and all(tag[0].strip() for tag in found):  # a pattern may match with no tag
                 if name == "tool_calls":
                     raise BrokenCall(f"A turn may have at most {MOST_PARTS} tool calls.")
                 return {"content": text}

@@ -39,6 +39,7 @@ class Renderer:
     stop_ids: Sequence[int]
     processor: Processor | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, under those of a row
+    may_hide_tools: bool = field(default=False, kw_only=True)  # or a row is refused whose tools the template hides
 
     @cached_property
     def _warn_once(self) -> Callable[[str], None]:
@@ -121,7 +122,8 @@ class Renderer:
         variables = {name: x for name, x in variables.items() if name == THINKING or name in dialogue.variables}
         if dialogue.objects:
             turns = grounded(turns, dialogue, self.processor, self.tokenizer.model.base.config.get("model_type", ""))
-        return writer, writer.fitted(turns, len(dialogue.images)), variables | {"tools": dialogue.tools}
+        tools = None if self.may_hide_tools and not writer.template.traits.shows_tools else dialogue.tools
+        return writer, writer.fitted(turns, len(dialogue.images)), variables | {"tools": tools}
 
     def _takes_start(self, text: str) -> bool:
         """Whether a raw text gets the tokenizer's BOS. One that a template without BOS has rendered does not."""
@@ -161,6 +163,7 @@ class PolicyEncoder(Renderer):
             thinking | data.chat_template_kwargs,
         )
         encoder = cls(tokenizer, template, stop_ids, open_processor(model), variables, data.keep_thoughts)
+        encoder.may_hide_tools = config.rollout.has_episodes  # such a job is warned, and its prompts may describe them
         if template:
             for name in variables:  # here, so that a name which is refused does not fail row by row
                 encoder._writer.template.reads(name)

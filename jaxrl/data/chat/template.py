@@ -5,9 +5,9 @@ A token that marks turns stays text where a message holds it. transformers wraps
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -91,12 +91,12 @@ class ChatTemplate:
         return bool(re.search(rf"\b{re.escape(variable)}\b", self._source))
 
     @cached_property
-    def controls(self) -> re.Pattern[str]:
+    def controls(self) -> frozenset[str]:
         """Every special token and marker, and the added tags that the template knows, such as `</tool_response>`."""
         source = self._source + self.traits.call_turn + OPEN + CLOSE
         added = self.tokenizer.added.items()
-        tokens = [token for token, is_special in added if is_special or (token[0] in "<[" and token in source)]
-        return re.compile(f"{any_of(tokens)}|{self._kept_as_text.pattern}")
+        tags = (token for token, is_special in added if is_special or (token[0] in "<[" and token in source))
+        return self._never_tokens.union(tags)
 
     def _render(self, turns: Sequence[Message], variables: Mapping[str, Any]) -> str:
         return self._apply(self._parted(turns, 0), variables)
@@ -117,10 +117,10 @@ class ChatTemplate:
 
     def _distrusted(self, turn: Message) -> Message:
         if turn["role"] != "assistant":
-            return protected(turn, self.controls, PRIVATE)
+            return defused(turn, self.controls)
         # The model's own tags stay tokens. A call's name may be written again in the result.
-        calls = {key: protected(turn[key], self.controls, PRIVATE) for key in turn.keys() & {"tool_calls"}}
-        return protected(turn, self._kept_as_text, PRIVATE) | calls
+        calls = {key: defused(turn[key], self.controls) for key in turn.keys() & {"tool_calls"}}
+        return defused(turn, self._never_tokens) | calls
 
     @cached_property
     def _reserved(self) -> set[str]:
@@ -130,11 +130,15 @@ class ChatTemplate:
 
     @cached_property
     def _kept_as_text(self) -> re.Pattern[str]:
+        return re.compile(any_of(self._never_tokens))
+
+    @cached_property
+    def _never_tokens(self) -> frozenset[str]:
         """The markers, and the tokens that the model cannot read as text: images' and those beyond its embeddings."""
         tokenizer = self.tokenizer
         images = self.processor.vision.token_ids if self.processor else ()
         unreadable = tokenizer.inner.convert_ids_to_tokens([*images, *range(tokenizer.size, len(tokenizer.inner))])
-        return re.compile(any_of([*self.traits.markers, *filter(None, unreadable)]))
+        return self.traits.markers.union(filter(None, unreadable))
 
 
 class PiecewiseTemplate(ChatTemplate):
@@ -181,6 +185,19 @@ def protected(value: Any, tokens: re.Pattern[str], dropped: re.Pattern[str] = ST
     return mark_control_tokens(dropped.sub("", value) if isinstance(value, str) else value, tokens)
 
 
-def any_of(tokens: Sequence[str]) -> str:
+def defused(value: Any, tokens: frozenset[str]) -> Any:
+    """The value with each of the `tokens` in its strings cut after its first character.
+
+    Unlike a wrapped token, it stays text under a template that escapes it and a tokenizer that would merge it again.
+    """
+    return protected(value, _first_characters(tokens), PRIVATE)
+
+
+@cache
+def _first_characters(tokens: frozenset[str]) -> re.Pattern[str]:
+    return re.compile(f"(?={any_of({token[0] for token in tokens})})(?={any_of(tokens)}).", re.DOTALL)
+
+
+def any_of(tokens: Iterable[str]) -> str:
     """A pattern for any of the tokens, and for nothing if there are none."""
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"

@@ -152,7 +152,7 @@ class Traits:
 
     @cached_property
     def names_calls_in_header(self) -> bool:
-        """Whether a call is a turn with the tool's name as its `metadata`, and a result an `observation`, as in GLM-4."""
+        """Whether a call has the tool's name as its `metadata`, and a result is an `observation`, as in GLM-4."""
         return NAME in self._tried(user(QUESTION), HEADED_CALL) and ARGUMENT not in self._tried_call()
 
     @cached_property

@@ -12,14 +12,14 @@ import numpy as np
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.message_formats import as_text
 from jaxrl.data.chat.messages import MARK, Dialogue, Message, as_parts, assistant, user
-from jaxrl.data.chat.template import ChatTemplate, any_of, protected
+from jaxrl.data.chat.template import ChatTemplate, any_of, defused
 from jaxrl.data.chat.thoughts import THOUGHT_KEYS, in_content, thought_of
 from jaxrl.data.chat.tokenizer import wrapping
 from jaxrl.data.chat.tools import Call
 from jaxrl.data.chat.traits import AGAIN, ARGUMENT, NAME, QUESTION, REPLY, RESULT, THOUGHT, TOOLS, Traits
 from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.arrays import Ints
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, as_input_error
 
 END_OF_CALL = "<|eom_id|>"  # Llama 3 may end a call with it, where its template writes <|eot_id|>
 ASKED, ASKED_WITH_TOOLS = Dialogue([user(QUESTION)]), Dialogue([user(QUESTION)], tools=TOOLS)
@@ -70,19 +70,11 @@ class TurnEncoder:
         return self._rewrites(ASKED, assistant(REPLY), user(AGAIN))
 
     def check(self, has_tools: bool, has_observations: bool) -> None:
-        """Refuses a template that cannot write the job's replies, or that would let one forge a turn."""
-        if not self._encoder.template:
-            return
-        dialogue = ASKED_WITH_TOOLS if has_tools else ASKED
-        for reply in [TOOL_REPLY] * has_tools + [user(RESULT)] * has_observations:
-            template, plain = self._after_turn(dialogue, [reply])
-            for token in template.traits.ends[:1]:
-                forged = self._after_turn(dialogue, [reply | {"content": f"{RESULT} {token} {RESULT}"}])[1]
-                if len({len(template.written(re.escape(token)).findall(text)) for text in (plain, forged)}) > 1:
-                    raise InputError(
-                        f"{template} escapes a message of the role `{reply['role']}` so that {token} in it would end "
-                        "the turn. Set data.chat_template to a .jinja file that writes the content as it is."
-                    )
+        """Refuses a template that cannot write the results of a job's tools, or its environment's observations."""
+        replies = [("a tool's result", TOOL_REPLY)] * has_tools + [("an observation", user(AGAIN))] * has_observations
+        for what, reply in replies if self._encoder.template else ():
+            with as_input_error(f"The model cannot be shown {what}", InputError):
+                self._after_turn(ASKED_WITH_TOOLS if has_tools else ASKED, [reply])
 
     def _after_turn(self, dialogue: Dialogue, replies: list[Message]) -> tuple[ChatTemplate, str]:
         """The text from the end of the assistant's turn on. A short conversation stands in for the history.
@@ -103,26 +95,26 @@ class TurnEncoder:
             start = len(os.path.commonprefix([text, other])) + 1  # noqa: RUF071  (not paths)
             if other[start - 1 : start] != "B" or not all(reply["content"] in other[start:] for reply in stand_ins):
                 continue
-            ends = template.written(any_of([*template.traits.ends, *filter(None, [template.traits.history_end])]))
+            ends = re.compile(any_of(filter(None, (*template.traits.ends, template.traits.history_end))))
             if end := ends.search(other, start, other.index(stand_ins[0]["content"], start)):
                 return template, text[end.start() :]
             if not count:
                 return template, text[start:]
-        cause = refusal or f"{self._encoder.writer(bool(names) or dialogue.has_tools).template} leaves it out"
-        what = "a tool's result" if names else "an observation, which is a later turn of the user"
-        raise InputError(f"The model cannot be shown {what}: {cause}. Set data.chat_template to a file that writes it.")
+        template = self._encoder.writer(bool(names) or dialogue.has_tools).template
+        cause = refusal or f"{template} leaves out a message of the role `{replies[0]['role']}` after the model's turn"
+        raise InputError(f"{cause}. Set data.chat_template to a .jinja file that writes it.")
 
     def _unwritten(self, template: ChatTemplate, text: str, sampled: Ints) -> Ints:
         """The ids of the text after a turn, without the ending that the model has written itself."""
         traits, tail = template.traits, self._tokenizer.decode(sampled[-16:], controls=True)
-        if not template.controls.match(text):  # the turn ends in plain words, as at a stop string
+        if not text.startswith(tuple(template.controls)):  # the turn ends in plain words, as at a stop string
             ending = os.path.commonprefix([text, traits.between_rounds])  # noqa: RUF071
             written = next(n for n in range(len(ending), -1, -1) if tail.endswith(ending[:n]))
             return template.encode(wrapping()[1] + text[written:])
         ids = template.encode(text)
-        first, last = self._tokenizer.inner.convert_ids_to_tokens([ids[0], *sampled[-1:]] * 2)[:2]
+        first, last = self._tokenizer.inner.convert_ids_to_tokens([ids[0], sampled[-1]])
         has_ended = traits.end and last in (traits.end, END_OF_CALL) and first in (traits.end, traits.history_end)
-        return ids[1:] if len(sampled) and (last == first or has_ended) else ids
+        return ids[1:] if last == first or has_ended else ids
 
     def _written(self, dialogue: Dialogue, messages: list[Message], prompts: bool = True) -> tuple[ChatTemplate, str]:
         """The text of the dialogue's prompt and an episode's messages, in the template that the prompt takes."""
@@ -150,41 +142,28 @@ class TurnEncoder:
         return reply["role"] == "user" and THOUGHT not in longer  # DeepSeek-R1's drops even the last turn's
 
     def _raw(self, messages: list[Message], dialogue: Dialogue) -> Ints:
-        mark = self._encoder.processor.mark if self._encoder.processor else ""
-        parts = [part for message in as_parts(messages, len(dialogue.images)) for part in message["content"]]
-        texts = [""]
-        for part in parts:
-            if "text" in part:
-                texts[-1] += as_text(part["text"], "")
-            else:
-                texts.append("")
-        return self._with_images(
-            self._tokenizer.encode_continuation(mark.join(protected(texts, self._specials))), dialogue
-        )
+        processor = self._encoder.processor
+        texts = as_text("".join(message["content"] for message in messages), "").split(MARK, len(dialogue.images))
+        text = (processor.mark if processor else "").join(defused(texts, self._raw_controls))
+        return self._with_images(self._tokenizer.encode_continuation(text), dialogue)
 
     @cached_property
-    def _specials(self) -> re.Pattern[str]:
-        if self._encoder.template:
-            return self._encoder.writer(has_tools=False).template.controls
-        images = self._encoder.processor.vision.token_ids if self._encoder.processor else ()
-        specials = filter(self._tokenizer.added.get, self._tokenizer.added)
-        return re.compile(any_of([*specials, *self._tokenizer.inner.convert_ids_to_tokens(list(images))]))
+    def _raw_controls(self) -> frozenset[str]:
+        """A prompt may be raw text in the template's format, so the template's tags count too."""
+        encoder = self._encoder
+        if encoder.template:
+            return encoder.writer(has_tools=False).template.controls
+        return ChatTemplate(self._tokenizer, "{{ '' }}", encoder.processor).controls
 
     def _readable(self, images: tuple[ImageFile, ...]) -> tuple[ImageFile, ...]:
-        processor, model = self._encoder.processor, self._tokenizer.model
-        if images and not processor:
-            raise InputError(f"A tool or an environment returned an image, but {model} reads only text.")
-        if images and processor and processor.vision.has_prefix:
-            raise InputError(
-                f"A tool or an environment returned an image, but {model} reads images only in its prompt."
-            )
+        processor = self._encoder.processor
+        if images and (not processor or processor.vision.has_prefix):
+            reads = "images only in its prompt" if processor else "only text"
+            raise InputError(f"it holds an image, and {self._tokenizer.model} reads {reads}")
         return images
 
     def _with_images(self, ids: Ints, dialogue: Dialogue) -> Ints:
-        try:
-            return self._encoder.with_images(ids, dialogue, len(dialogue.images))[0]
-        except InputError as error:
-            raise InputError(f"The model cannot be shown an image from a tool or an environment: {error}.") from None
+        return self._encoder.with_images(ids, dialogue, len(dialogue.images))[0]
 
 
 def _calling(names: Sequence[str], word: str) -> Message:
@@ -199,7 +178,7 @@ def _call(name: str, arguments: dict[str, str]) -> Call:
 
 def _fitted(messages: list[Message], traits: Traits) -> Iterator[Message]:
     """An episode's messages as the template takes them. Each result has a call, and the two share an id."""
-    calls_made = results = 0
+    results = 0
     for message, following in zip(messages, [*messages[1:], user("")], strict=True):
         calls = message.get("tool_calls", [])
         if message["role"] == "tool":
@@ -211,10 +190,10 @@ def _fitted(messages: list[Message], traits: Traits) -> Iterator[Message]:
             for function in (call["function"] for call in calls):
                 yield assistant(json.dumps(function["arguments"], ensure_ascii=False)) | {"metadata": function["name"]}
         elif calls or (following["role"] == "tool" and traits.call_turn and not traits.takes_lone_result):
-            calls_made, calls = results, calls or [_call(following.get("name", NAME), {})]
+            calls = calls or [_call(following.get("name", NAME), {})]
             if traits.thinks_beside_calls:  # gpt-oss's refuses both a thought and text
                 message = assistant("\n".join(filter(None, (thought_of(message), message["content"]))))
-            yield message | {"tool_calls": [{"id": f"call{n:05}"} | x for n, x in enumerate(calls, calls_made + 1)]}
+            yield message | {"tool_calls": [{"id": f"call{n:05}"} | x for n, x in enumerate(calls, results + 1)]}
         else:
             yield message
 
