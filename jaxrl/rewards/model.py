@@ -20,10 +20,11 @@ from jaxrl.models.torch_import import import_torch
 from jaxrl.rewards.base import Completion, Feedback, RewardError
 from jaxrl.rewards.transcripts import plain_transcript, warn_of_unseen_images, without_controls
 
-# A policy may write text beside a call, and several calls in a turn. Some templates take neither.
+# Templates refuse text beside a call, several calls in a turn, or the error that answers a call which did not parse.
 CALL = {"type": "function", "function": {"name": "lookup", "arguments": {"key": "a"}}}
 RESULT = {"role": "tool", "name": "lookup", "content": "A result"}
-TOOL_TURNS = [assistant("A turn") | {"tool_calls": [CALL, CALL]}, RESULT, RESULT, assistant("A turn")]
+TURN = assistant("A turn")
+TOOL_TURNS = [TURN, RESULT, TURN | {"tool_calls": [CALL, CALL]}, RESULT, RESULT, TURN]
 
 
 class Scorer(Protocol):
@@ -93,7 +94,7 @@ class RewardModel:
         if with_tools:
             self._encode(Completion(with_tools[0], [], "", TOOL_TURNS))
         if rollout.environment and rollout.environment_api == "gym":
-            self._encode(Completion(examples[0], [], "", [assistant("A turn"), user("A reply"), assistant("A turn")]))
+            self._encode(Completion(examples[0], [], "", [TURN, user("A reply"), TURN]))
 
     def _encode(self, completion: Completion) -> Any:
         try:
