@@ -264,7 +264,8 @@ def test_a_transcript_is_shown_turn_by_turn_and_as_text(report):
         user("too low"),
         assistant(""),
     ]
-    text = report(record(replies, "max_turns"), {"turns": 4, "end_reason/max_turns": 1, "end_reason/done": 0})
+    metrics = {"turns": 4, "end_reason/max_turns": 1, "end_reason/done": 0, "seconds/tools": 0.5}
+    text = report(record(replies, "max_turns"), metrics)
     assert (
         "user an example assistant its answer user the question (image) step 4 · reward 1.000 · ended at "
         "rollout.max_turns turn 1 thought a thought add(a=1, b=[2]) result of add 3 "
@@ -272,6 +273,7 @@ def test_a_transcript_is_shown_turn_by_turn_and_as_text(report):
         "turn 3 · reward -0.500 thought another a guess observation too low turn 4 (empty)"
     ) in text
     assert not re.search(r"<script|<img", (report.folder / "report.html").read_text())
+    assert "tools 0.5 s" in text
     assert "Turns per episode" in text and "end with max_turns" in text and "end with done" not in text
 
 
