@@ -36,7 +36,7 @@ def plan(job: list[str], devices: str | None) -> int:
         *([describe_reference(config.model, footprint.specs)] if config.model.reference else []),
         f"At most {sizes.prompt:,} tokens a "
         + (f"prompt and {sizes.completion:,} {sampled}" if algorithm.is_online else "row")
-        + (f", with up to {images} image{'s' * (images > 1)}." if sizes.tile else "."),
+        + (f", with up to {images} image{'s' * (images > 1)}." if sizes.tile and images else "."),
         "",
         f"{'Held on each device':48}{'GiB':>8}",
     ]

@@ -47,16 +47,17 @@ class Estimate:
 def estimate(budget: Budget, sizes: Sizes) -> Estimate:
     algorithm, rows, specs = budget.config.algorithm, budget.config.train.batch_size, budget.footprint.specs
     longest, group = sizes.prompt + sizes.completion, algorithm.sequences_per_row
-    sharing = min(sizes.prompt + group * sizes.completion, PROMPTS_PER_PART * sizes.prompt) if group > 1 else 0
+    read = _with_all_contexts(budget, sizes)
+    sharing = min(sizes.prompt + group * (read - sizes.prompt), PROMPTS_PER_PART * sizes.prompt) if group > 1 else 0
     rollouts = [_rollout(budget, role, sizes) for role in dict.fromkeys(algorithm.sampled_roles)]
     phases = [max(rollouts, key=lambda phase: phase.bytes)] if rollouts else []
     phases += [_pass(budget, role, role, rows * group, longest) for role in specs.roles if role not in algorithm.roles]
     if REFERENCE in specs.roles or algorithm.needs_old_pass:
-        phases.append(_pass(budget, "forward", POLICY, rows * group, longest - 1, sharing))
+        phases.append(_pass(budget, "forward", POLICY, rows * group, read - 1, sharing))
     if REFERENCE in specs.roles and specs.sizing(REFERENCE) != specs.sizing(POLICY):
-        phases.append(_pass(budget, REFERENCE, REFERENCE, rows * group, longest - 1, sharing))
+        phases.append(_pass(budget, REFERENCE, REFERENCE, rows * group, read - 1, sharing))
     phases.append(
-        _pass(budget, "update", POLICY, math.ceil(rows / algorithm.updates_per_epoch) * group, longest - 1, sharing)
+        _pass(budget, "update", POLICY, math.ceil(rows / algorithm.updates_per_epoch) * group, read - 1, sharing)
     )
 
     network = specs.roles[POLICY].network
@@ -65,6 +66,14 @@ def estimate(budget: Budget, sizes: Sizes) -> Estimate:
         needed = budget.footprint.vision_encoder(network, tiles * patches, patches, specs.trains_vision_encoder(POLICY))
         phases.append(Phase("images", _at_once(tiles, "tile"), needed))
     return Estimate(budget, phases)
+
+
+def _with_all_contexts(budget: Budget, sizes: Sizes) -> int:
+    """The tokens of the longest sequence. A rewritten turn counts twice, and a padded context has a row of its own."""
+    rollout, longest = budget.config.rollout, sizes.prompt + sizes.completion
+    if not (rollout.has_episodes and rollout.history == "rerender"):
+        return longest
+    return longest + sizes.completion if budget.packs(POLICY) else rollout.max_turns * longest
 
 
 def _rollout(budget: Budget, role: str, sizes: Sizes) -> Phase:

@@ -19,6 +19,7 @@ from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.micro_batches import MicroBatch, in_batch_order, micro_batches
 from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.phases import phase
+from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
 from jaxrl.engine.sampling import Sampling
 from jaxrl.engine.sequences import Batch, PromptImages
@@ -64,8 +65,8 @@ class Engine(VisionEncoders):
 
     @phase("rollout")
     def encode_images(self, role: str, images: Sequence[PromptImages]) -> None:
-        """Computes the vision features that later calls will read."""
-        self._vision.of([role], images)
+        """Computes the vision features that later calls will read. If any is new, those of other images are let go."""
+        self._vision.encode(role, ImageLayout(prompts=images).images)
 
     @phase("rollout")
     def prefill(self, role: str, tokens: Tokens, images: Sequence[PromptImages]) -> None:

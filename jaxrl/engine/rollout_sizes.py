@@ -21,6 +21,7 @@ IMAGE_TOKENS = 4096  # in a prompt, before the cache takes another size
 TYPICAL_TOKENS = (
     512  # that a slot holds at one time. An accelerator reckons with a quarter of the limit, if that is more
 )
+TURN_TOKENS = 128  # that each later turn of an episode adds to those
 LARGEST_BLOCK = 16  # the members of a group that read their prompt together
 
 
@@ -60,6 +61,7 @@ class RolloutSizes:
     is_compiled: bool
     is_static: bool  # whether each new shape costs a compilation or a graph's capture
     is_paged: bool  # false for a model that keeps its own cache, and reads its sequences anew in each burst
+    episodes: int  # that the cache is likely to hold, in a turn or between two. It is 0 where it keeps none
 
     @classmethod
     def of(cls, budget: Budget, network: Network, longest: int = 0) -> "RolloutSizes":
@@ -68,9 +70,13 @@ class RolloutSizes:
         is_cpu, is_compiled = footprint.platform == "cpu", footprint.backend != TORCH
         is_paged, tuning = not isinstance(network.arch, ListedArchitecture), TUNINGS[is_cpu, is_compiled]
         limit, page_bytes = _limit(config, network), tuning.page_size * footprint.cache_bytes(network)
-        # A prompt's last page may be part full, and so may a completion's.
-        per_sequence = math.ceil((limit if longest <= limit else bucket(longest)) / tuning.page_size) + 2
-        typical = max(TYPICAL_TOKENS // tuning.page_size, 0 if is_cpu else per_sequence // 4)
+        keeps_turns = config.rollout.has_episodes and is_paged
+        later_turns = (config.rollout.max_turns - 1) * keeps_turns
+        # In each turn, the prompt's last page may be part full, and so may the completion's.
+        per_sequence = math.ceil((limit if longest <= limit else bucket(longest)) / tuning.page_size)
+        per_sequence += 2 + 2 * later_turns
+        tokens = TYPICAL_TOKENS + min(TURN_TOKENS * later_turns, config.rollout.max_new_tokens)
+        typical = max(tokens // tuning.page_size + 2 * later_turns, 0 if is_cpu else per_sequence // 4)
         typical = min(per_sequence, typical) if is_paged else per_sequence
 
         prefill, chunk = tuning.prefill, tuning.chunk
@@ -86,8 +92,10 @@ class RolloutSizes:
         needed = math.ceil(config.train.batch_size * len(roles) / budget.row_shards) or sys.maxsize
         fitting = max(min(int(room // (cost.each + typical * page_bytes)), tuning.most_slots, needed), 1)
         slots = fitting if config.rollout.batch_size == "auto" else min(config.rollout.batch_size, needed)
+        # An episode that waits for a tool has no slot, but keeps its pages.
+        held = max(slots, min(needed, 2 * tuning.most_slots)) if keeps_turns else slots
         # A CPU takes long to clear memory, so there a high limit gets no larger cache.
-        wanted = min(slots * per_sequence, max(slots, fitting) * typical if is_cpu else sys.maxsize)
+        wanted = min(held * per_sequence, max(held, fitting) * typical if is_cpu else sys.maxsize)
         pages = max(min(wanted, int((room - slots * cost.each) // page_bytes)), per_sequence if is_paged else wanted)
 
         is_replayed = footprint.platform == "gpu" and footprint.shards == 1 and is_paged
@@ -104,6 +112,7 @@ class RolloutSizes:
             is_compiled=is_compiled,
             is_static=is_compiled or is_replayed,
             is_paged=is_paged,
+            episodes=max(pages // typical, 1) * keeps_turns,
         )
 
     def holds(self, tokens: int) -> bool:

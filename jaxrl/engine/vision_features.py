@@ -71,7 +71,7 @@ class VisionFeatures:
 
     def of(self, roles: Sequence[str], prompts: Iterable[PromptImages], for_update: bool = False) -> BatchFeatures:
         layout = ImageLayout(self._specs.roles[roles[0]].network.arch, prompts)
-        tables = [self._table(role, layout.images) for role in roles]
+        tables = [np.concatenate(self.encode(role, layout.images)) if layout.images else None for role in roles]
         gradients = {
             index: np.zeros(table.shape, np.float32)
             for index, table in enumerate(tables)
@@ -94,10 +94,10 @@ class VisionFeatures:
         """Drops the features of trained encoders, whose weights have changed."""
         self._cache = {key: kept for key, kept in self._cache.items() if self._specs.trained.keys().isdisjoint(key[0])}
 
-    def _table(self, role: str, images: Sequence[SizedImage]) -> Features | None:
-        """The images' features, one after another. A new image means a new step, and the old step's are let go."""
+    def encode(self, role: str, images: Sequence[SizedImage]) -> list[Features]:
+        """Each image's features. A new image means a new step, and the old step's are let go."""
         if not images:
-            return None
+            return []
         kept = self._cache.setdefault((self._specs.keys(role, VISION_ENCODER), images[0].sizing), {})
         if missing := [image for image in images if image not in kept]:
             for old in kept.keys() - set(images):
@@ -108,7 +108,7 @@ class VisionFeatures:
                 by_tile |= {tile: encoded[slot][places[slot]] for slot, tile in enumerate(tiles)}
             in_order = (by_tile[tile] for tile in sorted(by_tile))
             kept |= {image: np.concatenate([next(in_order) for _ in image.grids]) for image in missing}
-        return np.concatenate([kept[image] for image in images])
+        return [kept[image] for image in images]
 
     def _batches(
         self, role: str, images: Sequence[SizedImage]

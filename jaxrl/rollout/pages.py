@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from jaxrl.engine.arrays import Ints
+from jaxrl.engine.arrays import Indices
 
 
 class Span(NamedTuple):
@@ -32,7 +32,7 @@ class PageAllocator:
         self._keys: dict[int, Hashable] = {}
         self._serials = count()
 
-    def find(self, root: Hashable, ids: Ints) -> list[Span]:
+    def find(self, root: Hashable, ids: Indices) -> list[Span]:
         """The cached pages that hold a start of `ids`. `root` is all else that their keys and values depend on."""
         spans, before, start = [], root, 0
         while True:
@@ -63,7 +63,7 @@ class PageAllocator:
             spans.append(Span(page, first, min(first + self.page_size, end)))
         return spans
 
-    def remember(self, root: Hashable, ids: Ints, spans: Sequence[Span]) -> None:
+    def remember(self, root: Hashable, ids: Indices, spans: Sequence[Span]) -> None:
         """Notes that these pages hold `ids`, so that `find` returns them. Nothing may be written to them later."""
         before = root
         for page, start, end in spans:

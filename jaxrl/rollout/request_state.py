@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxrl.engine.arrays import Floats, Ints
+from jaxrl.engine.arrays import Floats, Indices, Ints
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.requests import Request, Sample, StopReason
 from jaxrl.models.architecture import Architecture
@@ -23,7 +23,7 @@ class RequestState:
         self.spans: list[Span] = []  # empty while it waits
         self.stop_reason: StopReason | None = None
         self.prefix = request.prompt_images.prefix
-        self.root: Hashable = request.role, request.prompt_images, self.ids[: self.prefix].tobytes()
+        self.root: Hashable = request.role, self._prompt_content[: self.prefix].tobytes()
 
     @property
     def remaining(self) -> int:
@@ -33,6 +33,21 @@ class RequestState:
     def computed(self) -> int:
         """The tokens that the cache holds before a burst, which starts from the last. A two-way prefix is whole."""
         return max(len(self.ids) - 1, self.prefix)
+
+    @property
+    def content(self) -> Indices:
+        """Those tokens as the prefix cache knows them."""
+        return np.concatenate([self._prompt_content, self.ids[len(self.request.prompt) :]])[: self.computed]
+
+    @cached_property
+    def _prompt_content(self) -> Indices:
+        """The prompt, with an image's hash for each of its placeholders. So no page depends on a later image."""
+        ids, images = np.array(self.request.prompt, np.int64), self.request.prompt_images.images
+        if images and self._arch.vision:
+            hashes = np.repeat([hash(image) | -(2**63) for image in images], [image.tokens for image in images])
+            places = np.flatnonzero(ids == self._arch.vision.token_ids[0])[: len(hashes)]
+            ids[places] = hashes[: len(places)]  # they are negative, as no id is
+        return ids
 
     @property
     def prompt_spans(self) -> list[Span]:

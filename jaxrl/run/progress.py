@@ -43,8 +43,8 @@ def progress(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
 class RolloutProgress:
     """Shows that a long rollout moves. A terminal gets a bar that goes away at the end, and a log a line a minute."""
 
-    def __init__(self) -> None:
-        layout, self._tokens = "sampled {n}/{total} |{bar}| {desc}", 0
+    def __init__(self, unit: str = "") -> None:
+        layout, self._unit, self._tokens = "sampled {n}/{total}" + unit + " |{bar}| {desc}", unit, 0
         self._bar = progress_bar(total=1, bar_format=layout, leave=False, miniters=0, delay=SECONDS_BEFORE_BAR)
         self._started = self._logged = time.monotonic()
 
@@ -52,7 +52,7 @@ class RolloutProgress:
         self._tokens, now = self._tokens + new_tokens, time.monotonic()
         status = f"{self._tokens:,} tokens  {self._tokens / (now - self._started):,.0f} tokens/s"
         if self._bar.disable and now - self._logged >= SECONDS_BETWEEN_LINES:
-            log.info(f"sampled {done}/{total}  {status}")
+            log.info(f"sampled {done}/{total}{self._unit}  {status}")
             self._logged = now
         self._bar.total = total
         self._bar.set_description_str(status, refresh=False)

@@ -41,7 +41,7 @@ class Plan:
     @property
     def sizes(self) -> Sizes:
         config, processor = self.setup.config, open_processor(self.setup.policy)
-        image = processor.largest() if processor and self.images else None
+        image = processor.largest() if processor and (self.images or config.rollout.has_episodes) else None
         image_tokens, tile = (self.images * image.tokens, image.grids[0]) if image else (0, None)
         tokens = token_limit(config.data, _length_key(config).removeprefix("data."), image_tokens)
         return Sizes(tokens, config.rollout.max_new_tokens * config.algorithm.is_online, tile)

@@ -5,11 +5,15 @@ import pytest
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.balancing import balance, balance_padded
+from jaxrl.engine.estimate import Sizes, estimate
+from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.objective import Objective
 from jaxrl.engine.packing import pack
 from jaxrl.engine.sequences import Batch, TokenSequence
+from jaxrl.trainer.models import find_models
 from tests import tiny
-from tests.engine.test_packing import dealt, text
+from tests.engine.test_packing import dealt, parts_of, text
+from tests.models import small
 
 
 def rewritten(random, prompt, turns):
@@ -56,6 +60,35 @@ def test_contexts_on_a_mesh_and_in_small_micro_batches(configure, use_devices):
     use_devices(8)
     job = configure.job("mesh={data: 2, fsdp: 2, tensor: 2}", "train.micro_batch_tokens=20")
     assert_as_apart(job.engine, episodes(groups=7))
+
+
+@pytest.mark.long
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["GPT-2", "Mamba"])
+def test_contexts_in_a_model_that_reads_padded_rows(configure, on, name):
+    job = configure.job(*on(name), "backend=torch", "model.lora=null", "train.micro_batch_tokens=200")
+    assert not job.engine.budget.packs(POLICY)
+    assert_as_apart(job.engine, episodes())
+
+
+@pytest.mark.long
+@pytest.mark.torch
+def test_a_context_reads_the_images_that_it_has_placeholders_for(configure, backend, on):
+    job = configure.job(*on("Qwen2.5-VL"), "model.vision_tower=lora")
+    example = next(x for x in job.train.examples if len(x.prompt_images.images) == 2)
+    first = example.prompt_images._replace(images=example.prompt_images.images[:1])
+    end = np.flatnonzero(example.ids == small.ID["<|vision_end|>"])[0] + 1
+    early = TokenSequence.of(example.ids[:end], [20, 21, 22], first)
+    assert_as_apart(job.engine, [[[early, TokenSequence.of(example.ids, [23, 24], example.prompt_images)]]])
+
+
+def test_the_plan_allows_for_rewritten_turns(configure):
+    settings = "rollout={tools: [json:dumps], history: rerender}", "train.batch_size=1"
+    budget = Budget.of(find_models(configure(*settings)), Hardware("torch", "cpu", 1, 2**36), np.float32)
+    planned = int(estimate(budget, Sizes(100, 3000)).phases[-1].work.split()[0].replace(",", ""))
+    contexts = [TokenSequence.of(np.arange(1, 101 + 1000 * n), np.full(1000, 9999)) for n in range(3)]
+    ((part, _),) = parts_of(joined([[contexts]]), budget)
+    assert 5000 < part.packed.ids.size <= planned
 
 
 def test_a_batch_keeps_the_contexts_of_the_sequences_that_are_taken_from_it():
