@@ -15,7 +15,9 @@ pytestmark = pytest.mark.slow
 CALLS = tuple(f'<tool_call>{{"name":"spell","arguments":{{"count":{n}}}}}</tool_call>' for n in (0, 1, 3, '"x"'))
 TEMPLATE = (
     "{% for m in messages %}<{{ 'assistant' if m.role == 'assistant' else 'user' }}> "
-    "{{ m.content | replace('b', '') if m.role == 'assistant' else m.content }} <end> {% endfor %}"
+    "{{ m.content | replace('b', '') if m.role == 'assistant' else m.content }} "
+    "{% for x in m.tool_calls %}{{ x.function.name }} {{ x.function.arguments.values() | join(' ') }} {% endfor %}"
+    "<end> {% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 CODE = '''
