@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.config.roles import POLICY
+from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.arrays import Bools, Floats, Indices, Metrics
 from jaxrl.engine.sequences import Batch
 from jaxrl.rewards.base import Completion, Feedback
@@ -121,7 +122,7 @@ class Rollout:
             example, text = self.completions[index].example, self.completions[index].text
             record = {"prompt": example.prompt, "completion": text, "reward": self.rewards.flat[index]}
             record |= self.episodes[index].record() if self.episodes else {}
-            if images := example.dialogue.images + self.completions[index].images:
+            if images := self._images(index):
                 record |= {"images": [image.name for image in images], "thumbnails": images}
             records.append(record | {f"logged/{name}": values[index] for name, values in self.feedback.columns.items()})
         return records
@@ -152,8 +153,11 @@ class Rollout:
             "score": float(self.scores.flat[index]),
             "reward": float(self.rewards.flat[index]),
             **self._each_reward(index),
-            **(self.episodes[index].record() if self.episodes else {}),
+            **(self.episodes[index].record() | {"thumbnails": self._images(index)} if self.episodes else {}),
         }
+
+    def _images(self, index: int) -> tuple[ImageFile, ...]:
+        return self.completions[index].example.dialogue.images + self.completions[index].images
 
     def _each_reward(self, index: int) -> dict[str, float | None]:
         rewards = self.feedback.rewards.items()
