@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from jaxrl.config.user_code import Function, without_partials
 from jaxrl.config.user_code.loaded import LoadedFunction
@@ -41,7 +41,7 @@ class Factory:
         inner = without_partials(loaded.function)
         if inspect.isclass(inner) and is_gym:
             self.check(inner)
-            self._reset_keywords = _keywords_of(inner.reset)
+            self._reset_keywords = _keywords_of(cast(Any, inner).reset)
         elif not inspect.isclass(inner) and hasattr(inner, "reset"):
             raise InputError(f"{loaded.key} is an instance. Give its class, since each episode needs its own instance.")
 

@@ -1,8 +1,10 @@
 """A user's function as a tool: the schema that the model is shown, and the check of a call's arguments."""
 
 import inspect
+import sys
 from collections.abc import Iterable
 from typing import Any
+from unittest.mock import patch
 
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
@@ -18,8 +20,6 @@ NEEDS = "A tool needs a type hint for each argument, and a docstring that descri
 class Tool:
     def __init__(self, key: str, function: Function, method: str | None = None, advice: str = "") -> None:
         """`method` names it on an environment's instance, if it is one of those. `advice` ends an error's message."""
-        from transformers.utils.chat_template_utils import get_json_schema
-
         self.key, self.function, self.method = key, function, method
         unfit = f"{key}: {method or name_of(function)}{definition_of(function)} cannot be a tool"
         if inspect.isclass(function):
@@ -27,7 +27,7 @@ class Tool:
         if not hasattr(function, "__name__"):
             raise InputError(f"{unfit}, since it is a {type(function).__name__}. Wrap it in a function. {NEEDS}")
         try:
-            self.schema: Schema = get_json_schema(function)
+            self.schema = _schema_of(function)
             parameters = inspect.signature(function).parameters.values()
         except Exception as error:  # a hint in quotes is evaluated, and may raise anything
             raise InputError(f"{unfit} ({str(error).rstrip('.!')}). {NEEDS} {advice}".strip()) from None
@@ -51,6 +51,14 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
             both = " and ".join(f"{x.key}{definition_of(x.function)}" for x in (first, tool))
             raise InputError(f"Two tools are named {tool.name}, in {both}. Rename or remove one.")
     return named
+
+
+def _schema_of(function: Function) -> Schema:
+    from transformers.utils import chat_template_utils
+
+    # It would import torch, which takes a JAX run seconds, only to see whether a hint is a tensor.
+    with patch.object(chat_template_utils, "is_torch_available", lambda: "torch" in sys.modules, create=True):
+        return chat_template_utils.get_json_schema(function)
 
 
 def _of_arguments(shown: Schema, parameters: Iterable[inspect.Parameter]) -> Schema:

@@ -227,11 +227,11 @@ def test_threads_do_not_pile_up_over_steps_or_jobs(job, api):
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_hung_calls_do_not_keep_python_from_exiting():
+def test_hung_calls_do_not_keep_python_from_exiting_and_no_schema_imports_torch():
     script = """
-import asyncio, time
+import asyncio, sys, time
 from tests.rollout.environments.conftest import Job
-def hang():
+def hang() -> str:
     "Hangs."
     time.sleep(1000)
 async def hang_aside():
@@ -241,5 +241,6 @@ job = Job(tools=[hang, hang_aside], tool_timeout=0.2)
 assert job.call("hang").is_error and job.call("hang_aside").is_error
 job = Job(tools=[hang], tool_timeout=1000)
 job.submit(job.start(), "hang")
+assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
