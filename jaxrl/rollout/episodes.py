@@ -49,7 +49,7 @@ class Player:
         settings, turns, has_tools = config.rollout, TurnEncoder(encoder), environments.has_tools
         has_observations = bool(settings.environment) and settings.environment_api == "gym"
         parser = CallParser.of(encoder, settings.tool_call_parser) if has_tools else None
-        turns.check(has_tools, has_observations)
+        turns.check(has_tools, has_observations, rerenders=settings.history == "rerender")
         if has_tools and turns.hides_tools:
             log.warning(
                 "the chat template does not show the tools to the model. Describe them in the system prompt, or set "

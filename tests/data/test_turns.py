@@ -237,7 +237,7 @@ def test_only_an_episode_may_have_tools_that_its_template_hides(configure):
 
 def test_calls_are_not_dropped_from_the_history(encoder_for):
     with pytest.raises(InputError, match="leaves out tool calls"):
-        TurnEncoder(encoder_for("smollm2")).rerendered(ASKED, [CALLING, result("4")], ())
+        TurnEncoder(encoder_for("smollm2")).check(has_tools=True, has_observations=False, rerenders=True)
 
 
 @pytest.fixture

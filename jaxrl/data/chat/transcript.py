@@ -123,7 +123,8 @@ class Writer:
             self.warn(f"a message holds a control token that marks turns or images, and it stays text. {way_on}.")
         for number, turn in enumerate(turns):
             for key in other_keys(turn):
-                if (turn["role"], key) not in self._tried_keys:
+                # A result's `name` only repeats that of its call.
+                if (turn["role"], key) not in (("tool", "name"), *self._tried_keys):
                     self._tried_keys.add((turn["role"], key))
                     self._name_if_unread(key, number, turns, variables, images)
 

@@ -50,8 +50,6 @@ class TurnEncoder:
         prompt = _without_spare_marks(dialogue) if images else dialogue.prompt
         dialogue = replace(dialogue, prompt=prompt, images=(*dialogue.images, *self._readable(images)))
         template, text = self._written(dialogue, messages)
-        if not template.traits.call_turn and any("tool_calls" in message for message in messages):
-            raise InputError(f"{template} leaves out tool calls, so rollout.history cannot be rerender")
         return self._with_images(template.encode(text), dialogue)
 
     @cached_property
@@ -69,10 +67,13 @@ class TurnEncoder:
         """Whether the template may write a turn otherwise once a new turn of the user follows it."""
         return self._rewrites(ASKED, assistant(REPLY), user(AGAIN))
 
-    def check(self, has_tools: bool, has_observations: bool) -> None:
+    def check(self, has_tools: bool, has_observations: bool, rerenders: bool = False) -> None:
         """Refuses a template that cannot write the results of a job's tools, or its environment's observations."""
+        template = self._encoder.writer(has_tools).template if self._encoder.template else None
+        if rerenders and has_tools and template and not template.traits.call_turn:
+            raise InputError(f"{template} leaves out tool calls, so rollout.history cannot be rerender.")
         replies = [("a tool's result", TOOL_REPLY)] * has_tools + [("an observation", user(AGAIN))] * has_observations
-        for what, reply in replies if self._encoder.template else ():
+        for what, reply in replies if template else ():
             with as_input_error(f"The model cannot be shown {what}", InputError):
                 self._after_turn(ASKED_WITH_TOOLS if has_tools else ASKED, [reply])
 
