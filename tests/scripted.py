@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -15,19 +15,25 @@ from tests.data import real_templates
 class Session:
     def __init__(self, finish):
         self.requests = []
-        self._results = finish(self.requests)
+        self.results = finish(self.requests)
 
     def submit(self, request):
         self.requests.append(request)
         return len(self.requests) - 1
 
     def step(self):
-        return [next(self._results)]
+        return [next(self.results)]
 
 
 def finish_with(monkeypatch, finish):
     """`finish` gets each session's list of requests, which grows, and yields each one's number and Sample."""
-    monkeypatch.setattr(EngineSampler, "session", lambda *_: nullcontext(Session(finish)))
+
+    @contextmanager
+    def session(*_):
+        yield (scripted := Session(finish))
+        assert not list(scripted.results)  # which also runs what follows the last one
+
+    monkeypatch.setattr(EngineSampler, "session", session)
 
 
 def answer_with(monkeypatch, answer):

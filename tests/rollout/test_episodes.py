@@ -99,6 +99,16 @@ def test_each_failed_call_is_shown_and_counted(play):
     assert (record["turns"], record["tool_calls"], record["tool_errors"]) == (4, 4, 3)
 
 
+def test_the_key_in_an_errors_url_reaches_neither_the_model_nor_the_log(play):
+    def fetch():
+        """Fails as an HTTP client does."""
+        raise OSError("401 for url: https://example.com/search?key=SECRET")
+
+    rollout = play(call("fetch"), "a", tools=[fetch])
+    for text in (play.text(rollout.batch.ids), str(rollout.samples())):
+        assert "401 for url: https://example.com" in text and "SECRET" not in text
+
+
 @pytest.mark.parametrize(
     ("turns", "limits", "reason", "count", "calls", "stopped"),
     [

@@ -13,7 +13,7 @@ from jaxrl.config.user_code import Function
 from jaxrl.data.chat.tools import Call
 from jaxrl.data.examples import Example
 from jaxrl.data.sources.row import Row
-from jaxrl.errors import InputError, log
+from jaxrl.errors import InputError, log, without_secrets
 from jaxrl.rewards.deadline import STOPS, Overdue
 from jaxrl.rollout.environments.base import EnvironmentFault, Observation, Transition
 from jaxrl.rollout.environments.factories import Factory, Instance
@@ -180,7 +180,8 @@ class EpisodeEnvironment:
     def _error_text(self, tool: Tool, error: BaseException) -> str:
         if isinstance(error, Overdue):
             return f"Tool {tool.name} timed out after {self._runtime.settings.tool_timeout:g} seconds."
-        return str(error) if isinstance(error, Exception) else repr(error)
+        # An HTTP client's error holds its URL, with any key, and transcripts go into the run folder.
+        return without_secrets(str(error) if isinstance(error, Exception) else repr(error))
 
 
 def _done(result: T) -> Future[T]:
