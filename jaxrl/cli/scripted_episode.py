@@ -120,7 +120,7 @@ def _written(player: Player, example: Example, message: Message) -> Ints:
 
 def _outcome(episode: Episode, settings: RolloutConfig, has_call: bool) -> Iterator[str]:
     if episode.counts["tool_calls"]:
-        yield f"The call's arguments are made up, so the tool was not run, and {PLACEHOLDER} stands for its result."
+        yield "The call's arguments are made up, so the tool was not run, and its result is a placeholder."
     elif episode.completion.example.dialogue.tools and not has_call:
         yield "The script has no call, since rollout.tool_call_parser does not read one as the template writes it."
     if any(rewards := [None if turn.reward is None else f"{turn.reward:g}" for turn in episode.turns]):
