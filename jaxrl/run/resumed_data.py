@@ -135,7 +135,7 @@ class Resume:
         if not self.config.accept_changes:
             way_on = "set data.accept_changes=true. To start anew, change output_dir"
             if self.earlier.config.rollout.has_episodes:
-                change += ". Each prompt shows the tools' docstrings and arguments, so an edit of those changes it"
+                change += ". A prompt shows the docstrings and arguments of any tools, so an edit of those counts too"
             raise InputError(f"{self.folder.path}: {change}. To keep the finished steps and go on, {way_on}.")
         return f"{change}. The run goes on with the rows as they are now."
 

@@ -1,6 +1,7 @@
 """Jobs with tools or an environment: their rows, `jaxrl check`, and a resume after their code is edited."""
 
 import threading
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -9,6 +10,7 @@ import jaxrl
 from jaxrl.api import run_on_backend
 from jaxrl.cli import main
 from jaxrl.trainer.job import prepare
+from jaxrl.trainer.replayed_episodes import replayed
 from tests import scripted, tiny
 
 CODE = '''
@@ -102,6 +104,38 @@ def test_check_plays_a_game_without_data_and_names_the_line_of_its_fault(configu
     assert main(["plan", *words[1:]]) == 0 and "8 rows, from the environment" in capsys.readouterr().out
     assert main(["generate", "a/b", "c.jsonl", "rollout.tools=mine.py:order"]) == 2
     assert "jaxrl eval CONFIG --completions" in capsys.readouterr().err
+
+
+def test_a_replay_gives_the_logged_episode_until_a_tool_or_a_reward_answers_otherwise(configure, agent, monkeypatch):
+    answers = {"price": 3, "reward": 1}
+
+    class Shop:
+        def reset(self):
+            return " Buy."
+
+        def price(self):
+            """Gives the price."""
+            return answers["price"]
+
+        def get_reward(self):
+            return answers["reward"]
+
+    config = jaxrl.load_config(configure(agent("qwen2_5"), *TOOLS), {"rollout.environment": Shop})
+    worker = (job := run_on_backend(config, prepare)).worker
+    turns = [scripted.call("price"), "<tool_call>{broken</tool_call>", "Done."]
+    ids = [worker.encoder.tokenizer.inner.encode(f"{turn}<|im_end|>") for turn in turns]
+    scripted.answer_with(monkeypatch, lambda request: ids[scripted.turn_of(request)])
+    rollout = worker.roll_out_held_out(job.train.examples[:1], 0, 1, job.clock(0))
+    (played,), last_turn = rollout.completions, tiny.completion({"prompt": "a"}, "Done.")
+    last_turn = replace(last_turn, example=job.train.examples[0])
+
+    def replay(**changes):
+        answers.update({"price": 3, "reward": 1} | changes)
+        with replayed(worker.player.environments, [last_turn], rollout.records(), [0]) as episodes:
+            return episodes and (episodes[0].example.prompt, episodes[0].messages, type(episodes[0].environment))
+
+    assert replay() == ("a Buy.", played.messages, Shop) and len(played.messages) == 5
+    assert replay(price=4) is None and replay(reward=0) is None
 
 
 @pytest.mark.long
