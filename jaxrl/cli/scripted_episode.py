@@ -40,7 +40,7 @@ def describe_episode(player: Player, settings: RolloutConfig, example: Example) 
     script = [*([] if call is None else [call]), *(_written(player, example, assistant(text)) for text in texts)]
     episode = _play(player, settings, example, script)
 
-    yield f"\nA scripted episode, for {printable(str(example.row))}"
+    yield "\nA scripted episode" + (f", for {printable(str(example.row))}" if player.data.train else "")
     for number, context in enumerate(episode.trajectory.contexts):
         yield from ["  a new sequence, since the template has rewritten an earlier turn:"] * bool(number)
         yield from masked_lines(context, player.encoder.tokenizer)

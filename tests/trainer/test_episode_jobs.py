@@ -3,6 +3,7 @@
 import threading
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -24,7 +25,7 @@ def order(item: str, count: int, note: str = ""):
         count: How many.
         note: Anything else.
     """
-    raise SystemExit("the tool was run")
+    open("ordered", "w").close()
 
 class Game:
     def reset(self, seed, word="a"):
@@ -91,6 +92,7 @@ def test_check_shows_a_scripted_call_without_running_it_and_what_the_template_do
     assert [line.split()[0] for line in lines[1:5]] == ["read", "TRAINED", "read", "TRAINED"]
     assert "<tool_call>" in lines[2] and lines[2].split()[-1].startswith("'<|im_end|>'")
     assert "the tool was not run" in lines[5] and "shows the tools" in lines[6] and "keeps earlier turns" in lines[7]
+    assert not Path("ordered").exists()
     assert "rollout.max_new_tokens (20) cut" in shown(agent("qwen2_5"), "rollout.max_new_tokens=20")
     assert "rewrites earlier turns after a tool's result" in (text := shown(agent("qwen3"))) and "history is" in text
     assert "a new sequence, since" in shown(agent("qwen3"), *GAME[:2], "rollout.history=rerender")
