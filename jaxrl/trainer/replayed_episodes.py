@@ -42,7 +42,8 @@ def _side_by_side(replays: list[Replay]) -> list[Completion] | None:
 
 def _replay(environment: Environment, last_turn: Completion, record: Record) -> Replay:
     dialogue = last_turn.example.dialogue
-    prompt, played = record["messages"][: len(dialogue.prompt)], record["messages"][len(dialogue.prompt) :]
+    logged: list[Message] = record["messages"]
+    prompt, played = logged[: len(dialogue.prompt)], logged[len(dialogue.prompt) :]
     first = yield environment.reset()
     if prompt[-1]["content"] != dialogue.prompt[-1]["content"] + first.text:
         return None
