@@ -30,17 +30,11 @@ class EpisodeRows:
     def dialogue(self, row: Row) -> Dialogue:
         if not isinstance(row.fields, dict):
             return read_dialogue(row.fields)  # which says what a row should be
-        fields = _with_any_prompt(row.fields) if self.has_environment else row.fields
+        has_prompt = not all(is_absent(cell := row.fields.get(column)) or cell == [] for column in PROMPT_COLUMNS)
+        fields = row.fields | {"prompt": ""} if self.has_environment and not has_prompt else row.fields
         if not (tools := self.schemas(row.content)):
-            return read_dialogue(fields)
-        dialogue = read_dialogue(fields | {"tools": None})
+            return read_dialogue(fields, may_be_empty=self.has_environment)
+        dialogue = read_dialogue(fields | {"tools": None}, may_be_empty=self.has_environment)
         if dialogue.tools or fields.get("tools"):
             warn_once("the rows have tools of their own. Prompts show those that the job can run, in their place.")
         return replace(dialogue, tools=tools, parts={**dialogue.parts, "tools": PROMPT})
-
-
-def _with_any_prompt(fields: dict[str, Any]) -> dict[str, Any]:
-    """The row in a form in which its prompt may be empty or missing."""
-    if all(is_absent(cell := fields.get(column)) or cell == [] for column in PROMPT_COLUMNS):
-        fields = fields | {"prompt": ""}
-    return fields | {"image": "from reset"}  # `read_dialogue` takes an empty prompt only beside an image

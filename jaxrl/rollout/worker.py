@@ -55,7 +55,7 @@ class RolloutWorker:
         worker = replace(self, rewards=[reward for reward in self.rewards if not reward.is_held_out_only])
         rows = range(first_row, first_row + len(examples))
         keys = [RandomKey(self.seed, f"sample {n}", clock.step, row) for row in rows for n in range(len(roles))]
-        return worker._run(examples, roles, clock, keys, [self._environment_seed(clock.step, row) for row in rows])
+        return worker._run(examples, roles, clock, keys, [self.environment_seed(clock.step, row) for row in rows])
 
     def roll_out_held_out(self, examples: Sequence[Example], first_row: int, samples: int, clock: Clock) -> Rollout:
         """Samples with the same random numbers at every step, so that two evaluations differ by the policy alone.
@@ -66,7 +66,7 @@ class RolloutWorker:
         roles = [POLICY, REFERENCE] if self.pairwise_rewards else [POLICY]
         draws = list(product(range(first_row, first_row + len(examples)), range(samples)))
         keys = [RandomKey(self.seed, EVALUATION, sample, row) for row, sample in draws for _ in roles]
-        return self._run(repeated, roles, clock, keys, [self._environment_seed(0, row) for row, _ in draws])
+        return self._run(repeated, roles, clock, keys, [self.environment_seed(0, row) for row, _ in draws])
 
     def complete(self, examples: Iterable[Example], queue: int) -> Iterator[tuple[Completion, bool]]:
         """Yields each example's completion as an evaluation would sample it, and whether it stopped by itself."""
@@ -127,7 +127,7 @@ class RolloutWorker:
         finally:
             player.environments.release(opened)
 
-    def _environment_seed(self, step: int, row: int) -> int:
+    def environment_seed(self, step: int, row: int) -> int:
         """Held-out rows have those of step 0. The numbers are unrelated, since some tasks overlap for nearby seeds."""
         return int(generator(self.seed, "environment", step, row).integers(2**31))
 

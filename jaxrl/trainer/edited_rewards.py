@@ -45,7 +45,7 @@ def _completions(job: Job, evaluation: Evaluation) -> Iterator[list[Completion] 
     if not (player := job.worker.player):
         yield completions
         return
-    seeds = [job.worker._environment_seed(0, row) for row in rows]
+    seeds = [job.worker.environment_seed(0, row) for row in rows]
     with replayed(player.environments, completions, records, seeds) as episodes:
         yield episodes
 

@@ -24,7 +24,8 @@ def log_startup_summary(job: Job, folder: RunFolder) -> None:
     """Says what the run makes of its input, and what memory it needs, before any weight loads."""
     config, bad_rows = job.config, job.train.bad_rows + job.eval.bad_rows
     folder.record_bad_rows(bad_rows)
-    size = f"out of {job.train.size:,}" if job.train.size else "from a stream"
+    source = "from a stream" if config.data.train else "from the environment alone"
+    size = f"out of {job.train.size:,}" if job.train.size else source
     steps = f"{job.steps} steps of {config.train.batch_size} rows"
     log.info(f"{config.algorithm.name.upper()} on {config.model.path}: {steps}, {size}.")
     log.info(f"{job.engine.describe()}\n{_memory(job)}")

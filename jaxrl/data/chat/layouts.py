@@ -63,7 +63,7 @@ def is_absent(cell: object) -> bool:
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
-def read_dialogue(row: object) -> Dialogue:
+def read_dialogue(row: object, may_be_empty: bool = False) -> Dialogue:
     if not isinstance(row, dict):
         raise InputError('a row should be an object such as {"prompt": "Hello"}')
     for column in MEDIA_COLUMNS:
@@ -77,7 +77,7 @@ def read_dialogue(row: object) -> Dialogue:
     key, dialogue = _read_turns(cells)
     if not dialogue.is_raw:
         dialogue = _with_system_column(cells, dialogue)
-        _check_prompt(dialogue.prompt, key, has_images=bool(column_cells(cells.content)))
+        _check_prompt(dialogue.prompt, key, may_be_empty or bool(column_cells(cells.content)))
     dialogue = replace(dialogue, tools=_tools(cells), variables=_variables(cells))
     turns = [*dialogue.prompt, *chain(*dialogue.completions)]
     if cells.first("objects") and any(PLACEHOLDER.search(turn["content"]) for turn in turns):
@@ -299,9 +299,9 @@ def _completion(turns: list[Message], key: str) -> list[Message]:
     return turns
 
 
-def _check_prompt(prompt: list[Message], key: str, has_images: bool) -> None:
+def _check_prompt(prompt: list[Message], key: str, may_be_empty: bool) -> None:
     asked = [turn for turn in prompt if turn["role"] == "user"] or prompt
-    if not any(turn["content"].strip() or has_images for turn in asked if turn["role"] != "assistant"):
+    if not any(turn["content"].strip() or may_be_empty for turn in asked if turn["role"] != "assistant"):
         raise InputError(f"the prompt in `{key}` is empty")
     if prompt[-1]["role"] == "assistant":
         raise InputError(f"the prompt in `{key}` ends with the assistant's turn, so there is nothing to answer")
