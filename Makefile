@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo demo-xpo demo-vision chain test test-long test-system test-browser test-notebook test-install test-newest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling frontier
+.PHONY: demo demo-xpo demo-vision chain test test-long test-system test-browser test-notebook test-install test-newest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes frontier
 
 demo demo-xpo: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch $(@:demo%=quickstart%) $(ARGS)
@@ -69,6 +69,9 @@ benchmark-long: $(VENV)/.dev .venv-trl-current/.ready
 
 benchmark-scaling: $(VENV)/.dev
 	$(BIN)/python benchmarks/scaling.py "$(DATA)" $(ARGS)
+
+benchmark-episodes: $(VENV)/.dev
+	$(BIN)/python benchmarks/episodes.py $(ARGS)
 
 frontier: $(VENV)/.dev
 	$(BIN)/python $(INSTALL) matplotlib
