@@ -72,8 +72,9 @@ class Moments(NamedTuple):
         return Moments(seen, float(self.mean + share * shift), float(variance))
 
     @property
-    def deviation(self) -> float:
-        return float(np.sqrt(self.variance + EPSILON))
+    def scale(self) -> float:
+        """The factor that normalises a part of a score. Equal scores all become 0, and so do their parts."""
+        return float(1 / np.sqrt(self.variance + EPSILON)) if self.variance > EPSILON else 0
 
     def normalize(self, scores: Floats) -> Floats:
-        return (scores - self.mean) / self.deviation
+        return (scores - self.mean) / np.sqrt(self.variance + EPSILON)

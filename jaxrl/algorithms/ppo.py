@@ -122,9 +122,9 @@ class Ppo(MinibatchAlgorithm):
         return Experience(objectives, metrics | {"beta": beta, "value": float(old.values.mean())}, rollout)
 
     def _normalized(self, scores: Floats) -> tuple[Floats, float]:
-        """The scores, and the factor by which that has scaled them."""
+        """The scores, normalised if the settings ask for it, and the factor for the turns' rewards among them."""
         if not self.settings.normalize_scores:
             return scores, 1
         moments = Moments(*self.state.get("score_moments", ())).including(scores)
         self.state["score_moments"] = np.array(moments)
-        return moments.normalize(scores), 1 / moments.deviation
+        return moments.normalize(scores), moments.scale

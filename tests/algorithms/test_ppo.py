@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import jaxrl
 from jaxrl.algorithms.policy_losses import clipped
 from jaxrl.algorithms.ppo import ppo_loss
 from jaxrl.config.roles import POLICY, REFERENCE
@@ -104,3 +105,24 @@ def test_a_continued_adapter_starts_with_no_kl_and_a_ratio_of_one(configure, bac
     assert metrics["update_kl"] < 1e-10
     assert metrics["sampler_gap"] < (1e-5 if dtype == "float32" else 0.05)
     assert {tensor.dtype for tensor in job.engine.weights().values()} == {np.dtype("float32")}
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_turns_reward_is_scaled_as_the_scores_are_unless_they_have_no_spread(configure, is_tied):
+    class Toll:
+        """Each of its two turns costs the same. The first row has no reward at all."""
+
+        def reset(self, prompt):
+            self.turns, self.reward = 0, None if prompt == "a" else -1 if is_tied else -len(prompt)
+
+        def step(self, text):
+            self.turns += 1
+            return "b", self.reward, self.turns == 2
+
+    settings = {"rewards": [], "algorithm": {"beta": 0, "gae_lambda": 1, "normalize_scores": True}}
+    settings["rollout"] = {"environment": Toll, "environment_api": "gym", "max_turn_tokens": 1}
+    job = tiny.loaded_job(jaxrl.load_config(configure(), settings))
+    returns = job.algorithm.collect(job.train.examples[:4], job.clock(1)).objectives[0].per_token["returns"]
+    each = -np.array([len(prompt) for prompt in tiny.PROMPTS[1:4]])
+    expected = (np.c_[2 * each, each] - 2 * each.mean()) / (2 * each.std())
+    np.testing.assert_allclose(returns, 0 if is_tied else expected.ravel(), atol=1e-5)
