@@ -216,9 +216,8 @@ def _require_positions(setup: Setup, examples: Sequence[Example], is_held_out: b
     for example in examples:
         # What `reset` adds to a prompt is not known yet.
         limit = token_limit(config.data, "max_prompt_tokens", example.prompt_images.tokens)
-        length = (
-            limit if rollout.environment else example.tokens
-        ) + rollout.max_new_tokens * config.algorithm.is_online
+        prompt = limit if rollout.environment else example.tokens
+        length = prompt + rollout.max_new_tokens * config.algorithm.is_online
         if positions and length > positions:
             raise InputError(f"{example.row} can reach {length} tokens, and the model has {positions}. Lower {keys}.")
 
