@@ -1,6 +1,7 @@
 """One seed gives the same episodes on both engines, on any mesh, in any order of the tools, and after a kill."""
 
 import json
+import shutil
 import signal
 from functools import partial
 
@@ -8,6 +9,7 @@ import pytest
 
 import jaxrl
 from tests import tiny, warm
+from tests.models import small
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +50,31 @@ class Game:
 def digest(completion_ids):
     """The logs hold only a few episodes. This puts every token of the policy's into a metric."""
     return [zlib.crc32(bytes(ids)) % 1009 for ids in completion_ids]
+'''
+DRAWING = '''
+import numpy as np
+from PIL import Image
+
+def picture(seed):
+    random = np.random.default_rng(seed)
+    return Image.fromarray(random.integers(256, size=(*random.integers(4, 12, 2), 3), dtype=np.uint8))
+
+def spell(count: int):
+    """Draws a picture.
+
+    Args:
+        count: Which one.
+    """
+    return [picture(3 // count), "d"]
+
+class Game:
+    def reset(self, seed):
+        self.seed = seed
+        return [" a", picture(seed)] if seed % 2 else None
+
+    def step(self, text):
+        self.seed += 1
+        return ["e", picture(self.seed)] if self.seed % 3 else "f g", text.count("a"), False
 '''
 JOBS = {
     "PPO": ["algorithm={normalize_scores: true}"],
@@ -123,3 +150,26 @@ def test_a_killed_run_plays_the_episodes_of_an_undisturbed_one(words, job, backe
             status
         ]
     assert_same_episodes(tmp_path / "killed", train(words("undisturbed", *settings)))
+
+
+@pytest.mark.long
+@pytest.mark.torch
+@pytest.mark.parametrize(("name", "job"), [("Qwen2.5-VL", "GRPO"), ("Idefics3", "PPO")])
+def test_a_vision_model_is_trained_on_the_images_that_it_was_shown(words, job, name, on, family, tmp_path):
+    model = shutil.copytree(family(name), tmp_path / "vision")
+    mark = "<|vision_start|><|image_pad|><|vision_end|>" if name == "Qwen2.5-VL" else "<image>"
+    parts = "{% for part in m.content %}{% set text = part.get('text', 'MARK') %}".replace("MARK", mark)
+    content = "{{ m.content | replace('b', '') if m.role == 'assistant' else m.content }} "
+    template = TEMPLATE.replace(content, parts + content.replace("m.content", "text") + "{% endfor %}")
+    tiny.save_tokenizer(model, tiny.WORDS[:8] + CALLS, template, small.CONTROLS)
+    (tmp_path / "game.py").write_text(CODE + DRAWING)
+    settings = [*JOBS[job], *on(name), f"model.path={model}", f"data.eval={tmp_path / 'rows.jsonl'}", "train.steps=2"]
+    settings += ["rollout.max_new_tokens=150", "model.vision_tower=lora", "train.rehearse=true"]
+
+    expected = train(words("jax", *settings))
+    assert all(row["sampler_gap"] < 1e-4 for row in tiny.metrics_of(expected) if "loss" in row)
+    messages = [message for row in tiny.read_rows(expected / "eval_samples.jsonl") for message in row["messages"][1:]]
+    assert {message["role"] for message in messages if "<image>" in message["content"]} >= {"tool", "user"}
+    ranks = warm.start_ranks("torch", 2, "train", *words("torch", *settings, "backend=torch", "mesh.fsdp=2"))
+    assert warm.statuses(*ranks) == [0, 0]
+    assert_same_episodes(tmp_path / "torch", expected)

@@ -7,9 +7,14 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.algorithms.replay import remember, replay
 from jaxrl.api import run_on_backend
-from jaxrl.config.roles import POLICY
+from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.engine.objective import Objective
+from jaxrl.engine.sequences import PromptImages
 from jaxrl.errors import InputError
+from jaxrl.rollout.rollout import Rollout
+from jaxrl.rollout.trajectory import Trajectory
 from jaxrl.trainer.job import prepare
 from tests import scripted, tiny
 from tests.scripted import call
@@ -154,6 +159,46 @@ def test_the_user_chooses_what_becomes_of_thoughts_that_the_template_drops(play,
 def test_rerendering_keeps_one_sequence_where_nothing_changes(play):
     appended, rerendered = (play("a", "b", "c", history=x, **GYM).batch for x in ("append", "rerender"))
     assert rerendered.ids.tolist() == appended.ids.tolist() and not rerendered[0].restarts
+
+
+def test_a_rewritten_history_that_is_longer_takes_from_the_room():
+    trajectory = Trajectory.of(np.arange(3), PromptImages(), room=10)
+    assert not trajectory.add_reply(np.arange(2), PromptImages(), rerendered=np.full(3 + 10, 7))
+    assert trajectory.add_reply(np.arange(2), PromptImages(), rerendered=np.full(3 + 6, 7)) and trajectory.room == 4
+
+
+def test_the_overlong_penalty_counts_the_observations_too(play):
+    rollout = play("b", "b", "b", overlong_buffer=500, **GYM)
+    after_prompt = len(rollout.batch.ids) - len(play.requests[0].prompt)
+    assert (rollout.rewards - rollout.scores).item() == pytest.approx(after_prompt / 500)
+
+
+def test_joined_rounds_keep_their_episodes_and_the_metrics_count_the_policys(play, monkeypatch):
+    play("a", SAY)
+    job = play.job
+    scripted.answer_with(monkeypatch, lambda request: play.ids[request.role == REFERENCE or request.key.step == 2])
+    rounds = [job.worker.roll_out(job.train.examples[:1], [POLICY, REFERENCE], job.clock(step)) for step in (1, 2)]
+    rollout, turns = Rollout.joined(rounds), len(rounds[1].episodes[0].turns)
+    assert [record["turns"] for record in rollout.records()] == [1, turns] and turns > 1
+    assert rollout.metrics()["turns"] == (1 + turns) / 2
+
+
+def test_the_replay_buffer_gives_back_whole_episodes(play):
+    play(*["<think>\nHmm.\n</think>\n\na"] * 3, template="qwen3", history="rerender", **GYM)
+    job, buffer, played = play.job, {}, []
+    for example in job.train.examples[:2]:
+        batch = job.worker.roll_out([example], [POLICY] * 2, job.clock(1)).batch
+        places = {"places_in_ids": np.flatnonzero(batch.loss_mask)}
+        buffer = remember(buffer, [example], objective := Objective(batch, None, places), are_episodes=True)
+        played.append(objective)
+
+    def described(objective):
+        sequences = tuple((x.ids.tobytes(), x.loss_mask.tobytes(), x.restarts) for x in objective.batch)
+        return sequences, objective.per_token["places_in_ids"].tobytes()
+
+    draws = np.random.default_rng(0)
+    assert {described(replay(buffer, job.train, objective, draws)) for _ in range(8)} == set(map(described, played))
+    assert len(batch[0].restarts) == 2
 
 
 def test_an_episode_that_waits_holds_up_no_other(play):

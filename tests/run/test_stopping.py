@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from functools import partial
 from pkgutil import resolve_name
@@ -90,6 +91,32 @@ def test_a_hangup_interrupts_a_slow_reward_whose_bare_except_then_counts_for_not
     with pytest.raises(SystemExit, match="129"):
         jaxrl.train(configure(*PPO))
     assert saved(tmp_path / "run") == [2] and len(tiny.read_rows(tmp_path / "run" / "metrics.jsonl")) == 2
+
+
+@pytest.mark.long
+def test_a_signal_ends_the_wait_for_an_environment_and_the_run_resumes_exactly(configure, tmp_path):
+    opened, answers = [], threading.Event()
+
+    class Slow:
+        def reset(self):
+            opened.append(self)
+
+        def step(self, text):
+            if not answers.is_set() and self in opened[8:]:  # those of step 2
+                if self is opened[8]:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                assert answers.wait(60)
+            return "b", len(text), False
+
+    def train(folder):
+        rollout = {"environment": Slow, "environment_api": "gym", "max_turns": 2, "max_turn_tokens": 3}
+        return jaxrl.train(jaxrl.load_config(configure(*PPO), {"rollout": rollout, "output_dir": folder}))
+
+    with pytest.raises(SystemExit, match="143"):
+        train(tmp_path / "run")
+    assert saved(tmp_path / "run") == [1]
+    answers.set()
+    tiny.assert_same_run(train(tmp_path / "run"), train(tmp_path / "whole"))
 
 
 @pytest.mark.parametrize(("calls", "naps"), [(20, 1), (1, 20)], ids=["a call for each completion", "one for all"])
