@@ -22,6 +22,10 @@ def blank_rows(count: int) -> list[Row]:
     return [BlankRow("rollout.environment", number, {}) for number in range(1, count + 1)]
 
 
+def has_prompt(row: Row) -> bool:
+    return not all(is_absent(cell := row.fields.get(column)) or cell == [] for column in PROMPT_COLUMNS)
+
+
 @dataclass(frozen=True)
 class EpisodeRows:
     schemas: Callable[[dict[str, Any]], list[dict[str, Any]] | None]  # of a row's tools
@@ -30,8 +34,7 @@ class EpisodeRows:
     def dialogue(self, row: Row) -> Dialogue:
         if not isinstance(row.fields, dict):
             return read_dialogue(row.fields)  # which says what a row should be
-        has_prompt = not all(is_absent(cell := row.fields.get(column)) or cell == [] for column in PROMPT_COLUMNS)
-        fields = row.fields | {"prompt": ""} if self.has_environment and not has_prompt else row.fields
+        fields = row.fields | {"prompt": ""} if self.has_environment and not has_prompt(row) else row.fields
         if not (tools := self.schemas(row.content)):
             return read_dialogue(fields, may_be_empty=self.has_environment)
         dialogue = read_dialogue(fields | {"tools": None}, may_be_empty=self.has_environment)

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxrl.data.chat.layouts import IMAGE_COLUMNS
 from jaxrl.data.chat.messages import MARK, Message, as_parts, assistant
+from jaxrl.data.episode_rows import has_prompt
 from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.pools import image_pool
 from jaxrl.errors import InputError
@@ -64,7 +65,7 @@ def _supplied(completions: Sequence[Completion], feedback: Feedback) -> dict[str
             raise ValueError(f"log_extra got {len(values)} values for {len(completions)} completions")
         feedback.columns[column] = list(values)
 
-    clock, prompts = feedback.clock, [copy.deepcopy(completion.example.prompt) for completion in completions]
+    clock, prompts = feedback.clock, [copy.deepcopy(_prompt(completion)) for completion in completions]
     pairs = zip(prompts, completions, strict=True)
     return {
         "prompts": prompts,
@@ -74,6 +75,13 @@ def _supplied(completions: Sequence[Completion], feedback: Feedback) -> dict[str
         "log_metric": log_metric,
         "log_extra": log_extra,
     }
+
+
+def _prompt(completion: Completion) -> str | list[Message]:
+    """As in TRL, a prompt that comes from an environment alone is a conversation."""
+    example = completion.example
+    is_environments = completion.environment is not None and not has_prompt(example.row)
+    return example.dialogue.prompt if is_environments else example.prompt
 
 
 def _messages(completion: Completion) -> list[Message]:

@@ -217,3 +217,65 @@ def test_grpo_with_a_tool_trains_on_trls_ids_with_trls_loss(configure, backend, 
     found = job.engine.update(objective, 0)["loss"]
     print(f"ours {found:.7f}, TRL's {expected.item():.7f}")
     assert found == pytest.approx(expected.item(), abs=1e-6)
+
+
+class Tally:
+    def reset(self, **row):
+        self.count, self.target = 0, row.get("target")
+        return "Count to 3."
+
+    def add(self, amount: int) -> int:
+        """Adds to the count.
+
+        Args:
+            amount: What to add.
+        """
+        if amount < 0:
+            raise ValueError("It only goes up.")
+        self.count += amount
+        return self.count
+
+    def get_reward(self):
+        return float(self.count == 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rows", [[{"prompt": turn("user", "Go. "), "target": 3}], [{"target": 3}], None])
+def test_a_reward_reads_the_episodes_of_an_environment_as_in_trl(configure, tmp_path, monkeypatch, rows):
+    import datasets
+    import transformers
+    import trl
+
+    model, seen = scripted.save_agent(tmp_path, "qwen2_5"), []
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model, pad_token="<|endoftext|>")
+    add = partial(scripted.call, "add")
+    scripts = [[add(amount=1), add(amount=2), "Done."], [add(amount=-1), "No."], ["3"]]
+    scripts = [[tokenizer.encode(f"{text}<|im_end|>") for text in script] for script in scripts]
+
+    def reward(prompts, completions, completion_ids, environments, **_):
+        seen.append(copy.deepcopy([prompts, completions, completion_ids, list(map(vars, environments))]))
+        return [0.0] * len(prompts)
+
+    sizes = {"num_generations": 3, "per_device_train_batch_size": 3, "max_completion_length": 512, "max_steps": 1}
+    trainer = trl.GRPOTrainer(
+        load(model),
+        reward,
+        trl.GRPOConfig(str(tmp_path / "trl"), use_cpu=True, bf16=False, report_to="none", **sizes),
+        rows and datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        environment_factory=Tally,
+    )
+    rounds = ([script[n] for script in scripts if n < len(script)] for n in range(3))
+    monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_, **__: (copy.deepcopy(next(rounds)), None, None))
+    trainer.model.train()
+    inputs = trainer._generate_and_score_completions([trainer.train_dataset[0] for _ in scripts])
+
+    settings = ("algorithm={name: grpo, group_size: 3}", "data={max_prompt_tokens: 1000}", "rollout.max_new_tokens=512")
+    config = jaxrl.load_config(configure(f"model.path={model}"), ["rollout.environment=a.py:Replaced", *settings])
+    job = tiny.loaded_job(with_arguments(with_episodes(config, None, Tally), rows, None, [reward]))
+    scripted.answer_with(monkeypatch, lambda x: scripts[int(x.key.purpose[len("sample ")])][scripted.turn_of(x)])
+    (objective,) = job.algorithm.collect(job.train.examples[:1], job.clock(1)).objectives
+
+    theirs, ours = seen
+    assert ours == theirs
+    assert [x.ids[: inputs["prompt_ids"].shape[1]].tolist() for x in objective.batch] == inputs["prompt_ids"].tolist()

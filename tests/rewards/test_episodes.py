@@ -15,6 +15,7 @@ from jaxrl.data.chat.messages import assistant, user
 from jaxrl.data.chat.score_encoding import ScoreEncoder
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.chat.traits import TOOLS
+from jaxrl.data.episode_rows import blank_rows
 from jaxrl.data.images.files import inspect_image
 from jaxrl.errors import InputError
 from jaxrl.rewards.assemble import build_rewards
@@ -193,3 +194,11 @@ def test_a_model_whose_template_cannot_take_an_episode_is_refused_at_the_start(t
     with pytest.raises(InputError, match=r"mine cannot read an episode of .*\(No\)\. With `reads: plain`"):
         reward.check([example], configure(job).rollout)
     model_reward(tmp_path / "plain", refusal + TOOL_TEMPLATE, reads="plain").check([example], configure(job).rollout)
+
+
+def test_a_function_reads_messages_where_the_environment_alone_gives_the_prompt(build):
+    (reward,) = build("def f(prompts, completions): return [len(prompts[0]) + 10 * len(completions[0])]", GYM)
+    played = episode({"prompt": "a b"}, environment=object())
+    assert scored(reward, played) == [len("a b") + 10 * len("c")]
+    blank = replace(played.example, row=blank_rows(1)[0])
+    assert scored(reward, replace(played, example=blank)) == [1 + 10 * len(MESSAGES)]
