@@ -43,12 +43,6 @@ def with_episodes(config: Config, tools: Any, environment: Any) -> Config:
     given = {"tools": tools, "environment": environment}
     if not (changes := {key: _as_in_yaml(value) for key, value in given.items() if value is not None}):
         return config
-    for factory in environment.values() if isinstance(environment, Mapping) else [environment]:
-        if hasattr(factory, "reset") and not callable(factory):
-            raise InputError(
-                f"environment is an instance of {type(factory).__name__}, and each episode needs one of its own. "
-                "Give the class, or a function that makes an instance."
-            )
     return build_config("config", dict(config) | {"rollout": dict(config.rollout) | changes}, (), may_be_partial=True)
 
 

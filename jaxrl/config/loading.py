@@ -23,6 +23,7 @@ from jaxrl.errors import InputError, log
 
 RECIPES = Path(str(resources.files("jaxrl.recipes")))
 MOST_ERRORS = 20  # that one message lists
+TRL_NAMES = {"environment_factory": "environment", "max_tool_calling_iterations": "max_turns"}
 
 Overrides = Sequence[str] | Mapping[str, object]
 
@@ -235,7 +236,7 @@ def _suggestion(key: str, raw: dict[str, Any]) -> str:
     if key in known:
         owner = raw[section].get("name", DEFAULT_ALGORITHM) if section == "algorithm" else "this entry"
         return f" It does not apply to {owner}."
-    elsewhere = sorted(other for other in known if other.rpartition(".")[2] == name)
+    elsewhere = sorted(other for other in known if other.rpartition(".")[2] == TRL_NAMES.get(name, name))
     close = elsewhere or difflib.get_close_matches(re.sub(r"\.\d+", ".0", key), known, n=1, cutoff=0.75)
     return f" Did you mean {' or '.join(close)}?" if close else ""
 

@@ -71,8 +71,9 @@ def test_python_gives_what_the_config_leaves_out_and_other_ranks_get_only_names(
         whole(BARE | {"rollout.max_turns": 3}, [{}], [len])
     with pytest.raises(ValueError, match="Give rows as the argument `data`"):
         whole(BARE, rewards=[len], tools=[max])
-    with pytest.raises(ValueError, match="environment is an instance of Game"):
-        whole(BARE, environment=Game())
+    for settings, environment in (({}, Game()), ({}, {"game": Game()}), ({"rollout.environment": Game()}, None)):
+        with pytest.raises(ValueError, match=r"rollout\.environment.* is an instance of Game"):
+            whole(BARE | settings, environment=environment)
     with pytest.raises(ValueError, match=r"train\.steps is required"):
         jaxrl.train({"model.path": "some/model"}, environment=Game)
 
@@ -93,3 +94,8 @@ def test_trls_limit_on_calls_applies_where_an_override_gives_tools():
     words = [*flags.split(), "--max_tool_calling_iterations", "3"]
     assert read_command_line([*words, "rollout.tools=a.py:f"], 1)[0].rollout.max_turns == 4
     assert "max_tool_calling_iterations has no effect" in read_command_line(words, 1)[1]
+
+
+def test_trls_name_for_a_setting_leads_to_ours(configure):
+    with pytest.raises(ValueError, match=r"(?s)mean rollout\.environment\?.*mean rollout\.max_turns\?"):
+        configure("rollout.environment_factory=a.py:Shop", "rollout.max_tool_calling_iterations=3")

@@ -13,8 +13,18 @@ Function = Callable[..., Any]
 def _is_a_function(value: object) -> object:
     source, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     if not callable(value) and not (source and name.isidentifier()):
-        raise ValueError("should look like my_file.py:name or my_package.module:name")
+        raise ValueError(instance_problem(value) or "should look like my_file.py:name or my_package.module:name")
     return value
+
+
+def instance_problem(value: object) -> str | None:
+    """What to say of an environment's instance, which a user may give in place of its class."""
+    if isinstance(value, type) or not hasattr(value, "reset"):
+        return None
+    return (
+        f"is an instance of {type(value).__name__}, and each episode needs one of its own. Give the class, or a "
+        "function that makes a new instance"
+    )
 
 
 def as_text(function: str | Function) -> str:

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from jaxrl.config.user_code import FROM_PYTHON, Function
+from jaxrl.config.user_code import FROM_PYTHON, Function, instance_problem
 from jaxrl.config.user_code.locations import describe
 from jaxrl.errors import InputError
 
@@ -39,8 +39,12 @@ def import_function(key: str, reference: str) -> tuple[Function, str, ModuleType
         )
     except Exception as error:
         raise InputError(f"{key}: importing {source} raised {describe(error)}") from error
-    if not callable(function := getattr(module, name, None)):
-        raise InputError(f"{key}: {source} has no function {name}.")
+    if (function := getattr(module, name, None)) is None:
+        kind = "class" if key.startswith("rollout.environment") else "function"
+        raise InputError(f"{key}: {source} has no {kind} {name}.")
+    if not callable(function):
+        problem = instance_problem(function) or f"is of type {type(function).__name__}. Name one function or class"
+        raise InputError(f"{key}: {name} in {source} {problem}.")
     return function, name, module
 
 

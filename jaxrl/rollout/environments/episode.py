@@ -43,6 +43,7 @@ class Runtime:
             factory.check(type(made), made)
         except InputError as error:
             raise EnvironmentFault(str(error)) from None
+        factory.note(made)
         instance.value = made
 
     def warn_of(self, tool: Tool, error: BaseException, row: Row) -> None:

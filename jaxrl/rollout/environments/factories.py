@@ -6,17 +6,19 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, cast
 
-from jaxrl.config.user_code import Function, without_partials
+from jaxrl.config.user_code import Function, instance_problem, without_partials
 from jaxrl.config.user_code.loaded import LoadedFunction
 from jaxrl.config.user_code.locations import definition_of
 from jaxrl.data.chat.layouts import IMAGE_COLUMNS
 from jaxrl.data.examples import Example
 from jaxrl.errors import InputError, warn_once
 from jaxrl.rewards.lazy_image import LazyImage
+from jaxrl.rollout.environments.base import EnvironmentFault
 from jaxrl.rollout.environments.threads import MainThread, Worker
 from jaxrl.rollout.environments.tools import Tool
 
 COLUMN = "environment"  # picks one of several factories
+NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 USE_GYM = "If `step` answers each turn, set rollout.environment_api=gym."
 USE_TRL = "If its methods are tools, set rollout.environment_api=trl."
 
@@ -37,13 +39,14 @@ class Factory:
         self.methods: list[Tool] = []
         self.gives_rewards = is_gym
         self.idle = deque[Instance]()
+        self._last_made: object = None
         self._reset_keywords = set[str](), True  # a gym function's instances are first seen in an episode
         inner = without_partials(loaded.function)
         if inspect.isclass(inner) and is_gym:
             self.check(inner)
             self._reset_keywords = _keywords_of(cast(Any, inner).reset)
-        elif not inspect.isclass(inner) and hasattr(inner, "reset"):
-            raise InputError(f"{loaded.key} is an instance. Give its class, since each episode needs its own instance.")
+        elif problem := instance_problem(inner):  # one that can be called, which the config took for a function
+            raise InputError(f"{loaded.key} {problem}.")
 
     def check(self, kind: type, made: object = None) -> None:
         """Requires the methods of its form, on an instance if one has been `made`, or else on the class."""
@@ -56,6 +59,15 @@ class Factory:
             raise InputError(f"{named} has no method `step`, which the gym form needs. {USE_TRL}")
         if self.is_gym and hasattr(kind, "get_reward"):
             warn_once(f"{named} has `get_reward`, which the gym form does not call. Its rewards come from `step`.")
+
+    def note(self, made: object) -> None:
+        """Warns of a factory such as `lambda: shop`. It is not refused, since an instance may have no state."""
+        if made is self._last_made:
+            warn_once(
+                f"{self.loaded.key}: {self.loaded.name} returns the same instance each time, so episodes that run side "
+                "by side share its state. Have it make a new one."
+            )
+        self._last_made = made
 
     def read_methods(self, made: Any) -> None:
         """Finds the tools of TRL's form, in its order. They are listed on the class, so that no property is read."""
@@ -85,11 +97,21 @@ class Factory:
         for name in given.keys() & IMAGE_COLUMNS if example.dialogue.images else ():  # Pillow's, as rewards get them
             images = [file.open() if name in names else LazyImage(file) for file in example.dialogue.images]
             given[name] = images[0] if name == "image" else images
+        if missing := [name for name in _required_by(reset) if name not in given]:
+            raise EnvironmentFault(
+                f"{self.loaded.key}: `reset`{definition_of(reset)} needs `{missing[0]}`, which is not a column of "
+                f"{example.row}. Add it to the data, or give the argument a default."
+            )
         return given
 
 
 def _keywords_of(function: Function) -> tuple[set[str], bool]:
     """The names that a function takes, and whether it takes any other too."""
     parameters = inspect.signature(function).parameters.values()
-    names = {x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
+    names = {x.name for x in parameters if x.kind in NAMED}
     return names, any(x.kind is x.VAR_KEYWORD for x in parameters)
+
+
+def _required_by(function: Function) -> list[str]:
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()  # a decorator may supply some
+    return [x.name for x in parameters if x.default is x.empty and x.kind in NAMED]

@@ -31,7 +31,7 @@ def as_fault(what: str, function: object, row: object, seconds: float) -> Iterat
     for_row = f", for {row}" if row else ""
     try:
         yield
-    except STOPS:
+    except (*STOPS, EnvironmentFault):
         raise
     except BadResult as error:
         raise bad_result(what, function, row, error) from None

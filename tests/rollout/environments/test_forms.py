@@ -177,7 +177,7 @@ def test_a_fault_in_close_hides_no_earlier_error(job, capsys):
         ({"environment": Shop, **GYM}, "no method `step`.* set rollout.environment_api=trl"),
         ({"environment": dict}, "no method `reset`"),
         ({"environment": lambda: Shop}, "returned a class"),
-        ({"environment": game(__call__=fail)()}, "is an instance. Give its class"),
+        ({"environment": game(__call__=fail)()}, "is an instance of Game, .* Give the class"),
         ({"environment": type("Needy", (Shop,), {"__init__": lambda self, x: None})}, r"Needy\(\) raised TypeError"),
         ({"environment": Shop, "tools": [Shop().buy]}, "Two tools are named buy"),
     ],
@@ -196,3 +196,25 @@ def test_a_method_of_the_other_form_gets_a_warning(job, capsys):
     job(environment=Both, **GYM)
     as_tool, uncalled = capsys.readouterr().err.splitlines()
     assert "environment_api=gym" in as_tool and "`get_reward`, which the gym form does not call" in uncalled
+
+
+def test_a_name_in_a_file_must_be_that_of_a_class(job, tmp_path):
+    (file := tmp_path / "env.py").write_text("class Shop:\n    def reset(self): ...\nshop = Shop()\nshops = [Shop]")
+    problems = {"shop": "is an instance of Shop, .* Give the class", "shops": "of type list", "Shoe": "no class Shoe"}
+    for name, problem in problems.items():
+        with pytest.raises(InputError, match=problem):
+            job(environment=f"{file}:{name}")
+
+
+def test_a_factory_that_returns_one_instance_to_every_episode_gets_a_warning(job, capsys):
+    shop = Shop()
+    for factory, is_shared in ((Shop, False), (lambda: shop, True)):
+        played = job(environment=factory)
+        played.start(), played.start()
+        assert ("the same instance each time" in capsys.readouterr().err) == is_shared
+
+
+def test_a_column_that_reset_needs_is_named(job):
+    needy = type("Needy", (Shop,), {"reset": lambda self, target, seed, level=1, **row: None})
+    with pytest.raises(EnvironmentFault, match=r"`reset` .* needs `target`, which is not a column of rows.jsonl"):
+        job(environment=needy).start()
