@@ -129,6 +129,8 @@ def _outcome(episode: Episode, settings: RolloutConfig, has_call: bool) -> Itera
         yield "The environment ended the episode."
     elif episode.end_reason in ("max_new_tokens", "max_turn_tokens"):
         yield f"rollout.{episode.end_reason} ({getattr(settings, episode.end_reason)}) cut even this episode short."
+        counted = "It counts every turn, result and observation together. " * (episode.end_reason == "max_new_tokens")
+        yield f"{counted}Raise it, or the model will seldom finish an episode."
 
 
 def _template_notes(player: Player, settings: RolloutConfig) -> Iterator[str]:

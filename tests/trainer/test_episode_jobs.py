@@ -93,7 +93,8 @@ def test_check_shows_a_scripted_call_without_running_it_and_what_the_template_do
     assert "<tool_call>" in lines[2] and lines[2].split()[-1].startswith("'<|im_end|>'")
     assert "the tool was not run" in lines[5] and "shows the tools" in lines[6] and "keeps earlier turns" in lines[7]
     assert not Path("ordered").exists()
-    assert "rollout.max_new_tokens (20) cut" in shown(agent("qwen2_5"), "rollout.max_new_tokens=20")
+    assert "max_new_tokens (20) cut" in (text := shown(agent("qwen2_5"), "rollout.max_new_tokens=20"))
+    assert "together. Raise it" in text
     assert "rewrites earlier turns after a tool's result" in (text := shown(agent("qwen3"))) and "history is" in text
     assert "a new sequence, since" in shown(agent("qwen3"), *GAME[:2], "rollout.history=rerender")
 
