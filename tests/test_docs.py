@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 
+import jaxrl
 from docs import generate
+from jaxrl.api import run_on_backend
 from jaxrl.cli import main
-from tests import tiny
+from jaxrl.trainer.job import prepare
+from tests import scripted, tiny
 from tests.converters.migration.test_scenarios import save_value_head, write
 
 ROOT = Path(__file__).parents[1]
@@ -48,6 +51,27 @@ def run_page(name, monkeypatch, capfd, *shorter):
             assert main([*words, *(shorter if words[0] == "train" else ())]) == 0, capfd.readouterr()
             if output:
                 Path(output).write_text(capfd.readouterr().out)
+
+
+def test_the_tool_and_the_environment_of_the_page_on_agents(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
+    for name in ("tools.py", "job.yaml", "counter.py", "counter.yaml"):
+        Path(name).write_text(next(block for block in blocks if block.startswith(f"# {name}")))
+    tiny.write_rows(Path("products.jsonl"), [{"prompt": "What is 317 times 29?", "answer": "9193"}])
+    tiny.write_rows(Path("targets.jsonl"), [{"target": 7}])
+    model = scripted.save_agent(tmp_path, "qwen2_5")  # it reads bytes, so its prompts are long
+
+    def played(path, *turns):
+        config = jaxrl.load_config(path, {"model.path": model, "data.eval_size": 0, "data.max_prompt_tokens": 1000})
+        worker = (job := run_on_backend(config, prepare)).worker
+        ids = [worker.encoder.tokenizer.inner.encode(f"{turn}<|im_end|>") for turn in turns]
+        scripted.answer_with(monkeypatch, lambda request: ids[scripted.turn_of(request)])
+        (record,) = worker.roll_out_held_out(job.train.examples, 0, 1, job.clock(0)).records()
+        return record["messages"][2]["content"], record["reward"]
+
+    assert played("job.yaml", scripted.call("multiply", a=317, b=29), "It is 9193.") == ("9193", 1)
+    assert played("counter.yaml", scripted.call("add", amount=7), "Done.") == ("7", 1)
 
 
 @pytest.fixture
