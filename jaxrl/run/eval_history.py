@@ -10,7 +10,7 @@ from jaxrl.run.figures import metrics_of
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.summary import Conditions, conditions_of
 
-LOWER_IS_BETTER = ("loss", "kl", "length")
+LOWER_IS_BETTER = ("loss", "kl", "length", "turns", "tool_calls", "tool_errors")
 
 
 def followed_metric(config: Config) -> tuple[str, int]:

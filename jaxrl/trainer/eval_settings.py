@@ -36,4 +36,6 @@ def metric_names(job: Job) -> list[str]:
         names.append("win_rate")
     if REFERENCE in job.config.algorithm.roles:
         names.append("kl")
+    if job.worker.player:
+        names += ["turns", "tool_calls", "tool_errors"]
     return [*names, "length", "eos_rate"]

@@ -10,6 +10,8 @@ import pytest
 import jaxrl
 from jaxrl.api import run_on_backend
 from jaxrl.cli import main
+from jaxrl.run.eval_history import followed_metric
+from jaxrl.trainer.eval_settings import check_eval_settings
 from jaxrl.trainer.job import prepare
 from jaxrl.trainer.replayed_episodes import replayed
 from tests import scripted, tiny
@@ -185,3 +187,9 @@ def test_an_environment_from_python_stays_in_the_callers_process(llama, tmp_path
     assert seeds and tiny.read_rows(run / "metrics.jsonl")[0]["turns"] == 2
     with pytest.raises(ValueError, match="Give it again from Python as the argument `environment`"):
         jaxrl.evaluate(jaxrl.load_config(run / "config.yaml", {"mesh": {}}), data=[{"environment": "game"}])
+
+
+def test_the_best_model_may_be_the_one_with_the_fewest_turns(configure):
+    job = run_on_backend(configure(*GAME, "data.eval_size=2", "eval.metric=turns"), prepare)
+    check_eval_settings(job)
+    assert followed_metric(job.config) == ("turns", -1)
