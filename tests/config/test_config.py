@@ -28,7 +28,7 @@ def test_shipped_recipes_load_and_find_their_files_from_anywhere(recipe, tmp_pat
 
     monkeypatch.chdir(tmp_path)
     config = load_config(recipe)
-    if recipe.startswith(("demo", "quickstart", "sentiment")):  # the others take the user's files
+    if recipe == "calculator" or recipe.startswith(("demo", "quickstart", "sentiment")):  # they ship both sets
         train, held_out = (
             {fingerprint(row) for row in read_rows(Path(path), Source(path=path), config.data, (), {})}
             for path in config.data.train + config.data.eval
