@@ -53,6 +53,7 @@ def run_page(name, monkeypatch, capfd, *shorter):
                 Path(output).write_text(capfd.readouterr().out)
 
 
+@pytest.mark.torch
 def test_the_tool_and_the_environment_of_the_page_on_agents(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)

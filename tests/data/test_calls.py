@@ -9,6 +9,8 @@ from jaxrl.data.chat.messages import Dialogue, assistant, user
 from jaxrl.errors import InputError
 from tests.data.real_templates import GLM4, TOOLS, call
 
+pytestmark = pytest.mark.torch  # the templates come with TRL
+
 ARGUMENTS = {"code": '  print("é")\n', "times": 7, "pin": "007", "flags": {"on": [True, None]}}
 HERMES = '<tool_call>\n{"name": "run", "arguments": %s}\n</tool_call>'
 FAMILIES = [  # a template, its format, and TRL's name for that

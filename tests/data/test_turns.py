@@ -17,6 +17,8 @@ from jaxrl.trainer.models import find_models
 from tests.data.real_templates import GLM4, TOOLS, call
 from tests.tiny import long
 
+pytestmark = pytest.mark.torch  # the templates come with TRL
+
 ASKED, WITH_TOOLS = Dialogue([user("q")]), Dialogue([user("q")], tools=TOOLS)
 CALLING = assistant("") | {"tool_calls": [call("run", {"times": 2})]}
 AGENTS = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "glm4moe", "gptoss", long("mistral_medium_3_5")]

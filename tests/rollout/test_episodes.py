@@ -19,6 +19,8 @@ from jaxrl.trainer.job import prepare
 from tests import scripted, tiny
 from tests.scripted import call
 
+pytestmark = pytest.mark.torch  # the templates come with TRL
+
 END = "<|im_end|>"
 HEADER = "<|im_start|>assistant\n"
 SAY = call("say", text="hi")

@@ -62,6 +62,7 @@ def rows(folder, *contents):
     return f"data.train={tiny.write_rows(folder / 'rows.jsonl', contents)}"
 
 
+@pytest.mark.torch
 def test_a_prompt_shows_the_jobs_tools_and_its_limit_counts_them(configure, agent, tmp_path, capsys):
     settings = (agent("qwen2_5"), *TOOLS, rows(tmp_path, {"prompt": "Hi", "tools": ["theirs"]}))
     job = run_on_backend(configure(*settings), prepare)
@@ -85,6 +86,7 @@ def test_an_environments_rows_need_no_prompt_and_are_told_apart_by_their_columns
         run_on_backend(configure("rollout.environment=mine.py:Unpaid", "rewards=[]"), prepare)
 
 
+@pytest.mark.torch
 def test_check_shows_a_scripted_call_without_running_it_and_what_the_template_does(configure, agent, capsys):
     def shown(*overrides):
         assert main(["check", str(configure.path), *TOOLS, *overrides]) == 0
@@ -111,6 +113,7 @@ def test_check_plays_a_game_without_data_and_names_the_line_of_its_fault(configu
     assert "jaxrl eval CONFIG --completions" in capsys.readouterr().err
 
 
+@pytest.mark.torch
 def test_a_replay_gives_the_logged_episode_until_a_tool_or_a_reward_answers_otherwise(configure, agent, monkeypatch):
     answers = {"price": 3, "reward": 1}
 

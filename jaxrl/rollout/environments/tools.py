@@ -57,7 +57,7 @@ def _schema_of(function: Function) -> Schema:
     from transformers.utils import chat_template_utils
 
     # It would import torch, which takes a JAX run seconds, only to see whether a hint is a tensor.
-    with patch.object(chat_template_utils, "is_torch_available", lambda: "torch" in sys.modules, create=True):
+    with patch.object(chat_template_utils, "is_torch_available", lambda: sys.modules.get("torch"), create=True):
         return chat_template_utils.get_json_schema(function)
 
 
