@@ -84,19 +84,19 @@ class RewardModel:
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> Floats:
         if not all(self.scorer.takes_images and self._reads_turns(x.example.dialogue) for x in completions):
             warn_of_unseen_images(self._name, completions)
-        return self.scorer.scores([self._encode(completion) for completion in completions])
+        return self.scorer.scores([self.encode(completion) for completion in completions])
 
     def check(self, examples: Sequence[Example], rollout: RolloutConfig) -> None:
         """Its template may refuse a row that the policy's takes, or the turns of an episode."""
         for example in examples:
-            self._encode(Completion(example, [], "A completion"))
+            self.encode(Completion(example, [], "A completion"))
         with_tools = [example for example in examples if example.dialogue.tools and rollout.has_episodes]
         if with_tools:
-            self._encode(Completion(with_tools[0], [], "", TOOL_TURNS))
+            self.encode(Completion(with_tools[0], [], "", TOOL_TURNS))
         if rollout.environment and rollout.environment_api == "gym":
-            self._encode(Completion(examples[0], [], "", [TURN, user("A reply"), TURN]))
+            self.encode(Completion(examples[0], [], "", [TURN, user("A reply"), TURN]))
 
-    def _encode(self, completion: Completion) -> Any:
+    def encode(self, completion: Completion) -> Any:
         try:
             return self.scorer.encode(*self._conversation(completion))
         except InputError as error:

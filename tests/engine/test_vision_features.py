@@ -69,7 +69,7 @@ def test_another_image_changes_the_logprobs_the_value_and_the_reward(configure, 
         batch = replace(rollout.batch, prompt_images=list(map(changed, rollout.batch.prompt_images)))
         policy, reference = (job.engine.forward(role, batch) for role in (POLICY, REFERENCE))
         reward_model = job.worker.rewards[0].score
-        sequences = [reward_model.encode(completion.example, completion.text) for completion in rollout.completions]
+        sequences = [reward_model.encode(completion) for completion in rollout.completions]
         scores = reward_model.scorer.scores([x._replace(prompt_images=changed(x.prompt_images)) for x in sequences])
         firsts = batch.loss_offsets[:-1]
         return np.stack([policy.logprobs[firsts], reference.logprobs[firsts], policy.values[firsts], scores])

@@ -74,7 +74,7 @@ def test_ppo_goes_on_from_a_fused_adapter_with_a_fused_reward_and_exports_it_fus
     ):
         expected = small.chosen_logprobs(chatglm.twin(adapter), examples, rollout.batch, tokens=tokens).detach()
         np.testing.assert_allclose(found, expected, atol=1e-4)
-    ids = job.worker.rewards[0].score.encode(examples[0], rollout.completions[0].text).ids[:-1]  # as it is read
+    ids = job.worker.rewards[0].score.encode(rollout.completions[0]).ids[:-1]  # as it is read
     hidden = chatglm.twin(reward).model(torch.tensor(ids[None]).long())[0][0, -1].detach().numpy()
     assert rollout.rewards[0, 0] == pytest.approx(head["v_head.summary.weight"][0] @ hidden + 0.5, abs=1e-4)
 
