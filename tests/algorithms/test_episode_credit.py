@@ -10,9 +10,9 @@ from jaxrl.config.roles import POLICY
 from jaxrl.engine.sequences import Batch, TokenSequence
 from tests import tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
-TORCH = [pytest.mark.torch, pytest.mark.long]
+TORCH = pytest.mark.torch
 WORDS = ("<end>", "a", "b", "c")
 BETA = 0.5
 FIRST_REWARDS = np.array([0, 1, 0.25, -0.5])
@@ -105,7 +105,7 @@ def soft_optimum(reference, rewards):
 
 @pytest.mark.parametrize(
     ("engine", "critic"),
-    [("jax", "separate"), tiny.long("jax", "shared"), pytest.param("torch", "separate", marks=TORCH)],
+    [("jax", "separate"), ("jax", "shared"), pytest.param("torch", "separate", marks=TORCH)],
 )
 def test_ppo_reaches_the_optimum_of_two_turns_and_its_critic_places_their_rewards(two_turns, engine, critic):
     config = two_turns(Gamble, 150, f"backend={engine}", f"algorithm.beta={BETA}", f"algorithm.critic={critic}")
@@ -132,9 +132,8 @@ OTHERS = ["{name: rloo, beta: 0.01}", "{name: online_dpo, labels: hard}"]
 @pytest.mark.parametrize(
     ("engine", "algorithm", "environment"),
     [
-        ("jax", GRPO, Echo),
-        *(tiny.long("jax", algorithm, Echo) for algorithm in (XPO, *OTHERS)),
-        *(tiny.long("jax", algorithm, ShuffledEcho) for algorithm in (GRPO, XPO)),
+        *(("jax", algorithm, Echo) for algorithm in (GRPO, XPO, *OTHERS)),
+        *(("jax", algorithm, ShuffledEcho) for algorithm in (GRPO, XPO)),
         *(pytest.param("torch", x, task, marks=TORCH) for x in (GRPO, XPO) for task in (Echo, ShuffledEcho)),
     ],
 )

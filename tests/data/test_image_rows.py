@@ -64,7 +64,7 @@ def read(configure, on, tmp_path, monkeypatch):
         if data.bad_rows:
             return data.bad_rows[0].problem
         example, tokens = data.examples[0], encoder.tokenizer.inner.convert_ids_to_tokens
-        ids, loss_mask, _ = (
+        ids, loss_mask, *_ = (
             example.sequences[0] if example.sequences else TokenSequence.of(example.ids, example.ids[:0])
         )
         pairs = zip(tokens(ids), loss_mask, strict=True)

@@ -38,7 +38,7 @@ def dense_gradients(folder, adapter):
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model
-    for (ids, mask, _), weight in zip(BATCH, tiny.by_sequence(BATCH, OBJECTIVE.per_token["weight"]), strict=True):
+    for (ids, mask, *_), weight in zip(BATCH, tiny.by_sequence(BATCH, OBJECTIVE.per_token["weight"]), strict=True):
         logits = model(torch.tensor(ids[None]).long()).logits[0, :-1, :16][mask[1:]]
         tokens = torch.distributions.Categorical(logits=logits / TEMPERATURE)
         (torch.tensor(weight) * tokens.entropy() + 0.1 * tokens.log_prob(torch.tensor(ids[mask]))).sum().backward()

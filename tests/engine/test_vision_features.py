@@ -142,14 +142,9 @@ def test_generate_needs_no_torch_and_its_rows_keep_their_images_for_score(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "algorithm"),
-    [
-        tiny.long(name, algorithm) if row or column else (name, algorithm)
-        for row, name in enumerate(small.ARCHITECTURES)
-        for column, algorithm in enumerate(["{name: ppo, beta: 0.05}", "{name: xpo, beta: 0.05, labels: hard}"])
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("algorithm", ["{name: ppo, beta: 0.05}", "{name: xpo, beta: 0.05, labels: hard}"])
+@pytest.mark.parametrize("name", small.ARCHITECTURES)
 def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, tmp_path, name, algorithm):
     """It starts from a model that has learnt to name one of the four at random."""
     (tmp_path / "colours.py").write_text(COLOURS)
