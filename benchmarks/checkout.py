@@ -57,12 +57,11 @@ def sample(job: Any, prompts: Sequence[Any], step: int, stop_ids: Sequence[int] 
     from jaxrl.config.roles import POLICY
     from jaxrl.engine.randomness import RandomKey
     from jaxrl.engine.requests import Request
-    from jaxrl.rollout.sampler import as_completed
+    from jaxrl.rollout import sampler
 
     seed, limit = job.config.train.seed, job.config.rollout.max_new_tokens
     requests = [
         Request(POLICY, prompt, RandomKey(seed, "", step, row), limit, stop_ids=tuple(stop_ids))
         for row, prompt in enumerate(prompts)
     ]
-    samples = dict(as_completed(job.worker.sampler, requests))
-    return [samples[row].ids.tolist() for row in range(len(prompts))]
+    return [result.ids.tolist() for result in sampler.sample(job.worker.sampler, requests)]

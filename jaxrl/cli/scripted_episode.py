@@ -36,7 +36,7 @@ HISTORIES = {
 def describe_episode(player: Player, settings: RolloutConfig, example: Example) -> Iterator[str]:
     """Plays the example, and yields the lines that show it. A fault in the environment raises an InputError."""
     call = _call_turn(player, example)
-    texts = ["A first turn.", "A second turn."] if settings.environment_api == "gym" else ["The final answer."]
+    texts = ["A first turn.", "A second turn."] if settings.has_observations else ["The final answer."]
     script = [*([] if call is None else [call]), *(_written(player, example, assistant(text)) for text in texts)]
     episode = _play(player, settings, example, script)
 
@@ -140,7 +140,7 @@ def _template_notes(player: Player, settings: RolloutConfig) -> Iterator[str]:
     elif has_tools:
         yield "The chat template shows the tools."
     causes = ["a tool's result"] * (has_tools and turns.rewrites_after_tool)
-    causes += ["an observation"] * (settings.environment_api == "gym" and turns.rewrites_after_user)
+    causes += ["an observation"] * (settings.has_observations and turns.rewrites_after_user)
     if causes:
         yield f"The chat template rewrites earlier turns after {' or '.join(causes)}, as by dropping their thoughts."
         yield f"rollout.history is {settings.history}, {HISTORIES.get(settings.history, HISTORIES['append'])}"

@@ -79,6 +79,11 @@ class RolloutConfig(Section):
         """Whether something answers the model's turns."""
         return bool(self.tools or self.environment)
 
+    @property
+    def has_observations(self) -> bool:
+        """Whether an environment of the gym form answers the turns that have no call."""
+        return bool(self.environment) and self.environment_api == "gym"
+
     def check_episodes(self) -> None:
         """Raises a ValueError for a setting that nothing would use. Python may give the tools after the settings."""
         if self.environment_api == "gym" and not self.environment:

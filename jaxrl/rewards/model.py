@@ -93,7 +93,7 @@ class RewardModel:
         with_tools = [example for example in examples if example.dialogue.tools and rollout.has_episodes]
         if with_tools:
             self.encode(Completion(with_tools[0], [], "", TOOL_TURNS))
-        if rollout.environment and rollout.environment_api == "gym":
+        if rollout.has_observations:
             self.encode(Completion(examples[0], [], "", [TURN, user("A reply"), TURN]))
 
     def encode(self, completion: Completion) -> Any:

@@ -47,7 +47,7 @@ class Player:
     def of(cls, encoder: PolicyEncoder, environments: Environments, config: Config) -> "Player":
         """Refuses a chat template that cannot write the episodes, and warns of one that would mislead the model."""
         settings, turns, has_tools = config.rollout, TurnEncoder(encoder), environments.has_tools
-        has_observations = bool(settings.environment) and settings.environment_api == "gym"
+        has_observations = settings.has_observations
         parser = CallParser.of(encoder, settings.tool_call_parser) if has_tools else None
         turns.check(has_tools, has_observations, rerenders=settings.history == "rerender")
         if has_tools and turns.hides_tools:

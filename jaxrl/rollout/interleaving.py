@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from jaxrl.distributed import stopping
 from jaxrl.engine.phases import phase
 from jaxrl.engine.requests import Request
+from jaxrl.rewards.deadline import POLL_SECONDS
 from jaxrl.rollout.sampler import Sampler
 
 QUICK_SECONDS = 0.005  # for which the sampler waits for new calls, so that their episodes do not miss a whole burst
-POLL_SECONDS = 0.1  # between two looks for a request to stop
 
 Result = TypeVar("Result")
 # It yields what it waits for, and is sent the request's Sample or the future's result.

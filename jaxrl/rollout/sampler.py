@@ -1,6 +1,6 @@
 """The seam between rollouts and whatever decodes."""
 
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Protocol
@@ -31,15 +31,6 @@ class Sampler(Protocol):
 
     def take_metrics(self) -> Metrics:
         """Returns the figures of the sessions since the last call."""
-
-
-def as_completed(sampler: Sampler, requests: Sequence[Request]) -> Generator[tuple[int, Sample], None, None]:
-    """Serves the requests, and yields each one's index and result when it finishes."""
-    with sampler.session() as session:
-        for request in requests:
-            session.submit(request)
-        while session.unfinished:
-            yield from session.step()
 
 
 def sample(sampler: Sampler, requests: Sequence[Request]) -> list[Sample]:

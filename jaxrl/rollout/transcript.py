@@ -86,8 +86,6 @@ class Episode:
 
     def record(self) -> dict[str, Any]:
         """What an episode adds to a line of samples.jsonl."""
-        if not self.turns:
-            return {}
         played = (message for turn in self.turns for message in turn.logged(with_replies=turn is not self.turns[-1]))
         messages = [*self.completion.example.dialogue.prompt, *played]
         return {"messages": messages, "end_reason": self.end_reason, **self.counts}

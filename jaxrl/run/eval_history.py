@@ -8,9 +8,10 @@ from typing import Self
 from jaxrl.config import Config
 from jaxrl.run.figures import metrics_of
 from jaxrl.run.folder import RunFolder
+from jaxrl.run.logs import COUNTS
 from jaxrl.run.summary import Conditions, conditions_of
 
-LOWER_IS_BETTER = ("loss", "kl", "length", "turns", "tool_calls", "tool_errors")
+LOWER_IS_BETTER = ("loss", "kl", "length", *COUNTS)
 
 
 def followed_metric(config: Config) -> tuple[str, int]:

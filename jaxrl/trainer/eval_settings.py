@@ -2,6 +2,7 @@
 
 from jaxrl.config.roles import REFERENCE
 from jaxrl.errors import InputError, log
+from jaxrl.run.logs import COUNTS
 from jaxrl.trainer.job import Job
 
 
@@ -37,5 +38,5 @@ def metric_names(job: Job) -> list[str]:
     if REFERENCE in job.config.algorithm.roles:
         names.append("kl")
     if job.worker.player:
-        names += ["turns", "tool_calls", "tool_errors"]
+        names += COUNTS
     return [*names, "length", "eos_rate"]

@@ -33,17 +33,17 @@ def at_a_limit(rollout: RolloutConfig, history: History, steps: int, consequence
     if (limit := getattr(rollout, name)) == 1 and name != "max_turns":  # one token is the whole answer
         return None
     symptom = f"Most episodes end at a limit, chiefly rollout.{name} ({limit})."
-    if name == "max_turns" and _is_gym(rollout):  # a game may be meant to last that long
+    if name == "max_turns" and rollout.has_observations:  # a game may be meant to last that long
         advice = "If the environment should end them, raise that limit, and check that its `step` returns done."
         return None if consequence else Diagnosis("horizon", f"{symptom} {advice}", is_fault=False)
     return Diagnosis("limit", f"{symptom}{consequence} Raise it, or {LIMITS[name]}.")
 
 
 def no_calls(rollout: RolloutConfig, history: History, steps: int, consequence: str) -> Diagnosis | None:
-    has_tools = rollout.tools or not _is_gym(rollout)
+    has_tools = rollout.tools or not rollout.has_observations
 
     def has_none(row: Record) -> bool:  # the calls of a turn that reaches a limit are not run, and so not counted
-        return row["tool_calls"] == 0 and (_is_gym(rollout) or _share_at_limits(row) <= 0.5)
+        return row["tool_calls"] == 0 and (rollout.has_observations or _share_at_limits(row) <= 0.5)
 
     if not (has_tools and history.shows(steps, has_none)):
         return None
@@ -76,7 +76,3 @@ def last_turns_cut(rollout: RolloutConfig, history: History, steps: int, consequ
 
 def _share_at_limits(row: Record) -> float:
     return sum(row.get(END_REASON + name, 0) for name in LIMITS)
-
-
-def _is_gym(rollout: RolloutConfig) -> bool:
-    return bool(rollout.environment) and rollout.environment_api == "gym"
