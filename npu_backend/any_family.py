@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from jaxrl.engine.packing import Packed
 from jaxrl.engine.roles import Part
 from jaxrl.models.any_family import build_model
-from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.listed import ListedArchitecture
 from npu_backend.component import Component
 from npu_backend.decoder import allowed_logprobs
 from npu_backend.devices import to_device
@@ -18,9 +19,11 @@ from npu_backend.devices import to_device
 class AnyDecoder(Component):
     """A component around a transformers model. Its calls are `read` and `write`."""
 
-    def read(self, ids: Tensor, readers: Tensor, has_tokens: bool) -> tuple[Tensor, Tensor | None]:
-        """Returns the hidden states and logits at `readers`, which index the flattened, right-padded rows."""
-        model, hidden = self._whole[0], []
+    def read(self, packed: Packed, readers: Tensor, has_tokens: bool) -> tuple[Tensor, Tensor | None]:
+        """Returns the hidden states and logits of the packed tokens at `readers`. The model gets right-padded rows."""
+        model, hidden, (rows, places) = self._whole[0], [], packed.tree.take(0).unpacked()
+        ids = to_device(packed.ids[0][rows], readers.device)
+        readers = to_device(places, readers.device).index_select(0, readers)
 
         def pick(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             hidden.append(inputs[0].flatten(0, 1).index_select(0, readers))

@@ -28,8 +28,9 @@ from jaxrl.engine.vision_features import BatchFeatures
 from jaxrl.formats.names import VISION_ENCODER
 from jaxrl.formats.training_state import TORCH, open_state, write_state
 from npu_backend import devices
+from npu_backend.any_family_generation import UnpagedGenerator
 from npu_backend.forward import PassSettings, token_outputs
-from npu_backend.generation import PagedGenerator, UnpagedGenerator
+from npu_backend.generation import PagedGenerator
 from npu_backend.optimiser import Optimiser, Trained
 from npu_backend.ranks import Mesh, Ranks
 from npu_backend.roles import load_roles

@@ -57,8 +57,7 @@ def _read_packed(role: Role, readers: Tensor, ids: Tensor, settings: PassSetting
 def _read_unpacked(
     role: Role, packed: Packed, readers: Tensor, ids: Tensor, settings: PassSettings
 ) -> dict[str, Tensor]:
-    put, (rows, places) = partial(to_device, device=settings.device), packed.tree.take(0).unpacked()
-    hidden, logits = role.decoder.read(put(packed.ids[0][rows]), put(places).index_select(0, readers), role.has_tokens)
+    hidden, logits = role.decoder.read(packed, readers, role.has_tokens)
     outputs = {} if logits is None else _tokens(role.decoder.logprobs(settings.temperature), logits, ids, settings)
     return outputs | _values(role, hidden)
 

@@ -107,25 +107,6 @@ class PagedGenerator(TorchGenerator):
             return self._decoder(list(gates) or roles[0].parts, False, *inputs, attend, read)
 
 
-class UnpagedGenerator(TorchGenerator):
-    """Decodes with a family that keeps its own cache, and wants its padding on the left."""
-
-    @torch.no_grad()
-    def decode(self, burst: Burst, features: Sequence[Any]) -> Decoded:
-        own, (role,) = self._own(burst), self._roles.values()
-        state, lengths = BurstState.start(xp, own), burst.tokens.indices[self._ranks.rank, :, None] + 1
-        places = np.arange(lengths.max()) - (lengths.max() - lengths)
-        ids = np.take_along_axis(burst.sequences[self._ranks.rank], np.maximum(places, 0), axis=1)
-
-        def pick(logits: Tensor) -> Tensor:
-            self._advance(own, state, role.decoder.logprobs(self._sampling.temperature)(logits))
-            return state.newest[:, None]
-
-        inputs = *(to_device(x, self._ranks.device) for x in (ids, (places >= 0).astype(int))), self._sizes.burst
-        role.run(LANGUAGE, lambda: role.decoder.write(*inputs, pick, lambda: not self._goes_on(burst, state)))
-        return self._decoded(state)
-
-
 class Graph:
     """A captured step, since launching its kernels from Python takes several times as long as running them."""
 

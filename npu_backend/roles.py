@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from jaxrl.engine.roles import RoleSpecs
 from jaxrl.formats.names import LANGUAGE, PROJECTOR, VISION_ENCODER, component_of
 from jaxrl.formats.tensors import Index
-from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.listed import ListedArchitecture
 from npu_backend.any_family import AnyDecoder
 from npu_backend.component import Component, label
 from npu_backend.decoder import Decoder

@@ -15,7 +15,8 @@ import numpy as np
 from jaxrl.engine.roles import Network, RoleSpecs
 from jaxrl.formats.names import LANGUAGE, component_of
 from jaxrl.formats.training_state import TORCH
-from jaxrl.models.architecture import Architecture, ListedArchitecture
+from jaxrl.models.architecture import Architecture
+from jaxrl.models.listed import ListedArchitecture
 
 PROCESS_BYTES = 1.5 * 2**30
 

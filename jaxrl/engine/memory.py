@@ -16,7 +16,7 @@ from jaxrl.engine.roles import role_specs
 from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import InputError
 from jaxrl.formats.training_state import TORCH
-from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.listed import ListedArchitecture
 
 GIB = 2**30
 WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights

@@ -14,7 +14,7 @@ from jaxrl.engine.memory import Budget
 from jaxrl.engine.packing import bucket
 from jaxrl.engine.roles import Network
 from jaxrl.formats.training_state import TORCH
-from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.listed import ListedArchitecture
 
 COPY_SHARE = 0.5  # of the room, for a copy of the weights that decodes faster
 IMAGE_TOKENS = 4096  # in a prompt, before the cache takes another size

@@ -13,7 +13,7 @@ from transformers.utils import logging
 from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.names import HfConfig
 from jaxrl.formats.tensors import Stored, as_array, held
-from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.listed import ListedArchitecture
 
 
 def list_architecture(base: object, config: HfConfig) -> ListedArchitecture:

@@ -16,9 +16,10 @@ from jaxrl.formats.files import read_json_if_present, read_json_object
 from jaxrl.formats.huggingface import CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE, has_own_head, untied
 from jaxrl.formats.names import EMBEDDING, HEAD, HfConfig, for_file, from_file, target_of
 from jaxrl.formats.tensors import INDEX_FILE, MODEL_FILE, Stored, fingerprint, model_file_names, open_tensors
-from jaxrl.models.architecture import Architecture, ListedArchitecture
+from jaxrl.models.architecture import Architecture
 from jaxrl.models.families import VISION_FAMILIES, Unloadable, Unsupported, read_architecture
 from jaxrl.models.hub import download, find_folder, remote_header
+from jaxrl.models.listed import ListedArchitecture
 from jaxrl.models.torch_import import import_torch
 from jaxrl.models.vision import Vision
 

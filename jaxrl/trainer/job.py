@@ -26,7 +26,7 @@ from jaxrl.engine.protocol import Engine
 from jaxrl.engine.roles import trained_shapes
 from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import InputError, log
-from jaxrl.models.architecture import ListedArchitecture
+from jaxrl.models.listed import ListedArchitecture
 from jaxrl.models.model import Model
 from jaxrl.rewards.assemble import build_rewards
 from jaxrl.rewards.base import Reward

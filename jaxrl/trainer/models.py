@@ -19,8 +19,8 @@ from jaxrl.formats.huggingface import is_critic
 from jaxrl.formats.names import LANGUAGE, PROJECTOR, SCORE, VISION_ENCODER, component_of
 from jaxrl.formats.peft import Adapter
 from jaxrl.formats.quantised import BLOCK
-from jaxrl.models.architecture import ListedArchitecture
 from jaxrl.models.families import Unsupported, read_architecture
+from jaxrl.models.listed import ListedArchitecture
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
 
