@@ -28,6 +28,7 @@ class Vision:
     gated: bool = False  # Qwen2.5: a gated MLP, and RMS norms
     window: int = 1  # Qwen2.5: tokens along a side
     windowed: tuple[bool, ...] = ()  # whether each layer attends within windows only
+    has_two_way_images: bool = False  # Gemma 3: in the decoder, the tokens of an image's tile all see each other
 
     @property
     def feature_size(self) -> int:
