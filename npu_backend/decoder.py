@@ -18,6 +18,7 @@ from jaxrl.models.families import transformers_config
 from jaxrl.models.model import ModelFiles
 from npu_backend.attention import IMPLEMENTATION, Attend
 from npu_backend.component import Component
+from npu_backend.experts import replace_experts
 from npu_backend.onednn import linear, prepacked
 
 
@@ -70,20 +71,28 @@ class Decoder(Component):
     def _build(self, body: Part) -> list[nn.Module]:
         whole = empty_model(body.base)
         self.model = getattr(whole, "language_model", None) or getattr(whole, "text_model", whole)
+        # transformers indexes by the mask, which waits for the device.
+        self.model._deepstack_process = lambda x, is_image, added: torch.where(is_image, x + added, x)
         if HEAD in body.shapes:
             self.lm_head = nn.Linear(self.arch.hidden_size, self.arch.vocabulary, bias=False)
         for layer in self.model.layers if self.arch.fused_qkv else ():
             _fuse_qkv(layer.self_attn, self.arch)
+        for layer, kind in zip(self.model.layers, self.arch.kinds, strict=True):
+            if kind.has_experts:
+                replace_experts(layer, self.arch)
         return list(self.model.layers)
 
     def _compute(
         self, ids: Tensor, positions: Tensor, images: Tensor | None, attend: Attend, read: Callable[[Tensor], Any]
     ) -> Any:
         """Returns `read(hidden states)`. `images` has an embedding for every token, but only image tokens use it."""
-        x = self.model.embed_tokens(ids.clamp(min=0))
-        x = x if images is None else torch.where(ids[..., None] < 0, images, x)
+        x, inputs = self.model.embed_tokens(ids.clamp(min=0)), dict[str, Any]()
+        if images is not None:
+            first, *deepstack = images.split(self.arch.hidden_size, dim=-1)
+            x = torch.where(ids[..., None] < 0, first, x)
+            inputs = {"visual_pos_masks": ids[..., None] < 0, "deepstack_visual_embeds": deepstack} if deepstack else {}
         positions = positions.permute(2, 0, 1) if self.arch.rope.axes else positions[..., 0]
-        return read(self.model(inputs_embeds=x, position_ids=positions, use_cache=False, attend=attend)[0])
+        return read(self.model(inputs_embeds=x, position_ids=positions, use_cache=False, attend=attend, **inputs)[0])
 
 
 def _fuse_qkv(attention: Any, arch: Architecture) -> None:

@@ -22,6 +22,7 @@ from jaxrl.formats.names import (
     SCORE_BIAS,
     VISION_ENCODER,
     component_of,
+    is_expert,
     is_lora,
     is_score,
     module_of,
@@ -270,7 +271,8 @@ def _lora_of(model: Model, settings: ModelConfig) -> Lora | None:
         lora = model.adapter.lora
     elif settings.lora:
         aliases = {target_of(theirs): target_of(ours) for ours, theirs in CHATGLM_PROJECTIONS.items() if arch.fused_qkv}
-        named = arch.targets() if settings.lora.targets == "all" else [aliases.get(x, x) for x in settings.lora.targets]
+        every = [target for target in arch.targets() if not is_expert(target)]
+        named = every if settings.lora.targets == "all" else [aliases.get(x, x) for x in settings.lora.targets]
         _require_known_targets("model.lora.targets", named, arch.targets())
         lora = Lora(settings.lora.rank, settings.lora.alpha, tuple(named))
     else:

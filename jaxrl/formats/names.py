@@ -26,6 +26,16 @@ def _siglip(vision: str, projector: str, language: str) -> Prefixes:
 
 
 _QWEN = _qwen("model.visual.", "model.language_model."), _qwen("visual.", "model.")
+_QWEN3 = ({"projector.deepstack.": "model.visual.deepstack_merger_list."} | _QWEN[0],)
+# A Qwen3.5 that was saved without its vision encoder may keep the decoder where it lay.
+_QWEN3_TEXT = {"model.": "model."}, {"model.": "model.language_model."}, {"model.": "model."}
+_LLAVA = (
+    _siglip("model.vision_tower.", "model.multi_modal_projector.", "model.language_model."),
+    _siglip("model.vision_tower.vision_model.", "model.multi_modal_projector.", "model.language_model."),
+    _siglip("vision_tower.", "multi_modal_projector.", "language_model.model."),
+    {"lm_head.": "language_model.lm_head."}
+    | _siglip("vision_tower.vision_model.", "multi_modal_projector.", "language_model.model."),
+)
 _IDEFICS = (_siglip("model.vision_model.", "model.connector.", "model.text_model."),)
 _CHATGLM = {
     "model.embed_tokens.": "transformer.embedding.word_embeddings.",
@@ -39,13 +49,10 @@ PREFIXES: dict[str, tuple[Prefixes, ...]] = {
     "qwen2_5_vl": _QWEN,
     "idefics3": _IDEFICS,
     "smolvlm": _IDEFICS,
-    "paligemma": (
-        _siglip("model.vision_tower.", "model.multi_modal_projector.", "model.language_model."),
-        _siglip("model.vision_tower.vision_model.", "model.multi_modal_projector.", "model.language_model."),
-        _siglip("vision_tower.", "multi_modal_projector.", "language_model.model."),
-        {"lm_head.": "language_model.lm_head."}
-        | _siglip("vision_tower.vision_model.", "multi_modal_projector.", "language_model.model."),
-    ),
+    "paligemma": _LLAVA,
+    "gemma3": _LLAVA,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN3),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _QWEN3_TEXT),
     "chatglm": (_CHATGLM,),
 }
 CHATGLM_PROJECTIONS = {
@@ -79,8 +86,10 @@ def component_of(name: str) -> str:
 
 
 def target_of(path: str) -> str:
-    """What names a module among LoRA's targets, in every layer: `up_proj`, or `tower.layers.*.mlp.fc1`."""
-    return path.rpartition(".")[2] if component_of(path) == LANGUAGE else LAYER.sub("*", path)
+    """What names a module among LoRA's targets: `up_proj`, `experts.down_proj` or `tower.layers.*.mlp.fc1`."""
+    if component_of(path) != LANGUAGE:
+        return LAYER.sub("*", path)
+    return "experts." * is_expert(path) + path.rpartition(".")[2]
 
 
 def module_of(name: str) -> str:
@@ -96,9 +105,9 @@ def is_score(name: str) -> bool:
     return name.startswith("score.")
 
 
-def is_stacked(name: str) -> bool:
-    """Whether a name is like `model.layers.*.x`, which holds every `model.layers.N.x` along its first axis."""
-    return ".layers.*." in name
+def is_expert(name: str) -> bool:
+    """Whether a tensor or a module is a layer's routed experts, or their adapter. Its first axis is the expert."""
+    return ".experts." in f".{name}"
 
 
 def _renamed(name: str, prefixes: Prefixes, inner: Mapping[str, str]) -> str:

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object
-from jaxrl.formats.names import LAYER, is_stacked
+from jaxrl.formats.names import LAYER
+from jaxrl.formats.stacks import is_stacked, unstacked
 from jaxrl.formats.tensors import Index, Stored
 
 METADATA_FILE = "_METADATA"
@@ -34,7 +35,7 @@ def open_orbax(folder: Path) -> dict[str, Stored]:
             array = _open({"driver": driver, "kvstore": store, "fill_missing_data_reads": False})
         except ValueError as error:
             raise InputError(f"{folder}: the tensor {name} is missing or damaged.") from error
-        layers = {name.replace("*", str(n)): array[n] for n in range(array.shape[0])} if is_stacked(name) else None
+        layers = {x: array[n] for n, x in enumerate(unstacked(name, array.shape[0]))} if is_stacked(name) else None
         for key, view in (layers or {name: array}).items():
             tensors[key] = Stored(view.shape, view.dtype.numpy_dtype, partial(_read, folder, key, view))
     return tensors

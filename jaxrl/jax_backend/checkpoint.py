@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 from jaxrl.engine.machine import exit_now
 from jaxrl.engine.pools import writer
 from jaxrl.errors import log
-from jaxrl.formats.names import is_stacked
+from jaxrl.formats.stacks import is_stacked
 from jaxrl.formats.training_state import JAX
 from jaxrl.jax_backend.update import TrainState
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxrl.engine.roles import Network
 from jaxrl.formats.names import LANGUAGE, component_of, is_lora
+from jaxrl.formats.stacks import stack_name
 from jaxrl.jax_backend.modules.layers import einsum
 from jaxrl.jax_backend.modules.network import Role, Trained, Weights, parameters
 from jaxrl.jax_backend.sharding import Layout
@@ -36,13 +37,16 @@ def decode_weights(roles: Sequence[Role], trained: Trained, layout: Layout) -> D
     is_merged = not (model.owners or model.network.quantization)
     network = replace(model.network, lora=None) if is_merged else model.network
     stacked = {name: weight for name, weight in model.weights.items() if name.startswith("model.layers.")}
-    layers = [_layer(stacked, index, model.network, network, layout) for index in range(network.arch.layers)]
+    layers = {}
+    for stack in (stack for stage in network.arch.stages for stack in stage):
+        own = {name: x for name, x in stacked.items() if name.startswith(f"model.layers.{stack_name(stack)}.")}
+        layers |= {number: _layer(own, index, model.network, network, layout) for index, number in enumerate(stack)}
     others = {name: (model.weights[name], axes) for name, _, axes in parameters(network) if name not in stacked}
     placed = {
         name: _placed(x, axes, network.dtype, layout) if component_of(name) == LANGUAGE else x
         for name, (x, axes) in others.items()
     }
-    return DecodeWeights(network, placed, layers, model.owners)
+    return DecodeWeights(network, placed, [layers[number] for number in sorted(layers)], model.owners)
 
 
 def _joined(roles: Sequence[Role], trained: Trained) -> DecodeWeights:

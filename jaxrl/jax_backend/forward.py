@@ -39,7 +39,13 @@ def embedded(decoder: Decoder, dtype: jnp.dtype, ids: Array, features: Array | N
     if features is None:
         return x
     assert decoder.projector
-    return jnp.where(ids[..., None] < 0, decoder.projector(features.astype(dtype), layout), x)
+    return with_images(x, ids < 0, decoder.projector(features.astype(dtype), layout))
+
+
+def with_images(x: Array, is_image: Array, images: Array) -> Array:
+    """The embeddings with those of the images. DeepStack makes those wider, and text adds zeros there."""
+    padding = [(0, 0)] * (x.ndim - 1) + [(0, images.shape[-1] - x.shape[-1])]
+    return jnp.where(is_image[..., None], images, jnp.pad(x, padding))
 
 
 def hidden_states(

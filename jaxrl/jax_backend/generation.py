@@ -16,7 +16,7 @@ from jaxrl.engine.paged_attention import Pages
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.sampling import BurstState, Sampling
 from jaxrl.jax_backend.decode_weights import DecodeWeights, decode_weights
-from jaxrl.jax_backend.forward import embedded, tempered_logprobs
+from jaxrl.jax_backend.forward import embedded, tempered_logprobs, with_images
 from jaxrl.jax_backend.modules.network import Role, Trained, bind
 from jaxrl.jax_backend.paged_cache import OPERATIONS, ROWS, Cache, attend_paged, empty_pages
 from jaxrl.jax_backend.sharding import Layout, to_host
@@ -78,9 +78,10 @@ def decode(
 
     # All that does not depend on the token happens once, before the loop.
     weights = {name: x if ".weight." in name else x.astype(dtype) for name, x in model.weights.items()}
-    decoders = [bind(model.network, weights | layer) for layer in model.unrolled or [{}]]
-    trunk, head = decoders[0].model, decoders[0].token_head.placed(layout, dtype)
-    unrolled = [decoder.model.layers for decoder in decoders] if model.unrolled else None
+    weights |= {name: x for layer in model.unrolled for name, x in layer.items()}  # binding needs one of each kind
+    decoder = bind(model.network, weights)
+    trunk, head = decoder.model, decoder.token_head.placed(layout, dtype)
+    unrolled = [bind(model.network, weights | layer).model.layer(n) for n, layer in enumerate(model.unrolled)]
     slots = jax.tree.map(_by_slot, burst)
     gates = (slots.roles[:, None] == np.array(model.owners)).astype(dtype) if model.owners else None
 
@@ -93,7 +94,7 @@ def decode(
         pages, state = carried
         x = trunk.embed(layout.constrain(jnp.maximum(state.newest, 0), ("tokens",)), dtype, layout)
         for role, embeddings in enumerate(images):
-            x = jnp.where(((state.newest < 0) & (slots.roles == role))[:, None], embeddings, x)
+            x = with_images(x, (state.newest < 0) & (slots.roles == role), embeddings)
         attend = partial(attend_paged, arch, layout, burst.tokens, state.steps)
         positions, cache = slots.tokens.positions + state.steps, Cache(pages, jnp.int32(0))
         hidden, cache = trunk(x, positions, attend, layout, cache=cache, gates=gates, unrolled=unrolled)

@@ -45,7 +45,7 @@ class Cache(NamedTuple):
 
 def empty_pages(network: Network, sizes: RolloutSizes, layout: Layout) -> Pages:
     arch, sharding = network.arch, NamedSharding(layout.mesh, _rows_and_heads(network.arch, layout))
-    shape = layout.shards("rows") * arch.layers * sizes.pages, arch.kv_heads, sizes.page_size, arch.head_dim
+    shape = layout.shards("rows") * arch.attention_layers * sizes.pages, arch.kv_heads, sizes.page_size, arch.head_dim
     return Pages(*(jnp.zeros(shape, network.dtype, device=sharding) for _ in Pages._fields))
 
 
@@ -68,7 +68,7 @@ def attend_paged(
         (step, window, layer), (count, _, page_size, _) = scalars, pages.keys.shape
         attention = PagedAttention(OPERATIONS, jax.tree.map(lambda x: x[0], tokens), step, page_size, arch.score_cap)
         with jax.default_matmul_precision("highest"):  # or float32 would be rounded. It costs bfloat16 nothing
-            return attention(q, k, v, window, pages, layer * (count // arch.layers))
+            return attention(q, k, v, window, pages, layer * (count // arch.attention_layers))
 
     heads = _rows_and_heads(arch, layout)
     sharded = layout.on_each_shard(attend, (ROWS, PartitionSpec(), *[heads] * 4), heads)

@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from jaxrl.engine.roles import Part, RoleSpecs
 from jaxrl.errors import log
-from jaxrl.formats.names import is_stacked
 from jaxrl.formats.quantised import Arrays
+from jaxrl.formats.stacks import is_stacked
 from jaxrl.jax_backend.modules.network import Parameter, Weights, parameters
 from jaxrl.jax_backend.sharding import Layout, to_host
 

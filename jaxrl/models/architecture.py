@@ -1,6 +1,6 @@
 """A model's dimensions, the switches that set its family apart, and the tensors that follow from them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +9,10 @@ import numpy as np
 
 from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score, target_of
 from jaxrl.formats.peft import Lora, ranks_among
+from jaxrl.formats.stacks import Stage, stages_of
 from jaxrl.formats.tensors import Shape, Stored, require_shapes, shapes_of
+from jaxrl.models.experts import Experts
+from jaxrl.models.gated_delta import GatedDelta
 from jaxrl.models.rope import Rope
 from jaxrl.models.vision import Vision
 
@@ -25,6 +28,11 @@ class Norms(NamedTuple):
     after_mlp: str | None = None
 
 
+class LayerKind(NamedTuple):
+    has_delta: bool = False  # a gated delta layer, in place of attention
+    has_experts: bool = False  # in place of the MLP
+
+
 @dataclass(frozen=True)
 class Architecture:
     """A decoder's dimensions and switches. The defaults are Llama's."""
@@ -38,10 +46,12 @@ class Architecture:
     head_dim: int
     tied_head: bool = False
     rope: Rope = Rope()
+    sliding_rope: Rope | None = None  # of the layers that slide, where it differs
     norm_eps: float = 1e-6
     norms: Norms = Norms()
     norm_offset: float = 0  # added to each norm's weight
     head_norms: bool = False  # on each head's query and key
+    attention_gate: bool = False  # each head's query is followed by a gate on its output
     biased: tuple[str, ...] = ()  # the projections that have a bias
     fused_qkv: bool = False
     fused_gate: bool = False
@@ -51,6 +61,8 @@ class Architecture:
     score_cap: float | None = None  # cap * tanh(x / cap), on attention's scores
     logit_cap: float | None = None
     windows: tuple[int, ...] = ()  # if any layer slides: how many tokens each one sees, and 0 for all
+    experts: Experts | None = None
+    delta: GatedDelta | None = None
     vision: Vision | None = None
     transposed: frozenset[str] = frozenset()  # the linear modules that are stored [inputs, outputs], as GPT-2's are
     buffers: frozenset[str] = frozenset()  # the tensors in its files that are never trained
@@ -63,24 +75,39 @@ class Architecture:
         return [range(run[0], run[-1] + 1) for run in np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1) if run.size]
 
     @cached_property
-    def projections(self) -> dict[str, tuple[int, int]]:
-        """The linear modules of one layer, by their paths in it: [outputs, inputs]."""
-        queries, keys, mlp = self.heads * self.head_dim, self.kv_heads * self.head_dim, self.intermediate_size
-        attention = {"qkv": queries + 2 * keys} if self.fused_qkv else {"q": queries, "k": keys, "v": keys}
-        gated = {"gate_up": 2 * mlp} if self.fused_gate else {"gate": mlp, "up": mlp}
-        return {
-            **{f"self_attn.{name}_proj": (outputs, self.hidden_size) for name, outputs in attention.items()},
-            "self_attn.o_proj": (self.hidden_size, queries),
-            **{f"mlp.{name}_proj": (outputs, self.hidden_size) for name, outputs in gated.items()},
-            "mlp.down_proj": (self.hidden_size, mlp),
-        }
+    def kinds(self) -> tuple[LayerKind, ...]:
+        parts = self.delta, self.experts
+        return tuple(LayerKind(*(bool(part and n in part.layers) for part in parts)) for n in range(self.layers))
 
     @cached_property
-    def linears(self) -> dict[str, tuple[int, int]]:
-        """Every module that LoRA can adapt, by its path: [outputs, inputs]."""
-        layer = self.projections.items()
-        decoder = {f"model.layers.{n}.{path}": shape for n in range(self.layers) for path, shape in layer}
-        return decoder | (self.vision.linears if self.vision else {})
+    def stages(self) -> list[Stage]:
+        return stages_of(self.kinds)
+
+    @property
+    def delta_layers(self) -> int:
+        return sum(kind.has_delta for kind in self.kinds)
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - self.delta_layers
+
+    def layer_projections(self, kind: LayerKind) -> Shapes:
+        """The linear modules of a layer, by their paths in it: [outputs, inputs], after any axis of experts."""
+        hidden = self.hidden_size
+        mixer = self.delta.projections(hidden) if self.delta and kind.has_delta else self._attention_projections()
+        return mixer | (
+            self.experts.projections(hidden) if self.experts and kind.has_experts else self._mlp_projections()
+        )
+
+    @cached_property
+    def projections(self) -> Shapes:
+        """Those of every kind of layer."""
+        return {path: shape for kind in self.kinds for path, shape in self.layer_projections(kind).items()}
+
+    @cached_property
+    def linears(self) -> Shapes:
+        """Every module that LoRA can adapt, by its path."""
+        return {**self._in_each_layer(self.layer_projections), **(self.vision.linears if self.vision else {})}
 
     def targets(self, component: str = LANGUAGE) -> tuple[str, ...]:
         return tuple(dict.fromkeys(target_of(path) for path in self.linears if component_of(path) == component))
@@ -119,18 +146,40 @@ class Architecture:
         require_shapes(owner, shapes_of(tensors), expected)
 
     def _lora_shapes(self, path: str, rank: int) -> Shapes:
-        outputs, inputs = self.linears[path]
-        return {f"{path}.lora_A.weight": (rank, inputs), f"{path}.lora_B.weight": (outputs, rank)}
+        *experts, outputs, inputs = self.linears[path]
+        return {f"{path}.lora_A.weight": (*experts, rank, inputs), f"{path}.lora_B.weight": (*experts, outputs, rank)}
+
+    def _attention_projections(self) -> Shapes:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        outputs = {"q": queries * (1 + self.attention_gate), "k": keys, "v": keys}
+        outputs = {"qkv": sum(outputs.values())} if self.fused_qkv else outputs
+        inward = {f"self_attn.{name}_proj": (size, self.hidden_size) for name, size in outputs.items()}
+        return {**inward, "self_attn.o_proj": (self.hidden_size, queries)}
+
+    def _mlp_projections(self) -> Shapes:
+        size = self.intermediate_size
+        outputs = {"gate_up": 2 * size} if self.fused_gate else {"gate": size, "up": size}
+        inward = {f"mlp.{name}_proj": (size, self.hidden_size) for name, size in outputs.items()}
+        return {**inward, "mlp.down_proj": (self.hidden_size, size)}
+
+    def _in_each_layer(self, shapes_in: Callable[[LayerKind], Shapes]) -> Shapes:
+        layers = enumerate(map(shapes_in, self.kinds))
+        return {f"model.layers.{n}.{name}": shape for n, layer in layers for name, shape in layer.items()}
+
+    def _layer_shapes(self, kind: LayerKind) -> Shapes:
+        layer: Shapes = {f"{norm}.weight": (self.hidden_size,) for norm in self.norms if norm}
+        if self.delta and kind.has_delta:
+            layer |= self.delta.other_tensors()
+        elif self.head_norms:
+            layer |= {f"self_attn.{name}_norm.weight": (self.head_dim,) for name in "qk"}
+        if self.experts and kind.has_experts:
+            layer |= self.experts.other_tensors(self.hidden_size)
+        for path, shape in self.layer_projections(kind).items():
+            layer |= {f"{path}.weight": shape} | ({f"{path}.bias": shape[:1]} if target_of(path) in self.biased else {})
+        return layer
 
     def _body_shapes(self, writes_text: bool) -> Shapes:
-        layer: Shapes = {f"{norm}.weight": (self.hidden_size,) for norm in self.norms if norm}
-        if self.head_norms:
-            layer |= {f"self_attn.{name}_norm.weight": (self.head_dim,) for name in "qk"}
-        for path, shape in self.projections.items():
-            layer |= {f"{path}.weight": shape} | ({f"{path}.bias": shape[:1]} if target_of(path) in self.biased else {})
-
-        shapes: Shapes = {EMBEDDING: (self.vocabulary, self.hidden_size)}
-        shapes |= {f"model.layers.{n}.{name}": shape for n in range(self.layers) for name, shape in layer.items()}
+        shapes: Shapes = {EMBEDDING: (self.vocabulary, self.hidden_size), **self._in_each_layer(self._layer_shapes)}
         shapes["model.norm.weight"] = (self.hidden_size,)
         if writes_text and not self.tied_head:
             shapes[HEAD] = shapes[EMBEDDING]

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 from jaxrl.errors import InputError
 from jaxrl.formats.names import HfConfig
 from jaxrl.models.architecture import Architecture, Norms
+from jaxrl.models.experts import Experts
+from jaxrl.models.gated_delta import GatedDelta
 from jaxrl.models.rope import SCALINGS, read_rope, rope_settings
 from jaxrl.models.vision import Vision, read_qwen_vision, read_siglip_vision
 
@@ -37,6 +40,35 @@ def _qwen3(config: HfConfig) -> Switches:
     return _qwen2(config) | _llama(config) | {"head_norms": True}
 
 
+def _qwen3_moe(config: HfConfig) -> Switches:
+    return _qwen3_vl_moe(config, config.get("norm_topk_prob", False)) | (
+        _sliding(config) if config.get("use_sliding_window") else {}
+    )
+
+
+def _qwen3_vl(config: HfConfig) -> Switches:
+    return _llama(config) | {"head_norms": True}
+
+
+def _qwen3_vl_moe(config: HfConfig, normalises: bool = True) -> Switches:
+    step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    layers = frozenset(range(step - 1, config["num_hidden_layers"], step)).difference(dense)
+    return _qwen3_vl(config) | _experts(config, layers, normalises)
+
+
+def _qwen3_5(config: HfConfig) -> Switches:
+    every = config.get("full_attention_interval", 4)
+    is_linear = _of_type(config, "linear_attention", lambda layer: (layer + 1) % every > 0)
+    keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+    delta = GatedDelta(frozenset(compress(count(), is_linear)), *(config[f"linear_{key}"] for key in keys))
+    return _qwen3_vl(config) | {"delta": delta if delta.layers else None, "attention_gate": True, "norm_offset": 1}
+
+
+def _qwen3_5_moe(config: HfConfig) -> Switches:
+    layers = frozenset(range(config["num_hidden_layers"]))
+    return _qwen3_5(config) | _experts(config, layers, True, config["shared_expert_intermediate_size"])
+
+
 def _gemma(config: HfConfig) -> Switches:
     # Gemma 1's files say `gelu`, and mean the approximation.
     scale = config["hidden_size"] ** 0.5
@@ -57,6 +89,21 @@ def _gemma2(config: HfConfig) -> Switches:
     }
 
 
+def _gemma3(config: HfConfig) -> Switches:
+    every, by_type = config.get("sliding_window_pattern", 6), config.get("rope_parameters") or {}
+    full = (by_type.get("full_attention") or {}) | (config.get("rope_scaling") or {})
+    sliding = {"rope_theta": config["rope_local_base_freq"]} | (by_type.get("sliding_attention") or {})
+    return {
+        **_gemma2(config),
+        **_sliding(config, lambda layer: (layer + 1) % every > 0),
+        "head_norms": True,
+        "rope": read_rope(config | {"rope_scaling": full}, config["head_dim"]),
+        "sliding_rope": read_rope(config | {"rope_scaling": sliding}, config["head_dim"]),
+        "score_cap": None,  # transformers reads that key, and applies no cap
+        "logit_cap": config.get("final_logit_softcapping"),
+    }
+
+
 def _glm(config: HfConfig) -> Switches:
     return {"biased": (*QKV, "qkv_proj") * bool(config.get("attention_bias", True)), "fused_gate": True}
 
@@ -66,10 +113,20 @@ def _glm4(config: HfConfig) -> Switches:
 
 
 def _sliding(config: HfConfig, slides: Callable[[int], bool] = lambda layer: True) -> Switches:
-    listed = [kind == "sliding_attention" for kind in config.get("layer_types") or ()]
     window = config.get("sliding_window", 4096) or 0
-    windows = tuple(window * is_sliding for is_sliding in listed or map(slides, range(config["num_hidden_layers"])))
+    windows = tuple(window * is_sliding for is_sliding in _of_type(config, "sliding_attention", slides))
     return {"windows": windows if any(windows) else ()}
+
+
+def _of_type(config: HfConfig, layer_type: str, by_default: Callable[[int], bool]) -> list[bool]:
+    listed = [kind == layer_type for kind in config.get("layer_types") or ()]
+    return listed or [by_default(layer) for layer in range(config["num_hidden_layers"])]
+
+
+def _experts(config: HfConfig, layers: frozenset[int], normalises: bool, shared_size: int = 0) -> Switches:
+    total = config.get("num_local_experts") or config["num_experts"]  # transformers 5 writes the first
+    sizes = total, config["num_experts_per_tok"], config["moe_intermediate_size"]
+    return {"experts": Experts(layers, *sizes, normalises, shared_size) if layers else None}
 
 
 class Family(NamedTuple):
@@ -81,17 +138,31 @@ class Family(NamedTuple):
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
 _GLM = {"head_dim": 128, "num_key_value_heads": 2, "rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5}
 _QWEN_VL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80, "mrope_section": (16, 24, 24)}
+_QWEN3_VL = {"rope_theta": 5e5, "mrope_section": (24, 20, 20), "mrope_interleaved": True}
+_QWEN3_5 = {"head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": (11, 11, 10), "mrope_interleaved": True}
+_QWEN3_5 |= {"linear_conv_kernel_dim": 4}
+_GEMMA3 = _GEMMA | {"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4}
+_GEMMA3 |= {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
 FAMILIES = {
     "llama": Family(_llama, {}),
     "mistral": Family(_sliding, {"num_key_value_heads": 8}),
     "qwen2": Family(_qwen2, {"max_window_layers": 28}),
     "qwen3": Family(_qwen3, {"max_window_layers": 28, "head_dim": 128}),
+    "qwen3_moe": Family(_qwen3_moe, {"num_key_value_heads": 4}),
+    "qwen3_5_text": Family(_qwen3_5, _QWEN3_5 | {"num_key_value_heads": 4}),
+    "qwen3_5_moe_text": Family(_qwen3_5_moe, _QWEN3_5 | {"num_key_value_heads": 2, "intermediate_size": 0}),
     "gemma": Family(_gemma, _GEMMA | {"num_key_value_heads": 16}),
     "gemma2": Family(_gemma2, _GEMMA | {"num_key_value_heads": 4}),
+    "gemma3_text": Family(_gemma3, _GEMMA3),
     "glm": Family(_glm, _GLM, interleaved_rope=True),
     "glm4": Family(_glm4, _GLM, interleaved_rope=True),
+}
+# The decoders that come only with a vision encoder.
+DECODERS = FAMILIES | {
     "qwen2_vl_text": Family(_qwen2, _QWEN_VL),
     "qwen2_5_vl_text": Family(_qwen2, _QWEN_VL),
+    "qwen3_vl_text": Family(_qwen3_vl, _QWEN3_VL | {"head_dim": 128, "num_key_value_heads": 32}),
+    "qwen3_vl_moe_text": Family(_qwen3_vl_moe, _QWEN3_VL | {"num_key_value_heads": 16}),
 }
 # Each has one of the above as its decoder.
 VISION_FAMILIES: dict[str, Callable[[HfConfig, int], Vision]] = {
@@ -101,7 +172,7 @@ VISION_FAMILIES: dict[str, Callable[[HfConfig, int], Vision]] = {
     "idefics3": read_siglip_vision,
     "smolvlm": read_siglip_vision,
 }
-MODEL_TYPES = (*(name for name in FAMILIES if not name.endswith("_text")), "chatglm", *VISION_FAMILIES)
+MODEL_TYPES = (*FAMILIES, "chatglm", *VISION_FAMILIES)
 LLAMA_DEFAULTS = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
 
 
@@ -161,19 +232,23 @@ def _text_config(config: HfConfig) -> HfConfig:
     kind = config["model_type"]
     if kind not in VISION_FAMILIES:
         return config
-    text, tied = config.get("text_config") or config, config.get("tie_word_embeddings", kind == "paligemma")
-    if kind.startswith("qwen"):  # its two configs have each had this key
+    text, tied = config.get("text_config") or config, config.get("tie_word_embeddings", "gemma" in kind)
+    if kind.startswith("qwen2"):  # its two configs have each had this key
         return text | {"model_type": f"{kind}_text", "tie_word_embeddings": tied or text.get("tie_word_embeddings")}
+    if kind.startswith("qwen3") or kind == "gemma3":
+        return text | {"model_type": f"{kind}_text", "tie_word_embeddings": tied}
     defaults = {"model_type": "gemma"} if kind == "paligemma" else LLAMA_DEFAULTS | {"model_type": "llama"}
     return defaults | text | {"tie_word_embeddings": tied}
 
 
 def _read_decoder(model: object, config: HfConfig) -> Architecture:
-    if not (family := FAMILIES.get(config["model_type"])):
+    if not (family := DECODERS.get(config["model_type"])):
         raise Unsupported(f"{model} has a decoder of model_type {config['model_type']}, which is not supported.")
     config = family.defaults | config
     if (scaling := rope_settings(config)["rope_type"]) not in SCALINGS:
         raise Unsupported(f"{model} uses {scaling} RoPE scaling, which is not linear, llama3 or yarn.")
+    if config.get("use_bidirectional_attention") and config["model_type"] == "gemma3_text":
+        raise InputError(f"{model} attends in both directions, as an embedding model does, and cannot write text.")
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     arch = Architecture(

@@ -18,7 +18,7 @@ class ListedArchitecture(Architecture):
     longest: int | None = None  # the positions that it has
 
     @cached_property
-    def linears(self) -> dict[str, tuple[int, int]]:
+    def linears(self) -> Shapes:
         return dict(self.adaptable)
 
     def require_fit(self, model: object, tensors: Mapping[str, Stored], heads: tuple[str, ...]) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from jaxrl.errors import InputError, log
 from jaxrl.formats import peft
+from jaxrl.formats.experts import fused_experts
 from jaxrl.formats.files import read_json_if_present, read_json_object
 from jaxrl.formats.huggingface import CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE, has_own_head, untied
 from jaxrl.formats.names import EMBEDDING, HEAD, HfConfig, for_file, from_file, target_of
@@ -70,6 +71,7 @@ class ModelFiles:
             return self.own_weights
         is_listed, stored = isinstance(self.architecture, ListedArchitecture), self.open_files()
         if not is_listed:
+            stored = fused_experts(stored, self.architecture.tensor_shapes(()))
             # Of two tied tensors, a file may keep either.
             has_head_only = self.architecture.tied_head and EMBEDDING not in stored
             return {EMBEDDING if has_head_only and name == HEAD else name: x for name, x in stored.items()}

@@ -1,6 +1,7 @@
 """Rotary position embeddings, with the scalings that do not depend on a text's length."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ def rope_settings(config: HfConfig) -> dict[str, Any]:
     return defaults | {key: config[key] for key in outer if config.get(key)} | nested
 
 
-def read_rope(config: HfConfig, head_dim: int, interleaved: bool) -> Rope:
+def read_rope(config: HfConfig, head_dim: int, interleaved: bool = False) -> Rope:
     rope, scale = rope_settings(config), 1.0
     channels, theta = int(head_dim * rope["partial_rotary_factor"]), float(rope["rope_theta"])
     frequencies = theta ** (-np.arange(0, channels, 2) / channels)
@@ -45,8 +46,15 @@ def read_rope(config: HfConfig, head_dim: int, interleaved: bool) -> Rope:
         kept = np.interp(np.arange(len(frequencies)), [max(low, 0), min(high, channels - 1)], [1, 0])
         scale = rope.get("attention_factor") or _yarn_scale(rope)
     frequencies *= kept + (1 - kept) / rope.get("factor", 1)
-    axes = tuple(axis for axis, count in enumerate(rope.get("mrope_section") or ()) for _ in range(count))
+    axes = _axes(rope.get("mrope_section") or (), len(frequencies), config.get("mrope_interleaved", False))
     return Rope(tuple(frequencies.tolist()), scale, interleaved, axes)
+
+
+def _axes(sections: Sequence[int], frequencies: int, take_turns: bool) -> tuple[int, ...]:
+    """M-RoPE's axes follow one another, or take turns until the row and the column have had their share."""
+    if take_turns:
+        return tuple(n % 3 if n < 3 * sections[n % 3] else 0 for n in range(frequencies))
+    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
 
 
 def _yarn_scale(rope: dict[str, Any]) -> float:

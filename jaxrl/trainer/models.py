@@ -198,7 +198,7 @@ def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapt
 def _quantised(base: ModelFiles, kind: str) -> ModelFiles:
     if base.why_unsupported or (base.is_classifier and len(base.labels) != 1):
         raise InputError(f"{base} runs through transformers as it is, and cannot be quantised. Remove quantization.")
-    for path, (_, inputs) in base.architecture.projections.items():
+    for path, (*_, inputs) in base.architecture.projections.items():
         if inputs % BLOCK:
             raise InputError(f"{base} cannot be quantised: its {path} has {inputs} inputs, no multiple of {BLOCK}.")
     return replace(base, quantization=kind)

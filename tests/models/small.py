@@ -39,6 +39,22 @@ PALIGEMMA |= {
     "vision_config": SIGLIP | {"model_type": "siglip_vision_model", "vision_use_head": False, "patch_size": 4}
 }
 WINDOWED = {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32, "window_size": 8}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 6, "linear_value_head_dim": 8}
+MROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+QWEN3_5 = TEXT | DELTA | {"head_dim": 32, "rope_parameters": MROPE | {"partial_rotary_factor": 0.5}}
+QWEN3_5 |= {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 16}
+QWEN3_VL = TEXT | {"head_dim": 16, "rope_parameters": MROPE, "num_hidden_layers": 3}
+QWEN3_ENCODER = QWEN_ENCODER | {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32}
+QWEN3_ENCODER |= {"num_position_embeddings": 9}
+DEEPSTACK = {"vision_config": QWEN3_ENCODER | {"depth": 3, "deepstack_visual_indexes": [0, 1]}}
+GEMMA3 = TEXT | {"head_dim": 16, "sliding_window": 3, "query_pre_attn_scalar": 4, "final_logit_softcapping": 2.0}
+GEMMA3 |= {"layer_types": ["sliding_attention", "full_attention"]}
+GEMMA3["rope_parameters"] = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 10.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0},
+}
 
 # By name: the model_type, and its config.
 TEXT_FAMILIES = {
@@ -55,14 +71,22 @@ TEXT_FAMILIES = {
         TEXT | {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
     ),
     "Qwen3": ("qwen3", TEXT | {"head_dim": 16, "rope_parameters": YARN, "max_position_embeddings": 256}),
+    "Qwen3-MoE": ("qwen3_moe", TEXT | EXPERTS | {"head_dim": 16, "num_hidden_layers": 3, "mlp_only_layers": [0]}),
+    "Qwen3.5 text": ("qwen3_5_text", QWEN3_5),
+    "Qwen3.5-MoE text": ("qwen3_5_moe_text", QWEN3_5_MOE),
     "Gemma": ("gemma", TEXT | {"head_dim": 16, "num_key_value_heads": 1}),
     "Gemma 2": ("gemma2", TEXT | GEMMA2),
+    "Gemma 3 text": ("gemma3_text", GEMMA3),
     "GLM": ("glm", TEXT | {"head_dim": 16}),
     "GLM-4": ("glm4", TEXT | {"head_dim": 16}),
 }
 VISION_FAMILIES = {
     "Qwen2-VL": ("qwen2_vl", QWEN_VL | {"vision_config": QWEN_ENCODER | {"embed_dim": 16, "hidden_size": 32}}),
     "Qwen2.5-VL": ("qwen2_5_vl", QWEN_VL | {"vision_config": QWEN_ENCODER | WINDOWED | {"fullatt_block_indexes": [1]}}),
+    "Qwen3-VL": ("qwen3_vl", QWEN_VL | DEEPSTACK | {"text_config": QWEN3_VL}),
+    "Qwen3-VL-MoE": ("qwen3_vl_moe", QWEN_VL | DEEPSTACK | {"text_config": QWEN3_VL | EXPERTS}),
+    "Qwen3.5": ("qwen3_5", QWEN_VL | {"text_config": QWEN3_5, "vision_config": QWEN3_ENCODER}),
+    "Qwen3.5-MoE": ("qwen3_5_moe", QWEN_VL | {"text_config": QWEN3_5_MOE, "vision_config": QWEN3_ENCODER}),
     "PaliGemma": ("paligemma", PALIGEMMA | {"text_config": TEXT | {"model_type": "gemma", "head_dim": 16}}),
     "PaliGemma 2": ("paligemma", PALIGEMMA | {"text_config": TEXT | GEMMA2 | {"model_type": "gemma2"}}),
     "Idefics3": ("idefics3", {"image_token_id": ID["<image>"], "text_config": TEXT, "vision_config": SIGLIP}),

@@ -3,41 +3,62 @@
 It takes embeddings and positions of any leading shape. Which tokens see which is up to the `attend` that it is given.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from jaxrl.formats.names import target_of
 from jaxrl.formats.peft import Lora
-from jaxrl.jax_backend.modules.layers import ACTIVATIONS, PROJECTED, Group, Linear, Matrix, RmsNorm, ScoreHead, rotate
+from jaxrl.formats.stacks import stack_name
+from jaxrl.jax_backend.modules.experts import MixtureOfExperts
+from jaxrl.jax_backend.modules.layers import (
+    ACTIVATIONS,
+    PROJECTED,
+    Group,
+    Linear,
+    Matrix,
+    RmsNorm,
+    ScoreHead,
+    declare,
+    rotate,
+)
 from jaxrl.jax_backend.modules.vision import Projector, VisionEncoder
 from jaxrl.jax_backend.sharding import Layout
-from jaxrl.models.architecture import Architecture
+from jaxrl.models.architecture import Architecture, LayerKind
 
 # (scaled queries, keys, values, the layer's window, the cache) -> (mixed values, the cache for the next layer).
 # Each array is [..., heads, head_dim].
 Attend = Callable[[Array, Array, Array, Array | None, Any], tuple[Array, Any]]
 Projection = Callable[[str, Array], Array]  # applies the linear layer at a path
+Rotation = Callable[[Array], Array]  # RoPE, on [..., heads, head_dim]
 UNLIMITED = 2**30  # the window of a layer that sees all
 
 
 class Layer(Group):
-    def __init__(self, arch: Architecture, lora: Lora | None, quantization: str | None) -> None:
+    def __init__(self, arch: Architecture, kind: LayerKind, lora: Lora | None, quantization: str | None) -> None:
         members: dict[str, object] = {}
-        for path, shape in arch.projections.items():
-            members[path] = Linear(path, shape, target_of(path) in arch.biased, lora, quantization)
-        if arch.head_norms:
-            members |= {f"self_attn.{name}_norm": RmsNorm(arch.head_dim, arch.norm_eps, axis=None) for name in "qk"}
+        for path, shape in arch.layer_projections(kind).items():
+            if not (kind.has_experts and path.startswith("mlp.")):
+                members[path] = Linear(path, shape, target_of(path) in arch.biased, lora, quantization)
+        if kind.has_experts:
+            members["mlp"] = MixtureOfExperts(arch, lora, quantization)
+        if kind.has_delta and arch.delta:
+            members |= {name: declare(*((None, n) for n in x)) for name, x in arch.delta.other_tensors().items()}
+        elif arch.head_norms:
+            for name in "qk":
+                members[f"self_attn.{name}_norm"] = RmsNorm(arch.head_dim, arch.norm_eps, arch.norm_offset, axis=None)
         members |= {name: RmsNorm(arch.hidden_size, arch.norm_eps, arch.norm_offset) for name in arch.norms if name}
         super().__init__(members)
-        self.arch = arch
+        self.arch, self.kind = arch, kind
 
     def __call__(
-        self, x: Array, angles: Array, attend: Callable[..., Any], layout: Layout, gates: Array | None
+        self, x: Array, rope: Rotation, attend: Callable[..., Any], layout: Layout, gates: Array | None
     ) -> tuple[Array, Any]:
         def normed(name: str | None, x: Array) -> Array:
             return self[name](x, layout) if name else x
@@ -46,12 +67,15 @@ class Layer(Group):
             return self[path](x, layout, gates)
 
         norms = self.arch.norms
-        mixed, cache = attend(*self._queries_keys_values(normed(norms.before_attention, x), angles, linear, layout))
-        mixed = layout.constrain_tokens(mixed.reshape(*x.shape[:-1], -1), "heads")
-        x += normed(norms.after_attention, linear("self_attn.o_proj", mixed))
-        return x + normed(norms.after_mlp, self._mlp(normed(norms.before_mlp, x), linear)), cache
+        mixed, cache = self._attention(normed(norms.before_attention, x), rope, attend, linear, layout)
+        x += normed(norms.after_attention, mixed)
+        y = normed(norms.before_mlp, x)
+        y = self["mlp"](y, layout, gates) if self.kind.has_experts else self._mlp(y, linear)
+        return x + normed(norms.after_mlp, y), cache
 
-    def _queries_keys_values(self, x: Array, angles: Array, linear: Projection, layout: Layout) -> tuple[Array, ...]:
+    def _attention(
+        self, x: Array, rope: Rotation, attend: Callable[..., Any], linear: Projection, layout: Layout
+    ) -> tuple[Array, Any]:
         arch, block = self.arch, self["self_attn"]
 
         def heads(name: str) -> Array:
@@ -62,10 +86,12 @@ class Layer(Group):
 
         ends = [arch.heads, arch.heads + arch.kv_heads]
         q, k, v = jnp.split(heads("qkv"), ends, axis=-2) if arch.fused_qkv else map(heads, "qkv")
+        q, gate = (q[..., ::2, :], q[..., 1::2, :]) if arch.attention_gate else (q, None)
         if arch.head_norms:
             q, k = block.q_norm(q, layout), block.k_norm(k, layout)
-        q, k = (rotate(x, angles, arch.rope.scale, arch.rope.interleaved) for x in (q, k))
-        return q * (arch.query_scale or arch.head_dim**-0.5), k, v
+        mixed, cache = attend(rope(q) * (arch.query_scale or arch.head_dim**-0.5), rope(k), v)
+        mixed = mixed if gate is None else mixed * jax.nn.sigmoid(gate)
+        return linear("self_attn.o_proj", layout.constrain_tokens(mixed.reshape(*x.shape[:-1], -1), "heads")), cache
 
     def _mlp(self, x: Array, linear: Projection) -> Array:
         if self.arch.fused_gate:
@@ -75,13 +101,42 @@ class Layer(Group):
         return linear("mlp.down_proj", ACTIVATIONS[self.arch.activation](gate) * up)
 
 
+class LayerSettings(NamedTuple):
+    """What sets layers of one kind apart, beside their weights. It has a row for each layer."""
+
+    number: Any
+    window: Any  # None if no layer slides
+    frequencies: Any  # RoPE's
+    rope_scale: Any
+
+    def of(self, layers: Any) -> "LayerSettings":
+        return jax.tree.map(lambda column: column[layers], self)
+
+
+def _settings(arch: Architecture) -> LayerSettings:
+    ropes = [
+        arch.sliding_rope if window and arch.sliding_rope else arch.rope for window in arch.windows or [0] * arch.layers
+    ]
+    return LayerSettings(
+        np.arange(arch.layers, dtype=np.int32),
+        np.array([window or UNLIMITED for window in arch.windows], np.int32) if arch.windows else None,
+        np.array([rope.frequencies for rope in ropes], np.float32),
+        np.array([rope.scale for rope in ropes], np.float32),
+    )
+
+
 class Trunk(nnx.Module):
     def __init__(self, arch: Architecture, lora: Lora | None, quantization: str | None) -> None:
         self.embed_tokens = Matrix(("vocab", arch.vocabulary), ("embed", arch.hidden_size))
-        # All layers as one, whose weights have a leading layer axis: it compiles once, at any depth.
-        self.layers = Layer(arch, lora, quantization)
+        # The layers of a stack are one module, whose weights have a leading axis. So it compiles once, at any depth.
+        stacks = [stack for stage in arch.stages for stack in stage]
+        self.layers = Group({stack_name(x): Layer(arch, arch.kinds[x.start], lora, quantization) for x in stacks})
         self.norm = RmsNorm(arch.hidden_size, arch.norm_eps, arch.norm_offset)
         self.arch = arch
+
+    def layer(self, number: int) -> Layer:
+        """The module of the stack in which that layer lies."""
+        return next(self.layers[stack_name(x)] for stage in self.arch.stages for x in stage if number in x)
 
     def embed(self, ids: Array, dtype: jnp.dtype, layout: Layout) -> Array:
         table = self.embed_tokens.placed(layout, self.embed_tokens.weight.dtype)
@@ -96,29 +151,38 @@ class Trunk(nnx.Module):
         *,
         cache: Any = None,
         gates: Array | None = None,
-        unrolled: list[Layer] | None = None,
+        unrolled: Sequence[Layer] = (),
         remat: bool = False,
     ) -> tuple[Array, Any]:
         """Returns the final hidden states, and the cache as the last layer left it.
 
+        `x` has the embeddings, and beside them any of DeepStack's, which are added after the first layers.
         `positions` are [..., axes]. `unrolled` has the layers one by one, to use in place of the stacked ones.
         The backward pass recomputes attention's weights either way, and with `remat` all of the layer.
         """
-        rope = self.arch.rope
-        angles = (positions[..., rope.axes] if rope.axes else positions) * jnp.array(rope.frequencies, jnp.float32)
-        windows = jnp.array([window or UNLIMITED for window in self.arch.windows]) if self.arch.windows else None
+        arch = self.arch
+        x, *deepstack = jnp.split(x, x.shape[-1] // arch.hidden_size, axis=-1)
+        positions = positions[..., arch.rope.axes] if arch.rope.axes else positions
+        settings = _settings(arch)
 
-        def step(carried: tuple[Array, Any], scanned: tuple[Layer, Array | None]) -> tuple[tuple[Array, Any], None]:
-            (x, cache), (layer, window) = carried, scanned
-            return layer(x, angles, lambda q, k, v: attend(q, k, v, window, cache), layout, gates), None
+        def step(x: Array, cache: Any, layer: Layer, own: LayerSettings) -> tuple[Array, Any]:
+            angles = positions * own.frequencies
+            rope = partial(rotate, angles=angles, scale=own.rope_scale, interleaved=arch.rope.interleaved)
+            x, cache = layer(x, rope, lambda q, k, v: attend(q, k, v, own.window, cache), layout, gates)
+            return sum((jnp.where(own.number == n, added, 0) for n, added in enumerate(deepstack)), x), cache
 
-        if unrolled:
-            for index, layer in enumerate(unrolled):
-                (x, cache), _ = step((x, cache), (layer, None if windows is None else windows[index]))
-        else:
-            policy = None if remat else jax.checkpoint_policies.save_only_these_names(PROJECTED)
-            body = jax.checkpoint(step, prevent_cse=False, policy=policy)
-            (x, cache), _ = jax.lax.scan(body, (x, cache), (self.layers, windows))
+        policy = None if remat else jax.checkpoint_policies.save_only_these_names(PROJECTED)
+
+        def repeat(carried: tuple[Array, Any], layers: Any) -> tuple[tuple[Array, Any], None]:
+            for layer, own in layers:
+                carried = jax.checkpoint(step, prevent_cse=False, policy=policy)(*carried, layer, own)
+            return carried, None
+
+        for number, layer in enumerate(unrolled):
+            x, cache = step(x, cache, layer, settings.of(number))
+        for stage in () if unrolled else arch.stages:
+            stacks = [(self.layer(stack.start), settings.of(np.array(stack))) for stack in stage]
+            (x, cache), _ = jax.lax.scan(repeat, (x, cache), stacks)
         return self.norm(x, layout), cache
 
 

@@ -45,7 +45,7 @@ def capped(x: Array, cap: float | None) -> Array:
     return cap * jnp.tanh(x / cap) if cap else x
 
 
-def rotate(x: Array, angles: Array, scale: float = 1, interleaved: bool = False) -> Array:
+def rotate(x: Array, angles: Array, scale: Array | float = 1, interleaved: bool = False) -> Array:
     """RoPE on [..., heads, head_dim], with `angles` [..., pairs of channels]."""
     cos, sin = (scale * wave(angles)[..., None, :] for wave in (jnp.cos, jnp.sin))
     turned, rest = jnp.split(x, [2 * angles.shape[-1]], axis=-1)

@@ -11,7 +11,8 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jaxrl.engine.roles import Network
-from jaxrl.formats.names import LAYER, VISION_ENCODER, component_of, is_stacked, module_of
+from jaxrl.formats.names import VISION_ENCODER, component_of, module_of
+from jaxrl.formats.stacks import is_stacked, stack_name, unstacked
 from jaxrl.jax_backend.modules.decoder import Decoder
 
 # By Hugging Face name. `model.layers.*.mlp.up_proj.weight` holds that weight of every layer, along its first axis.
@@ -34,7 +35,7 @@ class Parameter(NamedTuple):
         if not is_stacked(self.name):
             return {self.name: self.shape}
         name = self.name.removesuffix(f".{self.piece}")
-        return {name.replace("*", str(layer)): self.shape[1:] for layer in range(self.shape[0])}
+        return dict.fromkeys(unstacked(name, self.shape[0]), self.shape[1:])
 
 
 def parameters(network: Network) -> list[Parameter]:
@@ -84,24 +85,23 @@ def _lora_factors(network: Network) -> dict[str, NDArray[np.float32]]:
     """The factors on B that give a module its own scale, since the layers of a stack are computed with one."""
     if not (lora := network.lora):
         return {}
-    scaled = {f"{LAYER.sub('*', path)}.lora_B.weight" for path, _ in lora.scales}
+    scaled = {f"{path}.lora_B.weight" for path, _ in lora.scales}
     factors = {}
-    for parameter in (parameter for parameter in parameters(network) if parameter.name in scaled):
+    for parameter in (parameter for parameter in parameters(network) if scaled & parameter.tensors().keys()):
         scales = np.array([lora.scale(module_of(name)) for name in parameter.tensors()], np.float32)
-        factors[parameter.name] = scales.reshape(*parameter.shape[:-2], 1, 1) / (lora.alpha / lora.rank)
+        factors[parameter.name] = scales.reshape(-1, *[1] * (len(parameter.shape) - 1)) / (lora.alpha / lora.rank)
     return factors
 
 
 @cache
 def _split(network: Network) -> tuple[nnx.GraphDef[Decoder], list[tuple[Any, Parameter]]]:
     structure, state = nnx.split(Decoder(network.arch, network.lora, network.heads, network.quantization))
-    paths = []
+    paths, stacks = [], {stack_name(stack): len(stack) for stage in network.arch.stages for stack in stage}
     for path, declared in nnx.to_flat_state(state):
-        name = ".".join(map(str, path)).replace(".layers.", ".layers.*.")
+        name = ".".join(map(str, path)).replace("tower.layers.", "tower.layers.*.")
         shape, axes = declared.get_value().shape, declared.get_metadata("axes")
         if is_stacked(name):
-            stack = network.arch.vision if component_of(name) == VISION_ENCODER else network.arch
-            assert stack
-            shape, axes = (stack.layers, *shape), (None, *axes)
+            vision = network.arch.vision if component_of(name) == VISION_ENCODER else None
+            shape, axes = (vision.layers if vision else stacks[name.split(".")[2]], *shape), (None, *axes)
         paths.append((path, Parameter(name, shape, axes)))
     return structure, paths
