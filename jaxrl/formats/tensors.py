@@ -26,6 +26,10 @@ PICKLED_MODEL_FILE = "pytorch_model.bin"
 INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 10**9
 FLOAT_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+CODE_TYPES = {  # what only a quantised checkpoint has use for
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
+    **{"U8": "uint8", "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64"},
+}
 
 
 @dataclass(frozen=True)
@@ -55,25 +59,31 @@ def held(array: NDArray[Any]) -> Stored:
     return Stored(array.shape, array.dtype, array.__getitem__)
 
 
-def open_tensors(*files: Path) -> dict[str, Stored]:
-    """The tensors of safetensors files, by name. Only the headers are read."""
-    tensors = {}
+def open_tensors(*files: Path, with_codes: bool = False) -> dict[str, Stored]:
+    """The tensors of safetensors files, by name. Only the headers are read.
+
+    Integers and 8-bit floats are refused, unless `with_codes` is set.
+    """
+    tensors, types = {}, FLOAT_TYPES | CODE_TYPES if with_codes else FLOAT_TYPES
     for path in files:
         problem, advice = f"{path} is missing or damaged", "Download or copy it again"
         with as_input_error(problem, OSError, SafetensorError, advice=advice), safe_open(path, "numpy") as file:
+            # The header follows its own length. safe_open has checked that the tensors follow it with no gaps.
+            offset = 8 + int(np.fromfile(path, "<u8", 1)[0])
             for name in file.offset_keys():
                 header = file.get_slice(name)
-                if header.get_dtype() not in FLOAT_TYPES:
+                if header.get_dtype() not in types:
                     raise InputError(f"{path}: {name} is {header.get_dtype()}. Use unquantised weights.")
-                dtype = float_type(FLOAT_TYPES[header.get_dtype()])
-                tensors[name] = Stored(tuple(header.get_shape()), dtype, partial(_read, path, name))
+                shape, dtype = tuple(header.get_shape()), float_type(types[header.get_dtype()])
+                tensors[name] = Stored(shape, dtype, partial(_read, path, offset, shape, dtype))
+                offset += math.prod(shape) * dtype.itemsize
     return tensors
 
 
-def _read(path: Path, name: str, index: Index) -> NDArray[Any]:
-    # Opened for each read, so that the pages of a large file do not stay mapped.
-    with safe_open(path, "numpy") as file:
-        return file.get_slice(name)[index] if index else file.get_tensor(name)
+def _read(path: Path, offset: int, shape: Shape, dtype: np.dtype[Any], index: Index) -> NDArray[Any]:
+    # safetensors cannot give NumPy an 8-bit float, and would parse a header of thousands of experts for each read.
+    # The file is mapped anew each time, so that its pages do not stay.
+    return np.array(np.memmap(path, dtype, "r", offset, shape)[index])
 
 
 def open_pickles(*files: Path) -> dict[str, Stored]:
