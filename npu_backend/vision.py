@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear
 
 from jaxrl.engine.roles import Part
 from jaxrl.engine.tiles import Tiles
 from jaxrl.formats.names import PROJECTOR, VISION_ENCODER
+from jaxrl.models.vision import Merger, Vision
 from npu_backend.attention import attend_within
 from npu_backend.component import Component
 from npu_backend.decoder import empty_model
@@ -22,6 +23,7 @@ class VisionEncoder(Component):
         self.tower: Any = nn.Module()  # its tensors are `tower.*`
         if visual := getattr(whole, "visual", None):
             self.tower.patch_embed, self.tower.layers, self.rope = visual.patch_embed, visual.blocks, visual.rotary_emb
+            self.tower.pos_embed = getattr(visual, "pos_embed", None)
         else:
             siglip = getattr(whole, "vision_tower", None) or whole.vision_model
             self.tower.embeddings, self.tower.layers = siglip.embeddings, siglip.encoder.layers
@@ -30,27 +32,38 @@ class VisionEncoder(Component):
         return list(self.tower.layers)
 
     def _compute(self, tiles: Tiles) -> Tensor:
-        """Returns the features, [tiles, tokens, feature_size]. A convolution whose stride is its size is a matmul."""
-        vision, encoder = self.arch.vision, self.tower
+        """Returns the features, [tiles, tokens, feature_size]."""
+        vision = self.arch.vision
         assert vision
-        count, patches = tiles.is_real.shape
-        if vision.family != "qwen":
-            patch, places = encoder.embeddings.patch_embedding, tiles.positions[..., 0] * (vision.tile // vision.patch)
-            x = linear(tiles.patches.to(patch.weight.dtype), patch.weight.flatten(1), patch.bias)
-            x = x + encoder.embeddings.position_embedding(places + tiles.positions[..., 1])
-            for layer in encoder.layers:
+        x, kept = self._embed(vision, tiles), []
+        rope = self.rope(x, tiles.positions.flatten(0, 1)) if vision.has_rope else None
+        for index, layer in enumerate(self.tower.layers):
+            if rope is None:
                 x = layer(x, None)
-            return encoder.post_layernorm(x).reshape(count, -1, vision.feature_size)
+            else:  # Qwen's layers take one sequence, which the attention that they are given splits again
+                is_windowed = vision.windowed and vision.windowed[index]
+                attend = attend_within(
+                    (vision.window * vision.merge) ** 2 if is_windowed else x.shape[1], tiles.is_real
+                )
+                bounds = torch.tensor([0, tiles.is_real.numel()])
+                x = layer(x.flatten(0, 1), cu_seqlens=bounds, position_embeddings=rope, attend=attend).view(x.shape)
+            kept += [x] * (index in vision.deepstack)
+        if vision.paths.last_norm:
+            x = self.tower.get_submodule(vision.paths.last_norm)(x)
+        if vision.pools:
+            x = x.unflatten(1, (-1, vision.merge**2)).mean(2)
+        return torch.cat([output.reshape(len(x), -1, vision.token_size) for output in (x, *kept)], -1)
 
-        weight = encoder.patch_embed.proj.weight
-        over_frames = weight.float().sum(2).flatten(1).to(weight.dtype)
-        x = linear(tiles.patches.flatten(0, 1).to(weight.dtype), over_frames)
-        # As one sequence, which the attention that it is given splits again.
-        bounds, rope = torch.tensor([0, len(x)]), self.rope(x, tiles.positions.flatten(0, 1))
-        for index, layer in enumerate(encoder.layers):
-            span = (vision.window * vision.merge) ** 2 if vision.windowed and vision.windowed[index] else patches
-            x = layer(x, cu_seqlens=bounds, position_embeddings=rope, attend=attend_within(span, tiles.is_real))
-        return x.reshape(count, -1, vision.feature_size)
+    def _embed(self, vision: Vision, tiles: Tiles) -> Tensor:
+        """A convolution whose stride is its size is a matmul, and over equal frames one with their weights' sum."""
+        convolution = self.tower.get_submodule(vision.paths.patches)
+        weight = convolution.weight.float().reshape(vision.hidden_size, 3, -1, vision.patch**2).sum(2).flatten(1)
+        dtype = convolution.weight.dtype
+        x = linear(tiles.patches.to(dtype), weight.to(dtype), convolution.bias)
+        if vision.table_side:
+            table = self.tower.get_submodule(vision.paths.position_table)
+            x = x + (table(tiles.corners) * tiles.shares[..., None]).sum(-2).to(dtype)
+        return x
 
 
 class Projector(Component):
@@ -58,13 +71,27 @@ class Projector(Component):
 
     def _build(self, body: Part) -> list[nn.Module]:
         whole = empty_model(body.base)
-        projector = getattr(whole, "multi_modal_projector", None) or getattr(whole, "connector", None)
-        self.projector: Any = projector or whole.visual.merger
+        if visual := getattr(whole, "visual", None):
+            self.projector: Any = visual.merger
+            self.projector.deepstack = getattr(visual, "deepstack_merger_list", None)
+        else:
+            self.projector = getattr(whole, "multi_modal_projector", None) or whole.connector
         return []
 
     def _compute(self, features: Tensor) -> Tensor:
+        """Returns each merger's embeddings, side by side."""
         vision, features = self.arch.vision, features.to(next(self.projector.parameters()).dtype)
         assert vision
-        if vision.family == "idefics3":  # its pixel shuffle is done: a token's patches lie side by side
-            return self.projector.modality_projection(features)
-        return self.projector(features.reshape(-1, vision.hidden_size)).unflatten(0, features.shape[:2])
+        parts = zip(vision.mergers, features.split(vision.token_size, -1), strict=True)
+        return torch.cat([self._merge(merger, x) for merger, x in parts], -1)
+
+    def _merge(self, merger: Merger, x: Tensor) -> Tensor:
+        """A projector's own `forward` would join or pool the patches, which the encoder has done."""
+        module = self.projector.get_submodule
+        if norm := merger.norm:
+            x = module(norm.path)(x.unflatten(-1, (-1, norm.size))).flatten(-2)
+        if merger.matrix:
+            return x @ getattr(self.projector, merger.matrix)
+        for path in merger.linears[:-1]:
+            x = gelu(module(path)(x))
+        return module(merger.linears[-1])(x)

@@ -21,6 +21,8 @@ class Tiles(NamedTuple):
     patches: Array  # [tiles, patches, 3 * patch * patch]
     positions: Array  # [tiles, patches, 2]: row and column
     is_real: Array  # [tiles, patches]: false for the padding of a window, a tile or the batch
+    corners: Array  # [tiles, patches, 4]: the entries of a learned position table that lie around each patch
+    shares: Array  # [tiles, patches, 4]: their weights
 
 
 def tile_batches(
@@ -42,16 +44,31 @@ def tile_batches(
 
 def lay_out(vision: Vision, pixels: Sequence[Floats], shape: tuple[int, int]) -> Tiles:
     patch, merge = vision.patch, vision.merge
-    tiles = Tiles(np.zeros((*shape, 3 * patch**2), np.float32), np.zeros((*shape, 2), np.int32), np.zeros(shape, bool))
+    tiles = Tiles(
+        patches=np.zeros((*shape, 3 * patch**2), np.float32),
+        positions=np.zeros((*shape, 2), np.int32),
+        is_real=np.zeros(shape, bool),
+        corners=np.zeros((*shape, 4), np.int32),
+        shares=np.zeros((*shape, 4), np.float32),
+    )
     for index, tile in enumerate(pixels):
         rows, columns = (side // (patch * merge) for side in tile.shape[:2])
         places = (token_places(vision.window, (rows, columns))[:, None] * merge**2 + np.arange(merge**2)).ravel()
         by_token = tile.reshape(rows, merge, patch, columns, merge, patch, 3).transpose(0, 3, 1, 4, 6, 2, 5)
         tiles.patches[index, places] = by_token.reshape(len(places), -1)
         row, column, down, right = np.indices((rows, columns, merge, merge)).reshape(4, -1)
-        tiles.positions[index, places] = np.stack([row * merge + down, column * merge + right], axis=-1)
-        tiles.is_real[index, places] = True
+        positions = np.stack([row * merge + down, column * merge + right], axis=-1)
+        tiles.positions[index, places], tiles.is_real[index, places] = positions, True
+        if vision.table_side:
+            tiles.corners[index, places], tiles.shares[index, places] = _bilinear(positions, vision.table_side)
     return tiles
+
+
+def _bilinear(positions: Ints, side: int) -> tuple[Ints, Floats]:
+    """The entries and weights that resize a square table to a tile's patches, with the corners aligned."""
+    exact = positions * (side - 1) / np.maximum(positions.max(axis=0), 1)
+    around = np.floor(exact)[:, None] + [[0, 0], [0, 1], [1, 0], [1, 1]]
+    return np.minimum(around, side - 1) @ [side, 1], np.prod(1 - np.abs(around - exact[:, None]), axis=-1)
 
 
 @lru_cache(1024)

@@ -184,7 +184,13 @@ class IdeficsProcessor(Processor):
         return encode("".join(lines) + "\n" * bool(lines) + f"{edge}<global-img>{tile}{edge}")
 
 
-PROCESSORS = {"qwen": QwenProcessor, "paligemma": Processor, "idefics3": IdeficsProcessor}
+PROCESSORS = {
+    "qwen": QwenProcessor,
+    "qwen3": QwenProcessor,
+    "paligemma": Processor,
+    "idefics3": IdeficsProcessor,
+    "gemma3": Processor,
+}
 
 
 def open_processor(model: Model) -> Processor | None:

@@ -1,4 +1,4 @@
-"""The vision encoders, SigLIP's and Qwen's, and the projectors from their features to a decoder's embeddings."""
+"""The vision encoder of every family, and the projector from its features to a decoder's embeddings."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from jaxrl.engine.tiles import Tiles
 from jaxrl.formats.peft import Lora
 from jaxrl.jax_backend.modules.layers import ACTIVATIONS, Group, Linear, RmsNorm, declare, einsum, rotate
 from jaxrl.jax_backend.sharding import Layout
-from jaxrl.models.vision import Vision
+from jaxrl.models.vision import Merger, Norm, Vision
 
 ROPE_THETA = 10_000
 QUERIES_AT_ONCE = 1024
@@ -31,8 +31,8 @@ class LayerNorm(nnx.Module):
         return (normed * self.weight[...] + self.bias[...]).astype(x.dtype)
 
 
-def _norm(vision: Vision) -> RmsNorm | LayerNorm:
-    return (RmsNorm if vision.gated else LayerNorm)(vision.hidden_size, vision.norm_eps)
+def _norm(norm: Norm, eps: float) -> RmsNorm | LayerNorm:
+    return RmsNorm(norm.size, eps, norm.offset) if norm.is_rms else LayerNorm(norm.size, eps)
 
 
 class VisionLayer(Group):
@@ -40,87 +40,114 @@ class VisionLayer(Group):
         linears = {
             path: Linear(f"tower.layers.*.{path}", shape, True, lora) for path, shape in vision.projections.items()
         }
-        self.norms = ("norm1", "norm2") if vision.family == "qwen" else ("layer_norm1", "layer_norm2")
-        super().__init__(linears | {name: _norm(vision) for name in self.norms})
+        norms = {path: _norm(vision.encoder_norm(path), vision.norm_eps) for path in vision.paths.norms}
+        super().__init__(linears | norms)
         self.vision = vision
 
     def __call__(self, x: Array, angles: Array | None, attend: Callable[..., Array], layout: Layout) -> Array:
-        vision, mlp, normed = self.vision, self["mlp"], self[self.norms[0]](x, layout)
-        by_head, activation = (*x.shape[:2], -1, vision.hidden_size // vision.heads), ACTIVATIONS[vision.activation]
-        if angles is None:
-            q, k, v = (self["self_attn"][f"{name}_proj"](normed, layout).reshape(by_head) for name in "qkv")
-            x += self["self_attn"].out_proj(attend(q, k, v).reshape(x.shape), layout)
-        else:
-            q, k, v = jnp.split(self["attn"].qkv(normed, layout).reshape(by_head), 3, axis=-2)
-            x += self["attn"].proj(attend(rotate(q, angles), rotate(k, angles), v).reshape(x.shape), layout)
-        normed = self[self.norms[1]](x, layout)
-        if vision.gated:
-            return x + mlp.down_proj(activation(mlp.gate_proj(normed, layout)) * mlp.up_proj(normed, layout), layout)
-        return x + mlp.fc2(activation(mlp.fc1(normed, layout)), layout)
+        vision, paths = self.vision, self.vision.paths
+        normed, by_head = self[paths.norms[0]](x, layout), (*x.shape[:2], -1, vision.hidden_size // vision.heads)
+        qkv = [self[path](normed, layout).reshape(by_head) for path in paths.qkv]
+        q, k, v = qkv if len(qkv) == 3 else jnp.split(qkv[0], 3, axis=-2)
+        if angles is not None:
+            q, k = rotate(q, angles), rotate(k, angles)
+        x += self[paths.out](attend(q, k, v).reshape(x.shape), layout)
+
+        normed = self[paths.norms[1]](x, layout)
+        first, *ungated = (self[path](normed, layout) for path in paths.mlp[:-1])
+        hidden = ACTIVATIONS[vision.activation](first)
+        return x + self[paths.mlp[-1]](hidden * ungated[0] if ungated else hidden, layout)
 
 
 class VisionEncoder(Group):
     def __init__(self, vision: Vision, lora: Lora | None) -> None:
-        embed, patch = ("embed", vision.hidden_size), [(None, vision.patch)] * 2
-        if vision.family == "qwen":
-            super().__init__({"patch_embed.proj.weight": declare(embed, (None, 3), (None, vision.frames), *patch)})
-        else:
-            embeddings = {
-                "patch_embedding.weight": declare(embed, (None, 3), *patch),
-                "patch_embedding.bias": declare(embed),
-                "position_embedding.weight": declare((None, (vision.tile // vision.patch) ** 2), embed),
-            }
-            super().__init__({"embeddings": Group(embeddings), "post_layernorm": _norm(vision)})
+        paths, embed = vision.paths, ("embed", vision.hidden_size)
+        members: dict[str, object] = {
+            f"{paths.patches}.weight": declare(embed, *((None, size) for size in vision.patch_shape[1:]))
+        }
+        if vision.has_patch_bias:
+            members[f"{paths.patches}.bias"] = declare(embed)
+        if vision.table_side:
+            members[f"{paths.position_table}.weight"] = declare((None, vision.table_side**2), embed)
+        if paths.last_norm:
+            members[paths.last_norm] = _norm(vision.encoder_norm(paths.last_norm), vision.norm_eps)
+        super().__init__(members)
         self.layers = VisionLayer(vision, lora)
         self.vision = vision
 
     def __call__(self, tiles: Tiles, dtype: jnp.dtype, layout: Layout) -> Array:
         """Returns the features, [tiles, tokens, feature_size]. The backward pass recomputes each layer."""
-        vision, (x, angles) = self.vision, self._embed(tiles, dtype)
+        vision, angles = self.vision, self._angles(tiles) if self.vision.has_rope else None
         whole = partial(_attend, tiles.is_real, tiles.is_real.shape[1])
         within_windows = partial(_attend, tiles.is_real, (vision.window * vision.merge) ** 2)
 
         @partial(jax.checkpoint, prevent_cse=False)
-        def step(x: Array, scanned: tuple[VisionLayer, Array | None]) -> tuple[Array, None]:
-            layer, is_windowed = scanned
-            attend = whole if is_windowed is None else partial(jax.lax.cond, is_windowed, within_windows, whole)
-            return layer(x, angles, attend, layout), None
+        def run(layer: VisionLayer, x: Array, index: Array) -> Array:
+            if not vision.windowed:
+                return layer(x, angles, whole, layout)
+            attend = partial(jax.lax.cond, jnp.array(vision.windowed)[index], within_windows, whole)
+            return layer(x, angles, attend, layout)
 
-        windowed = jnp.array(vision.windowed) if vision.windowed else None
-        x, _ = jax.lax.scan(step, layout.constrain_tokens(x, "embed"), (self.layers, windowed))
-        x = x if vision.family == "qwen" else self["post_layernorm"](x, layout)
-        return x.reshape(len(x), -1, vision.feature_size)
+        def step(outputs: list[Array], scanned: tuple[VisionLayer, Array]) -> tuple[list[Array], None]:
+            """Carries the latest output and DeepStack's, so that a frozen encoder keeps no other layer's."""
+            (x, *kept), (layer, index) = outputs, scanned
+            x = run(layer, x, index)
+            return [x, *(jnp.where(index == n, x, old) for n, old in zip(vision.deepstack, kept, strict=True))], None
 
-    def _embed(self, tiles: Tiles, dtype: jnp.dtype) -> tuple[Array, Array | None]:
-        """The embeddings, and Qwen's RoPE angles. A convolution whose stride is its size is a matmul."""
-        vision, patches = self.vision, tiles.patches.astype(dtype)
-        if vision.family == "qwen":
-            weight = self["patch_embed"].proj.weight[...].astype(jnp.float32).sum(axis=2)  # over the equal frames
-            channels = vision.hidden_size // vision.heads // 2  # that a patch's row turns, and as many its column
-            angles = tiles.positions[..., None] * np.float32(ROPE_THETA ** (-np.arange(0, channels, 2) / channels))
-            x = einsum("tpi,oi->tpo", patches, weight.reshape(vision.hidden_size, -1).astype(dtype))
-            return x, angles.reshape(*x.shape[:2], -1)
-        patch, table = self["embeddings"].patch_embedding, self["embeddings"].position_embedding.weight[...]
-        x = einsum("tpi,oi->tpo", patches, patch.weight[...].reshape(vision.hidden_size, -1).astype(dtype))
-        places = tiles.positions[..., 0] * (vision.tile // vision.patch) + tiles.positions[..., 1]
-        return x + patch.bias[...].astype(dtype) + table[places].astype(dtype), None
+        x = layout.constrain_tokens(self._embed(tiles, dtype), "embed")
+        (x, *kept), _ = jax.lax.scan(step, [x] * len(vision.mergers), (self.layers, jnp.arange(vision.layers)))
+        if vision.paths.last_norm:
+            x = self[vision.paths.last_norm](x, layout)
+        if vision.pools:
+            x = x.reshape(len(x), -1, vision.merge**2, vision.hidden_size).mean(axis=2)
+        return jnp.concatenate([output.reshape(len(x), -1, vision.token_size) for output in (x, *kept)], axis=-1)
+
+    def _embed(self, tiles: Tiles, dtype: jnp.dtype) -> Array:
+        """A convolution whose stride is its size is a matmul, and over equal frames one with their weights' sum."""
+        vision, convolution = self.vision, self[self.vision.paths.patches]
+        weight = convolution.weight[...].astype(jnp.float32).reshape(vision.hidden_size, 3, -1, vision.patch**2)
+        weight = weight.sum(axis=2).reshape(vision.hidden_size, -1)
+        x = einsum("tpi,oi->tpo", tiles.patches.astype(dtype), weight.astype(dtype))
+        if vision.has_patch_bias:
+            x += convolution.bias[...].astype(dtype)
+        if vision.table_side:
+            table = self[vision.paths.position_table].weight[...]
+            x += jnp.sum(table[tiles.corners] * tiles.shares[..., None], axis=-2).astype(dtype)
+        return x
+
+    def _angles(self, tiles: Tiles) -> Array:
+        channels = self.vision.hidden_size // self.vision.heads // 2  # that a patch's row turns, and as many its column
+        angles = tiles.positions[..., None] * np.float32(ROPE_THETA ** (-np.arange(0, channels, 2) / channels))
+        return angles.reshape(*tiles.is_real.shape, -1)
 
 
 class Projector(Group):
     def __init__(self, vision: Vision, lora: Lora | None) -> None:
-        members: dict[str, object] = {"ln_q": _norm(vision)} if vision.family == "qwen" else {}
-        for path, shape in vision.linears.items():
-            if path.startswith("projector."):
-                members[path.removeprefix("projector.")] = Linear(path, shape, vision.family != "idefics3", lora)
+        members: dict[str, object] = {}
+        for merger in vision.mergers:
+            if merger.norm:
+                members[merger.norm.path] = _norm(merger.norm, vision.norm_eps)
+            for path in merger.linears:
+                members[path] = Linear(f"projector.{path}", vision.linears[f"projector.{path}"], merger.has_bias, lora)
+            if merger.matrix:
+                members[merger.matrix] = declare((None, vision.token_size), ("embed", vision.text_hidden_size))
         super().__init__(members)
         self.vision = vision
 
     def __call__(self, features: Array, layout: Layout) -> Array:
-        if path := {"paligemma": "linear", "idefics3": "modality_projection.proj"}.get(self.vision.family):
-            return self[path](features, layout)
-        by_patch = features.reshape(*features.shape[:-1], -1, self.vision.hidden_size)
-        hidden = self["mlp.0"](self["ln_q"](by_patch, layout).reshape(features.shape), layout)
-        return self["mlp.2"](ACTIVATIONS["gelu"](hidden), layout)
+        """Returns each merger's embeddings, side by side."""
+        parts = zip(self.vision.mergers, jnp.split(features, len(self.vision.mergers), axis=-1), strict=True)
+        return jnp.concatenate([self._merge(merger, x, layout) for merger, x in parts], axis=-1)
+
+    def _merge(self, merger: Merger, x: Array, layout: Layout) -> Array:
+        if norm := merger.norm:
+            x = self[norm.path](x.reshape(*x.shape[:-1], -1, norm.size), layout).reshape(x.shape)
+        if merger.matrix:
+            matrix = layout.constrain(self[merger.matrix][...].astype(x.dtype), (None, "embed"))
+            return layout.constrain_tokens(einsum("...i,io->...o", x, matrix), "embed")
+        for path in merger.linears[:-1]:
+            x = ACTIVATIONS["gelu"](self[path](x, layout))
+        return self[merger.linears[-1]](x, layout)
 
 
 def _attend(is_real: Array, span: int, q: Array, k: Array, v: Array) -> Array:
