@@ -11,7 +11,7 @@ from jaxrl.models.architecture import Architecture, Norms
 from jaxrl.models.experts import Experts
 from jaxrl.models.gated_delta import GatedDelta
 from jaxrl.models.rope import SCALINGS, read_rope, rope_settings
-from jaxrl.models.vision import Vision, read_qwen_vision, read_siglip_vision
+from jaxrl.models.vision import Vision, read_gemma3_vision, read_qwen3_vision, read_qwen_vision, read_siglip_vision
 
 Switches = dict[str, Any]  # fields of Architecture
 
@@ -41,9 +41,8 @@ def _qwen3(config: HfConfig) -> Switches:
 
 
 def _qwen3_moe(config: HfConfig) -> Switches:
-    return _qwen3_vl_moe(config, config.get("norm_topk_prob", False)) | (
-        _sliding(config) if config.get("use_sliding_window") else {}
-    )
+    windows = _sliding(config) if config.get("use_sliding_window") else {}
+    return _qwen3_vl_moe(config, config.get("norm_topk_prob", False)) | windows
 
 
 def _qwen3_vl(config: HfConfig) -> Switches:
@@ -90,15 +89,13 @@ def _gemma2(config: HfConfig) -> Switches:
 
 
 def _gemma3(config: HfConfig) -> Switches:
-    every, by_type = config.get("sliding_window_pattern", 6), config.get("rope_parameters") or {}
-    full = (by_type.get("full_attention") or {}) | (config.get("rope_scaling") or {})
-    sliding = {"rope_theta": config["rope_local_base_freq"]} | (by_type.get("sliding_attention") or {})
+    every = config.get("sliding_window_pattern", 6)
+    local = {"rope_theta": config["rope_local_base_freq"], "rope_scaling": None}
     return {
         **_gemma2(config),
         **_sliding(config, lambda layer: (layer + 1) % every > 0),
         "head_norms": True,
-        "rope": read_rope(config | {"rope_scaling": full}, config["head_dim"]),
-        "sliding_rope": read_rope(config | {"rope_scaling": sliding}, config["head_dim"]),
+        "sliding_rope": read_rope(config | local, config["head_dim"], slides=True),
         "score_cap": None,  # transformers reads that key, and applies no cap
         "logit_cap": config.get("final_logit_softcapping"),
     }
@@ -168,6 +165,8 @@ DECODERS = FAMILIES | {
 VISION_FAMILIES: dict[str, Callable[[HfConfig, int], Vision]] = {
     "qwen2_vl": read_qwen_vision,
     "qwen2_5_vl": read_qwen_vision,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), read_qwen3_vision),
+    "gemma3": read_gemma3_vision,
     "paligemma": read_siglip_vision,
     "idefics3": read_siglip_vision,
     "smolvlm": read_siglip_vision,
@@ -233,10 +232,8 @@ def _text_config(config: HfConfig) -> HfConfig:
     if kind not in VISION_FAMILIES:
         return config
     text, tied = config.get("text_config") or config, config.get("tie_word_embeddings", "gemma" in kind)
-    if kind.startswith("qwen2"):  # its two configs have each had this key
+    if f"{kind}_text" in DECODERS:  # its two configs have each had this key
         return text | {"model_type": f"{kind}_text", "tie_word_embeddings": tied or text.get("tie_word_embeddings")}
-    if kind.startswith("qwen3") or kind == "gemma3":
-        return text | {"model_type": f"{kind}_text", "tie_word_embeddings": tied}
     defaults = {"model_type": "gemma"} if kind == "paligemma" else LLAMA_DEFAULTS | {"model_type": "llama"}
     return defaults | text | {"tie_word_embeddings": tied}
 
@@ -245,8 +242,9 @@ def _read_decoder(model: object, config: HfConfig) -> Architecture:
     if not (family := DECODERS.get(config["model_type"])):
         raise Unsupported(f"{model} has a decoder of model_type {config['model_type']}, which is not supported.")
     config = family.defaults | config
-    if (scaling := rope_settings(config)["rope_type"]) not in SCALINGS:
-        raise Unsupported(f"{model} uses {scaling} RoPE scaling, which is not linear, llama3 or yarn.")
+    for scaling in (rope_settings(config, slides)["rope_type"] for slides in (False, True)):
+        if scaling not in SCALINGS:
+            raise Unsupported(f"{model} uses {scaling} RoPE scaling, which is not linear, llama3 or yarn.")
     if config.get("use_bidirectional_attention") and config["model_type"] == "gemma3_text":
         raise InputError(f"{model} attends in both directions, as an embedding model does, and cannot write text.")
     heads = config["num_attention_heads"]

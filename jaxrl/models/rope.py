@@ -18,16 +18,17 @@ class Rope(NamedTuple):
     axes: tuple[int, ...] = ()  # Qwen-VL: whether each frequency reads a token's time, row or column
 
 
-def rope_settings(config: HfConfig) -> dict[str, Any]:
+def rope_settings(config: HfConfig, slides: bool = False) -> dict[str, Any]:
     """All of RoPE's settings in one dict. transformers 4 wrote rope_theta and rope_scaling, and 5 rope_parameters."""
     nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    nested = nested.get("sliding_attention" if slides else "full_attention", nested)  # Gemma 3 has one for each
     outer = ("rope_theta", "partial_rotary_factor", "mrope_section")
     defaults = {"rope_theta": 10_000, "partial_rotary_factor": 1, "rope_type": nested.get("type", "default")}
     return defaults | {key: config[key] for key in outer if config.get(key)} | nested
 
 
-def read_rope(config: HfConfig, head_dim: int, interleaved: bool = False) -> Rope:
-    rope, scale = rope_settings(config), 1.0
+def read_rope(config: HfConfig, head_dim: int, interleaved: bool = False, slides: bool = False) -> Rope:
+    rope, scale = rope_settings(config, slides), 1.0
     channels, theta = int(head_dim * rope["partial_rotary_factor"]), float(rope["rope_theta"])
     frequencies = theta ** (-np.arange(0, channels, 2) / channels)
     kept: Any = 1  # the share of each frequency that is not divided by the factor
