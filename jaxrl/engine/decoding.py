@@ -34,7 +34,8 @@ class Tokens(NamedTuple):
     ids: Array  # [shards, tokens], negative for an image's
     positions: Array  # [shards, tokens, axes]
     indices: Array  # [shards, tokens]: where each lies in its sequence
-    prefixes: Array  # [shards, tokens]: how many tokens at that sequence's start attend in both directions
+    run_ends: Array  # [shards, tokens]: it also sees ahead up to here, the end of a run that attends in both directions
+    prefixes: Array  # [shards, tokens]: a window hides nothing from this many tokens at that sequence's start
     addresses: Array  # [shards, tokens, steps]: page * page size + offset, for the keys and values of each step
     reads: tuple[Reads, ...]
 

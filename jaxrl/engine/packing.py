@@ -18,9 +18,9 @@ class Tree(NamedTuple):
     """Each token's place in the prefix tree. Every array is [..., tokens], and padding sees only itself."""
 
     depths: Array  # its index in its sequence, and -1 for padding
-    starts: Array  # the first token that sees it: itself, or the start of a prefix that attends in both directions
+    starts: Array  # the first token that sees it: itself, or the start of a run that attends in both directions
     ends: Array  # one past the last token that sees it
-    reaches: Array  # the depth from which its window looks back. Within such a prefix it is 0, which hides nothing
+    reaches: Array  # the depth from which its window looks back. Within a two-way prefix it is 0, which hides nothing
 
     @classmethod
     def of_padding(cls, xp: Namespace, shape: tuple[int, ...]) -> "Tree":
@@ -91,10 +91,10 @@ def pack(shards: Sequence[Sequence[DecoderInput]], size: int, axes: int = 1) -> 
         used, path, by_row = 0, np.arange(0), {}
         for row, sequence, shared in _depth_first(inputs):
             depths = np.arange(shared, len(sequence.ids))
-            new, is_causal = depths - shared + used, depths >= sequence.prefix
+            new = depths - shared + used
             ids[shard, new], positions[shard, new] = sequence.ids[shared:], sequence.positions[shared:]
-            tree.depths[shard, new], tree.reaches[shard, new] = depths, depths * is_causal
-            tree.starts[shard, new] = np.where(is_causal, new, used)
+            tree.depths[shard, new], tree.reaches[shard, new] = depths, depths * (depths >= sequence.prefix)
+            tree.starts[shard, new] = sequence.run_bounds()[0][shared:] - shared + used
             used, path = used + len(new), np.concatenate([path[:shared], new])
             tree.ends[shard, path], by_row[row] = used, path
         paths.append([by_row[row] for row in range(len(inputs))])

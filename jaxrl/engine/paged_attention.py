@@ -57,7 +57,7 @@ class PagedAttention:
             ours, theirs = xp.exp(whole.highest - highest), xp.exp(other.highest - highest)
             whole = Softmax(highest, *(a * ours + b * theirs for a, b in zip(whole[1:], other[1:], strict=True)))
         # A real token's total is at least 1, and padding's may be 0.
-        return xp.reshape(xp.astype(whole.mixed / xp.clip(whole.total, 1.0), q.dtype), q.shape), pages
+        return xp.reshape(xp.astype(whole.mixed / xp.clip(whole.total, min=1.0), q.dtype), q.shape), pages
 
     def _attend(self, which: int, q: Array, window: Array | None, pages: Pages, first_page: Array) -> Softmax:
         ops, xp, reads = self._ops, self._ops.xp, self._tokens.reads[which]
@@ -110,10 +110,12 @@ class _Places:
         """What a chunk's reads have in common in all layers that have this window."""
         xp, reads = self._ops.xp, self._tokens.reads[which]
         block, page, start, end = (reads.table[number][:, column] for column in range(4))
-        queries, prefixes = (self._of_queries(x, reads, block, group) for x in (self._indices, self._tokens.prefixes))
+        per_token = self._indices, self._tokens.run_ends, self._tokens.prefixes
+        queries, run_ends, prefixes = (self._of_queries(x, reads, block, group) for x in per_token)
         keys = (start[:, None] + self._range(self._page_size))[:, None, None, :]
-        visible = (keys <= queries) if window is None else (keys <= queries) & (queries - keys < window)
-        visible = (visible | (xp.maximum(queries, keys) < prefixes)) & (keys < end[:, None, None, None])
+        visible = (keys < xp.maximum(queries + 1, run_ends)) & (keys < end[:, None, None, None])
+        if window is not None:
+            visible = visible & ((queries - keys < window) | (queries < prefixes))
         one_hot = xp.astype(self._range(reads.queries.shape[0])[:, None] == block, xp.float32)
         return block, page, one_hot, ((1 - one_hot) * (2 * MASKED))[..., None, None, None], visible
 

@@ -54,7 +54,7 @@ class RolloutSizes:
     page_size: int
     burst: int  # the most steps in one
     group: int  # the slots that read a prompt together
-    prefill: int  # the tokens in one call. A longer two-way prefix goes whole
+    prefill: int  # the tokens in one call. A longer two-way run goes whole
     prefill_block: int
     chunk: int  # the pages that attention fetches at a time for single queries
     smaller_slots: tuple[int, ...]  # the other sizes of a burst, where shapes are static

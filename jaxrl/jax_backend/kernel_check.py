@@ -83,4 +83,6 @@ def _example(arch: Architecture, block: int) -> Tree:
     images = PromptImages(prefix=37 if arch.vision and arch.vision.has_prefix else 0)
     texts = [[1] * 50 + [2] * 4 * block, [1] * 50 + [3] * 20, [4] * 40]
     inputs = [ImageLayout().decoder_input(np.array(ids, np.int32), images) for ids in texts]
+    if arch.vision and arch.vision.has_two_way_images:
+        inputs[0] = inputs[0]._replace(runs=(range(block - 9, block + 60),))
     return pack([inputs], 7 * block)[0].tree

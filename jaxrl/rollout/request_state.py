@@ -22,8 +22,9 @@ class RequestState:
         self.logprobs: Floats = np.zeros(0, np.float32)
         self.spans: list[Span] = []  # empty while it waits
         self.stop_reason: StopReason | None = None
-        self.prefix = request.prompt_images.prefix
-        self.root: Hashable = request.role, self._prompt_content[: self.prefix].tobytes()
+        self.prompt = ImageLayout(arch, [request.prompt_images]).decoder_input(self.ids, request.prompt_images)
+        # A page depends on the whole of a two-way run. An image's hash stands for all of it, and this for a prefix.
+        self.root: Hashable = request.role, self._prompt_content[: self.prompt.prefix].tobytes()
 
     @property
     def remaining(self) -> int:
@@ -31,8 +32,8 @@ class RequestState:
 
     @property
     def computed(self) -> int:
-        """The tokens that the cache holds before a burst, which starts from the last. A two-way prefix is whole."""
-        return max(len(self.ids) - 1, self.prefix)
+        """The tokens that the cache holds before a burst, which starts from the last. A two-way run is whole."""
+        return self.prompt.run_across(len(self.ids) - 1).stop
 
     @property
     def content(self) -> Indices:
@@ -52,7 +53,7 @@ class RequestState:
     @property
     def prompt_spans(self) -> list[Span]:
         """The pages that the other members of its group may share."""
-        end = max(len(self.request.prompt) - 1, self.prefix)
+        end = self.prompt.run_across(len(self.request.prompt) - 1).stop
         return [span for span in self.spans if span.end <= end]
 
     @cached_property
@@ -62,8 +63,7 @@ class RequestState:
     @cached_property
     def position_shift(self) -> int:
         """How far the completion's positions lie from its indices, which under M-RoPE images change."""
-        prompt, images = self.request.prompt, self.request.prompt_images
-        return int(ImageLayout(self._arch, [images]).decoder_input(prompt, images).positions.max()) + 1 - len(prompt)
+        return int(self.prompt.positions.max()) + 1 - len(self.request.prompt)
 
     def extend(self, ids: Ints, logprobs: Floats, detokenize: Detokenize) -> int:
         """Adds a burst's tokens, up to the one that ends the completion. Returns how many that is."""

@@ -91,11 +91,13 @@ def _split(admitted: Sequence[Admitted], sizes: RolloutSizes) -> Iterator[list[P
     for state, start in admitted:
         while start < state.computed:
             room = min(sizes.prefill - tokens, (sizes.prefill_blocks(sizes.prefill) - blocks) * sizes.prefill_block)
-            if pieces and room < max(state.prefix - start, 1):
+            # A two-way run goes in one call, and one that is longer than a call goes alone.
+            run = state.prompt.run_across(min(start + room, state.computed))
+            if pieces and run.start <= start:
                 yield pieces
                 pieces, tokens, blocks = [], 0, 0
                 continue
-            end = min(max(start + room, state.prefix), state.computed)
+            end = run.start if run.start > start else run.stop
             pieces.append(Piece(state, start, end))
             tokens, blocks, start = tokens + end - start, blocks + math.ceil((end - start) / sizes.prefill_block), end
     if pieces:
@@ -108,11 +110,12 @@ def _prefill(pieces: Sequence[Piece], layout: ImageLayout, sizes: RolloutSizes) 
     for state, start, end in pieces:
         sequence, own = layout.decoder_input(state.ids, state.request.prompt_images), slice(used, used + end - start)
         tokens.ids[own], tokens.positions[own] = sequence.ids[start:end], sequence.positions[start:end]
-        tokens.indices[own], tokens.prefixes[own] = np.arange(start, end), state.prefix
+        tokens.indices[own], tokens.prefixes[own] = np.arange(start, end), sequence.prefix
+        tokens.run_ends[own] = sequence.run_bounds()[1][start:end]
         tokens.addresses[own, 0] = _addresses(state.spans, start, end, sizes.page_size)
         for first in range(start, end, size):
             last = min(first + size, end)
-            seen = [span for span in state.spans if span.start < max(last, state.prefix)]
+            seen = [span for span in state.spans if span.start < sequence.run_across(last).stop]
             blocks.append((range(used + first - start, used + last - start), seen))
         used = own.stop
     return tokens._replace(reads=(_reads(blocks, size, count),))
@@ -127,7 +130,7 @@ def _newest(states: Sequence[RequestState], layout: ImageLayout, sizes: RolloutS
         if not len(state.logprobs):  # the prompt's last token may be an image's
             sequence = layout.decoder_input(state.ids, state.request.prompt_images)
             tokens.ids[slot], tokens.positions[slot] = sequence.ids[last], sequence.positions[last]
-        tokens.indices[slot], tokens.prefixes[slot] = last, state.prefix
+        tokens.indices[slot], tokens.prefixes[slot] = last, state.prompt.prefix
         addresses = _addresses(state.spans, state.computed, last + sizes.burst, sizes.page_size)
         tokens.addresses[slot, state.computed - last :][: len(addresses)] = addresses
 
@@ -145,8 +148,9 @@ def _newest(states: Sequence[RequestState], layout: ImageLayout, sizes: RolloutS
 
 
 def _empty(count: int, axes: int, steps: int) -> Tokens:
-    ids, indices, prefixes = np.zeros((3, count), np.int32)
-    return Tokens(ids, np.zeros((count, axes), np.int32), indices, prefixes, np.zeros((count, steps), np.int32), ())
+    ids, indices, run_ends, prefixes = np.zeros((4, count), np.int32)
+    positions, addresses = np.zeros((count, axes), np.int32), np.zeros((count, steps), np.int32)
+    return Tokens(ids, positions, indices, run_ends, prefixes, addresses, ())
 
 
 def _addresses(spans: Sequence[Span], start: int, end: int, page_size: int) -> list[int]:

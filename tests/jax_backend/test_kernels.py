@@ -25,17 +25,26 @@ KERNELS = {
     # Without a GPU, JAX's own stand-in gets the arguments that cuDNN would.
     "cudnn": partial(kernels.cudnn, implementation="cudnn" if ON_GPU else "xla"),
 }
-PATTERNS = {"causal": (None, 0, None), "window and prefix": (40, 150, None), "capped": (None, 0, 2.0)}
+# A window, a prefix, the runs that attend in both directions, and a cap. The runs cross blocks and outgrow the window.
+PATTERNS = {
+    "causal": (None, 0, (), None),
+    "window and prefix": (40, 150, (range(150),), None),
+    "window and images": (40, 0, (range(70, 140), range(165, 300)), None),
+    "capped": (None, 0, (), 2.0),
+}
 # Prefixes that are shared at two depths, a sequence within another, one apart, and more than a block of padding.
 TEXTS = [[1] * 160 + [2] * 3, [1] * 160 + [3] * 9 + [2] * 20, [1] * 160 + [3] * 370, [1] * 155, [5] * 170]
 
 
-def plain(paths, window, prefix, cap, q, k, v):
+def plain(paths, window, prefix, runs, cap, q, k, v):
     """Each sequence alone, by the formula."""
     mixed = jnp.zeros_like(q)
     for path in paths:
         row, column = np.indices((len(path),) * 2)
-        visible = ((column <= row) & (row - column < (window or TOKENS))) | (np.maximum(row, column) < prefix)
+        visible = column <= row
+        for run in runs:
+            visible[run.start : run.stop, run.start : run.stop] |= run.stop <= len(path)
+        visible &= (row - column < (window or TOKENS)) | (row < prefix)
         scores = jnp.einsum("qhd,shd->hqs", q[path], k[path].repeat(2, axis=1), precision="highest")
         weights = jax.nn.softmax(cap * jnp.tanh(scores / cap) if cap else scores, where=visible)
         mixed = mixed.at[path].set(jnp.einsum("hqs,shd->qhd", weights, v[path].repeat(2, axis=1), precision="highest"))
@@ -45,7 +54,9 @@ def plain(paths, window, prefix, cap, q, k, v):
 @cache
 def case(pattern):
     """The tree, the inputs with the gradient for the output, and what should come of them."""
-    packed, (paths,) = pack([[text(ids, PATTERNS[pattern][1]) for ids in TEXTS]], TOKENS)
+    _, prefix, runs, _ = PATTERNS[pattern]
+    inputs = [text(ids, prefix)._replace(runs=tuple(x for x in runs if x.stop <= len(ids))) for ids in TEXTS]
+    packed, (paths,) = pack([inputs], TOKENS)
     tree, draws = packed.tree.take(0), np.random.default_rng(0)
     *qkv, weights = (draws.normal(size=(TOKENS, heads, 16)).astype(np.float32) for heads in (4, 2, 2, 4))
     inputs = qkv[0] / 2, *qkv[1:], weights * (tree.depths >= 0)[:, None, None]
@@ -63,7 +74,7 @@ def both_ways(attend, q, k, v, weights):
 )
 def test_values_and_gradients_are_those_of_each_sequence_alone(kernel, pattern):
     dtype, tolerance = (jnp.bfloat16, 0.03) if ON_GPU and kernel == "cudnn" else (np.float32, 1e-5)
-    (window, _, cap), (tree, inputs, expected) = PATTERNS[pattern], case(pattern)
+    (window, *_, cap), (tree, inputs, expected) = PATTERNS[pattern], case(pattern)
     attend = partial(kernels.in_blocks, KERNELS[kernel]) if kernel in KERNELS else tiled_attention.in_tiles
     attend = partial(attend, BLOCK, cap, jax.device_put(tree), window)
     found = both_ways(attend, *(x.astype(dtype) for x in inputs))
@@ -77,7 +88,7 @@ def test_torchs_values_and_gradients_are_those_of_each_sequence_alone(pattern):
 
     from npu_backend.attention import Layer, attend_packed
 
-    (window, _, cap), (tree, (*qkv, weights), expected) = PATTERNS[pattern], case(pattern)
+    (window, *_, cap), (tree, (*qkv, weights), expected) = PATTERNS[pattern], case(pattern)
     qkv = [torch.tensor(x, requires_grad=True) for x in qkv]
     mixed = attend_packed(tree, torch.device("cpu"))(
         Layer(0, 1.0, window, cap), *(x.transpose(0, 1)[None] for x in qkv)
