@@ -11,8 +11,9 @@ from jax import Array
 from jaxrl.engine.roles import Network
 from jaxrl.formats.names import LANGUAGE, component_of, is_lora
 from jaxrl.formats.stacks import stack_name
+from jaxrl.jax_backend.modules.decoder import Decoder, Layer
 from jaxrl.jax_backend.modules.layers import einsum
-from jaxrl.jax_backend.modules.network import Role, Trained, Weights, parameters
+from jaxrl.jax_backend.modules.network import Role, Trained, Weights, bind, parameters
 from jaxrl.jax_backend.sharding import Layout
 
 
@@ -24,6 +25,13 @@ class DecodeWeights:
     unrolled: list[Weights]  # each layer's, unless `weights` has them stacked
     # For each rank of the adapter, the index of the role that it belongs to. It is empty for a single role.
     owners: tuple[int, ...] = field(default=(), metadata={"static": True})
+
+    def bind(self) -> tuple[Decoder, list[Layer]]:
+        """The decoder and any unrolled layers, with their weights in the type that they compute in."""
+        weights = {name: x if ".weight." in name else x.astype(self.network.dtype) for name, x in self.weights.items()}
+        weights |= {name: x for layer in self.unrolled for name, x in layer.items()}  # binding needs one of each kind
+        layers = [bind(self.network, weights | layer).model.layer(n) for n, layer in enumerate(self.unrolled)]
+        return bind(self.network, weights), layers
 
 
 def decode_weights(roles: Sequence[Role], trained: Trained, layout: Layout) -> DecodeWeights:

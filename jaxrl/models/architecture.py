@@ -11,7 +11,7 @@ from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, co
 from jaxrl.formats.peft import Lora, ranks_among
 from jaxrl.formats.stacks import Stage, stages_of
 from jaxrl.formats.tensors import Shape, Stored, require_shapes, shapes_of
-from jaxrl.models.experts import Experts
+from jaxrl.models.experts import ROUTER, Experts
 from jaxrl.models.gated_delta import GatedDelta
 from jaxrl.models.rope import Rope
 from jaxrl.models.vision import Vision
@@ -90,6 +90,11 @@ class Architecture:
     @property
     def attention_layers(self) -> int:
         return self.layers - self.delta_layers
+
+    @cached_property
+    def routers(self) -> frozenset[str]:
+        """The tensors that choose each token's experts. They are float32, and never trained."""
+        return frozenset(f"model.layers.{n}.{ROUTER}" for n, kind in enumerate(self.kinds) if kind.has_experts)
 
     def layer_projections(self, kind: LayerKind) -> Shapes:
         """The linear modules of a layer, by their paths in it: [outputs, inputs], after any axis of experts."""

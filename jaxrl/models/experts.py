@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from jaxrl.formats.tensors import Shape
 
+ROUTER = "mlp.gate.weight"  # in a layer
+
 
 @dataclass(frozen=True)
 class Experts:
@@ -26,4 +28,4 @@ class Experts:
 
     def other_tensors(self, hidden_size: int) -> dict[str, Shape]:
         shared = {"mlp.shared_expert_gate.weight": (1, hidden_size)} if self.shared_size else {}
-        return {"mlp.gate.weight": (self.count, hidden_size), **shared}
+        return {ROUTER: (self.count, hidden_size), **shared}
