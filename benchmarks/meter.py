@@ -77,9 +77,11 @@ def _observe(owner: type, name: str, note: Callable[..., None]) -> None:
 
 
 def _values(network: Any) -> tuple[int, int]:
-    """In the layers' matrices, and in the head."""
+    """Those that a token meets in the layers' matrices, and in the head."""
     arch = network.arch
-    return arch.layers * sum(map(math.prod, arch.projections.values())), arch.vocabulary * arch.hidden_size
+    shapes = (shape for kind in arch.kinds for shape in arch.layer_projections(kind).values())
+    layers = sum(math.prod(shape[-2:]) * (arch.experts.active if len(shape) == 3 else 1) for shape in shapes)
+    return layers, arch.vocabulary * arch.hidden_size
 
 
 def _distinct(sequences: Sequence[Ints]) -> int:

@@ -71,7 +71,9 @@ def now() -> float:
 
 
 def lora(task: str) -> LoraConfig:
-    return LoraConfig(r=workload.LORA_RANK, lora_alpha=workload.LORA_ALPHA, target_modules="all-linear", task_type=task)
+    """On the modules that jaxrl adapts. PEFT's `all-linear` would add routers and experts, which is more work."""
+    projections = r".*\.(self_attn|linear_attn|mlp)\.\w*proj\w*"
+    return LoraConfig(r=workload.LORA_RANK, lora_alpha=workload.LORA_ALPHA, target_modules=projections, task_type=task)
 
 
 class Peer:

@@ -3,15 +3,28 @@
 from pathlib import Path
 
 import numpy as np
-from shapes import CLASSIFIER, SHAPES
+from shapes import CLASSIFIER, SHAPES, decoder
 from workload import Workload, write_rows
 
 from jaxrl.cli.doctor.random_model import CONTROLS, write_random_model
 
+EXPERTS = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 384, "norm_topk_prob": True}
+DELTA = {
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+# No maker has these. They keep their families' proportions, at a size that two cores can train.
+MID_SIZED = {
+    "mid-qwen3-moe": decoder("Qwen3Moe", 32768, 768, 2304, 8, 12, 2, head_dim=128, model_type="qwen3_moe", **EXPERTS),
+    "mid-qwen3.5": decoder("Qwen3_5", 32768, 768, 2688, 12, 4, 1, head_dim=256, model_type="qwen3_5_text", **DELTA),
+}
+
 
 def write_inputs(shape: str, work: Workload, folder: Path) -> None:
     """The prompts share no prefix, and a completion hardly ever ends early."""
-    config = SHAPES[shape]
+    config = (SHAPES | MID_SIZED)[shape]
     write_random_model(Path(work.model), config, dtype="bfloat16")
     write_random_model(folder / "reward", config | CLASSIFIER, head="score", dtype="bfloat16")
 

@@ -16,7 +16,7 @@ from typing import Any
 from workload import OLD, Workload
 
 HERE = Path(__file__).resolve().parent
-RANDOM_SHAPES = ("qwen2.5-0.5b", "qwen2.5-7b")
+RANDOM_SHAPES = ("qwen2.5-0.5b", "qwen2.5-7b", "mid-qwen3-moe", "mid-qwen3.5")
 # jaxrl has glibc keep freed memory when it runs on a CPU. These give a peer the same.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
 ONE_DEVICE = {"CUDA_VISIBLE_DEVICES": "0", "TPU_VISIBLE_CHIPS": "0"}

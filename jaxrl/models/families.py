@@ -116,12 +116,16 @@ def _sliding(config: HfConfig, slides: Callable[[int], bool] = lambda layer: Tru
 
 
 def _of_type(config: HfConfig, layer_type: str, by_default: Callable[[int], bool]) -> list[bool]:
-    listed = [kind == layer_type for kind in config.get("layer_types") or ()]
-    return listed or [by_default(layer) for layer in range(config["num_hidden_layers"])]
+    listed, layers = config.get("layer_types"), range(config["num_hidden_layers"])
+    if listed and (len(listed) != len(layers) or set(listed) - {layer_type, "full_attention"}):
+        raise ValueError(f"layer_types must say {layer_type} or full_attention for each of {len(layers)} layers")
+    return [listed[layer] == layer_type if listed else by_default(layer) for layer in layers]
 
 
 def _experts(config: HfConfig, layers: frozenset[int], normalises: bool, shared_size: int = 0) -> Switches:
     total = config.get("num_local_experts") or config["num_experts"]  # transformers 5 writes the first
+    if not 0 < config["num_experts_per_tok"] <= total:
+        raise ValueError(f"num_experts_per_tok must be from 1 to {total}")
     sizes = total, config["num_experts_per_tok"], config["moe_intermediate_size"]
     return {"experts": Experts(layers, *sizes, normalises, shared_size) if layers else None}
 
