@@ -1,12 +1,20 @@
 """Reads a causal LM of a family that only transformers knows. Importing this file imports torch."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+)
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
@@ -55,16 +63,27 @@ def list_architecture(base: object, config: HfConfig) -> ListedArchitecture:
     )
 
 
-def load_weights(base: object, folder: Path, is_classifier: bool) -> dict[str, Stored]:
+def load_weights(
+    base: object, config: HfConfig, source: Path | Mapping[str, Stored], is_classifier: bool
+) -> dict[str, Stored]:
     """Reads all the weights to the host through transformers, which may rename, join or split the files' tensors."""
     logging.disable_progress_bar()
-    loader = AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM
-    with as_input_error(f"{base} does not load in transformers", OSError, ValueError, RuntimeError):
-        model, found = loader.from_pretrained(folder, output_loading_info=True, trust_remote_code=False)
+    classes = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if is_classifier else MODEL_FOR_CAUSAL_LM_MAPPING
+    settings, folder = AutoConfig.for_model(**copy.deepcopy(config)), source if isinstance(source, Path) else None
+    given = None if isinstance(source, Path) else {name: _as_tensor(x.whole()) for name, x in source.items()}
+    with as_input_error(f"{base} does not load in transformers", OSError, ValueError, RuntimeError, KeyError):
+        loader = classes[type(settings)]
+        model, found = loader.from_pretrained(folder, config=settings, state_dict=given, output_loading_info=True)
     if found["missing_keys"]:
         raise InputError(f"{base} lacks the tensor {min(found['missing_keys'])}, which the model calls for.")
     distinct = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
     return {name: held(as_array(tensor)) for name, tensor in model.state_dict().items() if name in distinct}
+
+
+def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    """It goes over as bytes, because torch cannot take NumPy's bfloat16."""
+    as_bytes = np.require(array.reshape(-1), requirements="CW").view(np.uint8)
+    return torch.from_numpy(as_bytes).view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def build_model(config: HfConfig) -> Any:

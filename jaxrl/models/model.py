@@ -16,6 +16,7 @@ from jaxrl.formats.experts import fused_experts
 from jaxrl.formats.files import read_json_if_present, read_json_object
 from jaxrl.formats.huggingface import CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE, has_own_head, untied
 from jaxrl.formats.names import EMBEDDING, HEAD, HfConfig, for_file, from_file, target_of
+from jaxrl.formats.prequantised import dequantised, method_of, settings_of, unquantised
 from jaxrl.formats.tensors import INDEX_FILE, MODEL_FILE, Stored, fingerprint, model_file_names, open_tensors
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.families import VISION_FAMILIES, Unloadable, Unsupported, read_architecture
@@ -44,10 +45,11 @@ class ModelFiles:
     @property
     def built_config(self) -> HfConfig:
         """The config from which the model is built."""
-        return untied(self.config) if self.is_untied else self.config
+        return unquantised(untied(self.config) if self.is_untied else self.config)
 
     @cached_property
     def architecture(self) -> Architecture:
+        method_of(self, self.config)  # which refuses a quantisation that cannot be read
         try:
             return read_architecture(self, self.built_config)
         except Unsupported as error:
@@ -60,7 +62,11 @@ class ModelFiles:
     def why_unsupported(self) -> str | None:
         """Why only transformers can run this model, or None if the engines can. A damaged config is refused."""
         try:
-            read_architecture(self, self.config)
+            method_of(self, self.config)
+        except InputError:
+            return f"{self} sets quantization_config in its config.json in a way that jaxrl does not read."
+        try:
+            read_architecture(self, self.built_config)
         except (Unsupported, Unloadable) as error:
             return str(error)
         return None
@@ -69,15 +75,16 @@ class ModelFiles:
     def weights(self) -> Mapping[str, Stored]:
         if self.own_weights:
             return self.own_weights
-        is_listed, stored = isinstance(self.architecture, ListedArchitecture), self.open_files()
-        if not is_listed:
-            stored = fused_experts(stored, self.architecture.tensor_shapes(()))
+        if not isinstance(self.architecture, ListedArchitecture):
+            stored = fused_experts(self.open_files(), self.architecture.tensor_shapes(()))
             # Of two tied tensors, a file may keep either.
             has_head_only = self.architecture.tied_head and EMBEDDING not in stored
             return {EMBEDDING if has_head_only and name == HEAD else name: x for name, x in stored.items()}
         from jaxrl.models.any_family import load_weights
 
-        return load_weights(self, self.folder, self.is_classifier)
+        stored = self._file_tensors()
+        source = stored if settings_of(self.config) else self.folder
+        return load_weights(self, unquantised(self.config), source, self.is_classifier)
 
     def has_unused_head(self) -> bool:
         """Whether the model is built with a tied head, but stores one that differs from its embedding.
@@ -118,10 +125,14 @@ class ModelFiles:
 
     def open_files(self) -> Mapping[str, Stored]:
         """Fetches and opens the safetensors files, whatever the model's family."""
+        return from_file(self.config, self._file_tensors())
+
+    def _file_tensors(self) -> Mapping[str, Stored]:
         names = model_file_names(self.folder)
         if not self.fetch_weights():
             raise InputError(f"{self} has no {names[0]}. `jaxrl convert to-hf` turns pickled weights into that.")
-        return from_file(self.config, open_tensors(*(self.folder / name for name in names)))
+        stored = open_tensors(*(self.folder / name for name in names), with_codes=bool(settings_of(self.config)))
+        return dequantised(self, self.config, stored)
 
     @property
     def vision(self) -> Vision | None:

@@ -30,7 +30,7 @@ def with_reward(configure, reward_model, tmp_path):
     [
         ({}, None),
         ({"model_type": "gpt2"}, "has model_type gpt2"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "sets quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "sets quantization_config"),
         ({"intermediate_size": None}, "lacks 'intermediate_size'"),
         ({"id2label": {"0": "bad", "1": "good"}}, "has several labels"),
     ],
