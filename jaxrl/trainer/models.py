@@ -1,5 +1,7 @@
 """Every model of a job, by its role."""
 
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,12 +14,14 @@ from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
 from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.data.images.processors import within_pixels
 from jaxrl.engine.machine import choose_backend
+from jaxrl.engine.memory import GIB
 from jaxrl.engine.roles import RoleSpecs
 from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import InputError, log
 from jaxrl.formats.huggingface import is_critic
 from jaxrl.formats.names import LANGUAGE, PROJECTOR, SCORE, VISION_ENCODER, component_of
 from jaxrl.formats.peft import Adapter
+from jaxrl.formats.prequantised import equivalent_quantization, method_of
 from jaxrl.formats.quantised import BLOCK
 from jaxrl.models.families import Unsupported, read_architecture
 from jaxrl.models.listed import ListedArchitecture
@@ -82,10 +86,17 @@ def find_models(
                 raise InputError(f"{model} has several labels. A {role} starts from a reward model with one.")
             models[role] = sharing_its_base(model)
     declared = {role: model for role, model in models.items() if role in roles}
+    for role, model in declared.items():
+        method = method_of(model.base, model.base.config)
+        if method and task == "train" and roles[role].is_trained and not config.model.lora:
+            raise InputError(
+                f"{model.base} is stored in {method.name}, and a quantised base stays frozen. Set model.lora, or write "
+                f"plain weights first: `jaxrl convert to-hf {model.base.name} OUTPUT`."
+            )
     if choose_backend(config.backend, config.device) != "torch":
         try:
             for model in declared.values():
-                read_architecture(model.base, model.base.config)
+                read_architecture(model.base, model.base.built_config)
         except Unsupported as error:
             raise InputError(f"{error} With backend=torch, any causal LM that transformers has will do.") from None
     if reads_weights and not meta:
@@ -98,7 +109,11 @@ def find_models(
         # A meta model has no values to merge.
         merged = partial(replace, adapter=None) if meta else saved.merged
         models |= {role: merged(models[role]) for role in declared}
-    foreign = {role: model for role, model in models.items() if role not in roles and not _is_native(model)}
+    foreign = {
+        role: model
+        for role, model in models.items()
+        if role not in roles and (not _is_native(model) or _stays_as_stored(model.base, declared.values()))
+    }
     native = {role: model for role, model in models.items() if role not in foreign}
     return Setup(config.model_copy(update={"rewards": rewards}), task, native, foreign, keeps_tied=keeps_tied)
 
@@ -111,7 +126,29 @@ def log_fallbacks(setup: Setup) -> None:
             log.info(f"{reason} It runs through transformers on padded rows, which takes more time and memory.")
     for model in setup.foreign.values():
         reason = model.base.why_unsupported or f"{model} has several labels."
+        if _is_native(model):
+            reason = f"{model} is quantised by a library that is installed, and its own quantization is not set."
         log.info(f"{reason} It runs through transformers and not the engine, whole on one device.")
+    for line in describe_dequantised(setup):
+        log.info(line)
+
+
+def describe_dequantised(setup: Setup) -> Iterator[str]:
+    """A line on how the engine holds each base whose files are quantised."""
+    for base in {id(model.base): model.base for model in setup.models.values()}.values():
+        if not (method := method_of(base, base.config)):
+            continue
+        kind, equivalent = base.quantization, equivalent_quantization(base.config)
+        if kind and kind == equivalent:
+            held = f"It is held in {kind} with the same codes. Any projection that its files left plain is rounded too."
+        elif kind:
+            held = f"It is dequantised as it loads, and then rounded a second time, to {kind}."
+        else:
+            size = 2 * sum(map(math.prod, base.architecture.tensor_shapes(("tokens",)).values())) / GIB
+            held = f"It is dequantised as it loads, and held in model.dtype: {size:.1f} GiB in bfloat16."
+            if equivalent and not base.why_unsupported:
+                held += f" To hold it as small as its files, set its quantization to {equivalent}."
+        yield f"{base} is stored in {method.name}. {held}"
 
 
 def describe_reference(settings: ModelConfig, specs: RoleSpecs) -> str:
@@ -198,8 +235,8 @@ def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapt
 def _quantised(base: ModelFiles, kind: str) -> ModelFiles:
     if base.why_unsupported or (base.is_classifier and len(base.labels) != 1):
         raise InputError(f"{base} runs through transformers as it is, and cannot be quantised. Remove quantization.")
-    for path, (*_, inputs) in base.architecture.projections.items():
-        if inputs % BLOCK:
+    for path, (*_, inputs) in base.architecture.linears.items():
+        if component_of(path) == LANGUAGE and inputs % BLOCK:
             raise InputError(f"{base} cannot be quantised: its {path} has {inputs} inputs, no multiple of {BLOCK}.")
     return replace(base, quantization=kind)
 
@@ -230,3 +267,9 @@ def _as_scorer(model: Model) -> Model:
 def _is_native(model: Model) -> bool:
     """Whether the engines compute it themselves."""
     return not model.base.why_unsupported and (bool(model.head) or len(model.base.labels) == 1)
+
+
+def _stays_as_stored(base: ModelFiles, others: Iterable[Model]) -> bool:
+    """Whether a reward model's base is left to the library that quantised it, which holds it in less memory."""
+    method, is_shared = method_of(base, base.config), any(base.folder == other.base.folder for other in others)
+    return bool(method and method.has_library and not base.quantization and not is_shared)

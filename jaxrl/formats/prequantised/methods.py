@@ -18,6 +18,7 @@ from jaxrl.formats.tensors import Shape, Stored, float_type
 
 Settings = Mapping[str, Any]  # a config's quantization_config
 
+BITS = (2, 4, 8)  # the widths that fill a word
 AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight neighbouring outputs lies
 
 
@@ -59,7 +60,9 @@ def gptq(parts: Parts, settings: Settings) -> Stored:
     words, zero_words = parts.take(".qweight", "int32"), parts.take(".qzeros", "int32")
     scales, groups = parts.take(".scales"), parts.optional(".g_idx")
     bits = 32 * zero_words.shape[1] // scales.shape[1]  # GPTQModel's `dynamic` gives a module a width of its own
-    codes, zeros = unpacked(transposed(words), _checked(bits)), transposed(unpacked(zero_words, bits))
+    if bits not in BITS:
+        raise ValueError(f"it has {bits} bits a value")
+    codes, zeros = unpacked(transposed(words), bits), transposed(unpacked(zero_words, bits))
     if settings.get("checkpoint_format", settings.get("format")) != "gptq_v2":  # the first format stores one less
         zeros = computed(lambda stored: (stored + 1) & (2**bits - 1), zeros)
     block = (1, settings.get("group_size", -1))
@@ -77,13 +80,13 @@ def compressed_tensors(parts: Parts, settings: Settings) -> Stored:
     scales, zeros, groups = parts.take("_scale"), parts.optional("_zero_point"), parts.optional("_g_idx")
     if parts.stem + "_packed" in parts.tensors:
         words, (outputs, inputs) = parts.take("_packed", "int32"), map(int, parts.take("_shape").whole())
-        bits = _checked(32 // math.ceil(inputs / words.shape[1]))
+        bits = {math.ceil(inputs * bits / 32): bits for bits in BITS}[words.shape[1]]
         values = _signed(words, bits, inputs)
         if zeros and zeros.dtype == np.int32:
             zeros = transposed(_signed(transposed(zeros), bits, outputs))
     else:
         values = _decoded(parts.take("", "float8_e4m3fn", "float8_e5m2", "int8"))
-    blocks = [(group.get("weights") or {}).get("block_structure") for group in settings["config_groups"].values()]
+    blocks = [(group.get("weights") or {}).get("block_structure") for group in config_groups(settings)]
     block = next(filter(None, blocks), None)
     scales = _by_group(_decoded(scales), values.shape, block, groups)
     return scaled(values, scales, zeros and _by_group(_decoded(zeros), values.shape, block, groups))
@@ -112,10 +115,9 @@ def bitsandbytes_8bit(parts: Parts, settings: Settings) -> Stored:
     return scaled(codes, _spread(computed(lambda largest: largest / 127, parts.take(".SCB")), codes.shape))
 
 
-def _checked(bits: int) -> int:
-    if bits not in (2, 4, 8):
-        raise ValueError(f"it has {bits} bits a value, and only 2, 4 and 8 are read")
-    return bits
+def config_groups(settings: Settings) -> list[Settings]:
+    """The schemes of compressed-tensors, each of which is for some of the modules."""
+    return list((settings.get("config_groups") or {}).values())
 
 
 def _levels(dtype: str, count: int) -> NDArray[Any]:
