@@ -26,9 +26,9 @@ def attention_block(platform: str) -> int:
     return 64 if platform == "cpu" else 512
 
 
-def has_fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> bool:
-    """Whether the JAX engine has a fused attention kernel for this model on this platform."""
-    suits_cudnn = arch.head_dim <= 128 and arch.head_dim % 8 == 0 and not arch.score_cap
+def has_fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str, largest_head: int = 256) -> bool:
+    """Whether the JAX engine has a fused attention kernel for this model. `largest_head` is cuDNN's limit."""
+    suits_cudnn = arch.head_dim <= largest_head and arch.head_dim % 8 == 0 and not arch.score_cap
     return dtype.name == "bfloat16" and (platform == "tpu" or (platform == "gpu" and suits_cudnn))
 
 

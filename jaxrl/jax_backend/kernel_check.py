@@ -41,7 +41,8 @@ def _why_no_kernel(arch: Architecture, dtype: np.dtype[Any]) -> str:
         return f"the fused kernel needs bfloat16, and model.dtype is {dtype.name}"
     if arch.score_cap:
         return "cuDNN cannot cap attention's scores, as one of the models does"
-    return f"cuDNN needs a head size that is a multiple of 8 up to 128, and one of the models has {arch.head_dim}"
+    needed = f"a head size that is a multiple of 8 up to {kernels.largest_cudnn_head()}"
+    return f"on this GPU cuDNN needs {needed}, and one of the models has {arch.head_dim}"
 
 
 def self_test(arch: Architecture, dtype: np.dtype[Any], layout: Layout) -> str | None:

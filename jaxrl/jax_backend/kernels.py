@@ -24,7 +24,14 @@ Kernel = Callable[[Array, Array, Array, Array, Array, float | None], Array]
 
 
 def fused_kernel(arch: Architecture, dtype: np.dtype[Any], platform: str) -> Kernel | None:
-    return {"gpu": cudnn, "tpu": splash}[platform] if has_fused_kernel(arch, dtype, platform) else None
+    has_kernel = has_fused_kernel(arch, dtype, platform, largest_cudnn_head())
+    return {"gpu": cudnn, "tpu": splash}[platform] if has_kernel else None
+
+
+def largest_cudnn_head() -> int:
+    """The largest head size that JAX gives to cuDNN on this process's GPU. It doubles with Hopper."""
+    generation = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+    return 256 if generation.isdigit() and int(generation) >= 9 else 128
 
 
 def cudnn(q: Array, k: Array, v: Array, visible: Array, length: Array, _: Any, implementation: Any = "cudnn") -> Array:

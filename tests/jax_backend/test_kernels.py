@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -192,6 +193,12 @@ def test_an_accelerator_that_gets_plain_attention_says_why_once(capsys, monkeypa
     archs = [replace(ARCH, layers=layers, **changes) for layers in (1, 2)]
     assert kernel_check.check_fused_attention(archs, np.dtype(dtype), layout_on(platform, monkeypatch))
     assert [reason in line for line in capsys.readouterr().err.splitlines()] == [True] * bool(reason)
+
+
+@pytest.mark.parametrize(("capability", "is_fused"), [("8.9", False), ("9.0", True), ("10.0", True), ("gfx942", False)])
+def test_heads_of_256_go_to_cudnn_from_hopper_on(monkeypatch, capability, is_fused):
+    monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(compute_capability=capability)])
+    assert bool(kernels.fused_kernel(replace(ARCH, head_dim=256), np.dtype(jnp.bfloat16), "gpu")) == is_fused
 
 
 @pytest.mark.torch
