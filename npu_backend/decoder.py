@@ -19,6 +19,7 @@ from jaxrl.models.model import ModelFiles
 from npu_backend.attention import IMPLEMENTATION, Attend
 from npu_backend.component import Component
 from npu_backend.experts import replace_experts
+from npu_backend.gated_delta import Recur, run_delta_layer
 from npu_backend.onednn import linear, prepacked
 
 
@@ -80,10 +81,19 @@ class Decoder(Component):
         for layer, kind in zip(self.model.layers, self.arch.kinds, strict=True):
             if kind.has_experts:
                 replace_experts(layer, self.arch)
+        for number, index in enumerate(sorted(self.arch.delta.layers) if self.arch.delta else ()):
+            module = self.model.layers[index].linear_attn
+            module.forward = partial(run_delta_layer, module, number)
         return list(self.model.layers)
 
     def _compute(
-        self, ids: Tensor, positions: Tensor, images: Tensor | None, attend: Attend, read: Callable[[Tensor], Any]
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        images: Tensor | None,
+        attend: Attend,
+        read: Callable[[Tensor], Any],
+        recur: Recur | None = None,
     ) -> Any:
         """Returns `read(hidden states)`. `images` has an embedding for every token, but only image tokens use it."""
         x, inputs = self.model.embed_tokens(ids.clamp(min=0)), dict[str, Any]()
@@ -92,7 +102,8 @@ class Decoder(Component):
             x = torch.where(ids[..., None] < 0, first, x)
             inputs = {"visual_pos_masks": ids[..., None] < 0, "deepstack_visual_embeds": deepstack} if deepstack else {}
         positions = positions.permute(2, 0, 1) if self.arch.rope.axes else positions[..., 0]
-        return read(self.model(inputs_embeds=x, position_ids=positions, use_cache=False, attend=attend, **inputs)[0])
+        inputs |= {"attend": attend, "recur": recur}
+        return read(self.model(inputs_embeds=x, position_ids=positions, use_cache=False, **inputs)[0])
 
 
 def _fuse_qkv(attention: Any, arch: Architecture) -> None:

@@ -15,6 +15,7 @@ from jaxrl.formats.names import LANGUAGE
 from npu_backend.any_family import AnyDecoder
 from npu_backend.attention import attend_packed, recomputed
 from npu_backend.devices import to_device
+from npu_backend.gated_delta import recur_packed
 from npu_backend.roles import Role
 
 
@@ -39,8 +40,9 @@ def token_outputs(
             inputs: tuple[Any, ...] = (partial(_read_unpacked, role, packed, readers, ids, settings),)
         else:
             read = partial(_read_packed, role, readers, ids, settings)
-            attend = attend_packed(packed.tree.take(0), settings.device)
-            inputs = (put(packed.ids), put(packed.positions), role.images(vision), attend, read)
+            attend, delta = attend_packed(packed.tree.take(0), settings.device), role.decoder.arch.delta
+            recur = recur_packed(delta, packed.chunks, settings.device) if delta else None
+            inputs = (put(packed.ids), put(packed.positions), role.images(vision), attend, read, recur)
         outputs |= role.run(LANGUAGE, *inputs, remat=settings.remat)
     return TokenOutputs(**{name: torch.where(segment_ids >= 0, output, 0.0) for name, output in outputs.items()})
 

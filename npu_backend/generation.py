@@ -16,7 +16,8 @@ from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.sampling import BurstState, Sampling
 from jaxrl.formats.names import LANGUAGE
 from npu_backend.devices import to_device, to_host
-from npu_backend.paged_cache import OPERATIONS, PagedCache
+from npu_backend.operations import OPERATIONS
+from npu_backend.paged_cache import PagedCache
 from npu_backend.ranks import Ranks
 from npu_backend.roles import Role
 

@@ -1,42 +1,12 @@
 """The paged KV cache in torch: a pair of arrays for each layer, on each rank."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
-import array_api_compat.torch as xp
-import torch
 from torch import Tensor
 
 from jaxrl.engine.decoding import Tokens
-from jaxrl.engine.operations import Operations
 from jaxrl.engine.paged_attention import PagedAttention, Pages
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from npu_backend.attention import Attend, Layer
-
-
-def _over_chunks(table: Tensor, step: Callable[[Any, Any], Any], state: Any) -> Any:
-    for number in range(len(table)):
-        state = step(number, state)
-    return state
-
-
-def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    if queries.is_cuda and queries.dtype != torch.float32:  # only there can a matmul give its sums unrounded
-        return torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, torch.float32).unflatten(0, keys.shape[:2])
-    return queries.float() @ keys.float().mT
-
-
-OPERATIONS = Operations(
-    xp=xp,
-    take=lambda x, indices: x.index_select(0, indices),
-    write=lambda x, indices, rows: x.index_copy_(0, indices, rows),
-    scores=_scores,
-    largest=lambda x, count: x.topk(count).values,
-    either=lambda predicate, shortcut, general: shortcut() if predicate else general(),
-    over_chunks=_over_chunks,
-    remember=cache,
-)
+from npu_backend.operations import OPERATIONS
 
 
 class PagedCache:

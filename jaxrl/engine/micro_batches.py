@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl.engine.arrays import Array, Indices, Ints
 from jaxrl.engine.balancing import Deal, balance, balance_padded
+from jaxrl.engine.chunks import chunking, chunks_of
 from jaxrl.engine.memory import Budget
 from jaxrl.engine.objective import Objective, Segments, Targets, TokenOutputs
 from jaxrl.engine.packing import Packed, pack
@@ -44,10 +45,12 @@ def micro_batches(role: str, batch: Batch, images: ImageLayout, budget: Budget) 
     """Yields each micro-batch, with whether to remat. One is built at a time, so the host holds little padding."""
     # The last token of a context is predicted and never read.
     inputs = [[images.decoder_input(x.ids[:-1], x.prompt_images) for x in sequence.contexts] for sequence in batch]
-    plan = balance if budget.packs(role) else balance_padded
+    plan, footprint = balance if budget.packs(role) else balance_padded, budget.footprint
     for deal in plan(batch, inputs, budget.row_shards, partial(budget.limits, role)):
         contexts = [[context for n in device for context in inputs[n]] for device in deal.devices]
         packed, paths = pack(contexts, deal.size, images.axes)
+        if any(network.arch.delta for network in footprint.specs.sizing(role)):
+            packed = packed._replace(chunks=chunks_of(packed.tree, chunking(footprint.platform, footprint.backend)))
         yield _with_loss_tokens(batch, deal, packed, paths), deal.limits.remat
 
 

@@ -75,6 +75,7 @@ class Packed(NamedTuple):
     ids: Array  # [shards, tokens], negative for an image's
     positions: Array  # [shards, tokens, axes]
     tree: Tree
+    chunks: Any = None  # the tree as Chunks, for a model with delta layers
 
 
 def bucket(size: int, per_doubling: int = 1, smallest: int = 16) -> int:
@@ -119,4 +120,4 @@ def share_of(work: Any, shard: int, shards: int) -> Any:
     """One shard's part of an array, or of a NamedTuple of them, for an engine with a process for each shard."""
     if isinstance(work, tuple):
         return type(work)(*(share_of(part, shard, shards) for part in work))
-    return np.split(work, shards)[shard]
+    return None if work is None else np.split(work, shards)[shard]

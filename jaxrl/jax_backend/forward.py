@@ -17,6 +17,7 @@ from jaxrl.engine.objective import TokenOutputs
 from jaxrl.engine.packing import Packed
 from jaxrl.formats.names import EMBEDDING
 from jaxrl.jax_backend.attention import attend_packed, gather
+from jaxrl.jax_backend.gated_delta import recur_packed
 from jaxrl.jax_backend.modules.decoder import Decoder
 from jaxrl.jax_backend.modules.layers import FLOAT32, capped, project
 from jaxrl.jax_backend.modules.network import Role, Trained, made_whole
@@ -52,9 +53,11 @@ def hidden_states(
     decoder: Decoder, dtype: jnp.dtype, packed: Packed, features: Array | None, layout: Layout, remat: bool = False
 ) -> Array:
     """The last hidden state of every packed token."""
-    attend = partial(attend_packed, packed.tree, decoder.model.arch, layout)
+    arch = decoder.model.arch
+    attend = partial(attend_packed, packed.tree, arch, layout)
+    recur = partial(recur_packed, packed.chunks, arch.delta, layout) if arch.delta else None
     x = embedded(decoder, dtype, packed.ids, features, layout)
-    return decoder.model(x, packed.positions, attend, layout, remat=remat)[0]
+    return decoder.model(x, packed.positions, attend, layout, recur=recur, remat=remat)[0]
 
 
 def tempered_logprobs(hidden: Array, head: Array, arch: Architecture, temperature: float, layout: Layout) -> Array:

@@ -18,7 +18,8 @@ from jaxrl.engine.sampling import BurstState, Sampling
 from jaxrl.jax_backend.decode_weights import DecodeWeights, decode_weights
 from jaxrl.jax_backend.forward import embedded, tempered_logprobs, with_images
 from jaxrl.jax_backend.modules.network import Role, Trained, bind
-from jaxrl.jax_backend.paged_cache import OPERATIONS, ROWS, Cache, attend_paged, empty_pages
+from jaxrl.jax_backend.operations import OPERATIONS
+from jaxrl.jax_backend.paged_cache import ROWS, Cache, attend_paged, empty_pages
 from jaxrl.jax_backend.sharding import Layout, to_host
 
 

@@ -1,6 +1,5 @@
 """The paged KV cache in JAX: one array for all layers, of which each device reads and writes its own part."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,30 +9,14 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrl.engine.decoding import Tokens
-from jaxrl.engine.operations import Operations
 from jaxrl.engine.paged_attention import PagedAttention, Pages
 from jaxrl.engine.roles import Network
 from jaxrl.engine.rollout_sizes import RolloutSizes
+from jaxrl.jax_backend.operations import OPERATIONS
 from jaxrl.jax_backend.sharding import DATA, FSDP, TENSOR, Layout
 from jaxrl.models.architecture import Architecture
 
 ROWS = PartitionSpec(DATA + FSDP)
-
-
-def _over_chunks(table: Array, step: Callable[[Any, Any], Any], state: Any) -> Any:
-    return jax.lax.fori_loop(0, jnp.sum(table[:, 0, 0] > 0), step, state)
-
-
-OPERATIONS = Operations(
-    xp=jnp,
-    take=lambda x, indices: x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False),
-    write=lambda x, indices, rows: x.at[indices].set(rows, mode="promise_in_bounds", wrap_negative_indices=False),
-    scores=lambda queries, keys: jnp.matmul(queries, keys.mT, preferred_element_type=jnp.float32),
-    largest=lambda x, count: jax.lax.top_k(x, count)[0],
-    either=jax.lax.cond,
-    over_chunks=_over_chunks,
-    remember=lambda function: function,
-)
 
 
 class Cache(NamedTuple):

@@ -19,6 +19,10 @@ class GatedDelta:
         """The size of a token's queries, keys and values together, which the convolution reads."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
+    def head_shards(self, tensor: int) -> int:
+        """Into how many parts a mesh with that `tensor` size splits the heads."""
+        return 1 if self.key_heads % tensor else tensor
+
     def projections(self, hidden_size: int) -> dict[str, Shape]:
         """Its linear modules, by their paths in a layer: [outputs, inputs]."""
         values = self.value_heads * self.value_dim

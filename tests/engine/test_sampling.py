@@ -4,7 +4,7 @@ import pytest
 
 from jaxrl.engine import sampling
 from jaxrl.engine.sampling import Sampling, pick_tokens
-from jaxrl.jax_backend.paged_cache import OPERATIONS
+from jaxrl.jax_backend.operations import OPERATIONS
 
 LAST_UNIFORM = np.nextafter(np.float32(1), np.float32(0))
 # Over three blocks, the last of them partly filled.
@@ -61,7 +61,7 @@ def test_top_p_keeps_what_a_full_sort_keeps(backend, monkeypatch, spread):
     else:
         import torch
 
-        from npu_backend import paged_cache
+        from npu_backend import operations
 
-        found = pick_tokens(paged_cache.OPERATIONS, *map(torch.tensor, (logprobs, uniforms)), Sampling(top_p=0.9))
+        found = pick_tokens(operations.OPERATIONS, *map(torch.tensor, (logprobs, uniforms)), Sampling(top_p=0.9))
     np.testing.assert_array_equal(found, expected)

@@ -1,6 +1,7 @@
 """The decoder. Attributes are named as in Hugging Face checkpoints, so a weight's path is its name.
 
-It takes embeddings and positions of any leading shape. Which tokens see which is up to the `attend` that it is given.
+It takes embeddings and positions of any leading shape. Which tokens see which is up to the `attend` that it is given,
+and in delta layers to its `recur`.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxrl.engine.gated_delta import Inputs
 from jaxrl.formats.names import target_of
 from jaxrl.formats.peft import Lora
 from jaxrl.formats.stacks import stack_name
@@ -35,6 +37,8 @@ from jaxrl.models.architecture import Architecture, LayerKind
 # (scaled queries, keys, values, the layer's window, the cache) -> (mixed values, the cache for the next layer).
 # Each array is [..., heads, head_dim].
 Attend = Callable[[Array, Array, Array, Array | None, Any], tuple[Array, Any]]
+# (the tokens' inputs, the convolution's taps, the cache) -> ([tokens, heads, value dim], the cache for the next layer)
+Recur = Callable[[Inputs, Array, Any], tuple[Array, Any]]
 Projection = Callable[[str, Array], Array]  # applies the linear layer at a path
 Rotation = Callable[[Array], Array]  # RoPE, on [..., heads, head_dim]
 UNLIMITED = 2**30  # the window of a layer that sees all
@@ -50,6 +54,8 @@ class Layer(Group):
             members["mlp"] = MixtureOfExperts(arch, lora, quantization)
         if kind.has_delta and arch.delta:
             members |= {name: declare(*((None, n) for n in x)) for name, x in arch.delta.other_tensors().items()}
+            del members["linear_attn.norm.weight"]
+            members["linear_attn.norm"] = RmsNorm(arch.delta.value_dim, arch.norm_eps, axis=None)
         elif arch.head_norms:
             for name in "qk":
                 members[f"self_attn.{name}_norm"] = RmsNorm(arch.head_dim, arch.norm_eps, arch.norm_offset, axis=None)
@@ -58,8 +64,10 @@ class Layer(Group):
         self.arch, self.kind = arch, kind
 
     def __call__(
-        self, x: Array, rope: Rotation, attend: Callable[..., Any], layout: Layout, gates: Array | None
+        self, x: Array, rope: Rotation, mix: Callable[..., Any], layout: Layout, gates: Array | None
     ) -> tuple[Array, Any]:
+        """`mix` is the `attend` or the `recur` of this layer, with its window and the cache bound."""
+
         def normed(name: str | None, x: Array) -> Array:
             return self[name](x, layout) if name else x
 
@@ -67,14 +75,16 @@ class Layer(Group):
             return self[path](x, layout, gates)
 
         norms = self.arch.norms
-        mixed, cache = self._attention(normed(norms.before_attention, x), rope, attend, linear, layout)
+        y = normed(norms.before_attention, x)
+        mixer = self._gated_delta if self.kind.has_delta else partial(self._attention, rope)
+        mixed, cache = mixer(y, mix, linear, layout)
         x += normed(norms.after_attention, mixed)
         y = normed(norms.before_mlp, x)
         y = self["mlp"](y, layout, gates) if self.kind.has_experts else self._mlp(y, linear)
         return x + normed(norms.after_mlp, y), cache
 
     def _attention(
-        self, x: Array, rope: Rotation, attend: Callable[..., Any], linear: Projection, layout: Layout
+        self, rope: Rotation, x: Array, attend: Callable[..., Any], linear: Projection, layout: Layout
     ) -> tuple[Array, Any]:
         arch, block = self.arch, self["self_attn"]
 
@@ -92,6 +102,20 @@ class Layer(Group):
         mixed, cache = attend(rope(q) * (arch.query_scale or arch.head_dim**-0.5), rope(k), v)
         mixed = mixed if gate is None else mixed * jax.nn.sigmoid(gate)
         return linear("self_attn.o_proj", layout.constrain_tokens(mixed.reshape(*x.shape[:-1], -1), "heads")), cache
+
+    def _gated_delta(
+        self, x: Array, recur: Callable[..., Any], linear: Projection, layout: Layout
+    ) -> tuple[Array, Any]:
+        block = self["linear_attn"]
+        taps, log_rate, bias = (
+            weight[...].astype(x.dtype).astype(jnp.float32)  # rounded as in decoding
+            for weight in (block.conv1d.weight, block.A_log, block.dt_bias)
+        )
+        projected, gate, a, b = (linear(f"linear_attn.in_proj_{name}", x) for name in ("qkv", "z", "a", "b"))
+        inputs = projected, -jnp.exp(log_rate) * jax.nn.softplus(a + bias), jax.nn.sigmoid(b.astype(jnp.float32))
+        mixed, cache = recur(Inputs(*(y.reshape(-1, y.shape[-1]) for y in inputs)), taps[:, 0].T)
+        mixed = block.norm(mixed.astype(x.dtype), layout).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
+        return linear("linear_attn.out_proj", layout.constrain_tokens(mixed.astype(x.dtype), "heads")), cache
 
     def _mlp(self, x: Array, linear: Projection) -> Array:
         if self.arch.fused_gate:
@@ -149,6 +173,7 @@ class Trunk(nnx.Module):
         attend: Attend,
         layout: Layout,
         *,
+        recur: Recur | None = None,
         cache: Any = None,
         gates: Array | None = None,
         unrolled: Sequence[Layer] = (),
@@ -168,7 +193,11 @@ class Trunk(nnx.Module):
         def step(x: Array, cache: Any, layer: Layer, own: LayerSettings) -> tuple[Array, Any]:
             angles = positions * own.frequencies
             rope = partial(rotate, angles=angles, scale=own.rope_scale, interleaved=arch.rope.interleaved)
-            x, cache = layer(x, rope, lambda q, k, v: attend(q, k, v, own.window, cache), layout, gates)
+
+            def mix(*inputs: Any) -> tuple[Array, Any]:
+                return recur(*inputs, cache) if recur and layer.kind.has_delta else attend(*inputs, own.window, cache)
+
+            x, cache = layer(x, rope, mix, layout, gates)
             return sum((jnp.where(own.number == n, added, 0) for n, added in enumerate(deepstack)), x), cache
 
         policy = None if remat else jax.checkpoint_policies.save_only_these_names(PROJECTED)
