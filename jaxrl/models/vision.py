@@ -45,7 +45,7 @@ class Merger(NamedTuple):
 class Vision:
     """A vision encoder's dimensions. It reads a tile as patches, and `merge` by `merge` of them become one token."""
 
-    family: Literal["qwen", "qwen3", "paligemma", "idefics3", "gemma3"]  # names its image processor
+    family: Literal["qwen", "paligemma", "idefics3", "gemma3"]  # names its image processor
     token_ids: tuple[int, ...]  # placeholders, the image's first. No model may write one
     text_hidden_size: int
     hidden_size: int
@@ -174,7 +174,7 @@ def read_qwen3_vision(config: HfConfig, text_hidden_size: int) -> Vision:
 
     deep_mergers = (merger(f"deepstack.{n}.", hidden_size * merge**2) for n in range(len(deepstack)))
     return Vision(
-        family="qwen3",
+        family="qwen",
         token_ids=(config.get("image_token_id", image), config.get("video_token_id", video)),
         text_hidden_size=text_hidden_size,
         hidden_size=hidden_size,

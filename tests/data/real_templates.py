@@ -132,7 +132,7 @@ def encoders(tmp_path_factory):
 def read(encoder, row, rows="demonstrations", **settings):
     """The row's example, as a job reads it. It names what the job would not use."""
     config, (as_example, parts) = DataConfig(train="rows", **settings), READINGS[rows]
-    reader = Reader(config, partial(as_example, config, encoder), parts=parts)
+    reader = Reader(config, partial(as_example, config, encoder), bool(encoder.processor), parts)
     reader.unread.name()
     (outcome,) = reader.read([row if isinstance(row, Row) else Row("rows", 1, row)])
     if isinstance(outcome, Row):

@@ -55,6 +55,12 @@ GEMMA3["rope_parameters"] = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 10.0},
     "full_attention": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0},
 }
+# Its placeholder has no row in the embedding, and its other two tokens take the ids of Qwen's.
+GEMMA3_CONTROLS = {"<|vision_start|>": "<start_of_image>", "<|vision_end|>": "<end_of_image>"}
+GEMMA3_IMAGES = {"boi_token_index": ID["<|vision_start|>"], "eoi_token_index": ID["<|vision_end|>"]}
+GEMMA3_IMAGES |= {"text_config": GEMMA3 | {"vocab_size": len(ID), "final_logit_softcapping": None}}
+GEMMA3_IMAGES |= {"image_token_index": len(ID), "mm_tokens_per_image": 4}
+GEMMA3_IMAGES |= {"vision_config": SIGLIP | {"model_type": "siglip_vision_model", "vision_use_head": False}}
 
 # By name: the model_type, and its config.
 TEXT_FAMILIES = {
@@ -89,6 +95,7 @@ VISION_FAMILIES = {
     "Qwen3.5-MoE": ("qwen3_5_moe", QWEN_VL | {"text_config": QWEN3_5_MOE, "vision_config": QWEN3_ENCODER}),
     "PaliGemma": ("paligemma", PALIGEMMA | {"text_config": TEXT | {"model_type": "gemma", "head_dim": 16}}),
     "PaliGemma 2": ("paligemma", PALIGEMMA | {"text_config": TEXT | GEMMA2 | {"model_type": "gemma2"}}),
+    "Gemma 3": ("gemma3", GEMMA3_IMAGES),
     "Idefics3": ("idefics3", {"image_token_id": ID["<image>"], "text_config": TEXT, "vision_config": SIGLIP}),
 }
 OTHER_FAMILIES = {
@@ -116,6 +123,8 @@ def image_processor(kind):
 
     if kind == "paligemma":
         return transformers.SiglipImageProcessorPil(size={"height": 8, "width": 8}, image_seq_length=4)
+    if kind == "gemma3":
+        return transformers.Gemma3ImageProcessorPil(size={"height": 8, "width": 8})
     if kind == "idefics3":
         return transformers.Idefics3ImageProcessorPil(size={"longest_edge": 16}, max_image_size={"longest_edge": 8})
     return transformers.Qwen2VLImageProcessorPil(patch_size=2, min_pixels=16, max_pixels=16 * 16)
@@ -142,10 +151,13 @@ def save(folder, name, **saving):
         weight.data.normal_(weight.data.mean().item() if is_norm else 0, 0.2)
     model.save_pretrained(folder, max_shard_size="40KB", **saving)
     mark = "<|vision_start|><|image_pad|><|vision_end|>" if kind.startswith("qwen") else "<image>"
+    mark, renamed = ("<start_of_image>", GEMMA3_CONTROLS) if kind == "gemma3" else (mark, {})
     template = PARTS_TEMPLATE.replace("MARK", mark) if name in VISION_FAMILIES else tiny.TEMPLATE
-    tiny.save_tokenizer(folder, template=None if kind == "paligemma" else template, controls=CONTROLS)
+    controls = tuple(renamed.get(token, token) for token in CONTROLS)
+    tiny.save_tokenizer(folder, template=None if kind == "paligemma" else template, controls=controls)
     tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer | {"bos_token": "<bos>"}))
+    tokenizer |= {"bos_token": "<bos>"} | ({"image_token": "<image_soft_token>"} if kind == "gemma3" else {})
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
     if name in VISION_FAMILIES:
         image_processor(kind).save_pretrained(folder)
     return folder
@@ -182,6 +194,9 @@ def their_logprobs(model, example, completions, temperature, tokens):
         inputs |= {"mm_token_type_ids": (ids == placeholders[0]).long()} if kind.startswith("qwen") else {}
     if kind == "paligemma":
         inputs["token_type_ids"] = (~in_prompt).long()
+    if kind == "gemma3":
+        inputs.pop("num_crops", None)
+        inputs["token_type_ids"] = (ids == placeholders[0]).long()
     logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs).logits[:, start - 1 : -1]
     banned = torch.tensor([number in placeholders or number >= tokens for number in range(logits.shape[-1])])
     return (logits.masked_fill(banned, -1e30) / temperature).log_softmax(-1)

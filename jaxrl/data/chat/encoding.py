@@ -79,7 +79,7 @@ class Renderer:
         return self.with_images(ids, dialogue, count_images(turns, len(dialogue.images)))[0]
 
     def raw(self, dialogue: Dialogue, text: str, controls: bool = True) -> Ints:
-        count, mark = len(dialogue.images), self.processor.mark if self.processor else ""
+        count, mark = len(dialogue.images), self.processor.framed_mark if self.processor else ""
         if self.processor and count and not controls:
             raise InputError("a vision model reads images in its chat template. Set its `reads` to chat")
         keys = {key for turn in chain(dialogue.prompt, *dialogue.completions) for key in other_keys(turn)}
@@ -136,6 +136,8 @@ class Renderer:
         lengths = np.ones(len(ids), np.intp)
         if not self.processor:
             return ids, lengths
+        if count and (refusal := self.processor.refusal):
+            raise InputError(f"it has an image, and {self.tokenizer.model} {refusal}")
         places = np.flatnonzero(np.isin(ids, self.processor.vision.token_ids))
         if len(places) != count:
             raise InputError(f"its tokens hold {len(places)} placeholders for {count} images. Check the chat template")

@@ -67,11 +67,8 @@ class FixedTemplate:
 
     def _filled(self, form: str, content: list[str]) -> Iterator[str]:
         """The form with `content` in it, as control tokens and the runs of text between them."""
-        controls = f"({'|'.join((CONTROL, *map(re.escape, self.bracketed)))})"
-        before, after = (
-            [Control(piece) if number % 2 else piece for number, piece in enumerate(re.split(controls, side))]
-            for side in form.partition(TEXT)[::2]
-        )
+        controls = "|".join((CONTROL, *map(re.escape, self.bracketed)))
+        before, after = (_split(side, controls) for side in form.partition(TEXT)[::2])
         for is_control, run in groupby((*before, *content, *after), lambda piece: isinstance(piece, Control)):
             pieces = list(run)
             yield from pieces if is_control else filter(None, ["".join(pieces)])
@@ -79,7 +76,12 @@ class FixedTemplate:
 
 def _parts(turn: Message, mark: str) -> Iterator[str]:
     for part in turn["content"] if isinstance(turn["content"], list) else [{"text": turn["content"]}]:
-        yield from [part["text"]] if "text" in part else map(Control, re.findall(CONTROL, mark))
+        yield from [part["text"]] if "text" in part else filter(None, _split(mark, CONTROL))
+
+
+def _split(text: str, controls: str) -> list[str]:
+    """The text as the control tokens that match a pattern, and the runs between them."""
+    return [Control(piece) if number % 2 else piece for number, piece in enumerate(re.split(f"({controls})", text))]
 
 
 def _without_thoughts(piece: str) -> str:
@@ -133,8 +135,7 @@ FIXED_TEMPLATES = {
         start=BOS,
         stops=("<|eot_id|>", "<|eom_id|>"),
     ),
-    "gemma": _GEMMA,
-    "gemma2": _GEMMA,
+    **dict.fromkeys(("gemma", "gemma2", "gemma3"), _GEMMA),
     "mistral": replace(_MINISTRAL, user="[INST] {}[/INST]", assistant=" {}" + EOS),
     "ministral": _MINISTRAL,
     "deepseek3": _DEEPSEEK,

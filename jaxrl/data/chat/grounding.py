@@ -12,12 +12,13 @@ PLACEHOLDER = re.compile("<ref-object>|<bbox>")
 FORMS = {"<ref-object>": "<|object_ref_start|>{}<|object_ref_end|>", "<bbox>": "<|box_start|>{}<|box_end|>"}
 # Whether a family's coordinates are the pixels of the image as it is scaled. If not, they are thousandths of it.
 IN_PIXELS = {"qwen2_vl": False, "qwen2_5_vl": True}
+IN_PIXELS |= dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), False)
 
 
 def grounded(turns: Sequence[Message], dialogue: Dialogue, processor: Processor | None, family: str) -> list[Message]:
     """The turns, which begin the dialogue, with its objects written as the model's makers trained it to."""
     if not processor or family not in IN_PIXELS:
-        raise InputError("it has `objects` for <ref-object> and <bbox>, which only Qwen2-VL and 2.5-VL can be given")
+        raise InputError("it has `objects` for <ref-object> and <bbox>, which only Qwen's vision models can be given")
     problem = "`objects` should have a `ref` for each <ref-object>, and a `bbox` in one of its images for each <bbox>"
     with as_input_error(problem, StopIteration, LookupError, TypeError, ValueError, OverflowError):
         boxes = _boxes(dialogue, processor, IN_PIXELS[family])

@@ -10,6 +10,7 @@ Message = dict[str, Any]
 
 MOST_MESSAGES = 10_000  # in a row, and parts in a message
 MARK = "<image>"  # where an image stands in a message's text
+IMAGE = {"type": "image"}  # the part that stands for it, where a message has parts
 PROMPT, COMPLETION, REJECTED, MARGIN = PARTS = ("prompt", "completion", "rejected", "margin")  # of a dialogue
 
 
@@ -57,7 +58,7 @@ def as_parts(turns: Sequence[Message], images: int) -> list[Message]:
         images -= len(rest)
         parts = [{"type": "text", "text": first}]
         for text in rest:
-            parts += [{"type": "image"}, {"type": "text", "text": text}]
+            parts += [IMAGE, {"type": "text", "text": text}]
         messages.append(turn | {"content": [part for part in parts if part.get("text") != ""] or parts})
     return messages
 

@@ -6,6 +6,7 @@ A token that marks turns stays text where a message holds it. transformers wraps
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from functools import cache, cached_property
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 from jaxrl.data.chat.fixed_templates import Control, FixedTemplate
 from jaxrl.data.chat.message_formats import as_text
-from jaxrl.data.chat.messages import Message, as_parts, without_marks
+from jaxrl.data.chat.messages import IMAGE, Message, as_parts, without_marks
 from jaxrl.data.chat.template_file import TEMPLATE_ERRORS, TemplateFile
 from jaxrl.data.chat.thoughts import CLOSE, HIDDEN, OPEN
 from jaxrl.data.chat.tokenizer import Template, Tokenizer, wrapping
@@ -32,7 +33,7 @@ STRAY = re.compile(f"(?<!</){HIDDEN}|{HIDDEN}(?!think>)")  # any but that of a d
 
 
 class ChatTemplate:
-    """A Jinja template. With a `processor` its messages have parts, as a vision model's template needs.
+    """A Jinja template. With a `processor`, a message has parts where it has images or the template needs them.
 
     The job's `variables` count as part of it: its traits are found with them, and tokens in them are not kept as text.
     """
@@ -102,18 +103,28 @@ class ChatTemplate:
         return self._apply(self._parted(turns, 0), variables)
 
     def _parted(self, turns: Sequence[Message], images: int) -> list[Message]:
-        return as_parts(turns, images) if self.processor else without_marks(turns, images)
+        if not self.processor:
+            return without_marks(turns, images)
+        pairs = zip(turns, as_parts(turns, images), strict=True)
+        return [turn if self._takes_strings and IMAGE not in parted["content"] else parted for turn, parted in pairs]
+
+    @cached_property
+    def _takes_strings(self) -> bool:
+        """Whether content may be a string. A template for text takes nothing else, and SmolVLM's only parts."""
+        return replace(self.traits, write=self._apply).writes_dialogue
 
     def _apply(self, turns: list[Message], variables: Mapping[str, Any]) -> str:
         variables = {**self._variables, **variables}
         try:
-            return self.tokenizer.inner.apply_chat_template(
+            text = self.tokenizer.inner.apply_chat_template(
                 turns, chat_template=self._source, tokenize=False, **variables
             )
         except TEMPLATE_ERRORS as error:
             line, cause = self._file and self._file.line_of(error), str(error).partition("\n")[0]
             place = f" at {line}" if line else ""
             raise InputError(f"{self} refuses it{place} ({cause})") from error
+        processor = self.processor
+        return self.written(re.escape(processor.mark)).sub(processor.framed_mark, text) if processor else text
 
     def _distrusted(self, turn: Message) -> Message:
         if turn["role"] != "assistant":
@@ -137,8 +148,9 @@ class ChatTemplate:
         """The markers, and the tokens that the model cannot read as text: images' and those beyond its embeddings."""
         tokenizer = self.tokenizer
         images = self.processor.vision.token_ids if self.processor else ()
+        marks = tokenizer.added.keys() & ([self.processor.mark] if self.processor else [])
         unreadable = tokenizer.inner.convert_ids_to_tokens([*images, *range(tokenizer.size, len(tokenizer.inner))])
-        return self.traits.markers.union(filter(None, unreadable))
+        return self.traits.markers.union(marks, filter(None, unreadable))
 
 
 class PiecewiseTemplate(ChatTemplate):
@@ -156,7 +168,7 @@ class PiecewiseTemplate(ChatTemplate):
         return np.concatenate([np.zeros(0, np.int32), *pieces])
 
     def _apply(self, turns: list[Message], variables: Mapping[str, Any]) -> str:
-        mark = self.processor.mark if self.processor else ""
+        mark = self.processor.framed_mark if self.processor else ""
         pieces = self._fixed.pieces(turns, mark, variables.get("enable_thinking"))
         return "".join((self._token(piece) if isinstance(piece, Control) else piece) + BREAK for piece in pieces)
 

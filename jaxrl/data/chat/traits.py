@@ -96,6 +96,11 @@ class Traits:
         return REPLY in self._tried(user(QUESTION), assistant(REPLY))
 
     @cached_property
+    def writes_dialogue(self) -> bool:
+        """Whether the question comes out too."""
+        return self.writes_replies and QUESTION in self._tried(user(QUESTION), assistant(REPLY))
+
+    @cached_property
     def completion_start(self) -> str:
         """The space that the template puts before a completion, and leaves to the model. GLM's is a line break."""
         prompt = self._tried(user(QUESTION), add_generation_prompt=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from jaxrl.data.chat.messages import MARK, Message, as_parts, without_marks
+from jaxrl.data.chat.messages import IMAGE, MARK, Message, as_parts, without_marks
 from jaxrl.data.chat.spans import Span, TurnFinder
 from jaxrl.data.chat.template import ChatTemplate
 from jaxrl.data.chat.thoughts import (
@@ -182,7 +182,7 @@ def other_keys(turn: Message) -> list[str]:
 
 def count_images(turns: Sequence[Message], images: int) -> int:
     """How many of a dialogue's `images` are in these turns, which begin it."""
-    return sum(turn["content"].count({"type": "image"}) for turn in as_parts(turns, images))
+    return sum(turn["content"].count(IMAGE) for turn in as_parts(turns, images))
 
 
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:

@@ -145,7 +145,7 @@ class TurnEncoder:
     def _raw(self, messages: list[Message], dialogue: Dialogue) -> Ints:
         processor = self._encoder.processor
         texts = as_text("".join(message["content"] for message in messages), "").split(MARK, len(dialogue.images))
-        text = (processor.mark if processor else "").join(defused(texts, self._raw_controls))
+        text = (processor.framed_mark if processor else "").join(defused(texts, self._raw_controls))
         return self._with_images(self._tokenizer.encode_continuation(text), dialogue)
 
     @cached_property

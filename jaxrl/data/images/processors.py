@@ -17,7 +17,6 @@ from PIL import Image
 from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.arrays import Floats
 from jaxrl.engine.sequences import SizedImage
-from jaxrl.errors import InputError
 from jaxrl.formats.huggingface import IMAGE_FILE
 from jaxrl.formats.names import HfConfig
 from jaxrl.models.model import Model
@@ -41,12 +40,18 @@ class Processor:
 
     defaults: HfConfig = {"image_mean": 0.5, "image_std": 0.5, "resample": Image.Resampling.BICUBIC}  # noqa: RUF012
     mark = "<image>"  # what a chat template writes for an image
+    framed_mark = mark  # the text that is tokenised for it, with one placeholder
     usual_limit: int | None = None  # the pixels that data.max_image_pixels=auto stands for. None keeps the model's
 
     def __init__(self, vision: Vision, settings: HfConfig) -> None:
-        self.vision = vision
+        self.vision, self._has_settings = vision, bool(settings)
         self.settings = self.defaults | {key: value for key, value in settings.items() if value is not None}
         self._sizing = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the model cannot be given images, if so. It still reads text."""
+        return None if self._has_settings else f"has no {IMAGE_FILE}. Save its processor there with transformers"
 
     def within(self, pixels: int) -> HfConfig:
         """The changes to the settings that keep the vision encoder's input for an image within `pixels`."""
@@ -117,7 +122,7 @@ class QwenProcessor(Processor):
         "image_mean": (0.48145466, 0.4578275, 0.40821073),
         "image_std": (0.26862954, 0.26130258, 0.27577711),
     }
-    mark = "<|vision_start|><|image_pad|><|vision_end|>"
+    mark = framed_mark = "<|vision_start|><|image_pad|><|vision_end|>"
 
     def __init__(self, vision: Vision, settings: HfConfig) -> None:
         super().__init__(vision, settings)
@@ -184,30 +189,37 @@ class IdeficsProcessor(Processor):
         return encode("".join(lines) + "\n" * bool(lines) + f"{edge}<global-img>{tile}{edge}")
 
 
-PROCESSORS = {
-    "qwen": QwenProcessor,
-    "qwen3": QwenProcessor,
-    "paligemma": Processor,
-    "idefics3": IdeficsProcessor,
-    "gemma3": Processor,
-}
+class Gemma3Processor(Processor):
+    """Makes every image one square. The line breaks around it join those beside them, in one token."""
+
+    defaults = Processor.defaults | {"resample": Image.Resampling.BILINEAR}
+    mark = "<start_of_image>"
+    framed_mark = "\n\n<start_of_image><image_soft_token><end_of_image>\n\n"
+
+    @property
+    def refusal(self) -> str | None:
+        if self.settings.get("do_pan_and_scan"):
+            return "sets do_pan_and_scan in its processor's settings, which is not supported. Set that to false"
+        return super().refusal
+
+
+PROCESSORS = {"qwen": QwenProcessor, "paligemma": Processor, "idefics3": IdeficsProcessor, "gemma3": Gemma3Processor}
 
 
 def open_processor(model: Model) -> Processor | None:
     vision = model.base.vision
-    if vision and not model.image_settings:
-        raise InputError(f"{model} has no {IMAGE_FILE}. Save its processor there with transformers.")
     return PROCESSORS[vision.family](vision, model.image_settings) if vision else None
 
 
 def within_pixels(model: Model, pixels: int | str, as_llama_factory: bool = False) -> dict[str, Any]:
     """The model's image settings, changed to obey `pixels`, a value of data.max_image_pixels."""
-    processor = open_processor(model)
-    if processor and (as_llama_factory or FIRST_LIMIT in model.image_settings):
+    if not (processor := open_processor(model)) or processor.refusal:
+        return model.image_settings
+    if as_llama_factory or FIRST_LIMIT in model.image_settings:
         limit = pixels if isinstance(pixels, int) else model.image_settings.get(FIRST_LIMIT, 768 * 768)
         return model.image_settings | {FIRST_LIMIT: limit}
-    limit = pixels if isinstance(pixels, int) else processor.usual_limit if processor else None
-    return model.image_settings | (processor.within(limit) if processor and limit else {})
+    limit = pixels if isinstance(pixels, int) else processor.usual_limit
+    return model.image_settings | (processor.within(limit) if limit else {})
 
 
 def _with_longer_side(size: Size, length: int, rounded: Callable[[int], int]) -> Size:

@@ -4,6 +4,7 @@ import pytest
 
 from converters.migration.llama_factory import TEMPLATES
 from jaxrl.data.chat.encoding import PolicyEncoder
+from jaxrl.data.chat.fixed_templates import FIXED_TEMPLATES
 from jaxrl.data.chat.layouts import read_dialogue
 from jaxrl.data.chat.template import open_template
 from jaxrl.data.chat.tokenizer import Tokenizer
@@ -53,7 +54,8 @@ def test_prompts_and_completions_have_llama_factorys_ids(tokenizer, name, tmp_pa
 
 
 def test_every_template_has_a_record():
-    assert TEMPLATES.keys() == {*theirs.TEMPLATES, *theirs.REASONING}
+    assert TEMPLATES.keys() == {*theirs.TEMPLATES, *theirs.REASONING, "gemma3"}
+    assert FIXED_TEMPLATES["gemma3"] == FIXED_TEMPLATES["gemma"]  # LLaMA-Factory's is a copy too
 
 
 @pytest.mark.parametrize("thinking", [True, False, None])
