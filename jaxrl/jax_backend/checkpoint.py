@@ -1,18 +1,23 @@
 """The training state in Orbax's format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+from numpy.typing import NDArray
 
 from jaxrl.engine.machine import exit_now
 from jaxrl.engine.pools import writer
 from jaxrl.errors import log
-from jaxrl.formats.stacks import is_stacked
+from jaxrl.formats.orbax import array_names, open_orbax
+from jaxrl.formats.stacks import is_stacked, unstacked
+from jaxrl.formats.tensors import Index, Stored
 from jaxrl.formats.training_state import JAX
 from jaxrl.jax_backend.update import TrainState
 
@@ -37,8 +42,26 @@ def restore_state(checkpoint: Path, like: TrainState) -> TrainState:
     target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like._asdict())
     for array in jax.tree.leaves(like):
         array.delete()
+    if {_name(path) for path, _ in jax.tree.leaves_with_path(target)} != set(array_names(checkpoint / JAX)):
+        # The converter knows only the trained tensors, and may stack layers of several kinds otherwise than we do.
+        return TrainState(**jax.tree.map_with_path(partial(_restacked, open_orbax(checkpoint / JAX)), target))
     with ocp.StandardCheckpointer() as checkpointer:
         return TrainState(**checkpointer.restore(checkpoint.absolute() / JAX, target))
+
+
+def _restacked(tensors: Mapping[str, Stored], path: tuple[Any, ...], like: jax.ShapeDtypeStruct) -> jax.Array:
+    name = _name(path)
+
+    def read(index: Index | None) -> NDArray[Any]:
+        if not index or not is_stacked(name):
+            return tensors[name].read(index or ())
+        return np.stack([tensors[layer].read(index[1:]) for layer in unstacked(name, like.shape[0])[index[0]]])
+
+    return jax.make_array_from_callback(like.shape, like.sharding, read, like.dtype)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return "/".join(entry.key for entry in path)
 
 
 @contextmanager
