@@ -13,14 +13,21 @@ from jaxrl.config import MeshConfig
 from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import copy_files, read_json_object, whole_folder, write_json
 from jaxrl.formats.huggingface import CONFIG_FILE as MODEL_CONFIG
-from jaxrl.formats.huggingface import open_value_head, prefer_tokenizer, was_trained_tied, write_description
+from jaxrl.formats.huggingface import (
+    MTP,
+    missing_classifier,
+    open_value_head,
+    prefer_tokenizer,
+    was_trained_tied,
+    write_description,
+)
 from jaxrl.formats.names import HEAD, SCORE, SCORE_BIAS, from_file
 from jaxrl.formats.orbax import write_orbax
 from jaxrl.formats.tensors import float_type, require_shapes
 from jaxrl.models.model import ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import CONFIG_FILE, RunFolder
-from jaxrl.trainer.saved_models import open_whole
+from jaxrl.trainer.saved_models import open_whole, with_start_merged
 
 
 def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | None, shard_size: int) -> None:
@@ -29,9 +36,8 @@ def to_hf(source: str, output: str, merge: bool, base: str | None, dtype: str | 
     policy, model = _policy_and_base(opened, merge, base, dtype)
     with _new_folder(output, opened, model) as folder:
         policy.write(folder, model, shard_size)
-    log.result(
-        f"Wrote {'a PEFT adapter' if policy.lora and not model.own_weights else 'a Hugging Face model'} to {output}"
-    )
+    log.result(f"Wrote {'a PEFT adapter' if policy.lora else 'a Hugging Face model'} to {output}")
+    _log_limits(policy, model)
     if open_value_head(opened.folder):
         log.result("LLaMA-Factory's value head is left out. If this is a reward model, use to-classifier.")
 
@@ -53,6 +59,7 @@ def to_classifier(source: str, output: str, base: str | None, dtype: str | None,
         if skips_eos:
             write_json(folder / MODEL_CONFIG, read_json_object(folder / MODEL_CONFIG) | {"pad_token_id": None})
     log.result(f"Wrote a sequence classifier to {output}")
+    _log_limits(policy, model)
     if head:
         log.result(
             f"Its head has no place for the bias, {float(head[SCORE_BIAS].whole()[0]):.6g}: add that to a score to get "
@@ -96,6 +103,13 @@ def to_engine(backend: str, source: str, output: str) -> None:
         log.result(f"Go on with: jaxrl train {Path(output, CONFIG_FILE)}")
 
 
+def _log_limits(policy: Policy, model: ModelFiles) -> None:
+    if SCORE in policy.tensors and (lack := missing_classifier(model.config)):
+        log.result(lack)
+    if any(name.startswith(MTP) for name in policy.tensors):
+        log.result(f"Its {MTP}* layers, for speculative decoding, are copied as they were. jaxrl does not train them.")
+
+
 def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str | None) -> tuple[Policy, ModelFiles]:
     policy = source.policy
     if merge and not policy.lora:
@@ -109,11 +123,13 @@ def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str |
         model = _find_base(source, base, needs_weights=merge or base is not None)
     if policy.lora:
         tensors = from_file(model.config, policy.tensors)
-        lora = policy.lora.for_base(model.config, tensors)
-        model.require_adapter_fit(source.folder, tensors, lora)
-        policy = Policy(tensors, lora)
-    if merge:
-        policy = policy.merged(model)
+        policy = Policy(tensors, lora := policy.lora.for_base(model.config, tensors))
+        if merge or model.own_weights:  # PEFT could not load a checkpoint or a merge as its base
+            policy = policy.merged(source.folder, model)
+        elif reason := policy.why_merged(model):
+            raise InputError(f"{source.folder} {reason}, which jaxrl can only merge into its base. Add --merge.")
+        else:
+            model.require_adapter_fit(source.folder, tensors, lora)
     if HEAD in policy.tensors and was_trained_tied(source.description):
         policy = _without_unused_head(policy, model)
     return policy.as_type(float_type(dtype)) if dtype else policy, model
@@ -134,7 +150,8 @@ def _find_base(source: Source, given: str | None, needs_weights: bool) -> ModelF
     except InputError as error:
         raise InputError(f"{error} --base says where it is.") from None
     if source.checkpoint:
-        job = source.checkpoint.job
+        job, model = source.checkpoint.job, with_start_merged(source.checkpoint, model)
+        needs_weights |= bool(job.merged_adapter)
         if model.config != job.base_config or (needs_weights and model.fingerprint() != job.fingerprints["model.path"]):
             raise InputError(f"{model} is not the model that {source.folder} was trained from. Give that as --base.")
     return model

@@ -1,15 +1,18 @@
 """Tells what a folder holds, and opens it."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxrl.errors import InputError
 from jaxrl.formats import peft
+from jaxrl.formats.experts import fused_experts
 from jaxrl.formats.files import read_json_object
 from jaxrl.formats.huggingface import CONFIG_FILE
 from jaxrl.formats.names import from_file
 from jaxrl.formats.orbax import open_orbax
-from jaxrl.formats.tensors import PICKLED_MODEL_FILE, model_file_names, open_pickles
+from jaxrl.formats.tensors import PICKLED_MODEL_FILE, Stored, model_file_names, open_pickles
 from jaxrl.models.hub import find_folder
 from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
@@ -68,8 +71,16 @@ def open_source(name: str) -> Source:
         return Source("a model in Orbax's format", folder, Policy(open_orbax(folder / ORBAX_FOLDER)), model)
     if not has_safetensors and any(file.exists() for file in pickles):
         tensors = from_file(model.config, open_pickles(*pickles))
-        return Source("a pickled Hugging Face model", folder, Policy(tensors), model)
-    return Source("a Hugging Face model", folder, Policy(model.open_files()), model)
+        return Source("a pickled Hugging Face model", folder, _policy_of(model, tensors), model)
+    return Source("a Hugging Face model", folder, _policy_of(model, model.open_files()), model)
+
+
+def _policy_of(model: ModelFiles, tensors: Mapping[str, Stored]) -> Policy:
+    """A model's tensors, with the experts of a known family in one layout, whichever its files have."""
+    with suppress(InputError):  # a damaged config is refused where it is needed
+        if not model.why_unsupported:
+            tensors = fused_experts(tensors, model.architecture.tensor_shapes(()))
+    return Policy(tensors)
 
 
 def _open_checkpoint(kind: str, folder: Path, checkpoint: Checkpoint) -> Source:

@@ -2,35 +2,80 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.formats.tensors import Index, Shape, Stored
+from jaxrl.formats.names import HfConfig
+from jaxrl.formats.tensors import Index, Shape, Stored, shapes_of
 
 PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)\.weight")
+EXPERT = re.compile(r".*\.experts\.\d+\.")  # starts the name of one expert's tensor
+# By model_type, how its makers store experts. Other families have one tensor for each projection, as we do.
+SEPARATE, TRANSPOSED = ("qwen3_moe",), ("qwen3_vl_moe",)
 
 
 def fused_experts(tensors: Mapping[str, Stored], expected: Mapping[str, Shape]) -> dict[str, Stored]:
     """The tensors, with the experts of each layer under the name and in the shape that is `expected`."""
-    fused = dict(tensors)
+    fused, stored = dict(tensors), {f"{name}.weight": tensor.shape for name, tensor in tensors.items()}
     for found in filter(None, map(FUSED.fullmatch, expected)):
         name, shape = found[0], expected[found[0]]
         names = [[f"{found[1]}.{n}.{part}.weight" for part in PARTS[found[2]]] for n in range(shape[0])]
         if whole := fused.pop(name.removesuffix(".weight"), None):
-            fused[name] = whole if whole.shape == shape else _transposed(whole)
+            fused[name] = transposed(whole) if lies_transposed(name, stored) else whole
         elif all(part in fused for parts in names for part in parts):
             fused[name] = _joined([[fused.pop(part) for part in parts] for parts in names])
     return fused
 
 
-def _transposed(tensor: Stored) -> Stored:
-    def read(index: Index) -> NDArray[Any]:
-        return tensor.read(index[:1]).mT[:, *index[1:]]
+def separate_experts(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """The tensors, with a matrix for each projection of each expert."""
+    separate = dict(tensors)
+    for found in filter(None, map(FUSED.fullmatch, tensors)):
+        whole, parts = separate.pop(found[0]), PARTS[found[2]]
+        shape = whole.shape[1] // len(parts), whole.shape[2]
+        for expert, place in np.ndindex(whole.shape[0], len(parts)):
+            within = slice(expert, expert + 1), slice(place * shape[0], (place + 1) * shape[0])
+            read = partial(_read_part, whole, within)
+            separate[f"{found[1]}.{expert}.{parts[place]}.weight"] = Stored(shape, whole.dtype, read)
+    return separate
 
-    return Stored((tensor.shape[0], *tensor.shape[:0:-1]), tensor.dtype, read)
+
+def experts_for_file(config: HfConfig, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """The tensors, with the experts as their family's makers store them."""
+    if config.get("model_type") in SEPARATE:
+        return separate_experts(tensors)
+    experts = {name: tensors[name] for name in filter(FUSED.fullmatch, tensors)}
+    # transformers tells each tensor's orientation by its own shape, and takes a square one as it lies.
+    if config.get("model_type") in TRANSPOSED and all(x != y for _, x, y in shapes_of(experts).values()):
+        experts = {name: transposed(tensor) for name, tensor in experts.items()}
+    others = {name: tensor for name, tensor in tensors.items() if name not in experts}
+    return others | {name.removesuffix(".weight"): tensor for name, tensor in experts.items()}
+
+
+def lies_transposed(name: str, shapes: Mapping[str, Shape]) -> bool:
+    """Whether `name` holds experts as [experts, inputs, outputs]. A layer's two tensors tell, even if one is square."""
+    if not (found := FUSED.fullmatch(name)):
+        return False
+    gate_up, down = (shapes.get(f"{found[1]}.{projection}.weight", ()) for projection in PARTS)
+    return len(gate_up) == len(down) == 3 and gate_up[2] == 2 * down[1]
+
+
+def transposed(tensor: Stored) -> Stored:
+    """The tensor with its last two axes swapped."""
+
+    def read(index: Index) -> NDArray[Any]:
+        *experts, rows, columns = (*index, *[slice(None)] * (len(tensor.shape) - len(index)))
+        return tensor.read((*experts, columns, rows)).mT
+
+    return Stored((*tensor.shape[:-2], *tensor.shape[:-3:-1]), tensor.dtype, read)
+
+
+def _read_part(experts: Stored, within: Index, index: Index) -> NDArray[Any]:
+    return experts.read(within)[0][index]
 
 
 def _joined(experts: Sequence[Sequence[Stored]]) -> Stored:

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from jaxrl.errors import InputError
+from jaxrl.formats.experts import experts_for_file
 from jaxrl.formats.files import copy_files, read_json_if_present, read_json_object, write_json, write_text
 from jaxrl.formats.names import EMBEDDING, HEAD, SCORE, SCORE_BIAS, HfConfig, for_file
+from jaxrl.formats.prequantised import unquantised
 from jaxrl.formats.tensors import INDEX_FILE, SHARD_BYTES, Stored, open_pickles, open_tensors, write_shards
 
 CONFIG_FILE = "config.json"
@@ -25,12 +27,14 @@ TOKENIZER_FILES = (*FAST_TOKENIZER_FILES, *SLOW_TOKENIZER_FILES, *PROCESSOR_FILE
 VALUE_HEAD_FILES = {"value_head.safetensors": open_tensors, "value_head.bin": open_pickles}
 TIED = "tie_word_embeddings"
 ROWS_AT_ONCE = 4096
+MTP = "mtp."  # starts the names of the layers for multi-token prediction, which serve only speculative decoding
 VALUE_HEAD_NAMES = {"v_head.summary.weight": SCORE, "v_head.summary.bias": SCORE_BIAS}
 
 
 def write_model(folder: Path, tensors: Mapping[str, Stored], like: Path, shard_bytes: int = SHARD_BYTES) -> None:
     """Writes the weights, with the configs and the tokenizer of the model in the folder `like`."""
-    split = write_shards(folder, "model", for_file(read_json_object(like / CONFIG_FILE), tensors), shard_bytes)
+    config = read_json_object(like / CONFIG_FILE)
+    split = write_shards(folder, "model", for_file(config, experts_for_file(config, tensors)), shard_bytes)
     if split.is_sharded:
         write_json(folder / INDEX_FILE, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
     write_description(folder, tensors, like)
@@ -41,10 +45,26 @@ def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path) -
     copy_files(like, folder, (GENERATION_FILE, *TOKENIZER_FILES))
     # transformers loads in the dtype named here, and a base's bfloat16 would round the training away.
     dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
-    config = read_json_object(like / CONFIG_FILE) | {"dtype": dtype, "torch_dtype": dtype}
+    config = _in_dtype(with_vocabulary_of(unquantised(read_json_object(like / CONFIG_FILE)), tensors), dtype)
+    write_json(folder / CONFIG_FILE, as_classifier(config) if SCORE in tensors else config)
+
+
+def with_vocabulary_of(config: HfConfig, tensors: Mapping[str, Stored]) -> HfConfig:
+    """The config, with the rows that the embedding has, and untied if the head differs. An adapter may change both."""
     if _may_be_tied(config) and has_own_head(tensors):
         config = untied(config)  # other loaders go by the config alone
-    write_json(folder / CONFIG_FILE, as_classifier(config) if SCORE in tensors else config)
+    text = config.get("text_config") or config
+    key = "padded_vocab_size" if "padded_vocab_size" in text else "vocab_size"
+    if EMBEDDING not in tensors or (rows := tensors[EMBEDDING].shape[0]) == text.get(key):
+        return config
+    return config | ({key: rows} if text is config else {"text_config": text | {key: rows}})
+
+
+def _in_dtype(config: HfConfig, dtype: str) -> HfConfig:
+    """The config with this dtype, also for each part of the model that names its own."""
+    named = {"dtype": dtype, "torch_dtype": dtype}
+    parts = {key: _in_dtype(x, dtype) for key, x in config.items() if isinstance(x, dict) and x.keys() & named.keys()}
+    return config | parts | named
 
 
 def has_own_head(tensors: Mapping[str, Stored]) -> bool:
@@ -76,11 +96,21 @@ def _may_be_tied(config: HfConfig) -> bool:
 
 def as_classifier(config: HfConfig) -> HfConfig:
     """The config of the same model with a score head of one label."""
-    kinds = r"(ForCausalLM|ForConditionalGeneration|ForSequenceClassification|(LMHead)?Model)$"
-    names = [re.sub(kinds, "ForSequenceClassification", name) for name in config.get("architectures") or ()]
+    kinds = r"(Text)?(ForCausalLM|ForConditionalGeneration|ForSequenceClassification|(LMHead)?Model)$"
+    # The classifier on a vision-language family's decoder alone is named like Gemma3TextForSequenceClassification.
+    ending = "Text" * config["model_type"].endswith("_text") + "ForSequenceClassification"
+    names = [re.sub(kinds, ending, name) for name in config.get("architectures") or ()]
     if len(config.get("id2label") or ()) != 1:
         config = config | {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-    return config | {"architectures": names or [f"{config['model_type'].title()}ForSequenceClassification"]}
+    return config | {"architectures": names or [f"{config['model_type'].title().replace('_Text', '')}{ending}"]}
+
+
+def missing_classifier(config: HfConfig) -> str | None:
+    """A sentence for the user, if transformers has no class for this model with a score head."""
+    import transformers  # its `dir` lists every class, and imports none
+
+    name = as_classifier(config)["architectures"][0]
+    return None if name in dir(transformers) else f"transformers has no {name}, so only jaxrl loads this reward model."
 
 
 def prefer_tokenizer(source: Path, folder: Path) -> None:

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from jaxrl.errors import InputError, log
 from jaxrl.formats.files import read_json_if_present, read_json_object, write_json
-from jaxrl.formats.names import LANGUAGE, component_of, for_file, from_file, is_lora, is_score, module_of, target_of
+from jaxrl.formats.names import component_of, for_file, from_file, is_lora, is_score, module_of, target_of
 from jaxrl.formats.peft_config import PeftConfig
+from jaxrl.formats.peft_experts import for_peft, from_peft
 from jaxrl.formats.tensors import Stored, held, open_pickles, open_tensors, write_tensors
 
 CONFIG_FILE = "adapter_config.json"
@@ -23,8 +24,14 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLED_FILE = "adapter_model.bin"
 MODULES_FILE = "lora_modules.json"  # in a checkpoint: the rank and the scale of each module that its start had
 PREFIX = "base_model.model."
+MATRIX_LORA, EMBEDDING_LORA = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
+MAGNITUDE = "lora_magnitude_vector"  # DoRA's
+# PEFT's wrappers show in some names. Beside a whole module, it may save the frozen one that it was copied from.
+WRAPPERS = re.compile(rf"\.(base_layer|modules_to_save)(?=\.)|(?<={MAGNITUDE})\.weight")
+ORIGINAL = ".original_module."
 # Each of these changes what the adapter computes.
-UNSUPPORTED = ("use_dora", "layer_replication", "alora_invocation_tokens")
+UNSUPPORTED: tuple[str, ...] = ("layer_replication", "alora_invocation_tokens", "trainable_token_indices", "lora_bias")
+UNSUPPORTED += ("use_qalora", "use_bdlora", "arrow_config", "kasa_config")
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 ADVICE = "Merge it into its base with PEFT, and give the result as model.path."
 
@@ -56,7 +63,8 @@ class Adapter:
     """A LoRA adapter, which turns a weight W into W + (alpha / rank) * B @ A.
 
     Its tensors are named like `model.layers.0.mlp.up_proj.lora_A.weight`. It may also hold a whole vision encoder or
-    projector, in place of its base's. Where modules differ, `rank` and `alpha` are the largest.
+    projector, in place of its base's. Where modules differ, `rank` and `alpha` are the largest. One that holds anything
+    else, as DoRA does, can only be merged.
     """
 
     rank: int
@@ -88,9 +96,9 @@ def ranks_among(tensors: Mapping[str, Any]) -> dict[str, int]:
     """The rank of each module that these tensors adapt, by its path."""
     return {
         module_of(name): tensor.shape[axis]
-        for ending, axis in ((".lora_B.weight", 1), (".lora_A.weight", 0))
+        for side, axis in ((1, -1), (0, -2))
         for name, tensor in tensors.items()
-        if name.endswith(ending) and len(tensor.shape) == 2
+        if name.endswith((MATRIX_LORA[side], EMBEDDING_LORA[side])) and len(tensor.shape) in (2, 3)
     }
 
 
@@ -101,7 +109,7 @@ def module_pattern(names: Iterable[str]) -> str:
 
 
 def open_adapter(folder: Path) -> tuple[dict[str, Stored], Lora]:
-    """An adapter's tensors, under the names in its file, and its settings."""
+    """An adapter's tensors, under the paths of transformers' modules, and its settings."""
     config = read_json_object(folder / CONFIG_FILE)
     if config.get("peft_type") != "LORA" or not {"r", "lora_alpha"} <= config.keys():
         raise InputError(f"{folder / CONFIG_FILE} does not describe a LoRA adapter.")
@@ -113,7 +121,9 @@ def open_adapter(folder: Path) -> tuple[dict[str, Stored], Lora]:
     settings = PeftConfig.of(folder / CONFIG_FILE, config)
     is_pickled = (folder / PICKLED_FILE).exists() and not (folder / WEIGHTS_FILE).exists()
     stored = open_pickles(folder / PICKLED_FILE) if is_pickled else open_tensors(folder / WEIGHTS_FILE)
-    tensors = _covered(folder, settings, {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()})
+    stored = from_peft(folder, {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}, settings)
+    unwrapped = {WRAPPERS.sub("", name): tensor for name, tensor in stored.items() if ORIGINAL not in name}
+    tensors = _covered(folder, settings, unwrapped)
     ranks = ranks_among(tensors)
     for path, rank in ranks.items():
         if rank != settings.rank(path):
@@ -155,19 +165,16 @@ def unpadded(folder: Path, tensors: Mapping[str, Stored], rank: int, alpha: floa
             own[name] = tensor
         elif path in modules:
             kept = slice(modules[path]["rank"])
-            cut = (kept,) if ".lora_A." in name else (slice(None), kept)
+            cut = (..., kept, slice(None)) if ".lora_A." in name else (..., kept)
             own[name] = tensor if kept.stop == rank else held(tensor.whole()[cut])
     scales = {path: module["scale"] for path, module in modules.items()}
     covers_all = None if modules else PeftConfig(rank, alpha)
     return own, Lora(rank, alpha, targets_among(own), _unlike(alpha / rank, scales), covers_all)
 
 
-def read_adapter(owner: object, stored: Mapping[str, Stored], lora: Lora, base: dict[str, Any]) -> Adapter:
+def read_adapter(stored: Mapping[str, Stored], lora: Lora, base: dict[str, Any]) -> Adapter:
     """Reads all but a score head, under our tensor names, which depend on the config of its `base`."""
-    tensors = {name: tensor for name, tensor in from_file(base, stored).items() if not is_score(name)}
-    for name in tensors:
-        if not name.endswith((".lora_A.weight", ".lora_B.weight")) and component_of(name) == LANGUAGE:
-            raise InputError(f"{owner} holds {name}, which is not a LoRA matrix. {ADVICE}")
+    tensors = {name: tensor for name, tensor in from_file(base, stored).items() if is_lora(name) or not is_score(name)}
     arrays = {name: tensor.whole().astype(np.float32) for name, tensor in tensors.items()}
     return Adapter(lora.rank, lora.alpha, arrays, lora.for_base(base, arrays).scales, lora.config)
 
@@ -180,18 +187,21 @@ def write_adapter(
     base: dict[str, Any],
     transposed: bool = False,
     linears: Iterable[str] = (),
+    has_experts: bool = False,
 ) -> None:
     """Writes an adapter for the model of that `name` and `revision`, whose config is `base`.
 
-    If it adapts a target in only some of the model's `linears`, its config lists its modules by their whole paths.
+    If it adapts a target in only some of the model's `linears`, its config lists its modules by their whole paths. So
+    it does in a model that `has_experts`, where PEFT would take a bare `gate_proj` for theirs.
     """
     tensors = for_file(base, adapter.tensors, is_adapter=True)
-    write_tensors(folder / WEIGHTS_FILE, {PREFIX + name: array for name, array in tensors.items()})
+    write_tensors(folder / WEIGHTS_FILE, {PREFIX + name: array for name, array in for_peft(tensors).items()})
     lora, ranks = adapter.lora, ranks_among(adapter.tensors)
     paths = for_file(base, {path: path for path in sorted(ranks)}, is_adapter=True)  # from the file's to ours
     alphas = {key: lora.scale(path) * ranks[path] for key, path in paths.items()}
     targets = module_pattern(tensors) if "vision_config" in base else targets_among(tensors)
     is_partial = any(target_of(path) in lora.targets and path not in ranks for path in linears)
+    parameters = [key for key in paths if tensors[f"{key}.{MATRIX_LORA[0]}"].ndim == 3]
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if any(map(is_score, tensors)) else "CAUSAL_LM",
@@ -201,7 +211,8 @@ def write_adapter(
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
         "lora_dropout": 0.0,
-        "target_modules": list(paths) if is_partial else targets,
+        "target_modules": [key for key in paths if key not in parameters] if is_partial or has_experts else targets,
+        **({"target_parameters": parameters} if parameters else {}),
         "rank_pattern": {key: ranks[path] for key, path in paths.items() if ranks[path] != lora.rank},
         "alpha_pattern": {key: alpha for key, alpha in alphas.items() if not math.isclose(alpha, lora.alpha)},
         "fan_in_fan_out": transposed,

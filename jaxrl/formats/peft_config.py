@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, PositiveInt, TypeAdapter, ValidationError
 
 from jaxrl.errors import InputError
+from jaxrl.formats.experts import FUSED
+from jaxrl.formats.names import HEAD, module_of
 
 ALL_LINEAR = "all-linear"
 
@@ -26,7 +28,7 @@ Pattern = Annotated[str, AfterValidator(_compiles)]
 
 @dataclass(frozen=True)
 class PeftConfig:
-    """The keys of PEFT's LoraConfig that can differ between modules. Its methods take a path as PEFT names it."""
+    """The keys of PEFT's LoraConfig that say what becomes of a module. Its methods take a path as PEFT names it."""
 
     r: PositiveInt
     lora_alpha: float
@@ -37,6 +39,10 @@ class PeftConfig:
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[Pattern] | Pattern | None = None
+    target_parameters: list[str] | None = None  # the ends of the names of tensors, such as experts and routers
+    modules_to_save: list[str] | None = None
+    use_dora: bool | None = None
+    ensure_weight_tying: bool | None = None  # a tied head then has the embedding's adapter, without being a target
 
     @classmethod
     def of(cls, file: Path, settings: Mapping[str, Any]) -> "PeftConfig":
@@ -53,6 +59,10 @@ class PeftConfig:
 
     def covers(self, path: str) -> bool:
         """Whether PEFT adapts this linear module. `layers_to_transform` does not narrow a regex or a whole path."""
+        if self._parameter(path) or (self.ensure_weight_tying and path == module_of(HEAD)):
+            return True
+        if FUSED.fullmatch(f"{path}.weight"):  # it is a tensor, and no module
+            return False
         targets = self.target_modules if self.target_modules not in (None, ALL_LINEAR) else [path.rpartition(".")[2]]
         if _is_named(self.exclude_modules, path) or not _is_named(targets, path):
             return False
@@ -64,13 +74,22 @@ class PeftConfig:
         layer = next(filter(None, found), None) if any(stacks or ()) else re.search(r"\.[^.]*\.(?P<n>\d+)\.", path)
         return layer is not None and int(layer["n"]) in layers
 
+    def names(self, path: str) -> bool:
+        """Whether it lists a module by name, to be adapted or saved whole."""
+        targets = self.target_modules if isinstance(self.target_modules, list) else []
+        return bool(self._parameter(path)) or _is_named(targets + (self.modules_to_save or []), path)
+
     def rank(self, path: str) -> int:
-        return int(_first_match(self.rank_pattern, path, self.r))
+        return int(_first_match(self.rank_pattern, self._parameter(path) or path, self.r))
 
     def alpha(self, path: str) -> float:
         """The alpha that gives the module's scale when it is divided by the rank, under rsLoRA too."""
-        alpha = _first_match(self.alpha_pattern, path, self.lora_alpha)
+        alpha = _first_match(self.alpha_pattern, self._parameter(path) or path, self.lora_alpha)
         return alpha * (self.rank(path) ** 0.5 if self.use_rslora else 1)
+
+    def _parameter(self, path: str) -> str | None:
+        """The name of the module's tensor, if that is among `target_parameters`."""
+        return next((name for name in (path, f"{path}.weight") if _is_named(self.target_parameters, name)), None)
 
 
 def _is_named(names: list[str] | str | None, path: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import disable_progress_bar
 
 from jaxrl.config import Config
@@ -21,7 +22,9 @@ from jaxrl.engine.arrays import Floats
 from jaxrl.engine.machine import choose_backend, installed_accelerator, is_under_torchrun
 from jaxrl.engine.torch_devices import find_kind, has_bfloat16, select
 from jaxrl.errors import InputError, as_input_error, log
-from jaxrl.formats.names import SCORE, SCORE_BIAS
+from jaxrl.formats.merging import merge
+from jaxrl.formats.names import HEAD, SCORE, SCORE_BIAS, from_file, module_of
+from jaxrl.formats.tensors import as_array, held
 from jaxrl.models.hub import download
 from jaxrl.models.model import Model
 
@@ -120,13 +123,13 @@ def _add_trained_parts(network: Any, model: Model) -> None:
         head = {name.removeprefix("score."): torch.tensor(weight) for name, weight in model.head.items()}
         network.score.load_state_dict(head)
     if adapter := model.adapter:
-        for path in {name.partition(".lora_")[0] for name in adapter.tensors}:
-            problem = f"{model} adapts {path}, which has no place in {model.base}"
-            with as_input_error(problem, AttributeError, KeyError, RuntimeError, ValueError):
-                layer = network.get_submodule(path)
-                a, b = (adapter.tensors[f"{path}.lora_{side}.weight"] for side in "AB")
-                change = torch.from_numpy(adapter.lora.scale(path) * b @ a)
-                layer.weight += change if isinstance(layer, torch.nn.Linear) else change.T  # GPT-2 stores [in, out]
+        parameters = from_file(model.base.config, dict(network.named_parameters()))
+        weights = {name: held(as_array(x.data)) for name, x in parameters.items() if x.is_floating_point()}
+        tensors = {name: held(x) for name, x in adapter.tensors.items() if module_of(name) != module_of(HEAD)}
+        flipped = {path for path, module in network.named_modules() if isinstance(module, Conv1D)}
+        for name, tensor in merge(model, weights, tensors, adapter.lora, flipped).items():
+            if tensor is not weights[name]:
+                parameters[name].data = torch.from_numpy(tensor.whole().astype(np.float32)).to(parameters[name])
 
 
 def _label_index(model: Model, label: str | None) -> int:

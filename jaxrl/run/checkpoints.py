@@ -67,6 +67,11 @@ class Checkpoint:
     def backend(self) -> str:
         return backend_of(self.folder)
 
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it holds an adapter for the job's model.path. With another merged into that, it is a whole model."""
+        return bool(self.job.config.model.lora) and not self.job.merged_adapter
+
     def damaged_file(self) -> Path | None:
         """The first file that is missing or fails its checksum, if any."""
         try:
@@ -153,12 +158,17 @@ def require_known_format(path: Path, found: object, newest: int) -> None:
 
 def _untrained(job: Identity, base: ModelFiles) -> dict[str, Any]:
     """What a checkpoint of a whole decoder lacks to be a whole model, such as a frozen vision encoder."""
-    others = [name for name in base.weights if component_of(name) != LANGUAGE or name in base.architecture.buffers]
+    never_trained = base.architecture.buffers | base.architecture.routers
+    others = [name for name in base.weights if component_of(name) != LANGUAGE or name in never_trained]
+    if not job.config.algorithm.trains_reward_model:
+        others += [name for name in base.weights if name.startswith(hf.MTP)]
     return {name: base.weights[name].whole() for name in others if f"{POLICY}/{name}" not in job.shapes}
 
 
 def _describe(folder: Path, step: int, policy: Model, data: DataConfig) -> None:
     copy_files(policy.base.folder, folder, (hf.CONFIG_FILE, hf.GENERATION_FILE, *hf.PROCESSOR_FILES))
+    if policy.base.own_weights:  # a merged adapter may have changed its vocabulary
+        write_json(folder / hf.CONFIG_FILE, policy.base.config)
     copy_files(policy.template_folder, folder, (hf.TEMPLATE_FILE,))
     copy_files(policy.tokenizer_folder, folder, hf.TOKENIZER_FILES)
     if policy.adapter:

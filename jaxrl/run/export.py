@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.data.chat.encoding import PolicyEncoder
-from jaxrl.errors import as_input_error, log
+from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import copy_files, read_json_if_present, read_json_object, write_json
-from jaxrl.formats.huggingface import GENERATION_FILE, TOKENIZER_FILES, write_model
-from jaxrl.formats.names import HEAD, SCORE, is_lora, module_of
-from jaxrl.formats.peft import Adapter, Lora, write_adapter
-from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored
+from jaxrl.formats.huggingface import GENERATION_FILE, MTP, TOKENIZER_FILES, has_own_head, write_model
+from jaxrl.formats.merging import merge
+from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, component_of, is_expert, is_lora, module_of
+from jaxrl.formats.peft import ADVICE, MATRIX_LORA, Adapter, Lora, write_adapter
+from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored, require_shapes
 from jaxrl.models.model import Model, ModelFiles
 
 
@@ -24,23 +25,44 @@ class Policy:
     tensors: Mapping[str, Stored]  # a whole model's, or with `lora` an adapter's
     lora: Lora | None = None
 
-    def merged(self, base: ModelFiles) -> "Policy":
+    @property
+    def changes_vocabulary(self) -> bool:
+        """Whether an adapter changes the embedding or the token head."""
+        return any(f"{module_of(name)}.weight" in (EMBEDDING, HEAD) for name in self.tensors)
+
+    def why_merged(self, base: ModelFiles) -> str | None:
+        """What keeps the engines from holding this adapter beside its base, if anything."""
+        assert self.lora
+        if self.lora.config and self.lora.config.use_dora:
+            return "uses DoRA"
+        others = self.tensors.keys() - self._beside(base).keys()
+        return f"changes {min(map(module_of, others))}" if others else None
+
+    def merged(self, owner: object, base: ModelFiles) -> "Policy":
         """`base` with this adapter added in. It is float32, since a narrower type would round much of that away."""
         assert self.lora
         base.require_fit()
-        whole = {name: tensor for name, tensor in self.tensors.items() if not is_lora(name)}
-        tensors = dict(Policy({**base.weights, **whole}).as_type(np.dtype("float32")).tensors)
-        transposed = base.architecture.transposed
-        for path in {module_of(name) for name in self.tensors if is_lora(name)}:
-            weight, (a, b) = tensors[f"{path}.weight"], (self.tensors[f"{path}.lora_{side}.weight"] for side in "AB")
-            read = partial(_read_merged, weight, a, b, self.lora.scale(path), path in transposed)
-            tensors[f"{path}.weight"] = replace(weight, read=read)
-        return Policy(tensors).with_score(tensors[SCORE], base) if SCORE in whole else Policy(tensors)
+        base.require_adapter_fit(owner, self._beside(base), self.lora)
+        arch, weights = base.architecture, dict(base.weights)
+        is_tied = not base.is_classifier and HEAD not in arch.tensor_shapes(("tokens",))
+        changed = (weights.get(f"{path}.weight") for path in set(map(module_of, self.tensors)) - arch.linears.keys())
+        shapes = {weight.shape for weight in changed if weight}
+        if is_tied and EMBEDDING not in weights and (arch.vocabulary, arch.hidden_size) in shapes:
+            raise InputError(f"{owner} changes the tied embedding of a family that jaxrl does not know. {ADVICE}")
+        if unties := is_tied and self.changes_vocabulary:
+            weights |= self._tied_start(weights)
+        tensors = merge(owner, weights, self.tensors, self.lora, arch.transposed)
+        if self.changes_vocabulary and HEAD in tensors and SCORE not in tensors:
+            require_shapes(owner, {HEAD: tensors[HEAD].shape}, {HEAD: tensors[EMBEDDING].shape})
+        if unties and not has_own_head(tensors):
+            del tensors[HEAD]
+        policy = Policy(tensors).as_type(np.dtype("float32"))
+        return policy.with_score(policy.tensors[SCORE], base) if SCORE in self.tensors else policy
 
     def with_score(self, head: Stored, base: ModelFiles) -> "Policy":
         """The policy as a sequence classifier, with `head` in place of its token head."""
         with_head, without = (base.architecture.tensor_shapes(heads).keys() for heads in (("tokens",), ()))
-        dropped = {HEAD, *(with_head - without)}
+        dropped = {HEAD, *(with_head - without), *(name for name in self.tensors if name.startswith(MTP))}
         kept = {name: tensor for name, tensor in self.tensors.items() if name not in dropped}
         return Policy(kept | {SCORE: head}, self.lora)
 
@@ -53,12 +75,29 @@ class Policy:
         if not self.lora:
             write_model(folder, self.tensors, base.folder, shard_bytes)
         elif base.own_weights:  # PEFT could not load a checkpoint as its base
-            self.merged(base).write(folder, base, shard_bytes)
+            self.merged("The adapter", base).write(folder, base, shard_bytes)
         else:
             tensors = {name: tensor.whole() for name, tensor in self.tensors.items()}
             adapter, arch = Adapter(self.lora.rank, self.lora.alpha, tensors, self.lora.scales), base.architecture
-            write_adapter(folder, adapter, base.name, base.revision, base.config, bool(arch.transposed), arch.linears)
+            layout = bool(arch.transposed), arch.linears, any(map(is_expert, arch.tensor_shapes(())))
+            write_adapter(folder, adapter, base.name, base.revision, base.config, *layout)
             copy_files(base.folder, folder, TOKENIZER_FILES)
+
+    def _beside(self, base: ModelFiles) -> dict[str, Stored]:
+        """An adapter's tensors that the engines can hold: LoRA's matrices, a score head and whole vision components."""
+        arch = base.architecture
+        shapes = arch.tensor_shapes(())
+        lacking = {LANGUAGE, *(component_of(name) for name in shapes if name not in self.tensors)}
+        names = {f"{path}.{ending}" for path in arch.linears for ending in MATRIX_LORA}
+        names |= {SCORE, *(name for name in shapes if component_of(name) not in lacking)}
+        return {name: tensor for name, tensor in self.tensors.items() if name in names}
+
+    def _tied_start(self, weights: Mapping[str, Stored]) -> dict[str, Stored]:
+        """A tied embedding and head, as two tensors. PEFT changes either without the other, but for the weight that it
+        saves under a LoRA, which both share."""
+        adapted = {f"{module_of(name)}.weight" for name in self.tensors if is_lora(name)}
+        saved = [self.tensors[name] for name in (EMBEDDING, HEAD) if name in adapted and name in self.tensors]
+        return dict.fromkeys((EMBEDDING, HEAD), saved[0]) if saved else {HEAD: weights.get(HEAD, weights[EMBEDDING])}
 
 
 def with_stop_tokens(policy: Model, encoder: PolicyEncoder, has_turns: bool, is_adapter: bool) -> Model:
@@ -92,8 +131,3 @@ def _read_as(dtype: np.dtype[Any], name: str, tensor: Stored, index: Index) -> N
     problem, advice = f"{name} holds values too large for {dtype}", "Choose bfloat16 or float32"
     with as_input_error(problem, FloatingPointError, advice=advice), np.errstate(over="raise"):
         return tensor.read(index).astype(dtype, copy=False)
-
-
-def _read_merged(weight: Stored, a: Stored, b: Stored, scale: float, transposed: bool, index: Index) -> NDArray[Any]:
-    change = scale * b.whole().astype(np.float32) @ a.whole().astype(np.float32)
-    return weight.read(index) + (change.T if transposed else change)[index]

@@ -58,6 +58,11 @@ class Identity:
         return vars(self) | {"config": self.config.model_dump(mode="json")}
 
     @property
+    def merged_adapter(self) -> str | None:
+        """The adapter that was merged into the policy's base at the start, so that it has no fingerprint of its own."""
+        return None if "model.adapter" in self.fingerprints else self.config.model.adapter
+
+    @property
     def eval_settings(self) -> str | None:
         """What a resume may change about held-out figures: the `eval` settings, a reward's code and a judge's args."""
         judges = {key: args for key, args in flat_settings(self.config).items() if key.endswith(".judge.args")}
@@ -88,7 +93,7 @@ class Identity:
         free += [key for key in ("model.vision_tower", "model.projector") if new[key] == "auto"]
         if all(is_template_file(x.data.chat_template) for x in (self.config, config)):
             free.append("data.chat_template")  # the file may move, and is compared by its content
-        if self.config.model.adapter and self.config.model.lora and config.model.lora:
+        if self.config.model.adapter and not self.merged_adapter and config.model.lora:
             free.append("model.lora.*")  # an adapter brings its own, and is compared by its content
         return [
             f"{key} was {old.get(key, 'unset')}, and is now {new.get(key, 'unset')}"

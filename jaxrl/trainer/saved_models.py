@@ -5,11 +5,20 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, log
 from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_if_present, read_json_object
-from jaxrl.formats.huggingface import STAMP_FILE, open_value_head, read_image_settings, was_trained_tied
-from jaxrl.formats.names import SCORE, for_file, is_lora, is_score, target_of
+from jaxrl.formats.huggingface import (
+    MTP,
+    STAMP_FILE,
+    as_classifier,
+    missing_classifier,
+    open_value_head,
+    read_image_settings,
+    was_trained_tied,
+    with_vocabulary_of,
+)
+from jaxrl.formats.names import HEAD, LANGUAGE, SCORE, component_of, for_file, is_lora, is_score, module_of, target_of
 from jaxrl.formats.peft_config import PeftConfig
 from jaxrl.formats.tensors import held
 from jaxrl.formats.tiktoken import tokenizer_file
@@ -31,12 +40,14 @@ def open_model(
     if (folder / IDENTITY_FILE).is_file():
         raise InputError(f"{key} ({name}) is a run folder. Give its final folder, or one of its checkpoints.")
     checkpoint = Checkpoint.whole_at(folder)
-    is_adapter = bool(checkpoint.job.config.model.lora) if checkpoint else (folder / peft.CONFIG_FILE).is_file()
+    is_adapter = checkpoint.is_adapter if checkpoint else (folder / peft.CONFIG_FILE).is_file()
     if is_adapter:
         base = base or _base_of(key, name, folder, checkpoint)
+    elif base and checkpoint and checkpoint.job.config.model.lora:
+        raise InputError(f"{key} ({name}) was trained with another adapter merged in. Give it as a whole model.")
     elif base:
         raise InputError(f"{key} ({name}) is not a LoRA adapter: it has no {peft.CONFIG_FILE}.")
-    base = base or (checkpoint.as_model(key) if checkpoint else find_model(key, name, commit))
+    base = base or (_whole_model(key, checkpoint) if checkpoint else find_model(key, name, commit))
     description = checkpoint.description if checkpoint else folder
     images = read_image_settings(description) or read_image_settings(base.folder)
     if meta and not checkpoint:
@@ -51,7 +62,7 @@ def open_model(
     if is_adapter:
         policy = checkpoint.policy() if checkpoint else Policy(*peft.open_adapter(folder))
         assert policy.lora
-        adapter = peft.read_adapter(f"{key} ({name})", policy.tensors, policy.lora, base.config)
+        adapter = peft.read_adapter(policy.tensors, policy.lora, base.config)
         if SCORE in policy.tensors and not head:
             head = {name: tensor for name, tensor in policy.tensors.items() if is_score(name)}
     arrays = {name: tensor.whole().astype(np.float32) for name, tensor in head.items()}
@@ -66,9 +77,54 @@ def merged(model: Model) -> Model:
     """The same model with its adapter added into its base, as each tensor is read."""
     if not model.adapter:
         return model
-    policy = Policy({name: held(matrix) for name, matrix in model.adapter.tensors.items()}, model.adapter.lora)
-    model.base.require_adapter_fit(model, policy.tensors, model.adapter.lora)
-    return replace(model, base=replace(model.base, own_weights=policy.merged(model.base).tensors), adapter=None)
+    policy, base = _policy_of(model.adapter), model.base
+    tensors = policy.merged(model, base).tensors
+    config = with_vocabulary_of(base.config, tensors) if policy.changes_vocabulary else base.config
+    return replace(model, base=replace(base, config=config, own_weights=tensors), adapter=None)
+
+
+def why_merged(model: Model) -> str | None:
+    """What keeps the engines from holding a model's adapter beside its base, if anything."""
+    return _policy_of(model.adapter).why_merged(model.base) if model.adapter else None
+
+
+def for_engines(model: Model, meta: bool) -> Model:
+    """The model, with its adapter merged if the engines cannot hold that beside its base."""
+    if not (reason := why_merged(model)):
+        return model
+    log.info(f"{model} {reason}, so it is merged into a copy of its base, and what is trained on it is exported whole.")
+    return replace(model, adapter=None) if meta else merged(model)
+
+
+def log_export_limits(policy: Model, is_reward_model: bool) -> None:
+    """Says what the export of a model that is about to be trained will lack."""
+    if is_reward_model and (lack := missing_classifier(policy.base.config)):
+        log.info(lack)
+    if not is_reward_model and any(name.startswith(MTP) for name in policy.base.weights):
+        log.info(f"The {MTP}* layers of {policy.base} are not trained. A whole model's export has them unchanged.")
+
+
+def with_start_merged(checkpoint: Checkpoint, base: ModelFiles) -> ModelFiles:
+    """The base that a checkpoint's adapter was trained on: its model.path, with any adapter that the run merged in."""
+    if not (name := checkpoint.job.merged_adapter):
+        return base
+    return merged(open_model(f"the adapter that {checkpoint.folder} was trained on", name, base=base)).base
+
+
+def _policy_of(adapter: peft.Adapter) -> Policy:
+    return Policy({name: held(tensor) for name, tensor in adapter.tensors.items()}, adapter.lora)
+
+
+def _whole_model(key: str, checkpoint: Checkpoint) -> ModelFiles:
+    job, start, name = checkpoint.job, checkpoint.job.config.model, str(checkpoint.folder)
+    if checkpoint.is_adapter or not start.lora:
+        return checkpoint.as_model(key)
+    base = with_start_merged(checkpoint, open_whole(f"the base of {key}", start.path, start.revision))
+    if base.fingerprint() != job.fingerprints["model.path"]:
+        raise InputError(f"{key} ({name}) was trained on {start.path} with {start.adapter}, and those have changed.")
+    tensors = checkpoint.policy().merged(f"{key} ({name})", base).tensors
+    config = as_classifier(base.config) if SCORE in tensors else base.config
+    return ModelFiles(key, name, None, checkpoint.description, config, tensors)
 
 
 def _base_of(key: str, adapter: str, folder: Path, checkpoint: Checkpoint | None) -> ModelFiles:
@@ -93,7 +149,7 @@ def _base_of(key: str, adapter: str, folder: Path, checkpoint: Checkpoint | None
 def open_whole(key: str, name: str, revision: str | None) -> ModelFiles:
     """Opens a model that needs no base: a Hugging Face model, or a checkpoint of every weight."""
     checkpoint = Checkpoint.whole_at(Path(name))
-    return checkpoint.as_model(key) if checkpoint else find_model(key, name, revision)
+    return _whole_model(key, checkpoint) if checkpoint else find_model(key, name, revision)
 
 
 def _meta_adapter(folder: Path, base: ModelFiles) -> peft.Adapter:
@@ -105,5 +161,9 @@ def _meta_adapter(folder: Path, base: ModelFiles) -> peft.Adapter:
     targets = tuple({target_of(paths[name]) for name in covered}) or arch.targets()
     lora = peft.Lora(max(map(settings.rank, covered), default=settings.r), settings.lora_alpha, targets)
     shapes = arch.tensor_shapes((), lora)
-    zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in shapes.items() if is_lora(name)}
-    return peft.Adapter(lora.rank, lora.alpha, zeros)
+    # The decoder's other tensors that it changes tell that it is to be merged.
+    others = (x for x in (HEAD, *shapes) if component_of(x) == LANGUAGE and module_of(x) not in arch.linears)
+    names = (*filter(is_lora, shapes), *(name for name in others if settings.names(module_of(name))))
+    zeros = {name: np.broadcast_to(np.float32(0), shapes.get(name, ())) for name in names}
+    covers_all = PeftConfig(lora.rank, lora.alpha, use_dora=settings.use_dora)
+    return peft.Adapter(lora.rank, lora.alpha, zeros, config=covers_all)

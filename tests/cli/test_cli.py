@@ -96,7 +96,7 @@ def test_an_adapter_must_fit_its_base(refusal, llama, reward_model, tmp_path):
     adapter = tiny.save_adapter(tmp_path / "adapter", reward_model)
     assert "has shape" in refusal(f"model.adapter={adapter}")
     save_file({"base_model.model.lm_head.weight": np.ones(2)}, adapter / "adapter_model.safetensors")
-    assert "not a LoRA matrix" in refusal(f"model.adapter={adapter}")
+    assert "lm_head.weight has shape (2,)" in refusal(f"model.adapter={adapter}")
 
 
 def test_a_config_error_shows_no_traceback_and_imports_no_framework():
