@@ -48,7 +48,8 @@ INT8 = Method("8-bit bitsandbytes", "bitsandbytes", methods.bitsandbytes_8bit, r
 # By method, the settings that change the layout, and the values that are read. Each may also be left out.
 LAYOUTS: dict[str, dict[str, tuple[object, ...]]] = {
     "gptq": {"bits": BITS, "checkpoint_format": ("gptq", "gptq_v2"), "format": ("gptq", "gptq_v2")},
-    "awq": {"bits": (4,), "version": ("gemm",), "format": ("gemm",), "zero_point": ("true",)},
+    "awq": {"bits": (4,), "zero_point": ("true",)}
+    | dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm",)),
     "compressed-tensors": {
         "format": ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
     },

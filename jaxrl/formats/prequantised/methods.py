@@ -1,7 +1,7 @@
 """How each method's files stand for a weight.
 
-The makers' libraries all need torch, which a JAX run does without, and dequantise only whole tensors. So ml_dtypes
-decodes the small floats, and the rest is written out here and tested against those libraries.
+The makers' libraries all need torch, which a JAX run does without, and dequantise only whole tensors. So
+ml_dtypes decodes the small floats, and the rest is written out here and tested against those libraries.
 """
 
 import json
@@ -58,7 +58,7 @@ def mxfp4(parts: Parts, settings: Settings) -> Stored:
 def gptq(parts: Parts, settings: Settings) -> Stored:
     """Integers packed along the inputs. Groups of inputs, which `desc_act` scatters, share a scale and a zero point."""
     words, zero_words = parts.take(".qweight", "int32"), parts.take(".qzeros", "int32")
-    scales, groups = parts.take(".scales"), parts.optional(".g_idx")
+    scales, groups = parts.take(".scales"), (parts.take if settings.get("desc_act") else parts.optional)(".g_idx")
     bits = 32 * zero_words.shape[1] // scales.shape[1]  # GPTQModel's `dynamic` gives a module a width of its own
     if bits not in BITS:
         raise ValueError(f"it has {bits} bits a value")
@@ -98,13 +98,14 @@ def bitsandbytes_4bit(parts: Parts, settings: Settings) -> Stored:
     fields, scales = json.loads(state.whole().tobytes()), parts.take(".absmax")
     (outputs, inputs), block = fields["shape"], fields["blocksize"]
     if "nested_offset" in fields:
-        within = looked_up(parts.take(".nested_quant_map").whole(), scales)
+        within = looked_up(parts.take(".nested_quant_map").whole().reshape(256), scales)
         largest = repeated(parts.take(".nested_absmax"), scales.shape, (fields["nested_blocksize"],))
         scales = computed(lambda scale: scale + np.float32(fields["nested_offset"]), scaled(within, largest))
     run = math.gcd(inputs, block)  # a block may go on in the next row, but a run of this length never does
     scales = reshaped(repeated(scales, (outputs * inputs // run,), (block // run,)), (outputs, inputs // run))
     codes = unpacked(reshaped(parts.take(""), (outputs, inputs // 2), np.uint8), 4, order=(1, 0))
-    return scaled(looked_up(parts.take(".quant_map").whole(), codes), repeated(scales, (outputs, inputs), (1, run)))
+    values = looked_up(parts.take(".quant_map").whole().reshape(16), codes)
+    return scaled(values, repeated(scales, (outputs, inputs), (1, run)))
 
 
 def bitsandbytes_8bit(parts: Parts, settings: Settings) -> Stored:
