@@ -72,7 +72,8 @@ def gptq(parts: Parts, settings: Settings) -> Stored:
 def awq(parts: Parts, settings: Settings) -> Stored:
     """4-bit integers packed along the outputs, in the order that AWQ's gemm kernel reads them."""
     codes, zeros = (unpacked(parts.take(suffix, "int32"), 4, AWQ_ORDER) for suffix in (".qweight", ".qzeros"))
-    return transposed(scaled(codes, _spread(parts.take(".scales"), codes.shape), _spread(zeros, codes.shape)))
+    block = (codes.shape[0] // zeros.shape[0], 1)
+    return transposed(scaled(codes, *(repeated(x, codes.shape, block) for x in (parts.take(".scales"), zeros))))
 
 
 def compressed_tensors(parts: Parts, settings: Settings) -> Stored:

@@ -186,7 +186,7 @@ def test_a_reward_model_needs_no_library(score, tmp_path, monkeypatch, labels):
         tensors = {name: x.whole() for name, x in open_tensors(folder / "model.safetensors", with_codes=True).items()}
         tensors["score.weight"] = np.concatenate([tensors["score.weight"] * (-1) ** n for n in range(labels)])
         write_tensors(folder / "model.safetensors", tensors)
-    (found, said), (expected, _) = (score(folder, "rewards.0.label=LABEL_0") for folder in twins)
+    (found, said), (expected, _) = (score(folder, *["rewards.0.label=LABEL_0"] * (labels > 1)) for folder in twins)
     np.testing.assert_allclose(found, expected, atol=1e-6)
     assert ("runs through transformers" in said) == (labels > 1)
 

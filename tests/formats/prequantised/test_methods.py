@@ -109,8 +109,8 @@ def test_a_setting_that_is_not_read_is_named(case, changes, message):
         ("gptq-desc-act", "g_idx", lambda x: None, "up.g_idx is missing"),
         ("awq", "scales", lambda x: x[:, :16], "up.weight is damaged"),
         ("nf4", "weight", lambda x: x[:-32], "does not fill"),
-        ("nf4", "quant_state.bitsandbytes__nf4", lambda x: x[:-1], "up.weight is damaged"),
-        ("nf4", "quant_map", lambda x: x[:8], "up.weight is damaged"),
+        ("nf4", "weight.quant_state.bitsandbytes__nf4", lambda x: x[:-1], "up.weight is damaged"),
+        ("nf4", "weight.quant_map", lambda x: x[:8], "up.weight is damaged"),
         ("int8", "weight_format", lambda x: x + 1, "tiled layout"),
     ],
 )
