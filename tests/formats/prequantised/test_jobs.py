@@ -118,9 +118,11 @@ def test_gpt_oss_in_mxfp4(configure, tmp_path):
 @pytest.mark.torch
 @pytest.mark.long
 def test_nf4_as_transformers_saves_it_with_a_module_left_out(configure, backend, tmp_path):
+    import torch
+
     plain, folder = tiny.save_model(tmp_path / "plain", **WIDE), tmp_path / "nf4"
     model = save_in_nf4(plain, folder, "LlamaForCausalLM", skipped=["lm_head", MODULE])
-    assert_trains_and_merges(configure, tmp_path, model.dequantize().float(), f"model.path={folder}")
+    assert_trains_and_merges(configure, tmp_path, model.dequantize(torch.float32), f"model.path={folder}")
 
 
 def test_the_converter_writes_plain_weights_without_the_unused_biases_of_autogptq(tmp_path):
