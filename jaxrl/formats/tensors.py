@@ -66,14 +66,15 @@ def open_tensors(*files: Path, with_codes: bool = False) -> dict[str, Stored]:
     """
     tensors, types = {}, FLOAT_TYPES | CODE_TYPES if with_codes else FLOAT_TYPES
     for path in files:
-        problem, advice = f"{path} is missing or damaged", "Download or copy it again"
-        with as_input_error(problem, OSError, SafetensorError, advice=advice), safe_open(path, "numpy") as file:
+        problem, remedy = f"{path} is missing or damaged", "Download or copy it again"
+        with as_input_error(problem, OSError, SafetensorError, advice=remedy), safe_open(path, "numpy") as file:
             # The header follows its own length. safe_open has checked that the tensors follow it with no gaps.
             offset = 8 + int(np.fromfile(path, "<u8", 1)[0])
             for name in file.offset_keys():
                 header = file.get_slice(name)
                 if header.get_dtype() not in types:
-                    raise InputError(f"{path}: {name} is {header.get_dtype()}. Use unquantised weights.")
+                    advice = "Use unquantised weights, or a model whose quantization_config describes them."
+                    raise InputError(f"{path}: {name} is {header.get_dtype()}. {advice}")
                 shape, dtype = tuple(header.get_shape()), float_type(types[header.get_dtype()])
                 tensors[name] = Stored(shape, dtype, partial(_read, path, offset, shape, dtype))
                 offset += math.prod(shape) * dtype.itemsize

@@ -14,7 +14,7 @@ from jaxrl.formats.tensors import FLOAT_TYPES, Stored, float_type
 
 KEY = "quantization_config"
 # These quantise activations or the cache, which the engines keep in the run's dtype.
-OF_ACTIVATIONS = re.compile(r"[._]((input|output|activation)_(scale|scale_ub|zero_point)|[qkv]_(scale|zero_point))$")
+OF_ACTIVATIONS = re.compile(r"(\.|_proj_)(input|output|activation|[qkv])_(scale|scale_ub|zero_point)$")
 
 
 class Unreadable(InputError):

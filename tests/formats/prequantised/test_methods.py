@@ -44,7 +44,7 @@ def test_shards_together_read_the_codes_once(case):
 
 def test_the_last_fp8_block_may_be_short():
     codes = np.random.default_rng(0).normal(size=(2, 6, 10)).astype(float_type("float8_e4m3fn"))
-    scales = np.arange(1, 13, dtype=np.float32).reshape(2, 2, 3)
+    scales = np.arange(1, 13).reshape(2, 2, 3).astype(float_type("bfloat16"))
     settings = {"quant_method": "fp8", "weight_block_size": [4, 4]}
     found = opened(settings, {"gate_up_proj": codes, "gate_up_proj_scale_inv": scales})["up.gate_up_proj"].whole()
     np.testing.assert_array_equal(found, codes.astype(np.float32) * np.kron(scales, np.ones((4, 4)))[:, :6, :10])
@@ -118,6 +118,12 @@ def test_a_damaged_weight_is_named_before_it_is_read(case, name, change, message
     parts = recorded(case)[0]
     with pytest.raises(InputError, match=message):
         opened(SETTINGS[case], parts | {name: change(parts[name])})
+
+
+def test_only_the_scales_of_activations_are_left_out():
+    names = ("input_scale", "k_scale", "down_proj_activation_scale", "correct_output_scale", "per_expert_scale")
+    found = opened(SETTINGS["fp8"], dict.fromkeys(names, np.ones(1, np.float32)))
+    assert list(found) == ["up.correct_output_scale", "up.per_expert_scale"]
 
 
 def test_a_config_loses_its_quantisation_at_any_depth():
