@@ -9,8 +9,8 @@ from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.names import HfConfig
 from jaxrl.formats.prequantised import methods
 from jaxrl.formats.prequantised.methods import BITS, Parts, Settings
-from jaxrl.formats.prequantised.views import in_chunks
 from jaxrl.formats.tensors import FLOAT_TYPES, Stored, float_type
+from jaxrl.formats.views import in_chunks
 
 KEY = "quantization_config"
 # These quantise activations or the cache, which the engines keep in the run's dtype.

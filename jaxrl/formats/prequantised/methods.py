@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.formats.prequantised.views import computed, looked_up, repeated, reshaped, scaled, transposed, unpacked, view
 from jaxrl.formats.tensors import Shape, Stored, float_type
+from jaxrl.formats.views import computed, looked_up, repeated, reshaped, scaled, transposed, unpacked, view
 
 Settings = Mapping[str, Any]  # a config's quantization_config
 

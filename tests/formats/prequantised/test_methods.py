@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jaxrl.errors import InputError
-from jaxrl.formats.prequantised import dequantised, method_of, unquantised, views
+from jaxrl.formats import views
+from jaxrl.formats.prequantised import dequantised, method_of, unquantised
 from jaxrl.formats.quantised import quantise
 from jaxrl.formats.tensors import float_type, held
 from tests.formats.prequantised.cases import SETTINGS, recorded
