@@ -229,6 +229,8 @@ def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapt
         raise InputError(f"model.{key} is {asked}, but the adapter trained it as {held}. Set it to auto.")
     if asked in ("lora", "full") and not base.vision:
         raise InputError(f"model.{key} is {asked}, but {base} has no vision encoder that jaxrl knows.")
+    if asked == "lora" and not base.architecture.targets(component):
+        raise InputError(f"model.{key} is lora, but that of {base} has no linear layer to adapt. Set it to full.")
     return held or ("frozen" if asked == "auto" else asked)
 
 
