@@ -114,7 +114,7 @@ def find_models(
         for role, model in models.items()
         if role not in roles and (not _is_native(model) or _stays_as_stored(model.base, declared.values()))
     }
-    native = {role: model for role, model in models.items() if role not in foreign}
+    native = {role: saved.for_engines(model, meta) for role, model in models.items() if role not in foreign}
     return Setup(config.model_copy(update={"rewards": rewards}), task, native, foreign, keeps_tied=keeps_tied)
 
 
@@ -169,6 +169,8 @@ def check_weights(setup: Setup) -> None:
     """Fetches the weights, and refuses files whose tensors do not fit their config, from their headers."""
     for model in setup.models.values():
         model.base.require_fit()
+    if setup.task == "train":
+        saved.log_export_limits(setup.policy, setup.config.algorithm.trains_reward_model)
 
 
 def _require_same_inputs(role: str, model: Model, policy: Model, tokenizer: Tokenizer) -> None:
@@ -197,12 +199,12 @@ def _policy(settings: ModelConfig, is_reward_model: bool, meta: bool) -> tuple[M
         settings = settings.model_copy(update={"adapter": adapter})
     if settings.adapter:
         model = saved.open_model("model.adapter", settings.adapter, base=base, meta=meta)
-    if model.adapter and settings.lora:
-        lora = model.adapter.lora
+    if continued := model.adapter if settings.lora and not saved.why_merged(model) else None:
+        lora = continued.lora
         targets = [target for target in lora.targets if component_of(target) == LANGUAGE] or list(lora.targets)
         resolved["lora"] = LoraConfig(rank=lora.rank, alpha=lora.alpha, targets=targets)
     for key, component in (("vision_tower", VISION_ENCODER), ("projector", PROJECTOR)):
-        resolved[key] = _training_of(key, component, settings, model.adapter if settings.lora else None, model.base)
+        resolved[key] = _training_of(key, component, settings, continued, model.base)
 
     resolved |= {"path": base.name, "revision": base.revision}
     model = replace(model, has_value_head=False) if is_reward_model else _as_language_model(model)
