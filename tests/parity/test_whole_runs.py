@@ -15,6 +15,7 @@ DIGEST = """
 def digest(completion_ids):
     return [hash(tuple(ids)) % 1009 for ids in completion_ids]
 """
+WHOLE = ["model.lora=null", "train.learning_rate=1e-3"]
 JOBS = {
     "PPO": ["algorithm={critic: separate, target_kl: 0.1, kl_horizon: 16, normalize_scores: true, minibatches: 2}"],
     "XPO": ["algorithm={name: xpo, replay_updates: 1, alpha: 0.01}", "model.lora=null", "train.learning_rate=1e-3"],
@@ -89,13 +90,24 @@ def test_each_other_algorithm_runs_alike_and_changes_engine_midway(train, config
     ("name", "algorithm", "training"),
     [
         ("chatglm", "ppo", []),
-        tiny.long("GLM-4", "online_dpo", ["model.lora=null", "train.learning_rate=1e-3"]),
+        tiny.long("GLM-4", "online_dpo", WHOLE),
         tiny.long("Qwen2.5-VL", "{name: ppo, critic: separate}", ["model.vision_tower=lora", "model.projector=lora"]),
         tiny.long("Qwen2-VL", "{name: grpo, group_size: 2}", []),
         ("PaliGemma", "{name: xpo, replay_updates: 1}", ["model.projector=full"]),
-        tiny.long("PaliGemma 2", "sft", ["model.lora=null", "train.learning_rate=1e-3"]),
+        tiny.long("PaliGemma 2", "sft", WHOLE),
         tiny.long("Idefics3", "{name: rloo, group_size: 2}", []),
         ("Idefics3", "reward", ["model.vision_tower=full", "train.learning_rate=1e-3"]),
+        tiny.long("Qwen3-MoE", "{name: xpo, replay_updates: 1}", ["model.lora.experts=true"]),
+        tiny.long("Qwen3-MoE", "reward", WHOLE),
+        tiny.long("Qwen3.5 text", "{name: xpo, replay_updates: 1}", []),
+        tiny.long("Qwen3.5 text", "dpo", ["model.lora.targets=[up_proj]"]),
+        tiny.long("Qwen3.5-MoE text", "{name: ppo, critic: separate}", ["model.lora.experts=true"]),
+        tiny.long("Qwen3.5", "{name: grpo, group_size: 2}", ["model.vision_tower=lora"]),
+        tiny.long("Qwen3.5-MoE", "{name: rloo, group_size: 2}", WHOLE),
+        tiny.long("Qwen3-VL", "ppo", ["model.projector=full"]),
+        tiny.long("Qwen3-VL-MoE", "online_dpo", []),
+        tiny.long("Gemma 3 text", "sft", WHOLE),
+        tiny.long("Gemma 3", "{name: grpo, group_size: 2}", []),
     ],
 )
 def test_each_family_runs_alike_and_changes_engine_midway(train, configure, on, tmp_path, name, algorithm, training):
@@ -106,3 +118,13 @@ def test_each_family_runs_alike_and_changes_engine_midway(train, configure, on, 
     mixed = train("mixed", *settings, "backend=torch", "train.steps=6")
     tiny.assert_same_run(mixed, whole)
     assert main(["convert", "diff", str(mixed), str(whole), "--tolerance", "1e-3"]) == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("training", [["model.lora.experts=true", "algorithm={name: xpo}"], WHOLE], ids=["XPO", "PPO"])
+@pytest.mark.parametrize("name", ["Qwen3.5-MoE", "Qwen3-VL-MoE"])
+def test_a_mesh_runs_layers_of_every_kind_as_one_device_does(train, on, use_devices, tmp_path, name, training):
+    settings = [*on(name), *training, f"data.eval={tmp_path / 'rows.jsonl'}", "train.steps=3"]
+    expected = train("one", *settings, "backend=torch")
+    use_devices(8)
+    tiny.assert_same_run(train("eight", *settings, "mesh={data: 2, fsdp: 2, tensor: 2}"), expected)
