@@ -24,7 +24,7 @@ class Unsupported(InputError):
 
 
 class Unloadable(InputError):
-    """Only transformers' loader can read this model: it is quantised already, or leaves a size to a default."""
+    """Only transformers' loader can read this model: its config leaves a size to a default."""
 
 
 def _llama(config: HfConfig) -> Switches:
@@ -182,8 +182,6 @@ LLAMA_DEFAULTS = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_l
 def read_architecture(model: object, config: HfConfig) -> Architecture:
     """The architecture that a config.json describes. `model` names the config's owner in messages."""
     kind = config.get("model_type")
-    if config.get("quantization_config"):
-        raise Unloadable(f"{model} sets quantization_config in its config.json, which is not supported.")
     if kind not in MODEL_TYPES:
         raise Unsupported(f"{model} has model_type {kind}, which is not among {', '.join(MODEL_TYPES)}.")
     try:
@@ -236,6 +234,8 @@ def _text_config(config: HfConfig) -> HfConfig:
     if kind not in VISION_FAMILIES:
         return config
     text, tied = config.get("text_config") or config, config.get("tie_word_embeddings", "gemma" in kind)
+    if kind == "gemma3":  # with a vision encoder, transformers applies no cap
+        text = text | {"final_logit_softcapping": None}
     if f"{kind}_text" in DECODERS:  # its two configs have each had this key
         return text | {"model_type": f"{kind}_text", "tie_word_embeddings": tied or text.get("tie_word_embeddings")}
     defaults = {"model_type": "gemma"} if kind == "paligemma" else LLAMA_DEFAULTS | {"model_type": "llama"}
