@@ -1,6 +1,7 @@
 """An image whose tokens all see each other, through packing, prefill and the prefix cache, against a plain mask."""
 
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,6 @@ import pytest
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.decoding import Decoded
-from jaxrl.engine.operations import Operations
 from jaxrl.engine.packing import pack
 from jaxrl.engine.paged_attention import PagedAttention, Pages
 from jaxrl.engine.positions import ImageLayout
@@ -18,6 +18,8 @@ from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.sequences import PromptImages, SizedImage
 from jaxrl.rollout.request_state import RequestState
 from jaxrl.rollout.scheduler import Scheduler
+from tests import tiny
+from tests.models import small
 
 PLACEHOLDER, WINDOWS = 9, (3, None, 5)
 ARCH = SimpleNamespace(
@@ -65,7 +67,8 @@ def over_chunks(table, step, state):
 class AttentionAlone:
     """An engine whose layers only attend. It always writes token 1, with its last layer's output as the log-prob."""
 
-    OPS = Operations(np, lambda x, n: x[n], write, lambda q, k: q @ k.mT, None, None, over_chunks, lambda f: f)
+    OPS = SimpleNamespace(xp=np, take=lambda x, n: x[n], write=write, scores=lambda q, k: q @ k.mT)
+    OPS.over_chunks, OPS.remember = over_chunks, lambda function: function
 
     def __init__(self, sizes):
         specs = SimpleNamespace(roles={POLICY: SimpleNamespace(network=SimpleNamespace(arch=ARCH))})
@@ -130,3 +133,28 @@ def test_prefill_in_pieces_and_cached_pages_give_what_a_plain_mask_does(prefill,
                 np.testing.assert_allclose(sample.logprobs, expected, atol=1e-5)
         turns = [(*parts, 1, 1, image, 3) for parts in turns]
     assert max(engine.prefills) <= max(prefill, 12) and counts["prefill_tokens"] < 0.7 * submitted
+
+
+@pytest.mark.long
+@pytest.mark.torch
+def test_gemma_3_is_transformers_own_with_a_later_turns_images(configure, backend, monkeypatch, tmp_path):
+    """An image has 16 tokens, which is more than the window, a page and a prefill."""
+    kind, config = small.FAMILIES["Gemma 3"]
+    monkeypatch.setitem(small.FAMILIES, "Gemma 3", (kind, config | {"mm_tokens_per_image": 16}))
+    folder, sizes_of = small.save(tmp_path / "gemma", "Gemma 3"), RolloutSizes.of
+    monkeypatch.setattr(RolloutSizes, "of", lambda *x: replace(sizes_of(*x), page_size=4, prefill=8, prefill_block=4))
+    job = configure.job(f"model.path={folder}", f"data.train={small.save_rows(tmp_path)}", "algorithm.name=xpo")
+    model, ids, images, files = small.load(folder, "Gemma 3"), np.zeros(0, np.int32), (), []
+    with job.worker.sampler.session([POLICY]) as session:
+        for example in job.train.examples:
+            ids, images = np.concatenate([ids, example.ids]), images + example.prompt_images.images
+            files += example.dialogue.images
+            session.submit(Request(POLICY, ids, RandomKey(0, "test", 0, 0), 4, (), PromptImages(images)))
+            ((_, sample),) = session.step()
+            batch = tiny.batch_of([ids], [[sample.ids]], [PromptImages(images)])
+            so_far = SimpleNamespace(ids=ids, dialogue=SimpleNamespace(images=files))
+            expected = small.chosen_logprobs(model, [so_far], batch, tokens=len(small.ID)).detach().numpy()
+            np.testing.assert_allclose(sample.logprobs, expected, atol=1e-4)
+            ids = batch.ids
+    np.testing.assert_allclose(job.engine.forward(POLICY, batch).logprobs, expected, atol=1e-4)
+    assert len(images) == 4 and job.worker.sampler.take_metrics()["rollout/prefill_tokens"] < len(ids)
