@@ -4,7 +4,6 @@ The factors count the arrays that are alive at once. benchmarks/tpu_compile.py a
 against a compiler's figures and measured ones.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.engine.roles import Network, RoleSpecs
-from jaxrl.formats.names import LANGUAGE, component_of
+from jaxrl.engine.layer_footprint import LayerFootprint, Needs
+from jaxrl.engine.roles import Network, Part, RoleSpecs
+from jaxrl.formats.names import LANGUAGE, component_of, is_expert, is_lora
 from jaxrl.formats.training_state import TORCH
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.listed import ListedArchitecture
@@ -71,10 +71,10 @@ class Footprint:
         held = dict.fromkeys(self.specs.roles, 0.0)
         for key, part in self.specs.frozen.items():
             held[next(role for role, spec in self.specs.roles.items() if key in spec.frozen)] += (
-                part.bytes / self.shards
+                part.bytes * self._share(part)
             )
         for role, part in self.specs.trained.items():
-            held[role] = held.get(role, 0) + per_value * part.size / self.shards
+            held[role] = held.get(role, 0) + per_value * part.size * self._share(part)
         return held
 
     @property
@@ -88,80 +88,95 @@ class Footprint:
 
     def decoding_copy(self, network: Network) -> float:
         """The bytes of the weights in a form that decodes faster, or 0 where no such copy helps."""
+        has_experts = self.backend == TORCH and (self.mesh["fsdp"] > 1 or self.platform == "cpu")  # else they stay put
+        names = [x for x in network.shapes if component_of(x) == LANGUAGE and (has_experts or not is_expert(x))]
         if self.mesh["fsdp"] > 1:  # torch gathers them whole, and JAX splits them another way
-            whole = network.bytes_of(name for name in network.shapes if component_of(name) == LANGUAGE)
+            whole = network.bytes_of(names)
             return whole if self.backend == TORCH else whole / self.shards
         if network.quantization:
             return 0
+        layers = network.bytes_of(x for x in names if x.startswith("model.layers.") and not is_lora(x))
         if self.backend == TORCH and self.platform == "cpu":  # oneDNN has a layout of its own, for the head too
-            return network.layer_bytes + network.arch.vocabulary * network.arch.hidden_size * network.dtype.itemsize
-        return network.layer_bytes / self.shards if network.lora or self.backend != TORCH else 0
+            return layers + network.arch.vocabulary * network.arch.hidden_size * network.dtype.itemsize
+        return layers / self.shards if network.lora or self.backend != TORCH else 0
 
     def cache_bytes(self, network: Network) -> float:
         """A token's bytes in the KV cache."""
-        arch, tensor = network.arch, self.mesh["tensor"]
-        heads = arch.kv_heads / (tensor if arch.kv_heads % tensor == 0 else 1)
-        return 2 * arch.layers * heads * arch.head_dim * network.dtype.itemsize
+        return network.arch.attention_layers * self._key_and_value(network)
 
     def rollout(self, network: Network, prefill: int, fetched: int, longest: int, copy: float) -> Cost:
         """What decoding needs beside the KV cache, of which attention holds a copy of `fetched` tokens."""
         arch, token = network.arch, self._within_layer(network)
         if isinstance(arch, ListedArchitecture):  # it reads all its sequences at once
             return Cost(copy + 2 * self._gathered(network), longest * token + 24 * arch.vocabulary)
-        attention = fetched * (self.cache_bytes(network) / arch.layers + 192 * arch.heads / self.mesh["tensor"])
+        if arch.experts and self.backend == TORCH and self.platform != "cpu":  # every expert may get a row for it
+            token += arch.experts.count * (arch.hidden_size + 4 * arch.experts.size) * network.dtype.itemsize
+        token += self._image_inputs(network)
+        attention = fetched * (self._key_and_value(network) + 192 * arch.heads / self.mesh["tensor"])
         return Cost(copy + 2 * self._gathered(network) + prefill * token + attention, token + 24 * arch.vocabulary)
 
     def forward(self, networks: Sequence[Network]) -> Cost:
         fixed = max(self._weights_and_logits(network, chunks=2) for network in networks)
-        return Cost(fixed, max(map(self._in_pass, networks)))
+        return Cost(fixed, max(self._in_pass(network) + self._image_inputs(network) for network in networks))
 
     def update(self, networks: Sequence[Network], remat: bool) -> Cost:
         trained, tensor = self.specs.trained.values(), self.mesh["tensor"]
         fixed = max(self._weights_and_logits(network, chunks=4 + 2 * self.trains_entropy) for network in networks)
-        fixed += (4 + self.specs.dtype.itemsize) * sum(part.size for part in trained) / self.shards  # one micro-batch's
+        fixed += (4 + self.specs.dtype.itemsize) * sum(
+            part.size * self._share(part) for part in trained
+        )  # one micro-batch's
         if any(LANGUAGE in part.bodies for part in trained):  # the head's and the embedding's, before they are split
             fixed += 4 * max(network.arch.vocabulary * network.arch.hidden_size for network in networks) / tensor
         kept = sum(self._kept(network, remat) for network in networks)
-        return Cost(fixed, kept + 2.5 * self.forward(networks).each)
+        return Cost(fixed, kept + 2.5 * max(map(self._in_pass, networks)))
 
     def vision_encoder(self, network: Network, patches: int, tile_patches: int, is_trained: bool) -> float:
         vision, size = network.arch.vision, network.dtype.itemsize
         assert vision
-        each = size * (8 * vision.hidden_size + 3 * vision.intermediate_size) + 8 * vision.heads * min(
-            tile_patches, 1024
-        )
+        values = (8 + 2 * len(vision.deepstack)) * vision.hidden_size + 3 * vision.intermediate_size
+        each = size * values + 8 * vision.heads * min(tile_patches, 1024)
         return patches * (2.5 * each + vision.layers * vision.hidden_size * size if is_trained else each)
+
+    def _share(self, part: Part) -> float:
+        """The share of a part that one device holds. JAX splits experts only if each device gets equally many."""
+        experts = part.network.arch.experts
+        if not experts or self.backend == TORCH or experts.count % self.shards == 0:
+            return 1 / self.shards
+        whole = part.network.bytes_of(filter(is_expert, part.shapes), part.dtype) / part.bytes
+        return whole + (1 - whole) / self.shards
+
+    def _key_and_value(self, network: Network) -> float:
+        """A token's bytes in one layer's cache."""
+        arch, tensor = network.arch, self.mesh["tensor"]
+        heads = arch.kv_heads / (tensor if arch.kv_heads % tensor == 0 else 1)
+        return 2 * heads * arch.head_dim * network.dtype.itemsize
+
+    def _layers(self, network: Network) -> list[Needs]:
+        is_fused = self.fused_attention and has_fused_kernel(network.arch, network.dtype, self.platform)
+        layer = LayerFootprint(
+            network, self.backend, self.platform, self.mesh, attention_block(self.platform), is_fused
+        )
+        by_kind = {kind: layer.of(kind) for kind in set(network.arch.kinds)}
+        return [by_kind[kind] for kind in network.arch.kinds]
 
     def _within_layer(self, network: Network) -> float:
         """A token's bytes in the one layer that is being computed."""
-        arch = network.arch
-        values = 4 * arch.hidden_size + 2 * arch.intermediate_size / self.mesh["tensor"]
-        return values * network.dtype.itemsize + self._attention(network)
+        return max(layer.live for layer in self._layers(network))
 
     def _in_pass(self, network: Network) -> float:
         """That, and the token's logits where the model does not make them in chunks."""
         return self._within_layer(network) + 6 * network.arch.vocabulary * isinstance(network.arch, ListedArchitecture)
 
-    def _attention(self, network: Network) -> float:
-        """A token's bytes as a key of one block of queries, which at worst sees every token."""
-        arch, block = network.arch, attention_block(self.platform)
-        if self.backend == TORCH:  # the mask or the capped scores, and the key and value repeated for every head
-            scores = 8 * arch.heads if arch.score_cap or isinstance(arch, ListedArchitecture) else 4
-            return block * scores + 2 * arch.heads * arch.head_dim * network.dtype.itemsize
-        is_fused = self.fused_attention and has_fused_kernel(arch, network.dtype, self.platform)
-        return 4 * block * is_fused + 4 * arch.kv_heads * arch.head_dim / self.mesh["tensor"]
-
-    def _projected(self, network: Network) -> float:
-        """The values in a token's query, key and value, and in what attention makes of them."""
-        return 2 * (network.arch.heads + network.arch.kv_heads) * network.arch.head_dim / self.mesh["tensor"]
+    def _image_inputs(self, network: Network) -> float:
+        """A token's bytes of vision features and of DeepStack's embeddings. Text tokens have room for them too."""
+        if not (vision := network.arch.vision):
+            return 0
+        return (vision.feature_size + len(vision.deepstack) * vision.text_hidden_size) * network.dtype.itemsize
 
     def _kept(self, network: Network, remat: bool) -> float:
         """A token's bytes that the forward pass keeps for the backward pass."""
-        arch = network.arch
-        within = self._projected(network) + 2 * arch.intermediate_size / self.mesh["tensor"]
-        if self.backend == TORCH:  # autograd keeps the inputs of norms, gates and adapters too, and attention's copies
-            within += 2 * arch.intermediate_size + 3 * arch.hidden_size + self._projected(network)
-        return arch.layers * (arch.hidden_size + (0 if remat else arch.hidden_size + within)) * network.dtype.itemsize
+        inputs = network.arch.layers * network.arch.hidden_size * network.dtype.itemsize + self._image_inputs(network)
+        return inputs if remat else inputs + sum(layer.kept for layer in self._layers(network))
 
     def _weights_and_logits(self, network: Network, chunks: int) -> float:
         """The bytes of gathered weights and logits. A layer may still be gathered beside the head's first chunk."""
@@ -174,7 +189,7 @@ class Footprint:
     def _gathered(self, network: Network) -> float:
         """The weights that are whole and at full width while they are in use."""
         arch, size = network.arch, network.dtype.itemsize / self.mesh["tensor"]
-        layer = sum(map(math.prod, arch.projections.values())) * size
+        layer = max(layer.fixed for layer in self._layers(network))
         if self.mesh["fsdp"] == 1:
             return layer
         tables = arch.vocabulary * arch.hidden_size * size
