@@ -1,4 +1,4 @@
-"""The dimensions of full-size models, from their makers' config files."""
+"""The dimensions of full-size models, from their makers' config files except where a comment says otherwise."""
 
 import json
 from pathlib import Path
@@ -47,6 +47,33 @@ SHAPES["qwen2.5-vl-7b"] = SHAPES["qwen2.5-7b"] | {
         "fullatt_block_indexes": [7, 15, 23, 31],
     },
 }
+
+# The sizes of these three are those in torchtitan's definitions of them, and for the first in MaxText's too.
+SHAPES["qwen3-30b-a3b"] = decoder("Qwen3Moe", 151936, 2048, 6144, 48, 32, 4, model_type="qwen3_moe", head_dim=128)
+SHAPES["qwen3-30b-a3b"] |= {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+
+
+def with_qwen3_vision(family: str, kind: str, *sizes: int, **others: Any) -> dict[str, Any]:
+    text = dict(zip(KEYS, sizes, strict=True)) | {"model_type": f"{kind}_text"} | others
+    vision = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
+    vision |= {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": [8, 16, 24] * (kind == "qwen3_vl")}
+    names = {"model_type": kind, "architectures": [f"{family}ForConditionalGeneration"]}
+    return names | {"text_config": text, "vision_config": vision, "tie_word_embeddings": False}
+
+
+DELTA = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+SHAPES["qwen3.5-9b"] = with_qwen3_vision("Qwen3_5", "qwen3_5", 248320, 4096, 12288, 32, 16, 4, rope_theta=1e7, **DELTA)
+SHAPES["qwen3-vl-8b"] = with_qwen3_vision("Qwen3VL", "qwen3_vl", 151936, 4096, 12288, 36, 32, 8, rope_theta=5e6)
 CLASSIFIER = {"architectures": ["Qwen2ForSequenceClassification"], "id2label": {"0": "score"}}
 
 

@@ -1,6 +1,7 @@
 """Compiles the engine's programs at full size with the real TPU compiler, and holds `jaxrl plan` against its figures.
 
-It needs libtpu, and neither a TPU nor weights. With --cuda it only lowers the same programs for an NVIDIA GPU.
+It needs libtpu, and neither a TPU nor weights. Without libtpu, --cuda and --tpu only lower the same programs for an
+NVIDIA GPU or a TPU, and --cpu compiles them in float32 for as many simulated devices.
 """
 
 import os
@@ -17,7 +18,7 @@ os.environ |= {
 import argparse
 import sys
 import tempfile
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -28,7 +29,8 @@ from jax.experimental import topologies
 from shapes import write_shape
 from without_devices import Programs, engine_on
 
-from jaxrl.algorithms import ppo, sft, xpo
+from jaxrl import load_config
+from jaxrl.algorithms import grpo, ppo, sft, xpo
 from jaxrl.algorithms.policy_losses import clipped
 from jaxrl.config.loading import build_config
 from jaxrl.config.roles import POLICY, REFERENCE
@@ -38,19 +40,23 @@ from jaxrl.engine.objective import LossVariant, Objective
 from jaxrl.engine.randomness import RandomKey
 from jaxrl.engine.requests import Request
 from jaxrl.engine.sequences import Batch, PromptImages, SizedImage, TokenSequence
+from jaxrl.jax_backend import kernels
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.trainer.planner import Plan
 
 GIB = 2**30
 MOST_ABOVE = 1.3
+CPU_GIB = 160  # in float32, twice an H100's
+RECIPES = Path(__file__).parents[1] / "configs"
 
 
 class Case(NamedTuple):
     policy: str
     reward: str | None
     topology: str
-    settings: str
+    settings: str = ""
+    gpu: str | None = None  # for the recipe of the case's name: the kind that it is sized for
 
 
 PPO = "train.batch_size=64 data.max_prompt_tokens=1024 rollout.max_new_tokens=512"
@@ -65,14 +71,21 @@ CASES = {
     "xpo-72b": Case("qwen2.5-72b", "qwen2.5-72b", "v6e:2x4", XPO),
     "held-out": Case("mistral-7b", "qwen2.5-7b", "v6e:2x2", f"{PPO} algorithm.critic=separate"),
     "small": Case("qwen2.5-0.5b", None, "v5e:2x2", "model.lora.targets=v_proj model.quantization=nf4 mesh.fsdp=4"),
+    "qwen3-moe": Case("qwen3-30b-a3b", None, "v5p:2x2x2", gpu="h100"),
+    "qwen3.5": Case("qwen3.5-9b", None, "v5p:2x2x1", gpu="h100"),
+    "qwen3-vl": Case("qwen3-vl-8b", None, "v5p:2x2x1", gpu="h100"),
 }
 
 
-def plan_of(case: Case, folder: Path) -> Plan:
+def plan_of(name: str, folder: Path, target: str | None) -> Plan:
+    case, is_cpu = CASES[name], target == "cpu"
     kind, _, sides = case.topology.partition(":")
+    kind = f"cpu-{CPU_GIB}gb" if is_cpu else case.gpu if case.gpu and target == "cuda" else kind
+    settings = [f"model.path={write_shape(folder, case.policy)}", f"model.dtype={'float32' if is_cpu else 'bfloat16'}"]
+    settings += case.settings.split()
     reward = {"model": write_shape(folder, case.reward, True)} if case.reward else {"builtin": "length", "tokens": 1}
-    job = {"model": {"path": write_shape(folder, case.policy), "dtype": "bfloat16"}, "data": {"train": "unread"}}
-    config = build_config("case", job | {"rewards": [reward], "output_dir": "unused"}, case.settings.split())
+    job = {"data": {"train": "unread"}, "rewards": [reward], "output_dir": "unused"}
+    config = load_config(RECIPES / f"{name}.yaml", settings) if case.gpu else build_config("case", job, settings)
     return Plan.of(config, read_devices(f"{np.prod(list(map(int, sides.split('x'))))}x{kind}"))
 
 
@@ -135,6 +148,11 @@ def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
     loss, per_token, per_sequence = {
         "ppo": (LossVariant(ppo.ppo_loss, clipped), ("old_logprobs", "old_values", "advantages", "returns"), ()),
         "xpo": (LossVariant(xpo.xpo_loss, "sigmoid"), ("reference_logprobs",), ("wins",)),
+        "grpo": (
+            LossVariant(grpo.grpo_loss, (clipped, getattr(algorithm, "ratio", None))),
+            ("old_logprobs", "reference_logprobs", "advantages", "counts"),
+            ("weight", "inverse_length"),
+        ),
         "sft": (sft.sft_loss, (), ()),
     }[algorithm.name]
     scalars = "clip_range", "clip_range_high", "value_clip_range", "value_weight", "alpha", "beta", "mean_length"
@@ -143,59 +161,63 @@ def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
         loss,
         dict.fromkeys(per_token, np.zeros(batch.loss_offsets[-1])),
         dict.fromkeys(per_sequence, np.zeros(len(batch))),
-        dict.fromkeys(scalars, 1.0),
+        dict.fromkeys((*scalars, "kl_correction", "divisor"), 1.0),
     )
     call(POLICY, engine.update, objective, 0.0)
 
 
-def compile_for_tpu(name: str, case: Case, plan: Plan) -> bool:
-    found, programs = topologies.get_topology_desc(case.topology, "tpu").devices, Programs(None)
+def compile_for(name: str, plan: Plan) -> bool:
+    topology, is_tpu, programs = CASES[name].topology, plan.devices.platform == "tpu", Programs(None)
+    found = topologies.get_topology_desc(topology, "tpu").devices if is_tpu else jax.devices()[: plan.devices.number]
     with engine_on(found, plan.devices.capacity, plan.setup, programs) as engine:
         take_largest_step(plan, engine, programs)
     estimate, peak = plan.estimate(), max(programs.peaks.values())
+    held = sum(estimate.budget.footprint.held_by_role.values())  # a compiler does not count a CPU's libraries
     for phase in estimate.phases:
-        planned = (estimate.budget.footprint.held + phase.bytes) / GIB
-        print(f"  planned  {phase.name:10}{phase.work:32}{planned:6.2f} GiB", file=sys.stderr)
-    print(f"  held {estimate.budget.footprint.held / GIB:.2f} GiB", file=sys.stderr)
-    mesh = " x ".join(map(str, engine.layout.mesh.shape.values()))
-    figures = (peak / GIB, estimate.peak / GIB, estimate.peak / peak, programs.largest_gather / 1e9)
-    print(f"| {name} | {case.topology} | {mesh} | {' | '.join(f'{x:.2f}' for x in figures)} |", flush=True)
-    arch = max(
-        (role.network.arch for role in engine.roles.values()), key=lambda arch: arch.hidden_size * arch.vocabulary
-    )
-    is_fused = any("tpu_custom_call" in text for text in programs.texts.values())
-    return (
-        is_fused
-        and peak <= estimate.peak <= MOST_ABOVE * peak
-        and programs.largest_gather <= arch.vocabulary * arch.hidden_size
-    )
+        print(f"  planned  {phase.name:10}{phase.work:36}{(held + phase.bytes) / GIB:6.2f} GiB", file=sys.stderr)
+    print(f"  held {held / GIB:.2f} GiB", file=sys.stderr)
+    mesh, planned = " x ".join(map(str, engine.layout.mesh.shape.values())), held + estimate.largest.bytes
+    figures = " | ".join(f"{x:.2f}" for x in (peak / GIB, planned / GIB, planned / peak, programs.largest_gather / 1e9))
+    print(f"| {name} | {topology if is_tpu else 'cpu'} | {mesh} | {figures} |", flush=True)
+    table = max(role.network.arch.hidden_size * role.network.arch.vocabulary for role in engine.roles.values())
+    is_fused = not is_tpu or any("tpu_custom_call" in text for text in programs.texts.values())
+    return is_fused and peak <= planned <= MOST_ABOVE * peak and programs.largest_gather <= table
 
 
-def lower_for_cuda(name: str, case: Case, plan: Plan) -> bool:
-    """On simulated devices. JAX's check of cuDNN's version is the one thing that needs the real library."""
-    programs = Programs("cuda")
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Layout, "platform", "gpu"))
-        stack.enter_context(mock.patch("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91_000))
-        devices = jax.devices()[: plan.devices.number]
-        take_largest_step(
-            plan, stack.enter_context(engine_on(devices, plan.devices.capacity, plan.setup, programs)), programs
-        )
-    fused = sum("__cudnn$fmha" in text for text in programs.texts.values())
-    print(f"{name}: {len(programs.texts)} programs lower for CUDA, {fused} of them with cuDNN's attention", flush=True)
-    return fused > 0
+def lower_for(target: str, name: str, plan: Plan) -> bool:
+    """On simulated devices. Only the checks of cuDNN's version and of the GPU's generation need real ones."""
+    programs, cudnn = Programs(target), "jax._src.cudnn.fused_attention_stablehlo"
+    platform, kernel = ("gpu", "__cudnn$fmha") if target == "cuda" else ("tpu", "tpu_custom_call")
+    with (
+        mock.patch.object(Layout, "platform", platform),
+        mock.patch(f"{cudnn}.check_cudnn_version", lambda: 91_000),
+        mock.patch(f"{cudnn}.check_compute_capability", lambda least: float(least) <= 9),
+        mock.patch.object(kernels, "largest_cudnn_head", lambda: 256),
+        engine_on(jax.devices()[: plan.devices.number], plan.devices.capacity, plan.setup, programs) as engine,
+    ):
+        take_largest_step(plan, engine, programs)
+    fused, estimate = sum(kernel in text for text in programs.texts.values()), plan.estimate()
+    print(
+        f"{name}: {len(programs.texts)} programs lower for {target.upper()}, {fused} of them with fused attention. "
+        f"The plan's peak is {estimate.peak / GIB:.1f} GiB on {plan.devices.number} x {plan.devices.name}.",
+        flush=True,
+    )
+    print(f"  {', '.join(programs.texts)}", file=sys.stderr)
+    return fused > 0 and estimate.fits
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)} (default: all)")
-    parser.add_argument("--cuda", action="store_true")
+    targets = parser.add_mutually_exclusive_group()
+    for target in ("cuda", "tpu", "cpu"):
+        targets.add_argument(f"--{target}", dest="target", action="store_const", const=target)
     arguments = parser.parse_args()
-    if not arguments.cuda:
+    check = partial(lower_for, arguments.target) if arguments.target in ("cuda", "tpu") else compile_for
+    if check is compile_for:
         print("| Case | Topology | Mesh | Compiled, GiB | Planned, GiB | Ratio | Largest gather, billion values |")
-    check = lower_for_cuda if arguments.cuda else compile_for_tpu
     with tempfile.TemporaryDirectory() as folder:
-        failed = [name for name in arguments.cases if not check(name, CASES[name], plan_of(CASES[name], Path(folder)))]
+        failed = [name for name in arguments.cases if not check(name, plan_of(name, Path(folder), arguments.target))]
     if failed:
         print(f"Failed: {', '.join(failed)}")
     return bool(failed)

@@ -14,6 +14,7 @@ from unittest import mock
 import jax
 import numpy as np
 
+from jaxrl.engine.memory import Hardware
 from jaxrl.engine.setup import Setup
 from jaxrl.jax_backend import decode_weights, devices, engine, generation, paged_cache
 from jaxrl.jax_backend.sharding import Layout
@@ -39,6 +40,10 @@ class Programs:
         results = [result for text in self.texts.values() for result in GATHER.findall(text)]
         sizes = [dims for result in results for dims in re.findall(r"\[([\d,]+)\]", result)]
         return max((math.prod(map(int, dims.split(","))) for dims in sizes), default=0)
+
+    def platform_of(self, found: list[Any]) -> str:
+        """The platform that sizes the work: that of the lowering, or else the devices' own."""
+        return {"cuda": "gpu", None: found[0].platform}.get(self.platform, self.platform)
 
     def call(self, program: Any, *arguments: Any) -> Any:
         name = f"{self.label}: {program.__name__}"
@@ -108,6 +113,7 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
         (devices, "memory_per_device"): lambda _: capacity,
         (devices, "use_compile_cache"): lambda: None,
         (Layout, "put"): lambda layout, x, axes=(): shaped(x.shape, x.dtype, layout.sharding(x.shape, axes)),
+        (engine, "Hardware"): lambda backend, _, *sizes: Hardware(backend, programs.platform_of(found), *sizes),
         (engine, "to_host"): zeros_on_host,
         (engine, "check_fused_attention"): lambda *_: True,
         (engine, "load_part"): load_part,
