@@ -20,6 +20,7 @@ from npu_backend.operations import OPERATIONS
 from npu_backend.paged_cache import PagedCache
 from npu_backend.ranks import Ranks
 from npu_backend.roles import Role
+from npu_backend.state_cache import StateCache
 
 
 class TorchGenerator:
@@ -37,6 +38,8 @@ class TorchGenerator:
         self._roles, self._sizes, self._sampling, self._ranks = roles, sizes, sampling, ranks
         self._decoder = next(iter(roles.values())).decoder
         self._cache = PagedCache(sizes, self._decoder.arch.score_cap)
+        delta = self._decoder.arch.delta
+        self._states = StateCache(delta, sizes, ranks.device) if delta else None
         self._graphs: dict[tuple[torch.Size, ...], Graph] = {}
         self._held = ExitStack()
         self._held.enter_context(copy)
@@ -46,11 +49,18 @@ class TorchGenerator:
         own, features = self._own((tokens, features))
         images = self._roles[role].images(None if features is None else features[None])
         attend = self._cache.attend(own, own.ids.new_zeros(()))
-        self._roles[role].run(LANGUAGE, own.ids[None], own.positions[None], images, attend, lambda _: None)
+        recur = None
+        if self._states and tokens.chunks:
+            recur = self._states.in_prefill(tokens.chunks.table[self._ranks.rank], own.chunks.offsets)
+        self._roles[role].run(LANGUAGE, own.ids[None], own.positions[None], images, attend, lambda _: None, recur)
+
+    def end_burst(self, table: Any) -> None:
+        assert self._states
+        self._states.end_burst(table[self._ranks.rank])
 
     def close(self) -> None:
         self._held.close()
-        del self._cache, self._graphs
+        del self._cache, self._states, self._graphs
 
     def _own(self, tree: Any) -> Any:
         """This rank's shard of each array, on its device. A value that all shards have keeps an axis."""
@@ -82,6 +92,8 @@ class PagedGenerator(TorchGenerator):
         for index, (role, its) in enumerate(zip(self._roles.values(), features, strict=False)):
             projected: Any = role.images(its[None])
             images = projected if images is None else torch.where(own.roles[:, None] == index, projected, images)
+        if self._states:
+            self._states.start_burst(own.state_rows)
         self._advance(own, state, self._logprobs(own, state, images))  # which also loads the kernels for a graph
         logprobs: Callable[[], Tensor] = partial(self._logprobs, own, state, None)
         if self._sizes.is_static:
@@ -105,7 +117,8 @@ class PagedGenerator(TorchGenerator):
         inputs = state.newest[None], burst.tokens.positions[None] + state.steps, images
         with self._decoder.gated(gates):
             attend = self._cache.attend(burst.tokens, state.steps)
-            return self._decoder(list(gates) or roles[0].parts, False, *inputs, attend, read)
+            recur = self._states.in_burst(burst.state_rows, state.steps) if self._states else None
+            return self._decoder(list(gates) or roles[0].parts, False, *inputs, attend, read, recur)
 
 
 class Graph:

@@ -111,3 +111,16 @@ def on(family, tmp_path):
         return [f"model.path={family(name)}", f"data.train={rows}", "train.batch_size=4"]
 
     return on
+
+
+@pytest.fixture(scope="session")
+def delta_model(family, tmp_path_factory):
+    """A small Qwen3.5 whose heads remember from a few tokens to hundreds, so that a lost state shows."""
+    import torch
+
+    model, folder = small.load(family("Qwen3.5 text"), "Qwen3.5 text"), tmp_path_factory.mktemp("delta")
+    for layer in model.model.layers[::2]:
+        layer.linear_attn.A_log.data = torch.tensor([-6.0, -4.0, -2.0, 2.0])
+    model.save_pretrained(folder)
+    tiny.save_tokenizer(folder, (*tiny.WORDS, *"wxyz"), controls=small.CONTROLS)  # so that sampling rules no id out
+    return folder

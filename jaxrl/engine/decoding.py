@@ -4,12 +4,14 @@ Each array's first axis is the shard, which has a KV cache and slots of its own.
 takes the writes of padding, and block 0 has no query.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from jaxrl.engine.arrays import Array
+from jaxrl.engine.chunks import Chunks
 from jaxrl.engine.rollout_sizes import RolloutSizes
 
 
@@ -38,15 +40,19 @@ class Tokens(NamedTuple):
     prefixes: Array  # [shards, tokens]: a window hides nothing from this many tokens at that sequence's start
     addresses: Array  # [shards, tokens, steps]: page * page size + offset, for the keys and values of each step
     reads: tuple[Reads, ...]
+    chunks: Chunks | None = None  # of a prefill through delta layers
 
     def padded(self, tokens: int, blocks: tuple[int, ...], sizes: RolloutSizes) -> Self:
         reads = tuple(x.padded(tokens, count, sizes) for x, count in zip(self.reads, blocks, strict=False))
-        by_token = {name: _padded(x, tokens) for name, x in self._asdict().items() if name != "reads"}
+        by_token = {name: _padded(x, tokens) for name, x in self._asdict().items() if name not in ("reads", "chunks")}
         return self._replace(reads=reads, **by_token)
 
     def padded_for_prefill(self, sizes: RolloutSizes) -> Self:
-        tokens = sizes.prefill_for(self.ids.shape[1])
-        return self.padded(tokens, (1 + sizes.prefill_blocks(tokens),), sizes)
+        tokens, chunks = sizes.prefill_for(self.ids.shape[1]), self.chunks
+        if chunks and sizes.is_compiled:  # each sequence has a block or more, and one chunk that is part full
+            steps = sizes.prefill_blocks(tokens) + math.ceil(tokens / sizes.chunking.size)
+            chunks = chunks._replace(table=_padded(chunks.table, steps))
+        return self.padded(tokens, (1 + sizes.prefill_blocks(tokens),), sizes)._replace(chunks=chunks)
 
 
 class Burst(NamedTuple):
@@ -57,6 +63,7 @@ class Burst(NamedTuple):
     remaining: Array  # [shards, slots]: the tokens that each may still sample
     stop_ids: Array  # [shards, slots, ids], filled with -1
     uniforms: Array  # [shards, slots, steps, 2]
+    state_rows: Array  # [shards, slots]: where each one's recurrent state lies, in a model with delta layers
     most_steps: Array  # [shards], all equal
     fewest_live: Array  # [shards], all equal: the burst ends once fewer slots are live, over all shards
     sequences: Array = None  # [shards, slots, length], right-padded, for a model that keeps its own cache
@@ -64,7 +71,8 @@ class Burst(NamedTuple):
     def padded(self, sizes: RolloutSizes) -> "Burst":
         slots = sizes.slots_for(self.roles.shape[1])
         by_slot: Any = {
-            name: _padded(getattr(self, name), slots) for name in ("roles", "remaining", "stop_ids", "uniforms")
+            name: _padded(getattr(self, name), slots)
+            for name in ("roles", "remaining", "stop_ids", "uniforms", "state_rows")
         }
         return self._replace(tokens=self.tokens.padded(slots, (1 + slots, 1 + slots // 2), sizes), **by_slot)
 
@@ -84,6 +92,9 @@ class Generator(Protocol):
 
     def decode(self, burst: Burst, features: Sequence[Array]) -> Decoded:
         """`features` has that for each role, or is empty. The result has only the steps that were taken."""
+
+    def end_burst(self, table: Array) -> None:
+        """Brings the recurrent states up to date, by a table of Chunks: the steps that count, the slot and two rows."""
 
     def close(self) -> None: ...
 

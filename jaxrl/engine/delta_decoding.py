@@ -48,7 +48,7 @@ def start_burst(ops: Operations, states: States, rows: Array, recent: Recent) ->
 
 
 def decode_step(
-    ops: Operations, states: States, rows: Array, step: Array, layer: Any, inputs: Inputs, taps: Array, recent: Recent
+    ops: Operations, inputs: Inputs, taps: Array, recent: Recent, states: States, rows: Array, step: Array, layer: Any
 ) -> tuple[Array, Recent]:
     """Returns each slot's output [slots, heads, value dim], and `recent` with this step noted in place."""
     xp, width = ops.xp, taps.shape[0]

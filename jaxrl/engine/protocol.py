@@ -57,7 +57,7 @@ class Engine(VisionEncoders):
     def start_decoding(self, roles: Sequence[str], sizes: RolloutSizes, sampling: Sampling) -> dict[str, int]:
         """Makes a KV cache for roles that share a base. Returns the number of updates that each one's weights have had.
 
-        Only a sampler calls this and the next four methods, and it leaves the weights alone until `stop_decoding`.
+        Only a sampler calls this and the next five methods, and it leaves the weights alone until `stop_decoding`.
         """
         self._sampled_roles, self._sizes = roles, sizes
         self._generator = self._start_generator(roles, sizes, sampling)
@@ -82,6 +82,12 @@ class Engine(VisionEncoders):
         readers = self._sampled_roles if (burst.tokens.ids < 0).any() else ()  # a prompt may end with an image
         features = [self._vision.of([role], images).gather(burst.tokens)[0] for role in readers]
         return self._generator.decode(burst, features)
+
+    @phase("rollout")
+    def end_burst(self, table: Ints) -> None:
+        """Follows each `decode` of a model with delta layers, once the sampler knows how many of its tokens count."""
+        assert self._generator
+        self._generator.end_burst(table)
 
     @phase("rollout")
     def stop_decoding(self) -> None:

@@ -10,6 +10,9 @@ from typing import NamedTuple
 from jaxrl.config import Config
 from jaxrl.config.data import AUTO_TOKENS
 from jaxrl.config.roles import POLICY
+from jaxrl.engine.chunks import Chunking, chunking
+from jaxrl.engine.delta_decoding import recent_shapes, state_shapes
+from jaxrl.engine.footprint import Cost, Footprint
 from jaxrl.engine.memory import Budget
 from jaxrl.engine.packing import bucket
 from jaxrl.engine.roles import Network
@@ -22,6 +25,7 @@ TYPICAL_TOKENS = (
     512  # that a slot holds at one time. An accelerator reckons with a quarter of the limit, if that is more
 )
 TURN_TOKENS = 128  # that each later turn of an episode adds to those
+SLOTS_PER_SPARE_STATE, SPARE_STATES = 8, 4  # for the prompts that later requests may go on from
 LARGEST_BLOCK = 16  # the members of a group that read their prompt together
 
 
@@ -44,6 +48,7 @@ TUNINGS = {
     (False, True): Tuning(512, (4, 16), page_size=64, burst=32, prefill=1024, prefill_block=64, chunk=512),
     (False, False): Tuning(512, (4, 16), page_size=64, burst=32, prefill=1024, prefill_block=64, chunk=2048),
 }
+DELTA_BURST = 16  # at most, with delta layers, whose every step reads what the earlier ones noted
 UNPAGED_BURST = 256  # such a model reads its sequences again in each
 
 
@@ -62,6 +67,9 @@ class RolloutSizes:
     is_static: bool  # whether each new shape costs a compilation or a graph's capture
     is_paged: bool  # false for a model that keeps its own cache, and reads its sequences anew in each burst
     episodes: int  # that the cache is likely to hold, in a turn or between two. It is 0 where it keeps none
+    states: int  # the rows for recurrent states, with row 0, which is that of no tokens. It is 0 with no delta layers
+    states_at_once: int  # that are brought up to date together, after a burst
+    chunking: Chunking  # of a prefill through delta layers
 
     @classmethod
     def of(cls, budget: Budget, network: Network, longest: int = 0) -> "RolloutSizes":
@@ -69,7 +77,7 @@ class RolloutSizes:
         config, footprint = budget.config, budget.footprint
         is_cpu, is_compiled = footprint.platform == "cpu", footprint.backend != TORCH
         is_paged, tuning = not isinstance(network.arch, ListedArchitecture), TUNINGS[is_cpu, is_compiled]
-        limit, page_bytes = _limit(config, network), tuning.page_size * footprint.cache_bytes(network)
+        limit, page_bytes = _limit(config, network), max(tuning.page_size * footprint.cache_bytes(network), 1)
         keeps_turns = config.rollout.has_episodes and is_paged
         later_turns = (config.rollout.max_turns - 1) * keeps_turns
         # In each turn, the prompt's last page may be part full, and so may the completion's.
@@ -84,26 +92,34 @@ class RolloutSizes:
         while chunk > 8 and cost_of(prefill, chunk * tuning.page_size).fixed - cost_of(0, 0).fixed > budget.room / 4:
             prefill, chunk = max(prefill // 2, 64), chunk // 2
         cost, patches = cost_of(prefill, chunk * tuning.page_size), budget.patches_at_once
-        room = budget.room - cost.fixed
+        burst = min(tuning.burst, DELTA_BURST) if network.arch.delta else tuning.burst
+        state, states_at_once = state_bytes(footprint, network), 1 if is_cpu else 4
+        room, in_burst = budget.room - cost.fixed, _burst_cost(footprint, network, burst, states_at_once)
+        room -= in_burst.fixed + (1 + SPARE_STATES) * state
+        each = cost.each + in_burst.each + (1 + 1 / SLOTS_PER_SPARE_STATE) * state
         if network.arch.vision:  # requests that come later are encoded beside the cache
             room -= footprint.vision_encoder(network, patches, patches, is_trained=False)
 
         roles = _sampled_roles(budget)
         needed = math.ceil(config.train.batch_size * len(roles) / budget.row_shards) or sys.maxsize
-        fitting = max(min(int(room // (cost.each + typical * page_bytes)), tuning.most_slots, needed), 1)
+        fitting = max(min(int(room // (each + typical * page_bytes)), tuning.most_slots, needed), 1)
         slots = fitting if config.rollout.batch_size == "auto" else min(config.rollout.batch_size, needed)
         # An episode that waits for a tool has no slot, but keeps its pages.
         held = max(slots, min(needed, 2 * tuning.most_slots)) if keeps_turns else slots
+        if state:  # and its state, as far as there is room for both
+            spare = room - slots * (each + typical * page_bytes)
+            held = min(held, slots + max(int(spare // (state + typical * page_bytes)), 0))
         # A CPU takes long to clear memory, so there a high limit gets no larger cache.
         wanted = min(held * per_sequence, max(held, fitting) * typical if is_cpu else sys.maxsize)
-        pages = max(min(wanted, int((room - slots * cost.each) // page_bytes)), per_sequence if is_paged else wanted)
+        left = room - slots * each - (held - slots) * state
+        pages = max(min(wanted, int(left // page_bytes)), per_sequence if is_paged else wanted)
 
         is_replayed = footprint.platform == "gpu" and footprint.shards == 1 and is_paged
         return cls(
             slots=slots,
             pages=1 + pages,
             page_size=tuning.page_size,
-            burst=tuning.burst if is_paged else UNPAGED_BURST,
+            burst=burst if is_paged else UNPAGED_BURST,
             group=min(max(Counter(roles).values(), default=1), slots, LARGEST_BLOCK),
             prefill=prefill,
             prefill_block=tuning.prefill_block,
@@ -112,7 +128,10 @@ class RolloutSizes:
             is_compiled=is_compiled,
             is_static=is_compiled or is_replayed,
             is_paged=is_paged,
-            episodes=max(pages // typical, 1) * keeps_turns,
+            episodes=max(min(pages // typical, held if state else pages), 1) * keeps_turns,
+            states=(1 + held + slots // SLOTS_PER_SPARE_STATE + SPARE_STATES) * bool(state),
+            states_at_once=states_at_once,
+            chunking=chunking(footprint.platform, footprint.backend),
         )
 
     def holds(self, tokens: int) -> bool:
@@ -143,7 +162,24 @@ class RolloutSizes:
         """The memory that a rollout adds."""
         footprint, copy = budget.footprint, decoding_copy(budget, network)
         cost = footprint.rollout(network, self.prefill, self.chunk * self.page_size, longest, copy)
-        return cost.of(self.slots) + self.pages * self.page_size * footprint.cache_bytes(network)
+        pages = self.pages * self.page_size * footprint.cache_bytes(network)
+        in_burst = _burst_cost(footprint, network, self.burst, self.states_at_once)
+        return cost.of(self.slots) + pages + self.states * state_bytes(footprint, network) + in_burst.of(self.slots)
+
+
+def state_bytes(footprint: Footprint, network: Network) -> float:
+    """The bytes on one device of a sequence's recurrent state, in all delta layers."""
+    if not (delta := network.arch.delta):
+        return 0
+    return 4 * sum(map(math.prod, state_shapes(delta, len(delta.layers)))) / delta.head_shards(footprint.mesh["tensor"])
+
+
+def _burst_cost(footprint: Footprint, network: Network, steps: int, states_at_once: int) -> Cost:
+    """The copies of the states that are being brought up to date, and for each slot what delta layers note."""
+    if not (delta := network.arch.delta):
+        return Cost(0, 0)
+    noted = 4 * sum(map(math.prod, recent_shapes(delta, steps, 1))) / delta.head_shards(footprint.mesh["tensor"])
+    return Cost(3 * states_at_once * state_bytes(footprint, network), noted)
 
 
 def decoding_copy(budget: Budget, network: Network) -> float:

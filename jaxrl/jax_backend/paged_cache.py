@@ -23,7 +23,9 @@ class Cache(NamedTuple):
     """What goes from layer to layer."""
 
     pages: Pages  # the first axis is the shard, the layer and the page
-    layer: Array
+    layer: Array  # the attention layers so far
+    recurrent: Any  # what delta layers write: the states in a prefill, and what a burst notes
+    delta_layer: Array  # the delta layers so far
 
 
 def empty_pages(network: Network, sizes: RolloutSizes, layout: Layout) -> Pages:
@@ -56,7 +58,7 @@ def attend_paged(
     heads = _rows_and_heads(arch, layout)
     sharded = layout.on_each_shard(attend, (ROWS, PartitionSpec(), *[heads] * 4), heads)
     mixed, pages = sharded(tokens, (step, window, cache.layer), q, k, v, cache.pages)
-    return mixed, Cache(pages, cache.layer + 1)
+    return mixed, cache._replace(pages=pages, layer=cache.layer + 1)
 
 
 def _rows_and_heads(arch: Architecture, layout: Layout) -> PartitionSpec:

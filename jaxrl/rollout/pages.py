@@ -16,6 +16,13 @@ class Span(NamedTuple):
     end: int
 
 
+class Mark(NamedTuple):
+    """The end of a cached page."""
+
+    tokens: int  # up to there
+    serial: int  # stands for all of those tokens
+
+
 class PageAllocator:
     """Hands out pages, and finds those that hold the start of a sequence already.
 
@@ -43,6 +50,10 @@ class PageAllocator:
                     break
             else:
                 return spans
+
+    def marks(self, root: Hashable, ids: Indices) -> list[Mark]:
+        """The ends of the pages that `find` returns."""
+        return [Mark(end, self._cached[self._keys[page]][1]) for page, _, end in self.find(root, ids)]
 
     def available(self, beside: Sequence[Span] = ()) -> int:
         """The free pages that would be left if those were in use."""

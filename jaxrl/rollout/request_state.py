@@ -21,6 +21,7 @@ class RequestState:
         self.ids: Ints = np.asarray(request.prompt, np.int32)  # the prompt's, and then the completion's
         self.logprobs: Floats = np.zeros(0, np.float32)
         self.spans: list[Span] = []  # empty while it waits
+        self.row = 0  # of its recurrent state, while it runs on a model with delta layers
         self.stop_reason: StopReason | None = None
         self.prompt = ImageLayout(arch, [request.prompt_images]).decoder_input(self.ids, request.prompt_images)
         # A page depends on the whole of a two-way run. An image's hash stands for all of it, and this for a prefix.

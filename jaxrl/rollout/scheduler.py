@@ -5,13 +5,15 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from jaxrl.engine.chunks import Chunk
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.requests import Sample
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.sampling import Sampling
 from jaxrl.rollout.pages import PageAllocator, Span
 from jaxrl.rollout.request_state import Detokenize, RequestState
-from jaxrl.rollout.work import Admitted, burst_of, prefills_of
+from jaxrl.rollout.states import StateAllocator
+from jaxrl.rollout.work import Piece, burst_end_of, burst_of, prefills_of
 
 LIVE_SHARE = 0.9  # while requests wait, a burst ends once fewer of its requests are live
 STEPS_BETWEEN_CHECKS = 8  # for stop strings, which the device cannot see
@@ -20,6 +22,7 @@ STEPS_BETWEEN_CHECKS = 8  # for stop strings, which the device cannot see
 @dataclass
 class Shard:
     pages: PageAllocator
+    states: StateAllocator | None  # for a model with delta layers
     running: list[RequestState] = field(default_factory=list)  # the oldest first
     returning: deque[RequestState] = field(default_factory=deque)  # later turns, which wait for this shard alone
     paused: Counter[Span] = field(default_factory=Counter)  # the last page of each turn that none has followed yet
@@ -47,7 +50,10 @@ class Scheduler:
         self.roles, self.sizes, self.sampling, self._waiting = roles, sizes, sampling, deque[RequestState]()
         self._engine, self._detokenize, self._counts = engine, detokenize, counts
         self._arch = engine.budget.footprint.specs.roles[roles[0]].network.arch
-        self._shards = [Shard(PageAllocator(sizes.pages, sizes.page_size)) for _ in range(engine.budget.row_shards)]
+        self._shards = [
+            Shard(PageAllocator(sizes.pages, sizes.page_size), StateAllocator(sizes.states) if sizes.states else None)
+            for _ in range(engine.budget.row_shards)
+        ]
         self._versions = engine.start_decoding(roles, sizes, sampling)
 
     @property
@@ -82,6 +88,8 @@ class Scheduler:
         for role in self.roles if self.sizes.is_paged else ():
             for tokens, images in prefills_of(role, admitted, self._arch, self.sizes):
                 self._engine.prefill(role, tokens, images)
+        for states in (shard.states for shard in self._shards if shard.states):
+            states.end_prefill()
         self._decode()
         finished = []
         for shard in self._shards:
@@ -109,9 +117,9 @@ class Scheduler:
             if state.spans:
                 self._reserve(shard, state, state.spans[-1].end)
 
-    def _refill(self) -> list[list[Admitted]]:
-        """Gives the free slots to waiting requests, and returns each shard's newcomers."""
-        admitted = [(shard, list[Admitted]()) for shard in self._shards]
+    def _refill(self) -> list[list[Piece]]:
+        """Gives the free slots to waiting requests, and returns what each shard has to prefill."""
+        admitted = [(shard, list[Piece]()) for shard in self._shards]
         even_share = (len(self._waiting) + sum(shard.load for shard in self._shards)) / len(self._shards)
 
         def has_room(shard: Shard) -> bool:
@@ -126,7 +134,7 @@ class Scheduler:
                 shard.returning.popleft()
         return [newcomers for _, newcomers in admitted]
 
-    def _admit(self, state: RequestState, shards: list[tuple[Shard, list[Admitted]]], even_share: float) -> bool:
+    def _admit(self, state: RequestState, shards: list[tuple[Shard, list[Piece]]], even_share: float) -> bool:
         """Gives a request a slot, if it can, on that one of these shards whose cache has most of it already.
 
         A shard with its even share comes last, or a common system prompt would draw every request to one.
@@ -135,7 +143,7 @@ class Scheduler:
         candidates = [
             (shard.pages.find(state.root, ids), shard, newcomers)
             for shard, newcomers in shards
-            if len(shard.running) < self.sizes.slots
+            if len(shard.running) < self.sizes.slots and (not shard.states or shard.states.can_admit)
         ]
         candidates.sort(key=lambda x: (x[1].load >= even_share, -x[0][-1].end if x[0] else 0, x[1].load))
         for spans, shard, newcomers in candidates:
@@ -152,8 +160,12 @@ class Scheduler:
             shard.pages.remember(state.root, ids, state.spans)
             self._reserve(shard, state, len(ids))
             shard.running.append(state)
-            newcomers.append(Admitted(state, cached))
-            self._counts["prefill_tokens"] += (len(ids) - cached) * self.sizes.is_paged
+            pieces = [Piece(state, cached, cached, len(ids))]
+            if shard.states:
+                state.row, legs = shard.states.admit(shard.pages.marks(state.root, ids), cached)
+                pieces = [Piece(state, cached, *leg) for leg in legs]
+            newcomers += pieces
+            self._counts["prefill_tokens"] += sum(x.end - x.start for x in pieces) * self.sizes.is_paged
             return True
         return False
 
@@ -166,9 +178,17 @@ class Scheduler:
 
     def _release(self, shard: Shard, state: RequestState) -> None:
         shard.pages.remember(state.root, state.content, state.spans)
+        if shard.states:
+            marks = shard.pages.marks(state.root, state.content) if self._keeps_state(state) else []
+            mark = next((mark for mark in marks if mark.tokens == state.computed), None)
+            shard.states.release(state.row, mark, is_awaited=bool(self.sizes.episodes))
         shard.pages.release(state.spans)
         shard.running.remove(state)
         state.spans = []
+
+    def _keeps_state(self, state: RequestState) -> bool:
+        """Whether anything is likely to go on from a request's newest recurrent state."""
+        return not state.stop_reason or bool(self.sizes.episodes)
 
     def _decode(self) -> None:
         running, sizes = [shard.running for shard in self._shards], self.sizes
@@ -177,11 +197,23 @@ class Scheduler:
         has_strings = any(state.request.stop for states in running for state in states)
         steps = min(STEPS_BETWEEN_CHECKS, sizes.burst) if has_strings and sizes.is_paged else sizes.burst
         decoded = self._engine.decode(*burst_of(running, self.roles, steps, fewest_live, self._arch, sizes))
-        live = sum(
-            state.extend(decoded.ids[shard, slot], decoded.logprobs[shard, slot], self._detokenize)
-            for shard, states in enumerate(running)
-            for slot, state in enumerate(states)
-        )
+        counts = [
+            [state.extend(ids, logprobs, self._detokenize) for state, ids, logprobs in zip(*by_slot, strict=False)]
+            for by_slot in zip(running, decoded.ids, decoded.logprobs, strict=True)
+        ]
+        if sizes.states:
+            self._engine.end_burst(burst_end_of(list(map(self._advance_states, self._shards, counts)), sizes))
+        live = sum(map(sum, counts))
         self._counts.update(live=live, decoded=decoded.ids.size)
         if self._has_waiting:
             self._counts.update(live_while_waiting=live, decoded_while_waiting=decoded.ids.size)
+
+    def _advance_states(self, shard: Shard, counts: Sequence[int]) -> list[Chunk]:
+        """Finds a row for each running request's state after that many steps of a burst."""
+        assert shard.states
+        changes = []
+        for slot, (state, count) in enumerate(zip(shard.running, counts, strict=True)):
+            if self._keeps_state(state):
+                source, state.row = state.row, shard.states.advance(state.row)
+                changes.append(Chunk(count, slot, source, state.row))
+        return changes

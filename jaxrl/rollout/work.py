@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl.engine.arrays import Array
+from jaxrl.engine.arrays import Array, Ints
+from jaxrl.engine.chunks import Chunk, Chunks, scheduled
 from jaxrl.engine.decoding import Burst, Reads, Tokens
 from jaxrl.engine.packing import bucket
 from jaxrl.engine.positions import ImageLayout
@@ -21,21 +22,19 @@ from jaxrl.rollout.request_state import RequestState
 Block = tuple[Sequence[int], Sequence[Span]]  # the indices of some tokens, and the pages that they all read
 
 
-class Admitted(NamedTuple):
-    state: RequestState
-    cached: int  # the tokens that need no prefill
-
-
 class Piece(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     state: RequestState
+    cached: int  # its tokens before this have their keys and values already, and are read only for the delta layers
     start: int
     end: int
+    source: int = 0  # the rows of the recurrent states before and after the tokens
+    target: int = 0
 
 
 def prefills_of(
-    role: str, admitted: Sequence[Sequence[Admitted]], arch: Architecture, sizes: RolloutSizes
+    role: str, admitted: Sequence[Sequence[Piece]], arch: Architecture, sizes: RolloutSizes
 ) -> Iterator[tuple[Tokens, list[PromptImages]]]:
     """The calls that compute what each shard's new requests of that role lack, each with the images that it reads."""
     calls = (_split([x for x in newcomers if x.state.request.role == role], sizes) for newcomers in admitted)
@@ -70,6 +69,7 @@ def burst_of(
             np.array([state.remaining for state in states], np.int32),
             stop_ids,
             uniforms,
+            np.array([state.row for state in states], np.int32),
             np.int32(most_steps),
             np.int32(fewest_live),
             None if sizes.is_paged else _stacked([state.ids for state in states] or [np.zeros(1, np.int32)]),
@@ -84,41 +84,59 @@ def burst_of(
     return burst, images
 
 
-def _split(admitted: Sequence[Admitted], sizes: RolloutSizes) -> Iterator[list[Piece]]:
+def burst_end_of(changes: Sequence[Sequence[Chunk]], sizes: RolloutSizes) -> Ints:
+    """The table that brings each shard's recurrent states up to date after a burst."""
+    table = _stacked([scheduled(chunks, sizes.states_at_once) for chunks in changes])
+    return np.pad(table, [(0, 0), (0, sizes.slots - table.shape[1]), (0, 0), (0, 0)])
+
+
+def _split(admitted: Sequence[Piece], sizes: RolloutSizes) -> Iterator[list[Piece]]:
     """Cuts the tokens into calls. They keep their order, since a later request may share an earlier one's pages."""
     pieces: list[Piece] = []
     tokens = blocks = 0
-    for state, start in admitted:
-        while start < state.computed:
+    for state, cached, start, stop, source, target in admitted:
+        while start < stop:
             room = min(sizes.prefill - tokens, (sizes.prefill_blocks(sizes.prefill) - blocks) * sizes.prefill_block)
             # A two-way run goes in one call, and one that is longer than a call goes alone.
-            run = state.prompt.run_across(min(start + room, state.computed))
+            run = state.prompt.run_across(min(start + room, stop))
             if pieces and run.start <= start:
                 yield pieces
                 pieces, tokens, blocks = [], 0, 0
                 continue
             end = run.start if run.start > start else run.stop
-            pieces.append(Piece(state, start, end))
+            pieces.append(Piece(state, cached, start, end, source, target))
+            source = target
             tokens, blocks, start = tokens + end - start, blocks + math.ceil((end - start) / sizes.prefill_block), end
     if pieces:
         yield pieces
 
 
 def _prefill(pieces: Sequence[Piece], layout: ImageLayout, sizes: RolloutSizes) -> Tokens:
-    count, size = sum(end - start for _, start, end in pieces), sizes.prefill_block
+    count, size = sum(piece.end - piece.start for piece in pieces), sizes.prefill_block
     tokens, blocks, used = _empty(count, layout.axes, 1), list[Block](), 0
-    for state, start, end in pieces:
+    for state, cached, start, end, *_ in pieces:
         sequence, own = layout.decoder_input(state.ids, state.request.prompt_images), slice(used, used + end - start)
         tokens.ids[own], tokens.positions[own] = sequence.ids[start:end], sequence.positions[start:end]
         tokens.indices[own], tokens.prefixes[own] = np.arange(start, end), sequence.prefix
         tokens.run_ends[own] = sequence.run_bounds()[1][start:end]
-        tokens.addresses[own, 0] = _addresses(state.spans, start, end, sizes.page_size)
+        addresses = _addresses(state.spans, start, end, sizes.page_size)
+        tokens.addresses[own, 0] = np.where(tokens.indices[own] < cached, 0, addresses)
         for first in range(start, end, size):
             last = min(first + size, end)
             seen = [span for span in state.spans if span.start < sequence.run_across(last).stop]
             blocks.append((range(used + first - start, used + last - start), seen))
         used = own.stop
-    return tokens._replace(reads=(_reads(blocks, size, count),))
+    chunks = _chunks(pieces, sizes) if sizes.states else None
+    return tokens._replace(reads=(_reads(blocks, size, count),), chunks=chunks)
+
+
+def _chunks(pieces: Sequence[Piece], sizes: RolloutSizes) -> Chunks:
+    (size, lanes), chunks, used = sizes.chunking, list[Chunk](), 0
+    for *_, start, end, source, target in pieces:
+        for first in range(0, end - start, size):
+            chunks.append(Chunk(min(size, end - start - first), used + first, target if first else source, target))
+        used += end - start
+    return Chunks(scheduled(chunks, lanes), np.arange(size, dtype=np.int32))
 
 
 def _newest(states: Sequence[RequestState], layout: ImageLayout, sizes: RolloutSizes) -> Tokens:

@@ -14,19 +14,6 @@ NAME = "Qwen3.5 text"
 WORDS = [small.ID[word] for word in tiny.WORDS]
 
 
-@pytest.fixture(scope="module")
-def model(family, tmp_path_factory):
-    """A small Qwen3.5 whose heads remember from a few tokens to hundreds, so that a lost state shows."""
-    import torch
-
-    model, folder = small.load(family(NAME), NAME), tmp_path_factory.mktemp("delta")
-    for layer in model.model.layers[::2]:
-        layer.linear_attn.A_log.data = torch.tensor([-6.0, -4.0, -2.0, 2.0])
-    model.save_pretrained(folder)
-    tiny.save_tokenizer(folder, controls=small.CONTROLS)
-    return folder
-
-
 def branching_batch(seed=0):
     """Prompts with a common start, and completions that part after 0, 1, 2 and 40 tokens, or where another ends."""
     random = np.random.default_rng(0)
@@ -59,8 +46,8 @@ def assert_as_in_transformers(engine, theirs):
     tiny.assert_same_tensors(engine.gradients(tiny.likelihood(batch)), gradients, 1e-4)
 
 
-def trainer(configure, model, *settings):
-    return configure.job(*configure.using("sft"), f"model.path={model}", *settings).engine
+def trainer(configure, delta_model, *settings):
+    return configure.job(*configure.using("sft"), f"model.path={delta_model}", *settings).engine
 
 
 @pytest.mark.torch
@@ -74,28 +61,30 @@ def trainer(configure, model, *settings):
         tiny.long("jax", 4, "mesh={tensor: 4}"),  # which does not divide the key heads
     ],
 )
-def test_logprobs_and_every_gradient_match_transformers(configure, backend, model, use_devices, devices, setting):
+def test_logprobs_and_every_gradient_match_transformers(configure, backend, delta_model, use_devices, devices, setting):
     use_devices(devices)
-    assert_as_in_transformers(trainer(configure, model, "model.lora=null", setting), small.load(model, NAME))
+    assert_as_in_transformers(
+        trainer(configure, delta_model, "model.lora=null", setting), small.load(delta_model, NAME)
+    )
 
 
 @pytest.mark.torch
 @pytest.mark.long
 def test_an_adapter_on_every_projection_matches_peft_in_an_accelerators_chunks(
-    configure, backend, model, tmp_path, monkeypatch
+    configure, backend, delta_model, tmp_path, monkeypatch
 ):
     import peft
 
     monkeypatch.setattr("jaxrl.engine.micro_batches.chunking", lambda *_: Chunking(size=128, lanes=4))
     targets = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
     lora = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
-    (theirs := peft.get_peft_model(small.load(model, NAME), lora)).save_pretrained(tmp_path / "adapter")
-    assert_as_in_transformers(trainer(configure, model, f"model.adapter={tmp_path / 'adapter'}"), theirs)
+    (theirs := peft.get_peft_model(small.load(delta_model, NAME), lora)).save_pretrained(tmp_path / "adapter")
+    assert_as_in_transformers(trainer(configure, delta_model, f"model.adapter={tmp_path / 'adapter'}"), theirs)
 
 
 @pytest.mark.torch
-def test_changing_one_sequence_changes_no_others_logprobs(configure, backend, model):
-    engine = trainer(configure, model)
+def test_changing_one_sequence_changes_no_others_logprobs(configure, backend, delta_model):
+    engine = trainer(configure, delta_model)
     (first, *others), (changed, *same) = (
         tiny.by_sequence(batch, engine.forward(POLICY, batch).logprobs) for batch in map(branching_batch, (1, 2))
     )

@@ -21,13 +21,6 @@ TURNS = 10
 
 
 @pytest.fixture
-def settings(tmp_path):
-    (tmp_path / "game.py").write_text("class Game:\n    def reset(self): ...\n    def step(self, text): ...\n")
-    game = f"environment: {tmp_path / 'game.py'}:Game, environment_api: gym"
-    return "algorithm.name=xpo", f"rollout={{{game}, max_turns: {TURNS}, max_new_tokens: 1000}}"
-
-
-@pytest.fixture
 def stand_in(configure, settings):
     """A sampler at its default sizes, on an engine that computes nothing and samples at random."""
 

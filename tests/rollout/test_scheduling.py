@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,6 @@ from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine import rollout_sizes
 from jaxrl.engine.randomness import RandomKey
 from jaxrl.engine.requests import Request
-from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.rollout.request_state import RequestState
 from jaxrl.rollout.sampler import in_order, sample
 from jaxrl.trainer.step import take_step
@@ -22,17 +20,6 @@ from tests import tiny
 # What `jaxrl generate` printed at commit cdb3377, for each of three ways to sample. Never regenerate it.
 RELEASED = json.loads((Path(__file__).parents[1] / "fixtures" / "first-release-samples.json").read_text())
 TIGHT = {"page_size": 4, "pages": 26, "burst": 3, "prefill": 16, "prefill_block": 4, "chunk": 4, "smaller_slots": ()}
-
-
-@pytest.fixture
-def resize(monkeypatch):
-    """Overrides some of the sizes that a rollout would choose."""
-    chosen = RolloutSizes.of
-
-    def resize(**sizes):
-        monkeypatch.setattr(RolloutSizes, "of", lambda *arguments: replace(chosen(*arguments), **sizes))
-
-    return resize
 
 
 @pytest.fixture

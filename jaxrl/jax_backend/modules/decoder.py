@@ -89,10 +89,7 @@ class Layer(Group):
         arch, block = self.arch, self["self_attn"]
 
         def heads(name: str) -> Array:
-            projected = linear(f"self_attn.{name}_proj", x)
-            # Each shard attends for its own rows, so a head that is split over `fsdp` has to come together.
-            projected = layout.during("packed").constrain_tokens(projected, "heads") if layout.decoding else projected
-            return projected.reshape(*x.shape[:-1], -1, arch.head_dim)
+            return _by_rows(linear(f"self_attn.{name}_proj", x), layout).reshape(*x.shape[:-1], -1, arch.head_dim)
 
         ends = [arch.heads, arch.heads + arch.kv_heads]
         q, k, v = jnp.split(heads("qkv"), ends, axis=-2) if arch.fused_qkv else map(heads, "qkv")
@@ -113,7 +110,7 @@ class Layer(Group):
         )
         projected, gate, a, b = (linear(f"linear_attn.in_proj_{name}", x) for name in ("qkv", "z", "a", "b"))
         inputs = projected, -jnp.exp(log_rate) * jax.nn.softplus(a + bias), jax.nn.sigmoid(b.astype(jnp.float32))
-        mixed, cache = recur(Inputs(*(y.reshape(-1, y.shape[-1]) for y in inputs)), taps[:, 0].T)
+        mixed, cache = recur(Inputs(*(_by_rows(y, layout).reshape(-1, y.shape[-1]) for y in inputs)), taps[:, 0].T)
         mixed = block.norm(mixed.astype(x.dtype), layout).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
         return linear("linear_attn.out_proj", layout.constrain_tokens(mixed.astype(x.dtype), "heads")), cache
 
@@ -123,6 +120,11 @@ class Layer(Group):
         else:
             gate, up = linear("mlp.gate_proj", x), linear("mlp.up_proj", x)
         return linear("mlp.down_proj", ACTIVATIONS[self.arch.activation](gate) * up)
+
+
+def _by_rows(projected: Array, layout: Layout) -> Array:
+    """Each shard has the cache of its own rows, so a head that decoding splits over `fsdp` comes together."""
+    return layout.during("packed").constrain_tokens(projected, "heads") if layout.decoding else projected
 
 
 class LayerSettings(NamedTuple):
