@@ -144,8 +144,11 @@ def test_generate_needs_no_torch_and_its_rows_keep_their_images_for_score(
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.parametrize("algorithm", ["{name: ppo, beta: 0.05}", "{name: xpo, beta: 0.05, labels: hard}"])
-@pytest.mark.parametrize("name", small.ARCHITECTURES)
-def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, tmp_path, name, algorithm):
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [*((name, "jax") for name in ("Qwen2.5-VL", "PaliGemma", "Idefics3", "Qwen3-VL")), ("Qwen3-VL", "torch")],
+)
+def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, tmp_path, name, engine, algorithm):
     """It starts from a model that has learnt to name one of the four at random."""
     (tmp_path / "colours.py").write_text(COLOURS)
     model = ["model.lora=null", "data.max_image_pixels=16", f"data.train={tmp_path}/colours.py:shuffled"]
@@ -153,6 +156,7 @@ def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, t
     start = jaxrl.train(configure(*configure.using("sft"), *on(name), *model, *guessing)) / "final"
     settings = [*model, f"model.path={start}", f"algorithm={algorithm}", "rewards=[{builtin: exact_match}]"]
     settings += [
+        f"backend={engine}",
         "rollout.max_new_tokens=1",
         "train={steps: 60, batch_size: 48, learning_rate: 2.5e-3, schedule: linear}",
         "train.eval_every=60",
@@ -164,7 +168,7 @@ def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, t
         return np.reshape([row["reward"] for row in tiny.read_rows(run / "eval_samples.jsonl")], (2, -1)).mean(-1)
 
     (before, after), (_, blind) = accuracies("rows", "held_out"), accuracies("shuffled", "held_out_shuffled")
-    print(f"{name}, {algorithm}: from {before:.3f} to {after:.3f}, and with shuffled images to {blind:.3f}")
+    print(f"{name}, {engine}, {algorithm}: from {before:.3f} to {after:.3f}, and with shuffled images to {blind:.3f}")
     assert after > 0.9 and max(before, blind) < 0.25 + 3 * np.sqrt(0.25 * 0.75 / 128)
 
 

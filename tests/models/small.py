@@ -111,7 +111,7 @@ OTHER_FAMILIES = {
     ),
 }
 FAMILIES = TEXT_FAMILIES | VISION_FAMILIES | OTHER_FAMILIES
-ARCHITECTURES = ("Qwen2.5-VL", "PaliGemma", "Idefics3")
+ARCHITECTURES = ("Qwen2.5-VL", "PaliGemma", "Idefics3", tiny.long("Qwen3-VL"), tiny.long("Gemma 3"))
 PARTS_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {% for part in m.content %}{{ part.get('text', 'MARK') }} "
     "{% endfor %}<end> {% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
