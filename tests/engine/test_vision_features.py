@@ -172,7 +172,7 @@ def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, t
     assert after > 0.9 and max(before, blind) < 0.25 + 3 * np.sqrt(0.25 * 0.75 / 128)
 
 
-@pytest.mark.parametrize("name", ["Qwen2.5-VL", tiny.long("PaliGemma 2")])
+@pytest.mark.parametrize("name", ["Qwen2.5-VL", *map(tiny.long, ("PaliGemma 2", "Qwen3-VL", "Gemma 3"))])
 def test_bfloat16_stays_near_float32(configure, backend, on, name):
     """It keeps 8 bits, so a pass through a few layers is good to about a hundredth."""
     settings = [*on(name), "algorithm.name=xpo", "model.vision_tower=full", "model.projector=lora"]

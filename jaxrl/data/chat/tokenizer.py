@@ -49,7 +49,7 @@ class Tokenizer:
                 self.inner = PreTrainedTokenizerFast(**_glm_arguments(folder))
             else:
                 self.inner = (loader or PreTrainedTokenizerFast).from_pretrained(folder, trust_remote_code=False)
-        if vision := model.base.vision:
+        if (vision := model.base.vision) and not self.inner.init_kwargs.get("was_trained_with_template"):
             self.inner.chat_template = _image_template(model, vision, self.inner)
         added = self.inner.added_tokens_decoder
         self.added = {token.content: token.special for token in added.values() if token.content.strip()}  # if special
