@@ -31,7 +31,7 @@ def log_startup_summary(job: Job, folder: RunFolder) -> None:
     log.info(f"{job.engine.describe()}\n{_memory(job)}")
     if isinstance(job.train, LargeDataset):
         log.info("Only a sample of the rows was checked. Bad ones are skipped as they come. `jaxrl check` reads all.")
-    if config.model.adapter:
+    if config.model.adapter and (job.policy.adapter or not config.model.lora):  # any other merge has said why
         how = "goes on training, with its own rank, alpha and targets" if config.model.lora else "is merged in first"
         log.info(f"The adapter {config.model.adapter} {how}.")
     if config.model.reference:
