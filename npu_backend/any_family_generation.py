@@ -1,6 +1,7 @@
 """Sampling from a family that only transformers knows."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import array_api_compat.torch as xp
@@ -11,7 +12,6 @@ from torch import Tensor
 from jaxrl.engine.decoding import Burst, Decoded
 from jaxrl.engine.sampling import BurstState
 from jaxrl.formats.names import LANGUAGE
-from npu_backend.devices import to_device
 from npu_backend.generation import TorchGenerator
 
 
@@ -24,11 +24,12 @@ class UnpagedGenerator(TorchGenerator):
         state, lengths = BurstState.start(xp, own), burst.tokens.indices[self._ranks.rank, :, None] + 1
         places = np.arange(lengths.max()) - (lengths.max() - lengths)
         ids = np.take_along_axis(burst.sequences[self._ranks.rank], np.maximum(places, 0), axis=1)
+        inputs = role.decoder.inputs(ids, places >= 0, features[0])
 
         def pick(logits: Tensor) -> Tensor:
             self._advance(own, state, role.decoder.logprobs(self._sampling.temperature)(logits))
             return state.newest[:, None]
 
-        inputs = *(to_device(x, self._ranks.device) for x in (ids, (places >= 0).astype(int))), self._sizes.burst
-        role.run(LANGUAGE, lambda: role.decoder.write(*inputs, pick, lambda: not self._goes_on(burst, state)))
+        write = partial(role.decoder.write, inputs, self._sizes.burst, pick, lambda: not self._goes_on(burst, state))
+        role.run(LANGUAGE, write)
         return self._decoded(state)

@@ -106,6 +106,9 @@ class TorchEngine(Engine):
         features.backward(self._put(share_of(gradients, ranks.rank, ranks.size)).to(features.dtype))
         self.optimiser.accumulate()
 
+    def from_leader(self, value: Any) -> Any:
+        return self._ranks.from_leader(value) if self._ranks.size > 1 else value
+
     def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes, sampling: Sampling) -> Generator:
         served, network = {name: self.roles[name] for name in roles}, self._specs.roles[roles[0]].network
         first, copy = served[roles[0]], nullcontext()
@@ -124,8 +127,8 @@ class TorchEngine(Engine):
         share = ranks.scatter(tiles and [share_of(tiles, rank, ranks.size) for rank in range(ranks.size)])
         return Tiles(*map(self._put, share))
 
-    def _gather(self, features: BatchFeatures, packed: Packed) -> list[torch.Tensor | None]:
-        return [None if x is None else self._put(x) for x in features.gather(packed)]
+    def _gather(self, features: BatchFeatures, packed: Packed) -> list[Any]:
+        return [self._put(x) if isinstance(x, np.ndarray) else x for x in features.gather(packed)]
 
     def _run(
         self, parts: MicroBatches, features: BatchFeatures, trains_entropy: bool = False

@@ -72,6 +72,8 @@ def load_roles(specs: RoleSpecs, mesh: Mesh) -> tuple[dict[str, Role], Find]:
             members = {key: parts[key] for together in keys if body in together for key in together}
             is_listed = isinstance(parts[body].network.arch, ListedArchitecture)
             component = (AnyDecoder if is_listed else build)(parts[body], members, set(specs.trained), mesh)
+            for name, weight in component.frozen_weights() if isinstance(component, AnyDecoder) else ():
+                fill(local(weight), mesh.own_rows(len(weight)), parts[body].base.weights[name].read)
             homes |= {(key, kind): component for key in members}
 
     def find(key: str, name: str) -> nn.Parameter:

@@ -79,7 +79,8 @@ class Engine(VisionEncoders):
     def decode(self, burst: Burst, images: Sequence[PromptImages]) -> Decoded:
         assert self._generator
         burst = burst.padded(self._sizes)
-        readers = self._sampled_roles if (burst.tokens.ids < 0).any() else ()  # a prompt may end with an image
+        # A prompt may end with an image, and a model that keeps its own cache reads the whole prompt again.
+        readers = self._sampled_roles if (burst.tokens.ids < 0).any() or not self._sizes.is_paged else ()
         features = [self._vision.of([role], images).gather(burst.tokens)[0] for role in readers]
         return self._generator.decode(burst, features)
 

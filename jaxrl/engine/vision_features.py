@@ -7,6 +7,7 @@ passes' gradients for the features are summed here, and go back through it once.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,11 @@ from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.sequences import PromptImages, SizedImage
 from jaxrl.engine.tiles import Tiles, lay_out, tile_batches, token_places
 from jaxrl.formats.names import VISION_ENCODER
+from jaxrl.models.listed import ImageInputs
 
 Features = NDArray[Any]  # [tokens, feature size]
+# For a listed model, which runs its own vision encoder: each image's inputs, by the id of that image's first token.
+InputsById = dict[int, ImageInputs]
 
 
 class VisionEncoders(ABC):
@@ -36,6 +40,10 @@ class VisionEncoders(ABC):
     def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
         """Adds to the gradients of the update that is under way."""
 
+    def from_leader(self, value: Any) -> Any:
+        """Returns the value of the process that reads the data. Only an engine that runs listed models needs it."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class BatchFeatures:
@@ -43,12 +51,12 @@ class BatchFeatures:
 
     layout: ImageLayout
     roles: Sequence[str]
-    tables: list[Features | None]
+    tables: list[Features | InputsById | None]
     gradients: dict[int, Floats]  # like `tables`, by the index of each role that trains its vision encoder
 
-    def gather(self, packed: Packed | Tokens) -> list[Features | None]:
+    def gather(self, packed: Packed | Tokens) -> list[Any]:
         """For each role, a feature for each packed token. A text token gets the first, and makes no use of it."""
-        return [None if table is None else table[np.maximum(-1 - packed.ids, 0)] for table in self.tables]
+        return [x[np.maximum(-1 - packed.ids, 0)] if isinstance(x, np.ndarray) else x for x in self.tables]
 
     def add_gradients(self, packed: Packed, gradients: Mapping[int, NDArray[Any]]) -> None:
         """The backward pass of `gather`."""
@@ -67,15 +75,15 @@ class VisionFeatures:
         self._encoders, self._budget, self._has_pixels = encoders, budget, has_pixels
         self._specs = budget.footprint.specs
         # By the encoder's parts and the processor's settings.
-        self._cache: dict[tuple[tuple[str, ...], str], dict[SizedImage, Features]] = {}
+        self._cache: dict[tuple[tuple[str, ...], str], dict[SizedImage, Any]] = {}
 
     def of(self, roles: Sequence[str], prompts: Iterable[PromptImages], for_update: bool = False) -> BatchFeatures:
         layout = ImageLayout(self._specs.roles[roles[0]].network.arch, prompts)
-        tables = [np.concatenate(self.encode(role, layout.images)) if layout.images else None for role in roles]
+        tables = [self._table(role, layout.images) if layout.images else None for role in roles]
         gradients = {
             index: np.zeros(table.shape, np.float32)
             for index, table in enumerate(tables)
-            if for_update and table is not None and self._specs.trains_vision_encoder(roles[index])
+            if for_update and isinstance(table, np.ndarray) and self._specs.trains_vision_encoder(roles[index])
         }
         return BatchFeatures(layout, roles, tables, gradients)
 
@@ -94,21 +102,38 @@ class VisionFeatures:
         """Drops the features of trained encoders, whose weights have changed."""
         self._cache = {key: kept for key, kept in self._cache.items() if self._specs.trained.keys().isdisjoint(key[0])}
 
-    def encode(self, role: str, images: Sequence[SizedImage]) -> list[Features]:
-        """Each image's features. A new image means a new step, and the old step's are let go."""
+    def encode(self, role: str, images: Sequence[SizedImage]) -> list[Any]:
+        """Each image's features, or a listed model's inputs. A new image means a new step, and the old ones go."""
         if not images:
             return []
         kept = self._cache.setdefault((self._specs.keys(role, VISION_ENCODER), images[0].sizing), {})
         if missing := [image for image in images if image not in kept]:
             for old in kept.keys() - set(images):
                 del kept[old]
-            by_tile: dict[int, Features] = {}
-            for tiles, places, batch, _ in self._batches(role, missing):
-                encoded = self._encoders.encode_tiles(role, batch)
-                by_tile |= {tile: encoded[slot][places[slot]] for slot, tile in enumerate(tiles)}
-            in_order = (by_tile[tile] for tile in sorted(by_tile))
-            kept |= {image: np.concatenate([next(in_order) for _ in image.grids]) for image in missing}
+            new = self._features(role, missing) if self._has_encoder(role) else self._inputs(missing)
+            kept |= zip(missing, new, strict=True)
         return [kept[image] for image in images]
+
+    def _has_encoder(self, role: str) -> bool:
+        return bool(self._specs.roles[role].network.arch.vision)
+
+    def _table(self, role: str, images: Sequence[SizedImage]) -> Features | InputsById:
+        if self._has_encoder(role):
+            return np.concatenate(self.encode(role, images))
+        starts = accumulate((image.tokens for image in images), initial=0)
+        return {-1 - start: inputs for start, inputs in zip(starts, self.encode(role, images), strict=False)}
+
+    def _features(self, role: str, images: Sequence[SizedImage]) -> list[Features]:
+        by_tile: dict[int, Features] = {}
+        for tiles, places, batch, _ in self._batches(role, images):
+            encoded = self._encoders.encode_tiles(role, batch)
+            by_tile |= {tile: encoded[slot][places[slot]] for slot, tile in enumerate(tiles)}
+        in_order = (by_tile[tile] for tile in sorted(by_tile))
+        return [np.concatenate([next(in_order) for _ in image.grids]) for image in images]
+
+    def _inputs(self, images: Sequence[SizedImage]) -> list[ImageInputs]:
+        inputs = list(image_pool.map(lambda image: image.tiles()[0], images)) if self._has_pixels else None
+        return self._encoders.from_leader(inputs)
 
     def _batches(
         self, role: str, images: Sequence[SizedImage]

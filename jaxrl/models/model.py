@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,12 +17,20 @@ from jaxrl.formats.experts import fused_experts
 from jaxrl.formats.files import read_json_if_present, read_json_object
 from jaxrl.formats.huggingface import CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE, has_own_head, untied
 from jaxrl.formats.names import EMBEDDING, HEAD, HfConfig, for_file, from_file, target_of
-from jaxrl.formats.prequantised import dequantised, method_of, settings_of, unquantised
+from jaxrl.formats.prequantised import (
+    Unreadable,
+    dequantised,
+    method_of,
+    settings_of,
+    unquantised,
+    without_unused_biases,
+)
 from jaxrl.formats.tensors import INDEX_FILE, MODEL_FILE, Stored, fingerprint, model_file_names, open_tensors
 from jaxrl.models.architecture import Architecture
-from jaxrl.models.families import VISION_FAMILIES, Unloadable, Unsupported, read_architecture
+from jaxrl.models.families import Unloadable, Unsupported, read_architecture
+from jaxrl.models.first_release import was_built_in
 from jaxrl.models.hub import download, find_folder, remote_header
-from jaxrl.models.listed import ListedArchitecture
+from jaxrl.models.listed import ListedArchitecture, vision_of
 from jaxrl.models.torch_import import import_torch
 from jaxrl.models.vision import Vision
 
@@ -38,6 +47,7 @@ class ModelFiles:
     own_weights: Mapping[str, Stored] | None = None  # a checkpoint's or a merge's, in place of those in `folder`
     quantization: str | None = None  # of its layers' projections, as they load
     is_untied: bool = False  # whether it has a head of its own, though its config says that it is tied
+    as_first_release: bool = False  # whether it runs through transformers as it did then. See first_release.py
 
     def __str__(self) -> str:
         return f"{self.key} ({self.name})"
@@ -50,26 +60,49 @@ class ModelFiles:
     @cached_property
     def architecture(self) -> Architecture:
         method_of(self, self.config)  # which refuses a quantisation that cannot be read
-        try:
+        if not self.why_listed:
             return read_architecture(self, self.built_config)
-        except Unsupported as error:
-            import_torch(f"{error} Any other causal LM runs through torch.", ("torch", "accelerate"))
+        import_torch(f"{self.why_listed} So it runs on torch.", ("torch", "accelerate"))
         from jaxrl.models.any_family import list_architecture
 
-        return list_architecture(self, self.built_config)
+        return list_architecture(self, self.built_config, self.as_first_release)
+
+    @cached_property
+    def why_listed(self) -> str | None:
+        """Why it runs through transformers in place of the engines' decoder, if it does."""
+        with suppress(Unloadable):
+            try:
+                read_architecture(self, self.built_config)
+            except Unsupported as error:
+                return str(error)
+        return f"{self} goes on as the first release of jaxrl ran it." if self.as_first_release else None
 
     @cached_property
     def why_unsupported(self) -> str | None:
         """Why only transformers can run this model, or None if the engines can. A damaged config is refused."""
         try:
             method_of(self, self.config)
-        except InputError:
-            return f"{self} sets quantization_config in its config.json in a way that jaxrl does not read."
-        try:
             read_architecture(self, self.built_config)
-        except (Unsupported, Unloadable) as error:
+        except (Unreadable, Unsupported, Unloadable) as error:
             return str(error)
-        return None
+        return self.why_listed
+
+    @property
+    def naming(self) -> HfConfig:
+        """The config by which its tensors are named in adapters. A listed model's have those names already."""
+        return self.config | {"model_type": ""} if self.why_listed else self.config
+
+    def with_first_release(self, applies: bool = True) -> "ModelFiles":
+        """The model as the first release ran it, where that `applies` and makes a difference."""
+        return replace(self, as_first_release=True) if applies and not was_built_in(self.config) else self
+
+    def for_export(self, tensors: Mapping[str, Stored]) -> tuple[HfConfig, Mapping[str, Stored]]:
+        """The config of a listed model, and its `tensors` as files of the class that this declares hold them."""
+        from jaxrl.models.any_family import as_saved, config_as_first_built
+
+        if self.as_first_release:
+            return config_as_first_built(self.built_config), tensors
+        return self.built_config, as_saved(self.built_config, tensors)
 
     @cached_property
     def weights(self) -> Mapping[str, Stored]:
@@ -82,9 +115,9 @@ class ModelFiles:
             return {EMBEDDING if has_head_only and name == HEAD else name: x for name, x in stored.items()}
         from jaxrl.models.any_family import load_weights
 
-        stored = self._file_tensors()
+        stored = self.file_tensors()
         source = stored if settings_of(self.config) else self.folder
-        return load_weights(self, unquantised(self.config), source, self.is_classifier)
+        return load_weights(self, unquantised(self.config), source, self.is_classifier, self.as_first_release)
 
     def has_unused_head(self) -> bool:
         """Whether the model is built with a tied head, but stores one that differs from its embedding.
@@ -111,7 +144,7 @@ class ModelFiles:
         names = read_json_if_present(self.folder / INDEX_FILE).get("weight_map")
         if not names and self.revision and not (self.folder / MODEL_FILE).exists():
             names = remote_header(self.name, self.revision, MODEL_FILE)
-        return self.own_weights or from_file(self.config, names or {}) or self.open_files()
+        return self.own_weights or from_file(self.naming, names or {}) or self.open_files()
 
     def fetch_weights(self, or_pickles: bool = False) -> bool:
         """Fetches a hub model's safetensors, or else perhaps its pickles. Returns whether it has safetensors."""
@@ -125,9 +158,13 @@ class ModelFiles:
 
     def open_files(self) -> Mapping[str, Stored]:
         """Fetches and opens the safetensors files, whatever the model's family."""
-        return from_file(self.config, self._file_tensors())
+        stored = from_file(self.naming, self.file_tensors())
+        if settings_of(self.config) and not self.why_unsupported:
+            return without_unused_biases(stored, self.architecture.tensor_shapes(()))
+        return stored
 
-    def _file_tensors(self) -> Mapping[str, Stored]:
+    def file_tensors(self) -> Mapping[str, Stored]:
+        """The tensors of its safetensors files under the names there, but dequantised."""
         names = model_file_names(self.folder)
         if not self.fetch_weights():
             raise InputError(f"{self} has no {names[0]}. `jaxrl convert to-hf` turns pickled weights into that.")
@@ -136,7 +173,9 @@ class ModelFiles:
 
     @property
     def vision(self) -> Vision | None:
-        return self.architecture.vision if self.config.get("model_type") in VISION_FAMILIES else None
+        if self.why_unsupported and (self.is_classifier or "vision_config" not in self.config):
+            return None  # it may be a reward model that has no architecture here
+        return vision_of(self.architecture)
 
     @property
     def is_classifier(self) -> bool:
@@ -153,7 +192,7 @@ class ModelFiles:
     def require_adapter_fit(self, owner: object, tensors: Mapping[str, Any], lora: peft.Lora) -> None:
         """Refuses an adapter whose tensors do not fit, or that lacks a module which its config calls for."""
         targeted = {path: path for path in self.architecture.linears if target_of(path) in lora.targets}
-        named = for_file(self.config, targeted, is_adapter=True)
+        named = for_file(self.naming, targeted, is_adapter=True)
         needed = [path for name, path in named.items() if lora.config and lora.config.covers(name)]
         self.architecture.require_adapter_fit(owner, tensors, lora, needed)
 

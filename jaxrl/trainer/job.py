@@ -117,6 +117,8 @@ def prepare(
         find_sources(key, config.data)
     setup = find_models(config, task, keeps_tied=keeps_tied)
     log_fallbacks(setup)
+    if task == "train":
+        _require_trainable(setup)
     config, encoder = setup.config, PolicyEncoder.of(setup.policy, setup.config)
     setup = setup.within_vocabulary(encoder.tokenizer.inner.get_vocab().values())
     engine = build_engine(setup)
@@ -204,6 +206,19 @@ def _all_training_rows(data: Data, reader: Reader[Example]) -> Dataset:
         return data.train
     rows = data.sets[TRAIN].rows or stream_rows(TRAIN, reader.config)
     return Dataset(*reader.usable(TRAIN, rows))
+
+
+def _require_trainable(setup: Setup) -> None:
+    """Refuses what the path through transformers cannot train, or could not read again afterwards."""
+    base, config = setup.policy.base, setup.config
+    if not isinstance(arch := base.architecture, ListedArchitecture) or base.as_first_release:
+        return
+    for key in ("vision_tower", "projector"):
+        if (mode := getattr(config.model, key)) != "frozen":
+            problem = f"model.{key} is {mode}, but {base} runs through transformers, where only its decoder is trained"
+            raise InputError(f"{problem}. Set it to frozen.")
+    if config.algorithm.trains_reward_model and not arch.has_classifier:
+        raise InputError(f"transformers has no sequence classifier for {base}, so nothing could run that reward model.")
 
 
 def _require_positions(setup: Setup, examples: Sequence[Example], is_held_out: bool = False) -> None:

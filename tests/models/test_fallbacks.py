@@ -30,7 +30,7 @@ def with_reward(configure, reward_model, tmp_path):
     [
         ({}, None),
         ({"model_type": "gpt2"}, "has model_type gpt2"),
-        ({"quantization_config": {"quant_method": "hqq"}}, "sets quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method hqq"),
         ({"intermediate_size": None}, "lacks 'intermediate_size'"),
         ({"id2label": {"0": "bad", "1": "good"}}, "has several labels"),
     ],
@@ -70,7 +70,7 @@ def test_generate_and_score_say_so_too(family, reward_model, tmp_path, capsys):
 def test_the_dry_run_of_a_model_with_its_own_cache_reads_sequences_of_full_length(configure, on, monkeypatch):
     shapes = []
     monkeypatch.setattr(
-        "npu_backend.any_family.AnyDecoder.write", lambda _, ids, *__: shapes.append(ids.shape) or 1 / 0
+        "npu_backend.any_family.AnyDecoder.write", lambda _, x, *__: shapes.append(x["input_ids"].shape) or 1 / 0
     )
     with pytest.raises(ZeroDivisionError):
         jaxrl.train(configure(*on("GPT-2"), "backend=torch", "train.rehearse=true", "rollout.max_new_tokens=40"))
