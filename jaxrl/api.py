@@ -26,6 +26,7 @@ from jaxrl.run.folder import CONFIG_FILE, IDENTITY_FILE, RunFolder
 from jaxrl.trainer import loop, standalone_evaluation
 from jaxrl.trainer.callbacks import checked_callbacks
 from jaxrl.trainer.early_stopping import Callback
+from jaxrl.trainer.engine_choice import TORCH_PACKAGES, with_backend
 from jaxrl.trainer.models import check_weights, find_models
 
 AnyConfig = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -94,7 +95,7 @@ def evaluate(
         path, *overrides = evaluated_job([os.fspath(config)])
         config = load_config(path, overrides)
     config = with_evaluated_data(with_episodes(load_config(config), tools, environment), data, rewards)
-    return run_on_backend(config, partial(_run_and_free_memory, standalone_evaluation.run)) or {}
+    return run_on_backend(config, partial(_run_and_free_memory, standalone_evaluation.run), "evaluate") or {}
 
 
 def evaluated_job(words: Sequence[str]) -> list[str]:
@@ -123,13 +124,14 @@ def _run_and_free_memory(task: Callable[[Config, BuildEngine], Any], config: Con
         return task(config, build)
 
 
-def run_on_backend(config: Config, task: Callable[[Config, BuildEngine], Any]) -> Any:
+def run_on_backend(config: Config, task: Callable[[Config, BuildEngine], Any], purpose: Task = "train") -> Any:
     """Starts the config's engine, and returns `task(config, build_engine)`, or None on a rank other than the first."""
     keep_freed_memory(config.device)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # without torch, it says that it can load no model
+    config = with_backend(config, purpose)
     program = Program(config, task, _fetch_models)
     if choose_backend(config.backend, config.device) == "torch":
-        import_torch("backend: this job uses the torch engine.", ("torch", "peft", "array_api_compat"))
+        import_torch("backend: this job uses the torch engine.", TORCH_PACKAGES)
         from npu_backend.launch import launch
 
         return launch(program)

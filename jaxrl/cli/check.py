@@ -29,8 +29,9 @@ from jaxrl.data.sources.row import Row
 from jaxrl.data.unread import UNUSED
 from jaxrl.errors import BAD_INPUT, printable
 from jaxrl.rollout.episodes import Player
+from jaxrl.trainer.engine_choice import with_backend
 from jaxrl.trainer.job import data_keys, player_for, reader_for
-from jaxrl.trainer.models import check_inputs, find_models
+from jaxrl.trainer.models import check_inputs, find_models, log_fallbacks
 
 ROWS_AT_ONCE = 128
 WORTH_PROCESSES = 2000  # rows. Each process takes a few seconds to start
@@ -45,7 +46,7 @@ def check(job: list[str]) -> int:
 
     With tools or an environment, it also plays a scripted episode. The exit status is 0 if training would start.
     """
-    config = read_job(job)
+    config = with_backend(read_job(job))
     reader, encoder, player = _open(config)
     status, examples = 0, [] if config.data.train else reader.usable("data.train", blank_rows(1))[0]
     for key in data_keys(config):
@@ -75,6 +76,7 @@ def check(job: list[str]) -> int:
 
 def _open(config: Config) -> tuple[Reader[Example], PolicyEncoder, Player | None]:
     setup = find_models(config.model_copy(update={"rewards": []}), reads_weights=False)
+    log_fallbacks(setup)
     encoder = PolicyEncoder.of(setup.policy, setup.config)
     check_inputs(setup, encoder.tokenizer)
     player = player_for(config, encoder)

@@ -17,7 +17,7 @@ def eval(job: list[str], completions: str | None) -> None:
     """Evaluate a job's or run's model, or the one that model.path=... names, and print the figures as JSON."""
     task = partial(standalone_evaluation.run, output=Path(completions).expanduser() if completions else None)
     config = with_evaluated_data(read_job(evaluated_job(job)))
-    if metrics := run_on_backend(config, task):  # only the first rank has them
+    if metrics := run_on_backend(config, task, "evaluate"):  # only the first rank has them
         log.info(f"\n{_table(metrics)}\n")
         print_records([metrics])
 

@@ -31,7 +31,7 @@ def generate(model: str, data: str, overrides: list[str]) -> None:
         advice = "Name them in a config, and `jaxrl eval CONFIG --completions FILE` writes each episode"
         raise InputError(f"generate samples one turn, and runs no tools or environment. {advice}.")
     with inference.temporary_job("generate", KEYS, model, data, UNUSED_REWARD, overrides) as config:
-        run_on_backend(config, _print_completions)
+        run_on_backend(config, _print_completions, "generate")
 
 
 def _print_completions(config: Config, build_engine: BuildEngine) -> None:

@@ -28,7 +28,7 @@ def score(model: str, data: str, overrides: list[str]) -> None:
         raise InputError(f"score takes a reward model, and {model} is none. {advice}.")
     kind = "adapter" if any(override.startswith("model.path=") for override in overrides) else "model"
     with inference.temporary_job("score", KEYS, model, data, {kind: model}, overrides) as config:
-        run_on_backend(config, _print_scores)
+        run_on_backend(config, _print_scores, "score")
 
 
 def _print_scores(config: Config, build_engine: BuildEngine) -> None:
