@@ -1,7 +1,7 @@
 """A component of a transformers model, with all its adapters and heads. The roles that share its weights share it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from jaxrl.engine.roles import Part
-from jaxrl.formats.names import LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score
+from jaxrl.formats.names import LANGUAGE, SCORE, SCORE_BIAS, component_of, is_expert, is_lora, is_score, module_of
 from jaxrl.formats.peft import module_pattern
 from npu_backend.attention import recomputed
+from npu_backend.experts import ExpertLinear, RoutedExperts, Router
 from npu_backend.onednn import linear, prepacked
 from npu_backend.quantised import packed_weight
 from npu_backend.ranks import Mesh
@@ -24,7 +25,7 @@ from npu_backend.ranks import Mesh
 class Component(nn.Module):
     """A decoder, a vision encoder or a projector. It is built empty, and its user sets its values.
 
-    It holds weights in the dtype that it computes in, and score heads in float32.
+    It holds weights in the dtype that it computes in, and score heads and routers in float32.
     """
 
     kind = LANGUAGE
@@ -34,7 +35,7 @@ class Component(nn.Module):
         super().__init__()
         self.arch = body.network.arch
         self._active: list[str] = []
-        self._gates: Mapping[str, Tensor] = {}
+        self._gates: Mapping[str, Tensor] | None = None  # unless a step is being decoded
         self._remat = False
         with init_empty_weights():
             layers = self._build(body)
@@ -42,9 +43,12 @@ class Component(nn.Module):
         for module in self.modules():
             if type(module) is nn.Linear:
                 module.forward = lambda x, layer=module: linear(x, layer.weight, layer.bias)  # type: ignore
+            elif isinstance(module, RoutedExperts):
+                module.usage = lambda: (self._active, self._gates)
         for key, part in parts.items():
             for name in filter(self.holds, part.shapes):
-                dtype = torch.float32 if is_score(name) else getattr(torch, part.network.dtype.name)
+                is_exact = is_score(name) or name in self.arch.routers
+                dtype = torch.float32 if is_exact else getattr(torch, part.network.dtype.name)
                 weight = torch.empty(part.shapes[name], dtype=dtype, device="meta")
                 if pieces := part.network.pieces(name):
                     weight = packed_weight(self.place(key, name)[0], pieces, dtype)
@@ -103,19 +107,22 @@ class Component(nn.Module):
                 layer.forward = prepacked(weight, base.bias)
             for module in plain:
                 module.forward = prepacked(module.weight, module.bias)  # type: ignore
-            yield
+            with ExitStack() as copies:
+                for experts in (module for module in self.modules() if isinstance(module, ExpertLinear)):
+                    copies.enter_context(experts.copied(merged))
+                yield
         finally:
             for module, forward in before.items():
                 module.forward = forward  # type: ignore
 
     @contextmanager
     def gated(self, gates: Mapping[str, Tensor]) -> Iterator[None]:
-        """Lets roles share a batch: each of these adapters acts only where its gate [tokens, 1] is true."""
+        """A step of decoding, which roles may share: each of these adapters acts where its gate [tokens, 1] is true."""
         try:
             self._gates = gates
             yield
         finally:
-            self._gates = {}
+            self._gates = None
 
     def _build(self, body: Part) -> list[nn.Module]:
         """Adds the modules, under the paths of their weights. Returns the layers, which are sharded and recomputed."""
@@ -133,6 +140,10 @@ class Component(nn.Module):
             names, lora = list(filter(self.holds, part.shapes)), part.network.lora
             if SCORE in names:
                 self.scores[label(key)] = nn.Linear(self.arch.hidden_size, 1, bias=SCORE_BIAS in names)
+            for path in dict.fromkeys(module_of(name) for name in names if is_lora(name)):
+                if lora and isinstance(experts := self.get_submodule(path), ExpertLinear):
+                    experts.add_adapter(label(key), lora.scale(path))
+            names = [name for name in names if not (self.arch.experts and is_expert(name))]  # PEFT adds the others
             if lora and any(map(is_lora, names)):
                 where = {"target_modules": module_pattern(names), "fan_in_fan_out": bool(self.arch.transposed)}
                 adapter = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, **where)
@@ -155,7 +166,7 @@ class Component(nn.Module):
         y = layer.get_base_layer()(rows)
         for name in filter(layer.lora_A.__contains__, self._active):
             low_rank = layer.lora_A[name](rows)
-            low_rank = low_rank * self._gates[name] if name in self._gates else low_rank
+            low_rank = low_rank * self._gates[name] if self._gates and name in self._gates else low_rank
             y.addmm_(low_rank, layer.lora_B[name].weight.T, alpha=layer.scaling[name])
         return y.unflatten(0, x.shape[:-1])
 
@@ -172,7 +183,8 @@ class Component(nn.Module):
 
     def _shard(self, mesh: Mesh, layers: list[nn.Module]) -> None:
         precision = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*layers, *self.scores.values(), self):
+        routers = [module for module in self.modules() if isinstance(module, Router)]
+        for module in (*routers, *layers, *self.scores.values(), self):  # the weights of a unit have one dtype
             unit = fully_shard(module, mesh=mesh.within_replica, reshard_after_forward=True, mp_policy=precision)
             # A loss is weighted for the whole batch already, so gradients are summed and not averaged.
             unit.set_gradient_divide_factor(1.0)

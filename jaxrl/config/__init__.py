@@ -30,7 +30,9 @@ class LoraConfig(Section):
     """LoRA's alpha. Each adapter's output is scaled by alpha / rank."""
     targets: Literal["all"] | Annotated[Texts, Field(min_length=1)] = "all"
     """The projections that get an adapter: `all`, or a list from `q_proj`, `k_proj`, `v_proj`, `o_proj`, `gate_proj`,
-    `up_proj`, `down_proj` and the family's own, such as GLM's `gate_up_proj`."""
+    `up_proj`, `down_proj` and the family's own, such as GLM's `gate_up_proj`. `all` leaves out routed experts."""
+    experts: bool = False
+    """Whether each routed [expert](experts.md#what-is-trained) gets adapters too, beside `model.lora.targets`."""
 
 
 class ModelConfig(Section):

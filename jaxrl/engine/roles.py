@@ -104,7 +104,7 @@ class Part:
     @cached_property
     def bodies(self) -> set[str]:
         """The components that it has whole."""
-        return {component_of(name) for name in self.shapes if not _is_added(name)}
+        return {component_of(name) for name in self.shapes.keys() - self.network.arch.routers if not _is_added(name)}
 
 
 @dataclass(frozen=True)
@@ -169,21 +169,26 @@ class RoleSpecs:
     def add_frozen(self, role: str, model: Model, head: str) -> None:
         network = self._network(model, head, model.adapter.lora if model.adapter else None)
         keys = [self._body(role, model, network, component) for component in network.components]
+        keys += self._routers(role, model, network, keys[0])
         if added := {name: shape for name, shape in network.shapes.items() if _is_added(name)}:
             keys.append(f"{role}.added")
             self.frozen[keys[-1]] = Part(network, model.base, added, FLOAT32, partial(_initial, 0, role, model, added))
         self.roles[role] = RoleSpec(network, tuple(keys))
 
     def add_trained(self, role: str, model: Model, head: str, settings: ModelConfig, seed: int) -> None:
+        if role == POLICY and settings.lora and settings.lora.experts and not model.base.architecture.experts:
+            raise InputError(f"model.lora.experts is true, but {model} has no experts that jaxrl can adapt. Remove it.")
         network, modes = self._network(model, head, _lora_of(model, settings)), _vision_modes(settings)
         whole = {component for component, mode in modes.items() if mode == "full"}
         whole |= model.adapter.whole_components if model.adapter else set() if network.lora else {LANGUAGE}
         shapes = {name: x for name, x in network.shapes.items() if _is_added(name) or component_of(name) in whole}
+        shapes = {name: shape for name, shape in shapes.items() if name not in network.arch.routers}
         read = partial(_initial, seed, role, model, shapes)
         self.trained[role] = Part(network, model.base, shapes, FLOAT32, read, _padding(model, shapes))
-        frozen = (
+        frozen = [
             self._body(role, model, network, component) for component in network.components if component not in whole
-        )
+        ]
+        frozen += self._routers(role, model, network, role if LANGUAGE in whole else frozen[0])
         self.roles[role] = RoleSpec(network, tuple(frozen), (role,))
 
     def add_policy_head(self, role: str, model: Model, head: str) -> None:
@@ -218,8 +223,18 @@ class RoleSpecs:
                 return other
         plain = Network(network.arch, self.dtype, tuple({"tokens"} & set(network.heads)), None, network.quantization)
         shapes = {name: shape for name, shape in plain.shapes.items() if component_of(name) == component}
+        shapes = {name: shape for name, shape in shapes.items() if name not in plain.arch.routers}
         self.frozen[key] = Part(plain, model.base, shapes, self.dtype, partial(_initial, 0, role, model, shapes))
         return key
+
+    def _routers(self, role: str, model: Model, network: Network, decoder: str) -> list[str]:
+        """The key of the routers, if there are any, that go with the part `decoder`."""
+        shapes = {name: shape for name, shape in network.shapes.items() if name in network.arch.routers}
+        if not shapes:
+            return []
+        part = Part(network, model.base, shapes, FLOAT32, partial(_initial, 0, role, model, shapes))
+        self.frozen.setdefault(f"{decoder}.routers", part)
+        return [f"{decoder}.routers"]
 
 
 def role_specs(setup: Setup, dtype: np.dtype[Any]) -> RoleSpecs:
@@ -274,7 +289,8 @@ def _lora_of(model: Model, settings: ModelConfig) -> Lora | None:
         every = [target for target in arch.targets() if not is_expert(target)]
         named = every if settings.lora.targets == "all" else [aliases.get(x, x) for x in settings.lora.targets]
         _require_known_targets("model.lora.targets", named, arch.targets())
-        lora = Lora(settings.lora.rank, settings.lora.alpha, tuple(named))
+        experts = [target for target in arch.targets() if is_expert(target) and settings.lora.experts]
+        lora = Lora(settings.lora.rank, settings.lora.alpha, (*named, *experts))
     else:
         return None
     adapted = {component for component, mode in _vision_modes(settings).items() if mode == "lora"}
@@ -287,7 +303,10 @@ def _lora_of(model: Model, settings: ModelConfig) -> Lora | None:
 def _require_known_targets(owner: object, targets: Iterable[str], known: Sequence[str]) -> None:
     for target in targets:
         if target not in known:
-            raise InputError(f"{owner}: {target} cannot be adapted. The targets are {', '.join(known)}, or all.")
+            advice = " model.lora.experts=true adapts the experts." * any(map(is_expert, known))
+            raise InputError(
+                f"{owner}: {target} cannot be adapted. The targets are {', '.join(known)}, or all.{advice}"
+            )
 
 
 def _is_added(name: str) -> bool:
@@ -306,7 +325,7 @@ def _initial(seed: int, owner: str, model: Model, shapes: Shapes, name: str, ind
     if name in model.head:
         return model.head[name][index]
     if model.adapter and is_lora(name) and target_of(module_of(name)) in model.adapter.lora.targets:
-        own = model.adapter.tensors.get(name, np.zeros((0, 0), np.float32))
+        own = model.adapter.tensors.get(name, np.zeros([0] * len(shapes[name]), np.float32))
         return np.pad(own, [(0, whole - size) for whole, size in zip(shapes[name], own.shape, strict=True)])[index]
     if model.adapter and name in model.adapter.tensors:
         return model.adapter.tensors[name][index]

@@ -53,12 +53,18 @@ class Piece(NamedTuple):
         """Its size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def stacked(self, count: int) -> "Piece":
+        return Piece((count, *self.shape), self.dtype, (0, *(None if n is None else n + 1 for n in self.follows)))
+
 
 def pieces_of(kind: str, shape: Shape) -> dict[str, Piece]:
     """The arrays that stand for a weight of that shape.
 
     NF4 lies with its outputs last, so that unpacking moves nothing along the axis that a device keeps together.
+    Experts are quantised one by one, and their pieces stacked.
     """
+    if len(shape) == 3:
+        return {name: piece.stacked(shape[0]) for name, piece in pieces_of(kind, shape[1:]).items()}
     (outputs, inputs), byte, number = shape, np.dtype("uint8"), np.dtype("float32")
     if kind == "int8":
         return {"scales": Piece((outputs,), number, (0,)), "codes": Piece(shape, np.dtype("int8"), (0, 1))}
@@ -71,6 +77,9 @@ def pieces_of(kind: str, shape: Shape) -> dict[str, Piece]:
 
 
 def quantise(kind: str, weight: NDArray[Any]) -> Arrays:
+    if weight.ndim == 3:
+        experts = [quantise(kind, matrix) for matrix in weight]
+        return {name: np.stack([pieces[name] for pieces in experts]) for name in experts[0]}
     rows = max(VALUES_AT_ONCE // weight.shape[1], 1)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         parts = pool.map(_int8_rows if kind == "int8" else _nf4_rows, np.split(weight, range(rows, len(weight), rows)))
@@ -86,15 +95,16 @@ def quantise(kind: str, weight: NDArray[Any]) -> Arrays:
 
 
 def expand(xp: ModuleType, pieces: Mapping[str, Any], look_up: LookUp, dtype: Any) -> Any:
-    """Dequantises the pieces into the weight, [outputs, inputs]."""
+    """Dequantises the pieces into the weight, [..., outputs, inputs]."""
     codes, scales = pieces["codes"], pieces["scales"]
     if "groups" not in pieces:
-        return xp.astype(xp.astype(codes, xp.float32) * scales[:, None], dtype)
-    (blocks, outputs), largest, mean = scales.shape, pieces["groups"][:-1], pieces["groups"][-1]
-    by_scale = xp.reshape(xp.broadcast_to(largest[:, None], (largest.shape[0], SCALES_PER_GROUP)), (-1,))
-    scales = _scale_levels(xp, scales, look_up) * xp.reshape(by_scale[: blocks * outputs], (outputs, blocks)).T + mean
-    values = look_up(NF4_LEVELS, xp.concat([codes >> 4, codes & 15], axis=1)) * scales[:, None]
-    return xp.reshape(xp.astype(values, dtype), (-1, outputs)).T
+        return xp.astype(xp.astype(codes, xp.float32) * scales[..., None], dtype)
+    (*experts, blocks, outputs), largest, mean = scales.shape, pieces["groups"][..., :-1], pieces["groups"][..., -1:]
+    by_scale = xp.reshape(xp.broadcast_to(largest[..., None], (*largest.shape, SCALES_PER_GROUP)), (*experts, -1))
+    by_scale = xp.reshape(by_scale[..., : blocks * outputs], (*experts, outputs, blocks)).mT
+    scales = _scale_levels(xp, scales, look_up) * by_scale + mean[..., None]
+    values = look_up(NF4_LEVELS, xp.concat([codes >> 4, codes & 15], axis=-2)) * scales[..., None, :]
+    return xp.reshape(xp.astype(values, dtype), (*experts, -1, outputs)).mT
 
 
 def some_outputs(pieces: Mapping[str, Any], start: int, stop: int) -> dict[str, Any]:

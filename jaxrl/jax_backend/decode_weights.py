@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl.engine.roles import Network
-from jaxrl.formats.names import LANGUAGE, component_of, is_lora
+from jaxrl.formats.names import LANGUAGE, component_of, is_expert, is_lora
 from jaxrl.formats.stacks import stack_name
 from jaxrl.jax_backend.modules.decoder import Decoder, Layer
 from jaxrl.jax_backend.modules.layers import einsum
-from jaxrl.jax_backend.modules.network import Role, Trained, Weights, bind, parameters
+from jaxrl.jax_backend.modules.network import Role, Trained, Weights, bind, experts_in_stacks, parameters
 from jaxrl.jax_backend.sharding import Layout
+from jaxrl.models.experts import ROUTER
 
 
 @jax.tree_util.register_dataclass
@@ -22,39 +23,50 @@ from jaxrl.jax_backend.sharding import Layout
 class DecodeWeights:
     network: Network = field(metadata={"static": True})
     weights: Weights
-    unrolled: list[Weights]  # each layer's, unless `weights` has them stacked
+    unrolled: list[Weights]  # each layer's but for its experts, unless `weights` has them stacked
     # For each rank of the adapter, the index of the role that it belongs to. It is empty for a single role.
     owners: tuple[int, ...] = field(default=(), metadata={"static": True})
 
     def bind(self) -> tuple[Decoder, list[Layer]]:
         """The decoder and any unrolled layers, with their weights in the type that they compute in."""
-        weights = {name: x if ".weight." in name else x.astype(self.network.dtype) for name, x in self.weights.items()}
+        weights = {name: _cast(name, x, self.network) for name, x in self.weights.items()}
+        weights |= experts_in_stacks(self.weights)
         weights |= {name: x for layer in self.unrolled for name, x in layer.items()}  # binding needs one of each kind
-        layers = [bind(self.network, weights | layer).model.layer(n) for n, layer in enumerate(self.unrolled)]
+        places = {n: index for stage in self.network.arch.stages for stack in stage for index, n in enumerate(stack)}
+        layers = [
+            bind(self.network, weights | layer | experts_in_stacks(self.weights, places[number])).model.layer(number)
+            for number, layer in enumerate(self.unrolled)
+        ]
         return bind(self.network, weights), layers
 
 
 def decode_weights(roles: Sequence[Role], trained: Trained, layout: Layout) -> DecodeWeights:
     """Joins roles that share a base, and unless decoding is in place, copies the layers out of their stack.
 
-    A scan would do that for every token. The copy has a single role's LoRA merged in.
+    A scan would do that for every token. The copy has a single role's LoRA merged in. Experts are neither
+    copied nor merged, since a token reads few of them.
     """
     model = _joined(roles, trained)
     if layout.phase != "decoding":
         return model
-    is_merged = not (model.owners or model.network.quantization)
-    network = replace(model.network, lora=None) if is_merged else model.network
-    stacked = {name: weight for name, weight in model.weights.items() if name.startswith("model.layers.")}
+    network = model.network if model.owners or model.network.quantization else _merged(model.network)
+    stacked = {name: x for name, x in model.weights.items() if name.startswith("model.layers.") and not is_expert(name)}
     layers = {}
     for stack in (stack for stage in network.arch.stages for stack in stage):
         own = {name: x for name, x in stacked.items() if name.startswith(f"model.layers.{stack_name(stack)}.")}
         layers |= {number: _layer(own, index, model.network, network, layout) for index, number in enumerate(stack)}
     others = {name: (model.weights[name], axes) for name, _, axes in parameters(network) if name not in stacked}
     placed = {
-        name: _placed(x, axes, network.dtype, layout) if component_of(name) == LANGUAGE else x
+        name: _placed(x, axes, network.dtype, layout) if component_of(name) == LANGUAGE and not is_expert(name) else x
         for name, (x, axes) in others.items()
     }
     return DecodeWeights(network, placed, [layers[number] for number in sorted(layers)], model.owners)
+
+
+def _merged(network: Network) -> Network:
+    """The network without the adapters that a copy takes in."""
+    left = tuple(filter(is_expert, network.lora.targets)) if network.lora else ()
+    return replace(network, lora=replace(network.lora, targets=left) if network.lora and left else None)
 
 
 def _joined(roles: Sequence[Role], trained: Trained) -> DecodeWeights:
@@ -76,10 +88,16 @@ def _layer(stacked: Weights, index: Array, source: Network, target: Network, lay
     for parameter in (parameter for parameter in parameters(target) if parameter.name in stacked):
         name, weight = parameter.name, stacked[parameter.name][index]
         a, b = (stacked.get(f"{name.removesuffix('.weight')}.lora_{side}.weight") for side in "AB")
-        if source.lora and not target.lora and a is not None and b is not None:
+        if source.lora and source.lora != target.lora and a is not None and b is not None:
             weight += einsum("or,ri->oi", b[index], a[index]) * (source.lora.alpha / source.lora.rank)
-        layer[name] = layout.constrain(weight if parameter.piece else weight.astype(target.dtype), parameter.axes[1:])
+        layer[name] = layout.constrain(_cast(name, weight, target), parameter.axes[1:])
     return layer
+
+
+def _cast(name: str, weight: Array, network: Network) -> Array:
+    """The weight in the network's type. Experts are cast as they are read, and routers and quantised pieces never."""
+    is_kept = is_expert(name) or name.endswith(ROUTER) or ".weight." in name
+    return weight if is_kept else weight.astype(network.dtype)
 
 
 def _placed(weight: Array, axes: Sequence[str | None], dtype: jnp.dtype, layout: Layout) -> Array:

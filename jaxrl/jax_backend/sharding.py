@@ -18,10 +18,13 @@ DATA, FSDP, TENSOR = ("data",), ("fsdp",), ("tensor",)
 # A pass over packed sequences gathers each layer's weights, and splits the tokens over `fsdp`. Decoding would pay for
 # that at every token, so it takes a copy of the weights for which `fsdp` is more tensor parallelism. Where no copy
 # fits, the weights stay as they are stored, and every matmul's result is summed over `fsdp`.
+# Experts never move. The tokens that are `routed` to them are gathered instead.
 RULES: dict[str | None, tuple[tuple[str, ...], ...]] = {
     # logical axis: stored, packed, decoding, decoding in place
     "tokens": ((), DATA + FSDP, DATA, DATA),
     "rows": (DATA + FSDP,) * 4,
+    "routed": (DATA,) * 4,
+    "experts": (TENSOR + FSDP,) * 4,
     "embed": (FSDP, (), (), FSDP),
     "rank": (FSDP, (), (), FSDP),
     "heads": (TENSOR, TENSOR, TENSOR + FSDP, TENSOR),

@@ -7,12 +7,15 @@ from itertools import groupby
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from jaxrl.engine.roles import Part, RoleSpecs
 from jaxrl.errors import log
+from jaxrl.formats.names import is_expert
 from jaxrl.formats.quantised import Arrays
 from jaxrl.formats.stacks import is_stacked
 from jaxrl.jax_backend.modules.network import Parameter, Weights, parameters
@@ -25,6 +28,9 @@ def load_part(part: Part, layout: Layout) -> Weights:
     """Loads a part onto the devices, a shard at a time, so that the host never holds all of a sharded weight."""
     weights: Weights = {}
     for names, same in groupby(parameters_of(part), lambda parameter: list(parameter.tensors())):
+        if is_expert(names[0]):
+            weights |= _load_by_layer(part, names, list(same), layout)
+            continue
         pieces = _quantised_stack(part, names) if part.network.pieces(names[0]) else {}
         for parameter in same:
             read = pieces[parameter.piece].__getitem__ if pieces else partial(_read_shard, part, parameter)
@@ -45,7 +51,8 @@ def log_unsplit(specs: RoleSpecs, layout: Layout) -> None:
         for parameter in parameters_of(part):
             for size, axis in zip(parameter.shape, parameter.axes, strict=True):
                 if size % layout.shards(axis):
-                    split = f"mesh.{layout.mesh_axes(axis)[0]}={layout.shards(axis)} does not divide {size}"
+                    over = " x ".join(f"mesh.{name}={layout.mesh.shape[name]}" for name in layout.mesh_axes(axis))
+                    split = f"{over} does not divide {size}"
                     names.setdefault(split, []).append(parameter.name)
             held = math.prod(layout.sharding(parameter.shape, parameter.axes).shard_shape(parameter.shape))
             share = math.prod(parameter.shape) / math.prod(map(layout.shards, parameter.axes))
@@ -59,6 +66,32 @@ def log_unsplit(specs: RoleSpecs, layout: Layout) -> None:
     for kv_heads in sorted({spec.network.arch.kv_heads for spec in specs.roles.values()}):
         if kv_heads % tensor:
             log.warning(f"mesh.tensor={tensor} does not divide {kv_heads} key-value heads, so each device holds all.")
+
+
+def _load_by_layer(part: Part, names: list[str], stacks: list[Parameter], layout: Layout) -> Weights:
+    """Loads one weight or its pieces, a layer at a time. A stack of experts may be most of a model."""
+    weights, pieces = {}, part.network.pieces(names[0])
+    for stack in stacks:
+        dtype = pieces.get(stack.piece, part).dtype
+        weights[stack.name] = jnp.zeros(stack.shape, dtype, device=layout.sharding(stack.shape, stack.axes))
+    for layer, name in enumerate(names):
+        arrays = part.quantised(name) if pieces else {}
+        for stack in stacks:
+            read = arrays[stack.piece].__getitem__ if pieces else partial(_read_as_held, part, name)
+            shape, axes = stack.shape[1:], stack.axes[1:]
+            values = jax.make_array_from_callback(shape, layout.sharding(shape, axes), read)
+            # Waiting keeps the host from reading ahead.
+            weights[stack.name] = _set_layer(weights[stack.name], layer, values, stack.axes, layout).block_until_ready()
+    return weights
+
+
+@partial(jax.jit, static_argnames=("axes", "layout"), donate_argnames="stack")
+def _set_layer(stack: Array, layer: int, values: Array, axes: tuple[str | None, ...], layout: Layout) -> Array:
+    return layout.constrain(jax.lax.dynamic_update_index_in_dim(stack, values, layer, axis=0), axes)
+
+
+def _read_as_held(part: Part, name: str, index: tuple[slice, ...]) -> NDArray[Any]:
+    return part.read(name, index).astype(part.dtype, copy=False)
 
 
 def _quantised_stack(part: Part, names: list[str]) -> Arrays:

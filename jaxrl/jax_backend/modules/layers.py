@@ -32,13 +32,16 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | None = None) -> Array:
-    """An einsum that keeps float32 operands exact, which GPUs and TPUs would otherwise round.
+def precision_of(operand: Array) -> jax.lax.Precision | None:
+    """Keeps a matmul of float32 operands exact, which GPUs and TPUs would otherwise round.
 
     A bfloat16 run keeps the faster default, in its gradients too.
     """
-    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
+    return jax.lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
+
+
+def einsum(spec: str, a: Array, b: Array, dtype: jnp.dtype | None = None) -> Array:
+    return jnp.einsum(spec, a, b, precision=precision_of(a), preferred_element_type=dtype)
 
 
 def capped(x: Array, cap: float | None) -> Array:
@@ -83,8 +86,11 @@ class Quantised(Group):
         self.axes = tuple(named.items())
 
     def expanded(self, layout: Layout, dtype: jnp.dtype) -> Array:
-        pieces = {name: layout.constrain(self[name][...], axes) for name, axes in self.axes}
-        return expand(jnp, pieces, _select_by_bits if layout.platform == "tpu" else _look_up, dtype)
+        return dequantised({name: layout.constrain(self[name][...], axes) for name, axes in self.axes}, layout, dtype)
+
+
+def dequantised(pieces: Mapping[str, Array], layout: Layout, dtype: jnp.dtype) -> Array:
+    return expand(jnp, pieces, _select_by_bits if layout.platform == "tpu" else _look_up, dtype)
 
 
 def _look_up(levels: NDArray[Any], codes: Array) -> Array:

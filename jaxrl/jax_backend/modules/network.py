@@ -5,15 +5,17 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 from numpy.typing import NDArray
 
 from jaxrl.engine.roles import Network
-from jaxrl.formats.names import VISION_ENCODER, component_of, module_of
+from jaxrl.formats.names import VISION_ENCODER, component_of, is_expert, module_of
 from jaxrl.formats.stacks import is_stacked, stack_name, unstacked
 from jaxrl.jax_backend.modules.decoder import Decoder
+from jaxrl.jax_backend.modules.experts import in_stack
 
 # By Hugging Face name. `model.layers.*.mlp.up_proj.weight` holds that weight of every layer, along its first axis.
 Weights = dict[str, Array]
@@ -55,7 +57,14 @@ class Role:
         return weights | {name: weights[name] * factor for name, factor in _lora_factors(self.network).items()}
 
     def bind(self, trained: Trained) -> Decoder:
-        return bind(self.network, self.weights(trained))
+        weights = self.weights(trained)
+        return bind(self.network, weights | experts_in_stacks({name: weights[name] for name in self.frozen}))
+
+
+def experts_in_stacks(weights: Weights, layer: int | None = None) -> Weights:
+    """The experts among weights that need no gradient, to be read where they lie. They are one layer's, or all."""
+    experts = {name: stack for name, stack in weights.items() if is_expert(name)}
+    return {name: in_stack(x, jnp.arange(len(x)) if layer is None else layer) for name, x in experts.items()}
 
 
 def sharing_once(first: Role, *others: Role) -> list[Role]:
