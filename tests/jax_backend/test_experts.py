@@ -54,15 +54,16 @@ def dense(weights, x):
 def test_no_token_is_dropped_however_uneven_the_choices(monkeypatch, platform, devices):
     monkeypatch.setitem(grouped.TUNINGS, ("cpu", False), grouped.TUNINGS[platform, False])
     layer, weights = layer_of(8, Lora(RANK, 3 * RANK, ("experts.gate_up_proj", "experts.down_proj")), devices)
-    x, dy = normal(151, HIDDEN)[:148], normal(148, HIDDEN)
+    x, dy = normal(149, HIDDEN)[1:], normal(148, HIDDEN)
     x[:, 0], weights["gate.weight"][:, 0] = 3, [3, 0.5, 0, 0, 0, 0, 0, -9]  # all choose the first, and none the last
 
-    def observe(function):
+    def observe(function, weights, x, dy):
         y, pull_back = jax.vjp(function, weights, x)
         gradients, dx = pull_back(dy)
         return gradients | {"y": y, "dx": dx}
 
-    tiny.assert_same_tensors(*(jax.jit(observe, static_argnums=0)(function) for function in (layer, dense)), 2e-5)
+    found, expected = (jax.jit(observe, static_argnums=0)(function, weights, x, dy) for function in (layer, dense))
+    tiny.assert_same_tensors(found, expected, 2e-5)
 
 
 @pytest.mark.long

@@ -20,7 +20,7 @@ from jaxrl.trainer.step import take_step
 from tests import tiny
 from tests.models import small
 
-EXPERTS, WIDTH = 8, 64  # NF4 takes multiples of 64 inputs
+EXPERTS, WIDTH, SIZE = 8, 64, 192  # NF4 takes multiples of 64 inputs
 ADAPTED = "model.lora.experts=true"
 JOBS = {
     "LoRA": ("algorithm.critic=separate", ADAPTED),
@@ -32,7 +32,7 @@ BATCH = tiny.random_batch()
 
 def save_experts(folder, rounding=None):
     """A Qwen3-MoE in which no token chooses the last expert, with its linear layers rounded to NF4 or int8 or not."""
-    sizes = {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": WIDTH, "norm_topk_prob": True}
+    sizes = {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": SIZE, "norm_topk_prob": True}
     names = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
     tiny.save_model(folder, hidden_size=WIDTH, head_dim=WIDTH // 4, **names, **sizes)
     tensors = {name: x for name, x in load_file(folder / "model.safetensors").items() if ".mlp." not in name}
@@ -42,8 +42,8 @@ def save_experts(folder, rounding=None):
         tensors |= {f"{layer}.self_attn.{name}_norm.weight": np.ones(WIDTH // 4) for name in "qk"}
         tensors[f"{layer}.mlp.gate.weight"] = router = random.normal(0, 0.15, (EXPERTS, WIDTH))
         router[:, 0] = [0] * (EXPERTS - 1) + [-9]
-        tensors[f"{layer}.mlp.experts.gate_up_proj"] = random.normal(0, 0.15, (EXPERTS, 2 * WIDTH, WIDTH))
-        tensors[f"{layer}.mlp.experts.down_proj"] = random.normal(0, 0.15, (EXPERTS, WIDTH, WIDTH))
+        tensors[f"{layer}.mlp.experts.gate_up_proj"] = random.normal(0, 0.15, (EXPERTS, 2 * SIZE, WIDTH))
+        tensors[f"{layer}.mlp.experts.down_proj"] = random.normal(0, 0.08, (EXPERTS, WIDTH, SIZE))
     tensors = {name: x.astype(np.float32) for name, x in tensors.items()}
     for name in (name for name in tensors if rounding and "_proj" in name):
         matrices = tensors[name].reshape(-1, *tensors[name].shape[-2:])
@@ -172,7 +172,7 @@ def test_no_program_gathers_or_copies_a_layers_experts(configure, moe, use_devic
     take_step(job, 1)
     assert len(programs) == 3
     for text in programs.values():  # they hold two layers' stack of a device's 4 experts, and otherwise one expert
-        arrays = re.findall(rf"= f32\[([\d,]+),{2 * WIDTH},{WIDTH}\]\S* ([\w-]+)\(", text)
+        arrays = re.findall(rf"= f32\[([\d,]+),{2 * SIZE},{WIDTH}\]\S* ([\w-]+)\(", text)
         assert {shape for shape, _ in arrays} <= {"2,4", "1,1", "1"}
         assert {op for shape, op in arrays if shape == "2,4"} == {"parameter", "get-tuple-element"}
 
