@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl.formats.huggingface import MTP
 from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score, target_of
 from jaxrl.formats.peft import Lora, ranks_among
 from jaxrl.formats.stacks import Stage, stages_of
@@ -132,7 +133,8 @@ class Architecture:
     def require_fit(self, model: object, tensors: Mapping[str, Stored], heads: tuple[str, ...]) -> None:
         """Refuses a model's files if they lack a tensor, or hold one that would be ignored."""
         # Old checkpoints store the RoPE frequencies, and some a head that is tied or that a classifier has no use for.
-        found = {name: tensor.shape for name, tensor in tensors.items() if not name.endswith(".inv_freq")}
+        used = (name for name in tensors if not name.endswith(".inv_freq") and not name.startswith(MTP))
+        found = {name: tensors[name].shape for name in used}
         expected = self.tensor_shapes(heads)
         has_spare_head = HEAD in found and HEAD not in expected
         require_shapes(model, found, expected | ({HEAD: found[HEAD]} if has_spare_head else {}))

@@ -151,7 +151,7 @@ class Linear(Matrix):
 
     def __init__(self, path: str, shape: Shape, bias: bool, lora: Lora | None, quantization: str | None = None) -> None:
         inner = "mlp" if "mlp" in path else "heads"
-        is_last = path.endswith((".o_proj", ".out_proj", ".proj", ".down_proj", ".fc2", ".2", ".linear"))
+        is_last = path.endswith((".o_proj", ".out_proj", ".proj", ".down_proj", "fc2", ".2", ".linear"))
         outputs, inputs = zip(("embed", inner) if is_last else (inner, "embed"), shape, strict=True)
         super().__init__(outputs, inputs, quantization)
         self.bias = declare(outputs) if bias else None
