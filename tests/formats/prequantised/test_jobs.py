@@ -63,6 +63,17 @@ def test_the_gradients_are_those_of_the_dequantised_weights(configure, backend, 
     assert capsys.readouterr().err.count("is stored in GPTQ. It is dequantised as it loads") == 1
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["gptq-desc-act", "awq", "nf4"])
+def test_a_mesh_reads_its_shards(configure, tmp_path, use_devices, case):
+    (quantised, plain), batch = save_twins(tmp_path, case), tiny.random_batch()
+    expected = configure.job(f"model.path={plain}").engine.forward(POLICY, batch).logprobs
+    use_devices(4)
+    engine = configure.job(f"model.path={quantised}", "mesh={fsdp: 2, tensor: 2}").engine
+    assert engine.roles[POLICY].frozen["model.layers.*.mlp.down_proj.weight"].addressable_shards[0].data.size == 1024
+    np.testing.assert_allclose(engine.forward(POLICY, batch).logprobs, expected, atol=1e-5)
+
+
 @pytest.mark.torch
 @pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
@@ -202,5 +213,4 @@ def test_a_reward_model_stays_with_its_library_unless_its_quantization_is_set(sc
         score(tmp_path / "nf4", f"rewards.0.quantization={x}") for x in ("null", "nf4")
     )
     assert "runs through transformers" in first and "held in nf4 with the same codes" in second
-    print(found, expected, score(plain))
-    np.testing.assert_allclose(found, expected, atol=1e-2)
+    np.testing.assert_allclose(found, expected, atol=2e-3)  # the blocks' scales are rounded around a new mean
