@@ -23,8 +23,6 @@ from jaxrl.formats.names import LANGUAGE, PROJECTOR, SCORE, VISION_ENCODER, comp
 from jaxrl.formats.peft import Adapter
 from jaxrl.formats.prequantised import equivalent_quantization, method_of
 from jaxrl.formats.quantised import BLOCK
-from jaxrl.models.families import Unsupported, read_architecture
-from jaxrl.models.listed import ListedArchitecture
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
 
@@ -46,13 +44,14 @@ def find_models(
         raise InputError("train.steps is required, since a job without data.train has no epochs.")
     open_model = partial(saved.open_model, meta=meta)
     models: dict[str, Model] = {}
-    bases: dict[tuple[Path, str | None], ModelFiles] = {}
+    bases: dict[tuple[Path, str | None, bool], ModelFiles] = {}
 
     def sharing_its_base(model: Model, quantization: str | None = config.model.quantization) -> Model:
         base = _quantised(model.base, quantization) if quantization else model.base
-        base = bases.setdefault((model.base.folder.resolve(), quantization), base)
+        base = bases.setdefault((model.base.folder.resolve(), quantization, base.as_first_release), base)
         is_fixed = config.data.chat_template in FIXED_TEMPLATES
-        settings = {} if base.why_unsupported else within_pixels(model, config.data.max_image_pixels, is_fixed)
+        is_blind = base.why_unsupported and not base.vision
+        settings = {} if is_blind else within_pixels(model, config.data.max_image_pixels, is_fixed)
         return replace(model, base=base, image_settings=settings)
 
     if task != "score":
@@ -94,11 +93,8 @@ def find_models(
                 f"plain weights first: `jaxrl convert to-hf {model.base.name} OUTPUT`."
             )
     if choose_backend(config.backend, config.device) != "torch":
-        try:
-            for model in declared.values():
-                read_architecture(model.base, model.base.built_config)
-        except Unsupported as error:
-            raise InputError(f"{error} With backend=torch, any causal LM that transformers has will do.") from None
+        for reason in filter(None, (model.base.why_listed for model in declared.values())):
+            raise InputError(f"{reason} JAX cannot run it. With backend=torch or auto, it runs through transformers.")
     if reads_weights and not meta:
         writers = [model for role, model in declared.items() if roles[role].head == "tokens"]
         tied = {id(x.base) for x in writers if x.was_trained_tied or (keeps_tied and x is models[POLICY])}
@@ -120,10 +116,10 @@ def find_models(
 
 def log_fallbacks(setup: Setup) -> None:
     """Names each model that runs through transformers in place of the engine's decoder, and why."""
-    for model in setup.models.values():
-        if isinstance(model.base.architecture, ListedArchitecture):
-            reason = model.base.why_unsupported
-            log.info(f"{reason} It runs through transformers on padded rows, which takes more time and memory.")
+    for base in {id(model.base): model.base for model in setup.models.values()}.values():
+        if base.why_listed:
+            cost = "with padded rows, which takes more time and memory"
+            log.info(f"{base.why_listed} It runs through transformers on the torch engine, {cost}.")
     for model in setup.foreign.values():
         reason = model.base.why_unsupported or f"{model} has several labels."
         if _is_native(model):
