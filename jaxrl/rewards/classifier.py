@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -22,8 +23,10 @@ from jaxrl.engine.arrays import Floats
 from jaxrl.engine.machine import choose_backend, installed_accelerator, is_under_torchrun
 from jaxrl.engine.torch_devices import find_kind, has_bfloat16, select
 from jaxrl.errors import InputError, as_input_error, log
+from jaxrl.formats.huggingface import as_classifier
 from jaxrl.formats.merging import merge
 from jaxrl.formats.names import HEAD, SCORE, SCORE_BIAS, from_file, module_of
+from jaxrl.formats.prequantised import Unreadable, method_of, unquantised
 from jaxrl.formats.tensors import as_array, held
 from jaxrl.models.hub import download
 from jaxrl.models.model import Model
@@ -101,8 +104,10 @@ class Classifier:
         options = {"dtype": torch.float32 if is_exact else "auto"} | ({"num_labels": 1} if model.head else {})
         errors = (OSError, ValueError, RuntimeError, ImportError)
         with as_input_error(f"{base} does not load as a sequence classifier", *errors):
-            network, found = AutoModelForSequenceClassification.from_pretrained(
-                base.folder, output_loading_info=True, trust_remote_code=False, **options
+            network, found = _load_dequantised(model, options["dtype"]) or (
+                AutoModelForSequenceClassification.from_pretrained(
+                    base.folder, output_loading_info=True, trust_remote_code=False, **options
+                )
             )
         if missing := set(found["missing_keys"]) - model.head.keys():
             raise InputError(f"{model} has no trained {min(missing)}, so its scores would be noise.")
@@ -111,6 +116,19 @@ class Classifier:
             # No id is this one, so it reads the last token. The encoder has ended the text at the right one.
             network.config.get_text_config().pad_token_id = -1
         return network.to(self._device).eval()
+
+
+def _load_dequantised(model: Model, dtype: object) -> tuple[Any, dict[str, Any]] | None:
+    """Loads a quantised model whose library is not installed, if jaxrl reads its format."""
+    base = model.base
+    with suppress(Unreadable):
+        if (method := method_of(base, base.config)) and not method.has_library:
+            from jaxrl.models.any_family import load_model  # which needs accelerate, as other classifiers do not
+
+            log.info(f"{base} is stored in {method.name}, and is held dequantised, since {method.library} is missing.")
+            config = unquantised(as_classifier(base.config) if model.head else base.config)
+            return load_model(base, config, base.file_tensors(), is_classifier=True, dtype=dtype)
+    return None
 
 
 @torch.no_grad()
