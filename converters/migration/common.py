@@ -18,6 +18,9 @@ UNUSED_FEATURE = "it tunes a feature that is off"
 NO_PACKING = off(
     "jaxrl does not have batches of packed blocks. It computes without padding, but counts a batch in rows"
 )
+NO_BALANCING = off("routers stay frozen, and jaxrl does not have their auxiliary loss")
+ROUTERS = "Routers stay frozen, with no auxiliary loss. Routed experts get LoRA only where model.lora names them."
+MERGED_AS_IT_LOADS = "An adapter that was trained so is merged as it loads"
 ONLY_NF4 = Fixed(("nf4",), "4 bits are NF4")
 PLAIN_SAMPLING = Fixed(("1",), "completions are sampled from the policy as it is")
 
@@ -106,7 +109,7 @@ TRAINER_FLAGS = placement.FLAGS | FlagTable(
             ("true", "false", *NOTHING),
             "a run resumes by itself. Give another tool's checkpoint as the model or adapter",
         ),
-        "use_dora": lacks("DoRA"),
+        "use_dora": lacks(f"DoRA for a new adapter. {MERGED_AS_IT_LOADS}"),
         "use_rslora": lacks("rsLoRA for a new adapter. Its scale is that of an alpha times the root of the rank"),
         "neftune_noise_alpha": lacks("NEFTune"),
         "label_smoothing_factor": lacks("label smoothing over the vocabulary"),

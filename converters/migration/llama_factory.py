@@ -100,7 +100,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "rope_scaling": Fixed(NOTHING, "the model's config.json sets it"),
         "do_sample": Fixed(("true",), "PPO samples"),
         "num_beams length_penalty": common.PLAIN_SAMPLING,
-        "additional_target": lacks("whole modules that train beside an adapter"),
+        "additional_target": lacks(f"whole modules that train beside an adapter. {common.MERGED_AS_IT_LOADS}"),
         "loraplus_lr_ratio": lacks("LoRA+"),
         "pissa_init": lacks("PiSSA"),
         "pref_ftx pref_bco_weight": lacks("a mix of losses"),
@@ -108,7 +108,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "resize_vocab add_tokens add_special_tokens new_special_tokens_config": lacks("new tokens for a model"),
         "shift_attn": lacks("LongLoRA's attention"),
         "mixture_of_depths": lacks("Mixture-of-Depths"),
-        "moe_aux_loss_coef": lacks("a router's auxiliary loss"),
+        "moe_aux_loss_coef": common.NO_BALANCING,
         "use_galore use_apollo use_badam use_adam_mini use_muon": lacks("optimisers other than AdamW"),
         "use_dft_loss use_asft_loss use_eaft_loss": lacks("SFT losses other than cross-entropy"),
         "use_llama_pro": lacks("LLaMA Pro"),
@@ -220,6 +220,7 @@ def _model(flags: FlagTranslator) -> None:
         common.note_dropout(flags, 0)
     else:
         flags.put("model.lora", OFF)
+    flags.differ(common.ROUTERS)
     flags.put("model.quantization", flags.choice("quantization_bit", BITS))
     tuning = "lora" if is_lora else "full"
     flags.put("model.vision_tower", None if flags.switch("freeze_vision_tower", True) else tuning)

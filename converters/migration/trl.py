@@ -24,6 +24,7 @@ HARMLESS_MODEL_ARGUMENTS = {
     "use_cache",
     "device_map",
 }
+EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 AVERAGES = {"grpo": "sequence", "dapo": "token", "dr_grpo": "constant", "cispo": "token"}
 
 
@@ -96,9 +97,7 @@ def _model(flags: FlagTranslator, name: str) -> None:
         flags.put("model.revision", revision)
     flags.note("`bf16` decides the type, and the engine picks its own kernels and devices")
     if flags.switch("use_peft"):
-        targets = flags.texts("lora_target_modules") or ["q_proj", "v_proj"]  # PEFT's, for these families
-        lora = {"rank": flags.count("lora_r", 16), "alpha": flags.number("lora_alpha", 32)}
-        lora["targets"] = "all" if targets == ["all-linear"] else targets
+        lora = {"rank": flags.count("lora_r", 16), "alpha": flags.number("lora_alpha", 32)} | _lora_targets(flags)
         flags.put("model.lora", lora, "in the language model")
         common.note_dropout(flags, 0.05 * (name in ("sft", "grpo", "rloo")))
     else:
@@ -108,6 +107,21 @@ def _model(flags: FlagTranslator, name: str) -> None:
         raise InputError("Give load_in_4bit or load_in_8bit, not both.")
     flags.put("model.quantization", kinds[0] if kinds else None)
     flags.differ("A vision encoder and its projector are frozen, unless model.vision_tower says otherwise.")
+    flags.differ(common.ROUTERS)
+
+
+def _lora_targets(flags: FlagTranslator) -> dict[str, Any]:
+    modules, experts = flags.texts("lora_target_modules"), set()
+    both = " and ".join(EXPERTS)
+    for name in flags.texts("lora_target_parameters"):
+        if not (fitting := {target for target in EXPERTS if f".mlp.{target}".endswith(f".{name}")}):
+            raise InputError(f"lora_target_parameters has {name}. jaxrl adapts only {both}, in every layer.")
+        experts |= fitting
+    if modules != ["all-linear"]:
+        return {"targets": [*modules, *sorted(experts)] or ["q_proj", "v_proj"]}  # PEFT's, for these families
+    if len(experts) == 1:
+        raise InputError(f"Beside all-linear, lora_target_parameters needs both {both}.")
+    return {"targets": "all"} | ({"experts": True} if experts else {})
 
 
 def _rewards(flags: FlagTranslator) -> None:

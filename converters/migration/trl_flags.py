@@ -29,6 +29,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "dataset_text_field": "The set's `layout: text`, and that column",
         "max_prompt_length": "`data.max_prompt_tokens`",
         "use_peft lora_r lora_alpha lora_target_modules": "`model.lora`",
+        "lora_target_parameters": "`model.lora`: the experts' `gate_up_proj` and `down_proj`, in every layer",
         "lora_dropout": "Nothing: there is no dropout",
         "load_in_4bit load_in_8bit": "`model.quantization`, and that of the reward model",
         "reward_model_path reward_model_name_or_path reward_funcs reward_weights": (
@@ -104,10 +105,11 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "sync_ref_model": off(
             "the reference stays as it is. `model.reference` names one other than the policy's start"
         ),
-        "lora_modules_to_save": lacks("whole modules that train beside an adapter, but for the score head", "score"),
-        "lora_target_parameters": lacks("LoRA on experts that are stored as one tensor"),
+        "lora_modules_to_save": lacks(
+            f"whole modules that train beside an adapter, but for the score head. {common.MERGED_AS_IT_LOADS}", "score"
+        ),
         "dataset_kwargs": lacks("rows that are tokenised already"),
-        "router_aux_loss_coef": lacks("a router's auxiliary loss"),
+        "router_aux_loss_coef": common.NO_BALANCING,
         "loss_weights": lacks("a mix of losses", "1"),
         "f_divergence_type": lacks("divergences other than the reverse KL", "reverse_kl"),
         "ld_alpha": lacks("LD-DPO"),

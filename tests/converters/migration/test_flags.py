@@ -88,6 +88,14 @@ def test_flags_are_written_as_people_write_them():
             "train.batch_size=4 train.steps=5 algorithm.average=token algorithm.beta=0 algorithm.reference=false",
         ),
         (f"grpo {TRL} algorithm.beta=0.1", "algorithm.beta=0.1 algorithm.reference=true"),
+        (
+            f"sft {TRL} --use_peft --lora_target_modules all-linear --lora_target_parameters gate_up_proj down_proj",
+            "model.lora.targets=all model.lora.experts=true",
+        ),
+        (
+            f"sft {TRL} --use_peft --lora_target_parameters mlp.experts.down_proj --router_aux_loss_coef 0.0",
+            "model.lora.targets=[experts.down_proj]",
+        ),
         (f"rloo {TRL} --beta 0", "algorithm.reference=false"),
         (f"ppo {TRL} --kl_coef 0", "algorithm.reference=true"),
         (
@@ -116,6 +124,10 @@ def test_a_translation_keeps_the_tools_meaning_and_defaults(words, expected):
     [
         (f"{FACTORY} --packing true", "packing would change the result"),
         (f"{FACTORY} --optim adafactor --use_dora", "optim would change the result.*\n.*use_dora"),
+        (f"{FACTORY} --additional_target lm_head", "An adapter that was trained so is merged as it loads"),
+        (f"{FACTORY} --moe_aux_loss_coef 0.01", "routers stay frozen"),
+        (f"sft {TRL} --use_peft --lora_target_parameters 7.mlp.experts.down_proj", "in every layer"),
+        (f"sft {TRL} --use_peft --lora_target_modules all-linear --lora_target_parameters down_proj", "needs both"),
         (f"{FACTORY} --learning_rat 1", "Did you mean learning_rate"),
         (f"{FACTORY} --learning_rate fast", "learning_rate should be a number"),
         (f"{FACTORY} --stage kto", "stage is kto, and jaxrl has sft, rm, dpo, ppo"),
