@@ -24,6 +24,7 @@ from jaxrl.formats.huggingface import (
 from jaxrl.formats.names import HEAD, SCORE, SCORE_BIAS, from_file
 from jaxrl.formats.orbax import write_orbax
 from jaxrl.formats.tensors import float_type, require_shapes
+from jaxrl.models.first_release import goes_on_as_first_release
 from jaxrl.models.model import ModelFiles
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import CONFIG_FILE, RunFolder
@@ -122,8 +123,8 @@ def _policy_and_base(source: Source, merge: bool, base: str | None, dtype: str |
     else:
         model = _find_base(source, base, needs_weights=merge or base is not None)
     if policy.lora:
-        tensors = from_file(model.config, policy.tensors)
-        policy = Policy(tensors, lora := policy.lora.for_base(model.config, tensors))
+        tensors = from_file(model.naming, policy.tensors)
+        policy = Policy(tensors, lora := policy.lora.for_base(model.naming, tensors))
         if merge or model.own_weights:  # PEFT could not load a checkpoint or a merge as its base
             policy = policy.merged(source.folder, model)
         elif reason := policy.why_merged(model):
@@ -149,6 +150,7 @@ def _find_base(source: Source, given: str | None, needs_weights: bool) -> ModelF
         model = open_whole("the base model", name, source.base_revision if name == source.base else None)
     except InputError as error:
         raise InputError(f"{error} --base says where it is.") from None
+    model = model.with_first_release(goes_on_as_first_release(source.description))
     if source.checkpoint:
         job, model = source.checkpoint.job, with_start_merged(source.checkpoint, model)
         needs_weights |= bool(job.merged_adapter)

@@ -13,6 +13,7 @@ from jaxrl.formats.huggingface import CONFIG_FILE
 from jaxrl.formats.names import from_file
 from jaxrl.formats.orbax import open_orbax
 from jaxrl.formats.tensors import PICKLED_MODEL_FILE, Stored, model_file_names, open_pickles
+from jaxrl.models.first_release import goes_on_as_first_release
 from jaxrl.models.hub import find_folder
 from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
@@ -65,21 +66,24 @@ def open_source(name: str) -> Source:
         raise InputError(f"{name} is no run folder, checkpoint, adapter or model: it has none of {marks}.")
 
     model = find_model(KEY, name, folder.name) if is_on_hub else find_model(KEY, str(folder))
+    model = model.with_first_release(goes_on_as_first_release(folder))
     has_safetensors = model.fetch_weights(or_pickles=True)
     pickles = [folder / file for file in model_file_names(folder, PICKLED_MODEL_FILE)]
     if not has_safetensors and (folder / ORBAX_FOLDER).is_dir():
         return Source("a model in Orbax's format", folder, Policy(open_orbax(folder / ORBAX_FOLDER)), model)
     if not has_safetensors and any(file.exists() for file in pickles):
-        tensors = from_file(model.config, open_pickles(*pickles))
+        tensors = from_file(model.naming, open_pickles(*pickles))
         return Source("a pickled Hugging Face model", folder, _policy_of(model, tensors), model)
     return Source("a Hugging Face model", folder, _policy_of(model, model.open_files()), model)
 
 
 def _policy_of(model: ModelFiles, tensors: Mapping[str, Stored]) -> Policy:
-    """A model's tensors, with the experts of a known family in one layout, whichever its files have."""
+    """A model's tensors, in the layout in which jaxrl holds them, whichever its files have."""
     with suppress(InputError):  # a damaged config is refused where it is needed
         if not model.why_unsupported:
             tensors = fused_experts(tensors, model.architecture.tensor_shapes(()))
+        elif model.why_listed:
+            tensors = model.weights
     return Policy(tensors)
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jaxrl.formats.names import HfConfig
 from jaxrl.formats.tensors import Index, Shape, Stored, shapes_of
+from jaxrl.formats.views import transposed, view
 
 PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)\.weight")
@@ -64,24 +65,18 @@ def lies_transposed(name: str, shapes: Mapping[str, Shape]) -> bool:
     return len(gate_up) == len(down) == 3 and gate_up[2] == 2 * down[1]
 
 
-def transposed(tensor: Stored) -> Stored:
-    """The tensor with its last two axes swapped."""
-
-    def read(index: Index) -> NDArray[Any]:
-        *experts, rows, columns = (*index, *[slice(None)] * (len(tensor.shape) - len(index)))
-        return tensor.read((*experts, columns, rows)).mT
-
-    return Stored((*tensor.shape[:-2], *tensor.shape[:-3:-1]), tensor.dtype, read)
-
-
 def _read_part(experts: Stored, within: Index, index: Index) -> NDArray[Any]:
     return experts.read(within)[0][index]
 
 
 def _joined(experts: Sequence[Sequence[Stored]]) -> Stored:
-    def read(index: Index) -> NDArray[Any]:
-        chosen = experts[index[0]] if index else experts
-        return np.stack([np.concatenate([part.whole() for part in parts])[index[1:]] for parts in chosen])
+    (outputs, inputs), count = experts[0][0].shape, len(experts[0])
 
-    first = experts[0][0]
-    return Stored((len(experts), len(experts[0]) * first.shape[0], first.shape[1]), first.dtype, read)
+    def read(index: Index) -> NDArray[Any]:
+        """Reads only that slice of each part, which may have to be dequantised."""
+        chosen, rows, columns = index
+        own = [slice(*np.clip(np.array([rows.start, rows.stop]) - n * outputs, 0, outputs)) for n in range(count)]
+        slices = ([part.read((x, columns)) for part, x in zip(parts, own, strict=True)] for parts in experts[chosen])
+        return np.stack(list(map(np.concatenate, slices)))
+
+    return view((len(experts), count * outputs, inputs), experts[0][0].dtype, read)

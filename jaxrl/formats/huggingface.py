@@ -31,21 +31,31 @@ MTP = "mtp."  # starts the names of the layers for multi-token prediction, which
 VALUE_HEAD_NAMES = {"v_head.summary.weight": SCORE, "v_head.summary.bias": SCORE_BIAS}
 
 
-def write_model(folder: Path, tensors: Mapping[str, Stored], like: Path, shard_bytes: int = SHARD_BYTES) -> None:
-    """Writes the weights, with the configs and the tokenizer of the model in the folder `like`."""
+def write_model(
+    folder: Path,
+    tensors: Mapping[str, Stored],
+    like: Path,
+    shard_bytes: int = SHARD_BYTES,
+    listed: tuple[HfConfig, Mapping[str, Stored]] | None = None,
+) -> None:
+    """Writes the weights, with the configs and the tokenizer of the model in the folder `like`.
+
+    For a model that runs through transformers, `listed` has the config and the tensors as its files are to hold them.
+    """
     config = read_json_object(like / CONFIG_FILE)
-    split = write_shards(folder, "model", for_file(config, experts_for_file(config, tensors)), shard_bytes)
+    config, stored = listed or (config, for_file(config, experts_for_file(config, tensors)))
+    split = write_shards(folder, "model", stored, shard_bytes)
     if split.is_sharded:
         write_json(folder / INDEX_FILE, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
-    write_description(folder, tensors, like)
+    write_description(folder, tensors, like, config)
 
 
-def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path) -> None:
+def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path, config: HfConfig | None = None) -> None:
     """Writes all of a model but its weights: the configs and the tokenizer of the one in the folder `like`."""
     copy_files(like, folder, (GENERATION_FILE, *TOKENIZER_FILES))
     # transformers loads in the dtype named here, and a base's bfloat16 would round the training away.
     dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype.name
-    config = _in_dtype(with_vocabulary_of(unquantised(read_json_object(like / CONFIG_FILE)), tensors), dtype)
+    config = _in_dtype(with_vocabulary_of(unquantised(config or read_json_object(like / CONFIG_FILE)), tensors), dtype)
     write_json(folder / CONFIG_FILE, as_classifier(config) if SCORE in tensors else config)
 
 
@@ -128,6 +138,9 @@ def write_template(folder: Path, template: str) -> None:
     for file in (folder / "tokenizer_config.json", folder / PROCESSOR_FILE, folder / TEMPLATE_FILE):
         if "chat_template" in (settings := read_json_if_present(file)):
             write_json(file, settings | {"chat_template": template})
+    # Or a vision model's would give way to its base's, if it is for text alone.
+    file = folder / "tokenizer_config.json"
+    write_json(file, read_json_if_present(file) | {"was_trained_with_template": True})
 
 
 def read_image_settings(folder: Path) -> HfConfig:

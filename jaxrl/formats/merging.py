@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.errors import InputError
-from jaxrl.formats.experts import EXPERT, FUSED, fused_experts, lies_transposed, separate_experts, transposed
+from jaxrl.formats.experts import EXPERT, FUSED, fused_experts, lies_transposed, separate_experts
 from jaxrl.formats.names import EMBEDDING, HEAD, is_lora, is_score, module_of
 from jaxrl.formats.peft import EMBEDDING_LORA, MAGNITUDE, MATRIX_LORA, Lora
 from jaxrl.formats.tensors import Index, Stored, require_shapes, shapes_of
+from jaxrl.formats.views import transposed
 
 FLOAT32 = np.dtype("float32")
 

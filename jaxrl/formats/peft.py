@@ -202,10 +202,12 @@ def write_adapter(
     targets = module_pattern(tensors) if "vision_config" in base else targets_among(tensors)
     is_partial = any(target_of(path) in lora.targets and path not in ranks for path in linears)
     parameters = [key for key in paths if tensors[f"{key}.{MATRIX_LORA[0]}"].ndim == 3]
+    whole = {module_of(name) for name in tensors if not is_lora(name)}
+    within = tuple(f"{path}." for path in whole)  # PEFT cannot save one module within another
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if any(map(is_score, tensors)) else "CAUSAL_LM",
-        "modules_to_save": sorted({module_of(name) for name in tensors if not is_lora(name)}) or None,
+        "modules_to_save": sorted(path for path in whole if not path.startswith(within)) or None,
         "base_model_name_or_path": name,
         "revision": revision,
         "r": adapter.rank,

@@ -141,7 +141,7 @@ def _add_trained_parts(network: Any, model: Model) -> None:
         head = {name.removeprefix("score."): torch.tensor(weight) for name, weight in model.head.items()}
         network.score.load_state_dict(head)
     if adapter := model.adapter:
-        parameters = from_file(model.base.config, dict(network.named_parameters()))
+        parameters = from_file(model.base.naming, dict(network.named_parameters()))
         weights = {name: held(as_array(x.data)) for name, x in parameters.items() if x.is_floating_point()}
         tensors = {name: held(x) for name, x in adapter.tensors.items() if module_of(name) != module_of(HEAD)}
         flipped = {path for path, module in network.named_modules() if isinstance(module, Conv1D)}

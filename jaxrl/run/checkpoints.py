@@ -25,6 +25,7 @@ from jaxrl.formats.names import LANGUAGE, SCORE, component_of
 from jaxrl.formats.peft import unpadded, write_modules
 from jaxrl.formats.tensors import open_tensors, require_shapes, shapes_of, write_tensors
 from jaxrl.formats.training_state import KINDS, TrainingState, backend_of, open_state, write_state
+from jaxrl.models.first_release import goes_on_as_first_release
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.run.export import Policy, write_stop_tokens
 from jaxrl.run.identity import Identity
@@ -108,7 +109,8 @@ class Checkpoint:
         if policy.lora:
             raise InputError(f"{key} ({self.folder}) holds a LoRA adapter, where a whole model is needed.")
         config = hf.as_classifier(config) if SCORE in policy.tensors else config
-        return ModelFiles(key, str(self.folder), None, self.description, config, policy.tensors)
+        model = ModelFiles(key, str(self.folder), None, self.description, config, policy.tensors)
+        return model.with_first_release(goes_on_as_first_release(self.description))
 
     def convert(self, backend: str, folder: Path) -> None:
         """Writes the same checkpoint in the format of `backend`."""
@@ -181,6 +183,7 @@ def _describe(folder: Path, step: int, policy: Model, data: DataConfig) -> None:
         hf.write_template(folder, policy.new_template)
         del prompts["chat_template"]  # it is now the model's own
     stamp = {"step": step, "chat_template": policy.chat_template, "data": prompts, "is_untied": policy.base.is_untied}
+    stamp["as_first_release"] = policy.base.as_first_release
     if policy.chat_template and "chat_template_kwargs" in prompts:  # a reward model is read with them
         stamp["template_variables"] = prompts["chat_template_kwargs"]
     write_json(folder / hf.STAMP_FILE, stamp)

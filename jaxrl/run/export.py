@@ -73,14 +73,15 @@ class Policy:
     def write(self, folder: Path, base: ModelFiles, shard_bytes: int = SHARD_BYTES) -> None:
         """Writes a model or an adapter, with the configs and the tokenizer of `base`."""
         if not self.lora:
-            write_model(folder, self.tensors, base.folder, shard_bytes)
+            listed = base.for_export(self.tensors) if base.why_listed else None
+            write_model(folder, self.tensors, base.folder, shard_bytes, listed)
         elif base.own_weights:  # PEFT could not load a checkpoint as its base
             self.merged("The adapter", base).write(folder, base, shard_bytes)
         else:
             tensors = {name: tensor.whole() for name, tensor in self.tensors.items()}
             adapter, arch = Adapter(self.lora.rank, self.lora.alpha, tensors, self.lora.scales), base.architecture
             layout = bool(arch.transposed), arch.linears, any(map(is_expert, arch.tensor_shapes(())))
-            write_adapter(folder, adapter, base.name, base.revision, base.config, *layout)
+            write_adapter(folder, adapter, base.name, base.revision, base.naming, *layout)
             copy_files(base.folder, folder, TOKENIZER_FILES)
 
     def _beside(self, base: ModelFiles) -> dict[str, Stored]:

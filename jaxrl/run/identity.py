@@ -49,6 +49,7 @@ class Identity:
     shapes: dict[str, str]  # of the trained tensors, by `<role>/<Hugging Face name>`, such as "16x576"
     is_untied: bool = False  # whether the policy uses a head of its own, though its config says that it is tied
     changed_rewards: dict[str, str] = field(default_factory=dict)  # a digest of the last edit that changed its scores
+    as_first_release: bool = True  # whether its models are opened as by that release, whose records lack this
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Identity":

@@ -22,6 +22,7 @@ from jaxrl.formats.names import HEAD, LANGUAGE, SCORE, component_of, for_file, i
 from jaxrl.formats.peft_config import PeftConfig
 from jaxrl.formats.tensors import held
 from jaxrl.formats.tiktoken import tokenizer_file
+from jaxrl.models.first_release import goes_on_as_first_release
 from jaxrl.models.hub import find_folder
 from jaxrl.models.model import Model, ModelFiles, find_model
 from jaxrl.run.checkpoints import Checkpoint
@@ -30,7 +31,12 @@ from jaxrl.run.folder import IDENTITY_FILE
 
 
 def open_model(
-    key: str, name: str, revision: str | None = None, base: ModelFiles | None = None, meta: bool = False
+    key: str,
+    name: str,
+    revision: str | None = None,
+    base: ModelFiles | None = None,
+    meta: bool = False,
+    as_first_release: bool = False,
 ) -> Model:
     """Opens the model that the config key `key` names. With a `base` it must be an adapter, and goes onto that.
 
@@ -49,6 +55,7 @@ def open_model(
         raise InputError(f"{key} ({name}) is not a LoRA adapter: it has no {peft.CONFIG_FILE}.")
     base = base or (_whole_model(key, checkpoint) if checkpoint else find_model(key, name, commit))
     description = checkpoint.description if checkpoint else folder
+    base = base.with_first_release(as_first_release or goes_on_as_first_release(description))
     images = read_image_settings(description) or read_image_settings(base.folder)
     if meta and not checkpoint:
         is_scorer = not key.startswith("model.") and not base.is_classifier
@@ -62,7 +69,7 @@ def open_model(
     if is_adapter:
         policy = checkpoint.policy() if checkpoint else Policy(*peft.open_adapter(folder))
         assert policy.lora
-        adapter = peft.read_adapter(policy.tensors, policy.lora, base.config)
+        adapter = peft.read_adapter(policy.tensors, policy.lora, base.naming)
         if SCORE in policy.tensors and not head:
             head = {name: tensor for name, tensor in policy.tensors.items() if is_score(name)}
     arrays = {name: tensor.whole().astype(np.float32) for name, tensor in head.items()}
@@ -149,13 +156,14 @@ def _base_of(key: str, adapter: str, folder: Path, checkpoint: Checkpoint | None
 def open_whole(key: str, name: str, revision: str | None) -> ModelFiles:
     """Opens a model that needs no base: a Hugging Face model, or a checkpoint of every weight."""
     checkpoint = Checkpoint.whole_at(Path(name))
-    return _whole_model(key, checkpoint) if checkpoint else find_model(key, name, revision)
+    model = _whole_model(key, checkpoint) if checkpoint else find_model(key, name, revision)
+    return model.with_first_release(goes_on_as_first_release(model.folder))
 
 
 def _meta_adapter(folder: Path, base: ModelFiles) -> peft.Adapter:
     file, arch = folder / peft.CONFIG_FILE, base.architecture
     settings = PeftConfig.of(file, read_json_object(file))
-    paths = for_file(base.config, {path: path for path in arch.linears}, is_adapter=True)
+    paths = for_file(base.naming, {path: path for path in arch.linears}, is_adapter=True)
     covered = list(filter(settings.covers, paths))
     # Patterns that were written for other releases of transformers may match nothing.
     targets = tuple({target_of(paths[name]) for name in covered}) or arch.targets()
