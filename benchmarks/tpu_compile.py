@@ -128,7 +128,8 @@ def take_largest_step(plan: Plan, engine: Any, programs: Programs) -> None:
         method(*arguments)
 
     def batch_for(phase: str) -> Batch:
-        completion = min(new_tokens or prompt_tokens, lengths[phase] // 8)
+        share = new_tokens / (prompt_tokens + new_tokens) if algorithm.name == "grpo" else 1 / 8  # a group needs most
+        completion = min(new_tokens or prompt_tokens, int(share * lengths[phase]))
         return batch_of(plan, lengths[phase] + 1 - completion, completion)
 
     batch = batch_for("update")

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxrl.engine.memory import Hardware
 from jaxrl.engine.setup import Setup
-from jaxrl.jax_backend import decode_weights, devices, engine, generation, paged_cache
+from jaxrl.jax_backend import decode_weights, devices, engine, generation
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.jax_backend.weights import parameters_of
 
@@ -103,9 +103,9 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
         programs.held += jax.tree.leaves(tree)
         return tree
 
-    def empty_pages(*arguments: Any) -> Any:
+    def allocate(empty: Any, *arguments: Any) -> Any:
         with mock.patch.object(jax.numpy, "zeros", lambda shape, dtype, device: shaped(shape, dtype, device)):
-            return paged_cache.empty_pages(*arguments)
+            return zeros_like(empty(*arguments))
 
     zeros_on_host = partial(jax.tree.map, lambda x: np.zeros(x.shape, x.dtype))
     replacements = {
@@ -119,12 +119,17 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
         (engine, "load_part"): load_part,
         (engine, "zeros_like"): zeros_like,
         (generation, "to_host"): zeros_on_host,
-        (generation, "empty_pages"): empty_pages,
+        (generation, "empty_pages"): partial(allocate, generation.empty_pages),
+        (generation, "empty_states"): partial(allocate, generation.empty_states),
         (decode_weights, "_placed"): lambda x, axes, dtype, layout: shaped(
             x.shape, dtype, layout.sharding(x.shape, axes)
         ),
     }
-    compiled = {engine: ("forward", "encode"), generation: ("prefill", "decode"), decode_weights: ("_layer",)}
+    compiled = {
+        engine: ("forward", "encode"),
+        generation: ("prefill", "decode", "end_burst"),
+        decode_weights: ("_layer",),
+    }
     for module, names in compiled.items():
         replacements |= {(module, name): partial(programs.call, getattr(module, name)) for name in names}
     with ExitStack() as stack:

@@ -1,16 +1,22 @@
 """What `jaxrl plan` prints."""
 
+import math
 import shlex
+from collections.abc import Iterator
 
 import yaml
 
 from converters.commands.dispatch import read_job
-from jaxrl.config.roles import REFERENCE
+from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import count_steps
 from jaxrl.data.row_sets import count_rows
+from jaxrl.engine.footprint import Footprint
 from jaxrl.engine.hardware import read_devices
 from jaxrl.engine.memory import GIB
-from jaxrl.trainer.models import describe_reference
+from jaxrl.engine.rollout_sizes import state_bytes
+from jaxrl.formats.names import is_expert
+from jaxrl.models.listed import ListedArchitecture
+from jaxrl.trainer.models import describe_dequantised, describe_reference, log_fallbacks
 from jaxrl.trainer.planner import Changes, Plan
 
 DOES_NOT_FIT = 1  # the exit status
@@ -21,6 +27,7 @@ def plan(job: list[str], devices: str | None) -> int:
     hardware = read_devices(devices)
     config = read_job(job, hardware.number)
     plan = Plan.of(config, hardware)
+    log_fallbacks(plan.setup)
     rows, images = count_rows(config.data, takes_images=bool(plan.setup.policy.base.vision))
     plan = Plan(plan.setup, hardware, images)
     estimate, config, sizes = plan.estimate(), plan.setup.config, plan.sizes
@@ -34,6 +41,8 @@ def plan(job: list[str], devices: str | None) -> int:
         f"{source}. That is {steps * algorithm.updates_per_step:,} updates.",
         footprint.specs.describe("JAX" if config.backend == "jax" else "torch", hardware.name, footprint.mesh),
         *([describe_reference(config.model, footprint.specs)] if config.model.reference else []),
+        *describe_dequantised(plan.setup),
+        *_describe_policy(footprint, algorithm.is_online),
         f"At most {sizes.prompt:,} tokens a "
         + (f"prompt and {sizes.completion:,} {sampled}" if algorithm.is_online else "row")
         + (f", with up to {images} image{'s' * (images > 1)}." if sizes.tile and images else "."),
@@ -56,6 +65,20 @@ def plan(job: list[str], devices: str | None) -> int:
     if number:
         print(f"With the mesh on auto, it fits as it is on {number} such devices.")
     return DOES_NOT_FIT
+
+
+def _describe_policy(footprint: Footprint, is_sampled: bool) -> Iterator[str]:
+    network = footprint.specs.roles[POLICY].network
+    arch, shapes = network.arch, network.arch.tensor_shapes(("tokens",))
+    total, routed = (sum(math.prod(shapes[name]) for name in names) for names in (shapes, filter(is_expert, shapes)))
+    if experts := arch.experts:
+        active = total - routed + routed // experts.count * experts.active
+        yield f"The policy has {total:,} parameters, of which {active:,} are active for a token."
+    else:
+        yield f"The policy has {total:,} parameters."
+    if is_sampled and not isinstance(arch, ListedArchitecture):
+        state = f", and a sequence {state_bytes(footprint, network) / 2**20:.1f} MiB of recurrent state"
+        yield f"A token takes {footprint.cache_bytes(network) / 2**10:,.1f} KiB of KV cache{state * bool(arch.delta)}."
 
 
 def _line(name: str, note: str, size: float) -> str:

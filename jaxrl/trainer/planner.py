@@ -17,6 +17,7 @@ from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.formats.tensors import float_type
+from jaxrl.trainer.engine_choice import with_backend
 from jaxrl.trainer.models import find_models
 
 Changes = dict[str, Any]  # config overrides
@@ -32,7 +33,7 @@ class Plan:
 
     @classmethod
     def of(cls, config: Config, devices: Devices, images: int = 1) -> "Plan":
-        backend = choose_backend(config.backend, devices.platform)
+        backend = choose_backend(with_backend(config, device=devices.platform).backend, devices.platform)
         if (backend, devices.platform) in (("jax", "npu"), ("torch", "tpu")):
             raise InputError(f"backend: {backend} does not run on a {devices.name}. Set it to auto.")
         config = config.model_copy(update={"backend": backend})

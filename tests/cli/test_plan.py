@@ -1,5 +1,6 @@
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -8,9 +9,14 @@ from jaxrl.cli import main
 from jaxrl.engine import footprint
 from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.hardware import read_devices
+from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.phases import OutOfMemory
 from jaxrl.errors import InputError
+from jaxrl.formats.tensors import float_type
+from jaxrl.trainer.models import find_models
 from tests import tiny
+
+RECIPES, BFLOAT16 = Path(__file__).parents[2] / "configs", float_type("bfloat16")
 
 
 @pytest.fixture
@@ -95,6 +101,39 @@ def test_a_job_without_a_reference_holds_no_copy_and_plans_only_the_passes_that_
     ]
     peaks = [float(re.search(r"The peak is ([\d.]+)", x)[1]) for x in printed]
     assert peaks[0] - peaks[1] == pytest.approx(7_615_616_512 / 2**30, abs=0.1)  # bfloat16, over 2 devices
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shape", "devices", "facts"),
+    [
+        # 48 layers x 4 heads x 128 values x 2 bytes, for a key and a value.
+        ("qwen3-moe", "qwen3-30b-a3b", "8xh100", ["30,532,122,624 parameters, of which 3,353,032,704", "96.0 KiB"]),
+        # 8 layers x 4 x 256 x 2 x 2 bytes, and 24 layers x (32 x 128 x 128 + 3 x 8,192) x 4 bytes.
+        ("qwen3.5", "qwen3.5-9b", "4xh100", ["9,409,813,744 parameters.", "32.0 KiB of KV cache, and a sequence 50.2"]),
+        ("qwen3-vl", "qwen3-vl-8b", "4xh100", ["8,767,123,696 parameters.", "144.0 KiB of KV cache."]),
+    ],
+)
+def test_each_full_size_recipe_fits_its_hardware(tmp_path, capsys, recipe, shape, devices, facts):
+    """The parameters are those of transformers' models of these shapes."""
+    rows = tiny.write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": "a", "images": ["unread.png"] * ("vl" in recipe)}] * 400
+    )
+    job = [str(RECIPES / f"{recipe}.yaml"), f"model.path={write_shape(tmp_path, shape)}", f"data.train={rows}"]
+    assert main(["plan", *job, "--devices", devices]) == 0
+    printed = capsys.readouterr().out
+    assert all(fact in printed for fact in facts), printed
+
+
+def test_jax_neither_gathers_nor_copies_experts_and_torch_does_both(configure, tmp_path):
+    def budget(backend):
+        config = configure(f"model.path={write_shape(tmp_path, 'qwen3-30b-a3b')}", "model.dtype=auto", "mesh.fsdp=8")
+        return Budget.of(find_models(config, meta=True), Hardware(backend, "gpu", 8, 72 * 2**30), BFLOAT16)
+
+    one_layer = 128 * 3 * 768 * 2048 * 2
+    ours, torchs = (budget(backend).footprint for backend in ("jax", "torch"))
+    network = ours.specs.roles["policy"].network
+    assert ours.decoding_copy(network) < one_layer < 48 * one_layer < torchs.decoding_copy(network)
+    assert torchs.forward([network]).fixed - ours.forward([network]).fixed > 2 * one_layer
 
 
 def test_images_count_at_the_largest_size_that_the_config_allows(plan, tmp_path):
