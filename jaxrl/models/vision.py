@@ -45,7 +45,7 @@ class Merger(NamedTuple):
 class Vision:
     """A vision encoder's dimensions. It reads a tile as patches, and `merge` by `merge` of them become one token."""
 
-    family: Literal["qwen", "paligemma", "idefics3", "gemma3"]  # names its image processor
+    family: Literal["qwen", "paligemma", "idefics3", "gemma3", "listed"]  # names its image processor
     token_ids: tuple[int, ...]  # placeholders, the image's first. No model may write one
     text_hidden_size: int
     hidden_size: int

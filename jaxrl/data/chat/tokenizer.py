@@ -14,7 +14,7 @@ from jaxrl.config.data import is_template_file
 from jaxrl.data.chat.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
 from jaxrl.data.chat.messages import MARK, as_parts, assistant, user
 from jaxrl.data.chat.template_file import TEMPLATE_ERRORS, TemplateFile
-from jaxrl.data.images.processors import PROCESSORS
+from jaxrl.data.images.processors import PROCESSORS, Processor
 from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import read_json_object
@@ -172,7 +172,7 @@ def _image_template(model: Model, vision: Vision, inner: Any) -> Any:
         except TEMPLATE_ERRORS as error:
             rejection = rejection or f"{origin} refuses an image ({error})"
             continue
-        if PROCESSORS[vision.family].mark in text or (placeholder and placeholder in text):
+        if PROCESSORS.get(vision.family, Processor).mark in text or (placeholder and placeholder in text):
             if rejection:
                 log.warning(f"{model}: {rejection}, so {origin} takes its place as the model's chat template.")
             return template

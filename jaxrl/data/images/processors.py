@@ -208,6 +208,10 @@ PROCESSORS = {"qwen": QwenProcessor, "paligemma": Processor, "idefics3": Idefics
 
 def open_processor(model: Model) -> Processor | None:
     vision = model.base.vision
+    if vision and vision.family == "listed":
+        from jaxrl.data.images.any_processor import AnyProcessor  # here, since it imports torch
+
+        return AnyProcessor(model)
     return PROCESSORS[vision.family](vision, model.image_settings) if vision else None
 
 
