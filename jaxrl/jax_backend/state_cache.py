@@ -79,5 +79,6 @@ def _state_specs(delta: GatedDelta, layout: Layout) -> States:
     return States(spec_of(delta, layout, "rows", "heads"), spec_of(delta, layout, "rows", None, "heads"))
 
 
-def _recent_specs(delta: GatedDelta, layout: Layout) -> PartitionSpec:
-    return spec_of(delta, layout, None, None, "rows", "heads")
+def _recent_specs(delta: GatedDelta, layout: Layout) -> Recent:
+    by_head = spec_of(delta, layout, None, "rows", "heads")
+    return Recent(spec_of(delta, layout, None, "rows", None, "heads"), by_head, by_head, by_head)

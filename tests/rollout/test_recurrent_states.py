@@ -1,5 +1,8 @@
 """Sampling through delta layers, whose states are kept only at some points of a sequence."""
 
+import math
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +10,7 @@ from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine import rollout_sizes
 from jaxrl.engine.chunks import Chunk, Chunking
 from jaxrl.engine.decoding import Decoded
+from jaxrl.engine.delta_decoding import recent_shapes, state_shapes
 from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.jax_backend import generation
@@ -172,17 +176,18 @@ def test_replayed_steps_sample_what_plain_ones_do(configure, delta_model, resize
 
 @pytest.mark.long
 @pytest.mark.parametrize("copy_share", [0.5, 0], ids=["unrolled", "scanned"])
-def test_no_program_copies_the_table_of_states(configure, delta_model, resize, monkeypatch, copy_share):
+def test_no_program_copies_the_states_or_what_a_burst_notes(configure, delta_model, resize, monkeypatch, copy_share):
     def watched(program):
-        return lambda *x: found.append(program.lower(*x).compile().memory_analysis()) or program(*x)
+        return lambda *x: programs.append(program.lower(*x).compile().as_text()) or program(*x)
 
-    found, engine = [], configure.job(f"model.path={delta_model}", "algorithm.name=xpo").engine
-    resize(states=20_000)
+    programs, engine = [], configure.job(f"model.path={delta_model}", "algorithm.name=xpo").engine
+    resize(states=101, slots=37, smaller_slots=())  # primes, by which their arrays are known
     monkeypatch.setattr(rollout_sizes, "COPY_SHARE", copy_share)
     for name in ("prefill", "decode", "end_burst"):
         monkeypatch.setattr(generation, name, watched(getattr(generation, name)))
     tiny.sample(engine, tiny.requests(tiny.random_prompts(2)))
-    tails = 20_000 * 3 * 56 * 4  # the bytes of one layer's, which are its smaller part
-    assert len(found) == 3 and all(
-        x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes < tails / 2 for x in found
-    )
+    delta = engine.budget.footprint.specs.roles[POLICY].network.arch.delta
+    projected, _, keys, updates = recent_shapes(delta, 16, 37)
+    held = set(map(math.prod, (*state_shapes(delta, 2 * 101), projected, keys, updates)))
+    copies = [shape.split(",") for text in programs for shape in re.findall(r"= f32\[([\d,]+)\]\S* copy\(", text)]
+    assert len(programs) == 3 and copies and not held & {math.prod(map(int, shape)) for shape in copies}
