@@ -37,7 +37,7 @@ def token_outputs(
     outputs: dict[str, Tensor] = {}
     for role, vision in zip(roles, features, strict=True):
         if isinstance(role.decoder, AnyDecoder):
-            inputs: tuple[Any, ...] = (partial(_read_unpacked, role, packed, readers, ids, settings),)
+            inputs: tuple[Any, ...] = (partial(_read_unpacked, role, packed, vision, readers, ids, settings),)
         else:
             read = partial(_read_packed, role, readers, ids, settings)
             attend, delta = attend_packed(packed.tree.take(0), settings.device), role.decoder.arch.delta
@@ -57,9 +57,9 @@ def _read_packed(role: Role, readers: Tensor, ids: Tensor, settings: PassSetting
 
 
 def _read_unpacked(
-    role: Role, packed: Packed, readers: Tensor, ids: Tensor, settings: PassSettings
+    role: Role, packed: Packed, images: Any, readers: Tensor, ids: Tensor, settings: PassSettings
 ) -> dict[str, Tensor]:
-    hidden, logits = role.decoder.read(packed, readers, role.has_tokens)
+    hidden, logits = role.decoder.read(packed, readers, role.has_tokens, images)
     outputs = {} if logits is None else _tokens(role.decoder.logprobs(settings.temperature), logits, ids, settings)
     return outputs | _values(role, hidden)
 

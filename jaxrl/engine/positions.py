@@ -9,6 +9,7 @@ import numpy as np
 from jaxrl.engine.arrays import Indices, Ints
 from jaxrl.engine.sequences import PromptImages, common_prefix
 from jaxrl.models.architecture import Architecture
+from jaxrl.models.listed import vision_of
 
 
 class DecoderInput(NamedTuple):
@@ -42,7 +43,7 @@ class ImageLayout:
     def __init__(self, arch: Architecture | None = None, prompts: Iterable[PromptImages] = ()) -> None:
         self.axes = 3 if arch and arch.rope.axes else 1
         self.images = list(dict.fromkeys(image for prompt in prompts for image in prompt.images))
-        self._placeholder = arch.vision.token_ids[0] if arch and arch.vision else None
+        self._placeholder = vision.token_ids[0] if arch and (vision := vision_of(arch)) else None
         self._is_two_way = bool(arch and arch.vision and arch.vision.has_two_way_images)
         self._starts = dict(zip(self.images, accumulate((x.tokens for x in self.images), initial=0), strict=False))
 

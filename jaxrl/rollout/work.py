@@ -54,7 +54,7 @@ def burst_of(
 ) -> tuple[Burst, list[PromptImages]]:
     """The next burst, and the images of the prompts that it starts from."""
     everyone = [state for states in running for state in states]
-    images = [state.request.prompt_images for state in everyone if not len(state.logprobs)]
+    images = [state.request.prompt_images for state in everyone if not (sizes.is_paged and len(state.logprobs))]
     layout, stops = ImageLayout(arch, images), bucket(max(len(x.request.stop_ids) for x in everyone) or 1, smallest=8)
 
     def of_shard(states: Sequence[RequestState]) -> Burst:
@@ -63,6 +63,7 @@ def burst_of(
         for slot, state in enumerate(states):
             stop_ids[slot, : len(state.request.stop_ids)] = state.request.stop_ids
             uniforms[slot, : state.remaining] = state.uniforms[len(state.logprobs) :][: sizes.burst]
+        whole = (layout.decoder_input(state.ids, state.request.prompt_images).ids for state in states)
         return Burst(
             _newest(states, layout, sizes),
             np.array([roles.index(state.request.role) for state in states], np.int32),
@@ -72,7 +73,7 @@ def burst_of(
             np.array([state.row for state in states], np.int32),
             np.int32(most_steps),
             np.int32(fewest_live),
-            None if sizes.is_paged else _stacked([state.ids for state in states] or [np.zeros(1, np.int32)]),
+            None if sizes.is_paged else _stacked(list(whole) or [np.zeros(1, np.int32)]),
         )
 
     burst: Burst = _stacked(list(map(of_shard, running)))
