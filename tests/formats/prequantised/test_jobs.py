@@ -39,7 +39,8 @@ def assert_gives_logprobs_of(job, model):
     batch = tiny.batch_of([x.ids for x in examples], [[[1, 2, 3]]] * len(examples), [x.prompt_images for x in examples])
     found, expected = job.engine.forward(POLICY, batch).logprobs, small.chosen_logprobs(model, examples, batch)
     print(f"largest difference: {np.abs(found - expected.detach().numpy()).max():.1e}")
-    np.testing.assert_allclose(found, expected.detach(), atol=2e-5)
+    # On Qwen3.5-MoE, transformers' own log-probs move by 6e-5 when its weights change in their last bit.
+    np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
 
 
 def assert_trains_and_merges(configure, tmp_path, expected, *settings):
