@@ -1,7 +1,7 @@
 """Every model of a job, by its role."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,12 +28,18 @@ from jaxrl.trainer import saved_models as saved
 
 
 def find_models(
-    config: Config, task: Task = "train", meta: bool = False, reads_weights: bool = True, keeps_tied: bool = False
+    config: Config,
+    task: Task = "train",
+    meta: bool = False,
+    reads_weights: bool = True,
+    keeps_tied: bool = False,
+    as_first_release: bool = False,
 ) -> Setup:
     """Opens a job's models. In the result's config, revisions are commits and an adapter is apart from its base.
 
     Without `reads_weights` none are fetched, and the models serve to encode rows but not to build an engine.
     `keeps_tied` is for a run that goes on, and that did not untie its head when it started.
+    `as_first_release` is for one that the first release started.
     """
     if task == "train" and not config.rollout.temperature:
         raise InputError(
@@ -42,7 +48,7 @@ def find_models(
         )
     if task == "train" and not config.data.train and not config.train.steps:
         raise InputError("train.steps is required, since a job without data.train has no epochs.")
-    open_model = partial(saved.open_model, meta=meta)
+    open_model = partial(saved.open_model, meta=meta, as_first_release=as_first_release)
     models: dict[str, Model] = {}
     bases: dict[tuple[Path, str | None, bool], ModelFiles] = {}
 
@@ -55,11 +61,13 @@ def find_models(
         return replace(model, base=base, image_settings=settings)
 
     if task != "score":
-        settings, policy = _policy(config.model, config.algorithm.trains_reward_model, meta)
+        settings, policy = _policy(config.model, config.algorithm.trains_reward_model, open_model)
+        if policy.base.as_first_release:  # so are the models that it is compared with
+            open_model = partial(open_model, as_first_release=True)
         models[POLICY], config = sharing_its_base(policy), config.model_copy(update={"model": settings})
 
     if task in ("train", "evaluate") and config.model.reference:
-        settings, reference = _reference(config.model, meta)
+        settings, reference = _reference(config.model, open_model)
         models[REFERENCE], config = sharing_its_base(reference), config.model_copy(update={"model": settings})
 
     rewards = list(config.rewards)
@@ -111,7 +119,14 @@ def find_models(
         if role not in roles and (not _is_native(model) or _stays_as_stored(model.base, declared.values()))
     }
     native = {role: saved.for_engines(model, meta) for role, model in models.items() if role not in foreign}
-    return Setup(config.model_copy(update={"rewards": rewards}), task, native, foreign, keeps_tied=keeps_tied)
+    return Setup(
+        config.model_copy(update={"rewards": rewards}),
+        task,
+        native,
+        foreign,
+        keeps_tied=keeps_tied,
+        as_first_release=as_first_release,
+    )
 
 
 def log_fallbacks(setup: Setup) -> None:
@@ -184,8 +199,10 @@ def _require_same_inputs(role: str, model: Model, policy: Model, tokenizer: Toke
         raise InputError(f"{model} sees images in another way than the policy, whose images a {role} reads.")
 
 
-def _policy(settings: ModelConfig, is_reward_model: bool, meta: bool) -> tuple[ModelConfig, Model]:
-    model = saved.open_model("model.path", settings.path, settings.revision, meta=meta)
+def _policy(
+    settings: ModelConfig, is_reward_model: bool, open_model: Callable[..., Model]
+) -> tuple[ModelConfig, Model]:
+    model = open_model("model.path", settings.path, settings.revision)
     base, resolved = replace(model.base, key="model.path"), dict[str, object]()
     if model.adapter:
         if settings.adapter:
@@ -194,7 +211,7 @@ def _policy(settings: ModelConfig, is_reward_model: bool, meta: bool) -> tuple[M
         adapter = str(model.tokenizer_folder) if settings.revision and model.revision else settings.path
         settings = settings.model_copy(update={"adapter": adapter})
     if settings.adapter:
-        model = saved.open_model("model.adapter", settings.adapter, base=base, meta=meta)
+        model = open_model("model.adapter", settings.adapter, base=base)
     if continued := model.adapter if settings.lora and not saved.why_merged(model) else None:
         lora = continued.lora
         targets = [target for target in lora.targets if component_of(target) == LANGUAGE] or list(lora.targets)
@@ -207,14 +224,14 @@ def _policy(settings: ModelConfig, is_reward_model: bool, meta: bool) -> tuple[M
     return settings.model_copy(update=resolved), model
 
 
-def _reference(settings: ModelConfig, meta: bool) -> tuple[ModelConfig, Model]:
+def _reference(settings: ModelConfig, open_model: Callable[..., Model]) -> tuple[ModelConfig, Model]:
     assert settings.reference
-    model = saved.open_model("model.reference", settings.reference, settings.reference_revision, meta=meta)
+    model = open_model("model.reference", settings.reference, settings.reference_revision)
     settings = settings.model_copy(update={"reference_revision": model.revision})
     if adapter := settings.reference_adapter:
         if model.adapter:
             raise InputError(f"{model} is an adapter, and so is model.reference_adapter. Name a whole model first.")
-        model = saved.open_model("model.reference_adapter", adapter, base=model.base, meta=meta)
+        model = open_model("model.reference_adapter", adapter, base=model.base)
     return settings, replace(_as_language_model(model), key="model.reference")
 
 
