@@ -176,7 +176,7 @@ def test_a_run_says_what_it_holds(configure, tmp_path, case, kind, message):
 def test_a_plan_needs_no_weights(configure, tmp_path, capsys):
     (save_twins(tmp_path, "fp8")[0] / "model.safetensors").unlink()
     assert main(["plan", str(configure.path), f"model.path={tmp_path / 'quantised'}", "--devices", "1x80GB"]) == 0
-    assert "is stored in FP8" in capsys.readouterr().out
+    assert "is stored in FP8" in capsys.readouterr().err
 
 
 @pytest.fixture
