@@ -21,6 +21,7 @@ class Setup:
     foreign: Mapping[str, Model]  # reward models that the engines cannot compute
     unused_ids: frozenset[int] = frozenset()  # that a role embeds and the tokenizer lacks, in a job that samples
     keeps_tied: bool = False  # as `find_models` was told
+    as_first_release: bool = False  # likewise
 
     @property
     def policy(self) -> Model:
