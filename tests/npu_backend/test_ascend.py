@@ -36,6 +36,7 @@ FAMILIES = [
     ("Qwen2-VL", "{name: rloo, group_size: 2}"),
     ("Idefics3", "reward"),
     ("Qwen3", "{name: dpo, loss: hinge}"),
+    ("Qwen3.5", "{name: grpo, group_size: 2}", "model.lora=null", "train.learning_rate=1e-4"),
 ]
 
 
