@@ -148,7 +148,7 @@ def run_on_backend(config: Config, task: Callable[[Config, BuildEngine], Any], p
     return task(config, JaxEngine)
 
 
-def _fetch_models(config: Config, task: Task, keeps_tied: bool) -> Setup:
-    setup = find_models(config, task, keeps_tied=keeps_tied)
+def _fetch_models(config: Config, task: Task, keeps_tied: bool, as_first_release: bool) -> Setup:
+    setup = find_models(config, task, keeps_tied=keeps_tied, as_first_release=as_first_release)
     check_weights(setup)
     return setup

@@ -28,7 +28,7 @@ LOCAL = ("backend", "budget", "close", "describe", "differentiate", "optimiser_s
 UNTIMED = ("load", "restore")  # they take as long as the disk does
 
 BuildEngine = Callable[[Setup], Engine]
-FetchModels = Callable[[Config, Task, bool], Setup]
+FetchModels = Callable[[Config, Task, bool, bool], Setup]
 
 
 class Program(NamedTuple):
@@ -46,14 +46,18 @@ class SetupArguments(NamedTuple):
     config: Config
     task: Task
     keeps_tied: bool
+    as_first_release: bool
     unused_ids: frozenset[int]
 
     @classmethod
     def of(cls, setup: Setup) -> Self:
-        return cls(without_objects(setup.config), setup.task, setup.keeps_tied, setup.unused_ids)
+        return cls(
+            without_objects(setup.config), setup.task, setup.keeps_tied, setup.as_first_release, setup.unused_ids
+        )
 
     def build(self, fetch_models: FetchModels) -> Setup:
-        return replace(fetch_models(self.config, self.task, self.keeps_tied), unused_ids=self.unused_ids)
+        setup = fetch_models(self.config, self.task, self.keeps_tied, self.as_first_release)
+        return replace(setup, unused_ids=self.unused_ids)
 
 
 def without_objects(settings: Any) -> Any:

@@ -16,6 +16,7 @@ from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.models.torch_import import import_torch
 from jaxrl.run.checkpoints import DESCRIPTION
 from jaxrl.run.folder import RunFolder
+from jaxrl.trainer.resuming import resumes_as_first_release
 
 TORCH_PACKAGES = ("torch", "peft", "array_api_compat")
 
@@ -41,6 +42,7 @@ def _reasons(config: Config, task: Task) -> Iterator[str | None]:
         if task == "train":
             folder, overwrite = RunFolder(config.output_dir), config.overwrite
             config = folder.overwriting(config) if overwrite else folder.continuing(config)
+            is_first = resumes_as_first_release(config, folder, overwrite)
     model, algorithm = config.model, config.algorithm
     named = [("model.path", model.path, model.revision, model.adapter)] * (task != "score")
     if task in ("train", "evaluate"):

@@ -107,7 +107,11 @@ class Job:
 
 
 def prepare(
-    config: Config, build_engine: Callable[[Setup], Engine], keeps_tied: bool = False, task: Task = "train"
+    config: Config,
+    build_engine: Callable[[Setup], Engine],
+    keeps_tied: bool = False,
+    as_first_release: bool = False,
+    task: Task = "train",
 ) -> Job:
     forget_imported_files()
     settings = config.algorithm.user_functions if task == "train" else {}
@@ -115,10 +119,10 @@ def prepare(
     is_held_out_only = task == "evaluate" and bool(config.data.eval) and config.data.train == config.data.eval
     for key in [EVAL] if is_held_out_only else data_keys(config):  # a wrong path shows before a model is fetched
         find_sources(key, config.data)
-    setup = find_models(config, task, keeps_tied=keeps_tied)
+    setup = find_models(config, task, keeps_tied=keeps_tied, as_first_release=as_first_release)
     log_fallbacks(setup)
     if task == "train":
-        _require_trainable(setup)
+        _require_classifier(setup)
     config, encoder = setup.config, PolicyEncoder.of(setup.policy, setup.config)
     setup = setup.within_vocabulary(encoder.tokenizer.inner.get_vocab().values())
     engine = build_engine(setup)
@@ -156,9 +160,8 @@ def prepare(
         fingerprints["data.chat_template"] = template_file.fingerprint()
     # Changes are accepted for one start, and not by the config.yaml that the run writes.
     config = config.model_copy(update={"data": config.data.model_copy(update={"accept_changes": False})})
-    identity = Identity(
-        config, fingerprints, setup.policy.base.config, trained_shapes(setup), setup.policy.base.is_untied
-    )
+    base, shapes = setup.policy.base, trained_shapes(setup)
+    identity = Identity(config, fingerprints, base.config, shapes, base.is_untied, as_first_release=as_first_release)
     policy = replace(setup.policy, new_template=template_file.source if template_file else None)
     if config.algorithm.trains_reward_model:
         template = "none" if not _has_turns(train) else "auto" if template_file else config.data.chat_template
@@ -208,16 +211,12 @@ def _all_training_rows(data: Data, reader: Reader[Example]) -> Dataset:
     return Dataset(*reader.usable(TRAIN, rows))
 
 
-def _require_trainable(setup: Setup) -> None:
-    """Refuses what the path through transformers cannot train, or could not read again afterwards."""
-    base, config = setup.policy.base, setup.config
+def _require_classifier(setup: Setup) -> None:
+    """Refuses to train a reward model that could not be loaded afterwards."""
+    base = setup.policy.base
     if not isinstance(arch := base.architecture, ListedArchitecture) or base.as_first_release:
         return
-    for key in ("vision_tower", "projector"):
-        if (mode := getattr(config.model, key)) != "frozen":
-            problem = f"model.{key} is {mode}, but {base} runs through transformers, where only its decoder is trained"
-            raise InputError(f"{problem}. Set it to frozen.")
-    if config.algorithm.trains_reward_model and not arch.has_classifier:
+    if setup.config.algorithm.trains_reward_model and not arch.has_classifier:
         raise InputError(f"transformers has no sequence classifier for {base}, so nothing could run that reward model.")
 
 

@@ -29,7 +29,7 @@ from jaxrl.trainer.eval_settings import check_eval_settings
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.finished_step import FinishedStep, require_updates
 from jaxrl.trainer.job import Job, prepare
-from jaxrl.trainer.resuming import fit_to_folder, resumes_tied
+from jaxrl.trainer.resuming import fit_to_folder, resumes_as_first_release, resumes_tied
 from jaxrl.trainer.saver import Saver, WriteFailed
 from jaxrl.trainer.startup import dry_run, log_startup_summary
 from jaxrl.trainer.step import Step, take_step
@@ -42,8 +42,8 @@ def run(config: Config, build_engine: Callable[[Setup], Engine], callbacks: Sequ
     """
     folder = RunFolder(config.output_dir)
     recorded = folder.overwriting(config) if config.overwrite else folder.continuing(config)
-    keeps_tied = resumes_tied(recorded, folder, config.overwrite)
-    job = prepare(recorded, lambda setup: cast(Engine, stopping.Shielded(build_engine(setup))), keeps_tied)
+    keeps_tied, as_first = (ask(recorded, folder, config.overwrite) for ask in (resumes_tied, resumes_as_first_release))
+    job = prepare(recorded, lambda setup: cast(Engine, stopping.Shielded(build_engine(setup))), keeps_tied, as_first)
     check_eval_settings(job)
     job = fit_to_folder(job, folder, config.overwrite)  # once the new job is known to be sound
     with (
