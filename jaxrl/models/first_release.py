@@ -29,7 +29,7 @@ def goes_on_as_first_release(folder: Path) -> bool:
         return False
     names = read_json_if_present(folder / INDEX_FILE).get("weight_map")
     if not names and (folder / MODEL_FILE).is_file():
-        names = open_tensors(folder / MODEL_FILE)
+        names = open_tensors(folder / MODEL_FILE, with_codes=True)
     if not names:  # an adapter, or a checkpoint's description
         return True
     return "vision_config" in config and not any("vision" in name or "visual" in name for name in names)
