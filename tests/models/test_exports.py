@@ -24,7 +24,7 @@ NAMES = (*WITH_EXPERTS, "Qwen3.5 text", "Qwen3.5", "Qwen3-VL", "Gemma 3 text", "
 WITH_CLASSIFIER = ("Qwen3-MoE", "Qwen3.5 text", "Qwen3.5", "Gemma 3 text", "Gemma 3")
 LORA = {"adapter": "{rank: 2}", "experts": "{rank: 2, experts: true}", "whole": "null"}
 TURNS = "<user> a b <end> <assistant> c <end>"
-QUICK = {("Qwen3-MoE", "experts"), ("Qwen3.5", "adapter"), ("Qwen3-VL-MoE", "whole")}
+QUICK = {("Qwen3-MoE", "experts"), ("Qwen3.5", "adapter")}
 CASES = [(name, kind) for name in NAMES for kind in LORA if kind != "experts" or name in WITH_EXPERTS]
 
 
@@ -78,7 +78,8 @@ def test_an_export_loads_as_declared_with_our_logprobs(configure, on, family, tm
     np.testing.assert_allclose(following.engine.forward(POLICY, batch).logprobs, ours, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [x if x == "Gemma 3 text" else tiny.long(x) for x in NAMES])
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.long
 def test_a_reward_model_loads_as_a_classifier_where_transformers_has_one(configure, on, family, tmp_path, capsys, name):
     import torch
     import transformers
@@ -96,19 +97,17 @@ def test_a_reward_model_loads_as_a_classifier_where_transformers_has_one(configu
     if name in WITH_CLASSIFIER:
         base = transformers.AutoModelForSequenceClassification.from_pretrained(family(name), num_labels=1)
         ids = [small.ID[token] for token in TURNS.split()]
-        scores += [
-            model(torch.tensor([ids])).logits.item()
-            for model in (as_declared(whole), with_adapter(base, run / "final"))
-        ]
+        for model in (as_declared(whole), with_adapter(base, run / "final")):
+            scores.append(model(torch.tensor([ids])).logits.item())
     assert scores == pytest.approx([scores[0]] * len(scores), abs=1e-4) and abs(scores[0]) > 0.01
 
 
 @pytest.mark.parametrize(
     ("name", "tensor", "shape"),
     [
-        ("Qwen3-MoE", "model.layers.1.mlp.experts.3.up_proj.weight", (24, 32)),
+        tiny.long("Qwen3-MoE", "model.layers.1.mlp.experts.3.up_proj.weight", (24, 32)),
         ("Qwen3-VL-MoE", "model.language_model.layers.1.mlp.experts.gate_up_proj", (4, 32, 48)),
-        ("Qwen3.5-MoE", "model.language_model.layers.1.mlp.experts.gate_up_proj", (4, 48, 32)),
+        tiny.long("Qwen3.5-MoE", "model.language_model.layers.1.mlp.experts.gate_up_proj", (4, 48, 32)),
     ],
 )
 def test_experts_come_back_from_orbax_as_their_makers_store_them(family, tmp_path, name, tensor, shape):
@@ -118,7 +117,7 @@ def test_experts_come_back_from_orbax_as_their_makers_store_them(family, tmp_pat
     convert("diff", family(name), tmp_path / "back")
 
 
-@pytest.mark.parametrize("size", [16, 32])
+@pytest.mark.parametrize("size", [16, tiny.long(32)])
 def test_square_experts_are_read_and_written_the_right_way_round(family, tmp_path, monkeypatch, size):
     kind, settings = small.FAMILIES["Qwen3-VL-MoE"]
     text = settings["text_config"] | {"moe_intermediate_size": size}
@@ -136,7 +135,8 @@ def test_square_experts_are_read_and_written_the_right_way_round(family, tmp_pat
     )
 
 
-@pytest.mark.parametrize("lora", ["null", tiny.long("{rank: 2}")])
+@pytest.mark.long
+@pytest.mark.parametrize("lora", ["null", "{rank: 2}"])
 def test_layers_for_multi_token_prediction_are_kept_as_they_were(configure, family, tmp_path, capsys, lora):
     base = shutil.copytree(family("Qwen3.5 text"), tmp_path / "base")
     mtp = {"mtp.fc.weight": np.eye(3, dtype="f4"), "mtp.layers.0.mlp.experts.0.up_proj.weight": np.ones((2, 2), "f4")}
@@ -151,13 +151,19 @@ def test_layers_for_multi_token_prediction_are_kept_as_they_were(configure, fami
 
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "kind"), [("Qwen3-MoE", "whole"), ("Qwen3.5-MoE", "experts")])
-def test_a_run_with_layers_of_several_kinds_goes_to_the_other_engine_and_back(configure, on, tmp_path, name, kind):
+def test_a_run_with_layers_of_several_kinds_goes_to_the_other_engine_and_back(
+    configure, on, use_devices, tmp_path, name, kind
+):
     settings = [*configure.using("sft"), *on(name), f"model.lora={LORA[kind]}", "train.schedule=constant"]
+    if kind == "whole":  # so that each device reads its own shard of a stack
+        use_devices(2)
+        settings.append("mesh.fsdp=2")
     run = jaxrl.train(configure(*settings, "train.steps=1", "train.learning_rate=1e-3"))
     convert("to-engine", "torch", run, there := tmp_path / "there")
     convert("to-engine", "jax", there, back := tmp_path / "back")
     convert("diff", run, back)
     for folder in (run, there, back):
-        jaxrl.train(jaxrl.load_config(folder / "config.yaml", ["train.steps=3", f"device={configure().device}"]))
+        mesh = [] if folder == there else [x for x in settings if x.startswith("mesh")]
+        jaxrl.train(jaxrl.load_config(folder / "config.yaml", ["train.steps=3", f"device={configure().device}", *mesh]))
     assert tiny.outcome(back) == tiny.outcome(run)
     tiny.assert_same_run(there, run)

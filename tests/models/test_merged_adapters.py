@@ -1,6 +1,8 @@
 """Adapters that are merged as they load, such as DoRA, and adapters on experts, against PEFT itself."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -53,14 +55,14 @@ def converted(source, output, *options):
     ("form", "rows", "stays_tied"),
     [
         ({"use_dora": True, "use_rslora": True}, None, True),
-        ({"modules_to_save": ["norm", "input_layernorm"], "bias": "all"}, None, True),
-        ({}, 20, True),
+        tiny.long({"modules_to_save": ["norm", "input_layernorm"], "bias": "all"}, None, True),
+        tiny.long({}, 20, True),
         ({"modules_to_save": [EMBEDDING]}, None, False),
-        ({"modules_to_save": [HEAD]}, 20, False),
-        ({"modules_to_save": [EMBEDDING, HEAD], "ensure_weight_tying": True}, 20, True),
+        tiny.long({"modules_to_save": [HEAD]}, 20, False),
+        tiny.long({"modules_to_save": [EMBEDDING, HEAD], "ensure_weight_tying": True}, 20, True),
         ({"target_modules": [EMBEDDING], "use_dora": True}, 20, False),
-        ({"target_modules": [HEAD]}, 20, False),
-        ({"target_modules": [EMBEDDING, HEAD], "ensure_weight_tying": True}, None, None),
+        tiny.long({"target_modules": [HEAD]}, 20, False),
+        tiny.long({"target_modules": [EMBEDDING, HEAD], "ensure_weight_tying": True}, None, None),
     ],
 )
 def test_a_merge_has_pefts_logprobs(tied, tmp_path, form, rows, stays_tied):
@@ -70,6 +72,7 @@ def test_a_merge_has_pefts_logprobs(tied, tmp_path, form, rows, stays_tied):
     assert stays_tied in (ours.config.tie_word_embeddings, None)
 
 
+@pytest.mark.long
 def test_dora_merges_into_weights_that_are_stored_transposed(family, tmp_path):
     form = {"target_modules": ["c_attn", "c_proj"], "use_dora": True, "fan_in_fan_out": True}
     theirs = trained(family("GPT-2"), tmp_path / "adapter", form)
@@ -107,6 +110,7 @@ def test_a_run_on_such_an_adapter_gives_whole_models(configure, tied, tmp_path, 
         assert main(["convert", "to-hf", str(run), str(tmp_path / "wrong")]) == 2
 
 
+@pytest.mark.long
 def test_a_merged_reference_leaves_the_policys_base_alone(configure, llama, tmp_path):
     theirs, batch = trained(llama, tmp_path / "adapter", EVERYTHING), tiny.random_batch(2)
     engine = configure.job("backend=torch", "algorithm.name=xpo", f"model.reference={tmp_path / 'adapter'}").engine
@@ -121,6 +125,7 @@ def test_the_plan_knows_of_a_merge_from_the_config_alone(configure, llama, tmp_p
     assert {find_models(config, meta=meta).config.model.lora.rank for meta in (True, False)} == {4 if form else 3}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_native", [True, False])
 def test_a_reward_model_scores_as_peft_does(reward_model, tmp_path, monkeypatch, capsys, is_native):
     import torch
@@ -139,9 +144,9 @@ def test_a_reward_model_scores_as_peft_does(reward_model, tmp_path, monkeypatch,
     "form",
     [
         {"target_parameters": EXPERTS, "rank_pattern": {"experts.down_proj": 2}, "alpha_pattern": {"gate_up_proj": 9}},
-        {"target_parameters": EXPERTS[:1], "target_modules": []},
-        {"target_parameters": ["layers.1.mlp.experts.down_proj", "layers.2.mlp.experts.gate_up_proj"]},
-        {"target_modules": ["gate_proj", "up_proj", "down_proj"]},
+        tiny.long({"target_parameters": EXPERTS[:1], "target_modules": []}),
+        tiny.long({"target_parameters": ["layers.1.mlp.experts.down_proj", "layers.2.mlp.experts.gate_up_proj"]}),
+        tiny.long({"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
     ],
 )
 def test_lora_on_experts_is_read_and_written_as_peft_does(family, tmp_path, form):
@@ -175,6 +180,14 @@ def test_a_lora_for_each_expert_is_merged(family, tmp_path):
 
 
 @pytest.mark.long
+def test_a_merge_imports_no_framework(family, tmp_path):
+    trained(family("Qwen3-MoE"), source := tmp_path / "adapter", {"target_modules": "all-linear"})
+    command = [sys.executable, "-X", "importtime", "-m", "converters", "to-hf", "--merge", source, tmp_path / "merged"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert not {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()} & {"jax", "torch"}
+
+
+@pytest.mark.long
 def test_lora_merges_into_square_experts_that_are_stored_transposed(tmp_path):
     import transformers
 
@@ -200,3 +213,16 @@ def test_an_adapter_that_does_not_fit_is_refused(llama, tmp_path, ending, rows, 
     save_file({name: x for name, x in tensors.items() if x.size}, folder / WEIGHTS_FILE)
     with pytest.raises(InputError, match=message):
         merged(open_model("model.path", str(folder)))
+
+
+@pytest.mark.long
+def test_an_adapter_on_some_experts_goes_on_training(configure, backend, family, tmp_path):
+    form = {"target_parameters": [EXPERTS[0], "layers.2.mlp.experts.down_proj"], "rank_pattern": {"down_proj": 2}}
+    theirs, batch = trained(base := family("Qwen3-MoE"), source := tmp_path / "adapter", form), tiny.random_batch(2)
+    run = jaxrl.train(config := configure(*configure.using("dpo"), f"model.path={source}", "train.steps=1"))
+    before, after = (load_file(folder / WEIGHTS_FILE) for folder in (source, run / "final"))
+    assert {name: x.shape for name, x in after.items()} == {name: x.shape for name, x in before.items()}
+    assert all(np.abs(after[name] - before[name]).max() > 1e-3 for name in before)
+    engine = tiny.loaded_job(config, step=1).engine
+    assert_same_logprobs(engine.forward(REFERENCE, batch).logprobs, theirs)
+    assert_same_logprobs(engine.forward(POLICY, batch).logprobs, with_adapter(base, run / "final"))
