@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jaxrl.engine.roles import RoleSpecs
+from jaxrl.formats.names import is_expert
 from jaxrl.formats.quantised import Piece
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.experts import Experts
-from npu_backend.grouped import Groups
+from npu_backend.grouped import ALIGNMENT, Groups, has_kernel
 from npu_backend.onednn import prepacked
 
 Adapters = Mapping[str, Tensor | None]  # those that act, each with any gate [tokens or rows, 1]
@@ -94,6 +96,16 @@ class RoutedExperts(nn.Module):
         # Weighted before the last matmul, so that the backward pass has no need of that one's result.
         inner = (self._activation(gate) * up * groups.rows(weights[..., None])).to(x.dtype)
         return groups.summed(self.down_proj(inner, groups, adapters))
+
+
+def describe_slow_experts(specs: RoleSpecs, device: torch.device) -> str:
+    """A line for the start of a run whose accelerator has no grouped kernel for its experts, or else nothing."""
+    networks = [spec.network for spec in specs.roles.values() if spec.network.arch.experts]
+    sizes = {size for x in networks for name, shape in x.shapes.items() if is_expert(name) for size in shape[1:]}
+    if not sizes or device.type == "cpu" or has_kernel(device, getattr(torch, specs.dtype.name), *sizes):
+        return ""
+    needs = f"bfloat16, a Hopper or Blackwell GPU, and sizes and a LoRA rank that {ALIGNMENT} divides"
+    return f"\nwarning: experts run one after another, which is slower. torch's grouped kernel needs {needs}."
 
 
 def replace_experts(layer: Any, arch: Architecture) -> None:

@@ -53,7 +53,7 @@ class Groups:
 
     def multiply(self, x: Tensor, read: Read, outputs: int, is_quantised: bool) -> Tensor:
         is_few = len(x) < len(self._ends)
-        if has_kernel(x, outputs) and not (is_few and is_quantised):
+        if has_kernel(x.device, x.dtype, x.shape[1], outputs) and not (is_few and is_quantised):
             return torch.nn.functional.grouped_mm(x, read(slice(None)).mT, offs=self._ends)
         if self._may_wait:
             return self.each(x, lambda expert, rows: linear(rows, read(expert)))
@@ -63,7 +63,7 @@ class Groups:
 
     def weight_gradient(self, x: Tensor, dy: Tensor) -> Tensor:
         """The gradient of every expert's matrix, with zeros for those that got no token."""
-        if has_kernel(x, dy.shape[1]):
+        if has_kernel(x.device, x.dtype, x.shape[1], dy.shape[1]):
             return torch.nn.functional.grouped_mm(dy.T, x, offs=self._ends)
         gradient = x.new_zeros(len(self._ends), dy.shape[1], x.shape[1])
         for expert, rows in self.spans:
@@ -77,9 +77,11 @@ class Groups:
         return (padded @ read(slice(None)).mT).flatten(0, 1).index_select(0, places)
 
 
-def has_kernel(x: Tensor, outputs: int) -> bool:
-    is_suited = x.is_cuda and x.dtype == torch.bfloat16 and not (x.shape[1] % ALIGNMENT or outputs % ALIGNMENT)
-    return is_suited and not torch.version.hip and torch.cuda.get_device_capability(x.device)[0] in KERNEL_GENERATIONS
+def has_kernel(device: torch.device, dtype: torch.dtype, *sizes: int) -> bool:
+    """Whether torch has a grouped kernel for matrices of those sizes."""
+    if device.type != "cuda" or torch.version.hip or dtype != torch.bfloat16 or any(n % ALIGNMENT for n in sizes):
+        return False
+    return torch.cuda.get_device_capability(device)[0] in KERNEL_GENERATIONS
 
 
 class _Linear(torch.autograd.Function):

@@ -66,11 +66,6 @@ class Network:
             for name in names
         )
 
-    @cached_property
-    def layer_bytes(self) -> int:
-        """The bytes of all the decoder's layers, without their adapters."""
-        return self.bytes_of(x for x in self.shapes if x.startswith("model.layers.") and not is_lora(x))
-
 
 @dataclass(frozen=True)
 class Part:

@@ -66,6 +66,10 @@ def log_unsplit(specs: RoleSpecs, layout: Layout) -> None:
     for kv_heads in sorted({spec.network.arch.kv_heads for spec in specs.roles.values()}):
         if kv_heads % tensor:
             log.warning(f"mesh.tensor={tensor} does not divide {kv_heads} key-value heads, so each device holds all.")
+    for delta in dict.fromkeys(spec.network.arch.delta for spec in specs.roles.values()):
+        if delta and delta.head_shards(tensor) < tensor:
+            heads = f"the delta layers' {delta.key_heads} key heads"
+            log.warning(f"mesh.tensor={tensor} does not divide {heads}, so each device computes all.")
 
 
 def _load_by_layer(part: Part, names: list[str], stacks: list[Parameter], layout: Layout) -> Weights:

@@ -48,13 +48,13 @@ def dense(weights, x):
     return jnp.einsum("te,tef,edf->td", scores / scores.sum(-1)[:, None], jax.nn.silu(gate) * up, matrices("down"))
 
 
-@pytest.mark.parametrize(
-    ("platform", "devices"), [("cpu", 1), tiny.long("gpu", 1), tiny.long("tpu", 1), tiny.long("tpu", 4)]
+@pytest.mark.parametrize(  # 3 devices do not divide the experts, so each holds all
+    ("platform", "devices"), [("cpu", 1), tiny.long("cpu", 3), tiny.long("gpu", 2), tiny.long("tpu", 4)]
 )
 def test_no_token_is_dropped_however_uneven_the_choices(monkeypatch, platform, devices):
     monkeypatch.setitem(grouped.TUNINGS, ("cpu", False), grouped.TUNINGS[platform, False])
     layer, weights = layer_of(8, Lora(RANK, 3 * RANK, ("experts.gate_up_proj", "experts.down_proj")), devices)
-    x, dy = normal(149, HIDDEN)[1:], normal(148, HIDDEN)
+    x, dy = normal(2, 156, HIDDEN)
     x[:, 0], weights["gate.weight"][:, 0] = 3, [3, 0.5, 0, 0, 0, 0, 0, -9]  # all choose the first, and none the last
 
     def observe(function, weights, x, dy):

@@ -30,9 +30,9 @@ JOBS = {
 BATCH = tiny.random_batch()
 
 
-def save_experts(folder, rounding=None):
+def save_experts(folder, rounding=None, count=EXPERTS):
     """A Qwen3-MoE in which no token chooses the last expert, with its linear layers rounded to NF4 or int8 or not."""
-    sizes = {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": SIZE, "norm_topk_prob": True}
+    sizes = {"num_experts": count, "num_experts_per_tok": 2, "moe_intermediate_size": SIZE, "norm_topk_prob": True}
     names = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
     tiny.save_model(folder, hidden_size=WIDTH, head_dim=WIDTH // 4, **names, **sizes)
     tensors = {name: x for name, x in load_file(folder / "model.safetensors").items() if ".mlp." not in name}
@@ -40,10 +40,10 @@ def save_experts(folder, rounding=None):
     tensors["model.embed_tokens.weight"][:, 0] = 6
     for layer in ("model.layers.0", "model.layers.1"):
         tensors |= {f"{layer}.self_attn.{name}_norm.weight": np.ones(WIDTH // 4) for name in "qk"}
-        tensors[f"{layer}.mlp.gate.weight"] = router = random.normal(0, 0.15, (EXPERTS, WIDTH))
-        router[:, 0] = [0] * (EXPERTS - 1) + [-9]
-        tensors[f"{layer}.mlp.experts.gate_up_proj"] = random.normal(0, 0.15, (EXPERTS, 2 * SIZE, WIDTH))
-        tensors[f"{layer}.mlp.experts.down_proj"] = random.normal(0, 0.08, (EXPERTS, WIDTH, SIZE))
+        tensors[f"{layer}.mlp.gate.weight"] = router = random.normal(0, 0.15, (count, WIDTH))
+        router[:, 0] = [0] * (count - 1) + [-9]
+        tensors[f"{layer}.mlp.experts.gate_up_proj"] = random.normal(0, 0.15, (count, 2 * SIZE, WIDTH))
+        tensors[f"{layer}.mlp.experts.down_proj"] = random.normal(0, 0.08, (count, WIDTH, SIZE))
     tensors = {name: x.astype(np.float32) for name, x in tensors.items()}
     for name in (name for name in tensors if rounding and "_proj" in name):
         matrices = tensors[name].reshape(-1, *tensors[name].shape[-2:])
@@ -140,7 +140,7 @@ def test_every_jax_mesh_gives_the_samples_and_gradients_of_one_device(configure,
     take_step(job := configure.job(moe, *JOBS[name]), 1)
     job.engine.save(tmp_path).result()
     samples, gradients = second_step(job)
-    for count, fsdp, tensor in ((8, 2, 2), (4, 4, 1), (3, 1, 3)):  # the last does not divide the experts
+    for count, fsdp, tensor in ((8, 2, 2), (4, 4, 1)):
         use_devices(count)
         job = configure.job(moe, *JOBS[name], f"mesh={{fsdp: {fsdp}, tensor: {tensor}}}", f"train.remat={count == 4}")
         job.engine.restore(tmp_path)
@@ -149,7 +149,14 @@ def test_every_jax_mesh_gives_the_samples_and_gradients_of_one_device(configure,
         tiny.assert_same_tensors(found[1], gradients, 2e-5)
         weights = job.engine.roles[POLICY].weights(job.engine.state.weights)
         held = {x.addressable_shards[0].data.shape[1] for path, x in weights.items() if is_expert(path)}
-        assert held == {EXPERTS if count == 3 else 2}
+        assert held == {EXPERTS // 4}
+
+
+@pytest.mark.long
+def test_experts_that_the_mesh_does_not_divide_are_named(configure, tmp_path, use_devices, capsys):
+    use_devices(8)
+    configure.job(f"model.path={save_experts(tmp_path / 'odd', count=6)}", "mesh={fsdp: 4, tensor: 2}")
+    assert "mesh.tensor=2 x mesh.fsdp=4 does not divide 6: model.layers.*.mlp.experts." in capsys.readouterr().err
 
 
 @pytest.mark.long

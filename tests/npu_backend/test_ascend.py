@@ -37,6 +37,7 @@ FAMILIES = [
     ("Idefics3", "reward"),
     ("Qwen3", "{name: dpo, loss: hinge}"),
     ("Qwen3.5", "{name: grpo, group_size: 2}", "model.lora=null", "train.learning_rate=1e-4"),
+    ("Qwen3-MoE", "xpo", "model.lora.experts=true"),
 ]
 
 

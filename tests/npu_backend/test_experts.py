@@ -3,7 +3,11 @@
 import numpy as np
 import pytest
 
+from jaxrl.engine.roles import Network, RoleSpec, RoleSpecs
+from jaxrl.formats.peft import Lora
 from jaxrl.formats.quantised import expand, pieces_of, quantise
+from jaxrl.formats.tensors import float_type
+from jaxrl.models.architecture import Architecture
 from jaxrl.models.experts import Experts
 
 pytestmark = pytest.mark.torch
@@ -31,14 +35,27 @@ def test_each_row_meets_its_own_expert(monkeypatch, way, tokens, kind):
 
     found = groups.summed(groups.linear(groups.rows(x[:, None]), held, pieces))
     assert ("spans" in vars(groups)) == (way == "loop")
-    expected, dy, leaves = (
-        torch.einsum("ti,tkoi->to", x, weight[chosen]),
-        torch.randn(tokens, 8),
-        [x, held][: 2 - bool(kind)],
-    )
+    expected = torch.einsum("ti,tkoi->to", x, weight[chosen])
+    dy, leaves = torch.randn(tokens, 8), [x] if kind else [x, held]
     torch.testing.assert_close(
         *((y, *torch.autograd.grad(y, leaves, dy)) for y in (found, expected)), rtol=0, atol=2e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("device", "generation", "rank", "is_slow"),
+    [("cuda", 9, 8, False), ("cuda", 9, 4, True), ("cuda", 8, 8, True), ("cpu", None, 4, False)],
+)
+def test_an_accelerator_without_the_kernel_says_so(monkeypatch, device, generation, rank, is_slow):
+    import torch
+
+    from npu_backend.experts import describe_slow_experts
+
+    arch = Architecture(8, 32, 8, 1, 1, 1, 8, experts=Experts(frozenset({0}), 4, 2, 24, True))
+    network = Network(arch, float_type("bfloat16"), ("tokens",), Lora(rank, 1, ("experts.down_proj",)))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    line = describe_slow_experts(RoleSpecs(network.dtype, roles={"policy": RoleSpec(network)}), torch.device(device))
+    assert ("one after another" in line) == is_slow
 
 
 @pytest.mark.parametrize("is_trained", [False, True], ids=["frozen", "trained"])
