@@ -51,7 +51,7 @@ def decode_weights(roles: Sequence[Role], trained: Trained, layout: Layout) -> D
         return model
     network = model.network if model.owners or model.network.quantization else _merged(model.network)
     stacked = {name: x for name, x in model.weights.items() if name.startswith("model.layers.") and not is_expert(name)}
-    layers = {}
+    layers: dict[int, Weights] = {}
     for stack in (stack for stage in network.arch.stages for stack in stage):
         own = {name: x for name, x in stacked.items() if name.startswith(f"model.layers.{stack_name(stack)}.")}
         layers |= {number: _layer(own, index, model.network, network, layout) for index, number in enumerate(stack)}

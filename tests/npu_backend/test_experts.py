@@ -77,4 +77,5 @@ def test_the_work_follows_the_active_experts(is_trained):
         forward = counter.get_total_flops()
         y.sum().backward()
     routing = 2 * tokens * 32 * hidden
+    print(f"{forward / own:.2f} forward, {counter.get_total_flops() / ((2 + is_trained) * own):.2f} in all")
     assert (forward, counter.get_total_flops()) == (own + routing, (2 + is_trained) * own + 2 * routing)

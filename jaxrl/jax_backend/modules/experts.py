@@ -60,7 +60,8 @@ class MixtureOfExperts(Group):
 
     def _routed(self, x: Array, chosen: Array, weights: Array, gates: Array | None, layout: Layout) -> Array:
         """Every device computes what its own experts add to its replica's tokens, and those parts are summed."""
-        values = {".".join(path): x.get_value() for path, x in nnx.to_flat_state(nnx.state(self["experts"]))}
+        state = nnx.to_flat_state(nnx.state(self["experts"]))
+        values = {".".join(map(str, path)): variable.get_value() for path, variable in state}
         frozen = {name: value() for name, value in values.items() if isinstance(value, Partial)}
         trained = {name: value for name, value in values.items() if name not in frozen}
         count, (over,) = self.sizes.count, layout.sharding((self.sizes.count,), ("experts",)).spec
