@@ -161,7 +161,8 @@ class ClusterConfig(Section):
 class Config(Section):
     algorithm: AnyAlgorithm
     backend: Literal["auto", "jax", "torch"] = "auto"
-    """The engine: `jax` or `torch`. `auto` is torch for an Ascend NPU, and otherwise JAX."""
+    """The engine: `jax` or `torch`. `auto` is torch for an Ascend NPU or a model that JAX lacks, and otherwise
+    JAX."""
     device: Literal["auto", "cpu", "gpu", "tpu", "npu"] = "auto"
     """The kind of device: `cpu`, `gpu`, `tpu` (JAX) or `npu` (torch). `auto` takes the machine's accelerator. If the
     engine cannot use that, it stops and says what to install."""
