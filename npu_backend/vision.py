@@ -23,7 +23,8 @@ class VisionEncoder(Component):
         self.tower: Any = nn.Module()  # its tensors are `tower.*`
         if visual := getattr(whole, "visual", None):
             self.tower.patch_embed, self.tower.layers, self.rope = visual.patch_embed, visual.blocks, visual.rotary_emb
-            self.tower.pos_embed = getattr(visual, "pos_embed", None)
+            if hasattr(visual, "pos_embed"):
+                self.tower.pos_embed = visual.pos_embed
         else:
             siglip = getattr(whole, "vision_tower", None) or whole.vision_model
             self.tower.embeddings, self.tower.layers = siglip.embeddings, siglip.encoder.layers

@@ -175,7 +175,8 @@ def test_naming_a_colour_is_learnt_by_looking_and_not_otherwise(configure, on, t
 @pytest.mark.parametrize("name", ["Qwen2.5-VL", *map(tiny.long, ("PaliGemma 2", "Qwen3-VL", "Gemma 3"))])
 def test_bfloat16_stays_near_float32(configure, backend, on, name):
     """It keeps 8 bits, so a pass through a few layers is good to about a hundredth."""
-    settings = [*on(name), "algorithm.name=xpo", "model.vision_tower=full", "model.projector=lora"]
+    projector = "full" if name == "Gemma 3" else "lora"
+    settings = [*on(name), "algorithm.name=xpo", "model.vision_tower=full", f"model.projector={projector}"]
     narrow, exact = (configure.job(*settings, *x) for x in (["model.dtype=bfloat16"], ["backend=torch", "device=cpu"]))
     rollout = narrow.worker.roll_out(narrow.train.examples, [POLICY], narrow.clock(1))
     expected = exact.engine.forward(POLICY, rollout.batch).logprobs

@@ -113,7 +113,7 @@ class ChatTemplate:
         """Whether content may be a string. A template for text takes nothing else, and SmolVLM's only parts."""
         return replace(self.traits, write=self._apply).writes_dialogue
 
-    def _apply(self, turns: list[Message], variables: Mapping[str, Any]) -> str:
+    def _apply(self, turns: Sequence[Message], variables: Mapping[str, Any]) -> str:
         variables = {**self._variables, **variables}
         try:
             text = self.tokenizer.inner.apply_chat_template(
@@ -167,7 +167,7 @@ class PiecewiseTemplate(ChatTemplate):
         pieces = map(super().encode, filter(None, text.split(BREAK)))
         return np.concatenate([np.zeros(0, np.int32), *pieces])
 
-    def _apply(self, turns: list[Message], variables: Mapping[str, Any]) -> str:
+    def _apply(self, turns: Sequence[Message], variables: Mapping[str, Any]) -> str:
         mark = self.processor.framed_mark if self.processor else ""
         pieces = self._fixed.pieces(turns, mark, variables.get("enable_thinking"))
         return "".join((self._token(piece) if isinstance(piece, Control) else piece) + BREAK for piece in pieces)
