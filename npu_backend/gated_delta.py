@@ -53,7 +53,7 @@ class _OverChunks(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, d_outputs: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, d_outputs: Tensor) -> Any:
         matrices, tails, taps, *inputs = ctx.saved_tensors
         d_inputs, d_taps = ctx.chunked.backward(Inputs(*inputs), taps, States(matrices, tails), d_outputs)
         return None, None, d_taps, *d_inputs

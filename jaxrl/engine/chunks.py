@@ -80,7 +80,7 @@ def chunks_of(trees: Tree, chunking: Chunking) -> Chunks:
 
 def _cut(tree: Tree, size: int) -> Iterator[Chunk]:
     """A chunk ends where a sequence does, or where another branches off. It keeps its state if it has children."""
-    tokens = np.count_nonzero(tree.depths >= 0)
+    tokens = int(np.count_nonzero(tree.depths >= 0))
     parents, path = np.arange(tokens) - 1, np.full(tokens + 1, -1)  # path[d] is the latest token of depth d - 1
     branches = tree.branches() if tokens else []
     for branch in branches:

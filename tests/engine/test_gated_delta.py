@@ -14,14 +14,13 @@ NAME = "Qwen3.5 text"
 WORDS = [small.ID[word] for word in tiny.WORDS]
 
 
-def branching_batch(seed=0):
+def branching_batch():
     """Prompts with a common start, and completions that part after 0, 1, 2 and 40 tokens, or where another ends."""
     random = np.random.default_rng(0)
     common, long, *rest = (random.choice(WORDS, size) for size in (5, 75, 67, 1, 30))
-    changed = np.random.default_rng(seed).choice(WORDS, 9)
     prompts = [np.r_[common, rest[0]], np.r_[common, rest[1]], rest[2][:2]]
     parted = [np.r_[long[:shared], rest[2][:size]] for shared, size in ((1, 3), (2, 2), (40, 30), (20, 0))]
-    return tiny.batch_of(prompts, [[changed, long], [long, *parted], [long[:1]]])
+    return tiny.batch_of(prompts, [[rest[2][-9:], long], [long, *parted], [long[:1]]])
 
 
 def their_logprobs(model, batch):
@@ -83,13 +82,18 @@ def test_an_adapter_on_every_projection_matches_peft_in_an_accelerators_chunks(
 
 
 @pytest.mark.torch
+@pytest.mark.parametrize("backend", ["jax", tiny.long("torch")])
 def test_changing_one_sequence_changes_no_others_logprobs(configure, backend, delta_model):
+    def logprobs(fourth):
+        """Eight prompts that begin differently, in their packed order. The fifth has a group."""
+        completions = [[WORDS[:5]]] * 3 + [[fourth], [WORDS[:5], WORDS[5:]]] + [[WORDS[:5]]] * 3
+        batch = tiny.batch_of([np.array([word] * 2) for word in WORDS[:8]], completions)
+        return tiny.by_sequence(batch, engine.forward(POLICY, batch).logprobs)
+
     engine = trainer(configure, delta_model)
-    (first, *others), (changed, *same) = (
-        tiny.by_sequence(batch, engine.forward(POLICY, batch).logprobs) for batch in map(branching_batch, (1, 2))
-    )
-    assert np.abs(first - changed).max() > 0.1
-    np.testing.assert_allclose(np.concatenate(same), np.concatenate(others), atol=1e-5)
+    before, after = logprobs(WORDS[:5]), logprobs(WORDS[5:10])
+    assert np.abs(before.pop(3) - after.pop(3)).max() > 0.1
+    np.testing.assert_allclose(np.concatenate(after), np.concatenate(before), atol=1e-6)
 
 
 @pytest.mark.parametrize("lanes", [1, 3])

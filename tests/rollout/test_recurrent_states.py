@@ -81,7 +81,7 @@ def stand_in(configure, delta_model, monkeypatch):
     return stand_in
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", [2, tiny.long(1)])
 def test_each_slot_reads_its_own_state_however_few_rows_and_pages_there_are(stand_in, settings, resize, shards):
     resize(**SMALL)
     for overrides in ((), settings):

@@ -195,11 +195,9 @@ class Trunk(nnx.Module):
         def step(x: Array, cache: Any, layer: Layer, own: LayerSettings) -> tuple[Array, Any]:
             angles = positions * own.frequencies
             rope = partial(rotate, angles=angles, scale=own.rope_scale, interleaved=arch.rope.interleaved)
-
-            def mix(*inputs: Any) -> tuple[Array, Any]:
-                return recur(*inputs, cache) if recur and layer.kind.has_delta else attend(*inputs, own.window, cache)
-
-            x, cache = layer(x, rope, mix, layout, gates)
+            mixer: Any = recur if layer.kind.has_delta else attend
+            others = (cache,) if layer.kind.has_delta else (own.window, cache)
+            x, cache = layer(x, rope, lambda *inputs: mixer(*inputs, *others), layout, gates)
             return sum((jnp.where(own.number == n, added, 0) for n, added in enumerate(deepstack)), x), cache
 
         policy = None if remat else jax.checkpoint_policies.save_only_these_names(PROJECTED)
