@@ -47,7 +47,8 @@ class Programs:
 
     def call(self, program: Any, *arguments: Any) -> Any:
         name = f"{self.label}: {program.__name__}"
-        key = name, *(getattr(x, "shape", None) for x in jax.tree.leaves(arguments))  # a pass has several sizes
+        leaves, structure = jax.tree.flatten(arguments)
+        key = name, structure, *(getattr(x, "shape", None) for x in leaves)  # a pass has several sizes
         if key not in self._outputs:
             self._outputs[key] = self._compile(name, program.trace(*arguments))
         outputs = jax.tree.map(lambda x: shaped(x.shape, x.dtype, x.sharding), self._outputs[key])
