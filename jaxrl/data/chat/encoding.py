@@ -20,7 +20,8 @@ from jaxrl.data.chat.thoughts import in_content
 from jaxrl.data.chat.tokenizer import Template, Tokenizer
 from jaxrl.data.chat.transcript import Writer, count_images, other_keys
 from jaxrl.data.chat.weights import is_trained
-from jaxrl.data.images.processors import Processor, open_processor
+from jaxrl.data.images.base import Processor
+from jaxrl.data.images.processors import open_processor
 from jaxrl.engine.arrays import Indices, Ints
 from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
 from jaxrl.errors import InputError, log

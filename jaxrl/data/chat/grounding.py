@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxrl.data.chat.messages import Dialogue, Message
-from jaxrl.data.images.processors import Processor
+from jaxrl.data.images.base import Processor
 from jaxrl.errors import InputError, as_input_error
 
 PLACEHOLDER = re.compile("<ref-object>|<bbox>")

@@ -20,7 +20,7 @@ from jaxrl.data.chat.template_file import TEMPLATE_ERRORS, TemplateFile
 from jaxrl.data.chat.thoughts import CLOSE, HIDDEN, OPEN
 from jaxrl.data.chat.tokenizer import Template, Tokenizer, wrapping
 from jaxrl.data.chat.traits import Traits
-from jaxrl.data.images.processors import Processor
+from jaxrl.data.images.base import Processor
 from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError, as_input_error
 

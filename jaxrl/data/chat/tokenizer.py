@@ -14,7 +14,8 @@ from jaxrl.config.data import is_template_file
 from jaxrl.data.chat.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
 from jaxrl.data.chat.messages import MARK, as_parts, assistant, user
 from jaxrl.data.chat.template_file import TEMPLATE_ERRORS, TemplateFile
-from jaxrl.data.images.processors import PROCESSORS, Processor
+from jaxrl.data.images.base import Processor
+from jaxrl.data.images.processors import PROCESSORS
 from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import read_json_object

@@ -7,8 +7,8 @@ from typing import Any
 import transformers
 from PIL import Image
 
+from jaxrl.data.images.base import FIRST_LIMIT, Cut, Processor, Size
 from jaxrl.data.images.files import ImageFile
-from jaxrl.data.images.processors import FIRST_LIMIT, Cut, Processor, Size
 from jaxrl.engine.sequences import SizedImage
 from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.files import read_json_if_present
