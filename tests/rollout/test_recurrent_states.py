@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+import jaxrl
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine import rollout_sizes
 from jaxrl.engine.chunks import Chunk, Chunking
@@ -191,3 +192,11 @@ def test_no_program_copies_the_states_or_what_a_burst_notes(configure, delta_mod
     held = set(map(math.prod, (*state_shapes(delta, 2 * 101), projected, keys, updates)))
     copies = [shape.split(",") for text in programs for shape in re.findall(r"= f32\[([\d,]+)\]\S* copy\(", text)]
     assert len(programs) == 3 and copies and not held & {math.prod(map(int, shape)) for shape in copies}
+
+
+@pytest.mark.long
+def test_two_ranks_of_torch_run_as_one_does(configure, on, tmp_path):
+    job = [*on("Qwen3.5"), "backend=torch", "algorithm={name: grpo, group_size: 2}", "model.lora=null"]
+    job += ["train.learning_rate=1e-4", "train.adam_eps=1e-4", "rollout.max_new_tokens=20"]
+    runs = [jaxrl.train(configure(*job, f"mesh.fsdp={n}", f"output_dir={tmp_path / str(n)}")) for n in (2, 1)]
+    tiny.assert_same_run(*runs)
