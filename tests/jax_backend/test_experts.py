@@ -10,7 +10,7 @@ from flax import nnx
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrl.formats.peft import Lora
-from jaxrl.jax_backend import grouped
+from jaxrl.jax_backend.modules import grouped
 from jaxrl.jax_backend.modules.experts import MixtureOfExperts, in_stack
 from jaxrl.jax_backend.sharding import Layout, build_mesh
 from jaxrl.models.architecture import Architecture

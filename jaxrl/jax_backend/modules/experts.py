@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from jaxrl.formats.names import is_expert, target_of
 from jaxrl.formats.peft import Lora
 from jaxrl.formats.tensors import Shape
-from jaxrl.jax_backend.grouped import Step, in_blocks, sum_over_blocks
+from jaxrl.jax_backend.modules.grouped import Step, in_blocks, sum_over_blocks
 from jaxrl.jax_backend.modules.layers import ACTIVATIONS, Group, Linear, Matrix, Quantised, declare, dequantised
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
