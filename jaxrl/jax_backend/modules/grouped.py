@@ -165,5 +165,3 @@ def _step(blocks: Blocks, index: Array, x: Array, weights: Array, trained: Any) 
 
 def _take(x: Array, indices: Array) -> Array:
     return jnp.take(x, indices, axis=0, mode="fill", fill_value=0)
-
-
