@@ -30,6 +30,6 @@ def goes_on_as_first_release(folder: Path) -> bool:
     names = read_json_if_present(folder / INDEX_FILE).get("weight_map")
     if not names and (folder / MODEL_FILE).is_file():
         names = open_tensors(folder / MODEL_FILE, with_codes=True)
-    if not names:  # an adapter, or a checkpoint's description
-        return True
+    if not names:  # an adapter, a checkpoint's description, Orbax's form, or a hub model that is not fetched yet
+        return not config or folder.name == "description" or (folder / "orbax").is_dir()
     return "vision_config" in config and not any("vision" in name or "visual" in name for name in names)

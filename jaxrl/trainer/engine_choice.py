@@ -46,13 +46,14 @@ def _reasons(config: Config, task: Task) -> Iterator[str | None]:
     model, algorithm = config.model, config.algorithm
     named = [("model.path", model.path, model.revision, model.adapter)] * (task != "score")
     if task in ("train", "evaluate"):
-        named += [("model.reference", model.reference or "", model.reference_revision, model.reference_adapter)]
+        if model.reference:
+            named.append(("model.reference", model.reference, model.reference_revision, model.reference_adapter))
         sources = (x.source for x in algorithm.roles.values() if x.source and (task == "train" or not x.is_trained))
         named += [(f"algorithm.{source}", getattr(algorithm, source), None, None) for source in sources]
     for key, name, revision, adapter in named:
         with suppress(InputError):
-            is_old_adapter = bool(adapter) and goes_on_as_first_release(_description(key, adapter or "")[0])
-            yield _base(key, name, revision).with_first_release(is_first or is_old_adapter).why_listed if name else None
+            is_old_adapter = goes_on_as_first_release(_description(key, adapter)[0]) if adapter else False
+            yield _base(key, name, revision).with_first_release(is_first or is_old_adapter).why_listed
 
 
 def _base(key: str, name: str, revision: str | None, may_be_adapter: bool = True) -> ModelFiles:
