@@ -186,5 +186,5 @@ def _torch_type(dtype: np.dtype[Any]) -> Any:
 
 def _as_tensor(array: NDArray[Any]) -> torch.Tensor:
     """It goes over as bytes, because torch cannot take NumPy's bfloat16."""
-    as_bytes = np.require(array.reshape(-1), requirements="CW").view(np.uint8)
+    as_bytes = np.require(array.reshape(-1), requirements=("C", "W")).view(np.uint8)
     return torch.from_numpy(as_bytes).view(_torch_type(array.dtype)).reshape(array.shape)

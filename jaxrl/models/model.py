@@ -115,8 +115,8 @@ class ModelFiles:
             return {EMBEDDING if has_head_only and name == HEAD else name: x for name, x in stored.items()}
         from jaxrl.models.any_family import load_weights
 
-        stored = self.file_tensors()
-        source = stored if settings_of(self.config) else self.folder
+        in_files = self.file_tensors()
+        source = in_files if settings_of(self.config) else self.folder
         return load_weights(self, unquantised(self.config), source, self.is_classifier, self.as_first_release)
 
     def has_unused_head(self) -> bool:
