@@ -29,6 +29,7 @@ from jaxrl.formats.names import VISION_ENCODER
 from jaxrl.formats.training_state import TORCH, open_state, write_state
 from npu_backend import devices
 from npu_backend.any_family_generation import UnpagedGenerator
+from npu_backend.experts import describe_slow_experts
 from npu_backend.forward import PassSettings, token_outputs
 from npu_backend.generation import PagedGenerator
 from npu_backend.optimiser import Optimiser, Trained
@@ -58,7 +59,7 @@ class TorchEngine(Engine):
         line = self._specs.describe("torch", self._ranks.device_name, self._shape)
         if self._decodes_sharded:
             line += "\nwarning: one device cannot hold the policy, so decoding gathers its weights for every token."
-        return line
+        return line + describe_slow_experts(self._specs, self._ranks.device)
 
     def gradients(self, objective: Objective) -> dict[str, Floats]:
         self._accumulate(objective)
