@@ -57,7 +57,7 @@ def assert_same_logprobs(job, name, folder, model):
     return rollout.batch
 
 
-@pytest.mark.parametrize("name", cases("Gemma 4 MoE", "GLM-4.1V"))
+@pytest.mark.parametrize("name", cases("gpt-oss", "GLM-4.1V"))
 def test_logprobs_and_gradients_are_transformers(configure, on, family, monkeypatch, name):
     monkeypatch.setattr(rollout_sizes, "UNPAGED_BURST", 5)  # a later burst reads the images again
     job = configure.job(*on(name), "algorithm.name=xpo", "model.lora=null", "train.remat=true")
@@ -151,3 +151,10 @@ def test_two_processes_give_the_same_run_where_only_one_has_images(configure, on
 def test_bfloat16_trains(configure, on, name):
     run = jaxrl.train(configure(*on(name), "algorithm.name=ppo", "model.dtype=bfloat16", REWARD))
     assert 0 < tiny.metrics_of(run)[-1]["grad_norm"] < np.inf
+
+
+@pytest.mark.long
+def test_the_plan_and_the_check_take_images(configure, on, capsys):
+    job = [str(configure.path), *on("GLM-4.1V")]
+    assert main(["plan", *job, "--devices", "1xa100-80gb"]) == main(["check", *job]) == 0
+    assert "with up to 2 images" in capsys.readouterr().out
