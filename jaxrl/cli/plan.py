@@ -16,7 +16,7 @@ from jaxrl.engine.memory import GIB
 from jaxrl.engine.rollout_sizes import state_bytes
 from jaxrl.formats.names import is_expert
 from jaxrl.models.listed import ListedArchitecture
-from jaxrl.trainer.models import describe_dequantised, describe_reference, log_fallbacks
+from jaxrl.trainer.models import describe_reference, log_fallbacks
 from jaxrl.trainer.planner import Changes, Plan
 
 DOES_NOT_FIT = 1  # the exit status
@@ -41,7 +41,6 @@ def plan(job: list[str], devices: str | None) -> int:
         f"{source}. That is {steps * algorithm.updates_per_step:,} updates.",
         footprint.specs.describe("JAX" if config.backend == "jax" else "torch", hardware.name, footprint.mesh),
         *([describe_reference(config.model, footprint.specs)] if config.model.reference else []),
-        *describe_dequantised(plan.setup),
         *_describe_policy(footprint, algorithm.is_online),
         f"At most {sizes.prompt:,} tokens a "
         + (f"prompt and {sizes.completion:,} {sampled}" if algorithm.is_online else "row")

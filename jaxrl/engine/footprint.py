@@ -4,6 +4,7 @@ The factors count the arrays that are alive at once. benchmarks/tpu_compile.py a
 against a compiler's figures and measured ones.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,6 +76,10 @@ class Footprint:
             )
         for role, part in self.specs.trained.items():
             held[role] = held.get(role, 0) + per_value * part.size * self._share(part)
+        for key, part in (self.specs.frozen | self.specs.trained).items():
+            if isinstance(arch := part.network.arch, ListedArchitecture) and LANGUAGE in part.bodies:
+                values = sum(math.prod(shape) for _, shape in arch.frozen)  # its routers and encoders are in no part
+                held[key.removesuffix(f".{LANGUAGE}")] += values * self.specs.dtype.itemsize * self._share(part)
         return held
 
     @property
