@@ -133,7 +133,7 @@ class Footprint:
         if any(LANGUAGE in part.bodies for part in trained):  # the head's and the embedding's, before they are split
             fixed += 4 * max(network.arch.vocabulary * network.arch.hidden_size for network in networks) / tensor
         kept = sum(self._kept(network, remat) for network in networks)
-        return Cost(fixed, kept + 2.5 * max(map(self._in_pass, networks)))
+        return Cost(fixed, kept + max(2.5 * self._in_pass(x) + self._recomputed_early(x) for x in networks))
 
     def vision_encoder(self, network: Network, patches: int, tile_patches: int, is_trained: bool) -> float:
         vision, size = network.arch.vision, network.dtype.itemsize
@@ -163,6 +163,17 @@ class Footprint:
         )
         by_kind = {kind: layer.of(kind) for kind in set(network.arch.kinds)}
         return [by_kind[kind] for kind in network.arch.kinds]
+
+    def _together(self, network: Network) -> list[list[Needs]]:
+        """The layers that may be under way at once. A step of JAX's scan has one from each stack of a stage."""
+        layers = self._layers(network)
+        if self.backend == TORCH:
+            return [[layer] for layer in set(layers)]
+        return [[layers[stack.start] for stack in stage] for stage in network.arch.stages]
+
+    def _recomputed_early(self, network: Network) -> float:
+        """A token's bytes in the other layers of a step, which the compiler may recompute before it needs them."""
+        return max(sum(layer.live for layer in step) for step in self._together(network)) - self._within_layer(network)
 
     def _within_layer(self, network: Network) -> float:
         """A token's bytes in the one layer that is being computed."""
@@ -194,7 +205,7 @@ class Footprint:
     def _gathered(self, network: Network) -> float:
         """The weights that are whole and at full width while they are in use."""
         arch, size = network.arch, network.dtype.itemsize / self.mesh["tensor"]
-        layer = max(layer.fixed for layer in self._layers(network))
+        layer = max(sum(layer.fixed for layer in step) for step in self._together(network))
         if self.mesh["fsdp"] == 1:
             return layer
         tables = arch.vocabulary * arch.hidden_size * size
