@@ -242,6 +242,8 @@ def _training_of(key: str, component: str, settings: ModelConfig, adapter: Adapt
         held = "full" if component in adapter.whole_components else "lora"
     if held and asked not in ("auto", held):
         raise InputError(f"model.{key} is {asked}, but the adapter trained it as {held}. Set it to auto.")
+    if asked in ("lora", "full") and base.why_listed:
+        raise InputError(f"model.{key} is {asked}, but {base} runs through transformers: only its decoder is trained.")
     if asked in ("lora", "full") and not base.vision:
         raise InputError(f"model.{key} is {asked}, but {base} has no vision encoder that jaxrl knows.")
     if asked == "lora" and not base.architecture.targets(component):
