@@ -14,7 +14,7 @@ from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.roles import Part
 from jaxrl.formats.names import EMBEDDING, HEAD
 from jaxrl.models.architecture import Architecture
-from jaxrl.models.families import transformers_config
+from jaxrl.models.configs import transformers_config
 from jaxrl.models.model import ModelFiles
 from npu_backend.attention import IMPLEMENTATION, Attend
 from npu_backend.component import Component

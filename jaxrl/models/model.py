@@ -27,7 +27,7 @@ from jaxrl.formats.prequantised import (
 )
 from jaxrl.formats.tensors import INDEX_FILE, MODEL_FILE, Stored, fingerprint, model_file_names, open_tensors
 from jaxrl.models.architecture import Architecture
-from jaxrl.models.families import Unloadable, Unsupported, read_architecture
+from jaxrl.models.configs import Unloadable, Unsupported, read_architecture
 from jaxrl.models.first_release import was_built_in
 from jaxrl.models.hub import download, find_folder, remote_header
 from jaxrl.models.listed import ListedArchitecture, vision_of

@@ -10,7 +10,7 @@ from PIL import Image
 from jaxrl.data.images.files import inspect_image, locate_image
 from jaxrl.data.images.processors import PROCESSORS
 from jaxrl.engine.tiles import lay_out, tile_batches
-from jaxrl.models.families import read_architecture
+from jaxrl.models.configs import read_architecture
 from tests.models import small
 
 SHAPES = [(1, 1), (3, 40), (40, 3), (8, 8), (17, 16), (30, 47), (100, 61), (2, 300)]

@@ -14,7 +14,7 @@ from jaxrl.data.chat.tokenizer import Tokenizer
 from jaxrl.errors import InputError
 from jaxrl.formats.peft import Lora
 from jaxrl.formats.tiktoken import PIECES
-from jaxrl.models.families import read_architecture
+from jaxrl.models.configs import read_architecture
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny
 from tests.models import chatglm, small

@@ -6,7 +6,7 @@ import pytest
 
 from jaxrl.errors import InputError
 from jaxrl.formats.stacks import stack_name, stages_of, unstacked
-from jaxrl.models.families import read_architecture
+from jaxrl.models.configs import read_architecture
 from tests.models import small
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 13}

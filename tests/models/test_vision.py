@@ -6,7 +6,7 @@ import pytest
 import jaxrl
 from jaxrl.engine.tiles import lay_out
 from jaxrl.errors import InputError
-from jaxrl.models.families import read_architecture
+from jaxrl.models.configs import read_architecture
 from jaxrl.trainer.step import take_step
 from tests import tiny
 from tests.models import small, test_families

@@ -15,7 +15,7 @@ from jaxrl.formats.files import write_json
 from jaxrl.formats.huggingface import CONFIG_FILE, write_model
 from jaxrl.formats.names import HfConfig
 from jaxrl.formats.tensors import Index, Shape, Stored, float_type
-from jaxrl.models.families import read_architecture
+from jaxrl.models.configs import read_architecture
 
 CONTROLS = ("<end>", "<pad>", "<user>", "<assistant>")
 TEMPLATE = (
