@@ -131,7 +131,7 @@ _QWEN_VL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80, "m
 _QWEN3_VL = {"rope_theta": 5e5, "mrope_section": (24, 20, 20), "mrope_interleaved": True}
 _QWEN3_5 = {"head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": (11, 11, 10), "mrope_interleaved": True}
 _QWEN3_5 |= {"linear_conv_kernel_dim": 4}
-_GEMMA3 = _GEMMA | {"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4}
+_GEMMA3: HfConfig = _GEMMA | {"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4}
 _GEMMA3 |= {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
 FAMILIES = {
     "llama": Family(_llama, {}),

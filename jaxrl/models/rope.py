@@ -20,7 +20,7 @@ class Rope(NamedTuple):
 
 def rope_settings(config: HfConfig, slides: bool = False) -> dict[str, Any]:
     """All of RoPE's settings in one dict. transformers 4 wrote rope_theta and rope_scaling, and 5 rope_parameters."""
-    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    nested: Any = config.get("rope_scaling") or config.get("rope_parameters") or {}
     nested = nested.get("sliding_attention" if slides else "full_attention", nested)  # Gemma 3 has one for each
     outer = ("rope_theta", "partial_rotary_factor", "mrope_section")
     defaults = {"rope_theta": 10_000, "partial_rotary_factor": 1, "rope_type": nested.get("type", "default")}

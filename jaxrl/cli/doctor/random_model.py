@@ -48,4 +48,4 @@ def _draw(name: str, shape: Shape, dtype: str, index: Index) -> NDArray[Any]:
     centred = generator(0, name).random(shape, np.float32) - 0.5
     if len(shape) == 1:
         return (name.endswith("norm.weight") + centred / 2).astype(dtype)[index]
-    return (centred * math.sqrt(12 / shape[1])).astype(dtype)[index]
+    return (centred * math.sqrt(12 / shape[-1])).astype(dtype)[index]
