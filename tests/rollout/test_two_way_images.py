@@ -23,7 +23,7 @@ from tests.models import small
 
 PLACEHOLDER, WINDOWS = 9, (3, None, 5)
 ARCH = SimpleNamespace(
-    rope=SimpleNamespace(axes=()), vision=SimpleNamespace(token_ids=(PLACEHOLDER,), has_two_way_images=True)
+    delta=None, rope=SimpleNamespace(axes=()), vision=SimpleNamespace(token_ids=(PLACEHOLDER,), has_two_way_images=True)
 )
 SMALL, OTHER, LARGE = SizedImage("a", "", ((2, 3),)), SizedImage("b", "", ((2, 3),)), SizedImage("c", "", ((3, 4),) * 2)
 EVERY = ImageLayout(ARCH, [PromptImages((SMALL, OTHER, LARGE))])
@@ -116,7 +116,8 @@ def test_packing_shares_an_image_whole_and_gives_each_sequence_its_own_mask(wind
 @pytest.mark.parametrize(("prefill", "pages"), [(8, 60), (16, 18), (64, 21)])
 def test_prefill_in_pieces_and_cached_pages_give_what_a_plain_mask_does(prefill, pages):
     """Each later turn brings another image, and the smaller caches lose the last pages of some."""
-    sizes = RolloutSizes(3, pages, 4, 1, 2, prefill, 4, 8, (), False, False, True, episodes=2)
+    no_states = {"states": 0, "states_at_once": 1, "chunking": None}
+    sizes = RolloutSizes(3, pages, 4, 1, 2, prefill, 4, 8, (), False, False, True, episodes=2, **no_states)
     engine, counts = AttentionAlone(sizes), Counter()
     scheduler, submitted = Scheduler(engine, [POLICY], sizes, None, None, counts), 0
     turns = [(1, SMALL, 2), (1, SMALL, 2), (1, OTHER, 2), (3, 4, 5, 6, 7, LARGE)]
