@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def write_random_model(folder: Path, config: HfConfig, head: str = "tokens", dty
     folder.mkdir()
     config = config | {"eos_token_id": CONTROLS.index("<end>"), "pad_token_id": CONTROLS.index("<pad>")}
     shapes = read_architecture(folder, config).tensor_shapes((head,)).items()
-    tensors = {name: Stored(shape, float_type(dtype), partial(_draw, name, shape, dtype)) for name, shape in shapes}
+    tensors = {name: Stored(shape, float_type(dtype), partial(_read, name, shape, dtype)) for name, shape in shapes}
     with tempfile.TemporaryDirectory() as description:
         write_json(Path(description, CONFIG_FILE), config)
         write_model(folder, tensors, like=Path(description))
@@ -43,9 +43,14 @@ def write_random_model(folder: Path, config: HfConfig, head: str = "tokens", dty
     write_json(folder / "tokenizer_config.json", settings | {"chat_template": TEMPLATE})
 
 
-def _draw(name: str, shape: Shape, dtype: str, index: Index) -> NDArray[Any]:
+def _read(name: str, shape: Shape, dtype: str, index: Index) -> NDArray[Any]:
+    return _draw(name, shape, dtype)[index]
+
+
+@lru_cache(1)  # experts are read one at a time
+def _draw(name: str, shape: Shape, dtype: str) -> NDArray[Any]:
     """Draws a tensor. Matrices keep their input's variance, and norms stay near 1."""
     centred = generator(0, name).random(shape, np.float32) - 0.5
     if len(shape) == 1:
-        return (name.endswith("norm.weight") + centred / 2).astype(dtype)[index]
-    return (centred * math.sqrt(12 / shape[-1])).astype(dtype)[index]
+        return (name.endswith("norm.weight") + centred / 2).astype(dtype)
+    return (centred * math.sqrt(12 / shape[-1])).astype(dtype)
