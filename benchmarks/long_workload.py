@@ -21,10 +21,13 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--new-tokens", type=positive, default=512)
     parser.add_argument("--trl-micro-batch", type=positive, default=2)
     parser.add_argument("--trl-sampler", choices=SAMPLERS, help="by default, the one that was faster alone")
+    parser.add_argument("--mixed-lengths", action="store_true", help="have a mid-sized random model end early")
     parser.add_argument("--plain-malloc", action="store_true", help="do not give the peers jaxrl's glibc settings")
     arguments = parse_arguments(parser, SIDES)
     if arguments.prompts * GROUP_SIZE % arguments.trl_micro_batch:
         parser.error("--trl-micro-batch must divide the completions of a step")
+    if arguments.mixed_lengths and not arguments.data.startswith("mid-"):
+        parser.error("--mixed-lengths is for the mid-sized random models")
     if not shutil.which(arguments.trl_python):
         parser.error(f"--trl-python: {arguments.trl_python} is not a program")
     return arguments
@@ -63,7 +66,7 @@ def main() -> None:
     arguments = parse()
     sizes = {"prompts_per_step": arguments.prompts * GROUP_SIZE // 2, "new_tokens": arguments.new_tokens}
     work = Workload(arguments.steps, arguments.device, trl_micro_batch=arguments.trl_micro_batch, **sizes)
-    with running(arguments, work) as runner:
+    with running(arguments, replace(work, ends_early=arguments.mixed_lengths)) as runner:
         for side in arguments.sides:
             if side == "trl":
                 replace(runner.work, trl_sampler=arguments.trl_sampler or faster_sampler(runner)).save(runner.folder)

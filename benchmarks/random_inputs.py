@@ -3,11 +3,15 @@
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
 from shapes import CLASSIFIER, SHAPES, decoder
 from workload import Workload, write_rows
 
 from jaxrl.cli.doctor.random_model import CONTROLS, write_random_model
+from jaxrl.formats.names import EMBEDDING, HEAD
+from jaxrl.formats.tensors import MODEL_FILE, write_tensors
 
+MEAN_LENGTH = 64  # of completions that end early, before any limit cuts them
 EXPERTS = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 384, "norm_topk_prob": True}
 DELTA = {
     "linear_num_key_heads": 8,
@@ -23,9 +27,11 @@ MID_SIZED = {
 
 
 def write_inputs(shape: str, work: Workload, folder: Path) -> None:
-    """The prompts share no prefix, and a completion hardly ever ends early."""
+    """The prompts share no prefix, and a completion hardly ever ends early unless the workload asks for it."""
     config = (SHAPES | MID_SIZED)[shape]
     write_random_model(Path(work.model), config, dtype="bfloat16")
+    if work.ends_early:
+        _end_early(Path(work.model, MODEL_FILE))
     write_random_model(folder / "reward", config | CLASSIFIER, head="score", dtype="bfloat16")
 
     random = np.random.default_rng(0)
@@ -34,3 +40,11 @@ def write_inputs(shape: str, work: Workload, folder: Path) -> None:
         tuple(" ".join(map(str, random.integers(len(CONTROLS), config["vocab_size"], n))) for n in x) for x in lengths
     ]
     write_rows(folder, work, [prompt for prompt, _ in texts], texts)
+
+
+def _end_early(file: Path) -> None:
+    """Has EOS follow one token in MEAN_LENGTH. Those swamp a channel of the hidden state, which EOS's logit reads."""
+    tensors = load_file(file)
+    tensors[EMBEDDING][len(CONTROLS) :: MEAN_LENGTH, 0] = 1e4
+    tensors[HEAD][CONTROLS.index("<end>"), 0] = 1
+    write_tensors(file, tensors)

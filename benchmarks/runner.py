@@ -63,7 +63,7 @@ class Runner:
     def __init__(self, arguments: argparse.Namespace, work: Workload, folder: Path) -> None:
         self._arguments, self.folder, self.failed, self._fresh = arguments, folder, list[str](), set[str]()
         self.work = replace(work, model=f"{folder}/policy") if arguments.data in RANDOM_SHAPES else work
-        sizes = f"{work.steps}x{work.prompts_per_step}x{work.new_tokens}"
+        sizes = f"{work.steps}x{work.prompts_per_step}x{work.new_tokens}{'-mixed' * work.ends_early}"
         self._results = arguments.results / f"{Path(arguments.data).name}-{work.device}-{sizes}"
 
     def write_inputs(self, has_reward_model: bool) -> None:

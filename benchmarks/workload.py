@@ -36,6 +36,7 @@ class Workload:
     new_tokens: int = 64
     trl_micro_batch: int = 8
     trl_sampler: str = "generate"
+    ends_early: bool = False  # whether a random model writes completions of mixed lengths
     repeats: int = 3  # of each of scaling.py's smaller rollouts
 
     @property

@@ -121,8 +121,6 @@ def delta_model(family, tmp_path_factory):
     model, folder = small.load(family("Qwen3.5 text"), "Qwen3.5 text"), tmp_path_factory.mktemp("delta")
     for layer in model.model.layers[::2]:
         layer.linear_attn.A_log.data = torch.tensor([-6.0, -4.0, -2.0, 2.0])
-    # Where a head's output nearly cancels, its norm would magnify float32's rounding to 1e-4, in transformers too.
-    model.config.rms_norm_eps = 1e-3
     model.save_pretrained(folder)
     tiny.save_tokenizer(folder, (*tiny.WORDS, *"wxyz"), controls=small.CONTROLS)  # so that sampling rules no id out
     return folder

@@ -44,6 +44,9 @@ DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_hea
 MROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 QWEN3_5 = TEXT | DELTA | {"head_dim": 32, "rope_parameters": MROPE | {"partial_rotary_factor": 0.5}}
 QWEN3_5 |= {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+# Where a delta head's output nearly cancels, its norm magnifies rounding. With the usual 1e-6, a change in the weights'
+# last bits moves transformers' log-probs by 1e-4, and the metrics of six steps on one engine by 3e-3.
+QWEN3_5 |= {"rms_norm_eps": 1e-2}
 QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 16}
 QWEN3_VL = TEXT | {"head_dim": 16, "rope_parameters": MROPE, "num_hidden_layers": 3}
 QWEN3_ENCODER = QWEN_ENCODER | {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32}
@@ -150,17 +153,25 @@ def save(folder, name, **saving):
         is_norm = ("norm" in path or "ln_" in path) and path.endswith("weight")
         weight.data.normal_(weight.data.mean().item() if is_norm else 0, 0.2)
     model.save_pretrained(folder, max_shard_size="40KB", **saving)
-    mark = "<|vision_start|><|image_pad|><|vision_end|>" if kind.startswith("qwen") else "<image>"
-    mark, renamed = ("<start_of_image>", GEMMA3_CONTROLS) if kind == "gemma3" else (mark, {})
-    template = PARTS_TEMPLATE.replace("MARK", mark) if name in VISION_FAMILIES else tiny.TEMPLATE
-    controls = tuple(renamed.get(token, token) for token in CONTROLS)
-    tiny.save_tokenizer(folder, template=None if kind == "paligemma" else template, controls=controls)
-    tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
-    tokenizer |= {"bos_token": "<bos>"} | ({"image_token": "<image_soft_token>"} if kind == "gemma3" else {})
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    template = PARTS_TEMPLATE.replace("MARK", mark_of(name)) if name in VISION_FAMILIES else tiny.TEMPLATE
+    save_tokenizer(folder, name, None if kind == "paligemma" else template)
     if name in VISION_FAMILIES:
         image_processor(kind).save_pretrained(folder)
     return folder
+
+
+def mark_of(name):
+    """What a family's template writes for an image."""
+    if name.startswith("Qwen"):
+        return "<|vision_start|><|image_pad|><|vision_end|>"
+    return "<start_of_image>" if name == "Gemma 3" else "<image>"
+
+
+def save_tokenizer(folder, name, template, words=tiny.WORDS):
+    renamed, extra = (GEMMA3_CONTROLS, {"image_token": "<image_soft_token>"}) if name == "Gemma 3" else ({}, {})
+    tiny.save_tokenizer(folder, words, template, tuple(renamed.get(token, token) for token in CONTROLS))
+    tokenizer = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer | {"bos_token": "<bos>"} | extra))
 
 
 def save_rows(folder, images=True):

@@ -12,14 +12,16 @@ from jaxrl.cli import main
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine import memory, rollout_sizes
 from jaxrl.errors import InputError
-from jaxrl.formats.names import from_file
+from jaxrl.formats.names import from_file, is_expert
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny
 from tests.models import small
 
 pytestmark = pytest.mark.torch
 
-KNOWN = [*small.TEXT_FAMILIES, *small.VISION_FAMILIES]
+# Each of these has only layers that another family has too.
+ALIKE = ("Gemma", "GLM", "Qwen3.5 text", "Qwen3.5-MoE text", "Qwen3.5", "Gemma 3 text", "Qwen3-VL-MoE")
+KNOWN = [tiny.long(name) if name in ALIKE else name for name in (*small.TEXT_FAMILIES, *small.VISION_FAMILIES)]
 
 
 def assert_same_distribution(job, model):
@@ -66,14 +68,15 @@ def test_a_row_beyond_a_table_of_positions_is_refused_before_the_run(configure, 
         configure.job(*on("GPT-2"), "backend=torch", "rollout.max_new_tokens=55")
 
 
-@pytest.mark.parametrize("name", small.ARCHITECTURES)
+@pytest.mark.parametrize("name", [*small.ARCHITECTURES, *map(tiny.long, ("Qwen3.5", "Qwen3.5-MoE", "Qwen3-VL-MoE"))])
 def test_every_gradient_through_the_vision_encoder_is_transformers(configure, backend, on, family, name):
     whole = ["model.lora=null", "model.vision_tower=full", "model.projector=full", "train.micro_batch_size=2"]
     job, model = configure.job(*configure.using("dpo"), *on(name), *whole), small.load(family(name), name)
     model.get_input_embeddings().padding_idx = None
     batch = job.algorithm.batch_of(job.train.examples)
     (-small.chosen_logprobs(model, job.train.examples, batch).sum()).backward()
-    theirs = from_file(job.policy.base.config, {path: x.grad.numpy() for path, x in model.named_parameters()})
+    trained = {path: x.grad.numpy() for path, x in model.named_parameters() if not path.endswith(".mlp.gate.weight")}
+    theirs = from_file(job.policy.base.config, {path + ".weight" * is_expert(path): x for path, x in trained.items()})
     ours = {path.removeprefix("policy/"): x for path, x in job.engine.gradients(tiny.likelihood(batch)).items()}
     for path in [path for path in theirs if path.endswith("k_proj.bias") and path.startswith("tower.")]:
         assert max(np.abs(side.pop(path)).max() for side in (ours, theirs)) < 1e-5  # softmax cancels it: it is rounding

@@ -160,11 +160,10 @@ def test_a_killed_run_plays_the_episodes_of_an_undisturbed_one(words, job, backe
 )
 def test_a_vision_model_is_trained_on_the_images_that_it_was_shown(words, job, name, on, family, tmp_path):
     model = shutil.copytree(family(name), tmp_path / "vision")
-    mark = "<|vision_start|><|image_pad|><|vision_end|>" if name == "Qwen2.5-VL" else "<image>"
-    parts = "{% for part in m.content %}{% set text = part.get('text', 'MARK') %}".replace("MARK", mark)
+    parts = "{% for part in m.content %}{% set text = part.get('text', 'MARK') %}".replace("MARK", small.mark_of(name))
     content = "{{ m.content | replace('b', '') if m.role == 'assistant' else m.content }} "
     template = TEMPLATE.replace(content, parts + content.replace("m.content", "text") + "{% endfor %}")
-    tiny.save_tokenizer(model, tiny.WORDS[:8] + CALLS, template, small.CONTROLS)
+    small.save_tokenizer(model, name, template, tiny.WORDS[:8] + CALLS)
     (tmp_path / "game.py").write_text(CODE + DRAWING)
     settings = [*JOBS[job], *on(name), f"model.path={model}", f"data.eval={tmp_path / 'rows.jsonl'}", "train.steps=2"]
     settings += ["rollout.max_new_tokens=150", "model.vision_tower=lora", "train.rehearse=true"]
