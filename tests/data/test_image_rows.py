@@ -111,7 +111,7 @@ def test_each_family_places_images_in_its_own_way(read):
 @pytest.mark.parametrize(
     ("row", "problem"),
     [
-        ({"prompt": "a <image>"}, "marks 1 images, and it has 0"),
+        ({"prompt": "a <image>"}, "marks 1 images, and it has 0. To a vision model each <image> marks"),
         ({"prompt": "<image>", "images": ["tall.png"] * 2}, "marks 1 images, and it has 2"),
         ({"prompt": "a", "completion": "<image>", "image": "tall.png"}, "Images belong to the prompt"),
         ({"prompt": "a", "chosen_images": ["tall.png"], "chosen": "a", "rejected": "b"}, "which a pair shares"),

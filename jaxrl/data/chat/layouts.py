@@ -135,7 +135,8 @@ def marked_prompt(dialogue: Dialogue, images: int) -> list[Message]:
         first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
         first["content"] = MARK * images + first["content"]
     elif marks != images:
-        raise InputError(f"its prompt marks {marks} images, and it has {images}")
+        advice = f"To a vision model each {MARK} marks an image. Where it is text, write it otherwise, as <image >"
+        raise InputError(f"its prompt marks {marks} images, and it has {images}. {advice}")
     return turns
 
 
