@@ -65,7 +65,8 @@ def with_vocabulary_of(config: HfConfig, tensors: Mapping[str, Stored]) -> HfCon
         config = untied(config)  # other loaders go by the config alone
     text = config.get("text_config") or config
     key = "padded_vocab_size" if "padded_vocab_size" in text else "vocab_size"
-    if EMBEDDING not in tensors or (rows := tensors[EMBEDDING].shape[0]) == text.get(key):
+    # The head tells first, since Llama 3.2 Vision embeds more ids than its vocab_size.
+    if EMBEDDING not in tensors or (rows := tensors.get(HEAD, tensors[EMBEDDING]).shape[0]) == text.get(key):
         return config
     return config | ({key: rows} if text is config else {"text_config": text | {key: rows}})
 

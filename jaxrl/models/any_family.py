@@ -108,13 +108,19 @@ def load_model(
 
 def load_weights(
     base: object, config: HfConfig, source: Path | Mapping[str, Stored], is_classifier: bool, as_first_release: bool
-) -> dict[str, Stored]:
-    """Reads all the weights to the host through transformers, which may rename, join or split the files' tensors."""
+) -> tuple[dict[str, Stored], set[str]]:
+    """Reads all the weights to the host through transformers, which may rename, join or split the files' tensors.
+
+    It also returns every name under which they may lie in the files. transformers passes over some others in silence.
+    """
     model, found = load_model(base, config, source, is_classifier, as_first_release)
     if found["missing_keys"]:
         raise InputError(f"{base} lacks the tensor {min(found['missing_keys'])}, which the model calls for.")
     distinct = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
-    return {name: held(as_array(tensor)) for name, tensor in model.state_dict().items() if name in distinct}
+    state, prefix = model.state_dict(), f"{model.base_model_prefix}."
+    names = {*state, *revert_weight_conversion(model, {name: tensor.to("meta") for name, tensor in state.items()})}
+    weights = {name: held(as_array(tensor)) for name, tensor in state.items() if name in distinct}
+    return weights, names | {name.removeprefix(prefix) for name in names}
 
 
 def as_saved(config: HfConfig, tensors: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -117,7 +117,11 @@ class ModelFiles:
 
         in_files = self.file_tensors()
         source = in_files if settings_of(self.config) else self.folder
-        return load_weights(self, unquantised(self.config), source, self.is_classifier, self.as_first_release)
+        weights, read = load_weights(self, unquantised(self.config), source, self.is_classifier, self.as_first_release)
+        if unread := in_files.keys() - read:
+            lack = f"transformers does not load {len(unread)} of the tensors of {self}, such as {min(unread)}"
+            log.info(f"{lack}. A whole model's export leaves them out.")
+        return weights
 
     def has_unused_head(self) -> bool:
         """Whether the model is built with a tied head, but stores one that differs from its embedding.

@@ -136,6 +136,25 @@ def save(folder, name):
     return folder
 
 
+def save_with_cross_attention(folder):
+    """Llama 3.2 Vision. It embeds eight ids more than it writes, and its placeholder is one."""
+    import transformers
+
+    text = TEXT | {"vocab_size": len(ID) - 1, "cross_attention_layers": [1], "num_hidden_layers": 3, "bos_token_id": 2}
+    encoder = SIGLIP | {"attention_heads": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+    config = transformers.MllamaConfig(
+        text_config=text, vision_config=encoder | {"vision_output_dim": 32}, image_token_index=len(ID) - 1
+    )
+    transformers.MllamaForConditionalGeneration(config).save_pretrained(folder)
+    template, words = PARTS_TEMPLATE.replace("MARK", "<|image|>"), (*tiny.WORDS, *"uvwxyz", "<|image|>")
+    tiny.save_tokenizer(folder, words, template)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, bos_token="<user>")
+    tokenizer.add_tokens(["<|image|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    transformers.MllamaImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(folder)
+    return folder
+
+
 def their_logprobs(name, folder, model, examples, batch):
     """One for each loss token, from the row's own text and images. Each example has a group of the batch."""
     import torch

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 import pytest
 from PIL import Image
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import jaxrl
 from jaxrl.cli import main
@@ -18,9 +18,13 @@ from jaxrl.data.images.files import inspect_image
 from jaxrl.data.images.processors import open_processor, within_pixels
 from jaxrl.engine import rollout_sizes
 from jaxrl.errors import InputError
+from jaxrl.formats.huggingface import with_vocabulary_of
+from jaxrl.formats.names import EMBEDDING, HEAD
+from jaxrl.formats.tensors import held
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny
 from tests.models import listed_models, small
+from tests.parity.test_episodes import DRAWING
 
 pytestmark = pytest.mark.torch
 
@@ -158,3 +162,36 @@ def test_the_plan_and_the_check_take_images(configure, on, capsys):
     job = [str(configure.path), *on("GLM-4.1V")]
     assert main(["plan", *job, "--devices", "1xa100-80gb"]) == main(["check", *job]) == 0
     assert "with up to 2 images" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", cases("GLM-4.5"))
+def test_the_tensors_that_an_export_leaves_out_are_named(family, tmp_path, capsys, name):
+    folder, spare = shutil.copytree(family(name), tmp_path / "model"), "model.layers.46.eh_proj.weight"
+    save_file(load_file(file := folder / "model.safetensors") | {spare: np.zeros(2, np.float32)}, file)
+    assert main(["convert", "to-hf", str(folder), str(tmp_path / "whole")]) == 0
+    assert re.search(f"does not load 1 of the tensors .* such as {spare}.* leaves them out", capsys.readouterr().err)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["Gemma 4 MoE", "GLM-4.1V", "LLaVA-NeXT"])
+def test_an_episode_is_trained_on_the_images_that_it_was_shown(configure, on, tmp_path, name):
+    (game := tmp_path / "game.py").write_text(DRAWING)
+    episodes = f"environment: {game}:Game, environment_api: gym, max_turns: 3, max_turn_tokens: 3, max_new_tokens: 400"
+    run = jaxrl.train(configure(*on(name), "algorithm.name=ppo", f"rollout={{{episodes}}}"))
+    assert all(row["sampler_gap"] < 1e-4 and row["turns"] == 3 for row in tiny.metrics_of(run))
+    assert any("<image>" in x["content"] for row in tiny.read_rows(run / "samples.jsonl") for x in row["messages"][2:])
+
+
+@pytest.mark.long
+def test_a_model_with_cross_attention_trains_on_text_and_refuses_images(configure, on, tmp_path):
+    folder = listed_models.save_with_cross_attention(tmp_path / "model")
+    run = jaxrl.train(configure("backend=auto", f"model.path={folder}", "model.lora=null", "algorithm.name=ppo"))
+    assert all(row["sampler_gap"] < 1e-4 for row in tiny.metrics_of(run))
+    listed_models.load(run / "final")
+    with pytest.raises(InputError, match="needs a cross_attention_mask"):
+        configure.job(*on("GLM-4.1V"), f"model.path={folder}")
+
+
+def test_an_export_keeps_the_vocabulary_of_a_model_that_embeds_more_ids():
+    tensors = {EMBEDDING: held(np.zeros((12, 2))), HEAD: held(np.zeros((4, 2)))}
+    assert with_vocabulary_of({"vocab_size": 4}, tensors) == {"vocab_size": 4}
