@@ -28,7 +28,8 @@ def empty_model(base: ModelFiles) -> Any:
     settings = AutoConfig.for_model(**copy.deepcopy(transformers_config(base, base.config)))
     # With a pad id, the embedding would drop that token's gradient, and it is often the EOS token too.
     settings.get_text_config().pad_token_id = None
-    model = AutoModel.from_config(settings, attn_implementation="eager")
+    # In the config's own type, a buffer such as Gemma's embedding scale would be rounded for a float32 job too.
+    model = AutoModel.from_config(settings, attn_implementation="eager", dtype=torch.float32)
     for module in model.modules():
         if hasattr(module, "config"):  # not as an argument: some models refuse attention that they do not know
             module.config._attn_implementation = IMPLEMENTATION
