@@ -38,6 +38,8 @@ FAMILIES = [
     ("Qwen3", "{name: dpo, loss: hinge}"),
     ("Qwen3.5", "{name: grpo, group_size: 2}", "model.lora=null", "train.learning_rate=1e-4"),
     ("Qwen3-MoE", "xpo", "model.lora.experts=true"),
+    ("Qwen3-VL", "{name: rloo, group_size: 2}", "model.vision_tower=full", "train.learning_rate=1e-3"),
+    ("Gemma 3", "online_dpo"),
 ]
 
 
