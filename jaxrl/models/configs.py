@@ -18,7 +18,7 @@ class Unsupported(InputError):
 
 
 class Unloadable(InputError):
-    """Only transformers' loader can read this model: its config leaves a size to a default."""
+    """Only transformers' loader can read this model: its config leaves a size to a default, or it writes no text."""
 
 
 def read_architecture(model: object, config: HfConfig) -> Architecture:
@@ -92,7 +92,7 @@ def _read_decoder(model: object, config: HfConfig) -> Architecture:
         if scaling not in SCALINGS:
             raise Unsupported(f"{model} uses {scaling} RoPE scaling, which is not linear, llama3 or yarn.")
     if config.get("use_bidirectional_attention") and config["model_type"] == "gemma3_text":
-        raise InputError(f"{model} attends in both directions, as an embedding model does, and cannot write text.")
+        raise Unloadable(f"{model} attends in both directions, as an embedding model does, and cannot write text.")
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     arch = Architecture(

@@ -49,7 +49,8 @@ class DryRunSession:
         short = request._replace(max_tokens=min(request.max_tokens, DECODED_TOKENS), stop_ids=(), stop=())
         if len(self.lengths) < self.long_prompts:
             longest = len(request.prompt) + request.max_tokens - short.max_tokens
-            short = short._replace(prompt=np.resize(request.prompt, longest))
+            # Zeros fill it, since a repeat would hold placeholders that have no image.
+            short = short._replace(prompt=np.pad(request.prompt, (0, longest - len(request.prompt))))
         number = self.session.submit(short)
         self.lengths[number] = request.max_tokens if self.tokens > 0 else short.max_tokens
         self.tokens -= request.max_tokens
