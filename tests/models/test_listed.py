@@ -177,7 +177,7 @@ def test_the_tensors_that_an_export_leaves_out_are_named(family, tmp_path, capsy
 def test_an_episode_is_trained_on_the_images_that_it_was_shown(configure, on, tmp_path, name):
     (game := tmp_path / "game.py").write_text(DRAWING)
     episodes = f"environment: {game}:Game, environment_api: gym, max_turns: 3, max_turn_tokens: 3, max_new_tokens: 400"
-    run = jaxrl.train(configure(*on(name), "algorithm.name=ppo", f"rollout={{{episodes}}}"))
+    run = jaxrl.train(configure(*on(name), "algorithm.name=ppo", f"rollout={{{episodes}}}", "train.rehearse=true"))
     assert all(row["sampler_gap"] < 1e-4 and row["turns"] == 3 for row in tiny.metrics_of(run))
     assert any("<image>" in x["content"] for row in tiny.read_rows(run / "samples.jsonl") for x in row["messages"][2:])
 
