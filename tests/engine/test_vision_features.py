@@ -79,7 +79,7 @@ def test_another_image_changes_the_logprobs_the_value_and_the_reward(configure, 
     assert (np.abs(observe(inverted) - before) > 1e-4).tolist() == [[True, False, True, True]] * 4
 
 
-@pytest.mark.parametrize(("tuning", "passes"), [("frozen", 1), ("lora", 4)])
+@pytest.mark.parametrize(("tuning", "passes"), [("frozen", 1), tiny.long("lora", 4)])
 def test_a_frozen_vision_encoder_encodes_an_image_once_for_all_roles_and_passes(
     configure, backend, on, reward_adapter, monkeypatch, tuning, passes
 ):

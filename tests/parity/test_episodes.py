@@ -156,7 +156,7 @@ def test_a_killed_run_plays_the_episodes_of_an_undisturbed_one(words, job, backe
 @pytest.mark.torch
 @pytest.mark.parametrize(
     ("name", "job"),
-    [("Qwen2.5-VL", "GRPO"), ("Idefics3", "PPO"), ("Qwen3.5-MoE", "PPO"), ("Qwen3-VL", "GRPO"), ("Gemma 3", "PPO")],
+    [("Qwen2.5-VL", "GRPO"), ("Idefics3", "PPO"), ("Qwen3.5-MoE", "PPO"), ("Qwen3-VL", "GRPO"), ("Gemma 3", "GRPO")],
 )
 def test_a_vision_model_is_trained_on_the_images_that_it_was_shown(words, job, name, on, family, tmp_path):
     model = shutil.copytree(family(name), tmp_path / "vision")

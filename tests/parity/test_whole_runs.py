@@ -75,7 +75,7 @@ def test_three_steps_in_one_engine_and_three_in_the_other_match_six_in_either(tr
         "dpo",
         tiny.long("online_dpo"),
         "{name: grpo, variant: dapo, group_size: 2}",
-        "{name: rloo, group_size: 2}",
+        tiny.long("{name: rloo, group_size: 2}"),
     ],
 )
 def test_each_other_algorithm_runs_alike_and_changes_engine_midway(train, configure, tmp_path, algorithm):
@@ -96,7 +96,7 @@ def test_each_other_algorithm_runs_alike_and_changes_engine_midway(train, config
         ("PaliGemma", "{name: xpo, replay_updates: 1}", ["model.projector=full"]),
         tiny.long("PaliGemma 2", "sft", WHOLE),
         tiny.long("Idefics3", "{name: rloo, group_size: 2}", []),
-        ("Idefics3", "reward", ["model.vision_tower=full", "train.learning_rate=1e-3"]),
+        tiny.long("Idefics3", "reward", ["model.vision_tower=full", "train.learning_rate=1e-3"]),
         tiny.long("Qwen3-MoE", "{name: xpo, replay_updates: 1}", ["model.lora.experts=true"]),
         tiny.long("Qwen3-MoE", "reward", WHOLE),
         tiny.long("Qwen3.5 text", "{name: xpo, replay_updates: 1}", []),

@@ -80,7 +80,7 @@ def test_slots_pages_and_preemption_change_no_token(start, backend, resize):
     [
         (1, "mesh={}", 0),
         (8, "mesh={data: 2, fsdp: 2, tensor: 2}", 0.5),
-        (4, "mesh={fsdp: 4}", 0),
+        tiny.long(4, "mesh={fsdp: 4}", 0),
         tiny.long(4, "mesh={tensor: 4}", 0.5),
         pytest.param(1, "backend=torch", 0.5, marks=pytest.mark.torch),
     ],
@@ -191,7 +191,7 @@ def test_a_step_logs_its_live_share_and_speeds_and_a_long_rollout_its_progress(c
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", ["Qwen2.5-VL", "PaliGemma"])
+@pytest.mark.parametrize("name", [tiny.long("Qwen2.5-VL"), "PaliGemma"])
 def test_images_are_served_across_pages_and_preemption(configure, backend, on, resize, name):
     job = configure.job(*on(name), "algorithm.name=xpo", "model.projector=lora", "rollout.max_new_tokens=24")
     job.engine.update(job.algorithm.collect(job.examples(1), job.clock(1)).objectives[0], 1e-2)

@@ -39,7 +39,7 @@ def command(capsys):
 
 @pytest.mark.parametrize(
     ("lora", "source"),
-    [("{rank: 4, alpha: 8}", "checkpoints/2"), ("{rank: 4, alpha: 8}", "final"), ("null", "checkpoints/2")],
+    [tiny.long("{rank: 4, alpha: 8}", "checkpoints/2"), ("{rank: 4, alpha: 8}", "final"), ("null", "checkpoints/2")],
 )
 def test_sft_then_a_reward_model_then_ppo_and_a_text_has_one_score(
     stage, command, configure, backend, tmp_path, lora, source
