@@ -170,7 +170,8 @@ def test_a_vision_model_is_trained_on_the_images_that_it_was_shown(words, job, n
 
     expected = train(words("jax", *settings))
     assert all(row["sampler_gap"] < 1e-4 for row in tiny.metrics_of(expected) if "loss" in row)
-    messages = [message for row in tiny.read_rows(expected / "eval_samples.jsonl") for message in row["messages"][1:]]
+    rows = [row for name in ("samples.jsonl", "eval_samples.jsonl") for row in tiny.read_rows(expected / name)]
+    messages = [message for row in rows for message in row["messages"][1:]]
     assert {message["role"] for message in messages if "<image>" in message["content"]} >= {"tool", "user"}
     ranks = warm.start_ranks("torch", 2, "train", *words("torch", *settings, "backend=torch", "mesh.fsdp=2"))
     assert warm.statuses(*ranks) == [0, 0]
