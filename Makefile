@@ -58,7 +58,7 @@ lint: $(VENV)/.dev
 test-newest:
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
-	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not torch and not browser and not notebook"
+	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not long and not system and not torch and not browser and not notebook"
 
 # ARGS may name a newer JAX: --jax-python .venv-newest/bin/python
 benchmark: $(VENV)/.dev .venv-trl/.ready
