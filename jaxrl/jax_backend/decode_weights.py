@@ -10,7 +10,6 @@ from jax import Array
 
 from jaxrl.engine.roles import Network
 from jaxrl.formats.names import LANGUAGE, component_of, is_expert, is_lora
-from jaxrl.formats.stacks import stack_name
 from jaxrl.jax_backend.modules.decoder import Decoder, Layer
 from jaxrl.jax_backend.modules.layers import einsum
 from jaxrl.jax_backend.modules.network import Role, Trained, Weights, bind, experts_in_stacks, parameters
@@ -32,7 +31,7 @@ class DecodeWeights:
         weights = {name: _cast(name, x, self.network) for name, x in self.weights.items()}
         weights |= experts_in_stacks(self.weights)
         weights |= {name: x for layer in self.unrolled for name, x in layer.items()}  # binding needs one of each kind
-        places = {n: index for stage in self.network.arch.stages for stack in stage for index, n in enumerate(stack)}
+        places = {n: index for stack in self.network.arch.stacks.values() for index, n in enumerate(stack)}
         layers = [
             bind(self.network, weights | layer | experts_in_stacks(self.weights, places[number])).model.layer(number)
             for number, layer in enumerate(self.unrolled)
@@ -52,8 +51,8 @@ def decode_weights(roles: Sequence[Role], trained: Trained, layout: Layout) -> D
     network = model.network if model.owners or model.network.quantization else _merged(model.network)
     stacked = {name: x for name, x in model.weights.items() if name.startswith("model.layers.") and not is_expert(name)}
     layers: dict[int, Weights] = {}
-    for stack in (stack for stage in network.arch.stages for stack in stage):
-        own = {name: x for name, x in stacked.items() if name.startswith(f"model.layers.{stack_name(stack)}.")}
+    for label, stack in network.arch.stacks.items():
+        own = {name: x for name, x in stacked.items() if name.startswith(f"model.layers.{label}.")}
         layers |= {number: _layer(own, index, model.network, network, layout) for index, number in enumerate(stack)}
     others = {name: (model.weights[name], axes) for name, _, axes in parameters(network) if name not in stacked}
     placed = {

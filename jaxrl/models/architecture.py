@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl.formats.huggingface import MTP
 from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, SCORE_BIAS, component_of, is_lora, is_score, target_of
 from jaxrl.formats.peft import Lora, ranks_among
-from jaxrl.formats.stacks import Stage, stages_of
+from jaxrl.formats.stacks import Stage, stack_name, stages_of
 from jaxrl.formats.tensors import Shape, Stored, require_shapes, shapes_of
 from jaxrl.models.experts import ROUTER, Experts
 from jaxrl.models.gated_delta import GatedDelta
@@ -83,6 +83,11 @@ class Architecture:
     @cached_property
     def stages(self) -> list[Stage]:
         return stages_of(self.kinds)
+
+    @cached_property
+    def stacks(self) -> dict[str, range]:
+        """The layers of each stack, by what stands for them in a tensor's name."""
+        return {stack_name(stack): stack for stage in self.stages for stack in stage}
 
     @property
     def delta_layers(self) -> int:

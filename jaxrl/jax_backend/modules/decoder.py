@@ -17,7 +17,6 @@ from jax import Array
 from jaxrl.engine.gated_delta import Inputs
 from jaxrl.formats.names import target_of
 from jaxrl.formats.peft import Lora
-from jaxrl.formats.stacks import stack_name
 from jaxrl.jax_backend.modules.experts import MixtureOfExperts
 from jaxrl.jax_backend.modules.layers import (
     ACTIVATIONS,
@@ -155,14 +154,15 @@ class Trunk(nnx.Module):
     def __init__(self, arch: Architecture, lora: Lora | None, quantization: str | None) -> None:
         self.embed_tokens = Matrix(("vocab", arch.vocabulary), ("embed", arch.hidden_size))
         # The layers of a stack are one module, whose weights have a leading axis. So it compiles once, at any depth.
-        stacks = [stack for stage in arch.stages for stack in stage]
-        self.layers = Group({stack_name(x): Layer(arch, arch.kinds[x.start], lora, quantization) for x in stacks})
+        self.layers = Group(
+            {name: Layer(arch, arch.kinds[x.start], lora, quantization) for name, x in arch.stacks.items()}
+        )
         self.norm = RmsNorm(arch.hidden_size, arch.norm_eps, arch.norm_offset)
         self.arch = arch
 
     def layer(self, number: int) -> Layer:
         """The module of the stack in which that layer lies."""
-        return next(self.layers[stack_name(x)] for stage in self.arch.stages for x in stage if number in x)
+        return next(self.layers[name] for name, stack in self.arch.stacks.items() if number in stack)
 
     def embed(self, ids: Array, dtype: jnp.dtype, layout: Layout) -> Array:
         table = self.embed_tokens.placed(layout, self.embed_tokens.weight.dtype)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jaxrl.engine.roles import Network
 from jaxrl.formats.names import VISION_ENCODER, component_of, is_expert, module_of
-from jaxrl.formats.stacks import is_stacked, stack_name, unstacked
+from jaxrl.formats.stacks import is_stacked, unstacked
 from jaxrl.jax_backend.modules.decoder import Decoder
 from jaxrl.jax_backend.modules.experts import in_stack
 
@@ -105,12 +105,12 @@ def _lora_factors(network: Network) -> dict[str, NDArray[np.float32]]:
 @cache
 def _split(network: Network) -> tuple[nnx.GraphDef[Decoder], list[tuple[Any, Parameter]]]:
     structure, state = nnx.split(Decoder(network.arch, network.lora, network.heads, network.quantization))
-    paths, stacks = [], {stack_name(stack): len(stack) for stage in network.arch.stages for stack in stage}
+    paths, stacks = [], network.arch.stacks
     for path, declared in nnx.to_flat_state(state):
         name = ".".join(map(str, path)).replace("tower.layers.", "tower.layers.*.")
         shape, axes = declared.get_value().shape, declared.get_metadata("axes")
         if is_stacked(name):
             vision = network.arch.vision if component_of(name) == VISION_ENCODER else None
-            shape, axes = (vision.layers if vision else stacks[name.split(".")[2]], *shape), (None, *axes)
+            shape, axes = (vision.layers if vision else len(stacks[name.split(".")[2]]), *shape), (None, *axes)
         paths.append((path, Parameter(name, shape, axes)))
     return structure, paths
