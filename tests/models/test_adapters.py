@@ -63,6 +63,18 @@ def change_config(folder, **changes):
     (folder / CONFIG_FILE).write_text(json.dumps(json.loads((folder / CONFIG_FILE).read_text()) | changes))
 
 
+def assert_same_score(theirs, reward_model, tmp_path, monkeypatch, capsys, is_native):
+    """`jaxrl score` with the adapter in `scorer`, against PEFT's model."""
+    import torch
+
+    monkeypatch.setattr("jaxrl.trainer.models._is_native", lambda _: is_native)
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a b", "completion": "c"}])
+    assert main(["score", str(tmp_path / "scorer"), str(rows), "backend=torch"]) == 0
+    ids = loaded(reward_model, "AutoTokenizer").encode("a b <end> c <end> <user>")
+    expected = theirs(torch.tensor([ids])).logits.item()
+    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(expected, abs=1e-4)
+
+
 def assert_same_logprobs(found, model, batch=tiny.random_batch(2)):  # noqa: B008
     found = found if isinstance(found, np.ndarray) else their_outputs(found, batch)[0]
     np.testing.assert_allclose(found, their_outputs(model, batch)[0], atol=1e-4)
@@ -133,16 +145,10 @@ def test_a_run_resumes_and_exports_the_same_modules(configure, llama, tmp_path, 
 
 @pytest.mark.parametrize("is_native", [True, False])
 def test_a_reward_model_scores_as_peft_does(reward_model, tmp_path, monkeypatch, capsys, is_native):
-    import torch
 
     kind = "AutoModelForSequenceClassification"
     theirs = adapted(reward_model, tmp_path / "scorer", UNEVEN | {"task_type": "SEQ_CLS"}, kind)
-    monkeypatch.setattr("jaxrl.trainer.models._is_native", lambda _: is_native)
-    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a b", "completion": "c"}])
-    assert main(["score", str(tmp_path / "scorer"), str(rows), "backend=torch"]) == 0
-    ids = loaded(reward_model, "AutoTokenizer").encode("a b <end> c <end> <user>")
-    expected = theirs(torch.tensor([ids])).logits.item()
-    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(expected, abs=1e-4)
+    assert_same_score(theirs, reward_model, tmp_path, monkeypatch, capsys, is_native)
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,11 @@ def test_every_gradient_through_the_vision_encoder_is_transformers(configure, ba
         ("Qwen2.5-VL", "null", "full", "frozen"),
         ("PaliGemma", "null", "frozen", "frozen"),
         ("Idefics3", "null", "frozen", "full"),
+        tiny.long("Qwen3-VL", "{rank: 4}", "lora", "full"),
+        tiny.long("Qwen3-VL", "{rank: 4}", "full", "lora"),
+        tiny.long("Qwen3.5", "{rank: 4}", "lora", "lora"),
+        tiny.long("Gemma 3", "{rank: 4}", "lora", "full"),
+        tiny.long("Gemma 3", "null", "full", "frozen"),
     ],
 )
 def test_what_is_trained_loads_in_transformers_and_in_the_next_job(

@@ -1,6 +1,5 @@
 """Adapters that are merged as they load, such as DoRA, and adapters on experts, against PEFT itself."""
 
-import json
 import subprocess
 import sys
 
@@ -16,7 +15,7 @@ from jaxrl.formats.peft import WEIGHTS_FILE, Adapter, write_adapter
 from jaxrl.trainer.models import find_models
 from jaxrl.trainer.saved_models import merged, open_model
 from tests import tiny
-from tests.models.test_adapters import assert_same_logprobs, change_config, loaded, with_adapter
+from tests.models.test_adapters import assert_same_logprobs, assert_same_score, change_config, loaded, with_adapter
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
@@ -128,16 +127,10 @@ def test_the_plan_knows_of_a_merge_from_the_config_alone(configure, llama, tmp_p
 @pytest.mark.long
 @pytest.mark.parametrize("is_native", [True, False])
 def test_a_reward_model_scores_as_peft_does(reward_model, tmp_path, monkeypatch, capsys, is_native):
-    import torch
 
     form = {"use_dora": True, "modules_to_save": [EMBEDDING], "task_type": "SEQ_CLS"}
     theirs = trained(reward_model, tmp_path / "scorer", form, 20, "AutoModelForSequenceClassification")
-    monkeypatch.setattr("jaxrl.trainer.models._is_native", lambda _: is_native)
-    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a b", "completion": "c"}])
-    assert main(["score", str(tmp_path / "scorer"), str(rows), "backend=torch"]) == 0
-    ids = loaded(reward_model, "AutoTokenizer").encode("a b <end> c <end> <user>")
-    expected = theirs(torch.tensor([ids])).logits.item()
-    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(expected, abs=1e-4)
+    assert_same_score(theirs, reward_model, tmp_path, monkeypatch, capsys, is_native)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from jaxrl.errors import InputError
 from jaxrl.models.configs import read_architecture
 from jaxrl.trainer.step import take_step
 from tests import tiny
-from tests.models import small, test_families
+from tests.models import small
 
 
 def vision_of(name, encoder=None, **changes):
@@ -40,23 +40,6 @@ def test_a_config_whose_encoder_cannot_be_built_is_refused():
     with pytest.raises(InputError, match="must split 16 patches into equal squares"):
         vision_of("Gemma 3", mm_tokens_per_image=9)
     assert vision_of("Qwen3.5", {"deepstack_visual_indexes": [0]}).deepstack == ()
-
-
-@pytest.mark.torch
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("name", "lora", "encoder", "projector"),
-    [
-        ("Qwen3-VL", "{rank: 4}", "lora", "full"),
-        ("Qwen3-VL", "{rank: 4}", "full", "lora"),
-        ("Qwen3.5", "{rank: 4}", "lora", "lora"),
-        ("Gemma 3", "{rank: 4}", "lora", "full"),
-        ("Gemma 3", "null", "full", "frozen"),
-    ],
-)
-def test_each_way_of_training_loads_in_transformers(configure, on, tmp_path, name, lora, encoder, projector):
-    check = test_families.test_what_is_trained_loads_in_transformers_and_in_the_next_job
-    check(configure, on, tmp_path, name, lora, encoder, projector)
 
 
 @pytest.mark.torch
