@@ -140,8 +140,9 @@ def run_on_backend(config: Config, task: Callable[[Config, BuildEngine], Any], p
         raise InputError("backend: torchrun starts the torch engine. Start JAX without it, or set backend=torch.")
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU idle, and refuses both names
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
+    from jaxrl.jax_backend.cluster import join
     from jaxrl.jax_backend.engine import JaxEngine
-    from jaxrl.jax_backend.processes import join, processes
+    from jaxrl.jax_backend.processes import processes
 
     if join(config.cluster, config.device):
         return run_as_rank(program, processes(), JaxEngine)

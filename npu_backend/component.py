@@ -17,9 +17,9 @@ from jaxrl.formats.names import LANGUAGE, SCORE, SCORE_BIAS, component_of, is_ex
 from jaxrl.formats.peft import module_pattern
 from npu_backend.attention import recomputed
 from npu_backend.experts import ExpertLinear, RoutedExperts, Router
+from npu_backend.mesh import Mesh
 from npu_backend.onednn import linear, prepacked
 from npu_backend.quantised import packed_weight
-from npu_backend.ranks import Mesh
 
 
 class Component(nn.Module):

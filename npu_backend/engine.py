@@ -32,8 +32,9 @@ from npu_backend.any_family_generation import UnpagedGenerator
 from npu_backend.experts import describe_slow_experts
 from npu_backend.forward import PassSettings, token_outputs
 from npu_backend.generation import PagedGenerator
+from npu_backend.mesh import Mesh
 from npu_backend.optimiser import Optimiser, Trained
-from npu_backend.ranks import Mesh, Ranks
+from npu_backend.ranks import Ranks
 from npu_backend.roles import load_roles
 
 XP = LossNamespace(array_api_compat.torch, torch.Tensor.detach)

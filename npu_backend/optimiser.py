@@ -15,7 +15,7 @@ from jaxrl.engine.roles import Part, decays, norm_metric
 from jaxrl.formats.tensors import held
 from jaxrl.formats.training_state import KINDS, TrainingState
 from npu_backend.devices import to_host
-from npu_backend.ranks import Mesh
+from npu_backend.mesh import Mesh
 from npu_backend.roles import Find, fill, local
 
 

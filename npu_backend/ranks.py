@@ -8,7 +8,6 @@ import ml_dtypes
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 
 from jaxrl.engine.torch_devices import has_bfloat16
 from jaxrl.errors import InputError
@@ -89,24 +88,3 @@ class Ranks:
 
     def get(self, key: str) -> str | None:
         return self._store.get(key).decode() if self._store.check([key]) else None
-
-
-class Mesh:
-    """The ranks as replicas, each sharded over neighbours. FSDP2 works within a replica, and one sum across them."""
-
-    def __init__(self, ranks: Ranks, shards: int) -> None:
-        self.ranks, self.shards, self.is_first_replica = ranks, shards, ranks.rank < shards
-        if ranks.size > 1:
-            shape = (ranks.size // shards, shards)
-            grid = init_device_mesh(ranks.device.type, shape, mesh_dim_names=("data", "fsdp"))
-        self.within_replica = grid["fsdp"] if shards > 1 else None
-        self.across_replicas = grid.get_group("data") if ranks.size > shards else None
-
-    def own_rows(self, rows: int) -> slice:
-        """Returns this rank's part of a weight's first axis, as FSDP2 cuts it. It may be empty."""
-        size, index = -(-rows // self.shards), self.ranks.rank % self.shards
-        return slice(min(index * size, rows), min((index + 1) * size, rows))
-
-    def gather_shards(self, value: T) -> list[T]:
-        """Returns the value of each rank of the first replica."""
-        return self.ranks.gather(value)[: self.shards]

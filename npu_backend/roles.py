@@ -18,8 +18,8 @@ from npu_backend.any_family import AnyDecoder
 from npu_backend.component import Component, label
 from npu_backend.decoder import Decoder
 from npu_backend.devices import to_device
+from npu_backend.mesh import Mesh
 from npu_backend.quantised import pack
-from npu_backend.ranks import Mesh
 from npu_backend.vision import Projector, VisionEncoder
 
 Find = Callable[[str, str], nn.Parameter]  # by its part's key and its name

@@ -27,9 +27,10 @@ from jaxrl.jax_backend.checkpoint import restore_state, save_state
 from jaxrl.jax_backend.forward import PassSettings, forward
 from jaxrl.jax_backend.generation import DecodeSettings, JaxGenerator
 from jaxrl.jax_backend.kernel_check import check_fused_attention
+from jaxrl.jax_backend.mesh import build_mesh
 from jaxrl.jax_backend.modules.network import Role, Trained, sharing_once
 from jaxrl.jax_backend.processes import processes
-from jaxrl.jax_backend.sharding import Layout, build_mesh, to_host
+from jaxrl.jax_backend.sharding import Layout, to_host
 from jaxrl.jax_backend.update import XP, OptimiserSettings, TrainState, add_gradients, apply_gradients, zeros_like
 from jaxrl.jax_backend.vision_encoder import add_encoder_gradients, encode
 from jaxrl.jax_backend.weights import load_part, log_unsplit, named_tensors

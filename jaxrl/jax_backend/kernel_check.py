@@ -17,7 +17,8 @@ from jaxrl.engine.sequences import PromptImages
 from jaxrl.errors import log
 from jaxrl.jax_backend import kernels
 from jaxrl.jax_backend.attention import attend_packed
-from jaxrl.jax_backend.sharding import Layout, build_mesh
+from jaxrl.jax_backend.mesh import build_mesh
+from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
 
 NOT_FUSED = "attention is not fused, which takes more time and memory"

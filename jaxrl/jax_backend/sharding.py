@@ -1,15 +1,14 @@
-"""The mesh, and the one table that maps logical axes onto it."""
+"""The one table that maps logical axes onto the mesh."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import jax
-import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Phase = Literal["stored", "packed", "decoding", "decoding in place"]
 PHASES = get_args(Phase)
@@ -103,11 +102,3 @@ def to_host(tree: Any) -> Any:
     if jax.process_count() == 1:
         return jax.device_get(tree)
     return multihost_utils.process_allgather(tree, tiled=True)
-
-
-def build_mesh(shape: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
-    sizes, names, types = tuple(shape.values()), tuple(shape), (AxisType.Auto,) * 3
-    if devices[0].platform == "tpu":
-        return jax.make_mesh(sizes, names, types, devices=devices)
-    # In order, so that the last axes, which talk most, stay within a host. make_mesh refuses several hosts of GPUs.
-    return Mesh(np.reshape(devices, sizes), names, types)

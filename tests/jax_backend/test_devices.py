@@ -5,7 +5,7 @@ import pytest
 
 from jaxrl.config import ClusterConfig
 from jaxrl.errors import InputError
-from jaxrl.jax_backend import devices, processes
+from jaxrl.jax_backend import cluster, devices
 from jaxrl.jax_backend.devices import compute_dtype, find_devices
 
 
@@ -39,6 +39,6 @@ def test_a_tpu_vm_looks_for_its_pod_and_says_so_if_it_goes_on_alone(monkeypatch,
     initialize = mock.Mock(side_effect=ValueError("coordinator_address should be defined."))
     monkeypatch.setattr(processes, "_initialize", initialize)
     monkeypatch.setattr(processes, "installed_accelerator", lambda: "tpu")
-    assert not processes.join(ClusterConfig(processes=count), device) and initialize.call_count == tries
+    assert not cluster.join(ClusterConfig(processes=count), device) and initialize.call_count == tries
     warning = "could not join a pod (coordinator_address should be defined.), so it runs alone"
     assert capsys.readouterr().err.count(warning) == tries

@@ -10,9 +10,10 @@ from flax import nnx
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrl.formats.peft import Lora
+from jaxrl.jax_backend.mesh import build_mesh
 from jaxrl.jax_backend.modules import grouped
 from jaxrl.jax_backend.modules.experts import MixtureOfExperts, in_stack
-from jaxrl.jax_backend.sharding import Layout, build_mesh
+from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.experts import Experts
 from tests import tiny

@@ -13,7 +13,8 @@ import pytest
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.packing import Tree, pack
 from jaxrl.jax_backend import kernel_check, kernels, tiled_attention
-from jaxrl.jax_backend.sharding import Layout, build_mesh
+from jaxrl.jax_backend.mesh import build_mesh
+from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
 from tests import tiny
 from tests.engine.test_packing import batch_with, text
