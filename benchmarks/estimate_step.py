@@ -51,7 +51,7 @@ class CountingEngine:
         self._network = budget.footprint.specs.roles[POLICY].network
         self._arch = arch = self._network.arch
         self._layers = arch.layers * sum(map(math.prod, arch.projections.values()))
-        self._head, self._fsdp = arch.vocabulary * arch.hidden_size, budget.footprint.mesh["fsdp"]
+        self._head, self._fsdp = arch.vocabulary * arch.hidden_size, budget.footprint.fsdp
         self._random = np.random.default_rng(1)
 
     def start_decoding(self, roles: Sequence[str], sizes: RolloutSizes, _: Any) -> dict[str, int]:

@@ -19,6 +19,7 @@ from transformers import AttentionInterface
 from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.footprint import attention_block
 from jaxrl.engine.packing import Tree
+from jaxrl.engine.sequence_sharding import SequenceShards
 from npu_backend.devices import to_device
 
 IMPLEMENTATION = "jaxrl"
@@ -110,6 +111,18 @@ def attend_packed(tree: Tree, device: torch.device) -> Attend:
         return torch.cat([x.transpose(1, 2) for x in (*mixed, torch.zeros_like(padding))], dim=1)
 
     return attend
+
+
+def across(shards: SequenceShards, attend: Attend) -> Attend:
+    """`attend` for a rank that may have only a slice of the tokens."""
+
+    def over_tokens(layer: Layer, *qkv: Tensor) -> Tensor:
+        return attend(layer, *(x.transpose(0, 1)[None] for x in qkv)).squeeze(0)
+
+    def on_rank(layer: Layer, *qkv: Tensor) -> Tensor:
+        return shards.attend(partial(over_tokens, layer), *(x.squeeze(0).transpose(0, 1) for x in qkv))[None]
+
+    return on_rank if shards.count > 1 else attend
 
 
 def attend_within(span: int, is_real: Tensor) -> Attend:

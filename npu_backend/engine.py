@@ -36,6 +36,7 @@ from npu_backend.mesh import Mesh
 from npu_backend.optimiser import Optimiser, Trained
 from npu_backend.ranks import Ranks
 from npu_backend.roles import load_roles
+from npu_backend.sequence_sharding import sequence_shards
 
 XP = LossNamespace(array_api_compat.torch, torch.Tensor.detach)
 
@@ -50,7 +51,7 @@ class TorchEngine(Engine):
 
     @phase("loading")
     def load(self) -> None:
-        self._mesh = Mesh(self._ranks, self._shape["fsdp"])
+        self._mesh = Mesh(self._ranks, self.budget.footprint.fsdp, self._shape["sequence"])
         self.roles, find = load_roles(self._specs, self._mesh)
         if self._specs.trained:
             self.optimiser = Optimiser(self._specs.trained, find, self._config.train, self._mesh)
@@ -117,7 +118,7 @@ class TorchEngine(Engine):
         # Decoding is faster on a copy: of the whole model where it is sharded, or else with one role's LoRA merged in.
         if decoding_copy(self.budget, network):
             merged = first.parts if len(roles) == 1 else []
-            copy = first.decoder.gathered() if self._shape["fsdp"] > 1 else first.decoder.copied(merged)
+            copy = first.decoder.gathered() if self._mesh.shards > 1 else first.decoder.copied(merged)
         kind = PagedGenerator if sizes.is_paged else UnpagedGenerator
         return kind(served, copy, sizes, sampling, self._ranks)
 
@@ -138,7 +139,8 @@ class TorchEngine(Engine):
         """Yields this rank's share of each micro-batch, with its vision features and its outputs."""
         ranks, temperature = self._ranks, self._config.rollout.temperature
         roles = [self.roles[name] for name in features.roles]
-        settings = partial(PassSettings, ranks.device, temperature, self.budget.footprint.head_chunk)
+        shards = sequence_shards(self._mesh.within_sequence)
+        settings = partial(PassSettings, ranks.device, shards, temperature, self.budget.footprint.head_chunk)
         for whole, remat in parts:
             part = share_of(whole, ranks.rank, ranks.size).without_spare_slots()
             vision: list[Any] = self._gather(features, part.packed)

@@ -11,9 +11,10 @@ from torch import Tensor
 from jaxrl.engine.micro_batches import MicroBatch
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.engine.packing import Packed
+from jaxrl.engine.sequence_sharding import SequenceShards
 from jaxrl.formats.names import LANGUAGE
 from npu_backend.any_family import AnyDecoder
-from npu_backend.attention import attend_packed, recomputed
+from npu_backend.attention import across, attend_packed, recomputed
 from npu_backend.devices import to_device
 from npu_backend.gated_delta import recur_packed
 from npu_backend.roles import Role
@@ -22,6 +23,7 @@ from npu_backend.roles import Role
 @dataclass(frozen=True)
 class PassSettings:
     device: torch.device
+    shards: SequenceShards
     temperature: float
     head_chunk: int
     remat: bool
@@ -32,23 +34,24 @@ def token_outputs(
     roles: Sequence[Role], part: MicroBatch, features: Sequence[Tensor | None], settings: PassSettings
 ) -> TokenOutputs:
     """What the heads of `roles` give for the slots of one shard's micro-batch, with zero for padding."""
-    put = partial(to_device, device=settings.device)
-    packed, (ids, readers, segment_ids) = part.packed, (put(array[0]) for array in part.loss_tokens)
+    put, packed, shards = partial(to_device, device=settings.device), part.packed, settings.shards
+    ids, readers = (put(array[0].clip(min=0)) for array in part.loss_tokens[:2])
     outputs: dict[str, Tensor] = {}
     for role, vision in zip(roles, features, strict=True):
         if isinstance(role.decoder, AnyDecoder):
             inputs: tuple[Any, ...] = (partial(_read_unpacked, role, packed, vision, readers, ids, settings),)
         else:
             read = partial(_read_packed, role, readers, ids, settings)
-            attend, delta = attend_packed(packed.tree.take(0), settings.device), role.decoder.arch.delta
-            recur = recur_packed(delta, packed.chunks, settings.device) if delta else None
+            attend, delta = across(shards, attend_packed(packed.tree.take(0), settings.device)), role.decoder.arch.delta
+            recur = recur_packed(delta, packed.chunks, shards, settings.device) if delta else None
             inputs = (put(packed.ids), put(packed.positions), role.images(vision), attend, read, recur)
         outputs |= role.run(LANGUAGE, *inputs, remat=settings.remat)
-    return TokenOutputs(**{name: torch.where(segment_ids >= 0, output, 0.0) for name, output in outputs.items()})
+    is_real = put(part.loss_tokens.segment_ids[0] >= 0)
+    return TokenOutputs(**{name: torch.where(is_real, shards.all_slots(x), 0.0) for name, x in outputs.items()})
 
 
 def _read_packed(role: Role, readers: Tensor, ids: Tensor, settings: PassSettings, hidden: Tensor) -> dict[str, Tensor]:
-    hidden = hidden.squeeze(0).index_select(0, readers)
+    hidden = settings.shards.read(lambda x: x.index_select(0, readers), hidden.squeeze(0))
     if not role.has_tokens:
         return _values(role, hidden)
     is_frozen = hidden.requires_grad and not role.decoder.head.requires_grad

@@ -1,7 +1,6 @@
 """Gated delta layers over packed sequences, as a plug-in for transformers' models."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from jaxrl.engine.arrays import Ints
 from jaxrl.engine.chunks import Chunks
 from jaxrl.engine.delta_decoding import state_shapes
 from jaxrl.engine.gated_delta import ChunkedDelta, Inputs, States
+from jaxrl.engine.sequence_sharding import SequenceShards
 from jaxrl.models.gated_delta import GatedDelta
 from npu_backend.devices import to_device
 from npu_backend.operations import OPERATIONS
@@ -29,12 +29,17 @@ def run_delta_layer(module: Any, number: int, hidden_states: Tensor, recur: Recu
     return module.out_proj(module.norm(outputs, module.in_proj_z(x).view_as(outputs)).flatten(1))[None]
 
 
-def recur_packed(delta: GatedDelta, chunks: Chunks, device: torch.device) -> Recur:
+def recur_packed(delta: GatedDelta, chunks: Chunks, shards: SequenceShards, device: torch.device) -> Recur:
     """Runs over one shard's chunks."""
     (table,), (offsets,), _ = chunks
     chunked = ChunkedDelta(OPERATIONS, steps_of(table, device), to_device(offsets, device))
-    run = partial(_OverChunks.apply, chunked, state_shapes(delta, int(table[..., -1].max()) + 1))
-    return lambda _, inputs, taps: run(taps, *inputs)
+    (rows, _, *matrix), (_, tail, _) = state_shapes(delta, int(table[..., -1].max()) + 1)
+
+    def over_tokens(inputs: Inputs, taps: Tensor) -> Tensor:
+        shapes = States((rows, inputs.betas.shape[1], *matrix), (rows, tail, taps.shape[1]))
+        return _OverChunks.apply(chunked, shapes, taps, *inputs)
+
+    return lambda _, inputs, taps: shards.recur(over_tokens, delta, inputs, taps)
 
 
 def steps_of(table: Ints, device: torch.device) -> list[Tensor]:

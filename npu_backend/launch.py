@@ -38,7 +38,7 @@ def launch(program: Program) -> Any:
     if config.cluster.coordinator or config.cluster.processes not in ("auto", 1):
         raise InputError("cluster: torchrun starts the torch engine on several hosts. See docs/clusters.md.")
     # A CPU is one device, unless the mesh asks for several processes on it.
-    sizes = [size for size in (config.mesh.data, config.mesh.fsdp) if size != "auto"]
+    sizes = [size for size in (config.mesh.data, config.mesh.fsdp, config.mesh.sequence) if size != "auto"]
     count = math.prod(sizes) if kind == "cpu" else visible(kind)
     if count > 1:
         return _run_with_children(program, count)

@@ -128,11 +128,14 @@ class TrainConfig(Section):
 
 class MeshConfig(Section):
     data: PositiveInt | Auto = "auto"
-    """The number of replicas of the model. `mesh.data`, `mesh.fsdp` and `mesh.tensor` multiply to the number of
-    [devices](hardware.md#the-mesh), and `auto` takes those that the other two leave."""
+    """The number of replicas of the model. The mesh's four sizes multiply to the number of
+    [devices](hardware.md#the-mesh), and `auto` takes those that the others leave."""
     fsdp: PositiveInt | Auto = "auto"
     """The number of devices over which the weights and the optimiser state are sharded. `auto` takes the fewest that
-    hold them."""
+    hold them and the job's activations."""
+    sequence: PositiveInt | Auto = "auto"
+    """The number of devices over which [each sequence](long-context.md) is sharded. They shard the weights too. `auto`
+    is 1, unless the longest sequence that the config allows would not fit."""
     tensor: PositiveInt | Auto = "auto"
     """The number of devices over which each matmul is sharded, in JAX only. `auto` is 1, unless `mesh.data` and
     `mesh.fsdp` are both given and leave devices over."""

@@ -92,7 +92,7 @@ def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sh
     networks, unit = footprint.specs.sizing(role), algorithm.coupled_sequences if role in algorithm.roles else 1
     for length in {longest, *(min(2**power, longest) for power in range(4, longest.bit_length()))}:
         limits = budget.limits(role, unit * length, sharing)
-        rows = min(unit * math.ceil(sequences / unit / budget.row_shards), limits.rows)
+        rows = min(unit * math.ceil(sequences / unit / budget.pass_shards), limits.rows)
         # A micro-batch that ends at its limit of rows, or keeps a group together, is rounded up to a size.
         whole = rows * length if rows == limits.rows else sharing * (limits != budget.limits(role, 1))
         largest = max(unit * length, min(whole, rows * length, limits.tokens))

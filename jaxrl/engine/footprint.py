@@ -6,7 +6,7 @@ against a compiler's figures and measured ones.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ class Cost(NamedTuple):
     """The bytes that a phase adds."""
 
     fixed: float
-    each: float  # for a completion of a rollout, or a token of a pass
+    each: float  # for a completion of a rollout, or a token of a pass's shard
 
     def of(self, count: int) -> float:
         return self.fixed + count * self.each
@@ -56,8 +56,17 @@ class Footprint:
     trains_entropy: bool = False
 
     @property
+    def sequence(self) -> int:
+        return self.mesh["sequence"]
+
+    @property
+    def fsdp(self) -> int:
+        """The devices from which a layer is gathered. Those that share a sequence shard the weights too."""
+        return self.mesh["fsdp"] * self.sequence
+
+    @property
     def shards(self) -> int:
-        return self.mesh["fsdp"] * self.mesh["tensor"]
+        return self.fsdp * self.mesh["tensor"]
 
     @property
     def head_chunk(self) -> int:
@@ -93,9 +102,9 @@ class Footprint:
 
     def decoding_copy(self, network: Network) -> float:
         """The bytes of the weights in a form that decodes faster, or 0 where no such copy helps."""
-        has_experts = self.backend == TORCH and (self.mesh["fsdp"] > 1 or self.platform == "cpu")  # else they stay put
+        has_experts = self.backend == TORCH and (self.fsdp > 1 or self.platform == "cpu")  # else they stay put
         names = [x for x in network.shapes if component_of(x) == LANGUAGE and (has_experts or not is_expert(x))]
-        if self.mesh["fsdp"] > 1:  # torch gathers them whole, and JAX splits them another way
+        if self.fsdp > 1:  # torch gathers them whole, and JAX splits them another way
             whole = network.bytes_of(names)
             return whole if self.backend == TORCH else whole / self.shards
         if network.quantization:
@@ -111,7 +120,8 @@ class Footprint:
 
     def rollout(self, network: Network, prefill: int, fetched: int, longest: int, copy: float) -> Cost:
         """What decoding needs beside the KV cache, of which attention holds a copy of `fetched` tokens."""
-        arch, token = network.arch, self._within_layer(network)
+        whole = replace(self, mesh={**self.mesh, "fsdp": self.fsdp, "sequence": 1})  # decoding shards no sequence
+        arch, token = network.arch, whole._within_layer(network)
         if isinstance(arch, ListedArchitecture):  # it reads all its sequences at once
             return Cost(copy + 2 * self._gathered(network), longest * token + 24 * arch.vocabulary)
         if arch.experts and self.backend == TORCH and self.platform != "cpu":  # every expert may get a row for it
@@ -122,7 +132,7 @@ class Footprint:
 
     def forward(self, networks: Sequence[Network]) -> Cost:
         fixed = max(self._weights_and_logits(network, chunks=2) for network in networks)
-        return Cost(fixed, max(self._in_pass(network) + self._image_inputs(network) for network in networks))
+        return Cost(fixed, max(self._in_pass(x) + self._image_inputs(x) for x in networks) / self.sequence)
 
     def update(self, networks: Sequence[Network], remat: bool) -> Cost:
         trained, tensor = self.specs.trained.values(), self.mesh["tensor"]
@@ -133,7 +143,8 @@ class Footprint:
         if any(LANGUAGE in part.bodies for part in trained):  # the head's and the embedding's, before they are split
             fixed += 4 * max(network.arch.vocabulary * network.arch.hidden_size for network in networks) / tensor
         kept = sum(self._kept(network, remat) for network in networks)
-        return Cost(fixed, kept + max(2.5 * self._in_pass(x) + self._recomputed_early(x) for x in networks))
+        live = max(2.5 * self._in_pass(x) + self._recomputed_early(x) for x in networks)
+        return Cost(fixed, (kept + live) / self.sequence)
 
     def vision_encoder(self, network: Network, patches: int, tile_patches: int, is_trained: bool) -> float:
         vision, size = network.arch.vision, network.dtype.itemsize
@@ -206,7 +217,7 @@ class Footprint:
         """The weights that are whole and at full width while they are in use."""
         arch, size = network.arch, network.dtype.itemsize / self.mesh["tensor"]
         layer = max(sum(layer.fixed for layer in step) for step in self._together(network))
-        if self.mesh["fsdp"] == 1:
+        if self.fsdp == 1:
             return layer
         tables = arch.vocabulary * arch.hidden_size * size
         return 2 * layer + 2 * tables if self.backend == TORCH else max(layer, tables)

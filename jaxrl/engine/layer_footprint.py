@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxrl.engine.chunks import STATES_PER_CHUNK, chunking
 from jaxrl.engine.roles import Network
+from jaxrl.engine.sequence_sharding import HeadSplit
 from jaxrl.formats.names import is_expert
 from jaxrl.formats.training_state import TORCH
 from jaxrl.models.architecture import LayerKind
@@ -18,7 +19,7 @@ from jaxrl.models.listed import ListedArchitecture
 class Needs(NamedTuple):
     """The bytes of a layer, or of a part of one."""
 
-    live: float = 0  # for each token, while the layer is being computed
+    live: float = 0  # for each of the device's tokens, while the layer is being computed
     kept: float = 0  # for each token until the backward pass, where there is no remat
     fixed: float = 0  # whatever the tokens: the weights that are whole and at full width while they are in use
 
@@ -51,26 +52,38 @@ class LayerFootprint:
         return Needs(projected, projected * (2 if self._is_torch else 1))
 
     def _attention(self) -> Needs:
-        """A token is alive as a key of one block of queries, which at worst sees every token."""
-        arch, tensor = self.network.arch, self.mesh["tensor"]
-        gate = arch.attention_gate * arch.heads * arch.head_dim * self._size / tensor
-        kept = 2 * (arch.heads + arch.kv_heads) * arch.head_dim * self._size / tensor + gate
+        """A token is alive as a key of one block of queries, which at worst sees every token of the shard."""
+        arch, tensor, sequence = self.network.arch, self.mesh["tensor"], self.mesh["sequence"]
+        heads, kv_heads = self._dealt(arch.heads, arch.kv_heads, tensor)
+        head, block = arch.head_dim * self._size, self.block * sequence
+        gate = arch.attention_gate * arch.heads * head / tensor
+        kept = 2 * (heads + kv_heads) * head + gate
+        exchanged = 2 * (heads + kv_heads) * head * (sequence > 1)
         if self._is_torch:  # the mask or the capped scores, and the key and value repeated for every head
-            scores = 8 * arch.heads if arch.score_cap or isinstance(arch, ListedArchitecture) else 4
-            return Needs(self.block * scores + 2 * arch.heads * arch.head_dim * self._size + gate, 2 * kept)
-        return Needs(4 * self.block * self.is_fused + 4 * arch.kv_heads * arch.head_dim / tensor + gate, kept)
+            scores = 8 * heads / sequence if arch.score_cap or isinstance(arch, ListedArchitecture) else 4
+            return Needs(block * scores + 2 * heads * head + gate + exchanged, 2 * kept)
+        return Needs(4 * block * self.is_fused + 4 * kv_heads * arch.head_dim + gate + exchanged, kept)
 
     def _delta(self, delta: GatedDelta) -> Needs:
         """Beside its projections, a token has a float32 output and its share of the states between chunks."""
-        shards = delta.head_shards(self.mesh["tensor"])
-        values = delta.value_heads * delta.value_dim / shards
-        projected = (delta.channels / shards + 2 * values) * self._size
+        heads, key_heads = self._dealt(delta.value_heads, delta.key_heads, delta.head_shards(self.mesh["tensor"]))
+        values = heads * delta.value_dim
+        projected = (2 * key_heads * delta.key_dim + 3 * values) * self._size
+        exchanged = (projected + 4 * values) * (self.mesh["sequence"] > 1)
         states = STATES_PER_CHUNK * 4 * values * delta.key_dim / chunking(self.platform, self.backend).size
-        return Needs(projected + states + 4 * values, projected + (states + 12 * values) * self._is_torch)
+        return Needs(projected + states + 4 * values + exchanged, projected + (states + 12 * values) * self._is_torch)
+
+    def _dealt(self, heads: int, key_heads: int, tensor: int) -> tuple[float, float]:
+        """The heads and key heads that a device holds for each of its tokens, with the padding and the copies."""
+        if (sequence := self.mesh["sequence"]) == 1:
+            return heads / tensor, key_heads / tensor
+        own = heads // tensor if heads % tensor == 0 else heads
+        split = HeadSplit(own, own if key_heads % tensor else key_heads // tensor, sequence)
+        return split.key_heads * split.padded_group, split.key_heads * split.copies
 
     def _experts(self, experts: Experts) -> Needs:
         """torch has a row for each choice. JAX gathers a replica's tokens, takes them in blocks, and keeps nothing."""
-        hidden, fsdp, size = self.network.arch.hidden_size, self.mesh["fsdp"], self._size
+        hidden, fsdp, size = self.network.arch.hidden_size, self.mesh["fsdp"] * self.mesh["sequence"], self._size
         routing, expert = 12 * experts.count, 3 * experts.size * hidden * size
         row = (3 * hidden + 4 * experts.size) * size
         if self._is_torch:

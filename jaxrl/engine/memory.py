@@ -1,25 +1,19 @@
-"""The `auto` settings: the mesh, and how much work goes to a device at once. A run and `jaxrl plan` share them."""
+"""The `auto` settings for how much work goes to a device at once. A run and `jaxrl plan` share them."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from jaxrl.config import Config, MeshConfig
+from jaxrl.config import Config
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.balancing import SIZE_STEP, Limits
 from jaxrl.engine.footprint import Cost, Footprint
 from jaxrl.engine.packing import bucket
-from jaxrl.engine.roles import role_specs
-from jaxrl.engine.setup import Setup, Task
+from jaxrl.engine.setup import Task
 from jaxrl.errors import InputError
 from jaxrl.formats.training_state import TORCH
 from jaxrl.models.listed import ListedArchitecture
 
 GIB = 2**30
-WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights
 WORKING_SHARE = 0.8  # of what the weights leave. The rest is lost between blocks
 MOST_ROWS = 512  # in a micro-batch. A loss's sums by sequence take memory for rows times tokens
 
@@ -40,19 +34,6 @@ class Budget:
     capacity: int
     task: Task = "train"
 
-    @classmethod
-    def of(cls, setup: Setup, hardware: Hardware, dtype: DTypeLike) -> "Budget":
-        specs, mesh, is_torch = role_specs(setup, np.dtype(dtype)), setup.config.mesh, hardware.backend == TORCH
-        if is_torch and mesh.tensor not in ("auto", 1):
-            raise InputError("mesh.tensor: the torch engine has no tensor parallelism. Use mesh.fsdp, or backend=jax.")
-        whole = Footprint(specs, hardware.backend, hardware.platform, {"fsdp": 1, "tensor": 1})
-        needed = sum(whole.held_by_role.values()) / (WEIGHT_SHARE * hardware.capacity)
-        mesh = mesh.model_copy(update={"tensor": 1}) if is_torch else mesh
-        shape = mesh_shape(mesh, hardware.count, needed, None if is_torch else specs.hidden_size)
-        is_fused, trains_entropy = setup.config.model.fused_attention, setup.config.algorithm.trains_entropy
-        footprint = replace(whole, mesh=shape, fused_attention=is_fused, trains_entropy=trains_entropy)
-        return cls(setup.config, footprint, hardware.capacity, setup.task)
-
     def require_room_for_weights(self) -> None:
         if (held := sum(self.footprint.held_by_role.values())) >= self.capacity:
             raise InputError(
@@ -67,12 +48,19 @@ class Budget:
 
     @property
     def row_shards(self) -> int:
+        """The devices that each decode rows of their own, or hold tokens of their own in a pass."""
+        return self.footprint.mesh["data"] * self.footprint.fsdp
+
+    @property
+    def pass_shards(self) -> int:
+        """The parts of a micro-batch that each have sequences of their own. `mesh.sequence` devices share each."""
         return self.footprint.mesh["data"] * self.footprint.mesh["fsdp"]
 
     @property
     def useful_tokens(self) -> int:
         """The default token budget. A larger micro-batch gains too little speed for the memory that it takes."""
-        return 16_384 if not self._is_cpu else 1280 if self.footprint.backend == TORCH else 2048
+        each = 16_384 if not self._is_cpu else 1280 if self.footprint.backend == TORCH else 2048
+        return each * self.footprint.sequence
 
     @property
     def patches_at_once(self) -> int:
@@ -84,14 +72,14 @@ class Budget:
         return not any(isinstance(x.arch, ListedArchitecture) for x in self.footprint.specs.sizing(role))
 
     def limits(self, role: str, longest: int, sharing: int = 0) -> Limits:
-        """The token budget of a micro-batch whose longest sequence or pair has that many tokens, and whether to remat.
+        """A shard's token budget where the longest sequence or pair has that many tokens, and whether to remat.
 
         As far as memory allows, it is raised to the `sharing` tokens that let a group compute its prompt once.
         """
         train, algorithm, compiles = self.config.train, self.config.algorithm, self.footprint.backend != TORCH
         group = algorithm.sequences_per_row if role in algorithm.roles else 1
         rows = MOST_ROWS if train.micro_batch_size == "auto" else train.micro_batch_size * group
-        given = None if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
+        given = None if train.micro_batch_tokens == "auto" else train.micro_batch_tokens * self.footprint.sequence
 
         remat = train.remat
         if remat == "auto":
@@ -117,34 +105,3 @@ class Budget:
     @property
     def _is_cpu(self) -> bool:
         return self.footprint.platform == "cpu"
-
-
-def mesh_shape(
-    config: MeshConfig, devices: int, shards_needed: float, hidden_size: int | None = None
-) -> dict[str, int]:
-    """The size of each axis. `auto` replicates what fits, where one copy of the weights needs `shards_needed`.
-
-    An engine that cannot split a weight unevenly gives the model's `hidden_size`.
-    """
-
-    def splits_evenly(size: int) -> bool:
-        return hidden_size is None or hidden_size % size == 0
-
-    fixed = {name: size for name, size in config if size != "auto"}
-    free, remainder = divmod(devices, math.prod(fixed.values()))
-    if remainder or (len(fixed) == 3 and free != 1):
-        given = ", ".join(f"{name}={size}" for name, size in config)
-        raise InputError(f"mesh: the sizes ({given}) must multiply to {devices}, the number of devices.")
-    shape = dict.fromkeys(("data", "fsdp", "tensor"), 1) | fixed
-    if "data" not in fixed and "fsdp" not in fixed:
-        sizes = [size for size in range(1, free + 1) if free % size == 0 and splits_evenly(size)]
-        shape["fsdp"] = next((size for size in sizes if size * shape["tensor"] >= shards_needed), sizes[-1])
-        shape["data"] = free // shape["fsdp"]
-    elif unset := [name for name in shape if name not in fixed]:
-        shape[unset[0]] = free
-    for name in ("fsdp", "tensor"):
-        if not splits_evenly(shape[name]):
-            raise InputError(
-                f"mesh.{name}: {shape[name]} shards cannot split the model's hidden size of {hidden_size} evenly."
-            )
-    return shape

@@ -18,11 +18,11 @@ from jaxrl.engine.sequences import Batch, spans
 
 
 class LossTokens(NamedTuple):
-    """The loss tokens of a micro-batch. Each array is [shards, slots], with the real ones first."""
+    """The loss tokens of a micro-batch. Each array is [shards, slots], with the real ones first and then -1."""
 
     ids: Array
     readers: Array  # the packed token that predicts each
-    segment_ids: Array  # the row of each one's sequence, and -1 for padding
+    segment_ids: Array  # the row of each one's sequence
 
 
 class MicroBatch(NamedTuple):
@@ -35,10 +35,36 @@ class MicroBatch(NamedTuple):
         return objective.loss_inputs(self.sequences, self.tokens, self.loss_tokens.segment_ids)
 
     def without_spare_slots(self) -> "MicroBatch":
-        """Drops the slots of padding, but for one: under FSDP2, every rank must run the head."""
-        used = slice(max((self.tokens >= 0).sum(-1).max(), 1))
-        loss_tokens = LossTokens(*(array[:, used] for array in self.loss_tokens))
+        """Drops the slots of padding, but for one on each device: under FSDP2, every rank must run the head."""
+        ids, readers, segment_ids = self.loss_tokens
+        devices = readers.shape[1] // ids.shape[1]
+        each = max(math.ceil((readers >= 0).sum(-1).max() / devices), 1)
+        used = slice(each * devices)
+        loss_tokens = LossTokens(ids[:, :each], readers[:, used], segment_ids[:, used])
         return self._replace(loss_tokens=loss_tokens, tokens=self.tokens[:, used])
+
+    def over_devices(self, count: int) -> "MicroBatch":
+        """Turns each shard into `count` rows, for the devices that share its sequences.
+
+        Each gets a slice of the tokens, and the ids of the slots that are its turn. Each knows the whole tree and all
+        the readers. The first computes the loss, which for the others is all padding.
+        """
+
+        def sliced(x: Array) -> Array:
+            return x.reshape(len(x) * count, -1, *x.shape[2:])
+
+        def repeated(x: Array) -> Array:
+            return np.repeat(x, count, axis=0)
+
+        def on_first(x: Ints) -> Ints:
+            return np.where(np.arange(len(x) * count)[:, None] % count, -1, repeated(x))
+
+        (ids, positions, tree, chunks), (targets, readers, segment_ids) = self.packed, self.loss_tokens
+        chunks = chunks and chunks._make(map(repeated, chunks))
+        packed = Packed(sliced(ids), sliced(positions), tree._make(map(repeated, tree)), chunks)
+        in_turn = targets.reshape(len(targets), -1, count).swapaxes(1, 2).reshape(len(targets) * count, -1)
+        loss_tokens = LossTokens(in_turn, repeated(readers), on_first(segment_ids))
+        return MicroBatch(packed, loss_tokens, on_first(self.sequences), on_first(self.tokens))
 
 
 def micro_batches(role: str, batch: Batch, images: ImageLayout, budget: Budget) -> Iterator[tuple[MicroBatch, bool]]:
@@ -46,12 +72,12 @@ def micro_batches(role: str, batch: Batch, images: ImageLayout, budget: Budget) 
     # The last token of a context is predicted and never read.
     inputs = [[images.decoder_input(x.ids[:-1], x.prompt_images) for x in sequence.contexts] for sequence in batch]
     plan, footprint = balance if budget.packs(role) else balance_padded, budget.footprint
-    for deal in plan(batch, inputs, budget.row_shards, partial(budget.limits, role)):
+    for deal in plan(batch, inputs, budget.pass_shards, partial(budget.limits, role)):
         contexts = [[context for n in device for context in inputs[n]] for device in deal.devices]
-        packed, paths = pack(contexts, deal.size, images.axes)
+        packed, paths = pack(contexts, deal.size + -deal.size % footprint.sequence, images.axes)
         if any(network.arch.delta for network in footprint.specs.sizing(role)):
             packed = packed._replace(chunks=chunks_of(packed.tree, chunking(footprint.platform, footprint.backend)))
-        yield _with_loss_tokens(batch, deal, packed, paths), deal.limits.remat
+        yield _with_loss_tokens(batch, deal, packed, paths).over_devices(footprint.sequence), deal.limits.remat
 
 
 def in_batch_order(batch: Batch, parts: Sequence[tuple[Ints, TokenOutputs]]) -> TokenOutputs:
@@ -70,8 +96,7 @@ def _with_loss_tokens(batch: Batch, deal: Deal, packed: Packed, paths: list[list
     unit, compiled_rows = len(batch.members[0]) if batch.coupled else 1, min(deal.limits.rows, slots)
     rows = max(unit * math.ceil(compiled_rows / unit) if deal.limits.sizes else 0, *map(len, devices))
     sequences = np.full((shards, rows), -1, np.int32)
-    ids, readers = np.zeros((2, shards, slots), np.int32)
-    segment_ids, tokens = np.full((2, shards, slots), -1, np.int32)
+    ids, readers, segment_ids, tokens = np.full((4, shards, slots), -1, np.int32)
     for shard, device in enumerate(devices):
         places = spans(batch.offsets, device)
         places = places[batch.loss_mask[places]]

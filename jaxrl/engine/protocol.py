@@ -15,7 +15,8 @@ from numpy.typing import DTypeLike
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Array, Floats, Ints, Metrics, Namespace
 from jaxrl.engine.decoding import Burst, Decoded, Generator, Tokens
-from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.memory import Hardware
+from jaxrl.engine.mesh import choose_budget
 from jaxrl.engine.micro_batches import MicroBatch, in_batch_order, micro_batches
 from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.phases import phase
@@ -34,14 +35,14 @@ class Engine(VisionEncoders):
 
     def __init__(self, setup: Setup, hardware: Hardware, dtype: DTypeLike, is_leader: bool) -> None:
         self.backend = hardware.backend  # its name in a config, and that of its folder in a checkpoint
-        self.budget = Budget.of(setup, hardware, dtype)
+        self.budget = choose_budget(setup, hardware, dtype)
         self.budget.require_room_for_weights()
         self._config, self._specs = setup.config, self.budget.footprint.specs
         self._vision = VisionFeatures(self, self.budget, has_pixels=is_leader)
         self._generator: Generator | None = None
         self.optimiser_steps = 0  # begun by this object. While it stays the same, so do the weights
         self.between_micro_batches: Callable[[], None] = lambda: None  # it may raise, to give the pass up
-        is_sharded = setup.samples and self.budget.footprint.mesh["fsdp"] > 1
+        is_sharded = setup.samples and self.budget.footprint.fsdp > 1
         # Whether decoding has to use the weights as FSDP stores them, which is slow.
         self._decodes_sharded = is_sharded and not decoding_copy(self.budget, self._specs.roles[POLICY].network)
 

@@ -139,7 +139,8 @@ class RoleSpecs:
 
     def describe(self, engine: str, device: str, mesh: Mapping[str, int]) -> str:
         count, values = math.prod(mesh.values()), sum(part.size - part.padding for part in self.trained.values())
-        shape = f" ({', '.join(f'{axis}={size}' for axis, size in mesh.items())})" if count > 1 else ""
+        sizes = (f"{axis}={size}" for axis, size in mesh.items() if axis != "sequence" or size > 1)
+        shape = f" ({', '.join(sizes)})" if count > 1 else ""
         trained = (
             f", training {values:,} values{' with LoRA' if self.roles[POLICY].network.lora else ''}" if values else ""
         )

@@ -15,12 +15,14 @@ from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.micro_batches import LossTokens
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.engine.packing import Packed
+from jaxrl.engine.sequence_sharding import SequenceShards
 from jaxrl.formats.names import EMBEDDING
-from jaxrl.jax_backend.attention import attend_packed, gather
+from jaxrl.jax_backend.attention import attend_packed
 from jaxrl.jax_backend.gated_delta import recur_packed
 from jaxrl.jax_backend.modules.decoder import Decoder
 from jaxrl.jax_backend.modules.layers import FLOAT32, capped, project
 from jaxrl.jax_backend.modules.network import Role, Trained, made_whole
+from jaxrl.jax_backend.sequence_sharding import on_each_row
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture
 
@@ -77,34 +79,44 @@ def token_outputs(
     settings: PassSettings,
 ) -> TokenOutputs:
     """What the heads of `roles` give, each [shards, slots] and zero for padding. Each role has its `features`."""
-    layout, is_real, outputs = settings.layout, loss_tokens.segment_ids >= 0, {}
+    layout, (ids, readers, segment_ids), outputs = settings.layout, loss_tokens, {}
     for role, vision in zip(roles, features, strict=True):
         decoder = made_whole(role, roles[0]).bind(trained)
         hidden = hidden_states(decoder, role.network.dtype, packed, vision, layout, settings.remat)
         if "tokens" in role.network.heads:
             head = decoder.token_head.placed(layout, hidden.dtype)
             is_trained = any(EMBEDDING in trained[owner] for owner in role.trains)
+            read = on_each_row(_read, layout, hidden, readers)
             outputs["logprobs"], outputs["entropy"] = _chunked_head(
-                hidden, head, is_trained, role.network.arch, loss_tokens, settings
+                read, head, is_trained, role.network.arch, ids, settings
             )
         if decoder.score is not None:
-            outputs["values"] = gather(decoder.score(hidden, layout), loss_tokens.readers, is_real)
+            outputs["values"] = decoder.score(on_each_row(_read, layout, hidden, readers), layout)
 
-    return TokenOutputs(**{name: jnp.where(is_real, output, 0) for name, output in outputs.items()})
+    whole = {name: on_each_row(SequenceShards.all_slots, layout, output) for name, output in outputs.items()}
+    return TokenOutputs(**{name: jnp.where(segment_ids >= 0, output, 0) for name, output in whole.items()})
 
 
 forward = jax.jit(token_outputs, static_argnames="settings")
 
 
+def _read(shards: SequenceShards, hidden: Array, readers: Array) -> Array:
+    """The hidden state that predicts each of a device's slots.
+
+    Padding reads as zero and gets no gradient. Otherwise every slot of padding would add its gradient to one row, and
+    a GPU does those additions one at a time.
+    """
+    return shards.read(lambda x: x.at[readers].get(mode="fill", fill_value=0, wrap_negative_indices=False), hidden)
+
+
 def _chunked_head(
-    hidden: Array, head: Array, is_trained: bool, arch: Architecture, loss_tokens: LossTokens, settings: PassSettings
+    hidden: Array, head: Array, is_trained: bool, arch: Architecture, ids: Array, settings: PassSettings
 ) -> tuple[Array, Array]:
     """Log-probs and entropy [shards, slots], with the logits of one chunk alive at a time in either direction."""
-    shards, slots = loss_tokens.ids.shape
+    shards, slots = ids.shape
     size = min(settings.head_chunk, slots)
     count = math.ceil(slots / size)
-    is_real = loss_tokens.segment_ids >= 0
-    is_needed = jnp.arange(count) * size < is_real.sum(axis=1).max()
+    is_needed = jnp.arange(count) * size < (ids >= 0).sum(axis=1).max()
 
     def chunks(x: Array) -> Array:
         padded = jnp.pad(x, [(0, 0), (0, count * size - slots), *[(0, 0)] * (x.ndim - 2)])
@@ -117,7 +129,7 @@ def _chunked_head(
         logprobs = logprobs if settings.trains_entropy else jax.lax.stop_gradient(logprobs)
         return jnp.stack([chosen, -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)])
 
-    inputs = head, is_needed, chunks(gather(hidden, loss_tokens.readers, is_real)), chunks(loss_tokens.ids)
+    inputs = head, is_needed, chunks(hidden), chunks(ids)
     results = (_map_needed if is_trained or settings.trains_entropy else _through_frozen_head)(read, *inputs)
     logprobs, entropy = results.transpose(1, 2, 0, 3).reshape(2, shards, -1)
     return logprobs[:, :slots], entropy[:, :slots]

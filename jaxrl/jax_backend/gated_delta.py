@@ -13,6 +13,7 @@ from jaxrl.engine.chunks import Chunks
 from jaxrl.engine.delta_decoding import state_shapes
 from jaxrl.engine.gated_delta import ChunkedDelta, Inputs, States
 from jaxrl.jax_backend.operations import OPERATIONS
+from jaxrl.jax_backend.sequence_sharding import sequence_shards
 from jaxrl.jax_backend.sharding import DATA, FSDP, TENSOR, Layout
 from jaxrl.models.gated_delta import GatedDelta
 
@@ -57,10 +58,13 @@ def recur_packed(
 ) -> tuple[Array, None]:
     """Runs a layer over the chunks of packed sequences."""
 
-    def on_device(inputs: Inputs, taps: Array, chunks: Chunks) -> tuple[Array, None]:
+    def over_tokens(chunks: Chunks, inputs: Inputs, taps: Array) -> Array:
         (rows, _, *matrix), (_, tail, _) = state_shapes(delta, chunks.rows.shape[1])
         shapes = States((rows, inputs.betas.shape[1], *matrix), (rows, tail, taps.shape[1]))
-        return _over_chunks(shapes, chunks.table[0], chunks.offsets[0], inputs, taps), None
+        return _over_chunks(shapes, chunks.table[0], chunks.offsets[0], inputs, taps)
+
+    def on_device(inputs: Inputs, taps: Array, chunks: Chunks) -> tuple[Array, None]:
+        return sequence_shards(layout).recur(partial(over_tokens, chunks), delta, inputs, taps), None
 
     return on_each_device(on_device, delta, layout, (spec_of(delta, layout, "rows"),), None)(inputs, taps, chunks)
 

@@ -12,7 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Phase = Literal["stored", "packed", "decoding", "decoding in place"]
 PHASES = get_args(Phase)
-DATA, FSDP, TENSOR = ("data",), ("fsdp",), ("tensor",)
+# The devices that share a sequence hold other tokens and other weights, as those of `fsdp` do.
+DATA, FSDP, TENSOR = ("data",), ("fsdp", "sequence"), ("tensor",)
 
 # A pass over packed sequences gathers each layer's weights, and splits the tokens over `fsdp`. Decoding would pay for
 # that at every token, so it takes a copy of the weights for which `fsdp` is more tensor parallelism. Where no copy

@@ -51,7 +51,8 @@ def log_unsplit(specs: RoleSpecs, layout: Layout) -> None:
         for parameter in parameters_of(part):
             for size, axis in zip(parameter.shape, parameter.axes, strict=True):
                 if size % layout.shards(axis):
-                    over = " x ".join(f"mesh.{name}={layout.mesh.shape[name]}" for name in layout.mesh_axes(axis))
+                    sizes = {name: layout.mesh.shape[name] for name in layout.mesh_axes(axis)}
+                    over = " x ".join(f"mesh.{name}={count}" for name, count in sizes.items() if count > 1)
                     split = f"{over} does not divide {size}"
                     names.setdefault(split, []).append(parameter.name)
             held = math.prod(layout.sharding(parameter.shape, parameter.axes).shard_shape(parameter.shape))

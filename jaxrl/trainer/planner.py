@@ -13,7 +13,8 @@ from jaxrl.data.images.processors import open_processor
 from jaxrl.engine.estimate import Estimate, Sizes, estimate
 from jaxrl.engine.hardware import Devices
 from jaxrl.engine.machine import choose_backend
-from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.memory import Hardware
+from jaxrl.engine.mesh import choose_budget
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.formats.tensors import float_type
@@ -51,7 +52,8 @@ class Plan:
         config, (_, platform, number, capacity) = self.setup.config, self.devices
         is_exact = config.model.dtype == "float32" or (config.model.dtype == "auto" and platform == "cpu")
         hardware = Hardware(config.backend, platform, number, capacity)
-        return estimate(Budget.of(self.setup, hardware, float_type("float32" if is_exact else "bfloat16")), self.sizes)
+        dtype = float_type("float32" if is_exact else "bfloat16")
+        return estimate(choose_budget(self.setup, hardware, dtype), self.sizes)
 
     def smallest_change(self) -> Changes | None:
         """The cheapest single setting that makes the job fit, or else as few together as will."""
@@ -87,6 +89,7 @@ class Plan:
         yield {"train.micro_batch_tokens": "auto"}
         yield {"rollout.batch_size": "auto"}
         yield from ({"mesh": {"fsdp": size}} for size in range(2, number + 1) if number % size == 0)
+        yield {"mesh": {}}  # which may shard sequences
         yield {"algorithm.reference": "false"}  # which only a beta of 0 allows
         if config.model.dtype == "float32":
             yield {"model.dtype": "bfloat16"}

@@ -64,7 +64,7 @@ def _dry_run_sampler(job: Job) -> DryRunSampler:
     # Enough for each device to get a full micro-batch in each update of an epoch.
     limits = (budget.limits(role, longest).tokens for role in (POLICY, REFERENCE) if role in algorithm.roles)
     each = max(*limits, algorithm.sequences_per_row * longest)
-    tokens = 2 * each * budget.row_shards * algorithm.updates_per_epoch
+    tokens = 2 * each * budget.pass_shards * algorithm.updates_per_epoch
     sizes = RolloutSizes.of(budget, budget.footprint.specs.roles[POLICY].network)
     at_once = sizes.slots * budget.row_shards * len(set(algorithm.sampled_roles))
     return DryRunSampler(job.worker.sampler, tokens, long_prompts=0 if sizes.is_paged else at_once)

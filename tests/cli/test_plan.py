@@ -9,7 +9,8 @@ from jaxrl.cli import main
 from jaxrl.engine import footprint
 from jaxrl.engine.estimate import Sizes, estimate
 from jaxrl.engine.hardware import read_devices
-from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.memory import Hardware
+from jaxrl.engine.mesh import choose_budget
 from jaxrl.engine.phases import OutOfMemory
 from jaxrl.errors import InputError
 from jaxrl.formats.tensors import float_type
@@ -127,7 +128,7 @@ def test_each_full_size_recipe_fits_its_hardware(tmp_path, capsys, recipe, shape
 def test_jax_neither_gathers_nor_copies_experts_and_torch_does_both(configure, tmp_path):
     def budget(backend):
         config = configure(f"model.path={write_shape(tmp_path, 'qwen3-30b-a3b')}", "model.dtype=auto", "mesh.fsdp=8")
-        return Budget.of(find_models(config, meta=True), Hardware(backend, "gpu", 8, 72 * 2**30), BFLOAT16)
+        return choose_budget(find_models(config, meta=True), Hardware(backend, "gpu", 8, 72 * 2**30), BFLOAT16)
 
     one_layer = 128 * 3 * 768 * 2048 * 2
     ours, torchs = (budget(backend).footprint for backend in ("jax", "torch"))

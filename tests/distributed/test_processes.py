@@ -84,7 +84,7 @@ def test_one_group_over_several_micro_batches_and_ranks_matches_one_process(conf
 
     job = configure.job(*COMMON, *group, split)
     (objective,) = job.algorithm.collect(job.examples(1), job.clock(1)).objectives
-    two_ranks = replace(job.engine.budget.footprint, mesh={"data": 1, "fsdp": 2, "tensor": 1})
+    two_ranks = replace(job.engine.budget.footprint, mesh={"data": 1, "fsdp": 2, "sequence": 1, "tensor": 1})
     parts = micro_batches(POLICY, objective.batch, ImageLayout(), replace(job.engine.budget, footprint=two_ranks))
     assert sum((part.sequences[:, 0] >= 0).all() for part, _ in parts) > 1, "both ranks work in several micro-batches"
 

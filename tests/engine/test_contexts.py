@@ -6,7 +6,8 @@ import pytest
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.balancing import balance, balance_padded
 from jaxrl.engine.estimate import Sizes, estimate
-from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.memory import Hardware
+from jaxrl.engine.mesh import choose_budget
 from jaxrl.engine.objective import Objective
 from jaxrl.engine.packing import pack
 from jaxrl.engine.sequences import Batch, TokenSequence
@@ -84,7 +85,7 @@ def test_a_context_reads_the_images_that_it_has_placeholders_for(configure, back
 
 def test_the_plan_allows_for_rewritten_turns(configure):
     settings = "rollout={tools: [json:dumps], history: rerender}", "train.batch_size=1"
-    budget = Budget.of(find_models(configure(*settings)), Hardware("torch", "cpu", 1, 2**36), np.float32)
+    budget = choose_budget(find_models(configure(*settings)), Hardware("torch", "cpu", 1, 2**36), np.float32)
     planned = int(estimate(budget, Sizes(100, 3000)).phases[-1].work.split()[0].replace(",", ""))
     contexts = [TokenSequence.of(np.arange(1, 101 + 1000 * n), np.full(1000, 9999)) for n in range(3)]
     ((part, _),) = parts_of(joined([[contexts]]), budget)

@@ -7,7 +7,8 @@ import pytest
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.balancing import Limits, balance, balance_padded
 from jaxrl.engine.estimate import Sizes, estimate
-from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.memory import Hardware
+from jaxrl.engine.mesh import choose_budget
 from jaxrl.engine.micro_batches import micro_batches
 from jaxrl.engine.packing import bucket, pack
 from jaxrl.engine.positions import DecoderInput, ImageLayout
@@ -44,7 +45,7 @@ def dealt(batch, shards, tokens, rows, plan=balance, compiles=True):
 def budget_on(configure):
     def budget_on(backend, platform, devices):
         setup = find_models(configure("algorithm={name: grpo, group_size: 8}", "rollout.max_new_tokens=4096"))
-        return Budget.of(setup, Hardware(backend, platform, devices, 2**36), np.float32)
+        return choose_budget(setup, Hardware(backend, platform, devices, 2**36), np.float32)
 
     return budget_on
 
@@ -136,7 +137,7 @@ def test_a_thousand_steps_of_mixed_lengths_add_at_most_two_programs(
 @pytest.mark.parametrize(("prompt", "completion"), [(20, 30), (60, 200), (2100, 50), (100, 3000)])
 def test_no_micro_batch_is_larger_than_the_plan_says(configure, rows, prompt, completion):
     settings = "algorithm={name: grpo, group_size: 8}", "train.batch_size=2", f"train.micro_batch_size={rows}"
-    budget = Budget.of(find_models(configure(*settings)), Hardware("jax", "cpu", 2, 2**36), np.float32)
+    budget = choose_budget(find_models(configure(*settings)), Hardware("jax", "cpu", 2, 2**36), np.float32)
     planned = int(estimate(budget, Sizes(prompt, completion)).phases[-1].work.split()[0].replace(",", ""))
     random = np.random.default_rng(0)
     for shortest in (1, completion // 2, completion):

@@ -25,7 +25,8 @@ def layer_of(count, lora=None, devices=1):
     """The layer as a function of its weights and inputs, and random weights."""
     arch = Architecture(8, HIDDEN, 8, 1, 1, 1, 8, experts=Experts(frozenset({0}), count, 2, SIZE, normalises=True))
     structure, state = nnx.split(MixtureOfExperts(arch, lora, None))
-    layout = Layout(build_mesh({"data": 1, "fsdp": devices, "tensor": 1}, jax.devices()[:devices]), "packed")
+    shape = {"data": 1, "fsdp": devices, "sequence": 1, "tensor": 1}
+    layout = Layout(build_mesh(shape, jax.devices()[:devices]), "packed")
 
     def layer(weights, x):
         values = {tuple(name.split(".")): nnx.Param(weight) for name, weight in weights.items()}

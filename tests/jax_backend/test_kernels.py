@@ -140,7 +140,7 @@ def test_memory_grows_linearly_with_the_length():
 
 def layout_on(platform, monkeypatch):
     monkeypatch.setattr(Layout, "platform", platform)
-    return Layout(build_mesh({"data": 1, "fsdp": 1, "tensor": 1}, jax.devices()[:1]))
+    return Layout(build_mesh({"data": 1, "fsdp": 1, "sequence": 1, "tensor": 1}, jax.devices()[:1]))
 
 
 @pytest.mark.torch

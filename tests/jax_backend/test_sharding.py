@@ -23,6 +23,8 @@ LAYOUTS = {
     "fsdp 8": (8, FSDP),
     "data 2, fsdp 2, tensor 2": (8, MIXED),
     "tensor 4, above the key-value heads": (8, "mesh={tensor: 4}"),
+    "sequence 8, above the heads": (8, "mesh={sequence: 8}"),
+    "fsdp 2, sequence 2, tensor 2": (8, "mesh={fsdp: 2, sequence: 2, tensor: 2}", "train.remat=true"),
 }
 JOBS = {
     "PPO, LoRA, separate critic": ("algorithm.critic=separate", "model.adapter={adapter}"),
@@ -31,7 +33,7 @@ JOBS = {
 }
 QUICK_LAYOUTS = {
     "PPO, LoRA, separate critic": ["micro-batches of 1, with remat"],
-    "PPO, every weight, shared critic": ["fsdp 8", "tensor 4, above the key-value heads"],
+    "PPO, every weight, shared critic": ["sequence 8, above the heads", "tensor 4, above the key-value heads"],
     "XPO, LoRA, reward model": ["data 2, fsdp 2, tensor 2"],
 }
 
@@ -129,7 +131,7 @@ def test_the_compiled_decode_loop_gathers_no_weights(
     job = configure.job(f"model.path={model}", "model.lora.rank=32", mesh)
     job.worker.roll_out(job.examples(1), [POLICY], job.clock(1))
 
-    assert tuple(job.engine.layout.mesh.shape.values()) == shape
+    assert tuple(job.engine.layout.mesh.shape[axis] for axis in ("data", "fsdp", "tensor")) == shape
     exchanges = re.findall(r"= (.+?) (?:all-gather|all-to-all|all-reduce|collective-permute)[-a-z]*\(", programs[0])
     sizes = [math.prod(map(int, dims.split(","))) for line in exchanges for dims in re.findall(r"\[([\d,]+)\]", line)]
     assert exchanges, "the rows must at least agree on when to stop"

@@ -10,7 +10,8 @@ import pytest
 
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.engine.decoding import Decoded
-from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.memory import Hardware
+from jaxrl.engine.mesh import choose_budget
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.trainer.models import find_models
@@ -32,7 +33,7 @@ def stand_in(configure, settings):
             return Decoded(ids, np.zeros(ids.shape))
 
         engine = SimpleNamespace(
-            budget=Budget.of(setup, Hardware("jax", "cpu", shards, 2**36), np.float32),
+            budget=choose_budget(setup, Hardware("jax", "cpu", shards, 2**36), np.float32),
             start_decoding=lambda roles, *_: starts.append(roles) or dict.fromkeys(roles, 0),
             prefill=lambda *_: None,
             decode=decode,
@@ -109,7 +110,7 @@ def test_max_turns_sizes_the_cache_of_episodes_alone(configure):
     def sizes(turns):
         config = configure()
         config = config.model_copy(update={"rollout": config.rollout.model_copy(update={"max_turns": turns})})
-        budget = Budget.of(find_models(config), Hardware("jax", "cpu", 1, 2**36), np.float32)
+        budget = choose_budget(find_models(config), Hardware("jax", "cpu", 1, 2**36), np.float32)
         return RolloutSizes.of(budget, budget.footprint.specs.roles[POLICY].network)
 
     assert sizes(1) == sizes(50)

@@ -12,7 +12,8 @@ from jaxrl.engine import rollout_sizes
 from jaxrl.engine.chunks import Chunk, Chunking
 from jaxrl.engine.decoding import Decoded
 from jaxrl.engine.delta_decoding import recent_shapes, state_shapes
-from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.memory import Hardware
+from jaxrl.engine.mesh import choose_budget
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.jax_backend import generation
 from jaxrl.rollout.engine_sampler import EngineSampler
@@ -75,7 +76,7 @@ class Bookkeeper:
 def stand_in(configure, delta_model, monkeypatch):
     def stand_in(*overrides, shards=1):
         setup = find_models(configure(f"model.path={delta_model}", "algorithm.name=xpo", *overrides))
-        engine = Bookkeeper(Budget.of(setup, Hardware("jax", "cpu", shards, 2**36), np.float32))
+        engine = Bookkeeper(choose_budget(setup, Hardware("jax", "cpu", shards, 2**36), np.float32))
         monkeypatch.setattr("jaxrl.rollout.scheduler.burst_of", lambda *x: engine.check(x[0]) or burst_of(*x))
         return EngineSampler(engine, lambda ids: " ".join("abc"[n % 3] for n in ids))
 
@@ -109,7 +110,7 @@ def test_ten_turns_go_on_from_their_states(stand_in, settings, slots, delay, sto
 def test_the_states_count_when_a_rollout_is_sized(configure, delta_model, monkeypatch):
     monkeypatch.setattr(rollout_sizes, "state_bytes", lambda *_: 2**26)
     setup = find_models(configure(f"model.path={delta_model}", "train.batch_size=512"))
-    budget = Budget.of(setup, Hardware("jax", "gpu", 1, 2**33), np.float32)
+    budget = choose_budget(setup, Hardware("jax", "gpu", 1, 2**33), np.float32)
     sizes = RolloutSizes.of(budget, network := budget.footprint.specs.roles[POLICY].network)
     assert 64 < sizes.slots < sizes.states and 2**26 * sizes.states < sizes.bytes(budget, network, 0) <= budget.room
 

@@ -1,0 +1,117 @@
+"""Chooses a job's mesh: the one that shards least, among those on which its longest sequences fit."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxrl.config import MeshConfig
+from jaxrl.config.data import AUTO_TOKENS
+from jaxrl.config.roles import POLICY
+from jaxrl.engine.estimate import Sizes, estimate
+from jaxrl.engine.footprint import Footprint
+from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.roles import RoleSpecs, role_specs
+from jaxrl.engine.rollout_sizes import IMAGE_TOKENS
+from jaxrl.engine.setup import Setup
+from jaxrl.errors import InputError
+from jaxrl.formats.training_state import TORCH
+from jaxrl.models.listed import ListedArchitecture
+
+AXES = ("data", "fsdp", "sequence", "tensor")  # the last talk most
+WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights
+
+Shape = dict[str, int]
+
+
+class Splits(NamedTuple):
+    """What a job's models ask of a mesh."""
+
+    shards: float  # that one copy of the weights needs
+    hidden_size: int
+    splits_unevenly: bool = False  # whether the engine's shards of a weight may differ in size
+
+
+def choose_budget(setup: Setup, hardware: Hardware, dtype: DTypeLike) -> Budget:
+    """The job's budget on the first mesh on which it fits, or else on that where it comes closest."""
+    config, specs = setup.config, role_specs(setup, np.dtype(dtype))
+    whole = Footprint(specs, hardware.backend, hardware.platform, dict.fromkeys(AXES, 1))
+    shards = sum(whole.held_by_role.values()) / (WEIGHT_SHARE * hardware.capacity)
+    splits = Splits(shards, specs.hidden_size, splits_unevenly=hardware.backend == TORCH)
+    whole = replace(whole, fused_attention=config.model.fused_attention, trains_entropy=config.algorithm.trains_entropy)
+    shapes = meshes(_supported(setup, specs, hardware.backend), hardware.count, splits)
+    budgets = [Budget(config, replace(whole, mesh=shape), hardware.capacity, setup.task) for shape in shapes]
+    if len(budgets) == 1 or setup.task not in ("train", "evaluate"):
+        return budgets[0]
+    peaks = []
+    for budget in budgets:
+        if (needed := estimate(budget, _longest(setup, specs))).fits:
+            return budget
+        peaks.append(needed.peak)
+    return budgets[np.argmin(peaks)]
+
+
+def meshes(config: MeshConfig, devices: int, splits: Splits) -> Iterator[Shape]:
+    """The meshes that `auto` may take, from the least sharded. It shards weights further before it shards sequences."""
+    given = {name: size for name, size in config if size != "auto"}
+    yield from _with_sequence({"sequence": 1} | given, devices, splits)
+    for size in () if "sequence" in given else _divisors(devices)[1:]:
+        with suppress(InputError):  # the given sizes leave no room for it
+            yield from _with_sequence(given | {"sequence": size}, devices, splits)
+
+
+def _with_sequence(given: Shape, devices: int, splits: Splits) -> list[Shape]:
+    free, remainder = divmod(devices, math.prod(given.values()))
+    unset = [name for name in AXES if name not in given]
+    if remainder or (not unset and free != 1):
+        sizes = ", ".join(f"{name}={given.get(name, 'auto')}" for name in AXES)
+        raise InputError(f"mesh: the sizes ({sizes}) must multiply to {devices}, the number of devices.")
+    shape = dict.fromkeys(AXES, 1) | given
+    if unset[:2] != ["data", "fsdp"]:
+        shapes = [shape | dict.fromkeys(unset[:1], free)]
+    else:
+        shapes = [shape | {"data": free // size, "fsdp": size} for size in _divisors(free)]
+    if not (even := [x for x in shapes if not _uneven_axis(x, splits)]):
+        raise InputError(f"{_uneven_axis(shapes[0], splits)} the model's hidden size of {splits.hidden_size} evenly.")
+    return [x for x in even if devices / x["data"] >= splits.shards] or even[-1:]
+
+
+def _uneven_axis(shape: Shape, splits: Splits) -> str | None:
+    sizes = {"mesh.sequence": shape["sequence"]}
+    if not splits.splits_unevenly:
+        sizes |= {f"mesh.{name}": shape[name] for name in ("fsdp", "tensor")}
+        sizes["mesh.fsdp x mesh.sequence"] = shape["fsdp"] * shape["sequence"]
+    uneven = (f"{key}: {size} shards cannot split" for key, size in sizes.items() if splits.hidden_size % size)
+    return next(uneven, None)
+
+
+def _supported(setup: Setup, specs: RoleSpecs, backend: str) -> MeshConfig:
+    """The config's mesh, with 1 for each axis that the engine or a model lacks."""
+    mesh, reasons = setup.config.mesh, {}
+    if backend == TORCH:
+        reasons["tensor"] = "the torch engine has no tensor parallelism. Use mesh.fsdp, or backend=jax"
+    for role, spec in specs.roles.items():
+        if isinstance(spec.network.arch, ListedArchitecture):
+            model = setup.models.get(role, setup.policy)
+            reasons["sequence"] = f"{model} runs through transformers' own attention, which reads whole sequences"
+    for name, reason in reasons.items():
+        if getattr(mesh, name) not in ("auto", 1):
+            raise InputError(f"mesh.{name}: {reason}.")
+    return mesh.model_copy(update=dict.fromkeys(reasons, 1))
+
+
+def _longest(setup: Setup, specs: RoleSpecs) -> Sizes:
+    """The config's limits. The data has not been read, and other ranks never read it."""
+    config, is_online = setup.config, setup.config.algorithm.is_online
+    key = "max_prompt_tokens" if is_online else "max_tokens"
+    if (limit := getattr(config.data, key)) == "auto":
+        limit = AUTO_TOKENS[key] + IMAGE_TOKENS * bool(specs.roles[POLICY].network.arch.vision)
+    return Sizes(limit, config.rollout.max_new_tokens * is_online)
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
