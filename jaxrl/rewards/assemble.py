@@ -61,7 +61,7 @@ def build_rewards(
             return Reward("judge", settings.weight, judge, judge.fingerprints, threads, size, judge.rubric.columns)
         if isinstance(settings, UrlReward):
             server = RewardServer(key, settings, tokenizer)
-            return Reward("server", settings.weight, server, threads=1, part_size=TEXTS_PER_REQUEST)
+            return Reward("server", settings.weight, server, threads=settings.concurrency, part_size=TEXTS_PER_REQUEST)
         path = settings.model if isinstance(settings, ModelReward) else settings.adapter
         # A run's model goes by the run's name.
         name = PurePath(re.sub(r"/(final|best|checkpoints/\d+)$", "", path)).name

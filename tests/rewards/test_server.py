@@ -31,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
             fault = 401
         if fault == "drop":
             return
+        if isinstance(fault, threading.Barrier):
+            fault.wait(1.5)
         scores = [text.partition("<assistant>")[2].split().count("a") for text in request["messages"]]
         bodies = {"short": {"scores": scores[1:]}, "null": {"scores": [None, *scores[1:]]}, "text": {"scores": [TOKEN]}}
         self.send_response(fault if isinstance(fault, int) else 200)
@@ -113,6 +115,17 @@ def test_a_request_goes_out_once_its_32_completions_are_sampled(server, configur
     rewards = job.worker.roll_out(job.examples(1), [POLICY] * 5, job.clock(1)).rewards
     assert rewards.ravel().tolist() == list(range(1, 41))
     assert [len(request["messages"]) for request in server.requests] == [8, 32]
+
+
+def test_requests_are_under_way_together_and_their_scores_keep_their_order(server, configure, monkeypatch):
+    def finish(*_):
+        for index in range(96):
+            yield index, Sample(np.full(index + 1, len(tiny.CONTROLS)), np.zeros(index + 1), "length", 0)
+
+    job, server.faults = configure.job(server.setting), [threading.Barrier(3)] * 3  # none is answered until all are in
+    finish_with(monkeypatch, finish)
+    rewards = job.worker.roll_out(job.examples(1), [POLICY] * 12, job.clock(1)).rewards
+    assert rewards.ravel().tolist() == list(range(1, 97)) and len(server.requests) == 3
 
 
 @pytest.mark.parametrize(
