@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
 import array_api_compat.torch
@@ -84,7 +84,7 @@ class TorchEngine(Engine):
     def weights(self) -> dict[str, Floats]:
         return self._whole(lambda trained: trained.exact)
 
-    def save(self, folder: Path) -> Future[None]:
+    def save(self, folder: PathLike[str]) -> Future[None]:
         state = self.optimiser.state() if self._mesh.is_first_replica else None
 
         def write() -> None:
@@ -93,7 +93,7 @@ class TorchEngine(Engine):
 
         return writer.submit(self._ranks.all_succeed, write)
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: PathLike[str]) -> None:
         self.optimiser.restore(open_state(folder))
         self._vision.forget_trained()
         self._ranks.meet()

@@ -7,6 +7,7 @@ branches.
 import math
 import time
 import traceback
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from pydantic import BaseModel
 from jaxrl.config import Config
 from jaxrl.config.user_code import as_text
 from jaxrl.distributed import stopping
+from jaxrl.distributed.tasks import start_task
 from jaxrl.distributed.watchdog import Peers, Watchdog
 from jaxrl.engine.machine import exit_now
 from jaxrl.engine.protocol import Engine
@@ -97,7 +99,7 @@ def run_as_rank(
             peers.meet()
         watchdog.call = name, math.inf if name in UNTIMED else time.monotonic()
         try:
-            result = getattr(engine, name)(*arguments)
+            result = start_task(peers, *arguments) if name == "on_ranks" else getattr(engine, name)(*arguments)
         except stopping.Abandoned:  # by every rank, at the same place
             watchdog.call = None
             raise
@@ -119,6 +121,9 @@ def run_as_rank(
         with stopping.handled():
             while announced := peers.from_leader():
                 name, arguments = announced
+                if name == "on_ranks":  # which needs no engine, and may come before `load`
+                    start_task(peers, *arguments)
+                    continue
                 if name == "load":
                     engine, arguments = build_followed(arguments.build(program.fetch_models)), ()
                 with suppress(stopping.Abandoned):
@@ -144,6 +149,9 @@ class _Followed:
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self.engine, name)
         return attribute if name in LOCAL else partial(self.call, self.engine, self.setup, name)
+
+    def on_ranks(self, task: Callable[[int, int], Any]) -> Any:
+        return self.call(self.engine, self.setup, "on_ranks", uuid.uuid4().hex, task)
 
 
 def _abandon(rank: int, error: BaseException) -> NoReturn:

@@ -59,6 +59,9 @@ class RemoteEngine:
     def load(self) -> None:
         self._call("load", SetupArguments.of(self._setup))
 
+    def on_ranks(self, task: Callable[[int, int], Any]) -> Future[list[Any]]:
+        return self._unloaded.on_ranks(task)  # the ranks share this host's disk and cores, so its threads do it all
+
     def save(self, *arguments: Any) -> Future[None]:
         def await_write() -> None:
             try:

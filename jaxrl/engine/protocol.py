@@ -8,7 +8,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from pathlib import Path
+from os import PathLike
+from typing import Any
 
 from numpy.typing import DTypeLike
 
@@ -20,6 +21,7 @@ from jaxrl.engine.mesh import choose_budget
 from jaxrl.engine.micro_batches import MicroBatch, in_batch_order, micro_batches
 from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.phases import phase
+from jaxrl.engine.pools import writer
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
 from jaxrl.engine.sampling import Sampling
@@ -133,12 +135,16 @@ class Engine(VisionEncoders):
         """Every trained tensor, as `<role>/<Hugging Face name>`."""
 
     @abstractmethod
-    def save(self, folder: Path) -> Future[None]:
+    def save(self, folder: PathLike[str]) -> Future[None]:
         """Copies the trained weights and the optimiser's state to the host, and starts to write them into `folder`."""
 
     @abstractmethod
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: PathLike[str]) -> None:
         """Reads what `save` wrote, on any mesh."""
+
+    def on_ranks(self, task: Callable[[int, int], Any]) -> Future[list[Any]]:
+        """Calls `task(rank, ranks)` on each rank, in the background and after any save. It needs no weights."""
+        return writer.submit(lambda: [task(0, 1)])
 
     def close(self) -> None:
         """Frees the weights now. A notebook keeps the last traceback, and with it this object, for the next run."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
 import jax
@@ -121,10 +121,10 @@ class JaxEngine(Engine):
     def weights(self) -> dict[str, Floats]:
         return dict(self._named(self.state.weights))
 
-    def save(self, folder: Path) -> Future[None]:
+    def save(self, folder: PathLike[str]) -> Future[None]:
         return save_state(folder, self.state)
 
-    def restore(self, folder: Path) -> None:
+    def restore(self, folder: PathLike[str]) -> None:
         self.state = restore_state(folder, self.state)
         self._vision.forget_trained()
 
