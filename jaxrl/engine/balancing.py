@@ -74,7 +74,9 @@ class _Load:
 
 def balance(batch: Batch, inputs: Sequence[Contexts], shards: int, limits_for: LimitsFor) -> list[Deal]:
     """Plans a pass over packed sequences."""
-    common, usual = _shared(inputs), limits_for(1, 0)
+    # Loss tokens are counted for each sequence, so they are not common too. A lone sequence would count twice.
+    unscored = min(packed_length(x) - n for x, n in zip(inputs, batch.loss_lengths.tolist(), strict=True))
+    common, usual = max(min(_shared(inputs), unscored), 0), limits_for(1, 0)
     waiting, filled, first, smallest = _in_dealing_order(list(_units(batch, inputs, common))), [], 0, 0
     while waiting:
         limits, largest, least, counted = _next_limits(waiting, common, shards, limits_for)
