@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from jaxrl.data.chat.messages import Message
-from jaxrl.data.chat.template import any_of
 from jaxrl.data.chat.tokenizer import Tokenizer
+from jaxrl.data.chat.wrapping import any_of
 from jaxrl.errors import warn_once
 from jaxrl.rewards.base import Completion
 

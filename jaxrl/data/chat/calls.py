@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from jaxrl.data.chat.call_formats import FORMATS, CallFormat
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.messages import Message, assistant
-from jaxrl.data.chat.template import ChatTemplate, any_of
+from jaxrl.data.chat.template import ChatTemplate
 from jaxrl.data.chat.thoughts import CLOSE, OPEN, THOUGHT_KEYS
 from jaxrl.data.chat.tools import Call
 from jaxrl.data.chat.traits import ARGUMENTS, NAME, TOOLS
+from jaxrl.data.chat.wrapping import any_of
 from jaxrl.data.sources.limits import MAX_DEPTH, is_too_deep
 from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl.data.chat.template import ChatTemplate, any_of
+from jaxrl.data.chat.template import ChatTemplate
+from jaxrl.data.chat.wrapping import any_of
 from jaxrl.engine.arrays import Bools, Ints
 from jaxrl.engine.sequences import common_prefix
 from jaxrl.errors import InputError

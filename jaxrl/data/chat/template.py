@@ -1,11 +1,11 @@
 """A chat template on a tokenizer: from messages to text, and from that text to ids.
 
-A token that marks turns stays text where a message holds it. transformers wraps it in private characters for that.
+A token that marks turns stays text where a message holds it. It is wrapped in private characters for that.
 """
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import cache, cached_property
@@ -18,8 +18,9 @@ from jaxrl.data.chat.message_formats import as_text
 from jaxrl.data.chat.messages import IMAGE, Message, as_parts, without_marks
 from jaxrl.data.chat.template_file import TEMPLATE_ERRORS, TemplateFile
 from jaxrl.data.chat.thoughts import CLOSE, HIDDEN, OPEN
-from jaxrl.data.chat.tokenizer import Template, Tokenizer, wrapping
+from jaxrl.data.chat.tokenizer import Template, Tokenizer
 from jaxrl.data.chat.traits import Traits
+from jaxrl.data.chat.wrapping import END, START, any_of, wrapped
 from jaxrl.data.images.base import Processor
 from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError, as_input_error
@@ -66,22 +67,20 @@ class ChatTemplate:
         return self._apply(turns, protected(dict(variables), self._kept_as_text)).replace(HIDDEN, "")
 
     def encode(self, text: str) -> Ints:
-        from transformers.utils.chat_template_utils import encode_marked_chat
-
         as_text(text, "")  # which refuses half a surrogate pair
         with as_input_error(f"{self} refuses it", ValueError):
-            return np.array(encode_marked_chat(self.tokenizer.inner, text), np.int32)
+            return np.array(self.tokenizer.encode_wrapped(text), np.int32)
 
     def plain(self, text: str) -> str:
         """What `write` gave, as a message or a file would hold it."""
-        return text.translate(dict.fromkeys(map(ord, wrapping() + BREAK)))
+        return text.translate(dict.fromkeys(map(ord, START + END + BREAK)))
 
     def written(self, pattern: str) -> re.Pattern[str]:
         """Matches `pattern` where the template wrote it, and not where a message holds it."""
-        return re.compile(f"(?<!{wrapping()[0]})(?:{pattern})")
+        return re.compile(f"(?<!{START})(?:{pattern})")
 
     def holds_marker(self, text: str) -> bool:
-        return wrapping()[0] in text
+        return START in text
 
     def reads(self, variable: str) -> bool:
         """Whether the template may read a variable. A name that transformers keeps for itself is refused."""
@@ -188,13 +187,11 @@ def open_template(
 
 def protected(value: Any, tokens: re.Pattern[str], dropped: re.Pattern[str] = STRAY) -> Any:
     """The value with the `tokens` in its strings wrapped, to stay text. What is `dropped` first could hide one."""
-    from transformers.utils.chat_template_utils import mark_control_tokens
-
-    if isinstance(value, dict):  # transformers leaves keys as they are, and a call's arguments have their own
+    if isinstance(value, dict):  # keys too, since the model names a call's arguments
         return {protected(key, tokens, dropped): protected(item, tokens, dropped) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [protected(item, tokens, dropped) for item in value]
-    return mark_control_tokens(dropped.sub("", value) if isinstance(value, str) else value, tokens)
+    return wrapped(dropped.sub("", value), tokens) if isinstance(value, str) else value
 
 
 def defused(value: Any, tokens: frozenset[str]) -> Any:
@@ -208,8 +205,3 @@ def defused(value: Any, tokens: frozenset[str]) -> Any:
 @cache
 def _first_characters(tokens: frozenset[str]) -> re.Pattern[str]:
     return re.compile(f"(?={any_of({token[0] for token in tokens})})(?={any_of(tokens)}).", re.DOTALL)
-
-
-def any_of(tokens: Iterable[str]) -> str:
-    """A pattern for any of the tokens, and for nothing if there are none."""
-    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"

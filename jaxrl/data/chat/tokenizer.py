@@ -1,10 +1,9 @@
 """A model's tokenizer and chat template."""
 
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxrl.config.data import is_template_file
 from jaxrl.data.chat.fixed_templates import BOS, EOS, FIXED_TEMPLATES, Control, FixedTemplate
 from jaxrl.data.chat.messages import MARK, as_parts, assistant, user
 from jaxrl.data.chat.template_file import TEMPLATE_ERRORS, TemplateFile
+from jaxrl.data.chat.wrapping import END, WrappedEncoder
 from jaxrl.data.images.base import Processor
 from jaxrl.data.images.processors import PROCESSORS
 from jaxrl.engine.arrays import Ints
@@ -113,9 +113,11 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> Ints:
         """The ids of a text that follows others, so with no BOS, EOS or leading space added."""
-        from transformers.utils.chat_template_utils import encode_marked_chat
+        return np.array(self.encode_wrapped(END + text), np.int32)
 
-        return np.array(encode_marked_chat(self.inner, wrapping()[1] + text), np.int32)
+    @cached_property
+    def encode_wrapped(self) -> WrappedEncoder:
+        return WrappedEncoder(self.inner)
 
     @cached_property
     def start(self) -> str:
@@ -137,14 +139,6 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int] | Ints, controls: bool = False) -> str:
         return self.inner.decode(ids, skip_special_tokens=not controls, clean_up_tokenization_spaces=False)
-
-
-@cache
-def wrapping() -> str:
-    """The two private characters that transformers puts around a control token, to encode it as text."""
-    from transformers.utils.chat_template_utils import mark_control_tokens
-
-    return mark_control_tokens(".", re.compile("[.]")).replace(".", "")
 
 
 def _glm_arguments(folder: Path) -> dict[str, Any]:

@@ -12,11 +12,11 @@ import numpy as np
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.chat.message_formats import as_text
 from jaxrl.data.chat.messages import MARK, Dialogue, Message, as_parts, assistant, user
-from jaxrl.data.chat.template import ChatTemplate, any_of, defused
+from jaxrl.data.chat.template import ChatTemplate, defused
 from jaxrl.data.chat.thoughts import THOUGHT_KEYS, in_content, thought_of
-from jaxrl.data.chat.tokenizer import wrapping
 from jaxrl.data.chat.tools import Call
 from jaxrl.data.chat.traits import AGAIN, ARGUMENT, NAME, QUESTION, REPLY, RESULT, THOUGHT, TOOLS, Traits
+from jaxrl.data.chat.wrapping import END, any_of
 from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError, as_input_error
@@ -111,7 +111,7 @@ class TurnEncoder:
         if not text.startswith(tuple(template.controls)):  # the turn ends in plain words, as at a stop string
             ending = os.path.commonprefix([text, traits.between_rounds])  # noqa: RUF071
             written = next(n for n in range(len(ending), -1, -1) if tail.endswith(ending[:n]))
-            return template.encode(wrapping()[1] + text[written:])
+            return template.encode(END + text[written:])
         ids = template.encode(text)
         first, last = self._tokenizer.inner.convert_ids_to_tokens([ids[0], sampled[-1]])
         has_ended = traits.end and last in (traits.end, END_OF_CALL) and first in (traits.end, traits.history_end)
@@ -201,7 +201,7 @@ def _fitted(messages: list[Message], traits: Traits) -> Iterator[Message]:
 
 def _without_spare_marks(dialogue: Dialogue) -> list[Message]:
     """The prompt, in which a mark that is only text will not take the place of a later image's."""
-    disguise = MARK.replace(">", wrapping()[1] + ">")
+    disguise = MARK.replace(">", END + ">")
     return [
         turn | {"content": "".join(x["text"].replace(MARK, disguise) if "text" in x else MARK for x in turn["content"])}
         for turn in as_parts(dialogue.prompt, len(dialogue.images))
