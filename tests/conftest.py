@@ -25,6 +25,7 @@ from jaxrl.jax_backend import devices
 from jaxrl.jax_backend.devices import find_devices
 from tests import tiny, warm
 from tests.models import chatglm, small
+from tests.stand_in_store import store  # noqa: F401  (a fixture)
 
 
 def pytest_collection_finish():
