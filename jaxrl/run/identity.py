@@ -21,9 +21,9 @@ REFERENCE = ("algorithm.reference",)  # it can be off only with a beta of 0, whe
 EVALUATION = ("eval.*",)  # evaluations with other settings are not compared
 PRECAUTIONS = ("train.rehearse", "data.on_bad_row", "data.accept_changes")
 WAITING = ("rollout.tool_timeout", "rollout.environment_timeout", "rollout.tool_concurrency")
-SERVERS = ("rewards.*.url", "rewards.*.token_env", "rewards.*.timeout", "rewards.*.retries")
+SERVERS = ("rewards.*.url", "rewards.*.token_env", "rewards.*.timeout", "rewards.*.retries", "rewards.*.concurrency")
 # A rubric and a judge's model are compared by their fingerprints. `args` may have to change to mend a failure.
-JUDGES = ("rewards.*.judge.prompt", "rewards.*.judge.concurrency", "rewards.*.judge.args")
+JUDGES = ("rewards.*.judge.prompt", "rewards.*.judge.args")
 REMOTE = SERVERS + JUDGES
 # Files may move, as they do between machines. Their fingerprints are compared instead.
 MODEL_PATHS = ("model.path", "model.reference*", "*.adapter", "*.revision", "rewards.*.model", "rewards.*.base")
