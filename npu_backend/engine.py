@@ -98,6 +98,10 @@ class TorchEngine(Engine):
         self._vision.forget_trained()
         self._ranks.meet()
 
+    def peak_memory(self) -> int | None:
+        kind = self._ranks.device.type
+        return None if kind == "cpu" else int(getattr(torch, kind).max_memory_allocated())
+
     @torch.no_grad()
     def encode_tiles(self, role: str, tiles: Tiles | None) -> Floats:
         features = self.roles[role].run(VISION_ENCODER, self._share_of_tiles(tiles))

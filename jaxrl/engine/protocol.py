@@ -146,6 +146,10 @@ class Engine(VisionEncoders):
         """Calls `task(rank, ranks)` on each rank, in the background and after any save. It needs no weights."""
         return writer.submit(lambda: [task(0, 1)])
 
+    @abstractmethod
+    def peak_memory(self) -> int | None:
+        """The most bytes that a device of the first rank has held so far, or None on a CPU."""
+
     def close(self) -> None:
         """Frees the weights now. A notebook keeps the last traceback, and with it this object, for the next run."""
         vars(self).clear()

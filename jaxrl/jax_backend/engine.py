@@ -128,6 +128,9 @@ class JaxEngine(Engine):
         self.state = restore_state(folder, self.state)
         self._vision.forget_trained()
 
+    def peak_memory(self) -> int | None:
+        return max((x.memory_stats() or {}).get("peak_bytes_in_use", 0) for x in self.layout.mesh.local_devices) or None
+
     def encode_tiles(self, role: str, tiles: Tiles | None) -> NDArray[Any]:
         layout = self.layout.during("packed")
         return to_host(encode(self.roles[role], self.state.weights, self._put_tiles(tiles), layout))
