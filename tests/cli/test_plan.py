@@ -151,7 +151,16 @@ def test_images_count_at_the_largest_size_that_the_config_allows(plan, tmp_path)
     [
         ("8xA100", "gpu", 8, 72),
         ("tpu-v5e", "tpu", 1, 15.36),
-        ("4 x ascend-910b4", "npu", 4, 28.8),
+        ("4 x ascend-910b4", "npu", 4, 0.9 * 29.5),
+        ("8x910b", "npu", 8, 0.9 * 60.96),
+        ("16xA3", "npu", 16, 0.9 * 61.27),
+        ("8xH20", "gpu", 8, 85.5),
+        ("8xH800", "gpu", 8, 72),
+        ("8xB200", "gpu", 8, 160.2),
+        ("v6e-16", "tpu", 16, 30.72),
+        ("v5litepod-8", "tpu", 8, 15.36),
+        ("v4-32", "tpu", 16, 30.72),
+        ("2 x v5p-128", "tpu", 128, 91.2),
         ("2x48gb", "gpu", 2, 43.2),
     ],
 )
@@ -160,10 +169,15 @@ def test_devices_are_read_as_people_write_them(text, platform, number, gib):
     assert (devices.platform, devices.number, devices.capacity / 2**30) == (platform, number, pytest.approx(gib))
 
 
-@pytest.mark.parametrize("text", ["8xb7", "0xh100", "x", "8x0gb", "8x"])
+@pytest.mark.parametrize("text", ["8xb7", "0xh100", "x", "8x0gb", "8x", "v9-8", "v6e-0"])
 def test_unknown_devices_are_named(text):
     with pytest.raises(InputError, match="give a count and one of a100"):
         read_devices(text)
+
+
+def test_half_a_chip_is_refused():
+    with pytest.raises(InputError, match="counts cores, two to a chip"):
+        read_devices("v5p-7")
 
 
 def test_auto_takes_the_most_tokens_that_the_same_estimate_lets_fit(configure, backend, monkeypatch):
