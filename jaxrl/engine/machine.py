@@ -4,6 +4,7 @@ import ctypes
 import os
 import pickle
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -40,6 +41,14 @@ def visible_devices(root: Path = Path("/")) -> int:
 def _tpu_chips(root: Path) -> int:
     cards = (file.parent for file in root.glob("sys/bus/pci/devices/*/vendor") if GOOGLE_PCI_VENDOR in file.read_text())
     return sum((pci / "device").read_text().strip() in TPU_PCI_DEVICES for pci in cards)
+
+
+def nvidia_driver(root: Path = Path("/")) -> int | None:
+    """Returns the major version of the NVIDIA driver that is loaded, if there is one."""
+    with suppress(OSError):
+        if version := re.search(r"NVRM.*?\s(\d{3,})\.\d", (root / "proc/driver/nvidia/version").read_text()):
+            return int(version[1])
+    return None
 
 
 def choose_backend(backend: str, device: str) -> str:

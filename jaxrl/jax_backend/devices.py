@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from jaxrl.engine.machine import installed_accelerator, release_freed_memory
+from jaxrl.engine.machine import installed_accelerator, nvidia_driver, release_freed_memory
 from jaxrl.errors import InputError, as_input_error
 
 INSTALL = {
@@ -17,16 +17,28 @@ INSTALL = {
     "tpu": 'Install JAX\'s TPU build with `pip install ".[tpu]"` in the jaxrl checkout',
     "npu": "JAX does not run on Ascend. Set backend=torch",
 }
+OLDEST_DRIVERS = {"cuda": 580, "cuda12": 525}  # for each extra
 
 
 def find_devices(device: str) -> list[Any]:
-    advice = INSTALL.get(device, "Check the accelerator's driver") + ", or set device=cpu"
+    advice = _remedy(installed_accelerator() if device == "auto" else device) + ", or set device=cpu"
     with as_input_error(f"device: JAX cannot use {device}", RuntimeError, advice=advice):
         devices = jax.devices(None if device == "auto" else device)
     is_cpu_asked_for = device == "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu"
     if devices[0].platform == "cpu" and not is_cpu_asked_for and (idle := installed_accelerator()):
-        raise InputError(f"device: this machine's {idle.upper()} cannot be used. {INSTALL[idle]}, or set device=cpu.")
+        raise InputError(f"device: this machine's {idle.upper()} cannot be used. {_remedy(idle)}, or set device=cpu.")
     return devices
+
+
+def _remedy(kind: str | None) -> str:
+    if kind != "gpu" or not (driver := nvidia_driver()) or driver >= OLDEST_DRIVERS["cuda"]:
+        return INSTALL.get(kind or "", "Check the accelerator's driver")
+    if driver < OLDEST_DRIVERS["cuda12"]:
+        return f"The NVIDIA driver is {driver}. Update it to {OLDEST_DRIVERS['cuda12']} or later"
+    return (
+        f"The NVIDIA driver is {driver}, and CUDA 13 needs {OLDEST_DRIVERS['cuda']}. Run `pip uninstall "
+        'jax-cuda13-plugin jax-cuda13-pjrt` and then `pip install ".[cuda12]"` in the jaxrl checkout'
+    )
 
 
 def compute_dtype(dtype: str, device: Any) -> jnp.dtype:

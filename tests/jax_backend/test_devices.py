@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 
 from jaxrl.config import ClusterConfig
+from jaxrl.engine.machine import nvidia_driver
 from jaxrl.errors import InputError
 from jaxrl.jax_backend import cluster, devices
 from jaxrl.jax_backend.devices import compute_dtype, find_devices
@@ -17,6 +18,26 @@ def test_a_gpu_that_jax_cannot_use_is_no_reason_to_fall_back(monkeypatch, device
     with pytest.raises(InputError, match=r"\[cuda\].*device=cpu"):
         find_devices(device)
     assert find_devices("cpu")[0].platform == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("module", "advice"),
+    [
+        ("x86_64 Kernel Module  470.256.02  Thu May  2", "driver is 470. Update it to 525"),
+        ("x86_64 Kernel Module  535.104.05  Sat Aug 19", r"driver is 535, and CUDA 13 needs 580.*\[cuda12\]"),
+        ("Open Kernel Module for x86_64  570.86.10  Release Build", r"\[cuda12\]"),
+        ("Open Kernel Module for aarch64  580.65.06  Release Build", r"\[cuda\]"),
+    ],
+)
+def test_the_install_that_is_recommended_suits_the_driver(monkeypatch, tmp_path, module, advice):
+    (folder := tmp_path / "proc/driver/nvidia").mkdir(parents=True)
+    (folder / "version").write_text(f"NVRM version: NVIDIA UNIX {module}\nGCC version:  gcc version 12.3.0\n")
+    monkeypatch.setattr(devices, "nvidia_driver", lambda: nvidia_driver(tmp_path))
+    monkeypatch.setattr(devices, "installed_accelerator", lambda: "gpu")
+    monkeypatch.delenv("JAX_PLATFORMS")
+    for device in ("auto", "gpu"):
+        with pytest.raises(InputError, match=advice):
+            find_devices(device)
 
 
 @pytest.mark.parametrize(
