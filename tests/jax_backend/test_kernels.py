@@ -1,11 +1,13 @@
 """Each way of computing attention against the plain formula, in both directions."""
 
 import os
+import re
 from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -178,6 +180,23 @@ def test_a_kernel_that_is_wrong_or_fails_on_the_device_is_found_out(monkeypatch,
     assert "differ" in verdict(lambda q, k, v, visible, *rest: KERNELS["cudnn"](q, k, v, visible | True, *rest))
     assert "ZeroDivisionError: division by zero" in verdict(lambda *_: 1 / 0)
     assert "NotImplementedError" in verdict(fails_without_a_message)
+
+
+def test_the_kernel_is_tried_within_a_scan_remat_and_shard_map_as_a_pass_calls_it(monkeypatch):
+    def nestings(jaxpr, around=()):
+        for equation in jaxpr.eqns:
+            yield (names := (*around, equation.primitive.name))
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from nestings(inner, names)
+
+    def jit(function):
+        return lambda *inputs: found.extend(nestings(jax.make_jaxpr(function)(*inputs).jaxpr)) or 1 / 0
+
+    layout, found = layout_on("cpu", monkeypatch), []
+    monkeypatch.setattr(kernels, "fused_kernel", lambda *_: lambda q, *_: jnp.arctan(q))
+    monkeypatch.setattr(jax, "jit", jit)
+    kernel_check.self_test(ARCH, np.dtype(jnp.bfloat16), layout)
+    assert any(re.fullmatch(r"scan.* (checkpoint|remat2?).* shard_map.* atan", " ".join(names)) for names in found)
 
 
 @pytest.mark.parametrize(
