@@ -20,8 +20,8 @@ import numpy as np
 import psutil
 
 import jaxrl
+from jaxrl.cli.doctor.checks import MODEL
 from jaxrl.cli.doctor.random_model import write_random_model
-from jaxrl.cli.doctor.self_test import MODEL
 
 ENGINES = {"jax": "jaxrl.jax_backend.engine", "torch": "npu_backend.engine"}
 WARM_SHARE = 0.2  # of the steps

@@ -7,6 +7,7 @@ from converters.commands.dispatch import add_command, add_job_command, dispatch,
 from converters.commands.parser import SUMMARY, add_converter
 from jaxrl import api
 from jaxrl.cli import check, evaluate, generate, plan, report, score
+from jaxrl.cli.doctor.checks import CHECKS
 from jaxrl.cli.doctor.command import doctor
 from jaxrl.engine.hardware import KINDS
 
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = add_command(commands, doctor)
     command.add_argument("--backend", choices=["jax", "torch"], help="test one engine (default: both)")
     command.add_argument("--device", choices=["auto", "cpu", "gpu", "tpu", "npu"], default="auto")
+    command.add_argument("--only", action="append", choices=CHECKS, help="run this check alone. It may be repeated")
+    command.add_argument("overrides", nargs="*", default=[], metavar="cluster.key=value", help="as for a job")
 
     add_converter(commands.add_parser("convert", help=SUMMARY))
     return dispatch(parser, argv)

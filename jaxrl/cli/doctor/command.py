@@ -1,57 +1,65 @@
-"""`jaxrl doctor`. Its output names no path, user or host, so that it can be pasted into a bug as it is."""
+"""`jaxrl doctor`. Its output names no path, user, host or secret, so that it can be pasted into a bug report."""
 
-import os
-import platform
-from contextlib import suppress
-from functools import partial
-from importlib import metadata
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
-import psutil
+from safetensors import SafetensorError
 
-from jaxrl.cli.doctor.self_test import FAILED, PASSED, UNUSABLE, self_test
-from jaxrl.engine.machine import call_in_child, choose_backend, installed_accelerator
+from jaxrl.cli.doctor.checks import CHECKS, Request, write_models
+from jaxrl.cli.doctor.redaction import redact
+from jaxrl.cli.doctor.self_test import tasks_of
+from jaxrl.cli.doctor.supervisor import TIMEOUT, Supervisor
+from jaxrl.cli.doctor.versions import describe_machine
+from jaxrl.config import ClusterConfig
+from jaxrl.config.loading import build_config
+from jaxrl.engine.machine import choose_backend, installed_accelerator, is_under_torchrun
+from jaxrl.errors import InputError
 
-PACKAGES = "jax jaxlib jax-cuda13-plugin libtpu flax optax orbax-checkpoint torch torch-npu transformers peft numpy"
-# Only those that choose devices or kernels. Others may hold secrets.
-VARIABLES = (
-    *("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"),
-    *("PYTORCH_NPU_ALLOC_CONF", "TASK_QUEUE_ENABLE", "TORCH_NPU_FALLBACK_CPU_DISABLE"),
-)
 
+def doctor(backend: str | None, device: str, only: Sequence[str] | None = None, overrides: Sequence[str] = ()) -> int:
+    """Test this machine's devices against the CPU, time a few steps, and print a report. It downloads nothing.
 
-def doctor(backend: str | None, device: str) -> int:
-    """List versions and devices, and test the accelerator against the CPU. It downloads nothing.
-
-    The exit status is 1 if a test fails, and 2 if the engine that a run would choose cannot start.
+    The exit status is 1 if a check fails, and 2 if the engine that a run would choose cannot start.
     """
-    _print_machine()
-    chosen, statuses = choose_backend(backend or "auto", device), {}
-    for name in [backend] if backend else ["jax", "torch"]:
-        print(f"\nEngine {name}", flush=True)
-        # In a process of its own: an engine keeps the accelerator's memory, and a bad driver may crash it.
-        statuses[name] = call_in_child(partial(self_test, name, device)).returncode
-        if statuses[name] not in (PASSED, FAILED, UNUSABLE):
-            print(f"  FAIL The test crashed with status {statuses[name]}. Its error is above.")
+    cluster, names, verdicts = _cluster_of(overrides), only or list(CHECKS), {}
+    is_launched = is_under_torchrun() or bool(cluster.coordinator)
+    chosen = choose_backend(backend or ("torch" if is_under_torchrun() else "auto"), device)
+    heading = describe_machine()  # it waits for the first result, which only the first of a launcher's ranks has
 
-    if failed := [name for name, status in statuses.items() if status not in (PASSED, UNUSABLE)]:
-        print(f"\nThe self-test failed on {' and '.join(failed)}. Do not train there; please report this output.")
+    def show(text: str) -> None:
+        print(*heading, text, sep="\n", flush=True)
+        heading.clear()
+
+    for name in [chosen] if backend or is_launched else ["jax", "torch"]:
+        heading.append(f"\nEngine {name}")
+        if not is_launched:
+            show(heading.pop())
+        with ExitStack() as stack:
+            try:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+                write_models(folder, with_large="speed" in names and device != "cpu" and bool(installed_accelerator()))
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"The test's models cannot be written ({redact(str(error))}). Set TMPDIR.") from None
+            request = Request(name, device, cluster, is_launched)
+            verdicts[name] = Supervisor(request, folder, tasks_of(names), show).run()
+
+    if failed := [name for name in verdicts if verdicts[name] == "failed"]:
+        show(f"\nThe self-test failed on {' and '.join(failed)}. Do not train there; please report this output.")
         return 1
-    if statuses[chosen] == UNUSABLE:
-        print(f"\nThe {chosen} engine cannot run here. The fix is above.")
+    if verdicts[chosen] == "unusable":
+        show(f"\nThe {chosen} engine cannot run here. The fix is above.")
         return 2
-    print(f"\nThe self-test passed on {' and '.join(name for name in statuses if statuses[name] == PASSED)}.")
+    if passed := [name for name in verdicts if verdicts[name] == "passed"]:
+        show(f"\nThe self-test passed on {' and '.join(passed)}.")
     return 0
 
 
-def _print_machine() -> None:
-    memory = psutil.virtual_memory().total / 2**30
-    facts = {
-        "system": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB",
-        "accelerator": installed_accelerator() or "none found",
-        "python": platform.python_version(),
-    }
-    for name in ("jaxrl", *PACKAGES.split()):
-        with suppress(metadata.PackageNotFoundError):
-            facts[name] = metadata.version(name)
-    facts |= {name: os.environ[name] for name in VARIABLES if name in os.environ}
-    print("\n".join(f"{name:18} {fact}" for name, fact in facts.items()))
+def _cluster_of(overrides: Sequence[str]) -> ClusterConfig:
+    if others := [x.partition("=")[0] for x in overrides if not x.startswith("cluster.")]:
+        raise InputError(
+            f"{others[0]}: `jaxrl doctor` takes only the settings of `cluster`, as in cluster.timeout=900."
+        )
+    job = {"model": {"path": "none"}, "cluster": {"timeout": TIMEOUT}, "output_dir": "none"}
+    return build_config("doctor", job, overrides, may_be_partial=True).cluster

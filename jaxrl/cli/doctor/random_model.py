@@ -28,8 +28,11 @@ def write_random_model(folder: Path, config: HfConfig, head: str = "tokens", dty
     """Writes a model and its tokenizer, whose words are the numerals from 4 up. A numeral is its own id."""
     folder.mkdir()
     config = config | {"eos_token_id": CONTROLS.index("<end>"), "pad_token_id": CONTROLS.index("<pad>")}
-    shapes = read_architecture(folder, config).tensor_shapes((head,)).items()
-    tensors = {name: Stored(shape, float_type(dtype), partial(_read, name, shape, dtype)) for name, shape in shapes}
+    arch, tensors = read_architecture(folder, config), {}
+    for name, shape in arch.tensor_shapes((head,)).items():
+        offset = 0 if "linear_attn" in name else arch.norm_offset  # that the model adds to a norm's weight
+        mean = 1 - offset if name.endswith("norm.weight") else 0
+        tensors[name] = Stored(shape, float_type(dtype), partial(_read, name, shape, mean, dtype))
     with tempfile.TemporaryDirectory() as description:
         write_json(Path(description, CONFIG_FILE), config)
         write_model(folder, tensors, like=Path(description))
@@ -43,14 +46,16 @@ def write_random_model(folder: Path, config: HfConfig, head: str = "tokens", dty
     write_json(folder / "tokenizer_config.json", settings | {"chat_template": TEMPLATE})
 
 
-def _read(name: str, shape: Shape, dtype: str, index: Index) -> NDArray[Any]:
-    return _draw(name, shape, dtype)[index]
+def _read(name: str, shape: Shape, mean: float, dtype: str, index: Index) -> NDArray[Any]:
+    return _draw(name, shape, mean, dtype)[index]
 
 
 @lru_cache(1)  # experts are read one at a time
-def _draw(name: str, shape: Shape, dtype: str) -> NDArray[Any]:
+def _draw(name: str, shape: Shape, mean: float, dtype: str) -> NDArray[Any]:
     """Draws a tensor. Matrices keep their input's variance, and norms stay near 1."""
     centred = generator(0, name).random(shape, np.float32) - 0.5
+    if name.endswith("A_log"):  # a delta layer's heads remember from a few tokens to hundreds
+        return np.linspace(-5, -1, shape[0]).astype(dtype)
     if len(shape) == 1:
-        return (name.endswith("norm.weight") + centred / 2).astype(dtype)
+        return (mean + centred / 2).astype(dtype)
     return (centred * math.sqrt(12 / shape[-1])).astype(dtype)
