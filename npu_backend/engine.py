@@ -1,4 +1,4 @@
-"""The Engine protocol in torch. Every rank gets each call with the whole batch, and works on its own share of it."""
+"""The Engine protocol in torch. Each rank has one device, so its share of an array has one row."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -16,13 +16,14 @@ from jaxrl.engine.decoding import Generator
 from jaxrl.engine.memory import Hardware
 from jaxrl.engine.micro_batches import MicroBatch
 from jaxrl.engine.objective import Objective, Segments, TokenOutputs
-from jaxrl.engine.packing import Packed, share_of
+from jaxrl.engine.packing import Packed
 from jaxrl.engine.phases import phase
 from jaxrl.engine.pools import writer
 from jaxrl.engine.protocol import Engine, MicroBatches
 from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
 from jaxrl.engine.sampling import Sampling
 from jaxrl.engine.setup import Setup
+from jaxrl.engine.shares import Rows
 from jaxrl.engine.tiles import Tiles
 from jaxrl.engine.vision_features import BatchFeatures
 from jaxrl.formats.names import VISION_ENCODER
@@ -45,8 +46,9 @@ class TorchEngine(Engine):
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
         """Involves no other rank."""
         hardware = Hardware(TORCH, ranks.device.type.replace("cuda", "gpu"), ranks.size, ranks.capacity)
-        super().__init__(setup, hardware, ranks.compute_dtype(setup.config.model.dtype), is_leader=ranks.rank == 0)
+        super().__init__(setup, hardware, ranks.compute_dtype(setup.config.model.dtype), ranks)
         self._ranks, self._shape = ranks, self.budget.footprint.mesh
+        self._rows = [Rows([rank], ranks.size) for rank in range(ranks.size)]
         self._put = partial(devices.to_device, device=ranks.device)
 
     @phase("loading")
@@ -62,11 +64,6 @@ class TorchEngine(Engine):
         if self._decodes_sharded:
             line += "\nwarning: one device cannot hold the policy, so decoding gathers its weights for every token."
         return line + describe_slow_experts(self._specs, self._ranks.device)
-
-    def gradients(self, objective: Objective) -> dict[str, Floats]:
-        self._accumulate(objective)
-        self.optimiser.sum_over_replicas()
-        return self._whole(lambda trained: trained.gradient)
 
     @torch.enable_grad()
     def differentiate(
@@ -103,18 +100,18 @@ class TorchEngine(Engine):
         return None if kind == "cpu" else int(getattr(torch, kind).max_memory_allocated())
 
     @torch.no_grad()
-    def encode_tiles(self, role: str, tiles: Tiles | None) -> Floats:
-        features = self.roles[role].run(VISION_ENCODER, self._share_of_tiles(tiles))
-        return np.concatenate(self._ranks.gather(devices.to_host(features.float())))
+    def _encode_tiles(self, role: str, tiles: Tiles) -> Floats:
+        return devices.to_host(self.roles[role].run(VISION_ENCODER, Tiles(*map(self._put, tiles))).float())
 
     @torch.enable_grad()
-    def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
-        features, ranks = self.roles[role].run(VISION_ENCODER, self._share_of_tiles(tiles), remat=True), self._ranks
-        features.backward(self._put(share_of(gradients, ranks.rank, ranks.size)).to(features.dtype))
+    def _backward_tiles(self, role: str, tiles: Tiles, gradients: Floats) -> None:
+        features = self.roles[role].run(VISION_ENCODER, Tiles(*map(self._put, tiles)), remat=True)
+        features.backward(self._put(gradients).to(features.dtype))
         self.optimiser.accumulate()
 
-    def from_leader(self, value: Any) -> Any:
-        return self._ranks.from_leader(value) if self._ranks.size > 1 else value
+    def _gradients(self) -> dict[str, Floats]:
+        self.optimiser.sum_over_replicas()
+        return self._whole(lambda trained: trained.gradient)
 
     def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes, sampling: Sampling) -> Generator:
         served, network = {name: self.roles[name] for name in roles}, self._specs.roles[roles[0]].network
@@ -124,15 +121,12 @@ class TorchEngine(Engine):
             merged = first.parts if len(roles) == 1 else []
             copy = first.decoder.gathered() if self._mesh.shards > 1 else first.decoder.copied(merged)
         kind = PagedGenerator if sizes.is_paged else UnpagedGenerator
-        return kind(served, copy, sizes, sampling, self._ranks)
+        own = object.__new__(Ranks)  # a generator's arrays have only this rank's shard
+        vars(own).update(vars(self._ranks), rank=0, gather=lambda value: [value])
+        return kind(served, copy, sizes, sampling, own)
 
     def _updates(self) -> int:
         return self.optimiser.count
-
-    def _share_of_tiles(self, tiles: Tiles | None) -> Tiles:
-        ranks = self._ranks
-        share = ranks.scatter(tiles and [share_of(tiles, rank, ranks.size) for rank in range(ranks.size)])
-        return Tiles(*map(self._put, share))
 
     def _gather(self, features: BatchFeatures, packed: Packed) -> list[Any]:
         return [self._put(x) if isinstance(x, np.ndarray) else x for x in features.gather(packed)]
@@ -140,13 +134,13 @@ class TorchEngine(Engine):
     def _run(
         self, parts: MicroBatches, features: BatchFeatures, trains_entropy: bool = False
     ) -> Iterator[tuple[MicroBatch, Any, TokenOutputs]]:
-        """Yields this rank's share of each micro-batch, with its vision features and its outputs."""
+        """Yields each micro-batch, with its vision features and its outputs."""
         ranks, temperature = self._ranks, self._config.rollout.temperature
         roles = [self.roles[name] for name in features.roles]
         shards = sequence_shards(self._mesh.within_sequence)
         settings = partial(PassSettings, ranks.device, shards, temperature, self.budget.footprint.head_chunk)
-        for whole, remat in parts:
-            part = share_of(whole, ranks.rank, ranks.size).without_spare_slots()
+        for padded, remat in parts:
+            part = padded.without_spare_slots()
             vision: list[Any] = self._gather(features, part.packed)
             for index in features.gradients:
                 vision[index].requires_grad_()
@@ -154,11 +148,10 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def _forward(self, parts: MicroBatches, features: BatchFeatures) -> list[tuple[Ints, TokenOutputs]]:
-        results = [
+        return [
             (part.tokens[0], TokenOutputs(*(None if output is None else devices.to_host(output) for output in outputs)))
             for part, _, outputs in self._run(parts, features)
         ]
-        return [result for by_rank in self._ranks.gather(results) for result in by_rank]
 
     @torch.enable_grad()
     def _backward(self, parts: MicroBatches, features: BatchFeatures, objective: Objective) -> list[Metrics]:
@@ -173,9 +166,7 @@ class TorchEngine(Engine):
             features.add_gradients(part.packed, {index: devices.to_host(vision[index].grad) for index in reached})
             self.optimiser.accumulate()
             results.append({name: float(value.detach()) for name, value in {"loss": loss, **metrics}.items()})
-        for gradients in features.gradients.values():
-            self._ranks.sum_in_place(gradients)
-        return [metrics for by_rank in self._ranks.gather(results) for metrics in by_rank]
+        return results
 
     def _step(self, learning_rate: float) -> Metrics:
         self.optimiser.sum_over_replicas()

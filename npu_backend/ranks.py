@@ -1,6 +1,6 @@
 """The processes of a run, one for each device, and how they exchange what is on the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ PATIENCE = timedelta(days=7)  # for the leader's downloads, rewards and files. T
 
 
 class Ranks:
-    """The torch engine's `Peers`. Several ranks need torch's default process group first."""
+    """The torch engine's `Peers` and `Transport`. Several ranks need torch's default process group first."""
 
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
         self.device, self.rank, self.size = device, rank, size
@@ -67,24 +67,32 @@ class Ranks:
         if problems := list(filter(None, self.gather(problem, self._writers))):
             raise OSError(problems[0])
 
-    def scatter(self, shares: list[T] | None) -> T:
-        """Returns this rank's share, of the `shares` that rank 0 gives."""
-        box: list[Any] = [shares[0] if shares else None]
-        if self.size > 1:
-            dist.scatter_object_list(box, shares, 0, self._hosts)
-        return box[0]
-
     def sum_in_place(self, array: np.ndarray[Any, Any]) -> None:
         if self.size > 1:
             dist.all_reduce(torch.from_numpy(array), group=self._hosts)
 
     def from_leader(self, value: Any = None) -> Any:
-        box = [value]
-        dist.broadcast_object_list(box, 0, self._hosts)
-        return box[0]
+        if self.rank:
+            return self._scatter(None)
+        self.scatter([value] * (self.size - 1))
+        return value
+
+    def scatter(self, shares: Sequence[Any]) -> None:
+        if shares:
+            self._scatter([None, *shares])
+
+    def to_leader(self, value: Any) -> list[Any]:
+        values = [] if self.rank else [None] * self.size
+        if self.size > 1:
+            dist.gather_object(value if self.rank else None, values or None, 0, self._hosts)
+        return values and [value, *values[1:]]
 
     def put(self, key: str, value: str) -> None:
         self._store.set(key, value)
 
     def get(self, key: str) -> str | None:
         return self._store.get(key).decode() if self._store.check([key]) else None
+
+    def _scatter(self, shares: list[Any] | None) -> Any:
+        dist.scatter_object_list(box := [None], shares, 0, self._hosts)
+        return box[0]

@@ -134,4 +134,4 @@ def fill_second_disk():
             resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
 
     set_value("jaxrl.distributed.watchdog.SILENCE", 6)
-    after_call("jaxrl.jax_backend.engine:JaxEngine.update", 1, fill)
+    after_call("jaxrl.jax_backend.engine:JaxEngine._step", 1, fill)

@@ -1,7 +1,7 @@
 """Rank 0 alone runs the loop, and the other ranks follow its engine calls.
 
 So a reward is asked once, about the whole batch, one process writes the logs, and no two ranks can take different
-branches.
+branches. A call that holds a batch stays on rank 0, whose engine sends each rank a call with its own share.
 """
 
 import math
@@ -27,6 +27,7 @@ from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import BAD_INPUT, InputError, log
 
 LOCAL = ("backend", "budget", "close", "describe", "differentiate", "optimiser_steps")
+IN_SHARES = ("decode", "encode_images", "end_burst", "forward", "gradients", "prefill", "update")
 UNTIMED = ("load", "restore")  # they take as long as the disk does
 
 BuildEngine = Callable[[Setup], Engine]
@@ -93,7 +94,7 @@ def run_as_rank(
         if watchdog.call:
             return refuse_after_failure(watchdog.call[0], name)
         watchdog.call = name, math.inf  # the wait for the other ranks is not timed
-        if not peers.rank:
+        if not peers.rank and name not in IN_SHARES:
             peers.from_leader((name, SetupArguments.of(setup) if name == "load" else arguments))
         if name == "load":  # or a slow download would run out the first collective's time to connect
             peers.meet()
@@ -140,7 +141,7 @@ def run_as_rank(
 
 @dataclass
 class _Followed:
-    """An engine whose calls every rank repeats. The ranks follow the one that was loaded last."""
+    """An engine whose calls every rank takes part in. The ranks follow the one that was loaded last."""
 
     engine: Engine
     setup: Setup

@@ -53,6 +53,7 @@ class Deal(NamedTuple):
     devices: list[list[int]]  # each one's sequences
     size: int  # room on each device for its tokens, and for its loss tokens
     limits: Limits
+    rows: int = 0  # room on each device for its sequences, once `micro_batches` has set it
 
 
 class _Unit(NamedTuple):

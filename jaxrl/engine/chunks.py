@@ -5,7 +5,7 @@ states, and leaves its own in another. Row 0 stands for the start of a sequence,
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, pairwise
 from typing import NamedTuple
 
@@ -67,13 +67,17 @@ def scheduled(chunks: Iterable[Chunk], lanes: int) -> Ints:
     return np.array([step + [Chunk(0, 0, 0, 0)] * (lanes - len(step)) for step in steps], np.int32)
 
 
-def chunks_of(trees: Tree, chunking: Chunking) -> Chunks:
-    """Cuts each shard's prefix tree. The shapes follow from the number of tokens, unless most sequences are short."""
+def chunks_of(trees: Tree, chunking: Chunking, agree: Callable[[int], int] = int) -> Chunks:
+    """Cuts each shard's prefix tree. The shapes follow from the number of tokens, unless most sequences are short.
+
+    For that case, `agree` gives the largest of the sizes that the processes need.
+    """
     (shards, tokens), (size, lanes) = trees.depths.shape, chunking
     tables = [scheduled(_cut(trees.take(shard), size), lanes) for shard in range(shards)]
     rows = math.ceil(STATES_PER_CHUNK * tokens / size) + 16
     while any(table[..., -1].max() >= rows or len(table) > STEPS_PER_STATE * rows for table in tables):
         rows *= 2
+    rows = agree(rows)
     padded = [np.pad(table, [(0, STEPS_PER_STATE * rows - len(table)), (0, 0), (0, 0)]) for table in tables]
     return Chunks(np.stack(padded), *(np.tile(np.arange(n, dtype=np.int32), (shards, 1)) for n in (size, rows)))
 

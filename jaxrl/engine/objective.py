@@ -82,6 +82,7 @@ class Objective:
     per_sequence: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     scalars: Mapping[str, float] = field(default_factory=dict)
     trains_entropy: bool = False  # whether the entropy has a gradient, which costs time and memory in the head
+    whole: tuple[int, int] | None = None  # in a rank's share, the loss tokens and sequences of the whole objective
 
     def take(self, groups: Iterable[int]) -> Self:
         """The same objective on these groups alone."""
@@ -96,14 +97,29 @@ class Objective:
             per_sequence={name: array[sequences] for name, array in self.per_sequence.items()},
         )
 
+    def share(self, sequences: Indices, batch: Batch) -> Self:
+        """What these sequences, which are `batch`, add to the objective. Its means divide by the whole's counts."""
+        tokens = spans(self.batch.loss_offsets, sequences)
+        return replace(
+            self,
+            batch=batch,
+            per_token={name: array[tokens].astype(np.float32) for name, array in self.per_token.items()},
+            per_sequence={name: array[sequences].astype(np.float32) for name, array in self.per_sequence.items()},
+            whole=self._counts,
+        )
+
+    @property
+    def _counts(self) -> tuple[int, int]:
+        return self.whole or (int(self.batch.loss_offsets[-1]), len(self.batch))
+
     def loss_inputs(self, sequences: Indices, tokens: Indices, segment_ids: Indices) -> tuple[Targets, Segments]:
         """The targets, less the scalars, and the segments of these sequences and loss tokens. -1 is padding."""
         targets = {
-            name: np.where(indices >= 0, array[indices], 0).astype(np.float32)
+            name: np.where(indices >= 0, array[indices] if len(array) else 0, 0).astype(np.float32)
             for arrays, indices in ((self.per_token, tokens), (self.per_sequence, sequences))
             for name, array in arrays.items()
         }
-        weights = (tokens >= 0) / max(self.batch.loss_offsets[-1], 1), (sequences >= 0) / len(self.batch)
+        weights = ((x >= 0) / max(count, 1) for x, count in zip((tokens, sequences), self._counts, strict=True))
         rows = np.indices(sequences.shape, np.int32)[-1]
         return targets, Segments(segment_ids, rows, *(weight.astype(np.float32) for weight in weights))
 

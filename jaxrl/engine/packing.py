@@ -114,10 +114,3 @@ def _depth_first(inputs: Sequence[DecoderInput]) -> Iterator[tuple[int, DecoderI
     for row, sequence in sorted(enumerate(inputs), key=lambda item: (item[1].prefix, item[1].ids.tobytes())):
         yield row, sequence, 0 if previous is None else sequence.shared_with(previous)
         previous = sequence
-
-
-def share_of(work: Any, shard: int, shards: int) -> Any:
-    """One shard's part of an array, or of a NamedTuple of them, for an engine with a process for each shard."""
-    if isinstance(work, tuple):
-        return type(work)(*(share_of(part, shard, shards) for part in work))
-    return None if work is None else np.split(work, shards)[shard]

@@ -1,8 +1,9 @@
 """What images do to a sequence: which vision feature each image token reads, its positions, and what it sees."""
 
 from collections.abc import Iterable
+from copy import copy
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -46,6 +47,13 @@ class ImageLayout:
         self._placeholder = vision.token_ids[0] if arch and (vision := vision_of(arch)) else None
         self._is_two_way = bool(arch and arch.vision and arch.vision.has_two_way_images)
         self._starts = dict(zip(self.images, accumulate((x.tokens for x in self.images), initial=0), strict=False))
+
+    def only(self, prompts: Iterable[PromptImages]) -> Self:
+        """What a rank with these prompts needs of the layout. Their features keep their rows in the whole table."""
+        part = copy(self)
+        part._starts = {image: self._starts[image] for prompt in prompts for image in prompt.images}
+        part.images = list(part._starts)
+        return part
 
     def decoder_input(self, ids: Ints, prompt: PromptImages = PromptImages()) -> DecoderInput:
         """Points the placeholders at their features. `ids` may end before the last of the prompt's images."""

@@ -2,6 +2,9 @@
 
 Weights, optimiser state, caches and logits stay inside the engine. A call covers the whole batch, whatever the number
 of devices. What does not depend on a framework is done here, once for both engines.
+
+Only rank 0 gets the calls that hold a batch. It cuts each into shares, and every rank runs a method whose name ends in
+`_share` on its own. An engine sees only the rows of its process's devices, and results go to rank 0 alone.
 """
 
 import math
@@ -9,39 +12,43 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
 
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Array, Floats, Ints, Metrics, Namespace
 from jaxrl.engine.decoding import Burst, Decoded, Generator, Tokens
 from jaxrl.engine.memory import Hardware
 from jaxrl.engine.mesh import choose_budget
-from jaxrl.engine.micro_batches import MicroBatch, in_batch_order, micro_batches
+from jaxrl.engine.micro_batches import MicroBatch, PassPlan, in_batch_order, micro_batches, without_padding
 from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.phases import phase
 from jaxrl.engine.pools import writer
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
 from jaxrl.engine.sampling import Sampling
-from jaxrl.engine.sequences import Batch, PromptImages
+from jaxrl.engine.sequences import Batch, PromptImages, spans
 from jaxrl.engine.setup import Setup
+from jaxrl.engine.shares import Rows, Transport, joined
+from jaxrl.engine.tiles import Tiles
 from jaxrl.engine.vision_features import BatchFeatures, VisionEncoders, VisionFeatures
 
+T = TypeVar("T")
 MicroBatches = Iterator[tuple[MicroBatch, bool]]  # each with whether to remat
 
 
 class Engine(VisionEncoders):
     """Computes with the models of a job. Building one checks the devices and configs, and weights wait for `load`."""
 
-    def __init__(self, setup: Setup, hardware: Hardware, dtype: DTypeLike, is_leader: bool) -> None:
+    def __init__(self, setup: Setup, hardware: Hardware, dtype: DTypeLike, transport: Transport) -> None:
         self.backend = hardware.backend  # its name in a config, and that of its folder in a checkpoint
         self.budget = choose_budget(setup, hardware, dtype)
         self.budget.require_room_for_weights()
         self._config, self._specs = setup.config, self.budget.footprint.specs
-        self._vision = VisionFeatures(self, self.budget, has_pixels=is_leader)
+        self._transport, self._vision = transport, VisionFeatures(self, self.budget)
         self._generator: Generator | None = None
+        self._rows: list[Rows] = []  # of each rank, which the engine sets
         self.optimiser_steps = 0  # begun by this object. While it stays the same, so do the weights
         self.between_micro_batches: Callable[[], None] = lambda: None  # it may raise, to give the pass up
         is_sharded = setup.samples and self.budget.footprint.fsdp > 1
@@ -74,24 +81,30 @@ class Engine(VisionEncoders):
     @phase("rollout")
     def prefill(self, role: str, tokens: Tokens, images: Sequence[PromptImages]) -> None:
         """Writes the keys and values of the tokens to the cache."""
-        assert self._generator
-        tokens = tokens.padded_for_prefill(self._sizes)
-        self._generator.prefill(role, tokens, *self._vision.of([role], images).gather(tokens))
+        features = self._vision.of([role], images)
+
+        def share(rows: Rows) -> tuple[Any, ...]:
+            return role, (own := rows.take(tokens)), features.share([own.ids])
+
+        self._in_shares(self.prefill_share, (role, tokens, features), share)
 
     @phase("rollout")
     def decode(self, burst: Burst, images: Sequence[PromptImages]) -> Decoded:
-        assert self._generator
-        burst = burst.padded(self._sizes)
         # A prompt may end with an image, and a model that keeps its own cache reads the whole prompt again.
         readers = self._sampled_roles if (burst.tokens.ids < 0).any() or not self._sizes.is_paged else ()
-        features = [self._vision.of([role], images).gather(burst.tokens)[0] for role in readers]
-        return self._generator.decode(burst, features)
+        features = [self._vision.of([role], images) for role in readers]
+
+        def share(rows: Rows) -> tuple[Any, ...]:
+            own = rows.take(burst)
+            return own, [x.share([own.tokens.ids if self._sizes.is_paged else own.sequences]) for x in features]
+
+        by_rank = self._in_shares(self.decode_share, (burst, features), share)
+        return Decoded(*(joined(parts, self._rows) for parts in zip(*by_rank, strict=True)))
 
     @phase("rollout")
     def end_burst(self, table: Ints) -> None:
         """Follows each `decode` of a model with delta layers, once the sampler knows how many of its tokens count."""
-        assert self._generator
-        self._generator.end_burst(table)
+        self._in_shares(self.end_burst_share, (table,), lambda rows: (rows.take(table),))
 
     @phase("rollout")
     def stop_decoding(self) -> None:
@@ -104,7 +117,15 @@ class Engine(VisionEncoders):
     def forward(self, role: str, batch: Batch) -> TokenOutputs:
         """A role's outputs, with no gradient. The policy's include the critic's values."""
         features = self._vision.of(self._specs.behind(role), batch.prompt_images)
-        return in_batch_order(batch, self._forward(self._micro_batches(role, batch, features), features))
+        plan, parts = micro_batches(role, batch, features.layout, self.budget), []
+
+        def share(rows: Rows) -> tuple[Any, ...]:
+            return plan.share(rows), features.share(plan.ids_of(rows))
+
+        for rows, results in zip(self._rows, self._in_shares(self.forward_share, (plan, features), share), strict=True):
+            places = spans(batch.loss_offsets, plan.sequences_of(rows))
+            parts += [(places[tokens], outputs) for tokens, outputs in results]
+        return in_batch_order(batch, parts)
 
     @phase("update")
     def update(self, objective: Objective, learning_rate: float) -> Metrics:
@@ -112,14 +133,14 @@ class Engine(VisionEncoders):
         assert not self._generator, "The KV cache would hold the keys of other weights."
         metrics = self._accumulate(objective)
         if math.isfinite(metrics["loss"]):
-            self.optimiser_steps += 1
-            metrics |= self._step(learning_rate)
+            metrics |= self._in_shares(self.step_share, (learning_rate,))
             self._vision.forget_trained()
         return metrics
 
-    @abstractmethod
     def gradients(self, objective: Objective) -> dict[str, Floats]:
         """What `update` would clip and apply, named as in `weights`. It serves to compare engines and meshes."""
+        self._accumulate(objective)
+        return self._in_shares(self._gradients, ())
 
     @abstractmethod
     def differentiate(
@@ -154,17 +175,81 @@ class Engine(VisionEncoders):
         """Frees the weights now. A notebook keeps the last traceback, and with it this object, for the next run."""
         vars(self).clear()
 
-    def _micro_batches(self, role: str, batch: Batch, features: BatchFeatures) -> MicroBatches:
-        for index, part in enumerate(micro_batches(role, batch, features.layout, self.budget)):
+    def encode_tiles(self, role: str, tiles: Tiles) -> NDArray[Any]:
+        by_rank = self._in_shares(self.encode_share, (role, tiles), lambda rows: (role, rows.take(tiles)))
+        return joined(by_rank, self._rows)
+
+    def backward_tiles(self, role: str, tiles: Tiles, gradients: Floats) -> None:
+        work = tiles, gradients
+        self._in_shares(self._backward_tiles, (role, *work), lambda rows: (role, *rows.take(work)))
+
+    @phase("rollout")
+    def prefill_share(self, role: str, tokens: Tokens, features: BatchFeatures) -> None:
+        assert self._generator
+        tokens = tokens.padded_for_prefill(self._sizes)
+        self._generator.prefill(role, tokens, *features.gather(tokens))
+
+    @phase("rollout")
+    def decode_share(self, burst: Burst, features: Sequence[BatchFeatures]) -> list[Decoded]:
+        assert self._generator
+        burst = burst.padded(self._sizes)
+        return self._transport.to_leader(self._generator.decode(burst, [x.gather(burst.tokens)[0] for x in features]))
+
+    @phase("rollout")
+    def end_burst_share(self, table: Ints) -> None:
+        assert self._generator
+        self._generator.end_burst(table)
+
+    @phase("forward")
+    def encode_share(self, role: str, tiles: Tiles) -> list[NDArray[Any]]:
+        return self._transport.to_leader(self._encode_tiles(role, tiles))
+
+    @phase("forward")
+    def forward_share(self, plan: PassPlan, features: BatchFeatures) -> list[list[tuple[Ints, TokenOutputs]]]:
+        results = self._forward(self._micro_batches(plan), features)
+        return self._transport.to_leader([without_padding(*result) for result in results])
+
+    @phase("update")
+    def backward_share(self, plan: PassPlan, features: BatchFeatures, objective: Objective) -> list[Any]:
+        metrics = self._backward(self._micro_batches(plan), features, objective)
+        return self._transport.to_leader((metrics, features.rows, features.gradients))
+
+    @phase("update")
+    def step_share(self, learning_rate: float) -> Metrics:
+        self.optimiser_steps += 1
+        return self._step(learning_rate)
+
+    def _in_shares(
+        self, method: Callable[..., T], whole: tuple[Any, ...], share: Callable[[Rows], tuple[Any, ...]] | None = None
+    ) -> T:
+        """Has every rank call a method with its `share` of the `whole` arguments, and returns rank 0's result."""
+        own, *others = list(map(share, self._rows)) if share and len(self._rows) > 1 else [whole] * len(self._rows)
+        self._transport.scatter([(method.__name__, arguments) for arguments in others])
+        return method(*own)
+
+    def _micro_batches(self, plan: PassPlan) -> MicroBatches:
+        for index, part in enumerate(plan.packed(self._agreed_size)):
             if index:
                 self.between_micro_batches()
             yield part
 
     def _accumulate(self, objective: Objective) -> Metrics:
         features = self._vision.of(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
-        results = self._backward(self._micro_batches(POLICY, objective.batch, features), features, objective)
+        plan, results = micro_batches(POLICY, objective.batch, features.layout, self.budget), []
+
+        def share(rows: Rows) -> tuple[Any, ...]:
+            own = plan.share(rows)
+            return own, features.share(plan.ids_of(rows)), objective.share(plan.sequences_of(rows), own.batch)
+
+        for metrics, *for_features in self._in_shares(self.backward_share, (plan, features, objective), share):
+            results += metrics
+            features.add_share(*for_features)
         self._vision.backward(features)
         return {name: sum(float(metrics[name]) for metrics in results) for name in results[0]}
+
+    def _agreed_size(self, size: int) -> int:
+        """The largest of the ranks' sizes, in an engine whose ranks need equal shapes."""
+        return size
 
     @abstractmethod
     def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes, sampling: Sampling) -> Generator: ...
@@ -175,11 +260,24 @@ class Engine(VisionEncoders):
 
     @abstractmethod
     def _forward(self, parts: MicroBatches, features: BatchFeatures) -> list[tuple[Ints, TokenOutputs]]:
-        """Each micro-batch's `tokens` and outputs, from every device."""
+        """Each micro-batch's `tokens` and outputs."""
 
     @abstractmethod
     def _backward(self, parts: MicroBatches, features: BatchFeatures, objective: Objective) -> list[Metrics]:
-        """Sums the gradients anew, those of `features` too. Returns each micro-batch's metrics, from every device."""
+        """Sums the gradients anew, those of `features` too. Returns each micro-batch's metrics.
+
+        Rank 0 adds up the ranks' metrics, and their gradients for the features.
+        """
+
+    @abstractmethod
+    def _encode_tiles(self, role: str, tiles: Tiles) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def _backward_tiles(self, role: str, tiles: Tiles, gradients: Floats) -> None: ...
+
+    @abstractmethod
+    def _gradients(self) -> dict[str, Floats]:
+        """The sum of the gradients, whole."""
 
     @abstractmethod
     def _step(self, learning_rate: float) -> Metrics:

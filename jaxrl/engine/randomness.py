@@ -4,7 +4,10 @@ Nothing here has state, so a resume needs none, and neither the engine nor the n
 """
 
 import zlib
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +26,37 @@ class RandomKey(NamedTuple):
     step: int
     row: int
 
-    def uniforms(self, tokens: int) -> NDArray[np.float32]:
-        """The two numbers in [0, 1) that pick each token: [tokens, 2]."""
-        return generator(*self).random((tokens, 2), np.float32)
+
+@dataclass(frozen=True)
+class Uniforms:
+    """The two numbers in [0, 1) that pick each token of a burst: [shards, slots, steps, 2].
+
+    They are drawn when NumPy reads this as an array, so only their keys travel to other ranks.
+    """
+
+    slots: Sequence[Sequence[tuple[RandomKey, int, int]]]  # each one's key, its tokens so far, and those it may add
+    shape: tuple[int, ...]
+    ndim = 4
+
+    def __getitem__(self, shards: Iterable[int]) -> Self:
+        slots = [self.slots[shard] for shard in shards]
+        return replace(self, slots=slots, shape=(len(slots), *self.shape[1:]))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.float32]:
+        uniforms, bits = np.zeros(self.shape, np.float32), np.random.PCG64(0)
+        draw = np.random.Generator(bits).random
+        for shard, slots in enumerate(self.slots):
+            for slot, (key, start, remaining) in enumerate(slots):
+                bits.state = _first_state(key)
+                bits.advance(start)  # a token's two numbers are the halves of one draw
+                draw(dtype=np.float32, out=uniforms[shard, slot, :remaining])
+        return uniforms
+
+
+@lru_cache(2**14)
+def _first_state(key: RandomKey) -> Any:
+    """Seeding takes far longer than a burst's draws."""
+    return generator(*key).bit_generator.state
 
 
 def initial_lora(seed: int, role: str, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:

@@ -124,6 +124,13 @@ class Batch:
         groups = ([self[index] for index in group if is_kept[index]] for group in self.members)
         return self if is_kept.all() else self.of(filter(None, groups), self.coupled)
 
+    def take(self, sequences: Indices) -> Self:
+        """The batch of these sequences, whose indices rise. There may be none."""
+        tokens, groups = spans(self.offsets, sequences), np.unique(self.groups[sequences], return_inverse=True)[1]
+        images, restarts = ([each[n] for n in sequences] for each in (self.prompt_images, self.restarts))
+        offsets = offsets_of(np.diff(self.offsets)[sequences])
+        return type(self)(self.ids[tokens], self.loss_mask[tokens], offsets, groups, images, restarts, self.coupled)
+
     def sum(self, per_token: Floats) -> Floats:
         """Each sequence's sum, in float64."""
         return np.bincount(self.broadcast(np.arange(len(self))), per_token, len(self)).astype(float)

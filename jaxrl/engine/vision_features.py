@@ -1,19 +1,21 @@
 """The vision features of a step's images, which are computed once and wait on the host for every pass.
 
 The vision encoder runs apart from the decoder, so that neither one's shapes multiply the other's. To train it, the
-passes' gradients for the features are summed here, and go back through it once.
+passes' gradients for the features are summed here, and go back through it once. Rank 0 keeps all the features, and
+each other rank gets those that its own tokens read.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrl.engine.arrays import Floats, Ints
+from jaxrl.engine.arrays import Floats, Indices, Ints
 from jaxrl.engine.decoding import Tokens
 from jaxrl.engine.memory import Budget
 from jaxrl.engine.packing import Packed
@@ -30,62 +32,86 @@ InputsById = dict[int, ImageInputs]
 
 
 class VisionEncoders(ABC):
-    """An engine's vision encoders. The tiles are None in a process that does not read the data."""
+    """An engine's vision encoders, as rank 0 calls them."""
 
     @abstractmethod
-    def encode_tiles(self, role: str, tiles: Tiles | None) -> NDArray[Any]:
+    def encode_tiles(self, role: str, tiles: Tiles) -> NDArray[Any]:
         """Returns [tiles, tokens, feature size]."""
 
     @abstractmethod
-    def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
+    def backward_tiles(self, role: str, tiles: Tiles, gradients: Floats) -> None:
         """Adds to the gradients of the update that is under way."""
-
-    def from_leader(self, value: Any) -> Any:
-        """Returns the value of the process that reads the data. Only an engine that runs listed models needs it."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class BatchFeatures:
-    """The vision features of one batch, for each of the roles that read it."""
+    """The vision features of one batch, or of a rank's share of it, for each of the roles that read it."""
 
     layout: ImageLayout
     roles: Sequence[str]
     tables: list[Features | InputsById | None]
-    gradients: dict[int, Floats]  # like `tables`, by the index of each role that trains its vision encoder
+    trained: Sequence[int] = ()  # the indices of the roles whose vision encoders get gradients
+    rows: Indices | None = None  # in a share, the rows of the whole tables that it has
+
+    @cached_property
+    def gradients(self) -> dict[int, Floats]:
+        """Like `tables`, by the index of each role that is `trained`."""
+        tables: list[Any] = self.tables
+        return {index: np.zeros(tables[index].shape, np.float32) for index in self.trained}
+
+    def share(self, ids: Iterable[Ints]) -> Self:
+        """What a rank needs for these tokens."""
+        if not self.layout.images:
+            return self
+        read = np.unique(np.concatenate([np.arange(0), *(-1 - x[x < 0] for x in ids)]))
+        rows = read if len(read) else np.arange(1)  # for text to gather
+
+        def own(table: Any) -> Any:
+            is_inputs = isinstance(table, dict)
+            return {x: table[x] for x in (-1 - read).tolist() if x in table} if is_inputs else table[rows]
+
+        return replace(self, layout=self.layout.only(()), tables=list(map(own, self.tables)), rows=rows)
 
     def gather(self, packed: Packed | Tokens) -> list[Any]:
         """For each role, a feature for each packed token. A text token gets the first, and makes no use of it."""
-        return [x[np.maximum(-1 - packed.ids, 0)] if isinstance(x, np.ndarray) else x for x in self.tables]
+        return [x[np.maximum(self._rows_of(packed.ids), 0)] if isinstance(x, np.ndarray) else x for x in self.tables]
 
     def add_gradients(self, packed: Packed, gradients: Mapping[int, NDArray[Any]]) -> None:
         """The backward pass of `gather`."""
-        rows = -1 - packed.ids.ravel()
+        rows = self._rows_of(packed.ids.ravel())
         places = np.flatnonzero(rows >= 0)
         for index, gradient in gradients.items():
             # An image may occur twice, but not within a run of rising rows.
             for run in np.split(places, np.flatnonzero(np.diff(rows[places]) <= 0) + 1):
                 self.gradients[index][rows[run]] += gradient.reshape(len(rows), -1)[run]
 
+    def add_share(self, rows: Indices | None, gradients: Mapping[int, Floats]) -> None:
+        """The backward pass of `share`. With one rank, the gradients are this object's already."""
+        for index, gradient in gradients.items() if rows is not None else ():
+            self.gradients[index][rows] += gradient
+
+    def _rows_of(self, ids: Ints) -> Indices:
+        """The row that each token reads, which is negative for text."""
+        return -1 - ids if self.rows is None else np.searchsorted(self.rows, -1 - ids, side="right") - 1
+
 
 class VisionFeatures:
     """Computes vision features, and keeps them until a step with other images comes or the weights change."""
 
-    def __init__(self, encoders: VisionEncoders, budget: Budget, has_pixels: bool) -> None:
-        self._encoders, self._budget, self._has_pixels = encoders, budget, has_pixels
-        self._specs = budget.footprint.specs
+    def __init__(self, encoders: VisionEncoders, budget: Budget) -> None:
+        self._encoders, self._budget, self._specs = encoders, budget, budget.footprint.specs
         # By the encoder's parts and the processor's settings.
         self._cache: dict[tuple[tuple[str, ...], str], dict[SizedImage, Any]] = {}
 
     def of(self, roles: Sequence[str], prompts: Iterable[PromptImages], for_update: bool = False) -> BatchFeatures:
         layout = ImageLayout(self._specs.roles[roles[0]].network.arch, prompts)
         tables = [self._table(role, layout.images) if layout.images else None for role in roles]
-        gradients = {
-            index: np.zeros(table.shape, np.float32)
+        trained = [
+            index
             for index, table in enumerate(tables)
             if for_update and isinstance(table, np.ndarray) and self._specs.trains_vision_encoder(roles[index])
-        }
-        return BatchFeatures(layout, roles, tables, gradients)
+        ]
+        return BatchFeatures(layout, roles, tables, trained)
 
     def backward(self, features: BatchFeatures) -> None:
         images = features.layout.images
@@ -132,12 +158,11 @@ class VisionFeatures:
         return [np.concatenate([next(in_order) for _ in image.grids]) for image in images]
 
     def _inputs(self, images: Sequence[SizedImage]) -> list[ImageInputs]:
-        inputs = list(image_pool.map(lambda image: image.tiles()[0], images)) if self._has_pixels else None
-        return self._encoders.from_leader(inputs)
+        return list(image_pool.map(lambda image: image.tiles()[0], images))
 
     def _batches(
         self, role: str, images: Sequence[SizedImage]
-    ) -> Iterator[tuple[list[int], list[Ints], Tiles | None, tuple[int, int]]]:
+    ) -> Iterator[tuple[list[int], list[Ints], Tiles, tuple[int, int]]]:
         """Yields the tiles' indices, their tokens' places, their patches, and the [tiles, tokens] of the output."""
         vision, budget = self._specs.roles[role].network.arch.vision, self._budget
         assert vision
@@ -145,6 +170,6 @@ class VisionFeatures:
         # A step's images are decoded already, but not at the sizes of another model's processor.
         pixels = [tile for tiles in image_pool.map(lambda image: image.tiles(), images) for tile in tiles]
         for indices, shape in tile_batches(vision, grids, budget.row_shards, budget.patches_at_once):
-            batch = lay_out(vision, [pixels[index] for index in indices], shape) if self._has_pixels else None
+            batch = lay_out(vision, [pixels[index] for index in indices], shape)
             places = [token_places(vision.window, grids[index]) for index in indices]
             yield indices, places, batch, (shape[0], shape[1] // vision.merge**2)

@@ -43,8 +43,9 @@ class JaxEngine(Engine):
         self._peers, found = processes(), devices.find_devices(setup.config.device)
         hardware = Hardware(JAX, found[0].platform, len(found), devices.memory_per_device(found))
         dtype = devices.compute_dtype(setup.config.model.dtype, found[0])
-        super().__init__(setup, hardware, dtype, is_leader=self._peers.rank == 0)
+        super().__init__(setup, hardware, dtype, self._peers)
         self.layout = Layout(build_mesh(self.budget.footprint.mesh, found))
+        self._devices, self._rows = found, self.layout.rows_by_process
 
     @phase("loading")
     def load(self) -> None:
@@ -90,7 +91,7 @@ class JaxEngine(Engine):
         self._apply_gradients = jax.jit(
             apply_gradients, static_argnames="settings", donate_argnames="state", out_shardings=(shardings, None)
         )
-        self._peers.meet()  # or a slow disk would run out the first collective's time to connect
+        self._peers.connect(self._devices)
 
     def describe(self) -> str:
         mesh = self.layout.mesh
@@ -102,10 +103,6 @@ class JaxEngine(Engine):
     def stop_decoding(self) -> None:
         super().stop_decoding()
         self._release_memory()
-
-    def gradients(self, objective: Objective) -> dict[str, Floats]:
-        self._accumulate(objective)
-        return dict(self._named(self._total))
 
     def differentiate(
         self, function: Callable[..., Any], inputs: Mapping[str, Floats]
@@ -131,28 +128,21 @@ class JaxEngine(Engine):
     def peak_memory(self) -> int | None:
         return max((x.memory_stats() or {}).get("peak_bytes_in_use", 0) for x in self.layout.mesh.local_devices) or None
 
-    def encode_tiles(self, role: str, tiles: Tiles | None) -> NDArray[Any]:
+    def _encode_tiles(self, role: str, tiles: Tiles) -> NDArray[Any]:
         layout = self.layout.during("packed")
-        return to_host(encode(self.roles[role], self.state.weights, self._put_tiles(tiles), layout))
+        return to_host(layout.own_rows(encode(self.roles[role], self.state.weights, layout.put_rows(tiles), layout)))
 
-    def backward_tiles(self, role: str, tiles: Tiles | None, gradients: Floats) -> None:
+    def _backward_tiles(self, role: str, tiles: Tiles, gradients: Floats) -> None:
         layout = self.layout.during("packed")
-        inputs = self._put_tiles(tiles), layout.put_rows(gradients)
         self._total: Trained = self._add_encoder_gradients(
-            self._total, self.state.weights, self.roles[role], *inputs, layout
+            self._total, self.state.weights, self.roles[role], *layout.put_rows((tiles, gradients)), layout
         )
 
-    def _put_tiles(self, tiles: Tiles | None) -> Tiles:
-        """Puts tiles on the devices. Only the first process has pixels, and sends each of the others its rows."""
-        if self._peers.size == 1:
-            return self.layout.put_rows(tiles)
-        shares = tiles and [
-            (len(tiles.is_real), Tiles(*(x[rows] for x in tiles)))
-            for rows in self.layout.rows_by_process(len(tiles.is_real))
-        ]
-        count, share = self._peers.scatter(shares)
-        sharding = self.layout.sharding((count,), ("rows",))
-        return Tiles(*(jax.make_array_from_process_local_data(sharding, x, (count, *x.shape[1:])) for x in share))
+    def _gradients(self) -> dict[str, Floats]:
+        return dict(self._named(self._total))
+
+    def _agreed_size(self, size: int) -> int:
+        return self._peers.largest(size)
 
     def _release_memory(self) -> None:
         if self.layout.platform == "cpu" and sum(self.budget.footprint.held_by_role.values()) > WORTH_RELEASING:
@@ -174,22 +164,25 @@ class JaxEngine(Engine):
             inputs = self.layout.put_rows((part.packed, part.loss_tokens, features.gather(part.packed)))
             tokens.append(part.tokens)
             outputs.append(forward(roles, self.state.weights, *inputs, self._pass_settings(remat)))
-        return list(zip(tokens, to_host(outputs), strict=True))
+        return list(zip(tokens, to_host(self.layout.own_rows(outputs)), strict=True))
 
     def _backward(self, parts: MicroBatches, features: BatchFeatures, objective: Objective) -> list[Metrics]:
         roles = sharing_once(*(self.roles[name] for name in features.roles))
         scalars = {name: np.float32(value) for name, value in objective.scalars.items()}
-        self._total, results = zeros_like(self.state.weights), []
+        self._total, results, rank = zeros_like(self.state.weights), [], self._peers.rank
+        # Where several processes hold a row, the first adds its gradients for the features. To the others it is text.
+        counts = ~np.isin(self._rows[rank].own, [row for rows in self._rows[:rank] for row in rows.own])[:, None]
         for part, remat in parts:
             inputs = (part.packed, part.loss_tokens, features.gather(part.packed), *part.loss_inputs(objective))
             inputs, settings = self.layout.put_rows(inputs), self._pass_settings(remat, objective.trains_entropy)
             self._total, metrics, for_features = self._add_gradients(
                 self._total, self.state.weights, roles, *inputs, scalars, objective.loss, settings
             )
-            features.add_gradients(part.packed, to_host(for_features))
+            counted = part.packed._replace(ids=counts * part.packed.ids)
+            features.add_gradients(counted, to_host(self.layout.own_rows(for_features)))
             # A CPU would take the next one's scratch space while this one still holds its own.
             results.append(jax.block_until_ready(metrics) if self.layout.platform == "cpu" else metrics)
-        return to_host(results)
+        return [] if rank else to_host(results)  # they are sums over all devices already
 
     def _step(self, learning_rate: float) -> Metrics:
         train, gradients, self._total = self._config.train, self._total, {}

@@ -56,7 +56,7 @@ class JaxGenerator:
         ]
         held = self._pages, self._states
         self._pages, self._recent, state = decode(self._model, *held, inputs, images, self._settings)
-        steps, *by_step = to_host((state.steps, state.ids, state.logprobs))
+        steps, *by_step = to_host((state.steps, *self._packed.own_rows((state.ids, state.logprobs), axis=1)))
         return Decoded(*(x[:steps].T.reshape(*burst.roles.shape, steps) for x in by_step))
 
     def end_burst(self, table: Any) -> None:

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal, get_args
 
 import jax
+import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxrl.engine.shares import Rows
 
 Phase = Literal["stored", "packed", "decoding", "decoding in place"]
 PHASES = get_args(Phase)
@@ -82,24 +86,59 @@ class Layout:
             return function
         return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
-    def put_rows(self, tree: Any) -> Any:
-        """Puts host arrays onto the devices, split along their first axis. Each process takes its own rows."""
-        return jax.tree.map(lambda x: self.put(x, ("rows",)), tree)
+    @property
+    def spans_processes(self) -> bool:
+        return jax.process_count() > 1 and self.mesh.is_multi_process
 
-    def rows_by_process(self, count: int) -> list[list[int]]:
-        """Of that many rows, those that lie on each process's devices."""
-        rows: list[set[int]] = [set() for _ in range(jax.process_count())]
-        device: Any
-        for device, (local,) in self.sharding((count,), ("rows",)).devices_indices_map((count,)).items():
-            rows[device.process_index].update(range(count)[local])
-        return list(map(sorted, rows))
+    @property
+    def rows_by_process(self) -> list[Rows]:
+        count = self.shards("rows")
+        if not self.spans_processes:
+            return [Rows(range(count), count)]
+        return _rows_by_process(self.sharding((count,), ("rows",)), count)
+
+    def put_rows(self, tree: Any) -> Any:
+        """Puts host arrays onto the devices, split along their first axis. They have only this process's rows."""
+        if not self.spans_processes:
+            return jax.tree.map(lambda x: self.put(x, ("rows",)), tree)
+        own, total = self.rows_by_process[jax.process_index()]
+
+        def put(x: Any) -> Array:
+            each = len(x) // len(own)
+            shape, pieces = (each * total, *x.shape[1:]), dict(zip(own, np.split(x, len(own)), strict=True))
+            sharding = self.sharding(shape, ("rows",))
+            return jax.make_array_from_callback(shape, sharding, lambda index: pieces[(index[0].start or 0) // each])
+
+        return jax.tree.map(put, tree)
+
+    def own_rows(self, tree: Any, axis: int = 0) -> Any:
+        """The way back from `put_rows`: of each array, the rows along that axis that this process's devices hold."""
+
+        def own(x: Array) -> Any:
+            x = jax.device_put(x, self.sharding(x.shape, (*[None] * axis, "rows")))
+            pieces = {shard.index[axis].start or 0: shard.data for shard in x.addressable_shards}
+            return np.concatenate(jax.device_get([pieces[start] for start in sorted(pieces)]), axis)
+
+        return jax.tree.map(own, tree) if self.spans_processes else tree
 
     def put(self, array: Any, axes: Sequence[str | None] = ()) -> Array:
         return jax.make_array_from_callback(array.shape, self.sharding(array.shape, axes), array.__getitem__)
 
 
+@cache
+def _rows_by_process(sharding: NamedSharding, count: int) -> list[Rows]:
+    rows: list[set[int]] = [set() for _ in range(jax.process_count())]
+    device: Any
+    for device, (local,) in sharding.devices_indices_map((count,)).items():
+        rows[device.process_index].update(range(count)[local])
+    return [Rows(sorted(own), count) for own in rows]
+
+
 def to_host(tree: Any) -> Any:
-    """The arrays of `tree` on the host, whole in every process."""
-    if jax.process_count() == 1:
-        return jax.device_get(tree)
-    return multihost_utils.process_allgather(tree, tiled=True)
+    """The arrays of `tree` on the host. One that is split over processes is gathered whole in each."""
+
+    def whole(x: Any) -> Any:
+        is_split = isinstance(x, Array) and not (x.is_fully_addressable or x.is_fully_replicated)
+        return multihost_utils.process_allgather(x, tiled=True) if is_split else x
+
+    return jax.device_get(jax.tree.map(whole, tree) if jax.process_count() > 1 else tree)

@@ -58,10 +58,6 @@ class RequestState:
         return [span for span in self.spans if span.end <= end]
 
     @cached_property
-    def uniforms(self) -> Floats:
-        return self.request.key.uniforms(self.request.max_tokens)
-
-    @cached_property
     def position_shift(self) -> int:
         """How far the completion's positions lie from its indices, which under M-RoPE images change."""
         return int(self.prompt.positions.max()) + 1 - len(self.request.prompt)

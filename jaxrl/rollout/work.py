@@ -13,6 +13,7 @@ from jaxrl.engine.chunks import Chunk, Chunks, scheduled
 from jaxrl.engine.decoding import Burst, Reads, Tokens
 from jaxrl.engine.packing import bucket
 from jaxrl.engine.positions import ImageLayout
+from jaxrl.engine.randomness import Uniforms
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.sequences import PromptImages
 from jaxrl.models.architecture import Architecture
@@ -58,18 +59,16 @@ def burst_of(
     layout, stops = ImageLayout(arch, images), bucket(max(len(x.request.stop_ids) for x in everyone) or 1, smallest=8)
 
     def of_shard(states: Sequence[RequestState]) -> Burst:
-        count = len(states)
-        stop_ids, uniforms = np.full((count, stops), -1, np.int32), np.zeros((count, sizes.burst, 2), np.float32)
+        stop_ids = np.full((len(states), stops), -1, np.int32)
         for slot, state in enumerate(states):
             stop_ids[slot, : len(state.request.stop_ids)] = state.request.stop_ids
-            uniforms[slot, : state.remaining] = state.uniforms[len(state.logprobs) :][: sizes.burst]
         whole = (layout.decoder_input(state.ids, state.request.prompt_images).ids for state in states)
         return Burst(
             _newest(states, layout, sizes),
             np.array([roles.index(state.request.role) for state in states], np.int32),
             np.array([state.remaining for state in states], np.int32),
             stop_ids,
-            uniforms,
+            None,
             np.array([state.row for state in states], np.int32),
             np.int32(most_steps),
             np.int32(fewest_live),
@@ -77,6 +76,8 @@ def burst_of(
         )
 
     burst: Burst = _stacked(list(map(of_shard, running)))
+    draws = [[(x.request.key, len(x.logprobs), x.remaining) for x in states] for states in running]
+    burst = burst._replace(uniforms=Uniforms(draws, (*burst.roles.shape, sizes.burst, 2)))
     if (burst.tokens.ids < 0).any():  # each step adds 1 to the positions, but after an image M-RoPE's jump
         burst.most_steps[:] = 1
     own, *shared = burst.tokens.reads

@@ -1,6 +1,7 @@
 """Processes that find each other over loopback, as they would across hosts."""
 
 import os
+import re
 import signal
 from functools import partial
 
@@ -63,9 +64,9 @@ def test_a_rank_that_dies_or_freezes_stops_the_other(ranks, tmp_path, victim, se
 
 
 def test_a_call_that_stalls_stops_every_rank(ranks, backend, tmp_path):
-    processes = ranks(before=partial(warm.stall_in, f"{tiny.ENGINES[backend]}.update"))
+    processes = ranks(before=partial(warm.stall_in, f"{tiny.ENGINES[backend]}._step"))
     assert all(warm.statuses(*processes, seconds=30))
-    assert "`update` has taken over cluster.timeout" in (tmp_path / "rank0.log").read_text()
+    assert re.search(r"`(update|\w+_share)` has taken over cluster.timeout", (tmp_path / "rank0.log").read_text())
 
 
 @pytest.mark.long
