@@ -56,11 +56,12 @@ class Case(NamedTuple):
     reward: str | None
     topology: str
     settings: str = ""
-    gpu: str | None = None  # for the recipe of the case's name: the kind that it is sized for
+    gpu: str | None = None  # the kind that it is sized for. With no settings, the case is the recipe of its name
 
 
 PPO = "train.batch_size=64 data.max_prompt_tokens=1024 rollout.max_new_tokens=512"
 XPO = "algorithm.name=xpo model.quantization=nf4 rewards.0.quantization=nf4 train.batch_size=16"
+LONG = "algorithm.name=sft rewards=[] data.max_tokens=262144 train.batch_size=2 mesh.sequence=8"
 CASES = {
     "ppo-7b": Case("qwen2.5-7b", "qwen2.5-72b", "v5p:2x2x1", PPO),
     "ppo-glm": Case("glm-4-9b", "qwen2.5-72b", "v5e:4x4", f"{PPO} rewards.0.quantization=nf4"),
@@ -71,6 +72,7 @@ CASES = {
     "xpo-72b": Case("qwen2.5-72b", "qwen2.5-72b", "v6e:2x4", XPO),
     "held-out": Case("mistral-7b", "qwen2.5-7b", "v6e:2x2", f"{PPO} algorithm.critic=separate"),
     "small": Case("qwen2.5-0.5b", None, "v5e:2x2", "model.lora.targets=v_proj model.quantization=nf4 mesh.fsdp=4"),
+    "256k": Case("qwen2.5-7b", None, "v5p:2x2x2", LONG, gpu="h100"),
     "qwen3-moe": Case("qwen3-30b-a3b", None, "v5p:2x2x2", gpu="h100"),
     "qwen3.5": Case("qwen3.5-9b", None, "v5p:2x2x1", gpu="h100"),
     "qwen3-vl": Case("qwen3-vl-8b", None, "v5p:2x2x1", gpu="h100"),
@@ -85,7 +87,7 @@ def plan_of(name: str, folder: Path, target: str | None) -> Plan:
     settings += case.settings.split()
     reward = {"model": write_shape(folder, case.reward, True)} if case.reward else {"builtin": "length", "tokens": 1}
     job = {"data": {"train": "unread"}, "rewards": [reward], "output_dir": "unused"}
-    config = load_config(RECIPES / f"{name}.yaml", settings) if case.gpu else build_config("case", job, settings)
+    config = build_config("case", job, settings) if case.settings else load_config(RECIPES / f"{name}.yaml", settings)
     return Plan.of(config, read_devices(f"{np.prod(list(map(int, sides.split('x'))))}x{kind}"))
 
 
