@@ -61,7 +61,7 @@ class Case(NamedTuple):
 
 PPO = "train.batch_size=64 data.max_prompt_tokens=1024 rollout.max_new_tokens=512"
 XPO = "algorithm.name=xpo model.quantization=nf4 rewards.0.quantization=nf4 train.batch_size=16"
-LONG = "algorithm.name=sft rewards=[] data.max_tokens=262144 train.batch_size=2 mesh.sequence=8"
+LONG = "algorithm.name=sft rewards=[] data.max_tokens=262144 train.batch_size=2 train.remat=true mesh.sequence=8"
 CASES = {
     "ppo-7b": Case("qwen2.5-7b", "qwen2.5-72b", "v5p:2x2x1", PPO),
     "ppo-glm": Case("glm-4-9b", "qwen2.5-72b", "v5e:4x4", f"{PPO} rewards.0.quantization=nf4"),

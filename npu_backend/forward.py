@@ -68,7 +68,8 @@ def _read_unpacked(
 
 
 def _values(role: Role, hidden: Tensor) -> dict[str, Tensor]:
-    return {} if role.score is None else {"values": role.score(hidden.float())[:, 0]}
+    # A sum over the one output, since FSDP2 warns of a view.
+    return {} if role.score is None else {"values": role.score(hidden.float()).sum(-1)}
 
 
 def _tokens(

@@ -107,7 +107,7 @@ def test_eight_jax_devices_give_the_gradients_of_one(configure, on, tmp_path, us
     settings = settings_of(case, configure, on)
     expected = on_one_device(configure.job(*settings), tmp_path / "saved")
     use_devices(8)
-    job = configure.job(*settings, f"mesh={mesh}")
+    job = configure.job(*settings, f"mesh={mesh}", "train.micro_batch_tokens=8")  # or the first would have them all
     job.engine.restore(tmp_path / "saved")
     assert_same(second_step(job), expected)
 

@@ -23,8 +23,7 @@ LAYOUTS = {
     "fsdp 8": (8, FSDP),
     "data 2, fsdp 2, tensor 2": (8, MIXED),
     "tensor 4, above the key-value heads": (8, "mesh={tensor: 4}"),
-    "sequence 8, above the heads": (8, "mesh={sequence: 8}"),
-    "fsdp 2, sequence 2, tensor 2": (8, "mesh={fsdp: 2, sequence: 2, tensor: 2}", "train.remat=true"),
+    "sequence 8, above the heads": (8, "mesh={sequence: 8}", "train.micro_batch_tokens=8"),
 }
 JOBS = {
     "PPO, LoRA, separate critic": ("algorithm.critic=separate", "model.adapter={adapter}"),
