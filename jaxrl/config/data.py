@@ -27,8 +27,8 @@ class Source(Section):
     """One set of `data.train` or `data.eval`."""
 
     path: Text
-    """Where the set is: a file, a folder, a hub id, `modelscope:owner/name`, `file.py:function`, or a name in
-    `data.dataset_info`."""
+    """Where the set is: a file, a folder or a glob, which may be on an [object store](hubs.md#object-stores), a hub
+    id, `modelscope:owner/name`, `file.py:function`, or a name in `data.dataset_info`."""
     subset: Text | None = None
     """The subset to read: the name of a hub set's config, or a subfolder of a local set. `null` reads the default."""
     split: Text | None = None
@@ -92,8 +92,9 @@ Sources = Annotated[list[Entry], OneOrMany]
 
 class DataConfig(Section):
     train: Sources = []
-    """The training data: a file, a folder, a hub id, `file.py:function`, or a set's settings (`data.train.N.*`). A list
-    of these gives several sets. It is required, unless `rollout.environment` [gives the prompts](data.md#episodes)."""
+    """The training data: a file, a folder, a glob, a store's URL, a hub id, `file.py:function`, or a set's settings
+    (`data.train.N.*`). A list of these gives several sets. It is required, unless `rollout.environment`
+    [gives the prompts](data.md#episodes)."""
     eval: Sources | None = None
     """The held-out data, in any form that `data.train` takes. With `null`, only `data.eval_size` holds rows out."""
     eval_size: NonNegativeInt | Share = 0
@@ -138,8 +139,8 @@ class DataConfig(Section):
     """The most tokens in a prompt and its completion together, for `sft`, `reward` and `dpo`. A longer row is bad, and
     is never cut. `auto` is 2,048 plus the images' tokens."""
     image_dir: Text | None = None
-    """The folder that relative paths of images start from. `null` is the data file's folder. The working folder is
-    tried next."""
+    """The folder or store's URL that relative paths of images start from. `null` is the data file's folder. The
+    working folder is tried next."""
     max_image_pixels: PositiveInt | Auto = "auto"
     """The most pixels that the vision encoder gets of one [image](vision.md#size). `auto` is the model's limit, but 768
     x 768 for Qwen's models."""

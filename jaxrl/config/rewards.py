@@ -120,10 +120,10 @@ class LearnedReward(Weighted):
 
 class ModelReward(LearnedReward):
     model: Text
-    """The hub id or folder of a reward model."""
+    """The hub id, folder or URL of a reward model."""
     base: Text | None = None
-    """The hub id or folder of the base model, where the reward `model` is an adapter. `null` uses the base that the
-    adapter names."""
+    """The hub id, folder or URL of the base model, where the reward `model` is an adapter. `null` uses the base that
+    the adapter names."""
     revision: Text | None = None
     """The branch, tag or commit of a reward `model` on the hub. `null` is the default branch."""
     label: Text | None = None
@@ -136,7 +136,7 @@ class ModelReward(LearnedReward):
 
 class AdapterReward(LearnedReward):
     adapter: Text
-    """The hub id or folder of a reward adapter, which goes onto the policy's base."""
+    """The hub id, folder or URL of a reward adapter, which goes onto the policy's base."""
 
 
 class Service(Section):

@@ -18,6 +18,7 @@ from jaxrl.engine.arrays import Ints
 from jaxrl.engine.pools import image_pool
 from jaxrl.engine.sequences import PromptImages, TokenSequence, common_prefix
 from jaxrl.errors import InputError
+from jaxrl.formats.stores import StoreError
 
 MANY_TURNS = 16
 MOST_CHARACTERS_PER_TOKEN = 200  # past this, a row is refused before it is tokenised
@@ -180,6 +181,8 @@ def await_images(examples: Sequence[Example]) -> Sequence[Example]:
         for image in example.prompt_images.images:
             try:
                 image.tiles()
+            except StoreError:
+                raise
             except InputError as error:
                 raise InputError(f"{example.row}: {error}. Restore it, and run the same command again.") from None
     return examples

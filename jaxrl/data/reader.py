@@ -12,10 +12,12 @@ from jaxrl.data.chat.layouts import image_cells, marked_prompt, read_dialogue, w
 from jaxrl.data.chat.messages import PARTS, Dialogue
 from jaxrl.data.episode_rows import EpisodeRows
 from jaxrl.data.images.files import inspect_image, locate_image
+from jaxrl.data.locations import location_of
 from jaxrl.data.sources.row import Row
 from jaxrl.data.unread import UnreadColumns
 from jaxrl.engine.pools import image_pool
 from jaxrl.errors import InputError
+from jaxrl.formats.stores import StoreError
 
 Item = TypeVar("Item")
 MAX_BAD_SHARE = 0.25
@@ -73,6 +75,8 @@ class Reader(Generic[Item]):
     def _finish(self, row: Row, dialogue: Callable[[], Dialogue]) -> Item | Row:
         try:
             item = self._encode(row, read := dialogue())
+        except StoreError:  # the row may be sound, and to skip it would make the run depend on the network
+            raise
         except InputError as error:
             return Row(row.file, row.number, problem=str(error))
         self.unread.add(row, read)
@@ -99,6 +103,7 @@ class Reader(Generic[Item]):
                 raise InputError("it has images, which a text model would not see")
             return dialogue
         prompt = marked_prompt(dialogue, len(cells))
-        folders = list(dict.fromkeys((Path(self.config.image_dir or Path(row.file).parent), Path.cwd())))
+        place = location_of("an image", self.config.image_dir or row.file)
+        folders = list(dict.fromkeys((place if self.config.image_dir else place.parent, Path.cwd())))
         images = tuple(self._inspect(*locate_image(cell, folders)) for cell in cells)  # decodes each, as a check
         return replace(dialogue, prompt=prompt, images=images)

@@ -26,11 +26,12 @@ from jaxrl.data.examples import Example
 from jaxrl.data.reader import Reader
 from jaxrl.data.sources.digests import files_digest, row_digest, stable_text
 from jaxrl.data.sources.mixing import Rows, open_rows, stream_rows
-from jaxrl.data.sources.paths import local_files
+from jaxrl.data.sources.paths import data_files
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Indices
 from jaxrl.engine.randomness import generator
 from jaxrl.errors import InputError
+from jaxrl.formats.stores import StoreError
 
 CHECKED_WHOLE, SAMPLE = 10_000, 1000  # rows
 IMAGE_IN_A_MESSAGE = re.compile(r"'type': '(?:input_)?image")
@@ -158,6 +159,8 @@ class SmallSet(RowSet):
             if cells := image_cells(row.fields, dialogue):
                 files = (example.dialogue if example else self.reader.dialogue(row)).images
                 prompt, images = marked_prompt(dialogue, len(cells)), "".join(image.digest for image in files)
+        except StoreError:
+            raise
         except InputError:
             return None
         turns = prompt if prompt[-1]["content"] else [prompt, dialogue.completions]
@@ -240,7 +243,7 @@ class StreamSet(RowSet):
         return np.array(self._digests)
 
     def files_digest(self) -> int:
-        return files_digest(local_files(self.key, self.reader.config))
+        return files_digest(data_files(self.key, self.reader.config))
 
     def row(self, index: int) -> Row:
         if index < self._read and index not in self._kept:

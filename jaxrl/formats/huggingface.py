@@ -25,6 +25,7 @@ FAST_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_toke
 SLOW_TOKENIZER_FILES = ("tokenizer.model", "added_tokens.json", "vocab.json", "merges.txt", CHATGLM_CODE)
 TOKENIZER_FILES = (*FAST_TOKENIZER_FILES, *SLOW_TOKENIZER_FILES, *PROCESSOR_FILES, TEMPLATE_FILE)
 VALUE_HEAD_FILES = {"value_head.safetensors": open_tensors, "value_head.bin": open_pickles}
+TRAINER_LOG = "trainer_log.jsonl"  # LLaMA-Factory's
 TIED = "tie_word_embeddings"
 ROWS_AT_ONCE = 4096
 MTP = "mtp."  # starts the names of the layers for multi-token prediction, which serve only speculative decoding
@@ -170,6 +171,6 @@ def open_value_head(folder: Path) -> dict[str, Stored]:
 def is_critic(folder: Path) -> bool:
     """Whether a value head is the critic of LLaMA-Factory's PPO. Only the run's log tells that from a reward model."""
     places = (folder, folder.parent) if folder.name.startswith("checkpoint-") else (folder,)
-    logs = (log for place in places for log in place.glob("trainer_log.jsonl"))
+    logs = (log for place in places for log in place.glob(TRAINER_LOG))
     lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
     return any('"reward":' in line and '"reward": null' not in line for line in lines)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,10 +29,33 @@ from jaxrl.formats.tensors import INDEX_FILE, MODEL_FILE, Stored, fingerprint, m
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.configs import Unloadable, Unsupported, read_architecture
 from jaxrl.models.first_release import was_built_in
-from jaxrl.models.hub import download, find_folder, remote_header
+from jaxrl.models.hub import download, find_folder, remote_tensor_names
 from jaxrl.models.listed import ListedArchitecture, vision_of
 from jaxrl.models.torch_import import import_torch
 from jaxrl.models.vision import Vision
+
+
+@dataclass(eq=False)
+class Deferred(Mapping[str, Stored]):
+    """Tensors that are fetched when they are first looked at."""
+
+    fetch: Callable[[], Mapping[str, Stored]]
+
+    @cached_property
+    def _tensors(self) -> Mapping[str, Stored]:
+        return self.fetch()
+
+    def __getitem__(self, name: str) -> Stored:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __bool__(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -40,7 +63,7 @@ class ModelFiles:
     """A model whose config and tokenizer are on disk. Its weights are fetched when they are first opened."""
 
     key: str  # the config key that named it, for messages
-    name: str  # the hub id or folder
+    name: str  # the hub id, URL or folder
     revision: str | None  # the hub commit
     folder: Path
     config: dict[str, Any]
@@ -48,6 +71,7 @@ class ModelFiles:
     quantization: str | None = None  # of its layers' projections, as they load
     is_untied: bool = False  # whether it has a head of its own, though its config says that it is tied
     as_first_release: bool = False  # whether it runs through transformers as it did then. See first_release.py
+    is_remote: bool = False  # whether `folder` is a cache, which has only the files that were fetched so far
 
     def __str__(self) -> str:
         return f"{self.key} ({self.name})"
@@ -129,6 +153,8 @@ class ModelFiles:
         Only the values tell, so a model that is said to be tied and stores a head has its weights fetched here.
         """
         arch = self.architecture
+        if isinstance(self.own_weights, Deferred):  # a checkpoint's, which says whether it is untied
+            return False
         if self.is_classifier or HEAD in arch.tensor_shapes(("tokens",)) or HEAD not in self._stored_names():
             return False
         return HEAD in self.weights if isinstance(arch, ListedArchitecture) else has_own_head(self.weights)
@@ -146,18 +172,22 @@ class ModelFiles:
     def _stored_names(self) -> Collection[str]:
         """The names of its tensors, without a download of the weights where their index or the hub tells."""
         names = read_json_if_present(self.folder / INDEX_FILE).get("weight_map")
-        if not names and self.revision and not (self.folder / MODEL_FILE).exists():
-            names = remote_header(self.name, self.revision, MODEL_FILE)
+        if not names and self.is_remote and not (self.folder / MODEL_FILE).exists():
+            names = dict.fromkeys(remote_tensor_names(self.key, self.name, self.revision, MODEL_FILE))
         return self.own_weights or from_file(self.naming, names or {}) or self.open_files()
 
+    def fetch(self, patterns: Sequence[str], may_lack: bool = False) -> None:
+        """Brings a remote model's files that match into its folder."""
+        if self.is_remote:
+            download(self.key, self.name, self.revision, patterns, may_lack=may_lack)
+
     def fetch_weights(self, or_pickles: bool = False) -> bool:
-        """Fetches a hub model's safetensors, or else perhaps its pickles. Returns whether it has safetensors."""
+        """Fetches a remote model's safetensors, or else perhaps its pickles. Returns whether it has safetensors."""
         names = model_file_names(self.folder)
-        if self.revision:
-            download(self.key, self.name, self.revision, names)
+        self.fetch(names)
         has_safetensors = any((self.folder / name).exists() for name in names)
-        if self.revision and or_pickles and not has_safetensors:
-            download(self.key, self.name, self.revision, ["pytorch_model*.bin*"])
+        if or_pickles and not has_safetensors:
+            self.fetch(["pytorch_model*.bin*"])
         return has_safetensors
 
     def open_files(self) -> Mapping[str, Stored]:
@@ -258,4 +288,4 @@ def find_model(key: str, name: str, revision: str | None = None) -> ModelFiles:
     if not (folder / CONFIG_FILE).exists():
         advice = "Give a Hugging Face model, a LoRA adapter, or a run's final folder or checkpoint."
         raise InputError(f"{key} ({name}) has no {CONFIG_FILE}. {advice}")
-    return ModelFiles(key, name, commit, folder, read_json_object(folder / CONFIG_FILE))
+    return ModelFiles(key, name, commit, folder, read_json_object(folder / CONFIG_FILE), is_remote=folder != Path(name))

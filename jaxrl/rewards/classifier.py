@@ -28,7 +28,6 @@ from jaxrl.formats.merging import merge
 from jaxrl.formats.names import HEAD, SCORE, SCORE_BIAS, from_file, module_of
 from jaxrl.formats.prequantised import Unreadable, method_of, unquantised
 from jaxrl.formats.tensors import as_array, held
-from jaxrl.models.hub import download
 from jaxrl.models.model import Model
 
 VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "added_tokens.json")
@@ -44,8 +43,7 @@ class Classifier:
     def __init__(self, model: Model, settings: LearnedReward, config: Config) -> None:
         self._model, self._warn_once, base = model, cache(log.warning), model.base
         self._label = _label_index(model, settings.label if isinstance(settings, ModelReward) else None)
-        if base.revision:
-            download(base.key, base.name, base.revision, VOCABULARY_FILES)
+        base.fetch(VOCABULARY_FILES, may_lack=True)
         self._tokenizer = Tokenizer(model, AutoTokenizer)
         self._tokenizer.inner.truncation_side = "left"
         self.encoder = ScoreEncoder(model, self._tokenizer, settings, config.data.chat_template)

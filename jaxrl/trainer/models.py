@@ -23,6 +23,7 @@ from jaxrl.formats.names import LANGUAGE, PROJECTOR, SCORE, VISION_ENCODER, comp
 from jaxrl.formats.peft import Adapter
 from jaxrl.formats.prequantised import equivalent_quantization, method_of
 from jaxrl.formats.quantised import BLOCK
+from jaxrl.models.hub import folder_of
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
 
@@ -278,7 +279,7 @@ def _as_scorer(model: Model) -> Model:
         )
     if model.head and len(model.head[SCORE]) != 1:
         raise InputError(f"{model} has a head of {len(model.head[SCORE])} labels. Merge it into its base with PEFT.")
-    if model.has_value_head and model.key.startswith("rewards") and is_critic(Path(model.name)):
+    if model.has_value_head and model.key.startswith("rewards") and is_critic(folder_of(model.key, model.name)):
         log.warning(f"{model} looks like the output of LLaMA-Factory's PPO, whose value head is its critic.")
     return model
 

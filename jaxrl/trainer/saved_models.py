@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxrl.config.roles import POLICY
 from jaxrl.errors import InputError, log
 from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_if_present, read_json_object
 from jaxrl.formats.huggingface import (
+    CONFIG_FILE,
     MTP,
     STAMP_FILE,
     as_classifier,
@@ -20,12 +22,13 @@ from jaxrl.formats.huggingface import (
 )
 from jaxrl.formats.names import HEAD, LANGUAGE, SCORE, component_of, for_file, is_lora, is_score, module_of, target_of
 from jaxrl.formats.peft_config import PeftConfig
+from jaxrl.formats.stores import is_url
 from jaxrl.formats.tensors import held
 from jaxrl.formats.tiktoken import tokenizer_file
 from jaxrl.models.first_release import goes_on_as_first_release
-from jaxrl.models.hub import find_folder
-from jaxrl.models.model import Model, ModelFiles, find_model
-from jaxrl.run.checkpoints import Checkpoint
+from jaxrl.models.hub import download, find_folder, folder_of
+from jaxrl.models.model import Deferred, Model, ModelFiles, find_model
+from jaxrl.run.checkpoints import DESCRIPTION, MANIFEST, Checkpoint
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import IDENTITY_FILE
 
@@ -45,7 +48,7 @@ def open_model(
     folder, commit = find_folder(key, name, revision, with_adapter_weights=not meta)
     if (folder / IDENTITY_FILE).is_file():
         raise InputError(f"{key} ({name}) is a run folder. Give its final folder, or one of its checkpoints.")
-    checkpoint = Checkpoint.whole_at(folder)
+    checkpoint = _checkpoint_in(name, folder)
     is_adapter = checkpoint.is_adapter if checkpoint else (folder / peft.CONFIG_FILE).is_file()
     if is_adapter:
         base = base or _base_of(key, name, folder, checkpoint)
@@ -53,7 +56,7 @@ def open_model(
         raise InputError(f"{key} ({name}) was trained with another adapter merged in. Give it as a whole model.")
     elif base:
         raise InputError(f"{key} ({name}) is not a LoRA adapter: it has no {peft.CONFIG_FILE}.")
-    base = base or (_whole_model(key, checkpoint) if checkpoint else find_model(key, name, commit))
+    base = base or (_whole_model(key, name, checkpoint) if checkpoint else find_model(key, name, commit))
     description = checkpoint.description if checkpoint else folder
     base = base.with_first_release(as_first_release or goes_on_as_first_release(description))
     images = read_image_settings(description) or read_image_settings(base.folder)
@@ -67,7 +70,7 @@ def open_model(
     adapter, head = None, open_value_head(folder)
     has_value_head = bool(head)
     if is_adapter:
-        policy = checkpoint.policy() if checkpoint else Policy(*peft.open_adapter(folder))
+        policy = _adapter_in(key, name, checkpoint, meta) if checkpoint else Policy(*peft.open_adapter(folder))
         assert policy.lora
         adapter = peft.read_adapter(policy.tensors, policy.lora, base.naming)
         if SCORE in policy.tensors and not head:
@@ -122,8 +125,45 @@ def _policy_of(adapter: peft.Adapter) -> Policy:
     return Policy({name: held(tensor) for name, tensor in adapter.tensors.items()}, adapter.lora)
 
 
-def _whole_model(key: str, checkpoint: Checkpoint) -> ModelFiles:
-    job, start, name = checkpoint.job, checkpoint.job.config.model, str(checkpoint.folder)
+def _checkpoint_in(name: str, folder: Path) -> Checkpoint | None:
+    """The checkpoint that `folder` holds, if any. Of one on a store, only the manifest is checked, until `_fetched`."""
+    if is_url(name) and (folder / DESCRIPTION).is_dir():
+        if (checkpoint := Checkpoint(folder)).damaged_file() == folder / MANIFEST:
+            raise InputError(f"{name}/{MANIFEST} is missing or damaged. Use another checkpoint.")
+        return checkpoint
+    return Checkpoint.whole_at(folder)
+
+
+def _fetched(key: str, name: str, checkpoint: Checkpoint) -> Checkpoint:
+    if is_url(name) and (damaged := Checkpoint(download(key, name, None, ["*"])).damaged_file()):
+        file = damaged.relative_to(checkpoint.folder)
+        raise InputError(f"{name}/{file} is missing or damaged. Use another checkpoint.")
+    return checkpoint
+
+
+def _adapter_in(key: str, name: str, checkpoint: Checkpoint, meta: bool) -> Policy:
+    if not (meta and is_url(name)):
+        return _fetched(key, name, checkpoint).policy()
+    lora, prefix = checkpoint.job.config.model.lora, f"{POLICY}/"
+    assert lora
+    shapes = {name.removeprefix(prefix): x for name, x in checkpoint.job.shapes.items() if name.startswith(prefix)}
+    zeros = {name: held(np.zeros(tuple(map(int, shape.split("x"))), np.float32)) for name, shape in shapes.items()}
+    return Policy(*peft.unpadded(checkpoint.description, zeros, lora.rank, lora.alpha))
+
+
+def _whole_model(key: str, name: str, checkpoint: Checkpoint) -> ModelFiles:
+    if not is_url(name):
+        return _read_whole_model(key, str(checkpoint.folder), checkpoint)
+    if checkpoint.is_adapter:
+        raise InputError(f"{key} ({name}) holds a LoRA adapter, where a whole model is needed.")
+    job, config = checkpoint.job, read_json_object(checkpoint.description / CONFIG_FILE)
+    config = as_classifier(config) if f"{POLICY}/{SCORE}" in job.shapes else config
+    weights = Deferred(lambda: _read_whole_model(key, name, _fetched(key, name, checkpoint)).weights)
+    return ModelFiles(key, name, None, checkpoint.description, config, weights, is_untied=job.is_untied)
+
+
+def _read_whole_model(key: str, name: str, checkpoint: Checkpoint) -> ModelFiles:
+    job, start = checkpoint.job, checkpoint.job.config.model
     if checkpoint.is_adapter or not start.lora:
         return checkpoint.as_model(key)
     base = with_start_merged(checkpoint, open_whole(f"the base of {key}", start.path, start.revision))
@@ -155,8 +195,8 @@ def _base_of(key: str, adapter: str, folder: Path, checkpoint: Checkpoint | None
 
 def open_whole(key: str, name: str, revision: str | None) -> ModelFiles:
     """Opens a model that needs no base: a Hugging Face model, or a checkpoint of every weight."""
-    checkpoint = Checkpoint.whole_at(Path(name))
-    model = _whole_model(key, checkpoint) if checkpoint else find_model(key, name, revision)
+    checkpoint = _checkpoint_in(name, folder_of(key, name))
+    model = _whole_model(key, name, checkpoint) if checkpoint else find_model(key, name, revision)
     return model.with_first_release(goes_on_as_first_release(model.folder))
 
 

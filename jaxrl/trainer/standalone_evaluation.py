@@ -1,5 +1,6 @@
 """Evaluates a model outside a run, for `jaxrl eval` and `jaxrl.evaluate`. It may be the result of any job."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,8 +12,11 @@ from jaxrl.distributed.leader import BuildEngine
 from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import Record, as_lines, read_json_if_present
 from jaxrl.formats.huggingface import STAMP_FILE
+from jaxrl.formats.stores import Store, is_url
+from jaxrl.models.hub import folder_of
 from jaxrl.run.checkpoints import DESCRIPTION, MANIFEST, Checkpoint
-from jaxrl.run.folder import THUMBNAILS, RunFolder
+from jaxrl.run.folder import IDENTITY_FILE, THUMBNAILS, RunFolder
+from jaxrl.run.identity import Identity
 from jaxrl.trainer.eval_settings import check_pass_reward
 from jaxrl.trainer.evaluation import evaluate
 from jaxrl.trainer.job import Job, prepare
@@ -48,7 +52,7 @@ def _fit_to_model(config: Config) -> tuple[Config, int]:
     if (start := _start_of(model.path)) and model.adapter and model.adapter == start.adapter:
         model = model.model_copy(update={"adapter": None})  # the run's model has it in it already
     name, settings = model.adapter or model.path, config.data.model_dump(mode="json")
-    stamp = stamp_of(Path(name))
+    stamp = stamp_of(folder_of("model.path", name))
     if other := [f"data.{key}" for key, value in stamp.get("data", {}).items() if settings.get(key) != value]:
         log.warning(f"{name} was trained with another {' and '.join(other)} than this job has.")
     if REFERENCE in config.algorithm.roles and not model.reference:
@@ -77,10 +81,13 @@ def _log_summary(job: Job) -> None:
 
 def _start_of(name: str) -> ModelConfig | None:
     """The `model` section of the run that wrote a model, if it is a checkpoint or still lies in its run folder."""
-    path = Path(name)
+    path = folder_of("model.path", name)
     with suppress(ValueError, LookupError):  # a damaged checkpoint is refused when it is opened
         if (path / MANIFEST).is_file():
             return Checkpoint(path).job.config.model
+        if (path / STAMP_FILE).is_file() and is_url(name):
+            record = Store("model.path", name.rstrip("/").rpartition("/")[0]).read(IDENTITY_FILE)
+            return Identity.from_record(json.loads(record)).config.model if record else None
         if (path / STAMP_FILE).is_file() and (folder := RunFolder(str(path.resolve().parent))).holds_run:
             return folder.job().config.model
     return None

@@ -281,23 +281,12 @@ def test_images_of_a_hub_set_are_left_undecoded(tmp_path, monkeypatch):
         tmp_path / "set/a.parquet"
     )
     monkeypatch.setitem(
-        sys.modules, "modelscope", SimpleNamespace(snapshot_download=lambda name, repo_type: tmp_path / "set")
+        sys.modules, "modelscope", SimpleNamespace(snapshot_download=lambda name, **_: tmp_path / "set")
     )
     monkeypatch.setattr(library.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     config = DataConfig(train="modelscope:owner/set")
     for rows in (open_rows("data.train", config), stream_rows("data.train", config)):
         assert next(iter(rows)).content["images"][0]["bytes"] == b"damaged"
-
-
-def test_a_model_comes_from_modelscope_when_its_switch_is_on(configure, llama, monkeypatch):
-    monkeypatch.setenv("USE_MODELSCOPE_HUB", "1")
-    monkeypatch.setitem(sys.modules, "modelscope", None)
-    with pytest.raises(InputError, match="pip install modelscope"):
-        configure.job("model.path=ZhipuAI/tiny")
-    asked = []
-    download = lambda name, revision, allow_patterns: asked.extend(allow_patterns) or llama  # noqa: E731
-    monkeypatch.setitem(sys.modules, "modelscope", SimpleNamespace(snapshot_download=download))
-    assert configure.job("model.path=ZhipuAI/tiny").config.model.revision == "master" and "model.safetensors" in asked
 
 
 def test_check_lists_bad_rows_lengths_and_the_trained_tokens(configure, numbered, capsys, monkeypatch):

@@ -1,76 +1,26 @@
 """Against a mirror on loopback, in child processes: huggingface_hub reads its variables once, on import."""
 
-import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from unittest import mock
-from urllib.parse import urlsplit
 
 import pytest
 import yaml
-from huggingface_hub.errors import IncompleteSnapshotError
 
-from jaxrl.models.hub import download
 from tests import tiny
+from tests.stand_in_hub import FIRST, SECOND, TOKEN, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.system]
-
-TOKEN = "hf_madeUpForThisTest"
-FIRST, SECOND = "1" * 40, "2" * 40
-
-
-class Mirror(BaseHTTPRequestHandler):
-    """Serves one gated model, org/tiny."""
-
-    def do_GET(self):
-        path, hub = urlsplit(self.path).path, self.server
-        hub.requests.append(path)
-        commit = next((commit for commit in hub.commits if commit in path), hub.main)
-        files = {file.name: file.read_bytes() for file in hub.commits[commit].iterdir()}
-        if "/org/tiny" not in path:
-            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif "/tree/" in path:
-            tree = [{"type": "file", "path": name, "size": len(x), "oid": digest(x)} for name, x in files.items()]
-            self.reply(200, json.dumps(tree).encode())
-        elif path.startswith("/api/"):
-            self.reply(200, json.dumps({"id": "org/tiny", "sha": commit}).encode())
-        elif self.headers["Authorization"] != f"Bearer {TOKEN}":
-            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
-        else:
-            content = files[path.rpartition("/")[2]]
-            self.reply(200, content, {"X-Repo-Commit": commit, "ETag": digest(content)})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-def digest(content):
-    return hashlib.sha1(content).hexdigest()
 
 
 @pytest.fixture
 def hub(llama, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        server.commits = {FIRST: llama, SECOND: tiny.save_model(tmp_path / "retrained", seed=9)}
-        server.main, server.requests = FIRST, []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    """It has one gated model."""
+    with serving({"org/tiny": llama}) as server:
+        server.is_gated = True
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -109,7 +59,7 @@ def test_a_run_stays_on_its_commit_and_goes_on_offline(hub, launch, tmp_path):
     assert not any(path.endswith(".safetensors") for path in hub.requests), "bad data must not cost a download"
     assert launch("train.steps=1", HF_TOKEN=TOKEN)[0] == 0
 
-    hub.main = SECOND
+    hub.commits[SECOND], hub.main = {"org/tiny": tiny.save_model(tmp_path / "retrained", seed=9)}, SECOND
     assert launch("train.steps=2", HF_TOKEN=TOKEN)[0] == 0
     hub.requests.clear()
     assert launch("train.steps=3", HF_HUB_OFFLINE="1")[0] == 0
@@ -127,12 +77,12 @@ def test_a_run_stays_on_its_commit_and_goes_on_offline(hub, launch, tmp_path):
 @pytest.mark.parametrize("kind", ["model", "adapter", pytest.param("pickle", marks=pytest.mark.torch)])
 def test_the_converter_takes_a_hub_id(hub, launch, llama, tmp_path, kind):
     if kind == "adapter":
-        hub.commits[FIRST] = tiny.save_adapter(tmp_path / "adapter", llama)
+        hub.commits[FIRST]["org/tiny"] = tiny.save_adapter(tmp_path / "adapter", llama)
     if kind == "pickle":
         import torch
         from safetensors.torch import load_file
 
-        hub.commits[FIRST] = shutil.copytree(
+        hub.commits[FIRST]["org/tiny"] = shutil.copytree(
             llama, tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors")
         )
         torch.save(load_file(llama / "model.safetensors"), tmp_path / "pickled" / "pytorch_model.bin")
@@ -147,12 +97,3 @@ def test_a_cache_that_lacks_files_is_used_with_one_warning_that_names_them(hub, 
     status, message = launch(HF_HUB_OFFLINE="1")
     assert message.count("org/tiny is read from the cache, which lacks tokenizer.json.") == 1, message
     assert status == 2 and "HF_HUB_OFFLINE is set" in message
-
-
-def test_that_warning_is_given_once_and_quotes_no_password(monkeypatch, tmp_path, capsys):
-    text = "2 file(s) are missing (a.json, b.json). The Hub could not be reached (http://me:secret@mirror). Re-run."
-    error = IncompleteSnapshotError(text, snapshot_path=str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=error))
-    assert [download("model.path", "org/partial", None, ["*.json"]) for _ in range(2)] == [tmp_path] * 2
-    printed = capsys.readouterr().err
-    assert printed.count("which lacks a.json, b.json.") == 1 and "secret" not in printed

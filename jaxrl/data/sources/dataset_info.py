@@ -7,19 +7,23 @@ from typing import get_args
 from pydantic import ValidationError
 
 from jaxrl.config.data import Column, Source
+from jaxrl.data.locations import Location, is_folder
 from jaxrl.errors import InputError
 from jaxrl.formats.files import read_json_object
+from jaxrl.formats.stores import fetch, is_url
 from jaxrl.models.hub import prefers_modelscope
 
 DATASET_INFO = "dataset_info.json"
 DEFAULT_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"}
 MODELSCOPE = "modelscope:"
+OTHER_SOURCES = {"om_hub_url", "script_url"}
 
 
-def registered_source(registry: Path, source: Source) -> Source:
+def registered_source(registry: Location, source: Source) -> Source:
     """The set that `registry` has under the name `source.path`. The other settings of `source` win over its entry."""
-    registry = registry / DATASET_INFO if registry.is_dir() else registry
-    entries, name = read_json_object(registry), source.path
+    registry = registry / DATASET_INFO if is_folder(registry) else registry
+    copy = registry if isinstance(registry, Path) else fetch(registry.key, registry.url)
+    entries, name = read_json_object(copy), source.path
     if name not in entries:
         hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, entries, n=1))
         raise InputError(f"{registry} has no set named {name}.{hint}")
@@ -30,10 +34,11 @@ def registered_source(registry: Path, source: Source) -> Source:
         path = f"{MODELSCOPE}{entry['ms_hub_url']}"
     elif "hf_hub_url" in entry:
         path = entry["hf_hub_url"]
-    elif "file_name" in entry and not entry.keys() & {"om_hub_url", "script_url", "cloud_file_name"}:
-        path = str(registry.absolute().parent / str(entry["file_name"]))
+    elif (file := entry.get("cloud_file_name", entry.get("file_name"))) and not entry.keys() & OTHER_SOURCES:
+        path = file if is_url(file) else str(registry.absolute().parent / str(file))
     else:
-        raise InputError(f"{registry}: {name} needs a file_name, hf_hub_url or ms_hub_url, and no other source.")
+        sources = "file_name, cloud_file_name, hf_hub_url or ms_hub_url"
+        raise InputError(f"{registry}: {name} needs a {sources}, and no other source.")
     # As in LLaMA-Factory, once an entry has `columns`, one that it leaves out is not read.
     columns = entry.get("columns", DEFAULT_COLUMNS)
     if columns.get("videos") or columns.get("audios"):
@@ -46,7 +51,7 @@ def registered_source(registry: Path, source: Source) -> Source:
         "columns": {column: columns.get(column) or None for column in get_args(Column)},
         "tags": {tag: value for tag, value in entry.get("tags", {}).items() if value and tag.endswith("_tag")},
         "sample_rows": entry.get("num_samples"),
-    } | ({} if Path(path).is_absolute() else on_hub)
+    } | ({} if Path(path).is_absolute() or is_url(path) else on_hub)
     try:
         return Source.model_validate(settings | source.model_dump(exclude={"path"}, exclude_defaults=True))
     except ValidationError as error:

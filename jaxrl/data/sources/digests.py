@@ -4,11 +4,13 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
+
+from jaxrl.data.locations import Location, StorePath
 
 ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
 PIECE, PIECES = 2**20, 256  # of a larger file, only so many pieces are read
@@ -38,10 +40,14 @@ def stable_repr(value: Any) -> str:
     return repr(value) if isinstance(value, bytes) else ADDRESS.sub("", repr(value))
 
 
-def files_digest(files: Iterable[Path]) -> int:
-    """A CRC-32 of the files' sizes and content. Of more than 256 MB in all, it reads pieces that are spread evenly."""
-    sizes = [(file, file.stat().st_size) for file in filter(os.path.isfile, files)]
-    stride, start, digest = max(sum(size for _, size in sizes) // PIECES, PIECE), 0, 0
+def files_digest(files: Sequence[Location]) -> int:
+    """A CRC-32 of the files' sizes and content. Of more than 256 MB in all, it reads pieces that are spread evenly.
+
+    Objects on a store go by their sizes and versions, so that none is downloaded for this.
+    """
+    sizes = [(file, file.stat().st_size) for file in files if isinstance(file, Path) and os.path.isfile(file)]  # noqa: PTH113
+    stride, start = max(sum(size for _, size in sizes) // PIECES, PIECE), 0
+    digest = zlib.crc32("".join(file.version() for file in files if isinstance(file, StorePath)).encode())
     for file, size in sizes:
         digest = zlib.crc32(b"%d" % size, digest)
         with file.open("rb") as content:

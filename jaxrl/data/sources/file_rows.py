@@ -5,12 +5,12 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 from jaxrl.config.data import DataConfig, Source
 from jaxrl.config.user_code.importing import import_function
 from jaxrl.config.user_code.locations import describe
+from jaxrl.data.locations import Location
 from jaxrl.data.sources.json_rows import read_json
 from jaxrl.data.sources.limits import bounded_lines, excess_of, open_gzip
 from jaxrl.data.sources.paths import is_function
@@ -32,7 +32,7 @@ HEAD = 2**18  # characters from which the form of a text file is found
 
 
 def read_rows(
-    path: Path, source: Source, config: DataConfig, known: Collection[str], restorers: Restorers
+    path: Location, source: Source, config: DataConfig, known: Collection[str], restorers: Restorers
 ) -> Iterator[Row]:
     """Reads a file, or calls `file.py:function`. `known` are the columns by which a table's header is found."""
     if is_function(path):
@@ -63,7 +63,7 @@ def read_rows(
             yield from _read_text(path, text, config.delimiter, known)
 
 
-def _read_text(path: Path, text: io.TextIOWrapper, delimiter: str, known: Collection[str]) -> Iterator[Row]:
+def _read_text(path: Location, text: io.TextIOWrapper, delimiter: str, known: Collection[str]) -> Iterator[Row]:
     try:
         head = text.read(HEAD)
         text.seek(0)
@@ -81,7 +81,7 @@ def _read_text(path: Path, text: io.TextIOWrapper, delimiter: str, known: Collec
         raise InputError(f"{path}, line {line}: not valid {text.encoding.upper()}. {advice}.") from None
 
 
-def _read_function(path: Path) -> Iterator[Row]:
+def _read_function(path: Location) -> Iterator[Row]:
     function, name, _ = import_function("data", str(path))
     try:
         for number, content in enumerate(function(), 1):

@@ -11,8 +11,8 @@ from typing import Any
 from jaxrl.config.data import Source
 from jaxrl.data.sources.dataset_info import MODELSCOPE
 from jaxrl.data.sources.row import Restorers, Row, numbered
-from jaxrl.errors import InputError, as_input_error
-from jaxrl.models.hub import from_modelscope
+from jaxrl.errors import InputError, as_input_error, warn_once
+from jaxrl.models.hub_clients import Download, cause_of, from_hugging_face, from_modelscope, lacks_tree_api, patiently
 
 
 class HubRows(Sequence[Row]):
@@ -25,12 +25,21 @@ class HubRows(Sequence[Row]):
         with as_input_error(self._problem, ImportError, advice="To read it from the hub, run `pip install datasets`"):
             import datasets
 
-        if path.startswith(MODELSCOPE):
-            path = str(from_modelscope(key, path.removeprefix(MODELSCOPE), repo_type="dataset"))
-        with self._as_step_error():
+        def load(path: object) -> Any:
             split = source.split or ("test" if key == "data.eval" else "train")
-            rows = datasets.load_dataset(path, source.subset, data_dir=source.folder, split=split, streaming=streaming)
-            self._rows = as_stored(self._name, rows, restorers)
+            options = {"data_dir": source.folder, "split": split, "streaming": streaming}
+            with self._as_step_error():
+                rows = patiently(lambda: datasets.load_dataset(str(path), source.subset, **options))
+                return as_stored(self._name, rows, restorers)
+
+        whole = Download(key, path.removeprefix(MODELSCOPE), None, ["*"], "dataset")
+        if path.startswith(MODELSCOPE):
+            self._rows = load(from_modelscope(whole))
+            return
+        try:
+            self._rows = load(path)
+        except InputError as failure:
+            self._rows = load(_from_plain_mirror(whole, failure))
 
     @property
     def files(self) -> list[Path]:
@@ -55,6 +64,18 @@ class HubRows(Sequence[Row]):
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             cause = re.sub(r"https?://\S+", "the hub", cause)  # a mirror's URL may hold a password
             raise InputError(f"{self._problem}, and `datasets` cannot read it ({cause}).") from None
+
+
+def _from_plain_mirror(whole: Download, failure: InputError) -> Path:
+    """Downloads a set that `datasets` has failed on, if that is for want of the tree API. Otherwise it raises."""
+    try:
+        is_plain = lacks_tree_api(whole.name)
+    except Exception as error:  # `datasets` often reports a fault of the network as a missing file
+        raise InputError(f"{failure} Note that {cause_of(error)}.") from None
+    if not is_plain:
+        raise failure
+    warn_once(f"the hub is a mirror with no tree API, so all the files of {whole.name} are downloaded.")
+    return from_hugging_face(whole)
 
 
 def as_stored(name: str, rows: Any, restorers: Restorers) -> Any:

@@ -17,7 +17,7 @@ from jaxrl.data.sources.file_rows import read_rows
 from jaxrl.data.sources.hub_rows import HubRows
 from jaxrl.data.sources.limits import MAX_REPEATS
 from jaxrl.data.sources.memory_rows import read_memory
-from jaxrl.data.sources.paths import find_files, find_sources, is_function, is_on_hub
+from jaxrl.data.sources.paths import find_files, find_sources, is_function, is_on_hub, path_of
 from jaxrl.data.sources.row import Restorers, Row
 from jaxrl.data.sources.spool import Spool
 from jaxrl.engine.randomness import generator
@@ -50,7 +50,7 @@ class SetReader:
         if isinstance(source, MemorySource):
             return read_memory(source.name, source.rows, self._restorers)
         files = find_files(self._key, source)
-        if files != [Path(source.path, source.folder or "")]:  # they have chosen a folder's files, and name no sheet
+        if files != [path_of(self._key, source)]:  # they have chosen a folder's files, and name no sheet
             source = source.model_copy(update={"subset": None, "split": None})
         read = partial(read_rows, source=source, config=self._config, known=self._columns.known)
         return chain.from_iterable(read(file, restorers=self._restorers) for file in files)

@@ -6,6 +6,7 @@ from itertools import chain, product
 from pathlib import Path
 
 from jaxrl.config.data import DataConfig, MemorySource, Source
+from jaxrl.data.locations import Location, files_in, is_file, is_folder, location_of, split_glob
 from jaxrl.data.sources.dataset_info import DATASET_INFO, MODELSCOPE, registered_source
 from jaxrl.data.sources.memory_rows import require_rows
 from jaxrl.errors import InputError, warn_once
@@ -21,6 +22,7 @@ HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 
 def find_sources(key: str, config: DataConfig) -> list[Source]:
     """The settings of each set under `key`, data.train or data.eval. It refuses a missing file, and reads no rows."""
+    location_of("data.image_dir", config.image_dir or "")  # a run would record it, even if no row names an image
     entries = getattr(config, key.removeprefix("data."))
     sources = [Source(path=entry) if isinstance(entry, str) else entry for entry in entries]
     return [_found(key, source, config) for source in sources]
@@ -35,7 +37,8 @@ def _found(key: str, source: Source, config: DataConfig) -> Source:
             f"{key} is required: this config leaves those rows to Python. Give them as the argument "
             f"`{'eval_data' if key == 'data.eval' else 'data'}`, or save them and add '{key}=FILE' to the command."
         )
-    source = registered_source(Path(config.dataset_info), source) if config.dataset_info else source
+    if config.dataset_info:
+        source = registered_source(location_of("data.dataset_info", config.dataset_info), source)
     if not is_on_hub(source):
         find_files(key, source)
     return source
@@ -47,46 +50,56 @@ def is_on_hub(source: Source) -> bool:
     return bool(HUB_ID.fullmatch(path)) and not is_file_name and not os.path.exists(path)  # noqa: PTH110
 
 
-def is_function(path: Path) -> bool:
-    return ".py:" in path.name
+def is_function(path: Location) -> bool:
+    return isinstance(path, Path) and ".py:" in path.name
 
 
-def local_files(key: str, config: DataConfig) -> list[Path]:
-    """The data files of all the sets under `key`."""
+def path_of(key: str, source: Source) -> Location:
+    return location_of(key, source.path) / (source.folder or "")
+
+
+def data_files(key: str, config: DataConfig) -> list[Location]:
+    """The files of all the sets under `key`, but for those on a hub."""
     sources = [
         source for source in find_sources(key, config) if not (is_on_hub(source) or isinstance(source, MemorySource))
     ]
     return [file for source in sources for file in find_files(key, source) if not is_function(file)]
 
 
-def find_files(key: str, source: Source) -> list[Path]:
-    path = Path(source.path, source.folder or "")
-    if is_function(path) or os.path.isfile(path):  # noqa: PTH113  (Path.is_file can raise)
+def find_files(key: str, source: Source) -> list[Location]:
+    path = path_of(key, source)
+    folder, pattern = split_glob(key, path)
+    if is_function(path) or is_file(path):
         if source.split not in (None, "train") and not WORKBOOK.search(path.name):
             raise InputError(f"{key}: {path} is one file, with no split {source.split}. Use data.eval_size instead.")
         return [path]
-    if not os.path.isdir(path):  # noqa: PTH112
+    if is_folder(path):
+        path = path / (source.subset or "")
+        files = _files_of_folder(key, path)
+    elif not pattern:
         raise InputError(f"{key}: {path} does not exist. Give a data file, a folder of them, or a hub id.")
-    path = path / source.subset if source.subset else path
+    elif not (files := _without_companions(files_in(folder, pattern))):
+        raise InputError(f"{key}: no data file matches {path}.")
+    return [files[name] for name in of_split(f"{key}: {path}", "file", list(files), source.split)]
+
+
+def _files_of_folder(key: str, path: Location) -> dict[str, Location]:
     # The hub and `save_to_disk` keep their files one folder down. The third level is only looked at, to warn of it.
-    levels = [
-        sorted(file for file in path.glob("/".join(["[!.]*"] * depth)) if not _is_companion(file))
-        for depth in (1, 2, 3)
-    ]
+    levels = [_without_companions(files_in(path, pattern)) for pattern in ("*", "*/*", "*/*/*")]
     # A workbook beside other files is most often what those were saved from.
     for kind, level in product((DATA_FILE, WORKBOOK), levels[:2]):
-        if files := {str(file.relative_to(path)): file for file in level if kind.search(file.name)}:
-            if others := sorted(set(chain(*levels)) - set(files.values())):
-                names = ", ".join(repr(str(file.relative_to(path))) for file in others[:3])
+        if files := {name: file for name, file in level.items() if kind.search(file.name)}:
+            if others := sorted(set(chain(*levels)) - files.keys()):
+                names = ", ".join(map(repr, others[:3]))
                 warn_once(
                     f"{len(others)} of the files in {path} are not read, such as {names}. List any that hold rows."
                 )
-            return [files[name] for name in of_split(f"{key}: {path}", "file", list(files), source.split)]
+            return files
     raise InputError(f"{key}: the folder {path} holds no JSON, JSONL, CSV, TSV, XLSX, Parquet or Arrow file.")
 
 
-def _is_companion(file: Path) -> bool:
-    return file.name in NOT_DATA or bool(COMPANION.search(file.name)) or file.is_dir()
+def _without_companions(files: dict[str, Location]) -> dict[str, Location]:
+    return {name: x for name, x in files.items() if x.name not in NOT_DATA and not COMPANION.search(x.name)}
 
 
 def of_split(holder: str, kind: str, names: list[str], split: str | None) -> list[str]:
