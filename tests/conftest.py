@@ -23,6 +23,7 @@ import pytest
 
 from jaxrl.jax_backend import devices
 from jaxrl.jax_backend.devices import find_devices
+from jaxrl.models.versions import OldTransformers
 from tests import tiny, warm
 from tests.models import chatglm, small
 from tests.stand_in_store import store  # noqa: F401  (a fixture)
@@ -30,6 +31,17 @@ from tests.stand_in_store import store  # noqa: F401  (a fixture)
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all that JAX, torch and transformers have imported
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """In `make test-oldest`, a test of what jaxrl refuses there is skipped, with the refusal as its reason."""
+    try:
+        return (yield)
+    except OldTransformers as refusal:
+        if not os.environ.get("JAXRL_TEST_OLDEST"):
+            raise
+        pytest.skip(str(refusal))
 
 
 @pytest.fixture(autouse=True)

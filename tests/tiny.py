@@ -3,11 +3,13 @@
 import json
 import os
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
+from packaging.version import Version
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -54,6 +56,12 @@ def count_a(completions):
 def long(*values):
     """A further case of a slow test, which `make test` leaves to `make test-long`."""
     return pytest.param(*values, marks=pytest.mark.long)
+
+
+def needs(package, release, cause):
+    """Skips a test in `make test-oldest`, where its oracle or its set-up lacks something. `cause` says what."""
+    is_older = Version(metadata.version(package)) < Version(release)
+    return pytest.mark.skipif(is_older, reason=f"before {release}, {package} {cause}")
 
 
 def save_tokenizer(folder, words=WORDS, template=TEMPLATE, controls=CONTROLS):

@@ -24,6 +24,7 @@ def row(name, properties, arguments, required=(), **columns):
     }
 
 
+KEYS_IN_ORDER = tiny.needs("pyarrow", "24", "sorts the keys of the rows that it writes")
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 ROWS = [
     row("tide", {"port": TEXT, "day": TEXT | {"default": None}}, {"port": "Leith", "day": None}, extra_info={"x": 1}),
@@ -47,6 +48,7 @@ def expected(tmp_path):
     return found
 
 
+@KEYS_IN_ORDER
 @pytest.mark.parametrize(
     "write", [partial(pyarrow.parquet.write_table, row_group_size=2), pyarrow.feather.write_feather]
 )
@@ -81,7 +83,7 @@ def test_a_whole_number_beside_fractions_is_taught_without_a_point(tmp_path):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+@pytest.mark.parametrize("kind", [pytest.param("parquet", marks=KEYS_IN_ORDER), "jsonl"])
 def test_a_hub_set_does_the_same(tmp_path, monkeypatch, expected, kind):
     import datasets
 

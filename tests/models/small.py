@@ -129,7 +129,10 @@ def image_processor(kind):
     if kind == "gemma3":
         return transformers.Gemma3ImageProcessorPil(size={"height": 8, "width": 8})
     if kind == "idefics3":
-        return transformers.Idefics3ImageProcessorPil(size={"longest_edge": 16}, max_image_size={"longest_edge": 8})
+        # From its own module: at the top level, transformers 5.8 asks for torchvision, which this class does not use.
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+        return Idefics3ImageProcessorPil(size={"longest_edge": 16}, max_image_size={"longest_edge": 8})
     return transformers.Qwen2VLImageProcessorPil(patch_size=2, min_pixels=16, max_pixels=16 * 16)
 
 

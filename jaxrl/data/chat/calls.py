@@ -17,6 +17,7 @@ from jaxrl.data.chat.wrapping import any_of
 from jaxrl.data.sources.limits import MAX_DEPTH, is_too_deep
 from jaxrl.engine.arrays import Ints
 from jaxrl.errors import InputError
+from jaxrl.models.versions import require_transformers
 
 MOST_PARTS = 256  # calls, or thoughts, in a turn. transformers searches the rest of the text again for each
 PROMPT_TAIL = 64  # tokens, which hold the assistant's header and any thought that the prompt opens
@@ -52,6 +53,7 @@ class CallParser:
     @classmethod
     def of(cls, encoder: PolicyEncoder, name: str) -> "CallParser":
         """The parser that rollout.tool_call_parser names. `auto` is the first that reads the template's call."""
+        require_transformers("5.16", "Reading the tool calls of an episode")
         template = encoder.writer(has_tools=True).template if encoder.template else None
         header = template.plain(template.traits.header) if template else ""
         anchor = {"start_anchor_pattern": re.escape(header) or r"\Z"}
