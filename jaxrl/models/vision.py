@@ -5,8 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from jaxrl.formats.names import HfConfig
 from jaxrl.formats.tensors import Shape
+
+ROPE_THETA = 10_000
 
 
 class Norm(NamedTuple):
@@ -80,6 +85,12 @@ class Vision:
     def feature_size(self) -> int:
         """The size of a token's features between the encoder and the projector: each merger's input, side by side."""
         return self.token_size * (1 + len(self.deepstack))
+
+    @property
+    def rope_frequencies(self) -> NDArray[np.float32]:
+        """The angle that each pair of channels turns for a step down a row. As many others turn with the column."""
+        channels = self.hidden_size // self.heads // 2
+        return (ROPE_THETA ** (-np.arange(0, channels, 2) / channels)).astype(np.float32)
 
     @property
     def patch_shape(self) -> Shape:
