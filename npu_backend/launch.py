@@ -1,4 +1,4 @@
-"""Runs a program on every visible device: in this process, under the user's torchrun, or in new processes."""
+"""Runs a program with a rank for each device: in this process, in those of a launcher, or in new ones."""
 
 import atexit
 import math
@@ -6,74 +6,130 @@ import os
 import pickle
 import sys
 import tempfile
-from contextlib import closing
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from jaxrl.config import Config
-from jaxrl.distributed.children import started_ranks
+from jaxrl.distributed.children import Children, started_ranks
+from jaxrl.distributed.cluster import find_launch, take_devices
 from jaxrl.distributed.leader import FetchModels, Program, run_as_rank, without_objects
 from jaxrl.distributed.remote import Channel, Server
-from jaxrl.engine.machine import is_under_torchrun
+from jaxrl.engine.launchers import TORCHRUN, Launch, number
 from jaxrl.engine.torch_devices import find_kind, select, visible
-from jaxrl.errors import InputError
+from jaxrl.errors import warn_once
 from npu_backend import child
 from npu_backend.engine import TorchEngine
+from npu_backend.mesh import time_limit
 from npu_backend.ranks import Ranks
+from npu_backend.rendezvous import INTERFACE, Meeting, meet
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
 def launch(program: Program) -> Any:
-    """Runs `program` and returns its task's result, or None on a rank of torchrun's that is not the first."""
+    """Runs `program` and returns its task's result, or None in a launcher's process that is not the first."""
     config = program.config
     kind = find_kind(config.device)
-    if is_under_torchrun():
-        with closing(_join(config, "env://")) as ranks:
-            return run_as_rank(program, ranks, partial(TorchEngine, ranks=ranks))
-    if config.cluster.coordinator or config.cluster.processes not in ("auto", 1):
-        raise InputError("cluster: torchrun starts the torch engine on several hosts. See docs/clusters.md.")
     # A CPU is one device, unless the mesh asks for several processes on it.
     sizes = [size for size in (config.mesh.data, config.mesh.fsdp, config.mesh.sequence) if size != "auto"]
     count = math.prod(sizes) if kind == "cpu" else visible(kind)
-    if count > 1:
-        return _run_with_children(program, count)
-    return program.lead(config, partial(TorchEngine, ranks=Ranks(select(kind, 0))))
+    if not (launched := find_launch(config.cluster)):
+        if count > 1:
+            return _run_with_children(program, count)
+        return program.lead(config, partial(TorchEngine, ranks=Ranks(select(kind, 0))))
+    if launched.launcher == TORCHRUN and not launched.rank:
+        _check_shutdown_timeout()
+    if kind != "cpu":
+        return _run_launched(program, launched, take_devices(launched, count))
+    return _run_launched(program, launched, range(1 if launched.launcher == TORCHRUN else count // launched.size or 1))
 
 
-def _join(config: Config, meeting_point: str) -> Ranks:
-    kind, rank, size = find_kind(config.device), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = select(kind, int(os.environ["LOCAL_RANK"]))
-    if not dist.is_initialized():  # a script may train twice, or have a group of its own
-        limit = timedelta(seconds=config.cluster.timeout + 300)  # after the watchdog, which says more
-        dist.init_process_group(BACKENDS[kind], meeting_point, limit, size, rank)
-        atexit.register(dist.destroy_process_group)
-    return Ranks(device, rank, size)
+def _run_launched(program: Program, launched: Launch, devices: range) -> Any:
+    """This process is the rank of the first of its `devices`, and starts a rank for each of the others."""
+    config = program.config
+    device, limit = select(find_kind(config.device), devices[0]), time_limit(config.cluster.timeout)
+    with ExitStack() as stack:
+        if not dist.is_initialized():  # a script may train twice, or have a group of its own
+            meeting = meet(launched, len(devices), limit)
+            if others := dict(enumerate(devices[1:], meeting.first_rank + 1)):
+                follow = partial(_follow, without_objects(config), program.fetch_models, meeting)
+                stack.enter_context(stack.enter_context(_started(follow, config, others, meeting.size)).watched())
+            _join(config, meeting.store(limit), meeting.first_rank, meeting.size)
+            # A group with children ends with them. Any other stays for the script.
+            (atexit.register if meeting.size == launched.size else stack.callback)(dist.destroy_process_group)
+        elif len(devices) > 1:
+            warn_once(f"this script has its own process group, so a process uses one of its {len(devices)} devices.")
+        ranks = stack.enter_context(closing(Ranks(device, dist.get_rank(), dist.get_world_size())))
+        return run_as_rank(program, ranks, partial(TorchEngine, ranks=ranks))
 
 
 def _run_with_children(program: Program, count: int) -> Any:
     """Runs the task here, on an engine whose ranks are new processes. They meet in a private folder."""
-    variables = {
-        "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1)),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
     with tempfile.TemporaryDirectory() as folder:
         serve = partial(_serve, without_objects(program.config), program.fetch_models, Path(folder, "store"))
-        (run := Path(folder, "run.pickle")).write_bytes(pickle.dumps(serve))
-        with started_ranks(["-m", child.__name__, str(run), program.config.device], count, variables) as children:
+        with _started(serve, program.config, {rank: rank for rank in range(count)}, count) as children:
             ranks = cache(children.receive)  # they start while the task reads its data
             return program.lead(program.config, lambda setup: children.engine(TorchEngine(setup, ranks()), setup))
 
 
-def _serve(config: Config, fetch_models: FetchModels, meeting_point: Path, channel: Channel) -> None:
-    """A child's part. Rank 0 alone uses the channel."""
-    ranks, server = _join(config, meeting_point.as_uri()), Server(channel, fetch_models)
+@contextmanager
+def _started(
+    part: Callable[[Channel], None], config: Config, devices: Mapping[int, int], size: int
+) -> Iterator[Children]:
+    """Starts a child that calls `part` for each of these ranks, which `devices` maps to their devices."""
+    variables = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
+    if len(devices) == size:
+        variables[INTERFACE] = "lo0" if sys.platform == "darwin" else "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        (run := Path(folder, "run.pickle")).write_bytes(pickle.dumps(part))
+        with started_ranks(["-m", child.__name__, str(run), config.device], devices, size, variables) as children:
+            yield children
+
+
+def _serve(config: Config, fetch_models: FetchModels, store: Path, channel: Channel) -> None:
+    """A child's part, where its parent is no rank. Rank 0 alone uses the channel."""
+    ranks = _join_as_child(config, dist.FileStore(str(store), number("WORLD_SIZE")))
+    server = Server(channel, fetch_models)
     if not ranks.rank:
         channel.calls.send(ranks)
     program = Program(config, server.serve, fetch_models)
     run_as_rank(program, ranks, partial(TorchEngine, ranks=ranks), server.should_abandon)
     dist.destroy_process_group()
+
+
+def _follow(config: Config, fetch_models: FetchModels, meeting: Meeting, _: Channel) -> None:
+    """A child's part, where its parent is a rank too. So it never leads."""
+    ranks = _join_as_child(config, meeting.store(time_limit(config.cluster.timeout), is_child=True))
+    run_as_rank(Program(config, lambda *_: None, fetch_models), ranks, partial(TorchEngine, ranks=ranks))
+    dist.destroy_process_group()
+
+
+def _join_as_child(config: Config, store: dist.Store) -> Ranks:
+    device, rank, size = select(find_kind(config.device), number("LOCAL_RANK")), number("RANK"), number("WORLD_SIZE")
+    _join(config, store, rank, size)
+    return Ranks(device, rank, size)
+
+
+def _join(config: Config, store: dist.Store, rank: int, size: int) -> None:
+    store.set_timeout(limit := time_limit(config.cluster.timeout))
+    dist.init_process_group(BACKENDS[find_kind(config.device)], timeout=limit, world_size=size, rank=rank, store=store)
+
+
+def _check_shutdown_timeout() -> None:
+    """Warns where torchrun would kill its ranks before a large model is saved."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return
+    given = list(os.environ)
+    with suppress(psutil.Error):
+        given += [word for parent in psutil.Process().parents()[:3] for word in parent.cmdline()]
+    if not any("shutdown_timeout" in word.lower().replace("-", "_") for word in given):
+        warn_once(
+            "torchrun kills its ranks 30 seconds after a signal to stop, which may be before they have saved. Give it "
+            "--shutdown-timeout=600. If this torchrun lacks that flag, start the job without it: see docs/clusters.md."
+        )

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from converters.command_line import read_command_line
 from jaxrl.config import Config
 from jaxrl.config.loading import recipe_names
+from jaxrl.engine.launchers import read_launchers
 from jaxrl.engine.machine import exit_now
 from jaxrl.errors import BAD_INPUT, InputError, log
 
@@ -75,6 +76,6 @@ def add_job_command(commands: Commands, function: Callable[..., int | None]) -> 
 def read_job(words: Sequence[str], devices: int | None = None) -> Config:
     """Returns the config that a command's words give, and prints what became of another tool's flags."""
     config, explanation = read_command_line(words, devices)
-    if explanation and os.environ.get("RANK", "0") == "0":
+    if explanation and not any(launch.rank for launch in read_launchers()[:1]):
         log.info(f"{explanation}\n")
     return config

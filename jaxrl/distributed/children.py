@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any
 
 from jaxrl.distributed.remote import END, Channel, RemoteEngine
-from jaxrl.engine.machine import python_path
+from jaxrl.engine.machine import exit_now, python_path
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import BAD_INPUT, InputError, log
@@ -24,7 +24,7 @@ POLL_SECONDS, LAST_WORD_SECONDS, EXIT_SECONDS = 0.2, 2, 30
 @dataclass
 class Children:
     channel: Channel
-    processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
+    processes: dict[int, subprocess.Popen[bytes]] = field(default_factory=dict)  # by rank
     engines: list[RemoteEngine] = field(default_factory=list)
 
     def engine(self, unloaded: Engine, setup: Setup) -> Any:
@@ -46,40 +46,67 @@ class Children:
         self.processes[0].wait()
         raise self._failure()
 
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """For a parent that is a rank too. It ends if a child fails, since it may be waiting for that one to join."""
+
+        def watch() -> None:
+            while not finished.wait(POLL_SECONDS):
+                if any(self._ended().values()) and not finished.wait(LAST_WORD_SECONDS):
+                    log.error(str(failure := self._failure()))
+                    exit_now(BAD_INPUT if isinstance(failure, InputError) else 1)
+
+        finished = threading.Event()
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()
+            self.wait()
+
+    def wait(self) -> None:
+        """Gives ranks that were dismissed the time to end by themselves."""
+        with suppress(subprocess.TimeoutExpired):
+            for process in self.processes.values():
+                process.wait(EXIT_SECONDS)
+
     def _ended(self) -> dict[int, int]:
-        return {rank: x.returncode for rank, x in enumerate(self.processes) if x.poll() is not None}
+        return {rank: x.returncode for rank, x in self.processes.items() if x.poll() is not None}
 
     def _failure(self) -> Exception:
         # Status 1 is that of a rank which has only lost another.
-        rank, status = min(self._ended().items(), key=lambda ended: ended[1] == 1)
+        rank, status = min(self._ended().items(), key=lambda ended: (ended[1] == 0, ended[1] == 1))
         if status == BAD_INPUT:
             return InputError(f"Rank {rank} has stopped, and says why above.")
         return RuntimeError(f"Rank {rank} ended with status {status}. Its own error is above.")
 
 
 @contextmanager
-def started_ranks(arguments: Sequence[str], count: int, defaults: Mapping[str, str]) -> Iterator[Children]:
-    """Starts Python with these `arguments` for each rank. `defaults` are for variables that the user has not set.
+def started_ranks(
+    arguments: Sequence[str], devices: Mapping[int, int], size: int, defaults: Mapping[str, str]
+) -> Iterator[Children]:
+    """Starts Python with these `arguments` for each rank that `devices` maps to a device, of a job with `size` ranks.
 
-    They have a session of their own, so that Ctrl-C reaches this process alone, which saves before it ends them.
+    `defaults` are for variables that the user has not set. The ranks have a session of their own, so that Ctrl-C
+    reaches this process alone, which saves before it ends them.
     """
     ours, theirs = (Channel(*ends) for ends in zip(Pipe(), Pipe(), strict=True))
     children, readers, descriptors = Children(ours), [], [end.fileno() for end in theirs]
-    shared = {**defaults, **os.environ, **python_path(), "WORLD_SIZE": str(count), "PYTHONUNBUFFERED": "1"}
+    shared = {**defaults, **os.environ, **python_path(), "WORLD_SIZE": str(size), "PYTHONUNBUFFERED": "1"}
     shared[PARENT] = " ".join(map(str, (os.getpid(), *descriptors)))
     try:
         with theirs.calls, theirs.writes:
-            for rank in map(str, range(count)):
+            for rank, device in devices.items():
                 process = subprocess.Popen(
                     [sys.executable, "-P", *arguments],
-                    env=shared | {"RANK": rank, "LOCAL_RANK": rank},
+                    env=shared | {"RANK": str(rank), "LOCAL_RANK": str(device)},
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
                     pass_fds=descriptors,
                     start_new_session=True,
                 )
-                children.processes.append(process)
+                children.processes[rank] = process
                 readers.append(threading.Thread(target=_show, args=(process.stdout,), daemon=True))
                 readers[-1].start()
         yield children
@@ -88,14 +115,11 @@ def started_ranks(arguments: Sequence[str], count: int, defaults: Mapping[str, s
             if children.engines and not any(engine.failed_in for engine in children.engines):
                 with suppress(ConnectionError):
                     ours.calls.send_bytes(END)  # at which rank 0 dismisses the others
-                for process in children.processes:
-                    process.wait(EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            pass
+                children.wait()
         finally:
-            for process in children.processes:
+            for process in children.processes.values():
                 process.kill()
-            for process, reader in zip(children.processes, readers, strict=False):
+            for process, reader in zip(children.processes.values(), readers, strict=False):
                 process.wait()
                 reader.join(LAST_WORD_SECONDS)
             for end in ours:

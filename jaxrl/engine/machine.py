@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from jaxrl.engine.launchers import TORCHRUN, number, read_launchers
+
 GOOGLE_PCI_VENDOR = "0x1ae0"
 TPU_PCI_DEVICES = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 and v3, v4, v5p, v5e, v6e, 7x
 USABLE_SHARE = 0.9  # of a GPU's or an NPU's memory. The driver and the collectives need the rest
@@ -27,15 +29,25 @@ def installed_accelerator(root: Path = Path("/")) -> str | None:
 
 def visible_devices(root: Path = Path("/")) -> int:
     """Counts the devices of the whole job, as far as its launcher and this host's device files tell."""
-    variables = os.environ
-    if (ranks := int(variables.get("WORLD_SIZE") or variables.get("SLURM_STEP_NUM_TASKS") or 1)) > 1:
-        return ranks  # one for each device
-    kind = installed_accelerator(root)
+    kind, launches = installed_accelerator(root), read_launchers()
     if kind == "tpu":
-        return _tpu_chips(root) * len(variables.get("TPU_WORKER_HOSTNAMES", "").split(","))
-    listed = variables.get("CUDA_VISIBLE_DEVICES" if kind == "gpu" else "ASCEND_RT_VISIBLE_DEVICES")
-    files = root.glob("dev/nvidia[0-9]*" if kind == "gpu" else "dev/davinci[0-9]*")
-    return len(listed.split(",") if listed else list(files)) if kind else 1
+        hosts = launches[0].size if launches else len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))
+        return _tpu_chips(root) * hosts
+    visible = local_devices(kind, root) if kind else 1
+    if launches:
+        return launches[0].size * (len(launches[0].own_devices(visible)) or 1)
+    return ranks if (ranks := number("WORLD_SIZE")) > 1 else visible
+
+
+def local_devices(kind: str, root: Path = Path("/")) -> int:
+    """Counts the GPUs or the NPUs that this process sees."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES" if kind == "gpu" else "ASCEND_RT_VISIBLE_DEVICES")
+    return len(listed.split(",")) if listed else device_files(root)
+
+
+def device_files(root: Path = Path("/")) -> int:
+    """Counts this host's GPUs or NPUs, with those that the environment hides."""
+    return len(list(root.glob("dev/nvidia[0-9]*")) or list(root.glob("dev/davinci[0-9]*")))
 
 
 def _tpu_chips(root: Path) -> int:
@@ -58,7 +70,7 @@ def choose_backend(backend: str, device: str) -> str:
 
 
 def is_under_torchrun() -> bool:
-    return "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return any(launch.launcher == TORCHRUN for launch in read_launchers())
 
 
 def python_path() -> dict[str, str]:

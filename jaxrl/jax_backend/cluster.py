@@ -1,12 +1,16 @@
 """How the JAX processes of a job find each other."""
 
 import os
+from importlib.util import find_spec
+from typing import Any
 
 import jax
 
 from jaxrl.config import ClusterConfig
+from jaxrl.distributed.cluster import CANNOT_MEET, find_launch, listen, take_devices
 from jaxrl.distributed.watchdog import SILENCE
-from jaxrl.engine.machine import installed_accelerator
+from jaxrl.engine.launchers import Launch, is_in_tpu_pod, is_loopback, read_launchers
+from jaxrl.engine.machine import installed_accelerator, local_devices
 from jaxrl.errors import as_input_error, log
 
 
@@ -14,40 +18,60 @@ def join(cluster: ClusterConfig, device: str) -> bool:
     """Joins the job's other processes, and returns whether there are any. Call it before JAX looks at a device."""
     if jax.distributed.is_initialized():
         return jax.process_count() > 1
-    if _is_one_of_several(cluster):
-        advice = "Give cluster.coordinator, cluster.processes and cluster.process"
-        with as_input_error("cluster: the processes cannot find each other", ValueError, advice=advice):
-            _initialize(cluster)
-    elif cluster.processes == "auto" and device in ("auto", "tpu") and installed_accelerator() == "tpu":
-        # Only the cloud knows whether this VM is part of a pod. `Processes` refuses a pod that has not joined.
-        try:
-            _initialize(cluster)
-        except (ValueError, RuntimeError, OSError) as error:
-            cause = str(error).partition("\n")[0]
-            log.warning(
-                f"this TPU host could not join a pod ({cause}), so it runs alone. "
-                "On a single host, set cluster.processes=1 to skip the attempt."
-            )
+    if cluster.processes != 1 and not read_launchers() and _cloud_knows(cluster, device):
+        _ask_the_cloud(cluster)
+    elif launch := find_launch(cluster):
+        gpus = _own_gpus(launch, device)
+        if not launch.rank:
+            listen(launch).close()  # on a port that is taken, JAX crashes or shares it with another job
+        with as_input_error(CANNOT_MEET, ValueError, RuntimeError):
+            _initialize(launch.coordinator, launch.size, launch.rank, gpus, cluster_detection_method="deactivate")
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
-def _initialize(cluster: ClusterConfig) -> None:
+def _own_gpus(launch: Launch, device: str) -> list[int] | None:
+    """None is all that the process sees, or those in JAX_LOCAL_DEVICE_IDS."""
+    if device not in ("auto", "gpu") or launch.local_size == 1 or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    return list(take_devices(launch, local_devices("gpu") or launch.local_size))
+
+
+def _cloud_knows(cluster: ClusterConfig, device: str) -> bool:
+    """Whether JAX can ask for what the settings leave out: on a TPU, or in Kubernetes with that service's client."""
+    if is_in_tpu_pod() or (device in ("auto", "tpu") and installed_accelerator() == "tpu"):
+        return True
+    is_half_given = (cluster.processes == "auto") == bool(cluster.coordinator)
+    return is_half_given and "KUBERNETES_SERVICE_HOST" in os.environ and bool(find_spec("kubernetes"))
+
+
+def _ask_the_cloud(cluster: ClusterConfig) -> None:
     processes, process = (None if value == "auto" else value for value in (cluster.processes, cluster.process))
-    is_explicit = cluster.coordinator and None not in (processes, process)
-    is_local = (cluster.coordinator or "").startswith(("127.", "localhost:"))
+    method = "deactivate" if cluster.coordinator and None not in (processes, process) else None
+    if processes or cluster.coordinator or is_in_tpu_pod():
+        advice = "Give cluster.coordinator, cluster.processes and cluster.process"
+        with as_input_error(CANNOT_MEET, ValueError, RuntimeError, advice=advice):
+            _initialize(cluster.coordinator, processes, process, cluster_detection_method=method)
+        return
+    try:  # this VM may be a slice by itself. `Processes` refuses a pod that has not joined
+        _initialize(None, None, process)
+    except (ValueError, RuntimeError, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        log.warning(
+            f"this TPU host could not join a pod ({cause}), so it runs alone. "
+            "On a single host, set cluster.processes=1 to skip the attempt."
+        )
+
+
+def _initialize(
+    coordinator: str | None, size: int | None, rank: int | None, gpus: list[int] | None = None, **options: Any
+) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
     jax.distributed.initialize(
-        cluster.coordinator,
-        processes,
-        process,
-        cluster_detection_method="deactivate" if is_explicit else None,
-        coordinator_bind_address=cluster.coordinator if is_local else None,
+        coordinator_address=coordinator,
+        num_processes=size,
+        process_id=rank,
+        local_device_ids=gpus,
+        coordinator_bind_address=coordinator if is_loopback(coordinator or "") else None,
         heartbeat_timeout_seconds=2 * int(SILENCE),  # after the watchdog, which says more
+        **options,
     )
-
-
-def _is_one_of_several(cluster: ClusterConfig) -> bool:
-    if cluster.processes != "auto":
-        return cluster.processes > 1
-    is_under_srun = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
-    return bool(cluster.coordinator) or is_under_srun or "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")

@@ -17,7 +17,7 @@ def build_mesh(shape: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
 
 
 def arrange(shape: Mapping[str, int], devices: Sequence[Any]) -> NDArray[Any]:
-    """Returns the devices as an array of this `shape`. Of several TPU slices, the first axes span as many as they can."""
+    """Returns the devices as an array of this `shape`. The first axes are the ones to cross TPU slices."""
     sizes = list(shape.values())
     if devices[0].platform != "tpu":
         return np.reshape(devices, sizes)  # they are listed host by host

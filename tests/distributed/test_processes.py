@@ -16,7 +16,7 @@ from jaxrl.cli import main
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.micro_batches import micro_batches
 from jaxrl.engine.positions import ImageLayout
-from tests import tiny, warm
+from tests import launchers, tiny, warm
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
@@ -114,6 +114,27 @@ def test_under_torchrun_a_rank_that_ends_early_goes_on_lending_its_shards(config
     lengths = [len(row["completion"].split()) for row in tiny.read_rows(tmp_path / "run" / "samples.jsonl")]
     gaps = [first - second for first, second in zip(lengths[::2], lengths[1::2], strict=True)]
     assert min(gaps) < -1 and max(gaps) > 1
+    assert_same_as_one_process(configure, tmp_path / "run", *settings)
+
+
+@pytest.mark.parametrize(
+    ("backend", "devices"),
+    [
+        pytest.param("jax", 1, marks=pytest.mark.system),
+        pytest.param("torch", 1, marks=pytest.mark.system),
+        tiny.long("torch", 2),
+    ],
+)
+def test_the_tasks_of_srun_make_one_run(configure, tmp_path, backend, devices):
+    """A task of the torch engine with several devices starts a rank for each of the others."""
+    settings = [*configure.using("sft"), f"backend={backend}", "train.steps=2"]
+    command = ["train", configure.path, *COMMON, *settings, f"mesh={{data: {devices}, fsdp: 2}}"]
+    port = warm.free_port()
+    tasks = [
+        warm.start(*command, variables=launchers.srun(rank, 1, nodelist="127.0.0.[1-2]", MASTER_PORT=port))
+        for rank in range(2)
+    ]
+    assert warm.statuses(*tasks) == [0, 0]
     assert_same_as_one_process(configure, tmp_path / "run", *settings)
 
 

@@ -12,8 +12,8 @@ from jaxrl.jax_backend.mesh import arrange, build_mesh
 from tests import tiny
 
 AXES = ("data", "fsdp", "sequence", "tensor")
-FLAT = "1x1x1 2x2x1 2x4x1 4x4x1 4x8x1 8x8x1 8x16x1 16x16x1".split()
-BELOW_A_CUBE = "2x2x1 2x2x2 2x2x4 2x4x4".split()
+FLAT = ["1x1x1", "2x2x1", "2x4x1", "4x4x1", "4x8x1", "8x8x1", "8x16x1", "16x16x1"]
+BELOW_A_CUBE = ["2x2x1", "2x2x2", "2x2x4", "2x4x4"]
 
 
 @dataclass(frozen=True)
