@@ -40,6 +40,7 @@ def start_ranks(backend, count, *arguments, devices=1, before=None, logs=None):
         torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1"}
         torchrun |= {"MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
         settings, variables = (cluster, {}) if backend == "jax" else ([], torchrun)
+        variables |= {"TEST_RANK": rank}  # for `before`
         log = logs and logs / f"rank{rank}.log"
         ranks.append(start(*arguments, *settings, devices=devices, variables=variables, before=before, log=log))
     return ranks

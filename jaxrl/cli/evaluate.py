@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from pathlib import Path
 
 from converters.commands.dispatch import read_job
 from jaxrl.api import evaluated_job, run_on_backend
@@ -10,12 +9,13 @@ from jaxrl.cli.inference import print_records
 from jaxrl.config.arguments import with_evaluated_data
 from jaxrl.engine.arrays import Metrics
 from jaxrl.errors import log
+from jaxrl.formats.stores import local_path
 from jaxrl.trainer import standalone_evaluation
 
 
 def eval(job: list[str], completions: str | None) -> None:
     """Evaluate a job's or run's model, or the one that model.path=... names, and print the figures as JSON."""
-    task = partial(standalone_evaluation.run, output=Path(completions).expanduser() if completions else None)
+    task = partial(standalone_evaluation.run, output=local_path("--completions", completions) if completions else None)
     config = with_evaluated_data(read_job(evaluated_job(job)))
     if metrics := run_on_backend(config, task, "evaluate"):  # only the first rank has them
         log.info(f"\n{_table(metrics)}\n")

@@ -15,6 +15,7 @@ from jaxrl.data.sources.mixing import stream_rows
 from jaxrl.data.sources.row import Row
 from jaxrl.errors import InputError, log
 from jaxrl.formats.files import Record, as_lines
+from jaxrl.models.hub import folder_of
 from jaxrl.trainer.standalone_evaluation import stamp_of
 
 Item = TypeVar("Item")
@@ -38,7 +39,7 @@ def temporary_job(
         if data == "-":  # as a file, which other processes can read too
             data = str(Path(folder, "stdin"))
             Path(data).write_bytes(sys.stdin.buffer.read())
-        rows = {"train": data} | _trained_with(Path(model), keys, overrides)
+        rows = {"train": data} | _trained_with(folder_of("the model", model), keys, overrides)
         settings = {"model": {"path": model}, "data": rows, "rewards": [reward], "output_dir": folder}
         yield build_config(command, settings | {"algorithm": {"name": "online_dpo"}}, overrides)
 

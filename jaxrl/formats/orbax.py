@@ -5,21 +5,31 @@ A name is a path in the tree, joined by `/`. A tensor that several layers have i
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.errors import InputError
-from jaxrl.formats.files import read_json_object
+from jaxrl.formats.files import read_json_object, write_json
 from jaxrl.formats.names import LAYER
 from jaxrl.formats.stacks import is_stacked, stack_name, stages_of, unstacked
 from jaxrl.formats.tensors import Index, Stored
 
 METADATA_FILE = "_METADATA"
+COMMIT_FILE = "commit_success.txt"
+
+
+class Shards(NamedTuple):
+    """The blocks of an array that one process writes."""
+
+    shape: tuple[int, ...]
+    block: tuple[int, ...]  # the shape of each
+    dtype: np.dtype[Any]
+    own: Sequence[tuple[Index, NDArray[Any]]]
 
 
 def array_names(folder: Path) -> list[str]:
@@ -68,6 +78,37 @@ def write_orbax(folder: Path, tensors: Mapping[str, Stored]) -> None:
         array = _open(spec, dtype=first.dtype, create=True, delete_existing=True)
         for number, tensor in enumerate(layers):
             (array[number] if axis else array).write(tensor.whole()).result()
+
+
+def write_orbax_part(folder: Path, arrays: Mapping[str, Shards], is_first: bool) -> None:
+    """Writes one process's files of a checkpoint, which is whole once those of all are put together.
+
+    Orbax's own writer needs a folder that all can read. Here each block is a file, and the first process adds the rest.
+    """
+    for name, array in arrays.items():
+        codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+        if is_stacked(name):  # so that a layer can be read without the others
+            layer = {"chunk_shape": (1, *array.block[1:]), "codecs": codecs}
+            codecs = [{"name": "sharding_indexed", "configuration": layer}]
+        grid = {"name": "regular", "configuration": {"chunk_shape": array.block}}
+        spec = {
+            "driver": "zarr3",
+            "kvstore": _store(folder, name, use_ocdbt=False),
+            "metadata": {"shape": array.shape, "chunk_grid": grid, "codecs": codecs},
+            "store_data_equal_to_fill_value": True,
+        }
+        stored = _open(spec, dtype=array.dtype, open=True, create=True, assume_metadata=not is_first)
+        for write in [stored[index].write(block) for index, block in array.own]:
+            write.result()
+    if is_first:
+        keys = {tuple(name.split("/")) for name in arrays}
+        value = {"value_type": "jax.Array", "skip_deserialize": False}
+        tree = {
+            str(path): {"key_metadata": [{"key": key, "key_type": 2} for key in path], "value_metadata": value}
+            for path in sorted(keys)
+        }
+        write_json(folder / METADATA_FILE, {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": True})
+        (folder / COMMIT_FILE).touch()
 
 
 def _stacked(tensors: Mapping[str, Stored]) -> dict[str, list[Stored]]:

@@ -4,9 +4,10 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +25,8 @@ SECRET_IN_ERROR = re.compile(r"((?:key|sig|signature|token|secret|password|crede
 VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "created")  # what GCS, S3, Azure and others call it
 RETRY_SECONDS: tuple[float, ...] = (1, 4, 15)  # on top of each library's own retries
 THREADS = 8
+COPY_SECONDS = 3600  # that a store may take to finish a copy which it has accepted
+INCOMPLETE = ".incomplete"  # marks a folder while it is written or deleted, since a store cannot rename one
 
 
 class StoreError(InputError):
@@ -35,16 +38,34 @@ class Object(NamedTuple):
     version: str  # changes whenever the content does
 
 
+@dataclass(frozen=True)
+class HostPath(os.PathLike[str]):
+    """A path in the user's cache, on whichever host uses it. Those of two hosts are not the same folder."""
+
+    place: PurePosixPath
+
+    def __fspath__(self) -> str:
+        return str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxrl", self.place).absolute())
+
+
 def is_url(location: object) -> bool:
     """Whether a location is the URL of a store, and so neither a path nor a hub's name."""
     return isinstance(location, str) and bool(SCHEME.match(location))
 
 
-def cache_folder(kind: str, url: str) -> Path:
-    """The folder on this host that stands for a URL, in the user's cache. It ends with the URL's last name."""
-    home, url = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"), url.rstrip("/")
-    name = re.sub(r"^\.*$", "_", url.rpartition("/")[2])
-    return home.absolute() / "jaxrl" / kind / hashlib.sha256(url.encode()).hexdigest()[:16] / name
+def local_path(key: str, name: str | os.PathLike[str]) -> Path:
+    """The path of something that is to be written locally. A URL would otherwise become a folder such as ./gs:/."""
+    if found := re.match(r"([a-z][a-z0-9+.-]+):/(/?)", os.fspath(name)):
+        problem = "must be a local path" if found[2] else "has lost one of its two slashes, as a URL does in a Path"
+        raise InputError(f"{key}: {found[0]}... {problem}.")
+    return Path(name).expanduser()
+
+
+def cache_place(kind: str, url: str) -> PurePosixPath:
+    """The place in the cache that stands for a URL. It ends with the URL's last name, in a folder of its own."""
+    url = url.rstrip("/")
+    name = re.sub(r"^\.+", "_", url.rpartition("/")[2])
+    return PurePosixPath(kind, hashlib.sha256(url.encode()).hexdigest()[:16], name)
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -62,8 +83,8 @@ class Store:
         scheme = url.partition(":")[0]
         if SECRET_IN_URL.search(url):
             raise InputError(f"{key}: a {scheme}:// URL cannot hold credentials. Put them in the environment.")
-        if scheme.lower() in ("http", "https"):
-            raise InputError(f"{key}: a web address is not an object store. Use a path, or gs://, s3:// or az://.")
+        if scheme.lower() in ("http", "https", "file", "local"):
+            raise InputError(f"{key}: {scheme}:// is not an object store. Use a path, or gs://, s3:// or az://.")
         try:
             self._kind = fsspec.get_filesystem_class(scheme)
         except ImportError as error:
@@ -77,6 +98,10 @@ class Store:
             raise InputError(f"{key}: {url} names no bucket.")
 
     @property
+    def is_bucket(self) -> bool:
+        return "/" not in self._root
+
+    @property
     def file_system(self) -> Any:
         """fsspec keeps one for each process. It remembers no listing, since other hosts write too."""
         return self._kind(**self._kind._get_kwargs_from_urls(self.url), use_listings_cache=False)
@@ -85,7 +110,7 @@ class Store:
         """Every object under `folder`, at any depth. A URL that names one object has it under the name ""."""
         found: dict[str, Any] = {}
         with suppress(FileNotFoundError):
-            found = self._request("list", folder, lambda fs, path: fs.find(path, detail=True))
+            found = self._request("list", folder, _find)
         return {
             path.removeprefix(self._root).lstrip("/"): Object(info["size"], _version(info))
             for path, info in sorted(found.items())
@@ -117,11 +142,25 @@ class Store:
 
     def copy(self, name: str, other: "Store", new_name: str) -> None:
         """Copies within the store, so that the content does not pass through this host."""
-        self._require("copy", name, lambda fs, path: fs.cp_file(path, other._path(new_name)))
+        self._require("copy", name, lambda fs, path: _copy(fs, path, other._path(new_name)))
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._request("delete", name, lambda fs, path: fs.rm_file(path))
+
+    def begin(self, folder: str, but: Collection[str] = ()) -> None:
+        """Marks a folder as incomplete, and empties it. Its JSON files go first, since loaders take it by those."""
+        self.write(mark := str(PurePosixPath(folder, INCOMPLETE)), b"")
+        names = self.objects(folder).keys() - {mark, *but}
+        for is_json in (True, False):
+            in_threads(self.delete, [name for name in names if name.endswith(".json") == is_json])
+
+    def finish(self, folder: str) -> None:
+        self.delete(str(PurePosixPath(folder, INCOMPLETE)))
+
+    def remove(self, folder: str, but: Collection[str] = ()) -> None:
+        self.begin(folder, but)
+        self.finish(folder)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
@@ -156,17 +195,24 @@ def fetch(key: str, url: str, is_wanted: Callable[[str], bool] = lambda name: Tr
     `is_wanted` picks among a folder's objects by their names below it. The copy has no file that the store has since
     changed or lost, wanted or not.
     """
-    store, copy = Store(key, url), cache_folder("downloads", url)
-    if not (objects := store.objects()):
+    if not (objects := (store := Store(key, url)).objects()):
         raise InputError(f"{key}: there is nothing at {store.url}.")
-    with as_input_error(f"{key}: cannot keep a copy of {store.url} in {copy.parent}", OSError):
+    if INCOMPLETE in objects:
+        raise InputError(f"{key}: {store.url} is incomplete. A job is writing it, or was killed while it did.")
+    return keep_copy("downloads", store, objects, (name for name in objects if not name or is_wanted(name)))
+
+
+def keep_copy(kind: str, store: Store, objects: dict[str, Object], wanted: Iterable[str]) -> Path:
+    """Brings the cache's copy of a store's `objects` up to date, with at least the `wanted` ones."""
+    copy = Path(HostPath(cache_place(kind, store.url)))
+    with as_input_error(f"{store.key}: cannot keep a copy of {store.url} in {copy.parent}", OSError):
         copy.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(copy.parent / ".lock"):  # the ranks of a host share the copy
-            update_copy(store, objects, copy, filter(lambda name: not name or is_wanted(name), objects))
+            _update_copy(store, objects, copy, wanted)
     return copy
 
 
-def update_copy(store: Store, objects: dict[str, Object], copy: Path, wanted: Iterable[str]) -> None:
+def _update_copy(store: Store, objects: dict[str, Object], copy: Path, wanted: Iterable[str]) -> None:
     """Removes each file of `copy` that is not as in `objects`, and downloads the `wanted` ones that it then lacks."""
     record, known = copy.parent / ".versions.json", {}
     with suppress(InputError):
@@ -184,6 +230,20 @@ def update_copy(store: Store, objects: dict[str, Object], copy: Path, wanted: It
     if outside := [name for name in missing if ".." in PurePosixPath(name).parts]:
         raise InputError(f"{store.key}: {store.url} holds an object named {outside[0]}, which no folder can.")
     in_threads(lambda name: store.download(name, copy / name), missing)
+
+
+def _find(fs: Any, path: str) -> dict[str, Any]:
+    found = fs.find(path, detail=True)
+    return found if isinstance(found, dict) else {name: fs.info(name) for name in found}  # adlfs, for a single object
+
+
+def _copy(fs: Any, path: str, target: str) -> None:
+    fs.cp_file(path, target)
+    size, deadline = fs.size(path), time.monotonic() + COPY_SECONDS
+    while fs.size(target) != size:  # Azure copies in the background, and the object is empty until it has
+        if time.monotonic() > deadline:
+            raise ValueError("the copy was never finished")
+        time.sleep(1)
 
 
 def _version(info: dict[str, Any]) -> str:

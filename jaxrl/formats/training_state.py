@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,8 @@ def backend_of(checkpoint: Path) -> str:
     return JAX if (checkpoint / JAX).is_dir() else TORCH
 
 
-def open_state(checkpoint: Path) -> TrainingState:
-    if backend_of(checkpoint) == JAX:
+def open_state(folder: PathLike[str]) -> TrainingState:
+    if backend_of(checkpoint := Path(folder)) == JAX:
         tensors = open_orbax(checkpoint / JAX)
         if COUNT not in tensors:
             raise InputError(f"{checkpoint} lacks the tensor {COUNT}.")
@@ -44,13 +45,14 @@ def open_state(checkpoint: Path) -> TrainingState:
     return TrainingState(tensors, read_json_object(checkpoint / TORCH / COUNT_FILE)[COUNT])
 
 
-def write_state(checkpoint: Path, backend: str, state: TrainingState, rank: int = 0) -> None:
+def write_state(folder: PathLike[str], backend: str, state: TrainingState, rank: int = 0) -> None:
     """Writes the state. Under torch each rank writes its rows, and a whole tensor is those of every file, by name."""
+    checkpoint = Path(folder)
     if backend == JAX:
         write_orbax(checkpoint / JAX, {**state.tensors, COUNT: held(np.array(state.adam_count, np.int32))})
         return
     present = {name: rows for name, rows in state.tensors.items() if rows.size}
-    (checkpoint / TORCH).mkdir(exist_ok=True)
+    (checkpoint / TORCH).mkdir(parents=True, exist_ok=True)
     write_shards(checkpoint / TORCH, f"rank-{rank:05}", present)
     if rank == 0:
         write_json(checkpoint / TORCH / COUNT_FILE, {COUNT: state.adam_count})

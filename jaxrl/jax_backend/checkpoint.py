@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 from jaxrl.engine.machine import exit_now
 from jaxrl.engine.pools import writer
 from jaxrl.errors import log
-from jaxrl.formats.orbax import array_names, open_orbax
+from jaxrl.formats.orbax import Shards, array_names, open_orbax, write_orbax_part
 from jaxrl.formats.stacks import is_stacked, unstacked
+from jaxrl.formats.stores import HostPath
 from jaxrl.formats.tensors import Index, Stored
 from jaxrl.formats.training_state import JAX
 from jaxrl.jax_backend.update import TrainState
@@ -24,8 +26,12 @@ from jaxrl.jax_backend.update import TrainState
 DAY = 24 * 3600
 
 
-def save_state(checkpoint: Path, state: TrainState) -> Future[None]:
+def save_state(folder: PathLike[str], state: TrainState) -> Future[None]:
     """Starts to write the state, and returns once the host has a copy."""
+    checkpoint = Path(folder)
+    if isinstance(folder, HostPath):  # the processes share no disk, and their files meet on an object store
+        arrays = {_name(path): _own_shards(array) for path, array in jax.tree.leaves_with_path(state._asdict())}
+        return writer.submit(_write_part, checkpoint / JAX, arrays)
     tree, checkpointer = state._asdict(), ocp.StandardCheckpointer(async_options=ocp.AsyncOptions(timeout_secs=DAY))
 
     def finish() -> None:
@@ -37,8 +43,19 @@ def save_state(checkpoint: Path, state: TrainState) -> Future[None]:
     return writer.submit(finish)
 
 
-def restore_state(checkpoint: Path, like: TrainState) -> TrainState:
+def _own_shards(array: jax.Array) -> Shards:
+    own = [(shard.index, np.array(shard.data)) for shard in array.addressable_shards if not shard.replica_id]
+    return Shards(array.shape, array.sharding.shard_shape(array.shape), array.dtype, own)
+
+
+def _write_part(folder: Path, arrays: Mapping[str, Shards]) -> None:
+    with _fatal_among_processes():
+        write_orbax_part(folder / f"rank-{jax.process_index():05}", arrays, is_first=not jax.process_index())
+
+
+def restore_state(folder: PathLike[str], like: TrainState) -> TrainState:
     """Reads a state into the shardings of `like`, whatever mesh saved it. `like` is freed first, to make room."""
+    checkpoint = Path(folder)
     target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like._asdict())
     for array in jax.tree.leaves(like):
         array.delete()

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from jaxrl.errors import log
 from jaxrl.formats.files import whole_folder
+from jaxrl.formats.stores import StoreError
 from jaxrl.run.eval_history import EvalHistory
 from jaxrl.run.final import exported_step, has_readable_weights
 from jaxrl.run.folder import RunFolder
@@ -41,17 +42,16 @@ class BestModel:
             if (best := next((x for x in ranked if x == step or self._is_kept(x)), None)) is not None:
                 self._replace_by(best, export)
             self._remove_unneeded()
-        except (OSError, SafetensorError) as error:  # the run is worth more than this copy
-            log.warning(f"{self._folder.best} could not be brought up to date: {error}")
+        except (OSError, SafetensorError, StoreError) as error:  # the run is worth more than this copy
+            log.warning(f"{self._folder.shown(self._folder.best)} could not be brought up to date: {error}")
 
     def describe(self) -> str:
         """The run's closing lines on it, if it has any."""
         name, values, step = self._history.name, self._history.values, exported_step(self._folder.best)
         if step is None or step not in values:
             return ""
-        text = (
-            f"The best model, from step {step} with a held-out {name} of {values[step]:.3f}, is in {self._folder.best}"
-        )
+        place = self._folder.shown(self._folder.best)
+        text = f"The best model, from step {step} with a held-out {name} of {values[step]:.3f}, is in {place}"
         if (first := next(iter(self._history.ranked(values)), step)) == 0:
             text += f"\nNo evaluated step beat the model before training, which had {values[0]:.3f}."
         elif first != step:
@@ -60,7 +60,7 @@ class BestModel:
 
     def _is_kept(self, step: int) -> bool:
         is_exported = step == exported_step(self._folder.best) or step in self._stored()
-        return is_exported or (step in self._folder.saved_steps() and not self._folder.checkpoint(step).damaged_file())
+        return is_exported or (step in self._folder.saved_steps() and not self._folder.damaged_file(step))
 
     def _replace_by(self, step: int, export: Export) -> None:
         best, old = self._folder.best, exported_step(self._folder.best)
@@ -77,7 +77,7 @@ class BestModel:
 
     def _set_aside(self, reason: str) -> None:
         kept = self._folder.best.rename(self._folder.new_earlier_folder() / self._folder.best.name)
-        log.warning(f"best/ {reason}. It is now {kept}.")
+        log.warning(f"best/ {reason}. It is now {self._folder.shown(kept)}.")
 
     def _put_away(self, step: int) -> None:
         self._store.mkdir(exist_ok=True)

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from jaxrl.formats.tensors import open_tensors, require_shapes, shapes_of, write
 from jaxrl.formats.training_state import KINDS, TrainingState, backend_of, open_state, write_state
 from jaxrl.models.first_release import goes_on_as_first_release
 from jaxrl.models.model import Model, ModelFiles
+from jaxrl.run.checksums import Checksums, checksums_of, file_names
 from jaxrl.run.export import Policy, write_stop_tokens
 from jaxrl.run.identity import Identity
 
@@ -73,8 +75,8 @@ class Checkpoint:
         """Whether it holds an adapter for the job's model.path. With another merged into that, it is a whole model."""
         return bool(self.job.config.model.lora) and not self.job.merged_adapter
 
-    def damaged_file(self) -> Path | None:
-        """The first file that is missing or fails its checksum, if any."""
+    def damaged_file(self, ask_ranks: Callable[[Checksums], Sequence[Checksums]] = lambda _: ()) -> Path | None:
+        """The first file that is missing or fails its checksum, if any. Those that no rank checks are read here."""
         try:
             manifest = dict(self.manifest)
         except InputError:
@@ -84,10 +86,11 @@ class Checkpoint:
         if not is_oldest and manifest.pop("own_crc32", None) != _manifest_checksum(manifest):
             return self.folder / MANIFEST
         require_known_format(self.folder / MANIFEST, manifest.get("format"), FORMAT)
-        for name, checksum in self.manifest["crc32"].items():
-            if not (self.folder / name).is_file() or _checksum(self.folder / name) != checksum:
-                return self.folder / name
-        return None
+        reports = [*ask_ranks(expected := self.manifest["crc32"])]
+        reports.append(checksums_of(self.folder, set(expected).difference(*reports)))
+        damaged = {name for report in reports for name in report if report[name] != expected[name]}
+        damaged |= set(expected).difference(*reports)
+        return self.folder / min(damaged) if damaged else None
 
     def state(self) -> TrainingState:
         """The trained weights and Adam's state. Tensors other than those that the job trains are refused."""
@@ -116,15 +119,15 @@ class Checkpoint:
         """Writes the same checkpoint in the format of `backend`."""
         write_state(folder, backend, self.state())
         copy_files(self.folder, folder, (ALGORITHM_STATE, UNTRAINED, f"{DESCRIPTION}/**/*"))
-        _seal(folder, self.manifest["step"], self.job)
+        _seal(folder, self.manifest["step"], self.job, {})
 
-    def complete(self, step: int, job: Identity, policy: Model, state: AlgorithmState) -> None:
-        """Adds all the rest to the files that an engine has written."""
+    def complete(self, step: int, job: Identity, policy: Model, state: AlgorithmState, shards: Checksums) -> None:
+        """Adds all the rest to the `shards` that an engine's ranks have written and checksummed."""
         write_tensors(self.folder / ALGORITHM_STATE, state)
         if not job.config.model.lora and (untrained := _untrained(job, policy.base)):
             write_tensors(self.folder / UNTRAINED, untrained)
         _describe(self.description, step, policy, job.config.data)
-        _seal(self.folder, step, job)
+        _seal(self.folder, step, job, shards)
 
     def restore(self, engine: Engine) -> AlgorithmState:
         """Loads the engine's state, from either engine's format, and returns the algorithm's."""
@@ -189,10 +192,9 @@ def _describe(folder: Path, step: int, policy: Model, data: DataConfig) -> None:
     write_json(folder / hf.STAMP_FILE, stamp)
 
 
-def _seal(folder: Path, step: int, job: Identity) -> None:
+def _seal(folder: Path, step: int, job: Identity, known: Checksums) -> None:
     """Writes the manifest, with a checksum of every file."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
+    checksums = dict(sorted((known | checksums_of(folder, file_names(folder) - known.keys())).items()))
     manifest = {"format": FORMAT, "step": step, "job": job.record(), "crc32": checksums}
     write_json(folder / MANIFEST, manifest | {"own_crc32": _manifest_checksum(manifest)})
 
@@ -200,12 +202,3 @@ def _seal(folder: Path, step: int, job: Identity) -> None:
 def _manifest_checksum(manifest: dict[str, Any]) -> int:
     """The manifest's CRC-32. Every format computes it so, or a flipped bit could be taken for a newer format."""
     return zlib.crc32(json.dumps(manifest).encode())
-
-
-def _checksum(path: Path) -> int:
-    """A file's CRC-32. Orbax itself restores a flipped bit without noticing."""
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(2**24):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum

@@ -2,8 +2,10 @@
 
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count, filterfalse
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +20,8 @@ from jaxrl.config.loading import config_to_yaml
 from jaxrl.config.user_code.digest import INCOMPLETE
 from jaxrl.data.images.files import ImageFile
 from jaxrl.data.sources.row import Row
-from jaxrl.engine.arrays import Metrics
+from jaxrl.engine.arrays import AlgorithmState, Metrics
+from jaxrl.engine.protocol import Engine
 from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import (
     Record,
@@ -30,8 +33,11 @@ from jaxrl.formats.files import (
     write_text,
 )
 from jaxrl.formats.huggingface import prefer_tokenizer
+from jaxrl.formats.stores import INCOMPLETE as UNFINISHED
+from jaxrl.formats.stores import local_path
 from jaxrl.models.model import ModelFiles
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint, require_known_format
+from jaxrl.run.checksums import Checksums, OnRanks, alone, checksum_own_shards, checksum_share
 from jaxrl.run.final import damaged_file, exported_step
 from jaxrl.run.identity import FUNCTIONS, Identity, flat_settings, is_among
 from jaxrl.run.logs import Log, MetricsLog, is_bad_row, is_sample, shortened_message
@@ -46,8 +52,14 @@ COMPLETIONS_SHOWN = 8  # of an evaluation, in the report
 
 
 class RunFolder:
-    def __init__(self, path: str) -> None:
-        self.path = Path(path).expanduser().absolute()
+    """A run's files at a local `path`. Where that stands for a folder on an object store, `location` is its URL."""
+
+    remedy = "Make room there"  # for a write that has failed
+
+    def __init__(self, path: str, location: str | None = None) -> None:
+        self.path = local_path("output_dir", path).absolute()
+        self.location = location or str(self.path)
+        self._on_ranks: OnRanks = alone
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.samples = Log(self.path / "samples.jsonl", is_sample)
         self.eval_samples = Log(self.path / "eval_samples.jsonl", is_sample)
@@ -60,6 +72,20 @@ class RunFolder:
         self._identity_file = self.path / IDENTITY_FILE  # apart from config.yaml, which people edit and run again
         self.step_logs = (self.metrics, self.samples, self.eval_samples)
         self.logs = (*self.step_logs, self.bad_rows)
+
+    def shown(self, path: Path) -> str:
+        """A path in the folder, as the user knows it."""
+        return f"{self.location}/{path.relative_to(self.path)}"
+
+    def share_work(self, on_ranks: OnRanks) -> None:
+        """From now on, an engine's ranks share the work on checkpoints."""
+        self._on_ranks = on_ranks
+
+    def sync(self, is_needed: bool = True) -> None:
+        """Brings the logs and models on an object store up to date. Unless that `is_needed`, a failure only warns."""
+
+    def sync_if_due(self) -> None:
+        """Does so now and then, for those who watch the run."""
 
     def continuing(self, config: Config) -> Config:
         """`config`, pinned to the commits that the job here started from. The settings of another job are refused."""
@@ -75,11 +101,14 @@ class RunFolder:
             self._edited = self._require_same(earlier, job) if (earlier := self.earlier_job()) else {}
             done = self.newest_whole()
             if done > steps:
-                raise InputError(f"{self.path} is at step {done} already. train.steps cannot be lowered to {steps}.")
+                raise InputError(
+                    f"{self.location} is at step {done} already. train.steps cannot be lowered to {steps}."
+                )
             if self.final.exists() and not done:
                 raise InputError(
-                    f"{self.path} holds a finished run, but no checkpoint to resume from. Its model, {self.final}, "
-                    "can be the model.path of a new run. To start anew, change output_dir or set overwrite=true."
+                    f"{self.location} holds a finished run, but no checkpoint to resume from. Its model, "
+                    f"{self.shown(self.final)}, can be the model.path of a new run. To start anew, change output_dir "
+                    "or set overwrite=true."
                 )
 
             for path in (path for pattern in SCRATCH + OLD_SCRATCH for path in self.path.glob(pattern)):
@@ -172,19 +201,54 @@ class RunFolder:
             self.metrics.release()
 
     def saved_steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.checkpoints.glob("*") if path.name.isdecimal())
+        folders = (path for path in self.checkpoints.glob("*") if path.name.isdecimal())
+        return sorted(int(path.name) for path in folders if not (path / UNFINISHED).exists())  # in a copy of a store's
 
     def checkpoint(self, step: int) -> Checkpoint:
         return Checkpoint(self.checkpoints / str(step))
 
+    def damaged_file(self, step: int) -> Path | None:
+        checkpoint = self.checkpoint(step)
+        task = partial(checksum_share, checkpoint.folder)
+        return checkpoint.damaged_file(lambda expected: self._on_ranks(partial(task, list(expected))).result())
+
+    def restore(self, step: int, engine: Engine) -> AlgorithmState:
+        return self.checkpoint(step).restore(engine)
+
+    @contextmanager
+    def new_checkpoint(self, step: int) -> Iterator[Path]:
+        """Yields a scratch folder, which becomes the checkpoint of `step` once the block ends without an error."""
+        for file in self.step_logs:  # first, so that no power cut leaves a checkpoint ahead of them
+            flush_to_disk(file.path)
+        with whole_folder(self.checkpoint(step).folder) as scratch:
+            yield scratch
+
+    def save_shards(self, step: int, scratch: Path, engine: Engine) -> tuple[Future[None], Future[list[Checksums]]]:
+        """Has each rank write its shards in the background, and then checksum them."""
+        return engine.save(scratch), engine.on_ranks(partial(checksum_own_shards, scratch))
+
+    def remove_checkpoint(self, step: int) -> None:
+        """Renames it first, so that a kill cannot leave half of it under its name."""
+        shutil.rmtree(self.checkpoint(step).folder.rename(self.checkpoints / f".{step}.removed"), ignore_errors=True)
+
+    @contextmanager
+    def scratch_run(self, name: str) -> Iterator["RunFolder"]:
+        """Yields a run folder within this one, which is gone after the block. `name` is one of SCRATCH."""
+        (scratch := RunFolder(str(self.path / name))).path.mkdir(exist_ok=True)
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch.path, ignore_errors=True)
+
     def newest_whole(self) -> int:
         """The step to resume from, or 0 for a run that has saved nothing."""
         for step in reversed(self.saved_steps()):
-            if not (damaged := self.checkpoint(step).damaged_file()):
+            if not (damaged := self.damaged_file(step)):
                 return step
-            log.warning(f"checkpoint {step} is passed over, because {damaged} is missing or damaged.")
+            log.warning(f"checkpoint {step} is passed over, because {self.shown(damaged)} is missing or damaged.")
         if self.saved_steps():
-            raise InputError(f"No checkpoint in {self.checkpoints} is whole. Restore one, or change output_dir.")
+            place = self.shown(self.checkpoints)
+            raise InputError(f"No checkpoint in {place} is whole. Restore one, or change output_dir.")
         return 0
 
     def export(self, step: int, base: ModelFiles) -> None:
@@ -196,7 +260,10 @@ class RunFolder:
                     if not (damaged := damaged_file(self.final, Path(fresh))):
                         return
                 kept = self.final.rename(self.new_earlier_folder() / self.final.name)
-                log.warning(f"{damaged} is missing or damaged, so final/ is written anew. The old one is now {kept}.")
+                log.warning(
+                    f"{self.shown(damaged)} is missing or damaged, so final/ is written anew. "
+                    f"The old one is now {self.shown(kept)}."
+                )
             with whole_folder(self.final) as folder:
                 self.write_model(step, base, folder)
 
@@ -208,10 +275,10 @@ class RunFolder:
         require_known_format(self._identity_file, record.get("format"), FORMAT)
         with suppress(ValidationError):
             return Identity.from_record(record)
-        for checkpoint in map(self.checkpoint, reversed(self.saved_steps())):
-            if not checkpoint.damaged_file():
-                return checkpoint.job
-        raise InputError(f"{self._identity_file} is missing or damaged. Restore it, or change output_dir.")
+        for step in reversed(self.saved_steps()):
+            if not self.damaged_file(step):
+                return self.checkpoint(step).job
+        raise InputError(f"{self.shown(self._identity_file)} is missing or damaged. Restore it, or change output_dir.")
 
     @property
     def holds_run(self) -> bool:
@@ -236,7 +303,7 @@ class RunFolder:
             models = "final/ and " * bool(exported) + "best/ and " * has_best
             log.warning(
                 f"the run had reached step {exported or logged}, but has no whole checkpoint of it, and goes on from "
-                f"step {done + 1}. Its {models}logs so far are kept in {earlier}."
+                f"step {done + 1}. Its {models}logs so far are kept in {self.shown(earlier)}."
             )
 
     def new_earlier_folder(self) -> Path:
@@ -251,7 +318,7 @@ class RunFolder:
         self.eval_samples.keep(lambda sample: sample["step"] <= evaluated)
         self.bad_rows.keep(lambda _: done > 0)
         if missing := done - sum(1 for _ in self.metrics.read()):
-            log.warning(f"{self.metrics.path} lacks {missing} of the {done} steps so far. The run goes on.")
+            log.warning(f"{self.shown(self.metrics.path)} lacks {missing} of the {done} steps so far. The run goes on.")
 
     def _logged(self, sample: Record, is_shown: bool = True) -> Record:
         """A sample as it is logged: its images become the paths of thumbnails, which are written here."""
@@ -295,7 +362,7 @@ class RunFolder:
             logs = [file.path for file in self.logs]
             for path in (self.path / CONFIG_FILE, self.checkpoints, self.final, self.best, self.report, *logs):
                 if path.exists():
-                    raise InputError(f"{self.path} is not a run folder, and holds {path.name}. Change output_dir.")
+                    raise InputError(f"{self.location} is not a run folder, and holds {path.name}. Change output_dir.")
             return None
         job = self.job()
         return job if self.saved_steps() or self.final.exists() or any(self.metrics.read()) else None
@@ -313,12 +380,12 @@ class RunFolder:
     def _refuse(self, differences: list[str]) -> None:
         if differences:
             listed = "".join(f"\n  {difference}" for difference in differences)
-            raise InputError(f"{self.path} holds another job. Undo these changes, or change output_dir:{listed}")
+            raise InputError(f"{self.location} holds another job. Undo these changes, or change output_dir:{listed}")
 
     def _portable(self, config: Config) -> Config:
         """`config` as it serves from any working folder, and without this process's place in a cluster."""
         cluster = ClusterConfig(timeout=config.cluster.timeout)
-        return config.model_copy(update={"cluster": cluster, "output_dir": str(self.path)})
+        return config.model_copy(update={"cluster": cluster, "output_dir": self.location})
 
 
 def _changed_network(earlier: Identity, job: Identity) -> list[str]:

@@ -131,12 +131,12 @@ class Resume:
     def _accepted(self, change: str, is_another_set: bool = False) -> str:
         if is_another_set:
             way_on = "To train further on other data, give a checkpoint as the model of a new run"
-            raise InputError(f"{self.folder.path}: {change}. Undo that, or change output_dir. {way_on}.")
+            raise InputError(f"{self.folder.location}: {change}. Undo that, or change output_dir. {way_on}.")
         if not self.config.accept_changes:
             way_on = "set data.accept_changes=true. To start anew, change output_dir"
             if self.earlier.config.rollout.has_episodes:
                 change += ". A prompt shows the docstrings and arguments of any tools, so an edit of those counts too"
-            raise InputError(f"{self.folder.path}: {change}. To keep the finished steps and go on, {way_on}.")
+            raise InputError(f"{self.folder.location}: {change}. To keep the finished steps and go on, {way_on}.")
         return f"{change}. The run goes on with the rows as they are now."
 
 

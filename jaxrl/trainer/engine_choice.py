@@ -15,7 +15,7 @@ from jaxrl.models.hub import find_folder
 from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.models.torch_import import import_torch
 from jaxrl.run.checkpoints import DESCRIPTION
-from jaxrl.run.folder import RunFolder
+from jaxrl.run.reading import read_run
 from jaxrl.trainer.resuming import resumes_as_first_release
 
 TORCH_PACKAGES = ("torch", "peft", "array_api_compat")
@@ -40,7 +40,7 @@ def _reasons(config: Config, task: Task) -> Iterator[str | None]:
     # What cannot be opened is refused later, in its turn among the job's other faults.
     with suppress(InputError):
         if task == "train":
-            folder, overwrite = RunFolder(config.output_dir), config.overwrite
+            folder, overwrite = read_run("output_dir", config.output_dir), config.overwrite
             config = folder.overwriting(config) if overwrite else folder.continuing(config)
             is_first = resumes_as_first_release(config, folder, overwrite)
     model, algorithm = config.model, config.algorithm

@@ -12,9 +12,9 @@ from typing import cast
 from jaxrl.config import Config
 from jaxrl.data.sources.row import Row
 from jaxrl.distributed import stopping
+from jaxrl.distributed.leader import BuildEngine
 from jaxrl.engine.arrays import Metrics
 from jaxrl.engine.protocol import Engine
-from jaxrl.engine.setup import Setup
 from jaxrl.errors import log
 from jaxrl.run.best import BestModel
 from jaxrl.run.eval_history import EvalHistory
@@ -23,6 +23,7 @@ from jaxrl.run.folder import RunFolder
 from jaxrl.run.monitor import Monitor
 from jaxrl.run.progress import progress
 from jaxrl.run.row_record import recording_rows
+from jaxrl.run.stored_folder import open_run
 from jaxrl.run.summary import conditions_of, summarise
 from jaxrl.trainer.early_stopping import Callback, EarlyStopping
 from jaxrl.trainer.eval_settings import check_eval_settings
@@ -35,16 +36,21 @@ from jaxrl.trainer.startup import dry_run, log_startup_summary
 from jaxrl.trainer.step import Step, take_step
 
 
-def run(config: Config, build_engine: Callable[[Setup], Engine], callbacks: Sequence[Callback] = ()) -> None:
+def run(config: Config, build_engine: BuildEngine, callbacks: Sequence[Callback] = ()) -> None:
     """Trains the job in its output_dir, from the start or from the newest checkpoint, and exports the result.
 
     Each of the `callbacks` gets every step's row of metrics.jsonl, and ends the run there by returning true.
     """
-    folder = RunFolder(config.output_dir)
+    with open_run(config.output_dir) as folder:
+        _run_in(folder, config, build_engine, callbacks)
+
+
+def _run_in(folder: RunFolder, config: Config, build_engine: BuildEngine, callbacks: Sequence[Callback]) -> None:
     recorded = folder.overwriting(config) if config.overwrite else folder.continuing(config)
     keeps_tied, as_first = (ask(recorded, folder, config.overwrite) for ask in (resumes_tied, resumes_as_first_release))
     job = prepare(recorded, lambda setup: cast(Engine, stopping.Shielded(build_engine(setup))), keeps_tied, as_first)
     check_eval_settings(job)
+    folder.share_work(job.engine.on_ranks)
     job = fit_to_folder(job, folder, config.overwrite)  # once the new job is known to be sound
     with (
         folder.claim(job.identity, job.steps) as done,
@@ -53,6 +59,7 @@ def run(config: Config, build_engine: Callable[[Setup], Engine], callbacks: Sequ
         closing(Saver(job, folder, history := EvalHistory.read(folder, job.config), done)) as saver,
     ):
         log_startup_summary(job, folder)
+        folder.sync()
         job.engine.load()
         best, early_stopping = BestModel(folder, history, done), EarlyStopping(job, folder, history, callbacks)
         training = _Training(job, folder, monitor, saver, history, best, early_stopping)
@@ -63,9 +70,11 @@ def run(config: Config, build_engine: Callable[[Setup], Engine], callbacks: Sequ
             log.info(f"The run has ended at step {last} of {job.steps}, since {early_stopping.reason}.")
         folder.export(last, job.policy.base)
         best.update(last, saver.export)
+        folder.sync()
         monitor.conclude()
         log.result(summarise(folder.eval_samples.read()))
-        log.result(f"{best.describe()}The trained model is in {folder.final}\nIts report is {folder.report}")
+        final, report = folder.shown(folder.final), folder.shown(folder.report)
+        log.result(f"{best.describe()}The trained model is in {final}\nIts report is {report}")
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,7 @@ class _Training:
         if done:
             outcome = f"All {done} steps are done already." if done == job.steps else "The run has ended already."
             log.info(f"Resuming from the checkpoint of step {done}." if goes_on else outcome)
-            job.algorithm.state = folder.checkpoint(done).restore(job.engine)
+            job.algorithm.state = folder.restore(done, job.engine)
             self.best.update(done, self.saver.export)
         if job.config.train.rehearse and goes_on:  # a resume too, which may be on other devices
             log.info("Dry run: trying the longest rows, a checkpoint and the export.")
@@ -144,6 +153,8 @@ class _Training:
             require_updates(last, step)
             if job.eval.examples and not self._is_evaluation_due(step):
                 self.monitor.track({"step": step} | self._evaluate(step))
+            self.folder.sync(is_needed=False)
+        self.folder.sync_if_due()
 
     def _is_evaluation_due(self, step: int) -> bool:
         return bool(self.job.eval.examples) and self.job.is_due(self.job.config.train.eval_every, step)

@@ -1,22 +1,21 @@
 """The checkpoints of a run that is under way: one is written at a time, and only then are old ones removed."""
 
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryDirectory
 
 from safetensors import SafetensorError
 
 from jaxrl.engine.arrays import AlgorithmState
 from jaxrl.engine.pools import writer
 from jaxrl.errors import InputError, log
-from jaxrl.formats.files import Record, flush_to_disk, whole_folder
+from jaxrl.formats.files import Record
 from jaxrl.run.checkpoints import Checkpoint
+from jaxrl.run.checksums import Checksums
 from jaxrl.run.eval_history import EvalHistory
 from jaxrl.run.folder import RunFolder
 from jaxrl.trainer.job import Job
@@ -38,20 +37,21 @@ def write_checkpoint(job: Job, folder: RunFolder, step: int) -> Future[None]:
             yield
         except (OSError, ValueError, SafetensorError) as error:  # Orbax's store raises ValueError
             cause = getattr(error, "strerror", None) or re.sub(r" \[\w[\w ]*=.*", "", str(error), flags=re.DOTALL)
-            problem = f"The checkpoint of step {step} could not be written to {folder.checkpoints} ({cause})."
-            raise WriteFailed(problem) from error
+            place = folder.shown(folder.checkpoints)
+            raise WriteFailed(f"The checkpoint of step {step} could not be written to {place} ({cause}).") from error
 
-    def complete(unfinished: ExitStack, scratch: Path, written: Future[None], state: AlgorithmState) -> None:
+    def complete(
+        unfinished: ExitStack, written: Future[None], checksummed: Future[list[Checksums]], state: AlgorithmState
+    ) -> None:
         with as_write_failure(), unfinished:
             written.result()
-            Checkpoint(scratch).complete(step, job.identity, job.policy, state)
+            shards = {name: checksum for own in checksummed.result() for name, checksum in own.items()}
+            Checkpoint(scratch).complete(step, job.identity, job.policy, state, shards)
 
     with as_write_failure(), ExitStack() as unfinished:
-        for file in folder.step_logs:  # first, so that no power cut leaves a checkpoint ahead of them
-            flush_to_disk(file.path)
-        scratch = unfinished.enter_context(whole_folder(folder.checkpoint(step).folder))
-        written = job.engine.save(scratch)
-        return writer.submit(complete, unfinished.pop_all(), scratch, written, dict(job.algorithm.state))
+        scratch = unfinished.enter_context(folder.new_checkpoint(step))
+        written, checksummed = folder.save_shards(step, scratch, job.engine)
+        return writer.submit(complete, unfinished.pop_all(), written, checksummed, dict(job.algorithm.state))
 
 
 class Saver:
@@ -91,9 +91,9 @@ class Saver:
         if step <= self.saved and step in self._folder.saved_steps():
             self._folder.write_model(step, self._job.policy.base, into)
             return
-        with TemporaryDirectory(".fresh", ".", self._folder.path) as name:
+        with self._folder.scratch_run(f".{step}.fresh") as scratch:
             try:
-                write_checkpoint(self._job, scratch := RunFolder(name), step).result()
+                write_checkpoint(self._job, scratch, step).result()
             except WriteFailed as error:  # it is not one of the run's checkpoints, and must not count as one
                 raise OSError(error) from error
             scratch.write_model(step, self._job.policy.base, into)
@@ -112,7 +112,7 @@ class Saver:
         except WriteFailed as error:
             if self._has_failed:
                 kept = f"from step {self.saved}" if self.saved else "from the start"
-                raise WriteFailed(f"{error} Make room there. The same command then goes on {kept}.") from None
+                raise WriteFailed(f"{error} {self._folder.remedy}. The same command then goes on {kept}.") from None
             self._has_failed = True
             return
         self.saved, self._has_failed = step, False
@@ -126,9 +126,7 @@ class Saver:
         rows = chain(self._metrics, self._read_new_metrics())
         self._metrics = [row for row in rows if row["step"] > self.saved or _bears_on(row, steps)]
         for step in set(steps[:-keep]) - {best_step(self._history, self._metrics, steps)}:
-            # It is renamed first, so that a kill cannot leave half of it under its name.
-            removed = folder.checkpoint(step).folder.rename(folder.checkpoints / f".{step}.removed")
-            shutil.rmtree(removed, ignore_errors=True)
+            folder.remove_checkpoint(step)
 
 
 def _bears_on(row: Record, steps: Sequence[int]) -> bool:

@@ -1,7 +1,6 @@
 """What a run does before step 1: the start-up summary, and the dry run."""
 
 import math
-import shutil
 from dataclasses import replace
 
 from jaxrl.config.roles import POLICY, REFERENCE
@@ -38,7 +37,7 @@ def log_startup_summary(job: Job, folder: RunFolder) -> None:
         log.info(describe_reference(config.model, job.engine.budget.footprint.specs))
     if bad_rows:
         log.warning(
-            f"skipped {len(bad_rows)} of the rows, all listed in {folder.bad_rows.path}. "
+            f"skipped {len(bad_rows)} of the rows, all listed in {folder.shown(folder.bad_rows.path)}. "
             f"The first is {bad_rows[0]}: {bad_rows[0].problem}."
         )
     if animated := [x for example in job.train.examples for x in example.dialogue.images if x.is_animated]:
@@ -75,19 +74,15 @@ def dry_run(job: Job, folder: RunFolder) -> None:
 
     It changes no weights, and writes in the run folder to try its disk.
     """
-    scratch = RunFolder(str(folder.path / ".dry-run"))
     one_long_turn = job.config.rollout.model_copy(update={"max_turn_tokens": None})
     worker = replace(job.worker, settings=one_long_turn, sampler=_dry_run_sampler(job), scores_all=True)
     stand_in = replace(job, worker=worker, algorithm=job.algorithm.for_dry_run(worker))
-    try:
-        with scratch.claim(job.identity, job.steps):
-            write_checkpoint(job, scratch, 0).result()
-            examples = await_images(prefetch_images(job.train.longest(job.config.train.batch_size)))
-            one_epoch = job.config.algorithm.updates_per_epoch
-            metrics, samples, _ = take_step(stand_in, 1, examples, most_updates=one_epoch)
-            scratch.record_step(metrics, samples)
-            scratch.checkpoint(0).restore(job.engine)  # which undoes the update
-            scratch.export(0, job.policy.base)
-            write_report([scratch.path], scratch.report)
-    finally:
-        shutil.rmtree(scratch.path, ignore_errors=True)
+    with folder.scratch_run(".dry-run") as scratch, scratch.claim(job.identity, job.steps):
+        write_checkpoint(job, scratch, 0).result()
+        examples = await_images(prefetch_images(job.train.longest(job.config.train.batch_size)))
+        one_epoch = job.config.algorithm.updates_per_epoch
+        metrics, samples, _ = take_step(stand_in, 1, examples, most_updates=one_epoch)
+        scratch.record_step(metrics, samples)
+        scratch.restore(0, job.engine)  # which undoes the update
+        scratch.export(0, job.policy.base)
+        write_report([scratch.path], scratch.report)

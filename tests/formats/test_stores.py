@@ -1,5 +1,4 @@
 """Requests to an object store, and the local copies of what it holds."""
-# ruff: noqa: F401, F811
 
 import sys
 
@@ -8,7 +7,7 @@ import pytest
 
 from jaxrl.errors import InputError
 from jaxrl.formats.stores import Store, fetch, is_url
-from tests.stand_in_store import StandInFileSystem, store
+from tests.stand_in_store import StandInFileSystem
 
 
 def contents(folder):
