@@ -5,7 +5,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -16,7 +15,6 @@ from jaxrl.jax_backend.modules.layers import ACTIVATIONS, Group, Linear, RmsNorm
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.vision import Merger, Norm, Vision
 
-ROPE_THETA = 10_000
 QUERIES_AT_ONCE = 1024
 
 
@@ -116,9 +114,7 @@ class VisionEncoder(Group):
         return x
 
     def _angles(self, tiles: Tiles) -> Array:
-        channels = self.vision.hidden_size // self.vision.heads // 2  # that a patch's row turns, and as many its column
-        angles = tiles.positions[..., None] * np.float32(ROPE_THETA ** (-np.arange(0, channels, 2) / channels))
-        return angles.reshape(*tiles.is_real.shape, -1)
+        return (tiles.positions[..., None] * self.vision.rope_frequencies).reshape(*tiles.is_real.shape, -1)
 
 
 class Projector(Group):
