@@ -39,7 +39,8 @@ def plan(job: list[str], devices: str | None) -> int:
     lines = [
         f"{algorithm.name.upper()} on {config.model.path}: {steps:,} steps of {train.batch_size} rows, "
         f"{source}. That is {steps * algorithm.updates_per_step:,} updates.",
-        footprint.specs.describe("JAX" if config.backend == "jax" else "torch", hardware.name, footprint.mesh),
+        footprint.specs.describe("JAX" if config.backend == "jax" else "torch", hardware.name, footprint.mesh)
+        + estimate.budget.describe_offload(),
         *([describe_reference(config.model, footprint.specs)] if config.model.reference else []),
         *_describe_policy(footprint, algorithm.is_online),
         f"At most {sizes.prompt:,} tokens a "
@@ -49,10 +50,12 @@ def plan(job: list[str], devices: str | None) -> int:
         f"{'Held on each device':48}{'GiB':>8}",
     ]
     for role, held in footprint.held_by_role.items():
-        lines.append(_line(role, "shares the policy's base" * (role == REFERENCE and not held), held))
+        shared = "shares the policy's base" * (role == REFERENCE and not held)
+        lines.append(_line(role, "offloaded" if role in footprint.on_host else shared, held))
     if hardware.platform == "cpu":
         lines.append(_line("libraries", "", footprint.process_bytes))
-    lines += ["Added by one phase at a time", *(_line(*phase[:3]) for phase in estimate.phases), ""]
+    lines += ["Added by one phase at a time", *(_line(*phase[:3]) for phase in estimate.phases)]
+    lines += [*_describe_host(footprint, hardware.number), ""]
     lines += [f"{model} runs through transformers, and is not counted." for model in plan.setup.foreign.values()]
     verdict = "It fits." if estimate.fits else "It does not fit."
     peak = f"The peak is {estimate.peak / GIB:.1f} GiB, of the {hardware.capacity / GIB:.1f} that can be used."
@@ -78,6 +81,13 @@ def _describe_policy(footprint: Footprint, is_sampled: bool) -> Iterator[str]:
     if is_sampled and not isinstance(arch, ListedArchitecture):
         state = f", and a sequence {state_bytes(footprint, network) / 2**20:.1f} MiB of recurrent state"
         yield f"A token takes {footprint.cache_bytes(network) / 2**10:,.1f} KiB of KV cache{state * bool(arch.delta)}."
+
+
+def _describe_host(footprint: Footprint, devices: int) -> Iterator[str]:
+    if footprint.on_host:
+        yield "Held on the host, for each device"
+        yield from (_line(name, "", size) for name, size in footprint.on_host.items())
+        yield _line("in all", f"for {devices} device{'s' * (devices > 1)}", devices * sum(footprint.on_host.values()))
 
 
 def _line(name: str, note: str, size: float) -> str:

@@ -21,6 +21,7 @@ from jaxrl.config.roles import REFERENCE
 from jaxrl.config.rollout import RolloutConfig as RolloutConfig
 
 Training = Literal["auto", "frozen", "lora", "full"]
+Offloadable = Literal["optimizer", "policy", "critic", "reference", "rewards"]
 
 
 class LoraConfig(Section):
@@ -98,6 +99,9 @@ class TrainConfig(Section):
     remat: bool | Auto = "auto"
     """`true` recomputes each layer in the backward pass, which saves memory. `false` keeps the activations, which is
     faster. `auto` keeps them where they fit."""
+    offload: Auto | Annotated[list[Offloadable], OneOrMany] = "auto"
+    """What [waits in the host's memory](large-models.md#offloading) while it is idle: a list from `optimizer`,
+    `policy`, `critic`, `reference` and `rewards`. `auto` is the least that makes the job fit, and `[]` is nothing."""
     learning_rate: NonNegativeFloat = 1e-5
     """The peak learning rate of AdamW, whose betas are 0.9 and 0.999. The critic has the same rate."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"

@@ -10,6 +10,8 @@ from jaxrl.engine.memory import Budget
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.tiles import Grid, tile_batches
 
+ROUNDING = 1.02  # a cache or a micro-batch that fills its room is rounded up to whole pages or blocks
+
 
 class Sizes(NamedTuple):
     """The largest that a job's rows can be."""
@@ -23,6 +25,7 @@ class Phase(NamedTuple):
     name: str
     work: str
     bytes: float
+    fetched: float  # those of its bytes that are offloaded between phases
     length: int = 0  # of a pass's sequences
 
 
@@ -42,6 +45,11 @@ class Estimate:
     @property
     def fits(self) -> bool:
         return self.peak <= self.budget.capacity
+
+    @property
+    def fits_with_margin(self) -> bool:
+        """Whether each phase leaves free what `auto` sizes leave, for the memory that is lost between blocks."""
+        return all(x.bytes - x.fetched <= ROUNDING * self.budget.room_beside(x.fetched) for x in self.phases)
 
 
 def estimate(budget: Budget, sizes: Sizes) -> Estimate:
@@ -64,7 +72,8 @@ def estimate(budget: Budget, sizes: Sizes) -> Estimate:
     if sizes.tile and (vision := network.arch.vision):
         _, (tiles, patches) = next(tile_batches(vision, [sizes.tile], 1, budget.patches_at_once))
         needed = budget.footprint.vision_encoder(network, tiles * patches, patches, specs.trains_vision_encoder(POLICY))
-        phases.append(Phase("images", _at_once(tiles, "tile"), needed))
+        fetched = budget.footprint.fetched_for(specs.behind(POLICY), is_update=specs.trains_vision_encoder(POLICY))
+        phases.append(Phase("images", _at_once(tiles, "tile"), needed + fetched, fetched))
     return Estimate(budget, phases)
 
 
@@ -83,13 +92,17 @@ def _rollout(budget: Budget, role: str, sizes: Sizes) -> Phase:
     longest = sizes.prompt + max(sizes.completion, budget.config.eval.max_new_tokens or 0)
     rollout = RolloutSizes.of(budget, network, longest)
     work = f"{rollout.slots} slot{'s' * (rollout.slots > 1)}, {(rollout.pages - 1) * rollout.page_size:,} tokens cached"
-    return Phase("rollout", work, rollout.bytes(budget, network, longest))
+    fetched = budget.footprint.fetched_for([role])
+    return Phase("rollout", work, rollout.bytes(budget, network, longest) + fetched, fetched)
 
 
 def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sharing: int = 0) -> Phase:
     """The largest micro-batch of a pass. Shorter sequences may need no remat, and so more memory."""
     footprint, algorithm, candidates = budget.footprint, budget.config.algorithm, []
     networks, unit = footprint.specs.sizing(role), algorithm.coupled_sequences if role in algorithm.roles else 1
+    is_update, specs = name == "update", footprint.specs
+    readers = [x for x in (POLICY, REFERENCE) if x in specs.roles and specs.sizing(x) == networks and name == "forward"]
+    fetched = max(footprint.fetched_for(specs.behind(x), is_update) for x in readers or [role])
     for length in {longest, *(min(2**power, longest) for power in range(4, longest.bit_length()))}:
         limits = budget.limits(role, unit * length, sharing)
         rows = min(unit * math.ceil(sequences / unit / budget.pass_shards), limits.rows)
@@ -97,10 +110,9 @@ def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sh
         whole = rows * length if rows == limits.rows else sharing * (limits != budget.limits(role, 1))
         largest = max(unit * length, min(whole, rows * length, limits.tokens))
         tokens = SIZE_STEP * math.ceil(limits.size_for(rows * length, largest) / SIZE_STEP)
-        is_update = name == "update"
         cost = budget.pass_cost(role, limits.remat) if is_update else footprint.forward(networks)
         work = f"{tokens:,} tokens at once" + ", with remat" * (limits.remat and is_update)
-        candidates.append(Phase(name, work, cost.of(tokens), length))
+        candidates.append(Phase(name, work, cost.of(tokens) + fetched, fetched, length))
     return max(candidates, key=lambda phase: (phase.bytes, phase.length))
 
 

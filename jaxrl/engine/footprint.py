@@ -5,7 +5,8 @@ against a compiler's figures and measured ones.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.engine.layer_footprint import LayerFootprint, Needs
+from jaxrl.engine.offloading import OPTIMIZER, offloaded_parts, parts_in_use
 from jaxrl.engine.roles import Network, Part, RoleSpecs
 from jaxrl.formats.names import LANGUAGE, component_of, is_expert, is_lora
 from jaxrl.formats.training_state import TORCH
@@ -20,6 +22,7 @@ from jaxrl.models.architecture import Architecture
 from jaxrl.models.listed import ListedArchitecture
 
 PROCESS_BYTES = 1.5 * 2**30
+GRADIENT_BYTES = 4  # for each trained value
 
 
 def attention_block(platform: str) -> int:
@@ -54,6 +57,7 @@ class Footprint:
     mesh: Mapping[str, int]
     fused_attention: bool = True
     trains_entropy: bool = False
+    offload: tuple[str, ...] = ()  # the values of `train.offload` that apply
 
     @property
     def sequence(self) -> int:
@@ -74,22 +78,44 @@ class Footprint:
         return 128 if self.platform == "cpu" else 512
 
     @cached_property
+    def offloaded(self) -> dict[str, str]:
+        """The keys of the parts that wait on the host, each with the role that it counts for."""
+        return offloaded_parts(self.specs, self.offload)
+
+    @property
+    def offloads_optimiser(self) -> bool:
+        return OPTIMIZER in self.offload
+
+    @cached_property
     def held_by_role(self) -> dict[str, float]:
-        """The bytes of each role's weights and optimiser state. A shared base counts for its first role."""
-        # The float32 weight, gradient and two moments. In torch, the model's own weight as well.
-        per_value = 16 + self.specs.dtype.itemsize * (self.backend == TORCH)
-        held = dict.fromkeys(self.specs.roles, 0.0)
-        for key, part in self.specs.frozen.items():
-            held[next(role for role, spec in self.specs.roles.items() if key in spec.frozen)] += (
-                part.bytes * self._share(part)
-            )
-        for role, part in self.specs.trained.items():
-            held[role] = held.get(role, 0) + per_value * part.size * self._share(part)
-        for key, part in (self.specs.frozen | self.specs.trained).items():
-            if isinstance(arch := part.network.arch, ListedArchitecture) and LANGUAGE in part.bodies:
-                values = sum(math.prod(shape) for _, shape in arch.frozen)  # its routers and encoders are in no part
-                held[key.removesuffix(f".{LANGUAGE}")] += values * self.specs.dtype.itemsize * self._share(part)
+        """The bytes of weights and optimiser state that never leave. A shared base counts for its first role."""
+        held = dict.fromkeys((*self.specs.roles, *self.specs.trained), 0.0)
+        for key, size in self._weights.items():
+            users = (role for role, spec in self.specs.roles.items() if key in spec.frozen)
+            held[next(users, key)] += size * (key not in self.offloaded)
+        for role, values in () if self.offloads_optimiser else self._trained_values.items():
+            held[role] += (GRADIENT_BYTES + self._optimiser_bytes) * values
         return held
+
+    @cached_property
+    def on_host(self) -> dict[str, float]:
+        """The bytes that the host keeps for one device: the optimiser's, and each role's."""
+        kept: dict[str, float] = defaultdict(float)
+        if self.offloads_optimiser:
+            kept[OPTIMIZER] = self._optimiser_bytes * sum(self._trained_values.values())
+        for key, role in self.offloaded.items():
+            kept[role] += self._weights[key]
+        return dict(kept)
+
+    def fetched_for(self, roles: Iterable[str], is_update: bool = False) -> float:
+        """The offloaded bytes that are on the device while these roles compute.
+
+        An offloaded optimiser has gradients only in an update. Its state comes a tensor at a time, into the room that
+        a micro-batch's gradients have left.
+        """
+        keys = parts_in_use(self.specs, roles) & self.offloaded.keys() if self.offloaded else ()
+        gradients = GRADIENT_BYTES * sum(self._trained_values.values()) * (is_update and self.offloads_optimiser)
+        return sum(self._weights[key] for key in sorted(keys)) + gradients
 
     @property
     def process_bytes(self) -> float:
@@ -98,7 +124,8 @@ class Footprint:
 
     @cached_property
     def held(self) -> float:
-        return sum(self.held_by_role.values()) + self.process_bytes
+        on_same_memory = sum(self.on_host.values()) * (self.platform == "cpu")
+        return sum(self.held_by_role.values()) + self.process_bytes + on_same_memory
 
     def decoding_copy(self, network: Network) -> float:
         """The bytes of the weights in a form that decodes faster, or 0 where no such copy helps."""
@@ -137,9 +164,7 @@ class Footprint:
     def update(self, networks: Sequence[Network], remat: bool) -> Cost:
         trained, tensor = self.specs.trained.values(), self.mesh["tensor"]
         fixed = max(self._weights_and_logits(network, chunks=4 + 2 * self.trains_entropy) for network in networks)
-        fixed += (4 + self.specs.dtype.itemsize) * sum(
-            part.size * self._share(part) for part in trained
-        )  # one micro-batch's
+        fixed += (4 + self.specs.dtype.itemsize) * sum(self._trained_values.values())  # one micro-batch's gradients
         if any(LANGUAGE in part.bodies for part in trained):  # the head's and the embedding's, before they are split
             fixed += 4 * max(network.arch.vocabulary * network.arch.hidden_size for network in networks) / tensor
         kept = sum(self._kept(network, remat) for network in networks)
@@ -152,6 +177,27 @@ class Footprint:
         values = (8 + 2 * len(vision.deepstack)) * vision.hidden_size + 3 * vision.intermediate_size
         each = size * values + 8 * vision.heads * min(tile_patches, 1024)
         return patches * (2.5 * each + vision.layers * vision.hidden_size * size if is_trained else each)
+
+    @cached_property
+    def _weights(self) -> dict[str, float]:
+        """Each part's bytes as the model reads them. A trained one is float32 in JAX, and of `dtype` in torch."""
+        size = self.specs.dtype.itemsize
+        weights = {key: part.bytes * self._share(part) for key, part in self.specs.frozen.items()}
+        weights |= {key: (size if self.backend == TORCH else 4) * n for key, n in self._trained_values.items()}
+        for key, part in (self.specs.frozen | self.specs.trained).items():
+            if isinstance(arch := part.network.arch, ListedArchitecture) and LANGUAGE in part.bodies:
+                values = sum(math.prod(shape) for _, shape in arch.frozen)  # its routers and encoders are in no part
+                weights[key] += values * size * self._share(part)
+        return weights
+
+    @cached_property
+    def _trained_values(self) -> dict[str, float]:
+        return {key: part.size * self._share(part) for key, part in self.specs.trained.items()}
+
+    @property
+    def _optimiser_bytes(self) -> int:
+        """For each trained value: two moments, and in torch a float32 copy of the weight."""
+        return 12 if self.backend == TORCH else 8
 
     def _share(self, part: Part) -> float:
         """The share of a part that one device holds. JAX splits experts only if each device gets equally many."""

@@ -1,13 +1,16 @@
 """The `auto` settings for how much work goes to a device at once. A run and `jaxrl plan` share them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from jaxrl.config import Config
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.balancing import SIZE_STEP, Limits
 from jaxrl.engine.footprint import Cost, Footprint
+from jaxrl.engine.offloading import host_memory
 from jaxrl.engine.packing import bucket
+from jaxrl.engine.roles import Network
 from jaxrl.engine.setup import Task
 from jaxrl.errors import InputError
 from jaxrl.formats.training_state import TORCH
@@ -15,6 +18,7 @@ from jaxrl.models.listed import ListedArchitecture
 
 GIB = 2**30
 WORKING_SHARE = 0.8  # of what the weights leave. The rest is lost between blocks
+HOST_SHARE = 0.9  # of a host's memory, for what is offloaded
 MOST_ROWS = 512  # in a micro-batch. A loss's sums by sequence take memory for rows times tokens
 
 
@@ -34,17 +38,49 @@ class Budget:
     capacity: int
     task: Task = "train"
 
+    @property
+    def weight_bytes(self) -> float:
+        """The most that the device holds of weights and optimiser state at one time."""
+        fetched = max(map(self._fetched_in_passes, self.footprint.specs.roles), default=0)
+        return sum(self.footprint.held_by_role.values()) + fetched
+
     def require_room_for_weights(self) -> None:
-        if (held := sum(self.footprint.held_by_role.values())) >= self.capacity:
+        if (held := self.weight_bytes) >= self.capacity:
             raise InputError(
                 f"The weights and optimiser state need {held / GIB:.1f} GiB on each device, which has "
                 f"{self.capacity / GIB:.1f}. `jaxrl plan` names the smallest change that fits."
             )
 
-    @property
-    def room(self) -> float:
-        """The bytes that are left for activations or the KV cache."""
-        return WORKING_SHARE * (self.capacity - self.footprint.held)
+    def require_room_on_host(self, devices: int) -> None:
+        """Refuses to offload more than a host with that many of the job's devices can keep."""
+        needed, usable = devices * sum(self.footprint.on_host.values()), HOST_SHARE * host_memory()
+        if needed > usable:
+            raise InputError(
+                f"train.offload: offloading {', '.join(self.footprint.offload)} takes {needed / GIB:.1f} GiB of this "
+                f"host's memory, of which {usable / GIB:.1f} can be used. Offload less, quantise a model, or raise "
+                "mesh.fsdp, since each replica has a copy of its own. `jaxrl plan` shows what each takes."
+            )
+
+    def describe_offload(self) -> str:
+        """Lines for the start of a job, each after a line break. There are none unless anything is to be offloaded."""
+        asked, footprint, lines = self.config.train.offload, self.footprint, ""
+        if footprint.offload:
+            why = " (train.offload is auto, and the job does not fit otherwise)" * (asked == "auto")
+            size = sum(footprint.on_host.values()) / GIB
+            lines += f"\nOffloading {', '.join(footprint.offload)}{why}. The host keeps {size:.1f} GiB for each device."
+            lines += "\nwarning: on a CPU, train.offload frees no memory." * self._is_cpu
+        if asked != "auto" and (idle := [name for name in asked if name not in footprint.offload]):
+            lines += f"\ntrain.offload: this job has no idle weights of their own for {', '.join(idle)}."
+        return lines
+
+    def room_beside(self, fetched: float) -> float:
+        """The bytes that are left for a phase's work, while it has that many offloaded ones on the device."""
+        return WORKING_SHARE * (self.capacity - self.footprint.held - fetched)
+
+    def rollout_room(self, network: Network) -> float:
+        """The bytes that are left for the KV cache, while the role with this network samples."""
+        roles = (role for role, spec in self.footprint.specs.roles.items() if spec.network is network)
+        return self.room_beside(self.footprint.fetched_for(roles))
 
     @property
     def row_shards(self) -> int:
@@ -81,10 +117,10 @@ class Budget:
         rows = MOST_ROWS if train.micro_batch_size == "auto" else train.micro_batch_size * group
         given = None if train.micro_batch_tokens == "auto" else train.micro_batch_tokens * self.footprint.sequence
 
-        remat = train.remat
+        remat, room = train.remat, self._room_in_passes[role]
         if remat == "auto":
-            remat = self.pass_cost(role, remat=False).of(max(given or self.useful_tokens // 4, longest)) > self.room
-        affordable = self.pass_cost(role, remat).most_within(self.room)
+            remat = self.pass_cost(role, remat=False).of(max(given or self.useful_tokens // 4, longest)) > room
+        affordable = self.pass_cost(role, remat).most_within(room)
         most = given or affordable // SIZE_STEP * SIZE_STEP or affordable
         usual, wanted = given or min(self.useful_tokens, most), max(longest, min(sharing, most))
         if not compiles:
@@ -101,6 +137,16 @@ class Budget:
         if POLICY in specs.trained and networks == specs.sizing(POLICY):
             return self.footprint.update(networks, remat)
         return self.footprint.forward(networks)
+
+    @cached_property
+    def _room_in_passes(self) -> dict[str, float]:
+        """Each role's bytes for activations. Roles that split their batches alike get the least of theirs."""
+        specs = self.footprint.specs
+        alike = {role: [x for x in specs.roles if specs.sizing(x) == specs.sizing(role)] for role in specs.roles}
+        return {role: self.room_beside(max(map(self._fetched_in_passes, roles))) for role, roles in alike.items()}
+
+    def _fetched_in_passes(self, role: str) -> float:
+        return self.footprint.fetched_for(self.footprint.specs.behind(role), is_update=role == POLICY)
 
     @property
     def _is_cpu(self) -> bool:

@@ -1,20 +1,22 @@
-"""Chooses a job's mesh: the one that shards least, among those on which its longest sequences fit."""
+"""Chooses a job's mesh and what it offloads: the least of each with which its longest sequences fit."""
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxrl.config import MeshConfig
+from jaxrl.config import MeshConfig, TrainConfig
 from jaxrl.config.data import AUTO_TOKENS
 from jaxrl.config.roles import POLICY
-from jaxrl.engine.estimate import Sizes, estimate
+from jaxrl.engine.estimate import Estimate, Sizes, estimate
 from jaxrl.engine.footprint import Footprint
 from jaxrl.engine.memory import Budget, Hardware
+from jaxrl.engine.offloading import offloadable
 from jaxrl.engine.roles import RoleSpecs, role_specs
 from jaxrl.engine.rollout_sizes import IMAGE_TOKENS
 from jaxrl.engine.setup import Setup
@@ -26,6 +28,7 @@ AXES = ("data", "fsdp", "sequence", "tensor")  # the last talk most
 WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights
 
 Shape = dict[str, int]
+Offload = tuple[str, ...]  # values of `train.offload`
 
 
 class Splits(NamedTuple):
@@ -37,22 +40,40 @@ class Splits(NamedTuple):
 
 
 def choose_budget(setup: Setup, hardware: Hardware, dtype: DTypeLike) -> Budget:
-    """The job's budget on the first mesh on which it fits, or else on that where it comes closest."""
+    """The budget with which the job fits, or else comes closest. It tries every mesh before it offloads."""
     config, specs = setup.config, role_specs(setup, np.dtype(dtype))
     whole = Footprint(specs, hardware.backend, hardware.platform, dict.fromkeys(AXES, 1))
     shards = sum(whole.held_by_role.values()) / (WEIGHT_SHARE * hardware.capacity)
     splits = Splits(shards, specs.hidden_size, splits_unevenly=hardware.backend == TORCH)
     whole = replace(whole, fused_attention=config.model.fused_attention, trains_entropy=config.algorithm.trains_entropy)
-    shapes = meshes(_supported(setup, specs, hardware.backend), hardware.count, splits)
-    budgets = [Budget(config, replace(whole, mesh=shape), hardware.capacity, setup.task) for shape in shapes]
-    if len(budgets) == 1 or setup.task not in ("train", "evaluate"):
-        return budgets[0]
-    peaks = []
-    for budget in budgets:
-        if (needed := estimate(budget, _longest(setup, specs))).fits:
-            return budget
-        peaks.append(needed.peak)
-    return budgets[np.argmin(peaks)]
+    shapes = list(meshes(_supported(setup, specs, hardware.backend), hardware.count, splits))
+    offloads, longest = _offloads(config.train, whole), _longest(setup, specs)
+
+    def budgets(offload: Offload) -> list[Budget]:
+        footprints = (replace(whole, mesh=shape, offload=offload) for shape in shapes)
+        return [Budget(config, footprint, hardware.capacity, setup.task) for footprint in footprints]
+
+    if len(shapes) == len(offloads) == 1 or setup.task not in ("train", "evaluate"):
+        return budgets(offloads[0])[0]
+    if (least := _best(budgets(offloads[0]), longest)).fits or len(offloads) == 1:
+        return least.budget
+    if not (most := _best(budgets(offloads[-1]), longest)).fits:
+        shapes = [dict(most.budget.footprint.mesh)]
+    enough = max(hardware.capacity, most.peak + 1)  # a byte more, for the rounding of sums
+    estimates = (_best(budgets(offload), longest) for offload in offloads)
+    return next(needed.budget for needed in estimates if needed.peak <= enough)
+
+
+def _best(budgets: list[Budget], longest: Sizes) -> Estimate:
+    """Of these meshes, the first on which the job fits with a margin, or else that on which it needs least."""
+    first = [budget for budget in budgets if budget.footprint.sequence == budgets[0].footprint.sequence]
+    estimates = []
+    # Sequences are sharded for their own sake, and not to make up for a mesh.fsdp that is too small for the weights.
+    for budget in budgets if first[-1].weight_bytes < first[-1].capacity else first:
+        estimates.append(estimate(budget, longest))
+        if estimates[-1].fits_with_margin:
+            return estimates[-1]
+    return min(estimates, key=lambda needed: needed.peak)
 
 
 def meshes(config: MeshConfig, devices: int, splits: Splits) -> Iterator[Shape]:
@@ -102,6 +123,18 @@ def _supported(setup: Setup, specs: RoleSpecs, backend: str) -> MeshConfig:
         if getattr(mesh, name) not in ("auto", 1):
             raise InputError(f"mesh.{name}: {reason}.")
     return mesh.model_copy(update=dict.fromkeys(reasons, 1))
+
+
+def _offloads(train: TrainConfig, footprint: Footprint) -> list[Offload]:
+    """What the job may offload, from the fewest bytes to the most. `auto` leaves a CPU alone, which is its own host."""
+    names = offloadable(footprint.specs)
+    if train.offload != "auto":
+        return [tuple(name for name in names if name in train.offload)]
+    if footprint.platform == "cpu":
+        return [()]
+    sizes = {name: sum(replace(footprint, offload=(name,)).on_host.values()) for name in names}
+    choices = (choice for count in range(len(names) + 1) for choice in combinations(names, count))
+    return sorted(choices, key=lambda choice: sum(sizes[name] for name in choice))
 
 
 def _longest(setup: Setup, specs: RoleSpecs) -> Sizes:

@@ -11,11 +11,11 @@ from jaxrl.errors import InputError
 SHORTER = "data.max_prompt_tokens, data.max_tokens or data.max_image_pixels"
 SEE_PLAN = "`jaxrl plan` shows what each phase needs."
 ADVICE = {
-    "loading": "Raise mesh.fsdp, or set model.quantization or a reward's quantization",
+    "loading": "Raise mesh.fsdp, or set train.offload, model.quantization or a reward's quantization",
     "rollout": f"Lower rollout.batch_size, rollout.max_new_tokens, {SHORTER}",
     "rewards": "Lower train.micro_batch_size, or set the reward's quantization",
     "forward": f"Lower train.micro_batch_size, {SHORTER}",
-    "update": f"Set train.remat=true, raise mesh.fsdp, or lower train.micro_batch_size, {SHORTER}",
+    "update": f"Set train.remat=true or train.offload, raise mesh.fsdp, or lower train.micro_batch_size, {SHORTER}",
 }
 # As XLA, CUDA or CANN, and torch on a CPU put it.
 OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory|can't allocate memory", re.IGNORECASE)

@@ -87,14 +87,14 @@ class RolloutSizes:
         typical = max(tokens // tuning.page_size + 2 * later_turns, 0 if is_cpu else per_sequence // 4)
         typical = min(per_sequence, typical) if is_paged else per_sequence
 
-        prefill, chunk = tuning.prefill, tuning.chunk
+        prefill, chunk, room = tuning.prefill, tuning.chunk, budget.rollout_room(network)
         cost_of = partial(footprint.rollout, network, longest=limit, copy=decoding_copy(budget, network))
-        while chunk > 8 and cost_of(prefill, chunk * tuning.page_size).fixed - cost_of(0, 0).fixed > budget.room / 4:
+        while chunk > 8 and cost_of(prefill, chunk * tuning.page_size).fixed - cost_of(0, 0).fixed > room / 4:
             prefill, chunk = max(prefill // 2, 64), chunk // 2
         cost, patches = cost_of(prefill, chunk * tuning.page_size), budget.patches_at_once
         burst = min(tuning.burst, DELTA_BURST) if network.arch.delta else tuning.burst
         state, states_at_once = state_bytes(footprint, network), 1 if is_cpu else 4
-        room, in_burst = budget.room - cost.fixed, _burst_cost(footprint, network, burst, states_at_once)
+        room, in_burst = room - cost.fixed, _burst_cost(footprint, network, burst, states_at_once)
         room -= in_burst.fixed + (1 + SPARE_STATES) * state
         each = cost.each + in_burst.each + (1 + 1 / SLOTS_PER_SPARE_STATE) * state
         if network.arch.vision:  # requests that come later are encoded beside the cache
@@ -185,7 +185,7 @@ def _burst_cost(footprint: Footprint, network: Network, steps: int, states_at_on
 def decoding_copy(budget: Budget, network: Network) -> float:
     """The bytes of a copy of the weights that decodes faster, or 0 where none is made."""
     needed = budget.footprint.decoding_copy(network)
-    return needed if needed <= COPY_SHARE * budget.room else 0
+    return needed if needed <= COPY_SHARE * budget.rollout_room(network) else 0
 
 
 def _sampled_roles(budget: Budget) -> tuple[str, ...]:

@@ -84,12 +84,12 @@ class Plan:
 
     def _candidates(self) -> Iterator[Changes]:
         """Yields changes: first those that leave the result as it is, then rounder weights, then another job."""
-        config, number = self.setup.config, self.devices.number
+        config = self.setup.config
         yield {"train.remat": "true"}
         yield {"train.micro_batch_tokens": "auto"}
         yield {"rollout.batch_size": "auto"}
-        yield from ({"mesh": {"fsdp": size}} for size in range(2, number + 1) if number % size == 0)
-        yield {"mesh": {}}  # which may shard sequences
+        yield {"mesh": {}}  # with which every mesh is tried
+        yield {"train.offload": "auto"}
         yield {"algorithm.reference": "false"}  # which only a beta of 0 allows
         if config.model.dtype == "float32":
             yield {"model.dtype": "bfloat16"}

@@ -50,7 +50,7 @@ def test_counts_and_weights_are_those_worked_out_by_hand(plan):
             "train.micro_batch_tokens=32768 train.batch_size=64 train.remat=false --devices h100",
             "train.remat=true",
         ),
-        ("qwen2.5-14b", "qwen2.5-72b", "mesh.fsdp=1 --devices 8x910b2", "'mesh={fsdp: 4}'"),
+        ("qwen2.5-14b", "qwen2.5-72b", "mesh.fsdp=1 --devices 8x910b2", "'mesh={}'"),
         ("qwen2.5-14b", "qwen2.5-72b", "--devices 2x80GB", "rewards.0.quantization=int8"),
         ("qwen2.5-14b", "qwen2.5-72b", "--devices 1xa100-80gb", "rewards.0.quantization=nf4"),
         ("qwen2.5-72b", "qwen2.5-72b", "--devices 4xv6e", "rewards.0.quantization=nf4 model.quantization=nf4"),
@@ -89,6 +89,26 @@ def test_a_7b_model_trains_on_groups_of_16_by_8k_tokens_on_8_h100s(plan, engine)
     status, printed = plan("qwen2.5-7b", *job, f"train.micro_batch_tokens={16 * 8703}", "--devices", "8xh100")
     # With remat, each of 28 layers keeps 3,584 bfloat16 values for each token.
     assert status == 1 and float(re.search(r"update .* ([\d.]+)\n", printed)[1]) > 16 * 8703 * 28 * 3584 * 2 / 2**30
+
+
+def test_the_mesh_counts_activations(plan):
+    """By its weights alone, this job would take fsdp=4, and its longest sequences would not fit there."""
+    job = ["qwen2.5-7b", "algorithm={name: grpo, beta: 0.01}", "model.lora=null", "rollout.max_new_tokens=32768"]
+    status, printed = plan(*job, "--devices", "8xh100")
+    assert status == 0 and "(data=1, fsdp=8, tensor=1)" in printed
+    assert plan(*job, "mesh={fsdp: 4, sequence: 1}", "--devices", "8xh100")[0] == 1
+
+
+@pytest.mark.parametrize("engine", ["jax", "torch"])
+@pytest.mark.parametrize("algorithm", ["sft", "grpo", "dpo"])
+def test_256k_tokens_of_a_7b_model_fit_8_h100s_by_sharding_the_sequence(plan, configure, engine, algorithm):
+    lengths = ["data.max_prompt_tokens=253952", "rollout.max_new_tokens=8192"]
+    job = [*configure.using(algorithm), *(lengths if algorithm == "grpo" else ["data.max_tokens=262144"])]
+    job += ["model.lora={}", f"backend={engine}", "--devices", "8xh100"]
+    status, printed = plan("qwen2.5-7b", *job)
+    assert status == 0 and f"sequence={8 if algorithm == 'dpo' else 4}," in printed  # a pair is never parted
+    status, printed = plan("qwen2.5-7b", "mesh.sequence=1", *job)
+    assert status == 1 and "The smallest change that fits: 'mesh={}'" in printed
 
 
 def test_a_job_without_a_reference_holds_no_copy_and_plans_only_the_passes_that_it_makes(plan):

@@ -112,7 +112,8 @@ def test_the_states_count_when_a_rollout_is_sized(configure, delta_model, monkey
     setup = find_models(configure(f"model.path={delta_model}", "train.batch_size=512"))
     budget = choose_budget(setup, Hardware("jax", "gpu", 1, 2**33), np.float32)
     sizes = RolloutSizes.of(budget, network := budget.footprint.specs.roles[POLICY].network)
-    assert 64 < sizes.slots < sizes.states and 2**26 * sizes.states < sizes.bytes(budget, network, 0) <= budget.room
+    assert 64 < sizes.slots < sizes.states
+    assert 2**26 * sizes.states < sizes.bytes(budget, network, 0) <= budget.rollout_room(network)
 
 
 def assert_as_in_transformers(delta_model, episodes):
