@@ -1,6 +1,5 @@
 """Which fused kernels a device runs, for `jaxrl doctor`."""
 
-import os
 import re
 from typing import Any
 
@@ -28,7 +27,7 @@ class _Recorder(TorchDispatchMode):
 
 def try_kernels(arch: Architecture, dtype: np.dtype[Any], kind: str) -> dict[str, str]:
     """The kernels that a run would try on such a device, each with its problem, which is "" if it has none."""
-    device, number_type = select(find_kind(kind), int(os.environ.get("LOCAL_RANK", 0))), getattr(torch, dtype.name)
+    device, number_type = select(find_kind(kind), 0), getattr(torch, dtype.name)
     block = attention_block(device.type)
     q, grouped = (
         torch.ones(1, heads, block, arch.head_dim, dtype=number_type, device=device, requires_grad=True)

@@ -12,7 +12,7 @@ from jaxrl.errors import log
 
 def self_test(request, tasks, send):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    send(Event("found", ["one device"]))
+    send(Event("joined" if request.cluster.coordinator else "found", ["one device"]))
     for name, _ in tasks:
         send(Event("begins", [name]))
         print(f"a library says {os.environ['HF_TOKEN']}", end="")

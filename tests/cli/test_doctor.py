@@ -140,10 +140,10 @@ def test_a_restore_that_loses_the_moments_fails(run_checks, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.system
 def test_a_check_that_raises_crashes_or_hangs_gives_its_cause_and_hides_no_other(tmp_path, monkeypatch):
-    def report(*names, is_launched=False):
-        request, shown = checks.Request("jax", "cpu", ClusterConfig(timeout=2), is_launched), []
+    def report(*names, coordinator=None):
+        request, shown = checks.Request("jax", "cpu", ClusterConfig(timeout=2, coordinator=coordinator)), []
         tasks = [(name, "float32") for name in names]
-        assert Supervisor(request, tmp_path, tasks, shown.append, faulty_checks.self_test).run() == "failed"
+        assert Supervisor(request, tmp_path, tasks, shown.append, test=faulty_checks.self_test).run() == "failed"
         return [" ".join(text.split()) for text in shown]
 
     monkeypatch.setenv("HF_TOKEN", SECRET)
@@ -153,7 +153,7 @@ def test_a_check_that_raises_crashes_or_hangs_gives_its_cause_and_hides_no_other
     assert crashed.startswith("FAIL crashes it was ended by signal 11") and SECRET not in crashed + hung
     assert hung.startswith("FAIL hangs it had not ended after 2 s (cluster.timeout)")
     assert passed == "ok passes its figures warning: a slower way is taken, as <hidden> is missing"
-    assert report("raises", "passes", is_launched=True)[-1] == "Not run: passes."
+    assert report("raises", "passes", coordinator="127.0.0.1:1")[-1] == "Not run: passes."
 
 
 def test_the_place_of_a_fault_is_our_innermost_frame():

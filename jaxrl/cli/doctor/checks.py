@@ -95,7 +95,6 @@ class Request(NamedTuple):
     backend: str
     device: str
     cluster: ClusterConfig
-    is_launched: bool = False  # whether this is one of several processes that a launcher started
 
     def config(self, model: dict[str, Any], **sections: Any) -> Config:
         """Its paths are relative, since each host has the models in a folder of its own."""
@@ -110,6 +109,7 @@ class Devices(NamedTuple):
     platform: str
     number: int
     dtype: str  # what `auto` stands for
+    is_launched: bool = False  # whether they belong to several processes that a launcher started
 
     def mesh(self, axis: str) -> dict[str, int]:
         size = math.gcd(self.number, LARGEST_AXES.get(axis, 1))

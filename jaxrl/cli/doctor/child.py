@@ -6,13 +6,14 @@ import re
 import signal
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from jaxrl.engine.machine import python_path
+from jaxrl.engine.machine import exit_now, python_path
 from jaxrl.errors import BAD_INPUT, InputError, log
 
 SHOW_STACK = signal.SIGUSR2
@@ -32,7 +33,6 @@ def start_child(
         [sys.executable, "-P", "-u", "-m", __name__, pickle.dumps(function).hex()],
         cwd=folder,
         env={**variables, **python_path()},
-        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         errors="replace",
@@ -70,16 +70,18 @@ def place_in(output: Sequence[str]) -> str | None:
     return place
 
 
-def main(function: Callable[[], None]) -> int:
+def main(function: Callable[[], None]) -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(SHOW_STACK, all_threads=False)
     try:
         function()
     except InputError as error:
         log.error(" ".join(str(error).split()))
-        return BAD_INPUT
-    return 0
+        exit_now(BAD_INPUT)
+    except Exception:  # Python's own exit would wait for threads that may be stuck in the device
+        traceback.print_exc()
+        exit_now(1)
 
 
 if __name__ == "__main__":
-    sys.exit(main(pickle.loads(bytes.fromhex(sys.argv[1]))))
+    main(pickle.loads(bytes.fromhex(sys.argv[1])))

@@ -14,6 +14,7 @@ from jaxrl.cli.doctor.supervisor import TIMEOUT, Supervisor
 from jaxrl.cli.doctor.versions import describe_machine
 from jaxrl.config import ClusterConfig
 from jaxrl.config.loading import build_config
+from jaxrl.distributed.cluster import is_one_of_several
 from jaxrl.engine.machine import choose_backend, installed_accelerator, is_under_torchrun
 from jaxrl.errors import InputError
 
@@ -24,7 +25,8 @@ def doctor(backend: str | None, device: str, only: Sequence[str] | None = None, 
     The exit status is 1 if a check fails, and 2 if the engine that a run would choose cannot start.
     """
     cluster, names, verdicts = _cluster_of(overrides), only or list(CHECKS), {}
-    is_launched = is_under_torchrun() or bool(cluster.coordinator)
+    is_launched = is_one_of_several(cluster)
+    may_follow = is_launched or installed_accelerator() == "tpu"  # only the cloud may know of a pod
     chosen = choose_backend(backend or ("torch" if is_under_torchrun() else "auto"), device)
     heading = describe_machine()  # it waits for the first result, which only the first of a launcher's ranks has
 
@@ -34,7 +36,7 @@ def doctor(backend: str | None, device: str, only: Sequence[str] | None = None, 
 
     for name in [chosen] if backend or is_launched else ["jax", "torch"]:
         heading.append(f"\nEngine {name}")
-        if not is_launched:
+        if not may_follow:
             show(heading.pop())
         with ExitStack() as stack:
             try:
@@ -42,8 +44,9 @@ def doctor(backend: str | None, device: str, only: Sequence[str] | None = None, 
                 write_models(folder, with_large="speed" in names and device != "cpu" and bool(installed_accelerator()))
             except (OSError, SafetensorError) as error:
                 raise InputError(f"The test's models cannot be written ({redact(str(error))}). Set TMPDIR.") from None
-            request = Request(name, device, cluster, is_launched)
-            verdicts[name] = Supervisor(request, folder, tasks_of(names), show).run()
+            verdicts[name] = Supervisor(Request(name, device, cluster), folder, tasks_of(names), show, may_follow).run()
+        if verdicts[name] == "followed":
+            return 0
 
     if failed := [name for name in verdicts if verdicts[name] == "failed"]:
         show(f"\nThe self-test failed on {' and '.join(failed)}. Do not train there; please report this output.")
@@ -51,8 +54,7 @@ def doctor(backend: str | None, device: str, only: Sequence[str] | None = None, 
     if verdicts[chosen] == "unusable":
         show(f"\nThe {chosen} engine cannot run here. The fix is above.")
         return 2
-    if passed := [name for name in verdicts if verdicts[name] == "passed"]:
-        show(f"\nThe self-test passed on {' and '.join(passed)}.")
+    show(f"\nThe self-test passed on {' and '.join(name for name in verdicts if verdicts[name] == 'passed')}.")
     return 0
 
 

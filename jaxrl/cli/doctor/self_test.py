@@ -26,10 +26,10 @@ Outcome = Literal["ok", "FAIL", "skip"]
 
 
 class Event(NamedTuple):
-    """The devices are found, or a task begins or ends. Its lines go into the report as they are."""
+    """The devices are found, here or with the ranks that have joined, or a task begins or ends."""
 
-    kind: Literal["found", "begins"] | Outcome
-    lines: Sequence[str]  # for a task that begins, its title. For one that does not apply here, none
+    kind: Literal["found", "joined", "begins"] | Outcome
+    lines: Sequence[str]  # for the report: a title where a task begins, and none where it does not apply
 
 
 def tasks_of(names: Sequence[str]) -> list[Task]:
@@ -47,14 +47,19 @@ def _lead(
 ) -> None:
     unloaded = build_engine(find_models(config))
     footprint = unloaded.budget.footprint
-    devices = Devices(footprint.platform, math.prod(footprint.mesh.values()), footprint.specs.dtype.name)
-    send(Event("found", _describe(unloaded, devices)))
+    is_launched = len(unloaded.on_ranks(_rank).result()) > 1
+    devices = Devices(footprint.platform, math.prod(footprint.mesh.values()), footprint.specs.dtype.name, is_launched)
+    send(Event("joined" if is_launched else "found", _describe(unloaded, devices)))
     tester = _Tester(request, devices, unloaded, build_engine, tasks)
     for name, dtype in tasks:
         check, dtype = CHECKS[name], devices.dtype if dtype == "auto" else dtype
         mesh = "".join(f", {axis}={size}" for axis, size in devices.mesh(check.axis).items() if size > 1)
         send(Event("begins", [f"{name}, {dtype}: {check.description}{mesh * (name != 'kernels')}"]))
         send(tester.run(name, dtype))
+
+
+def _rank(rank: int, _: int) -> int:
+    return rank
 
 
 def _describe(engine: Engine, devices: Devices) -> list[str]:
@@ -91,7 +96,7 @@ class _Tester:
             return "the torch engine has none"
         if check.axis in ("tensor", "sequence") and self.devices.number % 2:
             return "it needs an even number of devices"
-        if check.restores and self.request.is_launched:
+        if check.restores and self.devices.is_launched:
             return "it needs a folder that all ranks share. A job's dry run tries that, in its output_dir"
         return None
 

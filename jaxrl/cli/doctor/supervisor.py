@@ -25,7 +25,7 @@ from jaxrl.cli.doctor.self_test import Event, Task, self_test
 from jaxrl.errors import BAD_INPUT
 
 MARK = "jaxrl doctor event: "
-TIMEOUT = 600  # seconds for one check, by default, and the least for the start of an engine
+TIMEOUT = 600  # seconds for one check, by default
 POLL_SECONDS = 1
 
 Verdict = Literal["passed", "failed", "unusable", "followed"]  # the last for a rank that is not the first
@@ -37,17 +37,20 @@ class Supervisor:
     folder: Path
     tasks: list[Task]  # those that have not begun
     show: Callable[[str], None]
+    may_follow: bool = False  # whether this may be a launcher's rank other than the first, which reports nothing
     test: Callable[[Request, Sequence[Task], Callable[[Event], None]], None] = self_test
     _verdict: Verdict = "followed"
+    _has_found: bool = False
+    _is_launched: bool = False
     _title: str = ""  # of the task under way
     _output: list[str] = field(default_factory=list)  # since it began
     _warned: set[str] = field(default_factory=set)
 
     def run(self) -> Verdict:
         # A launcher's ranks could not agree on where to go on.
-        while self._run_child() and self.tasks and not self.request.is_launched:
+        while self._run_child() and self.tasks and not self._is_launched:
             pass
-        if self.tasks and self._verdict == "failed":
+        if self.tasks and self._verdict == "failed" and self._has_found:
             self.show(f"  Not run: {', '.join(dict.fromkeys(name for name, _ in self.tasks))}.")
         return self._verdict
 
@@ -62,22 +65,22 @@ class Supervisor:
         if status == 0 and not self._title:
             return False
         errors = list(map(redact, errors_in(self._output)))
-        if status == BAD_INPUT and self._verdict == "followed":
+        if status == BAD_INPUT and not self._has_found:
             self._verdict = "unusable"
             self.show(f"  cannot run: {' '.join(errors)}")
             return False
-        how = _how_it_ended(status, self.request.cluster.timeout)
+        how = _how_it_ended(status, max(self.request.cluster.timeout, 0 if self._title else TIMEOUT))
         place, was_in_task = place_in(self._output), bool(self._title)
-        self._title = self._title or ("starting the engine" if self.tasks else "closing the engine")
+        self._title = self._title or ("this rank" if self.may_follow and not self._has_found else "the engine")
         self._handle(Event("FAIL", [f"{how}, in {place}" if place else how, *errors]))
         return was_in_task
 
     def _follow(self, child: "Popen[str]") -> int | None:
         """Handles the child's output until it ends. Returns its exit status, or None if it hangs."""
         lines, limit = SimpleQueue[str | None](), self.request.cluster.timeout
+        patience = max(limit, TIMEOUT)  # for an engine to start or to close
         threading.Thread(target=_read, args=(child.stdout, lines), daemon=True).start()
-        # A launcher's other ranks never report, and their watchdog times them.
-        deadline, has_hung = math.inf if self.request.is_launched else time.monotonic() + max(limit, TIMEOUT), False
+        deadline, has_hung = math.inf if self.may_follow else time.monotonic() + patience, False
         while True:
             if time.monotonic() > deadline:
                 if has_hung:
@@ -92,18 +95,18 @@ class Supervisor:
                 continue
             if line is None:
                 with suppress(TimeoutExpired):
-                    return None if has_hung else child.wait(limit)
+                    return None if has_hung else child.wait(patience)
                 return None
             if MARK in line:
                 self._handle(Event(*json.JSONDecoder().raw_decode(line.partition(MARK)[2])[0]))
-                deadline, has_hung = time.monotonic() + limit, False
+                deadline, has_hung = time.monotonic() + (limit if self._title else patience), False
             else:
                 self._output.append(line)
 
     def _handle(self, event: Event) -> None:
-        if event.kind == "found":
-            if self._verdict == "followed":
-                self._verdict = "passed"
+        if event.kind in ("found", "joined"):
+            if not self._has_found:
+                self._has_found, self._is_launched, self._verdict = True, event.kind == "joined", "passed"
                 self.show("\n".join(f"  {line}" for line in event.lines))
         elif event.kind == "begins":
             (self._title,), self.tasks = event.lines, self.tasks[1:]
