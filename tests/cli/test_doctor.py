@@ -20,6 +20,7 @@ from tests import tiny, warm
 from tests.cli import faulty_checks
 
 DOCTOR = [Path(sys.executable).with_name("jaxrl"), "doctor"]
+PATIENT = "cluster.timeout=3000"  # for a machine that is busy with other tests
 SECRET = "correct-horse"
 
 
@@ -68,13 +69,18 @@ def test_a_launchers_ranks_run_every_axis_from_folders_of_their_own_and_the_firs
         cluster = [f"cluster.coordinator=127.0.0.1:{port}", "cluster.processes=2", f"cluster.process={rank}"]
         torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         settings, variables = (cluster, {}) if backend == "jax" else ([], torchrun | {"GLOO_SOCKET_IFNAME": "lo"})
-        command = [*DOCTOR, *(f"--only={name}" for name in ("ppo", "xpo", "sequence", "checkpoint")), *settings]
+        command = [
+            *DOCTOR,
+            *(f"--only={name}" for name in ("nf4", "xpo", "sequence", "checkpoint")),
+            *settings,
+            PATIENT,
+        ]
         variables = tiny.ONE_DEVICE | {name: str(value) for name, value in variables.items()}
         ranks.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables))
         warm.started.append(ranks[-1])
     first, second = (rank.communicate()[0] for rank in ranks)
     assert [rank.returncode for rank in ranks] == [0, 0] and not second, first + second
-    assert re.findall(r"  ok .*, (\w+)=2", first) == ["data", "fsdp", "sequence"] and "skip checkpoint" in first
+    assert re.findall(r"  ok .*, (\w+)=2", first) == ["fsdp", "data", "sequence"] and "skip checkpoint" in first
 
 
 @pytest.mark.slow
@@ -173,7 +179,16 @@ def test_the_place_of_a_fault_is_our_innermost_frame():
         *("192.0.2.7", "[192.0.2.7]:29500", "fe80::ada:7%eth0", "2001:db8:0:0:0:0:ada:1", "02:42:ac:11:00:02"),
         *("ada:29500", "ada<4711>", "ada-node-17", "GPU-ada12345-6789-0123-4567-890123456789", "ada.py.example.org"),
         *("hf_adaBcDeF", "Bearer ada", "api_key=ada", '"password": "ada"', "user: ada", "q8ada7Zx9Lm2Pw4Rt6Yv"),
-        *("grace", "worker3", "worker12", SECRET, "an ordinary value", "peer_b"),
+        *(
+            "grace",
+            "worker3",
+            "worker12",
+            "worker3.ada.org",
+            "ada@worker3",
+            f"x{SECRET}y",
+            "an ordinary value",
+            "peer_b",
+        ),
     ],
 )
 def test_foreign_text_loses_paths_users_hosts_and_secrets(monkeypatch, private):

@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ import psutil
 from jaxrl.engine.machine import exit_now, python_path
 from jaxrl.errors import BAD_INPUT, InputError, log
 
+CALL = "import pickle, sys; pickle.loads(bytes.fromhex(sys.argv[1]))()"
 SHOW_STACK = signal.SIGUSR2
 ERROR = re.compile(
     r"\S*(error|exception)\b|(?!warning)\S.*(fatal|terminate called|check failed|\berror\b)", re.IGNORECASE
@@ -30,7 +32,7 @@ def start_child(
 ) -> "subprocess.Popen[str]":
     """Its standard error joins its output."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", __name__, pickle.dumps(function).hex()],
+        [sys.executable, "-P", "-u", "-c", CALL, pickle.dumps(partial(_main, function)).hex()],
         cwd=folder,
         env={**variables, **python_path()},
         stdout=subprocess.PIPE,
@@ -70,7 +72,7 @@ def place_in(output: Sequence[str]) -> str | None:
     return place
 
 
-def main(function: Callable[[], None]) -> None:
+def _main(function: Callable[[], None]) -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(SHOW_STACK, all_threads=False)
     try:
@@ -81,7 +83,3 @@ def main(function: Callable[[], None]) -> None:
     except Exception:  # Python's own exit would wait for threads that may be stuck in the device
         traceback.print_exc()
         exit_now(1)
-
-
-if __name__ == "__main__":
-    main(pickle.loads(bytes.fromhex(sys.argv[1])))

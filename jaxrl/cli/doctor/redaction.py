@@ -20,6 +20,7 @@ SHOWN_VARIABLES = (
     *("ASCEND_LAUNCH_BLOCKING", "HCCL_OP_EXPANSION_MODE", "HCCL_DETERMINISTIC"),
 )
 PRIVATE_VARIABLE = re.compile("TOKEN|KEY|SECRET|PASS|AUTH|CRED|USER|LOGNAME|ACCOUNT|HOST|ADDR|NODE|PROXY")
+DISTINCT = 8  # characters, from which any variable's value is hidden, even within a word
 LONGEST_LINE = 400
 
 # Our own advice, and the names of code and of settings.
@@ -46,24 +47,32 @@ PRIVATE = (
 
 def redact(text: str) -> str:
     """`text` on one line of limited length."""
-    text = printable(" ".join(text.split())[: 10 * LONGEST_LINE])
+    for pattern in _known():
+        text = re.sub(pattern, HIDDEN, text)
     patterns = re.compile("|".join([rf"(?P<kept>(?<![\w./@-])(?:{KEPT})(?![/@]))", *PRIVATE]))
-    text = patterns.sub(lambda found: found["kept"] or HIDDEN, text)
-    return re.sub(rf"(?<![a-zA-Z\d])(?:{'|'.join(_known())})(?![a-zA-Z\d])", HIDDEN, text)[:LONGEST_LINE]
+    words = patterns.sub(lambda found: found["kept"] or HIDDEN, printable(" ".join(text.split())[: 10 * LONGEST_LINE]))
+    return re.sub(rf"{WORD}*{HIDDEN}(?:{HIDDEN}|[.-]?\w)*", _hide_rest, words)[:LONGEST_LINE]
+
+
+def _hide_rest(found: re.Match[str]) -> str:
+    """What touches a hidden part is a part of the same name, unless it is a setting's."""
+    setting, equals, _ = found[0].partition(HIDDEN)[0].rpartition("=")
+    return setting + equals + HIDDEN
 
 
 def _known() -> list[str]:
-    """Patterns for this user, for this host and those that are numbered like it, and for the values of variables."""
-    values = {socket.gethostname()}
+    """Patterns for the values of variables, for this user, and for this host and those that are numbered like it."""
+    host, values = socket.gethostname(), set[str]()
     with suppress(KeyError, OSError):  # a container's user may have no name
         values.add(getpass.getuser())
-    for name, value in os.environ.items():
-        shortest = 3 if PRIVATE_VARIABLE.search(name.upper()) else 10
-        values |= {
-            x for x in (value, *re.split(r"[\s,]+", value)) if len(x) >= shortest and name not in SHOWN_VARIABLES
-        }
-    siblings = re.sub(r"\d+", r"\\d+", re.escape(socket.gethostname().partition(".")[0]))
+    for name in os.environ.keys() - SHOWN_VARIABLES:
+        value, shortest = os.environ[name], 3 if PRIVATE_VARIABLE.search(name.upper()) else DISTINCT
+        parts = (value, *re.split(r"[\s,]+", value))
+        values |= {x for x in parts if len(x) >= shortest and not re.fullmatch(r"/\S*|true|false|auto", x)}
+    patterns = {value: re.escape(value) for value in values}
+    if re.search("[a-zA-Z]", name := host.partition(".")[0]):
+        patterns[name] = re.sub(r"\d+", r"\\d+", re.escape(name))
     return [
-        *map(re.escape, sorted(values - {"", "true", "false", "auto"}, key=len, reverse=True)),
-        *[siblings] * bool(siblings.strip("\\d+")),
+        pattern if len(value) >= DISTINCT else rf"(?<![a-zA-Z\d<]){pattern}(?![a-zA-Z\d])"
+        for value, pattern in sorted(patterns.items(), key=lambda item: -len(item[0]))
     ]
