@@ -23,6 +23,8 @@ EVALUATED = f"{GRPO} --eval_strategy steps"
 BY_ACCURACY = "--metric_for_best_model eval_rewards/accuracy_reward/mean"
 FILES = {
     "zero.yaml": "distributed_type: DEEPSPEED\nnum_processes: 3\ndeepspeed_config: {zero_stage: 3}",
+    "long.yaml": "distributed_type: FSDP\nnum_processes: 8\nfsdp_config: {fsdp_offload_params: false}\n"
+    "deepspeed_config: {offload_param_device: cpu}\nparallelism_config: {parallelism_config_cp_size: 4}",
     "mix.yaml": "model_name_or_path: m\ntest_split_size: 0.1\nenv: {A: b}\ndatasets:\n"
     "- {path: o/a, name: en, fraction: 3}\n- {path: json, data_files: b.jsonl, fraction: 1}",
     "variables.yaml": "chat_template_kwargs: {enable_thinking: false, effort: low, budget: 5}",
@@ -65,6 +67,11 @@ def translated(tmp_path, monkeypatch):
         (f"sft {TRL} --num_processes 4 --eos_token '<|im_end|>' --optim paged_adamw_8bit", "train.batch_size=32"),
         (f"sft {TRL} --accelerate_config zero2", "train.batch_size=64 mesh.data=auto mesh.fsdp=auto"),
         (f"sft {TRL} --accelerate_config single_gpu", "train.batch_size=8"),
+        (f"sft {TRL} --config_file long.yaml", "train.batch_size=16 mesh.data=1 mesh.sequence=4 train.offload=auto"),
+        (f"sft {TRL} --config_file long.yaml --parallelism_config_cp_size 8", "train.batch_size=8 mesh.sequence=8"),
+        (f"""sft {TRL} --parallelism_config '{{"sp_size": 2}}'""", "train.batch_size=8 mesh.sequence=2"),
+        (f"sft {TRL} --parallelism_config_tp_size 2", "train.batch_size=8 mesh.sequence=auto"),
+        (f"{FACTORY} --use_hyper_parallel --hyper_parallel_cp_size 2", "train.batch_size=8 mesh.sequence=2"),
         (f"dpo {TRL} --config_file zero.yaml", "train.batch_size=24 mesh.data=1"),
         (f"dpo {TRL} --accelerate_config zero.yaml --num_processes 5", "train.batch_size=40"),
         (f"""dpo {TRL} --model_init_kwargs '{{"revision": "v2", "dtype": "auto"}}'""", "model.revision=v2"),

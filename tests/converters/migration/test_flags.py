@@ -133,6 +133,7 @@ def test_a_translation_keeps_the_tools_meaning_and_defaults(words, expected):
         (f"{FACTORY} --stage kto", "stage is kto, and jaxrl has sft, rm, dpo, ppo"),
         (f"{FACTORY} --template vicuna", "Remove it to use the tokenizer's own"),
         (f"{FACTORY} --adapter_name_or_path a,b", "Merge all but the last"),
+        (f"{FACTORY} --num_processes 6 --sequence_parallel_size 4", "4 devices share each sequence"),
         (f"{FACTORY} --deepspeed missing.json", "missing.json"),
         (TRL, "Put the algorithm before them"),
         (f"grpo {TRL} --num_generations 5", "must divide the 16 completions"),
@@ -165,6 +166,27 @@ def test_a_deepspeed_file_sets_the_mesh(tmp_path, stage, mesh):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
     found = translated(f"{FACTORY} --deepspeed {tmp_path / 'ds.json'}")[0]
     assert (found["mesh.data"], found["mesh.fsdp"]) == mesh
+
+
+EVERYTHING = ["optimizer", "policy", "critic", "reference", "rewards"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "offloaded"),
+    [
+        ("--deepspeed", '{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}', ["optimizer"]),
+        ("--deepspeed", '{"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}', EVERYTHING),
+        ("--deepspeed", '{"zero_optimization": {"stage": 3, "offload_param": {"device": "none"}}}', "auto"),
+        ("--config_file", "{distributed_type: DEEPSPEED, deepspeed_config: {offload_param_device: cpu}}", EVERYTHING),
+        ("--config_file", "{distributed_type: FSDP, fsdp_config: {fsdp_offload_params: true}}", EVERYTHING),
+        ("--offload_optimizer_device cpu --config_file", "{distributed_type: DEEPSPEED}", ["optimizer"]),
+        ("--fsdp full_shard --fsdp_config", '{"cpu_offload": true}', EVERYTHING),
+        ("--fsdp full_shard offload --fsdp_config", "{}", EVERYTHING),
+    ],
+)
+def test_offloading_is_taken_from_deepspeed_and_fsdp(tmp_path, flags, text, offloaded):
+    (file := tmp_path / "settings").write_text(text)
+    assert read_command_line([*FACTORY.split(), *flags.split(), str(file)], 2)[0].train.offload == offloaded
 
 
 def test_the_native_yaml_is_the_same_job_and_holds_no_secret(tmp_path, capsys):
