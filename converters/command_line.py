@@ -14,6 +14,8 @@ from jaxrl.config.loading import build_config, find_config, parse_override, read
 from jaxrl.config.yaml_text import read_yaml
 from jaxrl.engine.machine import visible_devices
 from jaxrl.errors import InputError
+from jaxrl.formats.stores import is_url
+from jaxrl.run.reading import read_run_config
 
 FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 OVERRIDE = re.compile(r"[A-Za-z_][\w.]*=.*", re.DOTALL)
@@ -59,11 +61,11 @@ def read_file(
     may_be_partial: bool = False,
 ) -> tuple[Config, str]:
     """Reads a recipe or a YAML file, ours or LLaMA-Factory's. It returns what `read_command_line` does."""
-    raw = read_yaml(find_config(name))
+    raw = {} if is_url(name) else read_yaml(find_config(name))
     if "model_name_or_path" not in raw:
         if flags:
             raise InputError(f"--{next(iter(flags))} does not go with {name}. A setting looks like train.steps=10.")
-        return read_config(name, overrides, may_be_partial), ""
+        return (read_run_config if is_url(name) else read_config)(name, overrides, may_be_partial), ""
     if raw.keys() & TRL_DATA:
         raise InputError(f"{name} is TRL's. Put the algorithm first, as in: xpo --config {name}")
     # LLaMA-Factory's own overrides look like ours, with no section.

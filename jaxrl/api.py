@@ -21,8 +21,11 @@ from jaxrl.engine.machine import (
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import InputError, log, warn_once
+from jaxrl.formats.stores import is_url
 from jaxrl.models.torch_import import import_torch
 from jaxrl.run.folder import CONFIG_FILE, IDENTITY_FILE, RunFolder
+from jaxrl.run.reading import run_around
+from jaxrl.run.stored_folder import working_folder
 from jaxrl.trainer import loop, standalone_evaluation
 from jaxrl.trainer.callbacks import checked_callbacks
 from jaxrl.trainer.early_stopping import Callback
@@ -72,12 +75,13 @@ def train(
     a `datasets` set or a data frame, and `rewards` lists callables or entries like the config's. `tools` lists the
     functions that the model may call, and `environment` is a class, a factory, or a dict of them. Each replaces its
     setting. Each of the `callbacks` gets every row of metrics.jsonl as a dict, and ends the run by returning true.
+    Where `output_dir` is a URL, the result is this host's copy of the run, which has all but the checkpoints.
 
         jaxrl.train("demo", rewards=[lambda completions: [-len(text) for text in completions]], callbacks=[print])
     """
     config = with_arguments(with_episodes(load_config(config), tools, environment), data, eval_data, rewards)
     run_on_backend(config, partial(_run_and_free_memory, partial(loop.run, callbacks=checked_callbacks(callbacks))))
-    return Path(config.output_dir).expanduser().absolute()
+    return working_folder(config.output_dir)
 
 
 def evaluate(
@@ -100,15 +104,22 @@ def evaluate(
 
 def evaluated_job(words: Sequence[str]) -> list[str]:
     """The words of a job to evaluate. A run folder at their start, or one of its models, brings the run's config."""
+    if words and is_url(words[0]) and (stored := run_around("the run", words[0])):
+        is_run = words[0].rstrip("/") == stored.location
+        return _job_of(stored, f"{stored.location}/final" if is_run else words[0], is_run, words)
     if not words or not os.path.isdir(given := Path(os.path.expanduser(words[0])).absolute()):  # noqa: PTH111, PTH112
         return list(words)
     places = [given, *given.parents[:2]] if standalone_evaluation.stamp_of(given) else [given]
     if not (run := next((RunFolder(str(x)) for x in places if (x / IDENTITY_FILE).is_file()), None)):
         return list(words)
-    model, overrides = run.final if run.path == given else given, words[1:]
-    if not model.is_dir() and not any(override.startswith("model.path=") for override in overrides):
-        raise InputError(f"{words[0]} has not finished, so it has no final model. Name one of {run.checkpoints}.")
-    return [str(run.path / CONFIG_FILE), f"model.path={model}", "model.revision=null", *overrides]
+    return _job_of(run, str(run.final if run.path == given else given), run.path == given, words)
+
+
+def _job_of(run: RunFolder, model: str, is_final: bool, words: Sequence[str]) -> list[str]:
+    if is_final and not run.final.is_dir() and not any(word.startswith("model.path=") for word in words[1:]):
+        place = run.shown(run.checkpoints)
+        raise InputError(f"{words[0]} has not finished, so it has no final model. Name one of {place}.")
+    return [str(run.path / CONFIG_FILE), f"model.path={model}", "model.revision=null", *words[1:]]
 
 
 def _run_and_free_memory(task: Callable[[Config, BuildEngine], Any], config: Config, build_engine: BuildEngine) -> Any:

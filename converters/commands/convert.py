@@ -23,6 +23,7 @@ from jaxrl.formats.huggingface import (
 )
 from jaxrl.formats.names import HEAD, SCORE, SCORE_BIAS, from_file
 from jaxrl.formats.orbax import write_orbax
+from jaxrl.formats.stores import local_path
 from jaxrl.formats.tensors import float_type, require_shapes
 from jaxrl.models.first_release import goes_on_as_first_release
 from jaxrl.models.model import ModelFiles
@@ -91,7 +92,7 @@ def to_engine(backend: str, source: str, output: str) -> None:
         target = folder
         if opened.is_run:
             target = folder / checkpoint.folder.relative_to(opened.folder)
-            run = RunFolder(source)
+            run = RunFolder(str(opened.folder))
             copy_files(run.path, folder, ["[!.]*", f"{run.final.name}/**/*"])
             output_dir = str(Path(output).expanduser().resolve())
             place = {"backend": backend, "device": "auto", "mesh": MeshConfig(), "output_dir": output_dir}
@@ -164,7 +165,7 @@ def _new_folder(name: str, source: Source, base: ModelFiles | None = None) -> It
     """Yields the output folder. What is written from a `base` gets the source's tokenizer over that of the base."""
     # Orbax starts JAX, which would otherwise take an accelerator and most of its memory.
     os.environ["JAX_PLATFORMS"] = "cpu"
-    path = Path(name).expanduser().resolve()
+    path = local_path("the output", name).resolve()
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise InputError(f"{name} exists already. Choose another output folder.")
     for folder in (source.folder, (base or source).folder):

@@ -12,6 +12,7 @@ from jaxrl.formats.files import read_json_object
 from jaxrl.formats.huggingface import CONFIG_FILE
 from jaxrl.formats.names import from_file
 from jaxrl.formats.orbax import open_orbax
+from jaxrl.formats.stores import Store, fetch, is_url
 from jaxrl.formats.tensors import PICKLED_MODEL_FILE, Stored, model_file_names, open_pickles
 from jaxrl.models.first_release import goes_on_as_first_release
 from jaxrl.models.hub import find_folder
@@ -19,6 +20,7 @@ from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint
 from jaxrl.run.export import Policy
 from jaxrl.run.folder import IDENTITY_FILE, RunFolder
+from jaxrl.run.reading import read_saved_run
 
 ORBAX_FOLDER = "orbax"
 KEY = "the source"  # in messages
@@ -47,6 +49,9 @@ class Source:
 
 
 def open_source(name: str) -> Source:
+    if is_url(name):
+        is_run = Store(KEY, name).objects(IDENTITY_FILE)
+        name = str(read_saved_run(KEY, name).path if is_run else fetch(KEY, name))
     folder = Path(name).expanduser().absolute()
     if is_on_hub := not folder.exists():
         folder, _ = find_folder(KEY, name)
