@@ -18,6 +18,7 @@ from jaxrl.engine.machine import (
     keep_freed_memory,
     release_freed_memory,
 )
+from jaxrl.engine.offloading import host_memory
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.setup import Setup, Task
 from jaxrl.errors import InputError, log, warn_once
@@ -151,6 +152,8 @@ def run_on_backend(config: Config, task: Callable[[Config, BuildEngine], Any], p
         raise InputError("backend: torchrun starts the torch engine. Start JAX without it, or set backend=torch.")
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU idle, and refuses both names
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
+    # What a GPU offloads would be refused past 64 GiB. This is only a cap, and the engine checks the real need.
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(host_memory() // 2**30 + 1))
     from jaxrl.jax_backend.cluster import join
     from jaxrl.jax_backend.engine import JaxEngine
     from jaxrl.jax_backend.processes import processes
