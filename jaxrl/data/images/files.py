@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import io
-import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from jaxrl.data.locations import Location, is_file, location_of
 from jaxrl.errors import InputError, as_input_error, warn_once
+from jaxrl.formats.stores import EXTRAS, is_url
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -27,7 +28,7 @@ class ImageFile:
     """An image that has been decoded once, and so is known to be whole. Its pixels are not kept."""
 
     name: str  # for messages
-    source: Path | bytes = field(repr=False)
+    source: Location | bytes = field(repr=False)
     digest: str
     size: tuple[int, int]  # width and height, upright
     is_animated: bool = False
@@ -39,19 +40,19 @@ class ImageFile:
         return _decode(self.name, content)[0]
 
     def as_cell(self) -> str:
-        """The image as a cell of a JSON row that may be saved anywhere: an absolute path, or a data URL."""
-        if isinstance(self.source, Path):
+        """The image as a cell of a JSON row that may be saved anywhere: an absolute path, or a URL."""
+        if not isinstance(self.source, bytes):
             return str(self.source.absolute())
         return f"data:image;base64,{base64.b64encode(self.source).decode()}"
 
 
-def inspect_image(name: str, source: Path | bytes) -> ImageFile:
+def inspect_image(name: str, source: Location | bytes) -> ImageFile:
     content = _content(name, source)
     image, is_animated = _decode(name, content)
     return ImageFile(name, source, hashlib.sha256(content).hexdigest(), image.size, is_animated)
 
 
-def locate_image(cell: object, folders: Sequence[Path]) -> tuple[str, Path | bytes]:
+def locate_image(cell: object, folders: Sequence[Location]) -> tuple[str, Location | bytes]:
     """A name for the cell's image, and its file or its bytes. A relative path is looked for in each of `folders`."""
     if isinstance(cell, dict):  # as `datasets` stores an image, or as OpenAI, Anthropic and verl give one
         embedded, path = cell.get("bytes") or cell.get("data"), cell.get("path") or cell.get("url") or cell.get("image")
@@ -68,16 +69,22 @@ def locate_image(cell: object, folders: Sequence[Path]) -> tuple[str, Path | byt
     if cell.startswith("data:") and ";base64," in cell:
         return "in the row", _from_base64(cell.partition(",")[2])
     name = cell[:SHOWN_CHARACTERS]
-    if cell.startswith(("http://", "https://")):
-        raise InputError("one of its images is a URL, and those are not fetched. Download it, and give its path")
-    path = cell.removeprefix("file://")
+    if is_url(path := cell.removeprefix("file://")):
+        return name, _on_store(path, folders)
     spellings = (path, path.replace("\\", "/"))  # the second, for rows that were written on Windows
     candidates = [folder / spelling for spelling in spellings for folder in folders]
     candidates += [Path(path).expanduser()] if path.startswith("~/") else []
-    if found := next(filter(os.path.isfile, candidates), None):  # Path.is_file raises if a name is too long
+    if found := next(filter(is_file, candidates), None):
         return name, found
     where = f" in {' or '.join(map(str, folders))}. data.image_dir says where to look"
     raise InputError(f"the image {name} is not found{'' if Path(cell).is_absolute() else where}")
+
+
+def _on_store(url: str, folders: Sequence[Location]) -> Location:
+    """Rows may come from anyone, so they reach object stores, and no other server that fsspec has a client for."""
+    if url.partition(":")[0] not in {*EXTRAS, *(str(folder).partition(":")[0] for folder in folders)}:
+        raise InputError("one of its images is a URL, and those are not fetched. Download it, and give its path")
+    return location_of("an image", url)
 
 
 def _from_base64(text: str) -> bytes:
@@ -85,7 +92,7 @@ def _from_base64(text: str) -> bytes:
         return base64.b64decode(text)
 
 
-def _content(name: str, source: Path | bytes) -> bytes:
+def _content(name: str, source: Location | bytes) -> bytes:
     with as_input_error(f"the image {name} cannot be read", OSError):
         return source if isinstance(source, bytes) else source.read_bytes()
 
