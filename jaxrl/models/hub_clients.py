@@ -89,7 +89,8 @@ def from_hugging_face(download: Download) -> Path:
     if cached and cached.name == revision and known and not download.missing(cached, known):
         return cached
     try:
-        info = patiently(partial(api.repo_info, name, revision=revision, repo_type=download.kind, timeout=LIST_SECONDS))
+        ask = partial(api.repo_info, name, revision=revision, repo_type=download.kind, timeout=LIST_SECONDS)
+        info: Any = patiently(ask)
         if not COMMIT.fullmatch(commit := info.sha or ""):
             raise errors.FileMetadataError
         # Some mirrors have no tree API, and others name no files in their first reply.
