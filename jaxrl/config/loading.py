@@ -1,6 +1,7 @@
 """From a YAML file and overrides to a checked Config, with messages that name the key and the fix."""
 
 import difflib
+import glob
 import json
 import os
 import re
@@ -143,11 +144,15 @@ def _recorded_output_dir(folder: Path) -> str | None:
 
 
 def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
-    """Makes absolute each input path that exists under `folder`. The rest may be hub ids or module names."""
+    """Makes absolute each input path or glob that exists under `folder`. The rest may be hub ids or module names."""
 
     def anchor(value: str) -> str:
         path = folder / os.path.expanduser(value)  # noqa: PTH111  (Path.expanduser raises on an unknown ~name)
-        return str(path.resolve()) if os.path.exists(path) else value  # noqa: PTH110  (Path.exists can raise too)
+        if os.path.exists(path):  # noqa: PTH110  (Path.exists can raise too)
+            return str(path.resolve())
+        is_glob = value.isprintable() and glob.escape(value) != value
+        has_matches = is_glob and any(glob.iglob(str(path), recursive=True))  # noqa: PTH207
+        return os.path.abspath(path) if has_matches else value  # noqa: PTH100
 
     _map_paths(raw, anchor)
 

@@ -130,6 +130,7 @@ class _Training:
             self.folder.forgo_evaluation()
             last.save(saver)
         if number := stopping.requested():
+            self.folder.sync(is_needed=False)
             unsaved = "No step had made an update" if last.step else "No step had finished"
             saved = f"Step {saver.saved} is saved" if saver.saved else unsaved
             log.info(f"Stopped by {signal.Signals(number).name}. {saved}. The same command resumes.")

@@ -125,3 +125,12 @@ def test_a_bad_file_gets_a_message_with_the_key_and_the_fix(load, text, message)
 def test_a_bad_override_gets_a_message_with_the_key_and_the_fix(load, override, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load("", override)
+
+
+def test_a_glob_starts_from_the_file_and_a_url_is_left_alone(tmp_path):
+    (tmp_path / "part-1.jsonl").touch()
+    (job := tmp_path / "glob.yaml").write_text(
+        "{algorithm: {name: sft}, model: {path: 'stand-in://b/m'}, data: {train: 'part-*.jsonl'}}"
+    )
+    config = load_config(job)
+    assert config.data.train == [str(tmp_path / "part-*.jsonl")] and config.model.path == "stand-in://b/m"

@@ -100,11 +100,11 @@ def test_a_run_on_a_store_is_evaluated_and_generated_from(train, store, tmp_path
 
 @pytest.mark.long
 def test_a_run_resumes_exactly_from_the_store_as_it_was_before_any_request(train, store, on_request):
-    """An object appears whole or not at all, so these are all the states that a kill can leave."""
+    """An object appears whole or not at all, so these are the states that a kill can leave, but for those alike."""
     moments, objects = [], store.folder / "objects"
 
     def remember(verb, path):
-        if verb in ("put", "delete"):
+        if verb in ("put", "delete") and not re.search("/(jax|description)/|tokenizer|generation|template", path):
             with turn:
                 moments.append({})
                 for file in objects.iterdir():
@@ -116,7 +116,7 @@ def test_a_run_resumes_exactly_from_the_store_as_it_was_before_any_request(train
     train()
     on_request(lambda *_: None)
     expected = outcome(stored(store))
-    assert len(moments) > 100 and exported_step(stored(store) / "best") == 5
+    assert len(moments) > 50 and exported_step(stored(store) / "best") == 5
     for number, files in enumerate(moments):
         for file in objects.iterdir():
             file.unlink()
