@@ -72,7 +72,8 @@ class Groups:
 
     def _multiply_padded(self, x: Tensor, read: Read) -> Tensor:
         """Gives every expert a row for each token. With more rows than experts, most weights are read in any case."""
-        experts, places = len(self._ends), self._ids * self._tokens + self._order // self._active
+        tokens = self.rows(torch.arange(self._tokens, device=x.device)[:, None, None])[:, 0]
+        experts, places = len(self._ends), self._ids * self._tokens + tokens
         padded = x.new_zeros(experts * self._tokens, x.shape[1]).index_copy_(0, places, x).unflatten(0, (experts, -1))
         return (padded @ read(slice(None)).mT).flatten(0, 1).index_select(0, places)
 

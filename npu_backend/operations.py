@@ -34,6 +34,33 @@ def _times_rows(vectors: Tensor, matrices: Tensor, rows: Tensor) -> Tensor:
     return sums.view(*vectors.shape[:-1], outputs)
 
 
+def _solve(lower: Tensor, x: Tensor) -> Tensor:
+    if lower.device.type == "npu":  # its triangular solve runs on a few Arm cores
+        return _InverseByBlocks.apply(lower) @ x
+    return torch.linalg.solve_triangular(lower, x, upper=False, unitriangular=True)
+
+
+class _InverseByBlocks(torch.autograd.Function):
+    """inverse(1 + lower) in matmuls. Each round joins the inverses of two blocks on the diagonal into one."""
+
+    @staticmethod
+    def forward(context: Any, lower: Tensor) -> Tensor:
+        places = torch.arange(lower.shape[-1], device=lower.device)
+        is_done = places[:, None] == places
+        inverse = is_done.to(lower.dtype)
+        for power in range(1, max(len(places) - 1, 1).bit_length() + 1):
+            starts = places - places % 2**power
+            is_joined = starts[:, None] == starts
+            inverse, is_done = inverse - inverse @ (lower * (is_joined != is_done)) @ inverse, is_joined
+        context.save_for_backward(inverse)
+        return inverse
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        (inverse,) = context.saved_tensors
+        return -(inverse.mT @ gradient @ inverse.mT).tril(-1)
+
+
 @torch.enable_grad()
 def _pull_back(function: Callable[..., Any], arguments: Any, gradients: Any) -> Any:
     arguments = tree_map(lambda x: x.detach().requires_grad_(), arguments)
@@ -49,7 +76,7 @@ OPERATIONS = Operations(
     add=lambda x, indices, rows: x.index_add_(0, indices, rows),
     scores=_scores,
     times_rows=_times_rows,
-    solve=lambda lower, x: torch.linalg.solve_triangular(lower, x, upper=False, unitriangular=True),
+    solve=_solve,
     silu=silu,
     largest=lambda x, count: x.topk(count).values,
     either=lambda predicate, shortcut, general: shortcut() if predicate else general(),

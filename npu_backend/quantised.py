@@ -1,16 +1,16 @@
 """A linear layer with a quantised weight, in plain ops that an NPU has. Autograd keeps the weight packed."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial, reduce
+from functools import cache, reduce
 from typing import Any
 
 import array_api_compat.torch as xp
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from jaxrl.formats.quantised import SCALES_PER_GROUP, Arrays, Piece, expand, some_outputs
+from jaxrl.formats.quantised import SCALES_PER_GROUP, Arrays, Piece, block_scales, byte_tables, some_outputs
+from npu_backend.devices import to_device
 
 EXPERTS_AT_ONCE = 16  # dequantising takes several times the memory of its result
 
@@ -32,13 +32,13 @@ def pack(arrays: Arrays, dtype: torch.dtype) -> Tensor:
 
 def expert_reader(packed: Tensor, pieces: dict[str, Piece]) -> Callable[[Any], Tensor]:
     """The function from an index of experts to their dequantised matrices."""
-    arrays, look_up = _unpacked(packed, pieces), partial(_look_up, packed.device)
+    arrays = _unpacked(packed, pieces)
 
     def read(index: Any) -> Tensor:
         if isinstance(index, int):
-            return expand(xp, {name: x[index] for name, x in arrays.items()}, look_up, packed.dtype)
+            return _expand({name: x[index] for name, x in arrays.items()}, packed.dtype)
         parts = zip(*(x[index].split(EXPERTS_AT_ONCE) for x in arrays.values()), strict=True)
-        return torch.cat([expand(xp, dict(zip(arrays, part, strict=True)), look_up, packed.dtype) for part in parts])
+        return torch.cat([_expand(dict(zip(arrays, part, strict=True)), packed.dtype) for part in parts])
 
     return read
 
@@ -72,14 +72,25 @@ def _expanded(packed: Tensor, pieces: dict[str, Piece]) -> Iterator[tuple[slice,
     arrays, outputs = _unpacked(packed, pieces), pieces["scales"].shape[-1]
     at_once = SCALES_PER_GROUP if packed.device.type == "cpu" else outputs
     for start in range(0, outputs, at_once):
-        some = some_outputs(arrays, start, start + at_once)
-        yield slice(start, start + at_once), expand(xp, some, partial(_look_up, packed.device), packed.dtype)
+        yield slice(start, start + at_once), _expand(some_outputs(arrays, start, start + at_once), packed.dtype)
 
 
-def _look_up(device: torch.device, levels: NDArray[Any], codes: Tensor) -> Tensor:
-    return _on_device(levels.tobytes(), device).index_select(0, codes.flatten().int()).view(codes.shape)
+def _expand(arrays: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
+    """The weight, [..., outputs, inputs]. It looks NF4's bytes up: Ascend shifts and masks them on a few Arm cores."""
+    codes, scales = arrays["codes"], arrays["scales"]
+    if "groups" not in arrays:
+        return (codes.float() * scales[..., None]).to(dtype)
+    of_scales, of_codes = _tables(codes.device)
+    scales = block_scales(xp, _look_up(of_scales, scales), arrays["groups"])
+    levels = _look_up(of_codes, codes).movedim(0, -3)  # [..., blocks, 2, half a block, outputs]
+    weight = torch.mul(levels, scales[..., None, None, :], out=levels.new_empty(levels.shape, dtype=dtype))
+    return weight.flatten(-4, -2).mT
+
+
+def _look_up(table: Tensor, codes: Tensor) -> Tensor:
+    return table.index_select(-1, codes.flatten().int()).unflatten(-1, codes.shape)
 
 
 @cache
-def _on_device(levels: bytes, device: torch.device) -> Tensor:
-    return torch.frombuffer(bytearray(levels), dtype=torch.float32).to(device)
+def _tables(device: torch.device) -> list[Tensor]:
+    return [to_device(table, device) for table in byte_tables()]

@@ -103,8 +103,9 @@ class _Places:
 
     def rows(self, heads: int) -> Array:
         """Where each token's heads go, among the rows of a cache that is flat but for its last axis."""
-        page, offset = self._addresses[:, None] // self._page_size, self._addresses[:, None] % self._page_size
-        return self._ops.xp.reshape((page * heads + self._range(heads)) * self._page_size + offset, (-1,))
+        offset = self._addresses[:, None] % self._page_size
+        page_start = self._addresses[:, None] - offset  # Ascend divides int64 on its few Arm cores
+        return self._ops.xp.reshape(page_start * heads + self._range(heads) * self._page_size + offset, (-1,))
 
     def chunk(self, which: int, number: Any, window: Array | None, group: int) -> tuple[Array, ...]:
         """What a chunk's reads have in common in all layers that have this window."""

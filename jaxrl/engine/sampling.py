@@ -18,6 +18,7 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
     is_greedy: bool = False
     relative_temperature: float = 1.0  # at which tokens are picked, over that of the log-probs
+    may_branch: bool = True  # whether top-p tries the CANDIDATES first, for which torch has to wait for its device
 
     @classmethod
     def of(cls, rollout: RolloutConfig, temperature: float | None = None) -> "Sampling":
@@ -73,7 +74,9 @@ def pick_tokens(ops: Operations, logprobs: Array, uniforms: Array, sampling: Sam
     filling = math.ceil(vocabulary / size) * size - vocabulary
     blocks = xp.reshape(xp.concat([probs, xp.zeros_like(probs[:, :filling])], axis=-1), (rows, -1, size))
     block = _inverse_cdf(xp, xp.sum(blocks, axis=-1), uniforms[:, 0])
-    within = xp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0, :]
+    # As whole rows: Ascend gathers along a middle axis on its few Arm cores.
+    firsts = xp.arange(rows, device=getattr(block, "device", None)) * blocks.shape[1]
+    within = ops.take(xp.reshape(blocks, (-1, size)), firsts + block)
     return block * size + _inverse_cdf(xp, within, uniforms[:, 1])
 
 
@@ -100,7 +103,7 @@ def _cut_off(ops: Operations, logprobs: Array, probs: Array, sampling: Sampling)
         return ops.either(is_enough, lambda: found, lambda: nucleus(ops.largest(logprobs, count), needed, *rest))
 
     if not sampling.top_k:
-        first, *others = *(count for count in CANDIDATES if count < vocabulary), vocabulary
+        first, *others = *(count for count in CANDIDATES if count < vocabulary and sampling.may_branch), vocabulary
         return nucleus(ops.largest(logprobs, first), sampling.top_p * xp.sum(probs, axis=-1, keepdims=True), *others)
     likeliest = ops.largest(logprobs, min(sampling.top_k, vocabulary))
     if sampling.top_p == 1:

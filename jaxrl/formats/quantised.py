@@ -99,12 +99,22 @@ def expand(xp: ModuleType, pieces: Mapping[str, Any], look_up: LookUp, dtype: An
     codes, scales = pieces["codes"], pieces["scales"]
     if "groups" not in pieces:
         return xp.astype(xp.astype(codes, xp.float32) * scales[..., None], dtype)
-    (*experts, blocks, outputs), largest, mean = scales.shape, pieces["groups"][..., :-1], pieces["groups"][..., -1:]
-    by_scale = xp.reshape(xp.broadcast_to(largest[..., None], (*largest.shape, SCALES_PER_GROUP)), (*experts, -1))
-    by_scale = xp.reshape(by_scale[..., : blocks * outputs], (*experts, outputs, blocks)).mT
-    scales = _scale_levels(xp, scales, look_up) * by_scale + mean[..., None]
+    scales = block_scales(xp, _scale_levels(xp, scales, look_up), pieces["groups"])
     values = look_up(NF4_LEVELS, xp.concat([codes >> 4, codes & 15], axis=-2)) * scales[..., None, :]
-    return xp.reshape(xp.astype(values, dtype), (*experts, -1, outputs)).mT
+    return xp.reshape(xp.astype(values, dtype), (*scales.shape[:-2], -1, scales.shape[-1])).mT
+
+
+def block_scales(xp: ModuleType, levels: Any, groups: Any) -> Any:
+    """NF4's scales [..., blocks, outputs], from the levels that their bytes stand for."""
+    (*experts, blocks, outputs), largest, mean = levels.shape, groups[..., :-1], groups[..., -1:]
+    by_scale = xp.reshape(xp.broadcast_to(largest[..., None], (*largest.shape, SCALES_PER_GROUP)), (*experts, -1))
+    return levels * xp.reshape(by_scale[..., : blocks * outputs], (*experts, outputs, blocks)).mT + mean[..., None]
+
+
+def byte_tables() -> tuple[NDArray[Any], NDArray[Any]]:
+    """What each byte of NF4 stands for: as a scale its level [256], and as two codes theirs [2, 256]."""
+    byte = np.arange(256)
+    return _scale_levels(np, byte, np.take), NF4_LEVELS[np.stack([byte >> 4, byte & 15])]
 
 
 def some_outputs(pieces: Mapping[str, Any], start: int, stop: int) -> dict[str, Any]:
