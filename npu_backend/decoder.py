@@ -1,7 +1,7 @@
 """transformers' decoder of a family that jaxrl knows, which reads packed tokens through our attention."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -19,7 +19,9 @@ from jaxrl.models.model import ModelFiles
 from npu_backend.attention import IMPLEMENTATION, Attend
 from npu_backend.component import Component
 from npu_backend.experts import replace_experts
+from npu_backend.fused import fuse, usable_ops
 from npu_backend.gated_delta import Recur, run_delta_layer
+from npu_backend.mesh import Mesh
 from npu_backend.onednn import linear, prepacked
 
 
@@ -44,7 +46,12 @@ def allowed_logprobs(logits: Tensor, arch: Architecture) -> Tensor:
 
 
 class Decoder(Component):
+    may_be_captured = True  # until a step's capture as a graph has failed
     _copied_head: Callable[[Tensor], Tensor] | None = None
+
+    def __init__(self, body: Part, parts: Mapping[str, Part], trained: set[str], mesh: Mesh) -> None:
+        super().__init__(body, parts, trained, mesh)
+        fuse(self.model, self.arch, usable_ops(mesh.ranks, getattr(torch, body.network.dtype.name)))
 
     @property
     def head(self) -> Tensor:

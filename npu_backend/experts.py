@@ -92,10 +92,14 @@ class RoutedExperts(nn.Module):
         groups, adapters = Groups(chosen, self._count, is_decoding=gates is not None), dict[str, Tensor | None]()
         for name in active:
             adapters[name] = groups.rows(gates[name][:, None]) if gates and name in gates else None
-        gate, up = self.gate_up_proj(groups.rows(x[:, None]), groups, adapters).chunk(2, dim=-1)
+        inner = self.glu(self.gate_up_proj(groups.rows(x[:, None]), groups, adapters))
         # Weighted before the last matmul, so that the backward pass has no need of that one's result.
-        inner = (self._activation(gate) * up * groups.rows(weights[..., None])).to(x.dtype)
+        inner = (inner * groups.rows(weights[..., None])).to(x.dtype)
         return groups.summed(self.down_proj(inner, groups, adapters))
+
+    def glu(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return self._activation(gate) * up
 
 
 def describe_slow_experts(specs: RoleSpecs, device: torch.device) -> str:
