@@ -12,7 +12,7 @@ from torch import Tensor
 from jaxrl.engine.decoding import Burst, Decoded
 from jaxrl.engine.sampling import BurstState
 from jaxrl.formats.names import LANGUAGE
-from npu_backend.generation import TorchGenerator
+from npu_backend.generation import TorchGenerator, sampled
 
 
 class UnpagedGenerator(TorchGenerator):
@@ -32,4 +32,4 @@ class UnpagedGenerator(TorchGenerator):
 
         write = partial(role.decoder.write, inputs, self._sizes.burst, pick, lambda: not self._goes_on(burst, state))
         role.run(LANGUAGE, write)
-        return self._decoded(state)
+        return self._decoded(*sampled(state))

@@ -83,14 +83,21 @@ class Component(nn.Module):
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Keeps the weights whole once FSDP2 has gathered them, so that later passes need no other rank."""
-        units = [module for module in self.modules() if isinstance(module, FSDPModule)]
-        for unit in units:
-            unit.set_reshard_after_forward(False, recurse=False)
-        yield
-        for unit in units:
-            unit.set_reshard_after_forward(True, recurse=False)
-            unit.reshard()
+        """Keeps the weights whole, so that passes with no gradient need no other rank.
+
+        FSDP2's hooks are set aside too. They wait on streams of their own, which a graph's capture does not allow.
+        """
+        units: list[Any] = [module for module in self.modules() if isinstance(module, FSDPModule)]
+        hooks = [(unit._forward_pre_hooks, unit._forward_hooks) for unit in units]
+        try:
+            for unit in units:
+                unit.unshard()
+                unit._forward_pre_hooks, unit._forward_hooks = {}, {}
+            yield
+        finally:
+            for unit, its in zip(units, hooks, strict=True):
+                unit._forward_pre_hooks, unit._forward_hooks = its
+                unit.reshard()
 
     @contextmanager
     def copied(self, merged: list[str]) -> Iterator[None]:

@@ -3,24 +3,32 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from itertools import count
 from typing import Any
 
 import array_api_compat.torch as xp
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from jaxrl.engine.arrays import Array
 from jaxrl.engine.decoding import Burst, Decoded, Tokens
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.sampling import BurstState, Sampling
+from jaxrl.errors import log
 from jaxrl.formats.names import LANGUAGE
 from npu_backend.devices import to_device, to_host
+from npu_backend.graphs import Graph, tensors_of
 from npu_backend.operations import OPERATIONS
 from npu_backend.paged_cache import PagedCache
 from npu_backend.ranks import Ranks
 from npu_backend.roles import Role
 from npu_backend.state_cache import StateCache
+
+Shapes = tuple[torch.Size, ...]
+MOST_SORTED = 2**24  # log-probs in a step. Up to here, top-p sorts them all rather than wait to learn if a few will do
 
 
 class TorchGenerator:
@@ -40,7 +48,10 @@ class TorchGenerator:
         self._cache = PagedCache(sizes, self._decoder.arch.score_cap)
         delta = self._decoder.arch.delta
         self._states = StateCache(delta, sizes, ranks.device) if delta else None
-        self._graphs: dict[tuple[torch.Size, ...], Graph] = {}
+        self._graphs: dict[Shapes, Graph] = {}
+        self._steps_between_waits = sizes.burst
+        if sizes.is_static and sizes.slots * self._decoder.arch.vocabulary <= MOST_SORTED:
+            self._sampling = sampling._replace(may_branch=False)
         self._held = ExitStack()
         self._held.enter_context(copy)
 
@@ -79,9 +90,8 @@ class TorchGenerator:
         self._ranks.sum_in_place(live)
         return bool(steps < burst.most_steps[0] and live >= burst.fewest_live[0])
 
-    def _decoded(self, state: BurstState) -> Decoded:
-        own = [to_host(x)[: int(state.steps)].T for x in (state.ids, state.logprobs)]
-        return Decoded(*map(np.stack, zip(*self._ranks.gather(own), strict=True)))
+    def _decoded(self, ids: Array, logprobs: Array) -> Decoded:
+        return Decoded(*map(np.stack, zip(*self._ranks.gather((ids, logprobs)), strict=True)))
 
 
 class PagedGenerator(TorchGenerator):
@@ -94,17 +104,56 @@ class PagedGenerator(TorchGenerator):
             images = projected if images is None else torch.where(own.roles[:, None] == index, projected, images)
         if self._states:
             self._states.start_burst(own.state_rows)
-        self._advance(own, state, self._logprobs(own, state, images))  # which also loads the kernels for a graph
+        shapes, taken = tuple(x.shape for x in tensors_of(own)), 0
         logprobs: Callable[[], Tensor] = partial(self._logprobs, own, state, None)
-        if self._sizes.is_static:
-            shapes = tuple(x.shape for x in _tensors(own))
-            if shapes not in self._graphs:
-                self._graphs[shapes] = Graph(logprobs, (own, state), next(iter(self._graphs.values()), None))
-            graph = self._graphs[shapes]
+        if images is not None or shapes not in self._graphs:
+            self._advance(own, state, self._logprobs(own, state, images))  # which also loads the kernels for a graph
+            taken = 1
+        if not self._sizes.is_static:
+            while self._goes_on(burst, state):
+                self._advance(own, state, logprobs())
+            return self._decoded(*sampled(state))
+        if graph := self._graph_for(shapes, logprobs, (own, state)):
             logprobs, (_, state) = graph.replay, graph.load((own, state))
-        while self._goes_on(burst, state):
-            self._advance(own, state, logprobs())  # outside the graph, since top-p branches
-        return self._decoded(state)
+        # Sampling stays outside the graph, since top-p may branch. Its ops are launched while the graph runs.
+        return self._run_ahead(burst, state, lambda: self._advance(own, state, logprobs()), taken)
+
+    def _run_ahead(self, burst: Burst, state: BurstState, step: Callable[[], None], taken: int) -> Decoded:
+        """Ends a burst, and waits for the device only where the last one would have ended. Spare steps do no harm."""
+        needed = limit = self._steps_needed(burst, np.zeros((burst.roles.shape[1], 0)))
+        for due in count(self._steps_between_waits, self._steps_between_waits):
+            while taken < min(due, needed):
+                step()
+                taken += 1
+            ids, logprobs = sampled(state)
+            if taken >= (needed := self._steps_needed(burst, ids)):
+                break
+        self._steps_between_waits = needed if needed < limit else self._sizes.burst
+        return self._decoded(ids, logprobs)
+
+    def _steps_needed(self, burst: Burst, ids: Array) -> int:
+        """The steps of the burst, if no slot stops but at these `ids` [slots, steps]. All ranks find the same."""
+        remaining, stop_ids = burst.remaining[self._ranks.rank], burst.stop_ids[self._ranks.rank]
+        is_stop, steps = (ids[..., None] == stop_ids[:, None]).any(-1), np.arange(1, burst.most_steps[0] + 1)
+        lengths = np.column_stack([remaining, np.where(is_stop, steps[: ids.shape[1]], steps[-1])]).min(1)
+        live = (lengths[:, None] > steps).sum(0)
+        self._ranks.sum_in_place(live)
+        return 1 + int((live[:-1] >= burst.fewest_live[0]).sum())
+
+    def _graph_for(self, shapes: Shapes, step: Callable[[], Tensor], inputs: Any) -> Graph | None:
+        """Captures `step` if its shapes are new. Once that has failed on any rank, none tries again in this run."""
+        if self._decoder.may_be_captured:
+            rank, has_failed = dist.get_rank() if self._ranks.size > 1 else 0, np.zeros(self._ranks.size, int)
+            try:
+                if shapes not in self._graphs:
+                    self._graphs[shapes] = Graph(step, inputs, next(iter(self._graphs.values()), None))
+            except RuntimeError as error:
+                has_failed[rank], problem = 1, str(error).strip().partition("\n")[0]
+            self._ranks.sum_in_place(has_failed)
+            self._decoder.may_be_captured = not has_failed.any()
+            if has_failed[rank] and rank == has_failed.argmax():
+                log.warning(f"decoding could not be captured as a graph, so it runs op by op, more slowly: {problem}")
+        return self._graphs.get(shapes)
 
     def _logprobs(self, burst: Burst, state: BurstState, images: Tensor | None) -> Tensor:
         roles, gates = list(self._roles.values()), dict[str, Tensor]()
@@ -121,26 +170,8 @@ class PagedGenerator(TorchGenerator):
             return self._decoder(list(gates) or roles[0].parts, False, *inputs, attend, read, recur)
 
 
-class Graph:
-    """A captured step, since launching its kernels from Python takes several times as long as running them."""
-
-    def __init__(self, step: Callable[[], Tensor], inputs: Any, other: "Graph | None") -> None:
-        """`step` reads the tensors of `inputs`. It shares its scratch memory with the `other` graph."""
-        self._graph, self._inputs = torch.cuda.CUDAGraph(), inputs
-        with torch.cuda.graph(self._graph, other._graph.pool() if other else None, capture_error_mode="thread_local"):
-            self._output = step()
-
-    def load(self, inputs: Any) -> Any:
-        """Copies new inputs into its own, and returns those."""
-        for held, new in zip(_tensors(self._inputs), _tensors(inputs), strict=True):
-            held.copy_(new)
-        return self._inputs
-
-    def replay(self) -> Tensor:
-        """The result holds until any graph is replayed again."""
-        self._graph.replay()
-        return self._output
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if x is not None]
+def sampled(state: BurstState) -> tuple[Array, Array]:
+    """The ids and log-probs so far, [slots, steps], in one copy to the host. float32 holds any id exactly."""
+    steps = state.steps.expand_as(state.ids)
+    steps, ids, logprobs = to_host(torch.stack([steps.float(), state.ids.float(), state.logprobs]))
+    return ids[: int(steps[0, 0])].T.astype(int), logprobs[: int(steps[0, 0])].T

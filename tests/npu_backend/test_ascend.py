@@ -1,6 +1,7 @@
 """What can be shown of Ascend without one: runs on a simulated device, held against the real torch-npu wheel."""
 
 import ast
+import inspect
 import json
 import os
 import re
@@ -22,6 +23,8 @@ pytestmark = [pytest.mark.torch, pytest.mark.slow, pytest.mark.system]
 
 ROOT = Path(__file__).parents[2]
 TORCH_NPU = "2.13.0"
+RELEASES = ("2.10.0", TORCH_NPU, "2.14.0")  # the oldest that we allow, that of the tests' torch, and the newest
+KERNELS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 COMMON = ["backend=auto", "device=npu", "train.adam_eps=1e-4", "train.schedule=constant", "rollout.top_p=0.9"]
 JOBS = {
     "ppo": ["algorithm.critic=separate", "train.remat=true", "rollout.top_k=12", "rollout.temperature=0.8"],
@@ -45,31 +48,37 @@ FAMILIES = [
 
 @pytest.fixture(scope="module")
 def wheel():
+    with opened_wheel(TORCH_NPU) as archive:
+        yield archive
+
+
+def opened_wheel(release):
     """Downloaded and never installed: without CANN it would break `import torch`."""
-    folder = ROOT / ".cache" / f"torch-npu-{TORCH_NPU}"
+    folder = ROOT / ".cache" / f"torch-npu-{release}"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if not any(folder.glob("*.whl")):
             target = ["--platform=manylinux_2_28_x86_64", "--only-binary=:all:", "--no-deps", f"--dest={folder}"]
-            subprocess.run([sys.executable, "-m", "pip", "download", *target, f"torch-npu=={TORCH_NPU}"], check=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as archive:
-        yield archive
+            subprocess.run([sys.executable, "-m", "pip", "download", *target, f"torch-npu=={release}"], check=True)
+    return zipfile.ZipFile(next(folder.glob("*.whl")))
 
 
-def simulate(folder, chip, *commands):
+def simulate(folder, chip, *commands, **variables):
     script = [sys.executable, Path(__file__).with_name("simulated_npu.py"), folder / "trace.json", chip]
-    result = subprocess.run([*script, *map(json.dumps, commands)], capture_output=True, text=True)
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.getenv("PYTHONPATH", "")])} | variables
+    result = subprocess.run([*script, *map(json.dumps, commands)], env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads((folder / "trace.json").read_text()), result.stdout + result.stderr
 
 
 def fallbacks(ops, calls, wheel):
     """The ops that would run on the CPU, by torch-npu's list of kernels."""
-    listed = yaml.safe_load(wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"))
+    listed = yaml.load(wheel.read(KERNELS), yaml.CSafeLoader)
     entries = [
         entry["func"] if isinstance(entry, dict) else entry for entry in listed["supported"] + listed["autograd"]
     ]
     native = {entry.partition("(")[0] for entry in entries}
+    native |= {f"npu::{entry['func'].partition('(')[0]}" for entry in listed["custom"]}
     schemas = (resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml").read_text()
     delegates = {
         entry.partition("(")[0]: found[1]
@@ -85,7 +94,14 @@ def fallbacks(ops, calls, wheel):
     return sorted(op for op in ops if not is_native(op))
 
 
-def test_every_algorithm_runs_with_native_ops_and_real_names(configure, reward_model, on, tmp_path, wheel):
+def public_names(wheel):
+    """Those of `torch.npu`."""
+    package = ast.parse(wheel.read("torch_npu/npu/__init__.py"))
+    exported = next(ast.literal_eval(node.value) for node in package.body if ast.unparse(node).startswith("__all__ ="))
+    return {*exported, *(Path(name).stem for name in wheel.namelist() if Path(name).parent == Path("torch_npu/npu"))}
+
+
+def test_every_algorithm_runs_with_native_ops_and_real_names(configure, reward_model, on, tmp_path):
     def train(job, *settings):
         return ["train", str(configure.path), *COMMON, *JOBS[job], *settings]
 
@@ -101,15 +117,16 @@ def test_every_algorithm_runs_with_native_ops_and_real_names(configure, reward_m
     for kind in ("nf4", "int8"):
         others[tmp_path / kind] = [*COMMON, *configure.using("sft"), f"model.path={wide}", f"model.quantization={kind}"]
     commands = [["train", str(configure.path), *settings, f"output_dir={run}"] for run, settings in others.items()]
-    trace, printed = simulate(tmp_path, "Ascend910B3", *resumed, narrow, ["doctor"], *commands)
+    trace, printed = simulate(tmp_path, "Ascend910B3", *resumed, narrow, ["doctor", "kernels", "nf4"], *commands)
     assert trace["statuses"] == [0] * (6 + len(others)), printed
     for run, settings in others.items():
         tiny.assert_same_run(
             run, jaxrl.train(configure(*settings, "backend=torch", "device=cpu", f"output_dir={run}-cpu"))
         )
     assert printed.count("Resuming from the checkpoint of step 2") == 2
-    assert "torch on 1 x Ascend910B3 in bfloat16" in printed and printed.count("  ok  ") == 4
+    assert "torch on 1 x Ascend910B3 in bfloat16" in printed and printed.count("  ok  ") == 3
     assert not trace["missed"] and not trace["imports_jax"]
+    assert "self-test, so" not in printed and "could not be captured" not in printed
     for job, settings in JOBS.items():
         on_cpu = configure(*COMMON, *settings, scored, "backend=torch", "device=cpu", "train.steps=4")
         tiny.assert_same_run(
@@ -118,14 +135,28 @@ def test_every_algorithm_runs_with_native_ops_and_real_names(configure, reward_m
 
     print(f"{len(trace['ops'])} ops, and the names {trace['names']}")
     assert len(trace["ops"]) > 60 and "logcumsumexp" not in trace["ops"]
-    assert fallbacks([*trace["ops"], "logcumsumexp"], trace["calls"], wheel) == ["logcumsumexp"]
-
-    package = ast.parse(wheel.read("torch_npu/npu/__init__.py"))
-    exported = next(ast.literal_eval(node.value) for node in package.body if ast.unparse(node).startswith("__all__ ="))
-    modules = {Path(name).stem for name in wheel.namelist() if Path(name).parent == Path("torch_npu/npu")}
     sources = [*ROOT.glob("npu_backend/*.py"), *ROOT.glob("jaxrl/**/*.py")]
     written = {name for file in sources for name in re.findall(r"torch\.npu\.(\w+)", file.read_text())}
-    assert written < set(trace["names"]) <= {*exported, *modules}
+    assert written < set(trace["names"]) and "NPUGraph" in trace["names"]
+    for release in RELEASES:
+        with opened_wheel(release) as wheel:
+            assert fallbacks([*trace["ops"], "logcumsumexp"], trace["calls"], wheel) == ["logcumsumexp"], release
+            assert set(trace["names"]) <= public_names(wheel), release
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_fused_ops_and_graphs_have_the_signatures_of_the_wheel(release):
+    from tests.npu_backend import fused_ops, simulated_graphs
+
+    with opened_wheel(release) as wheel:
+        kernels, graphs = wheel.read(KERNELS).decode(), ast.parse(wheel.read("torch_npu/npu/graphs.py"))
+    for name, schema in fused_ops.SCHEMAS.items():
+        assert f"func: {name}{schema}\n" in kernels and f"func: {name}_backward(" in kernels
+    classes = {node.name: node.body for node in graphs.body if isinstance(node, ast.ClassDef)}
+    capture, graph = ({getattr(node, "name", ""): node for node in classes[name]} for name in ("graph", "NPUGraph"))
+    arguments = [argument.arg for argument in capture["__init__"].args.args]
+    assert arguments[2:] == list(inspect.signature(simulated_graphs.capture).parameters)[1:]
+    assert {"pool", "replay"} <= graph.keys()
 
 
 @pytest.mark.parametrize(
@@ -145,10 +176,11 @@ def test_the_arguments_settings_and_messages_that_we_rely_on_are_in_the_wheel(wh
     assert text.encode() in wheel.read(file)
 
 
-def test_a_chip_without_bfloat16_gets_float32_or_a_message(configure, tmp_path):
-    job = ["train", str(configure.path), *COMMON, "train.steps=1"]
-    trace, printed = simulate(tmp_path, "Ascend910B", [*job, "model.dtype=bfloat16"], [*job, "model.dtype=auto"])
-    assert trace["statuses"] == [2, 0]
+def test_a_chip_without_bfloat16_or_graphs_falls_back_or_gets_a_message(configure, tmp_path):
+    jobs = (["train", str(configure.path), *COMMON, f"model.dtype={dtype}"] for dtype in ("bfloat16", "auto"))
+    trace, printed = simulate(tmp_path, "Ascend910B", *jobs, TASK_QUEUE_ENABLE="2")
+    assert trace["statuses"] == [2, 0] and trace["stream"] == "default"
+    assert printed.count("could not be captured") == printed.count("TASK_QUEUE_ENABLE = 2") == 1
     assert "error: model.dtype: the Ascend910B has no bfloat16" in printed and "1 x Ascend910B in float32" in printed
 
 

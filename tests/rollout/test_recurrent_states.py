@@ -165,7 +165,7 @@ def test_two_roles_share_a_batch(configure, backend, tmp_path, monkeypatch, quan
 
 
 def test_replayed_steps_sample_what_plain_ones_do(configure, delta_model, resize, monkeypatch):
-    from npu_backend.generation import Graph
+    from npu_backend.graphs import Graph
 
     engine = configure.job("backend=torch", f"model.path={delta_model}", "algorithm.name=xpo").engine
     requests = [x._replace(max_tokens=2 + n) for n, x in enumerate(tiny.requests(tiny.random_prompts(10)))]

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import shutil
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +27,7 @@ SCENARIOS = Path(__file__).with_name("scenarios")
 A, B, C = ((SCENARIOS / f"{name}.args").read_text().split() for name in ("qwen-vl-ppo", "xpo-4bit", "glm4-ppo"))
 B, D = ["xpo", *B], [str(SCENARIOS / "paligemma-sft.yaml")]
 ODD_NAME = "images/0001_resize.webp?imginfo=w3904,h2928"
+TWO_BURSTS_ON_NPU = ["--max_new_tokens", "66", "device=npu"]
 GLM_4_9B = chatglm.CONFIG | {"hidden_size": 4096, "ffn_hidden_size": 13696, "kv_channels": 128, "num_layers": 40}
 GLM_4_9B |= {"num_attention_heads": 32, "padded_vocab_size": 151552}
 
@@ -152,14 +154,57 @@ def test_c_the_original_checkpoint_and_both_adapters_load_unchanged(scenario_c, 
 @pytest.mark.slow
 @pytest.mark.system
 def test_c_on_a_simulated_npu(scenario_c, tmp_path_factory):
-    """With short completions: the simulation traces every op."""
+    """It refuses the ops of the deny-list."""
     words, check = scenario_c
-    trace, printed = simulate(
-        tmp_path_factory.mktemp("npu"), "Ascend910B2", ["train", *words, "--max_new_tokens", "6", "device=npu"]
-    )
+    trace, printed = simulate(tmp_path_factory.mktemp("npu"), "Ascend910B2", ["train", *words, *TWO_BURSTS_ON_NPU])
     assert trace["statuses"] == [0] and "Ascend910B2 in bfloat16" in printed, printed
     assert not trace["missed"] and not [op for op in trace["ops"] if "isin" in op]
+    assert {"npu::npu_rms_norm", "npu::npu_rotary_mul", "npu::npu_swiglu"} <= set(trace["ops"])
+    burst, first_token = second_burst(trace["tokens"][0]), trace["tokens"][0][0]  # in which a step is captured
+    assert (burst["syncs"], burst["replays"], burst["captures"]) == (1, 32, 0)
+    assert burst["ops"] / 32 < first_token["ops"] / 4
     check()
+
+
+def second_burst(tokens):
+    """What the host did for tokens 33 to 64, which is one whole burst's work."""
+    return sum(map(Counter, tokens[32:64]), Counter())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("queue", ["1", "2"], ids=["replayed", "eager"])
+def test_c_ops_and_syncs_for_a_token(scenario_c, tmp_path_factory, queue):
+    """Prints the counts of docs/ascend.md. Each layer adds the same, so two small depths give those of 40."""
+    commands = []
+    for layers in (2, 3):
+        base = save_wide_glm(Path(f"glm{layers}"), layers)
+        chatglm.save_adapter(base / "sft", base)
+        save_value_head(chatglm.save_adapter(base / "reward", base, seed=1))
+        paths = f"--model_name_or_path {base} --adapter_name_or_path {base}/sft --reward_model {base}/reward".split()
+        for name, flags in {"plain": [], "nf4": ["--quantization_bit", "4"]}.items():
+            job = [*paths, *flags, "--max_steps", "1", "--output_dir", f"{base}-{name}"]
+            commands.append(["train", *scenario_c[0], *job, *TWO_BURSTS_ON_NPU])
+    write("commands.json", commands)
+    trace, printed = simulate(tmp_path_factory.mktemp("npu"), "Ascend910B2", *commands, TASK_QUEUE_ENABLE=queue)
+    assert trace["statuses"] == [0] * 4 and printed.count("and nf4") == 2, printed
+    bursts = list(map(second_burst, trace["tokens"]))
+    for name, two, three in zip(("plain", "nf4"), bursts[:2], bursts[2:], strict=True):
+        print(name, {kind: (two[kind] + 38 * (three[kind] - two[kind])) / 32 for kind in two}, "for a token")
+        assert two["syncs"] == three["syncs"] == 1
+
+
+def save_wide_glm(folder, layers):
+    """The scenario's model with random weights, and sizes that NF4 takes."""
+    shutil.copytree("ZhipuAI/glm-4-9b-chat", folder)
+    sizes = {"hidden_size": 64, "ffn_hidden_size": 64, "num_layers": layers}
+    write(folder / "config.json", chatglm.CONFIG | sizes)
+    tensors, random = {}, np.random.default_rng(0)
+    for name, small_one in load_file(folder / "model.safetensors").items():
+        shape = [{32: 64, 48: 64, 96: 128}.get(size, size) for size in small_one.shape]
+        for layer in range(layers) if ".layers.1." not in name else ():
+            tensors[name.replace(".0.", f".{layer}.")] = random.normal(0, 0.1, shape).astype(np.float32)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
 
 
 def test_c_at_full_size_has_the_steps_and_trainable_values_of_its_own_log(capsys):
