@@ -13,7 +13,7 @@ from jaxrl.config.rewards import ModelReward
 from jaxrl.data.sources.digests import row_digest
 
 # A resumed run may change where it runs, how it splits its work, how long it goes on, and what it keeps and reports.
-PLACEMENT = ("backend", "device", "mesh.*", "cluster.*")
+PLACEMENT = ("backend", "device", "mesh.*", "cluster.*", "train.offload")
 SPLITTING = ("model.fused_attention", "rollout.batch_size", "train.micro_batch_*", "train.remat", "rewards.*.overlap")
 DURATION = ("train.steps", "train.epochs")
 RECORDS = ("output_dir", "overwrite", "report_to", "train.save_every", "train.eval_every", "train.keep_checkpoints")
