@@ -13,6 +13,7 @@ from jaxrl.models.vision import Merger, Vision
 from npu_backend.attention import attend_within
 from npu_backend.component import Component
 from npu_backend.decoder import empty_model
+from npu_backend.devices import to_device
 
 
 class VisionEncoder(Component):
@@ -22,7 +23,7 @@ class VisionEncoder(Component):
         whole = empty_model(body.base)
         self.tower: Any = nn.Module()  # its tensors are `tower.*`
         if visual := getattr(whole, "visual", None):
-            self.tower.patch_embed, self.tower.layers, self.rope = visual.patch_embed, visual.blocks, visual.rotary_emb
+            self.tower.patch_embed, self.tower.layers = visual.patch_embed, visual.blocks
             if hasattr(visual, "pos_embed"):
                 self.tower.pos_embed = visual.pos_embed
         else:
@@ -37,7 +38,7 @@ class VisionEncoder(Component):
         vision = self.arch.vision
         assert vision
         x, kept = self._embed(vision, tiles), []
-        rope = self.rope(x, tiles.positions.flatten(0, 1)) if vision.has_rope else None
+        rope = _rope(vision, tiles.positions) if vision.has_rope else None
         for index, layer in enumerate(self.tower.layers):
             if rope is None:
                 x = layer(x, None)
@@ -65,6 +66,13 @@ class VisionEncoder(Component):
             table = self.tower.get_submodule(vision.paths.position_table)
             x = x + (table(tiles.corners) * tiles.shares[..., None]).sum(-2).to(dtype)
         return x
+
+
+def _rope(vision: Vision, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosines and sines for all patches in a row. transformers' module for them differs from release to release."""
+    angles = positions.flatten(0, 1)[..., None].float() * to_device(vision.rope_frequencies, positions.device)
+    angles = torch.cat([angles.flatten(1)] * 2, -1)
+    return angles.cos(), angles.sin()
 
 
 class Projector(Component):
