@@ -89,9 +89,9 @@ def _parallel_size(flags: FlagTranslator, name: str) -> int:
     """A size of accelerate's ParallelismConfig: from its flag, the Trainer's argument or the config file."""
     flag = f"parallelism_config_{name}"
     size = flags.count(flag) or _mapping(flags, "parallelism_config").get(name) or _accelerate(flags).options.get(flag)
-    if size is not None and (type(size) is not int or size < 1):
-        raise InputError(f"parallelism_config: {name} should be a whole number above 0, not {size!r}.")
-    return size or 1
+    if not str(size or 1).isdecimal():
+        raise InputError(f"parallelism_config: {name} should be a whole number, not {size!r}.")
+    return int(size or 1) or 1
 
 
 def _offloaded(flags: FlagTranslator) -> list[str] | None:
@@ -101,8 +101,8 @@ def _offloaded(flags: FlagTranslator) -> list[str] | None:
         for name, section in _zero(Path(str(path))).items():
             if isinstance(section, dict) and section.get("device", "auto") != "auto":
                 options[f"{name}_device"] = section["device"]
-    fsdp = _mapping(flags, "fsdp_config")
-    by_fsdp = TRUTH.get(options["fsdp_offload_params"]) or "offload" in _fsdp_options(flags) or fsdp.get("cpu_offload")
+    switches = options["fsdp_offload_params"], str(_mapping(flags, "fsdp_config").get("cpu_offload")).lower()
+    by_fsdp = any(map(TRUTH.get, switches)) or "offload" in _fsdp_options(flags)
     if by_fsdp or options["offload_param_device"] in ("cpu", "nvme"):
         return ["optimizer", "policy", "critic", "reference", "rewards"]
     return ["optimizer"] if options["offload_optimizer_device"] in ("cpu", "nvme") else None

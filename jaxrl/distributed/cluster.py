@@ -4,7 +4,16 @@ import os
 import socket
 
 from jaxrl.config import ClusterConfig
-from jaxrl.engine.launchers import TORCHRUN, Launch, find_coordinator, is_in_tpu_pod, is_loopback, number, read_launchers
+from jaxrl.engine.launchers import (
+    TORCHRUN,
+    Launch,
+    find_coordinator,
+    gpus_per_task,
+    is_in_tpu_pod,
+    is_loopback,
+    number,
+    read_launchers,
+)
 from jaxrl.engine.machine import device_files, is_under_torchrun
 from jaxrl.errors import InputError, as_input_error, log, warn_once
 
@@ -52,7 +61,7 @@ def is_one_of_several(cluster: ClusterConfig) -> bool:
 def take_devices(launch: Launch, visible: int) -> range:
     """Returns this process's devices among those that it sees, and says if its host's processes leave some idle."""
     own, started = launch.own_devices(visible), f"{launch.launcher} started {launch.local_size} processes on this host"
-    on_host = 0 if launch.launcher == TORCHRUN or number("SLURM_GPUS_PER_TASK") else device_files()
+    on_host = 0 if launch.launcher == TORCHRUN or gpus_per_task() else device_files()
     if not own or 0 < on_host < launch.local_size:
         raise InputError(f"{started}, which has devices for {visible}. Start one for each device, or for each host.")
     if not launch.local_rank and 0 < (used := len(own) * launch.local_size) < visible:

@@ -53,7 +53,7 @@ class Launch(NamedTuple):
 
     def _sees_only_its_own(self, visible: int) -> bool:
         """Whether the launcher, or a script under it, has hidden the other processes' devices."""
-        if self.local_size == 1 or visible == number("SLURM_GPUS_PER_TASK") or visible < number("SLURM_GPUS_ON_NODE"):
+        if self.local_size == 1 or visible == gpus_per_task() or visible < number("SLURM_GPUS_ON_NODE"):
             return True
         return visible == 1 and bool({"CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"} & os.environ.keys())
 
@@ -62,6 +62,12 @@ def read_launchers() -> list[Launch]:
     """Returns each launcher that has started several processes, from the innermost: srun may run torchrun."""
     launches = [_torchrun(), _mpirun() or _srun() or _pod()]
     return [launch for launch in launches if launch and launch.size > 1]
+
+
+def gpus_per_task() -> int:
+    """Returns the number in Slurm's --gpus-per-task, which may have a kind before it, or 0."""
+    given = f"gres/gpu:{os.environ.get('SLURM_GPUS_PER_TASK', '')},{os.environ.get('SLURM_TRES_PER_TASK', '')},"
+    return int(found[1]) if (found := re.search(r"gres/gpu[^,]*?[:=](\d+),", given)) else 0
 
 
 def is_in_tpu_pod() -> bool:

@@ -53,8 +53,12 @@ LAUNCHES = {  # the variables and the settings; then the coordinator, the size, 
     "srun --gpus-per-task=1": (srun(11, 8, nodelist="a-1,b[2-3]", **ONE_EACH), {}, r"a-1:\d+", 16, 11, [0]),
     "srun --gpus-per-task=1 --gpu-bind=none": (srun(11, 8, **ONE_EACH | EIGHT), GIVEN, "first:29500", 16, 11, [3]),
     "srun --gpus-per-task=2": (
-        srun(1, 2, nodelist="r[1-2]n[03-04]", CUDA_VISIBLE_DEVICES="0,1", SLURM_GPUS_PER_TASK=2),
+        srun(1, 2, nodelist="r[1-2]n[03-04]", CUDA_VISIBLE_DEVICES="0,1", SLURM_GPUS_PER_TASK="a100:2"),
         *({}, r"r1n03:\d+", 4, 1, [0, 1]),
+    ),
+    "srun --tres-per-task": (
+        srun(1, 2, CUDA_VISIBLE_DEVICES="2,3", SLURM_TRES_PER_TASK="cpu=8,gres/gpu=2"),
+        *(GIVEN, "first:29500", 4, 1, [0, 1]),
     ),
     "srun, unequal nodes": (
         srun(16, 8, 3, SLURM_STEP_TASKS_PER_NODE="8(x2),2", SLURM_STEP_NUM_TASKS=18, **EIGHT),

@@ -181,6 +181,7 @@ EVERYTHING = ["optimizer", "policy", "critic", "reference", "rewards"]
         ("--config_file", "{distributed_type: FSDP, fsdp_config: {fsdp_offload_params: true}}", EVERYTHING),
         ("--offload_optimizer_device cpu --config_file", "{distributed_type: DEEPSPEED}", ["optimizer"]),
         ("--fsdp full_shard --fsdp_config", '{"cpu_offload": true}', EVERYTHING),
+        ("--fsdp full_shard --fsdp_config", '{"cpu_offload": "false"}', "auto"),
         ("--fsdp full_shard offload --fsdp_config", "{}", EVERYTHING),
     ],
 )
