@@ -33,10 +33,20 @@ def test_two_jax_processes_make_the_run_of_one_and_each_resumes_the_other(config
 
 @pytest.mark.torch
 @pytest.mark.long
-def test_each_jax_process_gets_its_own_tiles_for_a_trained_vision_encoder(configure, on, tmp_path):
-    settings = [*configure.using("sft"), *COMMON, *on("Idefics3"), "model.vision_tower=lora", "train.rehearse=true"]
-    alone = jaxrl.train(configure(*settings, "train.rehearse=false", f"output_dir={tmp_path / 'alone'}"))
-    assert warm.statuses(*warm.start_ranks("jax", 2, "train", configure.path, *settings)) == [0, 0]
+@pytest.mark.parametrize(
+    ("name", "algorithm", "mesh"),
+    [
+        ("Qwen3.5", "grpo", "data: 2"),
+        ("Idefics3", "sft", "sequence: 2"),
+        ("Idefics3", "sft", "data: 1, fsdp: 1, tensor: 2"),
+    ],
+)
+def test_each_jax_process_gets_its_own_images_for_a_trained_encoder(configure, on, tmp_path, name, algorithm, mesh):
+    """Under `tensor` both hold every row, and its gradients must count once."""
+    settings = [*configure.using(algorithm), *COMMON, *on(name), "model.vision_tower=lora"]
+    alone = jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'alone'}"))
+    command = ["train", configure.path, *settings, f"mesh={{{mesh}}}", f"train.rehearse={algorithm == 'sft'}"]
+    assert warm.statuses(*warm.start_ranks("jax", 2, *command), seconds=900) == [0, 0]
     tiny.assert_same_run(tmp_path / "run", alone)
 
 
