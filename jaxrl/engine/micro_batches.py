@@ -13,7 +13,7 @@ from jaxrl.engine.balancing import Contexts, Deal, balance, balance_padded
 from jaxrl.engine.chunks import Chunking, chunking, chunks_of
 from jaxrl.engine.memory import Budget
 from jaxrl.engine.objective import Objective, Segments, Targets, TokenOutputs
-from jaxrl.engine.packing import Packed, pack
+from jaxrl.engine.packing import Packed, Tree, pack
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.sequences import Batch, spans
 from jaxrl.engine.shares import Rows
@@ -63,7 +63,7 @@ class MicroBatch(NamedTuple):
 
         (ids, positions, tree, chunks), (targets, readers, segment_ids) = self.packed, self.loss_tokens
         chunks = chunks and chunks._make(map(repeated, chunks))
-        packed = Packed(sliced(ids), sliced(positions), tree._make(map(repeated, tree)), chunks)
+        packed = Packed(sliced(ids), sliced(positions), Tree(*map(repeated, tree)), chunks)
         in_turn = targets.reshape(len(targets), -1, count).swapaxes(1, 2).reshape(len(targets) * count, -1)
         loss_tokens = LossTokens(in_turn, repeated(readers), on_first(segment_ids))
         return MicroBatch(packed, loss_tokens, on_first(self.sequences), on_first(self.tokens))

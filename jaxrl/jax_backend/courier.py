@@ -74,7 +74,7 @@ class Courier:
 
     def _put(self, blocks: NDArray[Any]) -> Array:
         shape, sharding = (1 + self._others, *blocks.shape), NamedSharding(self._mesh, BLOCKS)
-        return jax.make_array_from_callback(shape, sharding, lambda index: blocks[None, :, index[-1]])
+        return jax.make_array_from_process_local_data(sharding, blocks[None], shape)
 
     def _to_host(self, x: Array) -> NDArray[Any]:
         shards = sorted(x.addressable_shards, key=lambda shard: shard.index[-1].start or 0)

@@ -106,8 +106,11 @@ class Layout:
         def put(x: Any) -> Array:
             each = len(x) // len(own)
             shape, pieces = (each * total, *x.shape[1:]), dict(zip(own, np.split(x, len(own)), strict=True))
-            sharding = self.sharding(shape, ("rows",))
-            return jax.make_array_from_callback(shape, sharding, lambda index: pieces[(index[0].start or 0) // each])
+
+            def piece(index: Any) -> Any:
+                return pieces[(index[0].start or 0) // each]
+
+            return jax.make_array_from_callback(shape, self.sharding(shape, ("rows",)), piece)
 
         return jax.tree.map(put, tree)
 
