@@ -11,6 +11,7 @@ import array_api_compat.torch
 import numpy as np
 import torch
 
+from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Floats, Ints, LossNamespace, Metrics
 from jaxrl.engine.decoding import Generator
 from jaxrl.engine.memory import Hardware
@@ -34,6 +35,7 @@ from npu_backend.experts import describe_slow_experts
 from npu_backend.forward import PassSettings, token_outputs
 from npu_backend.generation import PagedGenerator
 from npu_backend.mesh import Mesh
+from npu_backend.offloading import devices_on_host
 from npu_backend.optimiser import Optimiser, Trained
 from npu_backend.ranks import Ranks
 from npu_backend.roles import load_roles
@@ -54,13 +56,17 @@ class TorchEngine(Engine):
     @phase("loading")
     def load(self) -> None:
         self._mesh = Mesh(self._ranks, self.budget.footprint.fsdp, self._shape["sequence"])
-        self.roles, find = load_roles(self._specs, self._mesh)
+        footprint, train = self.budget.footprint, self._config.train
+        if footprint.offload:
+            self.budget.require_room_on_host(devices_on_host(self._ranks))
+        self.roles, find, self._host_copies = load_roles(self._specs, self._mesh, footprint.offloaded)
         if self._specs.trained:
-            self.optimiser = Optimiser(self._specs.trained, find, self._config.train, self._mesh)
+            self._residence.use(self._specs.behind(POLICY))
+            self.optimiser = Optimiser(self._specs.trained, find, train, self._mesh, footprint.offloads_optimiser)
         self._ranks.meet()  # or a slow disk would run out the first collective's time to connect
 
     def describe(self) -> str:
-        line = self._specs.describe("torch", self._ranks.device_name, self._shape)
+        line = self._specs.describe("torch", self._ranks.device_name, self._shape) + self.budget.describe_offload()
         if self._decodes_sharded:
             line += "\nwarning: one device cannot hold the policy, so decoding gathers its weights for every token."
         return line + describe_slow_experts(self._specs, self._ranks.device)
@@ -91,6 +97,7 @@ class TorchEngine(Engine):
         return writer.submit(self._ranks.all_succeed, write)
 
     def restore(self, folder: PathLike[str]) -> None:
+        self._residence.use(self._specs.behind(POLICY))
         self.optimiser.restore(open_state(folder))
         self._vision.forget_trained()
         self._ranks.meet()
@@ -124,6 +131,15 @@ class TorchEngine(Engine):
         own = object.__new__(Ranks)  # a generator's arrays have only this rank's shard
         vars(own).update(vars(self._ranks), rank=0, gather=lambda value: [value])
         return kind(served, copy, sizes, sampling, own)
+
+    def _fetch(self, key: str) -> None:
+        self._host_copies.fetch(key)
+
+    def _release(self, key: str) -> None:
+        self._host_copies.release(key)
+
+    def _free_gradients(self) -> None:
+        self.optimiser.free_gradients()
 
     def _updates(self) -> int:
         return self.optimiser.count

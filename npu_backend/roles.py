@@ -1,6 +1,6 @@
 """From the role specs to loaded components. Each rank reads its own rows of a weight, and no others."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from jaxrl.engine.roles import RoleSpecs
+from jaxrl.engine.roles import Part, RoleSpecs
 from jaxrl.formats.names import LANGUAGE, PROJECTOR, VISION_ENCODER, component_of
 from jaxrl.formats.tensors import Index
 from jaxrl.models.listed import ListedArchitecture
@@ -19,6 +19,7 @@ from npu_backend.component import Component, label
 from npu_backend.decoder import Decoder
 from npu_backend.devices import to_device
 from npu_backend.mesh import Mesh
+from npu_backend.offloading import HostCopies
 from npu_backend.quantised import pack
 from npu_backend.vision import Projector, VisionEncoder
 
@@ -63,31 +64,43 @@ def fill(shard: Tensor, rows: slice, read: Callable[[Index], NDArray[Any]]) -> N
             start += len(part)
 
 
-def load_roles(specs: RoleSpecs, mesh: Mesh) -> tuple[dict[str, Role], Find]:
-    """Builds the components of every role, and loads the frozen parts. The optimiser loads the trained ones."""
+def load_roles(specs: RoleSpecs, mesh: Mesh, offloaded: Collection[str]) -> tuple[dict[str, Role], Find, HostCopies]:
+    """Builds the components of every role, and loads the frozen parts. The optimiser loads the trained ones.
+
+    An `offloaded` part goes straight to the host, and its device memory is freed before the next component is built.
+    """
     parts, homes = specs.frozen | specs.trained, dict[tuple[str, str], Component]()
+    copies = HostCopies(specs.trained.keys())
+
+    def find(key: str, name: str) -> nn.Parameter:
+        return getattr(*homes[key, component_of(name)].place(key, name))
+
+    def destination(key: str, weight: nn.Parameter) -> tuple[Tensor, slice]:
+        return copies.add(key, local(weight)) if key in offloaded else local(weight), mesh.own_rows(len(weight))
+
     for kind, build in COMPONENTS.items():
         keys = [specs.keys(role, kind) for role in specs.roles]
         for body in (key for key, part in parts.items() if kind in part.bodies):
             members = {key: parts[key] for together in keys if body in together for key in together}
             is_listed = isinstance(parts[body].network.arch, ListedArchitecture)
             component = (AnyDecoder if is_listed else build)(parts[body], members, set(specs.trained), mesh)
-            for name, weight in component.frozen_weights() if isinstance(component, AnyDecoder) else ():
-                fill(local(weight), mesh.own_rows(len(weight)), parts[body].base.weights[name].read)
             homes |= {(key, kind): component for key in members}
-
-    def find(key: str, name: str) -> nn.Parameter:
-        return getattr(*homes[key, component_of(name)].place(key, name))
-
-    for key, part in specs.frozen.items():
-        for name in part.shapes:
-            weight = find(key, name)
-            if part.network.pieces(name):
-                local(weight).copy_(pack(part.quantised(name), weight.dtype)[mesh.own_rows(len(weight))])
-            else:
-                fill(local(weight), mesh.own_rows(len(weight)), partial(part.read, name))
+            for name, weight in component.frozen_weights() if isinstance(component, AnyDecoder) else ():
+                fill(*destination(body, weight), parts[body].base.weights[name].read)
+            for key, part in members.items():
+                for name in filter(component.holds, part.shapes):
+                    shard, rows = destination(key, find(key, name))
+                    if key in specs.frozen:
+                        _load(part, name, shard, rows)
     roles = {}
     for role, spec in specs.roles.items():
         components = {kind: homes[specs.keys(role, kind)[0], kind] for kind in spec.network.components}
         roles[role] = Role(components, list(map(label, spec.frozen + spec.trains)), "tokens" in spec.network.heads)
-    return roles, find
+    return roles, find, copies
+
+
+def _load(part: Part, name: str, shard: Tensor, rows: slice) -> None:
+    if part.network.pieces(name):
+        shard.copy_(pack(part.quantised(name), shard.dtype)[rows])
+    else:
+        fill(shard, rows, partial(part.read, name))

@@ -23,6 +23,7 @@ from jaxrl.engine.memory import Hardware
 from jaxrl.engine.mesh import choose_budget
 from jaxrl.engine.micro_batches import MicroBatch, PassPlan, in_batch_order, micro_batches, without_padding
 from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.offloading import Residence
 from jaxrl.engine.phases import phase
 from jaxrl.engine.pools import writer
 from jaxrl.engine.positions import ImageLayout
@@ -33,6 +34,7 @@ from jaxrl.engine.setup import Setup
 from jaxrl.engine.shares import Rows, Transport, joined
 from jaxrl.engine.tiles import Tiles
 from jaxrl.engine.vision_features import BatchFeatures, VisionEncoders, VisionFeatures
+from jaxrl.formats.names import VISION_ENCODER
 
 T = TypeVar("T")
 MicroBatches = Iterator[tuple[MicroBatch, bool]]  # each with whether to remat
@@ -47,6 +49,7 @@ class Engine(VisionEncoders):
         self.budget.require_room_for_weights()
         self._config, self._specs = setup.config, self.budget.footprint.specs
         self._transport, self._vision = transport, VisionFeatures(self, self.budget)
+        self._residence = Residence(self._specs, self.budget.footprint.offloaded, self._fetch, self._release)
         self._generator: Generator | None = None
         self._rows: list[Rows] = []  # of each rank, which the engine sets
         self.optimiser_steps = 0  # begun by this object. While it stays the same, so do the weights
@@ -70,6 +73,7 @@ class Engine(VisionEncoders):
         Only a sampler calls this and the next five methods, and it leaves the weights alone until `stop_decoding`.
         """
         self._sampled_roles, self._sizes = roles, sizes
+        self._residence.use(roles)
         self._generator = self._start_generator(roles, sizes, sampling)
         return {role: self._updates() if self._specs.roles[role].trains else 0 for role in roles}
 
@@ -135,6 +139,7 @@ class Engine(VisionEncoders):
         if math.isfinite(metrics["loss"]):
             metrics |= self._in_shares(self.step_share, (learning_rate,))
             self._vision.forget_trained()
+        self._in_shares(self._free_gradients, ())
         return metrics
 
     def gradients(self, objective: Objective) -> dict[str, Floats]:
@@ -202,15 +207,21 @@ class Engine(VisionEncoders):
 
     @phase("forward")
     def encode_share(self, role: str, tiles: Tiles) -> list[NDArray[Any]]:
+        if self._generator:  # whose roles have to stay
+            self._residence.add(role, VISION_ENCODER)
+        else:
+            self._residence.use([role])
         return self._transport.to_leader(self._encode_tiles(role, tiles))
 
     @phase("forward")
     def forward_share(self, plan: PassPlan, features: BatchFeatures) -> list[list[tuple[Ints, TokenOutputs]]]:
+        self._residence.use(features.roles)
         results = self._forward(self._micro_batches(plan), features)
         return self._transport.to_leader([without_padding(*result) for result in results])
 
     @phase("update")
     def backward_share(self, plan: PassPlan, features: BatchFeatures, objective: Objective) -> list[Any]:
+        self._residence.use(features.roles)
         metrics = self._backward(self._micro_batches(plan), features, objective)
         return self._transport.to_leader((metrics, features.rows, features.gradients))
 
@@ -253,6 +264,18 @@ class Engine(VisionEncoders):
 
     @abstractmethod
     def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes, sampling: Sampling) -> Generator: ...
+
+    @abstractmethod
+    def _fetch(self, key: str) -> None:
+        """Copies an offloaded part to the devices."""
+
+    @abstractmethod
+    def _release(self, key: str) -> None:
+        """Frees an offloaded part on the devices. A trained one is copied to the host first."""
+
+    @abstractmethod
+    def _free_gradients(self) -> None:
+        """Follows each update, also one that took no step."""
 
     @abstractmethod
     def _updates(self) -> int:

@@ -28,7 +28,8 @@ from jaxrl.jax_backend.forward import PassSettings, forward
 from jaxrl.jax_backend.generation import DecodeSettings, JaxGenerator
 from jaxrl.jax_backend.kernel_check import check_fused_attention
 from jaxrl.jax_backend.mesh import build_mesh
-from jaxrl.jax_backend.modules.network import Role, Trained, sharing_once
+from jaxrl.jax_backend.modules.network import Role, Trained, Weights, sharing_once
+from jaxrl.jax_backend.offloading import DEVICE, HOST, HostCopies, devices_on_host, shardings_in
 from jaxrl.jax_backend.processes import processes
 from jaxrl.jax_backend.sharding import Layout, to_host
 from jaxrl.jax_backend.update import XP, OptimiserSettings, TrainState, add_gradients, apply_gradients, zeros_like
@@ -63,7 +64,10 @@ class JaxEngine(Engine):
         footprint = replace(self.budget.footprint, fused_attention=is_fused)
         self.budget = replace(self.budget, capacity=capacity, footprint=footprint)
         self.layout = replace(self.layout, fused_attention=is_fused)
-        frozen = {key: load_part(part, self.layout) for key, part in self._specs.frozen.items()}
+        if footprint.offload:
+            self.budget.require_room_on_host(devices_on_host(self.layout.mesh))
+        self._host_copies = copies = HostCopies(footprint.offloaded, self._specs.trained)
+        frozen = {key: copies.add(key, load_part(part, self.layout)) for key, part in self._specs.frozen.items()}
         self.roles = {
             role: Role(
                 {name: x for key in spec.frozen for name, x in frozen[key].items()},
@@ -73,12 +77,12 @@ class JaxEngine(Engine):
             )
             for role, spec in self._specs.roles.items()
         }
-        weights = {owner: load_part(part, self.layout) for owner, part in self._specs.trained.items()}
-        count = self.layout.put(np.zeros((), np.int32))
-        self.state = TrainState(weights, zeros_like(weights), zeros_like(weights), count)
+        weights = {key: copies.add(key, load_part(part, self.layout)) for key, part in self._specs.trained.items()}
+        count, memory = self.layout.put(np.zeros((), np.int32)), HOST if footprint.offloads_optimiser else DEVICE
+        self.state = TrainState(weights, zeros_like(weights, memory), zeros_like(weights, memory), count)
 
         # What comes out is sharded like what went in, so each buffer is donated to its successor.
-        shardings = jax.tree.map(lambda x: x.sharding, self.state)
+        shardings = shardings_in(DEVICE, self.state)
         self._add_gradients = jax.jit(
             add_gradients,
             static_argnames=("loss", "settings"),
@@ -88,14 +92,12 @@ class JaxEngine(Engine):
         self._add_encoder_gradients = jax.jit(
             add_encoder_gradients, static_argnames="layout", donate_argnames="total", out_shardings=shardings.weights
         )
-        self._apply_gradients = jax.jit(
-            apply_gradients, static_argnames="settings", donate_argnames="state", out_shardings=(shardings, None)
-        )
         self._peers.connect(self._devices)
 
     def describe(self) -> str:
         mesh = self.layout.mesh
         line = self._specs.describe("JAX", mesh.devices.flat[0].device_kind, mesh.shape)
+        line += self.budget.describe_offload()
         if self._decodes_sharded:
             line += "\nwarning: a second copy of the policy does not fit, so decoding talks more between devices."
         return line
@@ -155,6 +157,20 @@ class JaxEngine(Engine):
         settings = DecodeSettings(layout, sampling)
         return JaxGenerator({name: self.roles[name] for name in roles}, self.state.weights, sizes, settings)
 
+    def _fetch(self, key: str) -> None:
+        self._host_copies.fetch(key, self._holders(key))
+
+    def _release(self, key: str) -> None:
+        self._host_copies.release(key, self._holders(key))
+
+    def _holders(self, key: str) -> list[Weights]:
+        """The dicts from which the programs take a part's arrays."""
+        users = [self.roles[role].frozen for role, spec in self._specs.roles.items() if key in spec.frozen]
+        return users or [self.state.weights[key]]
+
+    def _free_gradients(self) -> None:
+        self._total = {}
+
     def _updates(self) -> int:
         return int(to_host(self.state.adam_count))
 
@@ -185,9 +201,9 @@ class JaxEngine(Engine):
         return [] if rank else to_host(results)  # they are sums over all devices already
 
     def _step(self, learning_rate: float) -> Metrics:
-        train, gradients, self._total = self._config.train, self._total, {}
-        settings = OptimiserSettings(train.adam_eps, train.weight_decay, train.max_grad_norm)
-        self.state, norms = self._apply_gradients(self.state, gradients, np.float32(learning_rate), settings)
+        train, is_offloaded = self._config.train, self.budget.footprint.offloads_optimiser
+        settings = OptimiserSettings(train.adam_eps, train.weight_decay, train.max_grad_norm, is_offloaded)
+        self.state, norms = apply_gradients(self.state, self._total, learning_rate, settings)
         return {name: float(norm) for name, norm in to_host(norms).items()}
 
     def _pass_settings(self, remat: bool, trains_entropy: bool = False) -> PassSettings:

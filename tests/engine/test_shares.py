@@ -26,7 +26,7 @@ APART = [[0, 4], [1, 5], [2, 6], [3, 7]]  # as a TPU's hosts may hold them
 class Rank(Engine):
     """An engine and its transport. What it computes depends on every input, and on where that lies."""
 
-    load = describe = differentiate = peak_memory = weights = save = restore = None
+    load = describe = differentiate = peak_memory = weights = save = restore = _fetch = _release = _gradients = None
 
     def __init__(self, setup, backend, rows, ranks):
         self.rank, self.size, self.ranks, self.received, self.results = len(ranks), len(rows), ranks, 0, []
@@ -87,7 +87,8 @@ class Rank(Engine):
     def _step(self, learning_rate):
         return {}
 
-    _gradients = None
+    def _free_gradients(self):
+        pass
 
 
 @pytest.fixture(params=["jax", "torch"])
