@@ -21,9 +21,9 @@ class UnpagedGenerator(TorchGenerator):
     @torch.no_grad()
     def decode(self, burst: Burst, features: Sequence[Any]) -> Decoded:
         own, (role,) = self._own(burst), self._roles.values()
-        state, lengths = BurstState.start(xp, own), burst.tokens.indices[self._ranks.rank, :, None] + 1
+        state, lengths = BurstState.start(xp, own), burst.tokens.indices[0, :, None] + 1
         places = np.arange(lengths.max()) - (lengths.max() - lengths)
-        ids = np.take_along_axis(burst.sequences[self._ranks.rank], np.maximum(places, 0), axis=1)
+        ids = np.take_along_axis(burst.sequences[0], np.maximum(places, 0), axis=1)
         inputs = role.decoder.inputs(ids, places >= 0, features[0])
 
         def pick(logits: Tensor) -> Tensor:

@@ -55,8 +55,8 @@ class TorchEngine(Engine):
 
     @phase("loading")
     def load(self) -> None:
-        self._mesh = Mesh(self._ranks, self.budget.footprint.fsdp, self._shape["sequence"])
         footprint, train = self.budget.footprint, self._config.train
+        self._mesh = Mesh(self._ranks, footprint.fsdp, footprint.sequence, self._config.cluster.timeout)
         if footprint.offload:
             self.budget.require_room_on_host(devices_on_host(self._ranks))
         self.roles, find, self._host_copies = load_roles(self._specs, self._mesh, footprint.offloaded)
@@ -128,9 +128,7 @@ class TorchEngine(Engine):
             merged = first.parts if len(roles) == 1 else []
             copy = first.decoder.gathered() if self._mesh.shards > 1 else first.decoder.copied(merged)
         kind = PagedGenerator if sizes.is_paged else UnpagedGenerator
-        own = object.__new__(Ranks)  # a generator's arrays have only this rank's shard
-        vars(own).update(vars(self._ranks), rank=0, gather=lambda value: [value])
-        return kind(served, copy, sizes, sampling, own)
+        return kind(served, copy, sizes, sampling, self._ranks)
 
     def _fetch(self, key: str) -> None:
         self._host_copies.fetch(key)

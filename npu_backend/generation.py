@@ -9,7 +9,6 @@ from typing import Any
 import array_api_compat.torch as xp
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -62,12 +61,12 @@ class TorchGenerator:
         attend = self._cache.attend(own, own.ids.new_zeros(()))
         recur = None
         if self._states and tokens.chunks:
-            recur = self._states.in_prefill(tokens.chunks.table[self._ranks.rank], own.chunks.offsets)
+            recur = self._states.in_prefill(tokens.chunks.table[0], own.chunks.offsets)
         self._roles[role].run(LANGUAGE, own.ids[None], own.positions[None], images, attend, lambda _: None, recur)
 
     def end_burst(self, table: Any) -> None:
         assert self._states
-        self._states.end_burst(table[self._ranks.rank])
+        self._states.end_burst(table[0])
 
     def close(self) -> None:
         self._held.close()
@@ -75,9 +74,7 @@ class TorchGenerator:
 
     def _own(self, tree: Any) -> Any:
         """This rank's shard of each array, on its device. A value that all shards have keeps an axis."""
-        return tree_map_only(
-            np.ndarray, lambda x: to_device(np.atleast_1d(x[self._ranks.rank]), self._ranks.device), tree
-        )
+        return tree_map_only(np.ndarray, lambda x: to_device(np.atleast_1d(x[0]), self._ranks.device), tree)
 
     def _advance(self, burst: Burst, state: BurstState, logprobs: Tensor) -> None:
         new = state.after(OPERATIONS, burst, logprobs, self._sampling)
@@ -91,7 +88,7 @@ class TorchGenerator:
         return bool(steps < burst.most_steps[0] and live >= burst.fewest_live[0])
 
     def _decoded(self, ids: Array, logprobs: Array) -> Decoded:
-        return Decoded(*map(np.stack, zip(*self._ranks.gather((ids, logprobs)), strict=True)))
+        return Decoded(ids[None], logprobs[None])
 
 
 class PagedGenerator(TorchGenerator):
@@ -133,7 +130,7 @@ class PagedGenerator(TorchGenerator):
 
     def _steps_needed(self, burst: Burst, ids: Array) -> int:
         """The steps of the burst, if no slot stops but at these `ids` [slots, steps]. All ranks find the same."""
-        remaining, stop_ids = burst.remaining[self._ranks.rank], burst.stop_ids[self._ranks.rank]
+        remaining, stop_ids = burst.remaining[0], burst.stop_ids[0]
         is_stop, steps = (ids[..., None] == stop_ids[:, None]).any(-1), np.arange(1, burst.most_steps[0] + 1)
         lengths = np.column_stack([remaining, np.where(is_stop, steps[: ids.shape[1]], steps[-1])]).min(1)
         live = (lengths[:, None] > steps).sum(0)
@@ -143,7 +140,7 @@ class PagedGenerator(TorchGenerator):
     def _graph_for(self, shapes: Shapes, step: Callable[[], Tensor], inputs: Any) -> Graph | None:
         """Captures `step` if its shapes are new. Once that has failed on any rank, none tries again in this run."""
         if self._decoder.may_be_captured:
-            rank, has_failed = dist.get_rank() if self._ranks.size > 1 else 0, np.zeros(self._ranks.size, int)
+            rank, has_failed = self._ranks.rank, np.zeros(self._ranks.size, int)
             try:
                 if shapes not in self._graphs:
                     self._graphs[shapes] = Graph(step, inputs, next(iter(self._graphs.values()), None))

@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Mesh:
     """The ranks as replicas, each sharded over neighbours. FSDP2 works within a replica, and one sum across them."""
 
-    def __init__(self, ranks: Ranks, shards: int, sequence: int = 1, timeout: float = 1800) -> None:
+    def __init__(self, ranks: Ranks, shards: int, sequence: int, timeout: float) -> None:
         """Of a replica's `shards`, each run of `sequence` neighbours shares its sequences."""
         self.ranks, self.shards, self.is_first_replica = ranks, shards, ranks.rank < shards
         grid, limit = np.arange(ranks.size).reshape(-1, shards), time_limit(timeout)

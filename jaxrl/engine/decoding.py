@@ -85,7 +85,7 @@ class Decoded(NamedTuple):
 
 
 class Generator(Protocol):
-    """An engine's KV cache and weights for one rollout. What it is given is padded, and covers all shards."""
+    """An engine's KV cache and weights for one rollout. What it is given is padded, and has its own shards."""
 
     def prefill(self, role: str, tokens: Tokens, features: Array) -> None:
         """`features` has the vision encoder's output for each token, or is None."""
