@@ -114,7 +114,8 @@ class RolloutSizes:
         left = room - slots * each - (held - slots) * state
         pages = max(min(wanted, int(left // page_bytes)), per_sequence if is_paged else wanted)
 
-        is_replayed = footprint.platform == "gpu" and footprint.shards == 1 and is_paged
+        has_whole_weights = footprint.shards == 1 or decoding_copy(budget, network) > 0  # a graph holds no collective
+        is_replayed = not is_cpu and has_whole_weights and is_paged
         return cls(
             slots=slots,
             pages=1 + pages,
