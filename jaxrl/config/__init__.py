@@ -147,13 +147,12 @@ class MeshConfig(Section):
 
 class ClusterConfig(Section):
     coordinator: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
-    """The `host:port` of the first JAX process. With `null`, it is found under Slurm and on a TPU pod; see
-    [clusters](clusters.md)."""
+    """The `host:port` of the job's first process. With `null`, the [launcher](clusters.md) gives it."""
     processes: PositiveInt | Auto = "auto"
-    """The number of JAX processes in the job. `auto` asks the launcher. `1` runs this process alone, even under a
-    launcher or on a TPU host."""
+    """The number of processes that are started for the job. `auto` asks the launcher. `1` runs this process alone, on
+    a TPU host and under any launcher but torchrun."""
     process: NonNegativeInt | Auto = "auto"
-    """The number of this JAX process, from 0. `auto` asks the launcher."""
+    """The number of this process, from 0. `auto` asks the launcher."""
     timeout: PositiveFloat = 1800.0
     """The time limit, in seconds, on one pass, one update or a few tokens of a rollout, where a job has several
     processes of either engine. A rollout that goes on sampling may take any time."""
@@ -182,7 +181,8 @@ class Config(Section):
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
     output_dir: Text
-    """The [run folder](runs.md), which gets the logs, the checkpoints and the trained model."""
+    """The [run folder](runs.md), which gets the logs, the checkpoints and the trained model. It is a path, or a URL
+    [on an object store](stored-runs.md) such as `gs://bucket/run`."""
     overwrite: bool = False
     """Whether to start anew where `output_dir` holds a run. `true` moves that run to `<output_dir>.old-N`, and deletes
     nothing. An unfinished run of the very same job is resumed instead."""
