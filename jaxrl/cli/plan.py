@@ -51,7 +51,7 @@ def plan(job: list[str], devices: str | None) -> int:
     ]
     for role, held in footprint.held_by_role.items():
         shared = "shares the policy's base" * (role == REFERENCE and not held)
-        lines.append(_line(role, "offloaded" if role in footprint.on_host else shared, held))
+        lines.append(_line(role, "its weights are offloaded" if role in footprint.on_host else shared, held))
     if hardware.platform == "cpu":
         lines.append(_line("libraries", "", footprint.process_bytes))
     lines += ["Added by one phase at a time", *(_line(*phase[:3]) for phase in estimate.phases)]

@@ -100,9 +100,9 @@ def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sh
     """The largest micro-batch of a pass. Shorter sequences may need no remat, and so more memory."""
     footprint, algorithm, candidates = budget.footprint, budget.config.algorithm, []
     networks, unit = footprint.specs.sizing(role), algorithm.coupled_sequences if role in algorithm.roles else 1
-    is_update, specs = name == "update", footprint.specs
-    readers = [x for x in (POLICY, REFERENCE) if x in specs.roles and specs.sizing(x) == networks and name == "forward"]
-    fetched = max(footprint.fetched_for(specs.behind(x), is_update) for x in readers or [role])
+    is_update, specs, forward = name == "update", footprint.specs, footprint.forward(networks)
+    readers = [role] if is_update else specs.sized_like(role)
+    fetched = max(footprint.fetched_for(specs.behind(reader), is_update) for reader in readers)
     for length in {longest, *(min(2**power, longest) for power in range(4, longest.bit_length()))}:
         limits = budget.limits(role, unit * length, sharing)
         rows = min(unit * math.ceil(sequences / unit / budget.pass_shards), limits.rows)
@@ -110,7 +110,7 @@ def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sh
         whole = rows * length if rows == limits.rows else sharing * (limits != budget.limits(role, 1))
         largest = max(unit * length, min(whole, rows * length, limits.tokens))
         tokens = SIZE_STEP * math.ceil(limits.size_for(rows * length, largest) / SIZE_STEP)
-        cost = budget.pass_cost(role, limits.remat) if is_update else footprint.forward(networks)
+        cost = budget.pass_cost(role, limits.remat) if is_update else forward
         work = f"{tokens:,} tokens at once" + ", with remat" * (limits.remat and is_update)
         candidates.append(Phase(name, work, cost.of(tokens) + fetched, fetched, length))
     return max(candidates, key=lambda phase: (phase.bytes, phase.length))

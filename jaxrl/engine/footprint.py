@@ -16,7 +16,7 @@ import numpy as np
 from jaxrl.engine.layer_footprint import LayerFootprint, Needs
 from jaxrl.engine.offloading import OPTIMIZER, offloaded_parts, parts_in_use
 from jaxrl.engine.roles import Network, Part, RoleSpecs
-from jaxrl.formats.names import LANGUAGE, component_of, is_expert, is_lora
+from jaxrl.formats.names import LANGUAGE, is_expert
 from jaxrl.formats.training_state import TORCH
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.listed import ListedArchitecture
@@ -130,13 +130,12 @@ class Footprint:
     def decoding_copy(self, network: Network) -> float:
         """The bytes of the weights in a form that decodes faster, or 0 where no such copy helps."""
         has_experts = self.backend == TORCH and (self.fsdp > 1 or self.platform == "cpu")  # else they stay put
-        names = [x for x in network.shapes if component_of(x) == LANGUAGE and (has_experts or not is_expert(x))]
         if self.fsdp > 1:  # torch gathers them whole, and JAX splits them another way
-            whole = network.bytes_of(names)
+            whole = network.decoder_bytes(has_experts)
             return whole if self.backend == TORCH else whole / self.shards
         if network.quantization:
             return 0
-        layers = network.bytes_of(x for x in names if x.startswith("model.layers.") and not is_lora(x))
+        layers = network.decoder_bytes(has_experts, only_layers=True)
         if self.backend == TORCH and self.platform == "cpu":  # oneDNN has a layout of its own, for the head too
             return layers + network.arch.vocabulary * network.arch.hidden_size * network.dtype.itemsize
         return layers / self.shards if network.lora or self.backend != TORCH else 0

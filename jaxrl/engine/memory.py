@@ -18,6 +18,7 @@ from jaxrl.models.listed import ListedArchitecture
 
 GIB = 2**30
 WORKING_SHARE = 0.8  # of what the weights leave. The rest is lost between blocks
+FETCH_SLACK = 0.1  # of the weights that come from the host, each of which has to find an unbroken block
 HOST_SHARE = 0.9  # of a host's memory, for what is offloaded
 MOST_ROWS = 512  # in a micro-batch. A loss's sums by sequence take memory for rows times tokens
 
@@ -75,7 +76,7 @@ class Budget:
 
     def room_beside(self, fetched: float) -> float:
         """The bytes that are left for a phase's work, while it has that many offloaded ones on the device."""
-        return WORKING_SHARE * (self.capacity - self.footprint.held - fetched)
+        return WORKING_SHARE * (self.capacity - self.footprint.held - fetched) - FETCH_SLACK * fetched
 
     def rollout_room(self, network: Network) -> float:
         """The bytes that are left for the KV cache, while the role with this network samples."""
@@ -132,18 +133,23 @@ class Budget:
 
     def pass_cost(self, role: str, remat: bool) -> Cost:
         """The memory of the most demanding pass that splits its batches as `role` does."""
-        specs = self.footprint.specs
-        networks = specs.sizing(role)
-        if POLICY in specs.trained and networks == specs.sizing(POLICY):
-            return self.footprint.update(networks, remat)
-        return self.footprint.forward(networks)
+        if (role, remat) not in self._costs:
+            specs, footprint = self.footprint.specs, self.footprint
+            networks = specs.sizing(role)
+            is_trained = POLICY in specs.trained and networks == specs.sizing(POLICY)
+            self._costs[role, remat] = footprint.update(networks, remat) if is_trained else footprint.forward(networks)
+        return self._costs[role, remat]
+
+    @cached_property
+    def _costs(self) -> dict[tuple[str, bool], Cost]:
+        """Those worked out so far. Each length of sequence asks again."""
+        return {}
 
     @cached_property
     def _room_in_passes(self) -> dict[str, float]:
         """Each role's bytes for activations. Roles that split their batches alike get the least of theirs."""
         specs = self.footprint.specs
-        alike = {role: [x for x in specs.roles if specs.sizing(x) == specs.sizing(role)] for role in specs.roles}
-        return {role: self.room_beside(max(map(self._fetched_in_passes, roles))) for role, roles in alike.items()}
+        return {x: self.room_beside(max(map(self._fetched_in_passes, specs.sized_like(x)))) for x in specs.roles}
 
     def _fetched_in_passes(self, role: str) -> float:
         return self.footprint.fetched_for(self.footprint.specs.behind(role), is_update=role == POLICY)

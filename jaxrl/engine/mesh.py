@@ -40,7 +40,10 @@ class Splits(NamedTuple):
 
 
 def choose_budget(setup: Setup, hardware: Hardware, dtype: DTypeLike) -> Budget:
-    """The budget with which the job fits, or else comes closest. It tries every mesh before it offloads."""
+    """The budget with which the job fits, or else comes closest.
+
+    It offloads only if no mesh will do, and then the fewest bytes that do as well as offloading everything.
+    """
     config, specs = setup.config, role_specs(setup, np.dtype(dtype))
     whole = Footprint(specs, hardware.backend, hardware.platform, dict.fromkeys(AXES, 1))
     shards = sum(whole.held_by_role.values()) / (WEIGHT_SHARE * hardware.capacity)
@@ -59,9 +62,14 @@ def choose_budget(setup: Setup, hardware: Hardware, dtype: DTypeLike) -> Budget:
         return least.budget
     if not (most := _best(budgets(offloads[-1]), longest)).fits:
         shapes = [dict(most.budget.footprint.mesh)]
-    enough = max(hardware.capacity, most.peak + 1)  # a byte more, for the rounding of sums
     estimates = (_best(budgets(offload), longest) for offload in offloads)
-    return next(needed.budget for needed in estimates if needed.peak <= enough)
+    return next(needed.budget for needed in estimates if _is_as_good(needed, most))
+
+
+def _is_as_good(needed: Estimate, best: Estimate) -> bool:
+    if best.fits_with_margin:
+        return needed.fits_with_margin and needed.budget.footprint.sequence <= best.budget.footprint.sequence
+    return needed.fits or needed.peak <= best.peak + 1  # a byte more, for the rounding of sums
 
 
 def _best(budgets: list[Budget], longest: Sizes) -> Estimate:

@@ -33,7 +33,9 @@ def parts_in_use(specs: RoleSpecs, roles: Iterable[str], component: str | None =
 def offloaded_parts(specs: RoleSpecs, names: Collection[str]) -> dict[str, str]:
     """The parts that `train.offload` names and that are ever idle, each with the first role that needs it."""
     needs = {role: parts_in_use(specs, specs.behind(role)) for role in specs.roles}
-    owners = {key: role for role in reversed(specs.roles) for key in sorted(parts_in_use(specs, [role]))}
+    owners: dict[str, str] = {}
+    for role in specs.roles:
+        owners |= dict.fromkeys(sorted(parts_in_use(specs, [role]) - owners.keys()), role)
     return {
         key: role
         for key, role in owners.items()

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -65,6 +66,21 @@ class Network:
             or math.prod(self.shapes[name]) * (dtype or self.dtype).itemsize
             for name in names
         )
+
+    def decoder_bytes(self, with_experts: bool, only_layers: bool = False) -> int:
+        """The decoder's bytes, or only those of its layers without their adapters."""
+        kinds = self._decoder_bytes.items()
+        return sum(
+            size for (expert, layer), size in kinds if (with_experts or not expert) and (layer or not only_layers)
+        )
+
+    @cached_property
+    def _decoder_bytes(self) -> Counter[tuple[bool, bool]]:
+        """Summed once, since the search for a mesh asks many times."""
+        sizes = Counter[tuple[bool, bool]]()
+        for name in (name for name in self.shapes if component_of(name) == LANGUAGE):
+            sizes[is_expert(name), name.startswith("model.layers.") and not is_lora(name)] += self.bytes_of([name])
+        return sizes
 
 
 @dataclass(frozen=True)
@@ -136,6 +152,10 @@ class RoleSpecs:
         """
         is_alike = role == REFERENCE and self.roles[role].network.arch == self.roles[POLICY].network.arch
         return [self.roles[name].network for name in self.behind(POLICY if is_alike else role)]
+
+    def sized_like(self, role: str) -> list[str]:
+        """The roles whose batches are split as this one's are."""
+        return [name for name in self.roles if self.sizing(name) == self.sizing(role)]
 
     def describe(self, engine: str, device: str, mesh: Mapping[str, int]) -> str:
         count, values = math.prod(mesh.values()), sum(part.size - part.padding for part in self.trained.values())

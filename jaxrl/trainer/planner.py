@@ -89,8 +89,8 @@ class Plan:
         yield {"train.micro_batch_tokens": "auto"}
         yield {"rollout.batch_size": "auto"}
         yield {"mesh": {}}  # with which every mesh is tried
-        yield {"train.offload": "auto"}
         yield {"algorithm.reference": "false"}  # which only a beta of 0 allows
+        yield {"train.offload": "auto"}
         if config.model.dtype == "float32":
             yield {"model.dtype": "bfloat16"}
         rewards = [(f"rewards.{n}", entry) for n, entry in enumerate(config.rewards) if isinstance(entry, ModelReward)]

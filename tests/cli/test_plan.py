@@ -18,6 +18,7 @@ from jaxrl.trainer.models import find_models
 from tests import tiny
 
 RECIPES, BFLOAT16 = Path(__file__).parents[2] / "configs", float_type("bfloat16")
+NO_KL = "model.lora=null algorithm.beta=0"
 
 
 @pytest.fixture
@@ -51,11 +52,12 @@ def test_counts_and_weights_are_those_worked_out_by_hand(plan):
             "train.remat=true",
         ),
         ("qwen2.5-14b", "qwen2.5-72b", "mesh.fsdp=1 --devices 8x910b2", "'mesh={}'"),
-        ("qwen2.5-14b", "qwen2.5-72b", "--devices 2x80GB", "rewards.0.quantization=int8"),
-        ("qwen2.5-14b", "qwen2.5-72b", "--devices 1xa100-80gb", "rewards.0.quantization=nf4"),
-        ("qwen2.5-72b", "qwen2.5-72b", "--devices 4xv6e", "rewards.0.quantization=nf4 model.quantization=nf4"),
+        ("qwen2.5-14b", "qwen2.5-72b", "train.offload=[] --devices 2x80GB", "train.offload=auto"),
+        ("qwen2.5-14b", "qwen2.5-72b", "--devices 1xa100-80gb", "rewards.0.quantization=int8"),
+        tiny.long("qwen2.5-14b", "qwen2.5-72b", "--devices 1x48gb", "rewards.0.quantization=nf4"),
+        ("qwen2.5-72b", "qwen2.5-72b", "--devices 4xv6e", "rewards.0.quantization=int8 model.quantization=int8"),
         ("qwen2.5-7b", None, "model.lora=null --devices a100-40gb", "'model.lora={}'"),
-        ("qwen2.5-7b", None, "model.lora=null algorithm.beta=0 --devices 2x96gb", "algorithm.reference=false"),
+        ("qwen2.5-7b", None, f"{NO_KL} train.offload=[] --devices 2x96gb", "algorithm.reference=false"),
     ],
 )
 def test_a_job_that_does_not_fit_gets_a_change_that_does(plan, policy, reward, arguments, change):
@@ -93,10 +95,10 @@ def test_a_7b_model_trains_on_groups_of_16_by_8k_tokens_on_8_h100s(plan, engine)
 
 def test_the_mesh_counts_activations(plan):
     """By its weights alone, this job would take fsdp=4, and its longest sequences would not fit there."""
-    job = ["qwen2.5-7b", "algorithm={name: grpo, beta: 0.01}", "model.lora=null", "rollout.max_new_tokens=32768"]
+    job = ["qwen2.5-7b", "algorithm={name: grpo, beta: 0.01}", "model.lora=null", "rollout.max_new_tokens=57344"]
     status, printed = plan(*job, "--devices", "8xh100")
     assert status == 0 and "(data=1, fsdp=8, tensor=1)" in printed
-    assert plan(*job, "mesh={fsdp: 4, sequence: 1}", "--devices", "8xh100")[0] == 1
+    assert plan(*job, "mesh={fsdp: 4, sequence: 1}", "train.offload=[]", "--devices", "8xh100")[0] == 1
 
 
 @pytest.mark.parametrize("engine", ["jax", "torch"])
@@ -109,6 +111,38 @@ def test_256k_tokens_of_a_7b_model_fit_8_h100s_by_sharding_the_sequence(plan, co
     assert status == 0 and f"sequence={8 if algorithm == 'dpo' else 4}," in printed  # a pair is never parted
     status, printed = plan("qwen2.5-7b", "mesh.sequence=1", *job)
     assert status == 1 and "The smallest change that fits: 'mesh={}'" in printed
+
+
+def figures(printed):
+    """The plan's lines as (name, GiB), in order."""
+    return [(name, float(size)) for name, size in re.findall(r"(?m)^  (\S+) .* ([\d.]+)$", printed)]
+
+
+REASONING = ["algorithm={name: grpo, beta: 0.04}", "model.lora=null", "train.batch_size=128"]
+REASONING += ["data.max_prompt_tokens=1024", "rollout.max_new_tokens=8192"]
+
+
+@pytest.mark.parametrize(("engine", "optimiser"), [("jax", 8), ("torch", 12)])
+def test_offloading_moves_bytes_to_the_host_and_gives_their_room_to_the_cache(plan, engine, optimiser):
+    job = ["qwen2.5-7b", *REASONING, f"backend={engine}", "--devices", "8xh100"]
+    plain = plan(*job, reward="qwen2.5-72b")[1]
+    offloaded = plan("qwen2.5-7b", "train.offload=[optimizer, reference, rewards]", *job[1:], reward="qwen2.5-72b")[1]
+    assert "Offloading" not in plain and "Offloading optimizer, reference, rewards." in offloaded
+
+    values, (held, host) = 7_615_616_512 / 8 / 2**30, offloaded.split("Held on the host")
+    expected = {"optimizer": optimiser * values, "reference": 2 * values, "rewards.0": 16.6}
+    assert dict(figures(host)) == pytest.approx(expected | {"in": 8 * sum(expected.values())}, rel=0.02)
+    weights = values * (4 if engine == "jax" else 2)
+    assert figures(held)[:3] == [("policy", round(weights, 1)), ("reference", 0), ("rewards.0", 0)]
+    assert dict(figures(held)[3:])["rewards.0"] > 16.6, "the phase that fetches it"
+    before, after = (int(re.search(r"([\d,]+) tokens cached", x)[1].replace(",", "")) for x in (plain, offloaded))
+    assert after > 1.8 * before
+
+
+@pytest.mark.parametrize(("devices", "least"), [("8xv6e", "optimizer, rewards"), ("8x44gb", "reference, rewards")])
+def test_auto_offloads_the_least_that_makes_a_job_fit(plan, devices, least):
+    status, printed = plan("qwen2.5-7b", *REASONING, "--devices", devices, reward="qwen2.5-72b")
+    assert status == 0 and printed.count(f"Offloading {least} (train.offload is auto") == 1
 
 
 def test_a_job_without_a_reference_holds_no_copy_and_plans_only_the_passes_that_it_makes(plan):
