@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from jaxrl.engine.footprint import attention_block
 from jaxrl.engine.torch_devices import find_kind, select
 from jaxrl.models.architecture import Architecture
+from npu_backend import fused
 
 FUSED_ATTENTION = re.compile(r"(flash|efficient|cudnn|fusion|fused)\w*attention")
 
@@ -45,4 +46,4 @@ def try_kernels(arch: Architecture, dtype: np.dtype[Any], kind: str) -> dict[str
             scaled_dot_product_attention(q, **arguments)
         names = " and ".join(sorted(filter(FUSED_ATTENTION.search, recorder.names)))
         found[f"{form} attention by {names or 'plain ops, since SDPA chose no fused kernel'}"] = ""
-    return found
+    return found | (fused.self_test(device, number_type) if device.type == "npu" else {})

@@ -109,7 +109,7 @@ class _Tester:
         agrees, lines = compare(found, expected, dtype)
         if name == "ppo":
             how = "compiled" if found.sizes.is_compiled else "replayed graphs" if found.sizes.is_static else "eager"
-            lines.append(f"decoding: {how}, in {found.sizes.slots} slots and pages of {found.sizes.page_size} tokens")
+            lines.append(f"the sampler's plan: {how}, {found.sizes.slots} slots, pages of {found.sizes.page_size}")
         return Event("ok" if agrees else "FAIL", lines)
 
     def _kernels(self) -> Event:
