@@ -96,4 +96,4 @@ def test_a_cache_that_lacks_files_is_used_with_one_warning_that_names_them(hub, 
     next(tmp_path.glob("hf/hub/*/snapshots/*/tokenizer.json")).unlink()
     status, message = launch(HF_HUB_OFFLINE="1")
     assert message.count("org/tiny is read from the cache, which lacks tokenizer.json.") == 1, message
-    assert status == 2 and "HF_HUB_OFFLINE is set" in message
+    assert status == 2 and "has no tokenizer.json" in message

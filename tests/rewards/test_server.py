@@ -32,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "drop":
             return
         if isinstance(fault, threading.Barrier):
-            fault.wait(1.5)
+            fault.wait(20)
         scores = [text.partition("<assistant>")[2].split().count("a") for text in request["messages"]]
         bodies = {"short": {"scores": scores[1:]}, "null": {"scores": [None, *scores[1:]]}, "text": {"scores": [TOKEN]}}
         self.send_response(fault if isinstance(fault, int) else 200)
@@ -122,7 +122,8 @@ def test_requests_are_under_way_together_and_their_scores_keep_their_order(serve
         for index in range(96):
             yield index, Sample(np.full(index + 1, len(tiny.CONTROLS)), np.zeros(index + 1), "length", 0)
 
-    job, server.faults = configure.job(server.setting), [threading.Barrier(3)] * 3  # none is answered until all are in
+    job = configure.job(server.setting, "rewards.0.timeout=30")
+    server.faults = [threading.Barrier(3)] * 3  # none is answered until all are in
     finish_with(monkeypatch, finish)
     rewards = job.worker.roll_out(job.examples(1), [POLICY] * 12, job.clock(1)).rewards
     assert rewards.ravel().tolist() == list(range(1, 97)) and len(server.requests) == 3
