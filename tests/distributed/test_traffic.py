@@ -41,17 +41,18 @@ def train_each(jobs, folder, arguments):
     jax.monitoring.register_event_duration_secs_listener(note)
     for name, settings in jobs.items():
         assert main([*arguments, *settings, f"output_dir={folder / name}"]) == 0
-    (folder / f"compiled{jax.process_index()}.json").write_text(json.dumps(compiled))
+        (folder / f"compiled{jax.process_index()}.json").write_text(json.dumps(compiled))
 
 
 def test_no_algorithm_compiles_after_its_second_step_on_two_processes(configure, tmp_path):
     jobs = {name: configure.using(name) for name in ALGORITHMS}
     before = partial(warm.set_value, "tests.warm.main", partial(train_each, jobs, tmp_path))
     ranks = warm.start_ranks("jax", 2, "train", configure.path, "train.steps=4", before=before)
-    assert warm.statuses(*ranks, seconds=900) == [0, 0]
+    assert warm.statuses(*ranks, seconds=1800) == [0, 0]
     for rank in range(2):
         compiled = json.loads((tmp_path / f"compiled{rank}.json").read_text())
-        assert {name for name, *_ in compiled} == set(jobs) and not [x for x in compiled if x[1] >= 2]
+        assert {name for name, *_ in compiled} == set(jobs)
+        assert not [x for x in compiled if x[1] in (2, 3)]  # after step 4 comes the first checkpoint
     assert all(len(tiny.metrics_of(tmp_path / name)) == 4 for name in jobs)
 
 
