@@ -44,8 +44,9 @@ def train_each(jobs, folder, arguments):
         (folder / f"compiled{jax.process_index()}.json").write_text(json.dumps(compiled))
 
 
-def test_no_algorithm_compiles_after_its_second_step_on_two_processes(configure, tmp_path):
-    jobs = {name: configure.using(name) for name in ALGORITHMS}
+@pytest.mark.parametrize("names", [("dpo", "grpo"), tiny.long(tuple(ALGORITHMS))], ids=["two", "all"])
+def test_no_algorithm_compiles_after_its_second_step_on_two_processes(configure, tmp_path, names):
+    jobs = {name: configure.using(name) for name in names}
     before = partial(warm.set_value, "tests.warm.main", partial(train_each, jobs, tmp_path))
     ranks = warm.start_ranks("jax", 2, "train", configure.path, "train.steps=4", before=before)
     assert warm.statuses(*ranks, seconds=1800) == [0, 0]
