@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 import torch.distributed as dist
+from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
 from jaxrl.config import Config
 from jaxrl.distributed.children import Children, started_ranks
@@ -94,7 +95,7 @@ def _started(
 
 def _serve(config: Config, fetch_models: FetchModels, store: Path, channel: Channel) -> None:
     """A child's part, where its parent is no rank. Rank 0 alone uses the channel."""
-    ranks = _join_as_child(config, dist.FileStore(str(store), number("WORLD_SIZE")))
+    ranks = _join_as_child(config, FileStore(str(store), number("WORLD_SIZE")))
     server = Server(channel, fetch_models)
     if not ranks.rank:
         channel.calls.send(ranks)
@@ -110,13 +111,13 @@ def _follow(config: Config, fetch_models: FetchModels, meeting: Meeting, _: Chan
     dist.destroy_process_group()
 
 
-def _join_as_child(config: Config, store: dist.Store) -> Ranks:
+def _join_as_child(config: Config, store: Store) -> Ranks:
     device, rank, size = select(find_kind(config.device), number("LOCAL_RANK")), number("RANK"), number("WORLD_SIZE")
     _join(config, store, rank, size)
     return Ranks(device, rank, size)
 
 
-def _join(config: Config, store: dist.Store, rank: int, size: int) -> None:
+def _join(config: Config, store: Store, rank: int, size: int) -> None:
     store.set_timeout(limit := time_limit(config.cluster.timeout))
     dist.init_process_group(BACKENDS[find_kind(config.device)], timeout=limit, world_size=size, rank=rank, store=store)
 

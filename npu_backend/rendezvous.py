@@ -11,7 +11,7 @@ from itertools import count
 from typing import NamedTuple
 
 import psutil
-import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, TCPStore, rendezvous  # type: ignore[attr-defined]
 
 from jaxrl.distributed.cluster import CANNOT_MEET, listen
 from jaxrl.engine.launchers import TORCHRUN, Launch, is_loopback
@@ -30,8 +30,8 @@ class Meeting(NamedTuple):
     first_rank: int  # of this process's devices
     size: int
 
-    def store(self, limit: timedelta, is_child: bool = False) -> dist.Store:
-        return dist.PrefixStore(self.prefix, _connect(self.launch, limit, not self.launch.rank and not is_child))
+    def store(self, limit: timedelta, is_child: bool = False) -> Store:
+        return PrefixStore(self.prefix, _connect(self.launch, limit, not self.launch.rank and not is_child))
 
 
 def meet(launch: Launch, devices: int, limit: timedelta) -> Meeting:
@@ -63,11 +63,11 @@ def choose_interface(addresses: Sequence[str]) -> str | None:
 
 
 @cache
-def _connect(launch: Launch, limit: timedelta, is_server: bool) -> dist.Store:
+def _connect(launch: Launch, limit: timedelta, is_server: bool) -> Store:
     if launch.launcher == TORCHRUN:  # its agent may be the server
-        return next(dist.rendezvous("env://", timeout=limit))[0]
+        return next(rendezvous("env://", timeout=limit))[0]
     listener = listen(launch).detach() if is_server else None
-    return dist.TCPStore(*launch.address, None, is_server, limit, wait_for_workers=False, master_listen_fd=listener)
+    return TCPStore(*launch.address, None, is_server, limit, wait_for_workers=False, master_listen_fd=listener)
 
 
 def _resolve(host: str) -> str:

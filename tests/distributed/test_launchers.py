@@ -1,7 +1,9 @@
 """What each launcher's variables lead to. Stand-ins take the calls that would connect, so no name is looked up."""
 
+import queue
 import re
 import socket
+import time
 from datetime import timedelta
 from unittest import mock
 
@@ -9,7 +11,7 @@ import jax
 import pytest
 
 from jaxrl.config import ClusterConfig
-from jaxrl.distributed import cluster
+from jaxrl.distributed import children, cluster
 from jaxrl.engine import machine
 from jaxrl.engine.launchers import Launch
 from jaxrl.errors import InputError, warn_once
@@ -190,6 +192,15 @@ def test_another_tools_batch_size_counts_the_devices_of_every_host(under, tmp_pa
         (tmp_path / "dev" / f"nvidia{index}").touch()
     under(variables)
     assert machine.visible_devices(tmp_path) == 16
+
+
+def test_a_process_does_not_wait_for_a_rank_of_its_own_that_has_failed(monkeypatch, capsys):
+    statuses = queue.SimpleQueue()
+    monkeypatch.setattr(children, "LAST_WORD_SECONDS", 0)
+    monkeypatch.setattr(children, "exit_now", lambda status: statuses.put(status) or time.sleep(1))
+    with children.started_ranks(["-S", "-c", "raise SystemExit(3)"], {9: 1}, 16, {}) as started, started.watched():
+        assert statuses.get(timeout=30) == 1
+    assert "Rank 9 ended with status 3" in capsys.readouterr().err
 
 
 @pytest.mark.torch
