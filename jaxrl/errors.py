@@ -35,7 +35,7 @@ def as_input_error(problem: str, *kinds: type[Exception], advice: str = "") -> I
     try:
         yield
     except kinds as error:
-        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
         raise InputError(f"{problem} ({cause})" + (f". {advice}." if advice else "")) from error
 
 

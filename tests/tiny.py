@@ -64,6 +64,9 @@ def needs(package, release, cause):
     return pytest.mark.skipif(is_older, reason=f"before {release}, {package} {cause}")
 
 
+PEFT_ON_EXPERTS = needs("peft", "0.20", "fails to adapt the experts of transformers 5.8")
+
+
 def save_tokenizer(folder, words=WORDS, template=TEMPLATE, controls=CONTROLS):
     vocabulary = {token: number for number, token in enumerate(controls + words)}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=controls[0]))

@@ -21,6 +21,7 @@ from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.names import HfConfig
 from jaxrl.formats.tensors import Index, Stored, as_array, float_type, held
 from jaxrl.models.listed import ListedArchitecture
+from jaxrl.models.versions import require_transformers_for
 from jaxrl.models.vision import Vision
 
 PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -35,8 +36,10 @@ def list_architecture(base: object, config: HfConfig, as_first_release: bool = F
         head = model.get_output_embeddings()
         vocabulary, hidden_size = head.weight.shape
     except (ValueError, KeyError, TypeError, ImportError, AttributeError) as error:
+        require_transformers_for(base, config, builds=False)
         problem = str(error).strip().partition(". ")[0].partition("\n")[0]
         raise InputError(f"{base} is no causal LM in transformers, and remote code is never run ({problem}).") from None
+    require_transformers_for(base, config, builds=True)
     model.tie_weights()
     prefixes, text = {module: f"{path}." for path, module in model.named_modules()}, model.config.get_text_config()
     shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}

@@ -1,11 +1,13 @@
 """Refuses what the installed transformers lacks or computes otherwise. Ascend's images ship old releases of it."""
 
+import re
 from functools import cache
 from importlib import metadata
 
 from packaging.version import Version
 
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, warn_once
+from jaxrl.formats.names import HfConfig
 
 
 class OldTransformers(InputError):
@@ -24,3 +26,14 @@ def require_transformers(release: str, subject: str) -> None:
             f"{subject} needs transformers {release} or later, and {found} is installed. "
             f"Run `pip install 'transformers>={release}'`."
         )
+
+
+def require_transformers_for(base: object, config: HfConfig, builds: bool) -> None:
+    """Checks the release for a model that transformers runs. `builds` is whether that release can build it."""
+    text, saved = config.get("text_config"), re.match(r"\d+\.\d+", str(config.get("transformers_version")))
+    if isinstance(text, dict) and text.get("use_bidirectional_attention") == "vision":  # the larger Gemma 4s
+        require_transformers("5.13", f"{base}, whose images older releases mask wrongly,")
+    if saved and not builds:
+        require_transformers(saved[0], f"{base}, by its config.json,")
+    elif saved and (found := installed_transformers()).release < Version(saved[0]).release:
+        warn_once(f"{base} was saved by transformers {saved[0]}, and {found} may read its config.json otherwise.")

@@ -29,7 +29,10 @@ FORMS = [
     UNEVEN,
     UNEVEN | {"use_rslora": True},
     {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]},
-    {"target_modules": ["down_proj"], "layers_to_transform": 0, "layers_pattern": "layers"},
+    pytest.param(
+        {"target_modules": ["down_proj"], "layers_to_transform": 0, "layers_pattern": "layers"},
+        marks=tiny.needs("peft", "0.21", "takes layer 0 for no layer"),
+    ),
     {"target_modules": ["model.layers.0.mlp.up_proj", "o_proj"], "layers_to_transform": [1]},
     {"target_modules": r".*\.1\.mlp\.(up|gate)_proj"},
     {"target_modules": "all-linear", "exclude_modules": r".*\.0\.self_attn.*"},

@@ -24,7 +24,7 @@ NAMES = (*WITH_EXPERTS, "Qwen3.5 text", "Qwen3.5", "Qwen3-VL", "Gemma 3 text", "
 WITH_CLASSIFIER = ("Qwen3-MoE", "Qwen3.5 text", "Qwen3.5", "Gemma 3 text", "Gemma 3")
 LORA = {"adapter": "{rank: 2}", "experts": "{rank: 2, experts: true}", "whole": "null"}
 TURNS = "<user> a b <end> <assistant> c <end>"
-QUICK = {("Qwen3-MoE", "experts"), ("Qwen3.5", "adapter")}
+QUICK = {("Qwen3-MoE", "experts"): tiny.PEFT_ON_EXPERTS, ("Qwen3.5", "adapter"): ()}
 CASES = [(name, kind) for name in NAMES for kind in LORA if kind != "experts" or name in WITH_EXPERTS]
 
 
@@ -53,7 +53,7 @@ def with_adapter(base, folder):
     return model
 
 
-@pytest.mark.parametrize(("name", "kind"), [case if case in QUICK else tiny.long(*case) for case in CASES])
+@pytest.mark.parametrize(("name", "kind"), [pytest.param(*x, marks=QUICK.get(x, pytest.mark.long)) for x in CASES])
 def test_an_export_loads_as_declared_with_our_logprobs(configure, on, family, tmp_path, name, kind):
     settings = [*configure.using("dpo"), *on(name), "backend=torch", "train.steps=1", f"model.lora={LORA[kind]}"]
     if name in small.VISION_FAMILIES and kind == "adapter":

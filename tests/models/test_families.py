@@ -21,7 +21,15 @@ pytestmark = pytest.mark.torch
 
 # Each of these has only layers that another family has too.
 ALIKE = ("Gemma", "GLM", "Qwen3.5 text", "Qwen3.5-MoE text", "Qwen3.5", "Gemma 3 text", "Qwen3-VL-MoE")
-KNOWN = [tiny.long(name) if name in ALIKE else name for name in (*small.TEXT_FAMILIES, *small.VISION_FAMILIES)]
+# The engines make their own masks, so only the oracle is wrong here.
+WRONG_MASKS = {
+    "PaliGemma 2": tiny.needs("transformers", "5.9", "gives PaliGemma 2 no sliding window"),
+    "Gemma 3": tiny.needs("transformers", "5.13", "lets an image's tokens see past the sliding window"),
+}
+KNOWN = [
+    pytest.param(name, marks=pytest.mark.long if name in ALIKE else WRONG_MASKS.get(name, ()))
+    for name in (*small.TEXT_FAMILIES, *small.VISION_FAMILIES)
+]
 
 
 def assert_same_distribution(job, model):
@@ -54,6 +62,7 @@ def test_torch_trains_and_exports_any_other_causal_lm(configure, on, family, tmp
         configure.job(*on(name))
     for lora in ("{rank: 4}", "null"):
         settings = ["backend=torch", "rewards=[{builtin: regex, pattern: '[a-l]'}]", f"model.lora={lora}"]
+        settings += ["rollout.temperature=2"]  # or a random model may repeat one token, and earn no reward
         config = configure(*on(name), *settings, f"output_dir={tmp_path / lora[-2]}")
         run, job = jaxrl.train(config), tiny.loaded_job(config, step=2)
         assert tiny.metrics_of(run)[-1]["kl"] != 0

@@ -133,6 +133,7 @@ def test_a_reward_model_scores_as_peft_does(reward_model, tmp_path, monkeypatch,
     assert_same_score(theirs, reward_model, tmp_path, monkeypatch, capsys, is_native)
 
 
+@tiny.PEFT_ON_EXPERTS
 @pytest.mark.parametrize(
     "form",
     [
@@ -150,6 +151,7 @@ def test_lora_on_experts_is_read_and_written_as_peft_does(family, tmp_path, form
     assert_same_logprobs(loaded(converted(source, tmp_path / "merged", "--merge")), theirs)
 
 
+@tiny.PEFT_ON_EXPERTS
 @pytest.mark.parametrize("form", [{"target_modules": "all-linear"}, tiny.long({"modules_to_save": ["experts"]})])
 def test_an_adapter_on_the_router_or_with_whole_experts_is_merged(family, tmp_path, capsys, form):
     theirs = trained(family("Qwen3-MoE"), source := tmp_path / "adapter", form)
@@ -158,6 +160,7 @@ def test_an_adapter_on_the_router_or_with_whole_experts_is_merged(family, tmp_pa
     assert_same_logprobs(loaded(converted(source, tmp_path / "merged", "--merge")), theirs)
 
 
+@tiny.PEFT_ON_EXPERTS
 def test_a_lora_for_each_expert_is_merged(family, tmp_path):
     """transformers 4 had a module for each expert. PEFT converts such an adapter as it loads it."""
     base, random, tensors = family("Qwen3-MoE"), np.random.default_rng(0), {}

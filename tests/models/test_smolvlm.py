@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.slow]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
+@tiny.needs("transformers", "5.18", "loads no processor of SmolVLM without torchvision")
 def test_the_tokens_pixels_and_logits_of_a_photo_are_transformers(configure, tmp_path):
     import torch
     import transformers

@@ -1,18 +1,23 @@
 """The images of a model that only transformers knows, through that model's own processor. It imports torch."""
 
+import inspect
+import json
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import transformers
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor  # the top level's may need torchvision
 
 from jaxrl.data.images.base import FIRST_LIMIT, Cut, Processor, Size
 from jaxrl.data.images.files import ImageFile
 from jaxrl.engine.sequences import SizedImage
 from jaxrl.errors import InputError, as_input_error
 from jaxrl.formats.files import read_json_if_present
-from jaxrl.formats.huggingface import PROCESSOR_FILE
+from jaxrl.formats.huggingface import CONFIG_FILE, IMAGE_FILE, PROCESSOR_FILE
 from jaxrl.formats.names import HfConfig
 from jaxrl.models.listed import TOKEN_TYPES, ImageInputs
 from jaxrl.models.model import Model
@@ -102,10 +107,12 @@ class AnyProcessor(Processor):
         )
         config_class = transformers.CONFIG_MAPPING[base.config["model_type"]]
         kind = getattr(transformers, name) if name else transformers.PROCESSOR_MAPPING[config_class]
-        images = transformers.AutoImageProcessor.from_pretrained(
-            base.folder, processor_config=dict(settings), backend="pil", trust_remote_code=False
-        )
+        with TemporaryDirectory() as folder:  # older releases ignore settings that come as an argument
+            for file, content in ((CONFIG_FILE, base.config), (IMAGE_FILE, settings)):
+                Path(folder, file).write_text(json.dumps(content))
+            images = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
         parts = dict.fromkeys(kind.get_attributes())
         unchecked: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
         parts |= {"tokenizer": self._tokenizer, "image_processor": images}
-        return unchecked.from_dict(kind.get_processor_dict(base.folder)[0] | parts)
+        saved, taken = kind.get_processor_dict(base.folder)[0], inspect.signature(kind.__init__).parameters
+        return unchecked(**{key: value for key, value in saved.items() if key in taken} | parts)
