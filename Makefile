@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+OLDEST := .venv-oldest/bin/python
+OLDEST_EXTRAS := --extra torch --extra datasets --extra math --extra tensorboard --extra wandb
 
-.PHONY: demo demo-xpo demo-vision chain test test-long test-system test-browser test-notebook test-install test-newest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes frontier
+.PHONY: demo demo-xpo demo-vision chain test test-long test-system test-browser test-notebook test-install test-newest test-oldest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes frontier
 
 demo demo-xpo: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch $(@:demo%=quickstart%) $(ARGS)
@@ -60,6 +62,10 @@ test-newest:
 	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
 	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not long and not system and not torch and not browser and not notebook"
 
+# A chosen set with the oldest release of each dependency that pyproject.toml allows. ARGS=tests runs all but the long.
+test-oldest: .venv-oldest/.ready
+	JAXRL_TEST_OLDEST=1 $(OLDEST) -m pytest --numprocesses 2 --dist worksteal -rs -m "not long and not browser and not notebook" $(or $(ARGS),@tests/oldest.txt)
+
 # ARGS may name a newer JAX: --jax-python .venv-newest/bin/python
 benchmark: $(VENV)/.dev .venv-trl/.ready
 	$(BIN)/python benchmarks/compare.py --trl-python .venv-trl/bin/python "$(DATA)" $(ARGS)
@@ -87,6 +93,19 @@ $(VENV)/.core: pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.core tests/requirements.txt
 	-$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib
 	$(BIN)/python $(INSTALL) --editable ".[torch,datasets,tensorboard,wandb,test,lint]" --requirement tests/requirements.txt
+	@touch $@
+
+# torch comes from conda-forge, through micromamba, since the usual wheel brings gigabytes of CUDA.
+# TRL lends its chat templates, and would ask for newer releases.
+.venv-oldest/.ready: pyproject.toml tests/requirements.txt
+	rm -rf .venv-oldest
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-oldest --channel conda-forge python=3.11 pip \
+		"pytorch=$$(sed -nE 's/.*"torch>=([0-9.]+)".*/\1/p' pyproject.toml).0=cpu_generic*"
+	$(OLDEST) -m pip install --quiet uv
+	$(OLDEST) -m uv pip compile --quiet --resolution lowest-direct pyproject.toml $(OLDEST_EXTRAS) -o .venv-oldest/floors.txt
+	grep -E '^(pytest|hypothesis)' constraints.txt | cat - tests/requirements.txt | grep -v ^trl= | \
+		$(OLDEST) -m uv pip install --quiet -c .venv-oldest/floors.txt -r pyproject.toml $(OLDEST_EXTRAS) -r -
+	$(OLDEST) -m uv pip install --quiet --no-deps --editable . $$(grep ^trl= tests/requirements.txt)
 	@touch $@
 
 .venv-trl/.ready: benchmarks/requirements.txt constraints.txt
