@@ -90,8 +90,8 @@ class Decoder(Component):
             if kind.has_experts:
                 replace_experts(layer, self.arch)
         for number, index in enumerate(sorted(self.arch.delta.layers) if self.arch.delta else ()):
-            module = self.model.layers[index].linear_attn
-            module.forward = partial(run_delta_layer, module, number)
+            layer = self.model.layers[index]
+            layer.forward = partial(_run_delta_block, layer, number)
         return list(self.model.layers)
 
     def _compute(
@@ -112,6 +112,12 @@ class Decoder(Component):
         positions = positions.permute(2, 0, 1) if self.arch.rope.axes else positions[..., 0]
         inputs |= {"attend": attend, "recur": recur}
         return read(self.model(inputs_embeds=x, position_ids=positions, use_cache=False, **inputs)[0])
+
+
+def _run_delta_block(layer: Any, number: int, x: Tensor, *_: Any, recur: Recur, **__: Any) -> Tensor:
+    """Stands in for the whole layer's `forward`, which in transformers 5.8 would not pass `recur` on."""
+    x = x + run_delta_layer(layer.linear_attn, number, layer.input_layernorm(x), recur)
+    return x + layer.mlp(layer.post_attention_layernorm(x))
 
 
 def _fuse_qkv(attention: Any, arch: Architecture) -> None:
