@@ -49,8 +49,8 @@ def image(colour, kind, **options):
     return file.getvalue()
 
 
-def save_value_head(folder):
-    head = {"weight": np.linspace(-1, 1, 32, dtype=np.float32)[None], "bias": np.float32([0.5])}
+def save_value_head(folder, size=32):
+    head = {"weight": np.linspace(-1, 1, size, dtype=np.float32)[None], "bias": np.float32([0.5])}
     save_file({f"v_head.summary.{name}": x for name, x in head.items()}, Path(folder, "value_head.safetensors"))
 
 
@@ -179,12 +179,11 @@ def test_c_ops_and_syncs_for_a_token(scenario_c, tmp_path_factory, queue):
     for layers in (2, 3):
         base = save_wide_glm(Path(f"glm{layers}"), layers)
         chatglm.save_adapter(base / "sft", base)
-        save_value_head(chatglm.save_adapter(base / "reward", base, seed=1))
+        save_value_head(chatglm.save_adapter(base / "reward", base, seed=1), 64)
         paths = f"--model_name_or_path {base} --adapter_name_or_path {base}/sft --reward_model {base}/reward".split()
         for name, flags in {"plain": [], "nf4": ["--quantization_bit", "4"]}.items():
             job = [*paths, *flags, "--max_steps", "1", "--output_dir", f"{base}-{name}"]
             commands.append(["train", *scenario_c[0], *job, *TWO_BURSTS_ON_NPU])
-    write("commands.json", commands)
     trace, printed = simulate(tmp_path_factory.mktemp("npu"), "Ascend910B2", *commands, TASK_QUEUE_ENABLE=queue)
     assert trace["statuses"] == [0] * 4 and printed.count("and nf4") == 2, printed
     bursts = list(map(second_burst, trace["tokens"]))
