@@ -18,7 +18,7 @@ FUSED_ATTENTION = re.compile(r"(flash|efficient|cudnn|fusion|fused)\w*attention"
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.names: set[str] = set()
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -42,7 +42,7 @@ def try_kernels(arch: Architecture, dtype: np.dtype[Any], kind: str) -> dict[str
     }
     found = {}
     for form, arguments in forms.items():
-        with _Recorder() as recorder:  # type: ignore[no-untyped-call]
+        with _Recorder() as recorder:
             scaled_dot_product_attention(q, **arguments)
         names = " and ".join(sorted(filter(FUSED_ATTENTION.search, recorder.names)))
         found[f"{form} attention by {names or 'plain ops, since SDPA chose no fused kernel'}"] = ""

@@ -74,6 +74,7 @@ class Check:
     restores: bool = False
 
 
+_OFFLOADED = ["optimizer", "policy", "reference"]
 CHECKS = {
     "kernels": Check("the tests that a run makes of fused kernels", dtypes=("auto",)),
     "ppo": Check("PPO under LoRA", "ppo"),
@@ -85,6 +86,7 @@ CHECKS = {
     "tensor": Check("XPO with tensor parallelism", "xpo", "tensor", ("float32",)),
     "sequence": Check("GRPO on long prompts, each over several devices", "attention", "sequence"),
     "checkpoint": Check("XPO with a save and a restore", "xpo", "fsdp", ("float32",), restores=True),
+    "offload": Check("XPO with what is idle on the host", "xpo", "fsdp", ("float32",), {"offload": _OFFLOADED}),
     "speed": Check("GRPO under LoRA", dtypes=("auto",)),
 }
 
