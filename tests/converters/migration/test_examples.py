@@ -162,11 +162,11 @@ def test_pretraining_learns_all_of_the_prompts_column(llama, tmp_path):
 
 
 def test_a_remote_dataset_dir_is_a_set_on_the_hub(translated, tmp_path, monkeypatch):
-    def snapshot_download(name, repo_type, allow_patterns, **_):
-        assert (name, repo_type, allow_patterns) == ("owner/sets", "dataset", ["dataset_info.json"])
+    def download(key, name, revision, patterns, kind):
+        assert (name, kind, patterns) == ("owner/sets", "dataset", ["dataset_info.json"])
         return tmp_path
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.setattr("converters.migration.llama_factory.download", download)
     found = translated(f"{FACTORY} --dataset_dir REMOTE:owner/sets")
     assert (found["data.dataset_info"], found["data.image_dir"]) == (str(tmp_path / "dataset_info.json"), None)
 
