@@ -49,8 +49,8 @@ class Lease:
             raise LeaseLost(f"Another job has taken over {self._store.url}, or it was deleted. So this job stops.")
 
     def _outwait(self, found: list[str]) -> None:
-        url = self._store.url
-        log.info(f"A job has left its lease on {url}. It is dead if silent for {SILENT_BEATS * BEAT_SECONDS:.0f} s.")
+        url, seconds = self._store.url, SILENT_BEATS * BEAT_SECONDS
+        log.info(f"Another job has held {url}. Waiting up to {seconds:.0f} s, to see whether it still runs.")
         for _ in range(2 * SILENT_BEATS):
             time.sleep(BEAT_SECONDS / 2)
             if not (now := self._read()):

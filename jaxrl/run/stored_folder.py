@@ -70,17 +70,14 @@ class StoredCheckpoints(RunFolder):
         super().share_work(on_ranks)
         self._ranks = len(self._await(partial(self._shards.join, self._lease.token)))
 
-    def damaged_file(self, step: int, is_shared: bool = True) -> Path | None:
-        """Downloads the checkpoint, to each host if `is_shared`, and judges what has arrived."""
-        checkpoint = self.checkpoint(step)
-        download = partial(self._shards.download, self._name(checkpoint.folder))
-        return checkpoint.damaged_file(lambda expected: self._await(partial(download, expected), is_shared))
+    def damaged_file(self, step: int) -> Path | None:
+        """Downloads the checkpoint to each host, which checks what has arrived."""
+        return self.checkpoint(step).damaged_file(partial(self._download, step))
 
     def restore(self, step: int, engine: Engine) -> AlgorithmState:
+        self._bring_back(step, to_each_host=True)
         if self._ranks == 1:
-            self._require_whole(step)
             return super().restore(step, engine)
-        self._require_whole(step, is_shared=True)
         if (checkpoint := self.checkpoint(step)).backend != engine.backend:
             raise InputError(
                 f"{self.location} was saved by {checkpoint.backend}, and several ranks cannot convert it on a store. "
@@ -90,7 +87,7 @@ class StoredCheckpoints(RunFolder):
         return checkpoint.algorithm_state()
 
     def write_model(self, step: int, base: ModelFiles, folder: Path) -> None:
-        self._require_whole(step)
+        self._bring_back(step, to_each_host=False)
         super().write_model(step, base, folder)
 
     @contextmanager
@@ -126,17 +123,25 @@ class StoredCheckpoints(RunFolder):
         else:
             super().remove_checkpoint(step)
 
-    def _require_whole(self, step: int, is_shared: bool = False) -> None:
-        if damaged := self.damaged_file(step, is_shared):
-            raise StoreError(f"{self.shown(damaged)} is missing or damaged.")
+    def _bring_back(self, step: int, to_each_host: bool) -> None:
+        """Downloads what is lacking of a checkpoint that this job has written or checked."""
+        folder, expected = self.checkpoint(step).folder, self.checkpoint(step).manifest["crc32"]
+        reports = self._download(step, expected, to_each_host)
+        for name, checksum in expected.items():
+            if not (folder / name).exists() or any(found.get(name, checksum) != checksum for found in reports):
+                raise StoreError(f"{self.shown(folder / name)} is missing or damaged.")
+
+    def _download(self, step: int, expected: Checksums, to_each_host: bool = True) -> list[Checksums]:
+        name = self._name(self.checkpoint(step).folder)
+        return self._await(partial(self._shards.download, name, expected), to_each_host)
 
     def _remove(self, name: str) -> None:
         self._lease.check()
         self._store.remove(name)
 
-    def _await(self, task: Callable[[int, int], Any], is_shared: bool = True) -> list[Any]:
+    def _await(self, task: Callable[[int, int], Any], on_each_rank: bool = True) -> list[Any]:
         with as_input_error(f"Cannot keep a copy of {self.location} on this job's disks", OSError):
-            return (self._on_ranks if is_shared else alone)(task).result()
+            return (self._on_ranks if on_each_rank else alone)(task).result()
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self._shards.working).as_posix()
