@@ -16,7 +16,8 @@ from filelock import FileLock
 from jaxrl.errors import HIDDEN, InputError, as_input_error
 from jaxrl.formats.files import flush_to_disk, read_json_object, write_json
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3", "az": "azure", "abfs": "azure", "abfss": "azure"}

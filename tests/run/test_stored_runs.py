@@ -145,12 +145,12 @@ def connect(store, disk, dies_at=""):
     StandInFileSystem.on_request = staticmethod(die)
 
 
-@pytest.mark.system
-def test_a_run_that_is_killed_during_saves_resumes_from_an_empty_disk_bit_for_bit(configure, backend, store, tmp_path):
+@pytest.mark.parametrize("algorithm", [pytest.param("sft", marks=pytest.mark.system), tiny.long("ppo")])
+def test_a_run_killed_during_saves_resumes_exactly_from_an_empty_disk(configure, backend, algorithm, store, tmp_path):
     def launch(*more, dies_at=""):
-        job = ["algorithm.name=ppo", "train.steps=6", "train.save_every=2", "train.eval_every=3", *more]
+        job = [*configure.using(algorithm), "train.steps=6", "train.save_every=2", "train.eval_every=3", *more]
         before = partial(connect, store, tmp_path / f"disk-{next(disks)}", dies_at)
-        evaluation = f"data.eval={tmp_path / 'prompts.jsonl'}"
+        evaluation = f"data.eval={tmp_path / ('pairs.jsonl' if algorithm == 'sft' else 'prompts.jsonl')}"
         process = warm.start("train", configure.path, *job, evaluation, before=before)
         return warm.statuses(process)[0]
 
