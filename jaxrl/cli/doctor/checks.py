@@ -50,6 +50,7 @@ class Job(NamedTuple):
     algorithm: dict[str, Any]
     training: dict[str, Any]  # of the config's `model`
     has_long_prompts: bool = False
+    slack: float = 1  # on the limits in bfloat16
 
 
 _GRPO, _LORA, _EVERY_WEIGHT = {"name": "grpo", "group_size": 2, "beta": 0}, {"lora": {"rank": 8}}, {"lora": None}
@@ -57,7 +58,7 @@ JOBS = {
     "ppo": Job("dense", {"name": "ppo", "critic": "separate"}, _LORA),
     "xpo": Job("dense", {"name": "xpo", "alpha": 0.01}, _EVERY_WEIGHT),
     "attention": Job("wide-heads", _GRPO, _EVERY_WEIGHT, has_long_prompts=True),
-    "experts": Job("experts", _GRPO, _EVERY_WEIGHT),
+    "experts": Job("experts", _GRPO, _EVERY_WEIGHT, slack=2),  # rounding sends some tokens to another expert
     "delta": Job("delta", _GRPO, _EVERY_WEIGHT),
     "nf4": Job("dense", _GRPO, _LORA | {"quantization": "nf4"}),
 }

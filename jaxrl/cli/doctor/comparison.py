@@ -100,9 +100,10 @@ def _record_of(name: str) -> Path:
     return Path(f"{name}.pickle")
 
 
-def compare(found: Observed, expected: Observed, dtype: str) -> tuple[bool, list[str]]:
+def compare(found: Observed, expected: Observed, dtype: str, slack: float = 1) -> tuple[bool, list[str]]:
     """Whether they agree, and lines with the largest errors and the place of any that is too large."""
-    limits, errors = LIMITS[dtype], {}
+    limits = {measure: limit * (slack if dtype == "bfloat16" else 1) for measure, limit in LIMITS[dtype].items()}
+    errors = {}
     for measure in limits:
         error_of, ours = COMPARISONS.get(measure, _relative_error), found.arrays[measure]
         by_place = ((error_of(ours[where], theirs), where) for where, theirs in expected.arrays[measure].items())

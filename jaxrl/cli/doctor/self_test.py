@@ -10,7 +10,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from jaxrl.api import run_on_backend
-from jaxrl.cli.doctor.checks import CHECKS, Check, Devices, Request, job_config
+from jaxrl.cli.doctor.checks import CHECKS, JOBS, Check, Devices, Request, job_config
 from jaxrl.cli.doctor.comparison import compare, observe, on_cpu
 from jaxrl.cli.doctor.redaction import redact
 from jaxrl.cli.doctor.speed import time_steps
@@ -106,7 +106,7 @@ class _Tester:
         expected = on_cpu(check.job, {job: job_config(cpu, self.devices, job, "float32") for job in needed if job})
         config = job_config(self.request, self.devices, check.job, dtype, check)
         found = observe(config, self.build_engine, expected.objectives, check.restores)
-        agrees, lines = compare(found, expected, dtype)
+        agrees, lines = compare(found, expected, dtype, JOBS[check.job].slack)
         if name == "ppo":
             how = "compiled" if found.sizes.is_compiled else "replayed graphs" if found.sizes.is_static else "eager"
             lines.append(f"the sampler's plan: {how}, {found.sizes.slots} slots, pages of {found.sizes.page_size}")
