@@ -17,7 +17,7 @@ from jaxrl.data.chat.fixed_templates import Control, FixedTemplate
 from jaxrl.data.chat.message_formats import as_text
 from jaxrl.data.chat.messages import IMAGE, Message, as_parts, without_marks
 from jaxrl.data.chat.template_file import TEMPLATE_ERRORS, TemplateFile
-from jaxrl.data.chat.thoughts import CLOSE, HIDDEN, OPEN
+from jaxrl.data.chat.thoughts import CLOSE, HIDDEN, OPEN, as_templates_read
 from jaxrl.data.chat.tokenizer import Template, Tokenizer
 from jaxrl.data.chat.traits import Traits
 from jaxrl.data.chat.wrapping import END, START, any_of, wrapped
@@ -113,7 +113,7 @@ class ChatTemplate:
         return replace(self.traits, write=self._apply).writes_dialogue
 
     def _apply(self, turns: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        variables = {**self._variables, **variables}
+        turns, variables = list(map(as_templates_read, turns)), {**self._variables, **variables}
         try:
             text = self.tokenizer.inner.apply_chat_template(
                 turns, chat_template=self._source, tokenize=False, **variables

@@ -5,7 +5,7 @@ import re
 from jaxrl.data.chat.messages import Message
 
 OPEN, CLOSE = "<think>", "</think>"
-THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # transformers gives a template each as the first
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 CHANNELS = re.compile(
     r"(<\|channel\|>analysis<\|message\|>(?P<thought>.*?)(<\|end\|><\|start\|>assistant)?)?"
     r"(<\|channel\|>final<\|message\|>(?P<answer>.*))?",
@@ -45,6 +45,15 @@ def under_key(turn: Message) -> Message:
     if not turn["content"].lstrip().startswith(OPEN) or CLOSE not in turn["content"] or turn.keys() & THOUGHT_KEYS:
         return turn
     return turn | {"content": answer_of(turn).lstrip("\n"), THOUGHT_KEYS[0]: thought_of(turn)}
+
+
+def as_templates_read(turn: Message) -> Message:
+    """The turn with a keyed thought under `reasoning_content`, and under gpt-oss's `thinking`.
+
+    New releases of transformers do the same, and the oldest that jaxrl allows do not.
+    """
+    thought = next((turn[key] for key in THOUGHT_KEYS if turn.get(key) is not None), None)
+    return turn if thought is None else {"thinking": thought, **turn, "reasoning_content": thought}
 
 
 def disguised(turn: Message) -> Message:
