@@ -192,8 +192,9 @@ def run(op, *args, **kwargs):
     return return_and_correct_aliasing(op, args, kwargs, result) if is_view else result
 
 
-def fusable_attention(q, k, v, attn_mask=None, is_causal=False, **others):
+def fusable_attention(query, key, value, attn_mask=None, is_causal=False, **others):
     """torch-npu has a kernel of its own for this, which falls back to slow maths unless these hold."""
+    q, k, v = query, key, value
     assert q.dim() == k.dim() == v.dim() == 4 and q.shape[-1] % 4 == 0
     if attn_mask is not None and q.device.type == "npu":
         assert attn_mask.dtype == torch.bool and not is_causal and attn_mask.shape[-2:] == (q.shape[2], k.shape[2])
