@@ -40,7 +40,7 @@ def self_test(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
 
     def rotation(mode: str) -> tuple[Any, ...]:
         angles = _twice(random(1, 37, 1, 32, dtype=torch.float32), mode)
-        tables = {"cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype), "mode": mode}
+        tables: Any = {"cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype), "mode": mode}
         return partial(_rotary_mul, **tables), partial(_plain_rotary_mul, **tables), random(1, 37, 4, 64)
 
     norms = partial(_rms_norm, epsilon=0.1), partial(_plain_rms_norm, epsilon=0.1)
