@@ -62,6 +62,7 @@ class Case(NamedTuple):
 PPO = "train.batch_size=64 data.max_prompt_tokens=1024 rollout.max_new_tokens=512"
 XPO = "algorithm.name=xpo model.quantization=nf4 rewards.0.quantization=nf4 train.batch_size=16"
 LONG = "algorithm.name=sft rewards=[] data.max_tokens=262144 train.batch_size=2 train.remat=true mesh.sequence=8"
+OFFLOAD = "train.offload=[optimizer,policy,reference,rewards]"
 CASES = {
     "ppo-7b": Case("qwen2.5-7b", "qwen2.5-72b", "v5p:2x2x1", PPO),
     "ppo-glm": Case("glm-4-9b", "qwen2.5-72b", "v5e:4x4", f"{PPO} rewards.0.quantization=nf4"),
@@ -71,6 +72,7 @@ CASES = {
     "xpo-14b": Case("qwen2.5-14b", "qwen2.5-72b", "v5e:2x4", XPO),
     "xpo-72b": Case("qwen2.5-72b", "qwen2.5-72b", "v6e:2x4", XPO),
     "held-out": Case("mistral-7b", "qwen2.5-7b", "v6e:2x2", f"{PPO} algorithm.critic=separate"),
+    "offloaded": Case("qwen2.5-7b", "qwen2.5-72b", "v6e:2x4", f"{PPO} model.lora=null {OFFLOAD}"),
     "small": Case("qwen2.5-0.5b", None, "v5e:2x2", "model.lora.targets=v_proj model.quantization=nf4 mesh.fsdp=4"),
     "256k": Case("qwen2.5-7b", None, "v5p:2x2x2", LONG, gpu="h100"),
     "qwen3-moe": Case("qwen3-30b-a3b", None, "v5p:2x2x2", gpu="h100"),

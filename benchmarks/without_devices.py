@@ -14,9 +14,9 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxrl.engine.memory import Hardware
+from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.setup import Setup
-from jaxrl.jax_backend import decode_weights, devices, engine, generation
+from jaxrl.jax_backend import decode_weights, devices, engine, generation, offloading, update
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.jax_backend.weights import parameters_of
 
@@ -100,9 +100,16 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
         programs.held += weights.values()
         return weights
 
-    def zeros_like(tree: Any) -> Any:
-        programs.held += jax.tree.leaves(tree)
-        return tree
+    def zeros_like(tree: Any, memory: str = offloading.DEVICE) -> Any:
+        return copied_to(memory, tree)
+
+    def copied_to(memory: str, tree: Any) -> Any:
+        copies = jax.tree.map(lambda x: shaped(x.shape, x.dtype, x.sharding.with_memory_kind(memory)), tree)
+        programs.held += jax.tree.leaves(copies) * (memory == offloading.DEVICE)
+        return copies
+
+    def free(tree: Any) -> None:
+        programs.held[:] = (x for x in programs.held if all(x is not freed for freed in jax.tree.leaves(tree)))
 
     def allocate(empty: Any, *arguments: Any) -> Any:
         with mock.patch.object(jax.numpy, "zeros", lambda shape, dtype, device: shaped(shape, dtype, device)):
@@ -119,6 +126,11 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
         (engine, "check_fused_attention"): lambda *_: True,
         (engine, "load_part"): load_part,
         (engine, "zeros_like"): zeros_like,
+        (offloading, "copied_to"): copied_to,
+        (offloading, "free"): free,
+        (update, "copied_to"): copied_to,
+        (update, "compiled_adamw"): lambda *x, build=update.compiled_adamw: partial(programs.call, build(*x)),
+        (Budget, "require_room_on_host"): lambda *_: None,
         (generation, "to_host"): zeros_on_host,
         (generation, "empty_pages"): partial(allocate, generation.empty_pages),
         (generation, "empty_states"): partial(allocate, generation.empty_states),
@@ -130,6 +142,7 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
         engine: ("forward", "encode"),
         generation: ("prefill", "decode", "end_burst"),
         decode_weights: ("_layer",),
+        update: ("gradient_norms",),
     }
     for module, names in compiled.items():
         replacements |= {(module, name): partial(programs.call, getattr(module, name)) for name in names}
@@ -138,6 +151,6 @@ def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs)
             stack.enter_context(mock.patch.object(owner, name, replacement))
         built = engine.JaxEngine(setup)
         built.load()
-        for name in ("_add_gradients", "_add_encoder_gradients", "_apply_gradients"):
+        for name in ("_add_gradients", "_add_encoder_gradients"):
             setattr(built, name, partial(programs.call, getattr(built, name)))
         yield built
