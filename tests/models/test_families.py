@@ -1,6 +1,7 @@
 """transformers and PEFT are the oracle for every family: its distribution, its gradients and its exported files."""
 
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -126,6 +127,8 @@ def test_what_is_trained_loads_in_transformers_and_in_the_next_job(
     if lora != "null":
         import peft
 
+        if "full" in (encoder, projector) and os.environ.get("JAXRL_TEST_OLDEST"):
+            models.clear()  # unlike PEFT, transformers 5.8 leaves out the modules that an adapter holds whole
         assert main(["convert", "to-hf", str(run / "final"), str(tmp_path / "merged"), "--merge"]) == 0
         models += [small.load(tmp_path / "merged", name)]
         models += [peft.PeftModel.from_pretrained(small.load(config.model.path, name), run / "final")]
