@@ -126,7 +126,9 @@ def test_a_run_resumes_exactly_from_the_store_as_it_was_before_any_request(train
             assert has_readable_weights(stamp.parent), number
         empty_disk(store)
         train()
-        assert outcome(stored(store)) == expected, number
+        *found, checkpoints = outcome(stored(store))
+        # As on a disk, a kill just after the last save leaves the checkpoint that it was about to remove.
+        assert tuple(found) == expected[:2] and checkpoints in (["5"], ["4", "5"]), number
         assert not [name for name in store.names("run") if name.endswith((".incomplete", ".lease", ".pending"))]
 
 
