@@ -43,7 +43,7 @@ class WeightsAndBiases:
         id_file.parent.mkdir(exist_ok=True)
         known = id_file.read_text().strip() if earlier and id_file.exists() else ""
         try:
-            self._run = self._resume(known) if known else None
+            self._run: Any = self._resume(known) if known else None
             self._run = self._run or self._start(secrets.token_hex(6))
         except Exception as error:  # its own kinds, those of its settings, and those of its background process
             advice = "Run `wandb login`, or set WANDB_MODE=offline."
