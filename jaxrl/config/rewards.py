@@ -178,9 +178,9 @@ class Service(Section):
 class UrlReward(Service, Weighted):
     special_tokens: bool = True
     """Whether the texts that go to a reward server keep their control tokens, such as those of the chat template."""
-    concurrency: PositiveInt = 4
-    """The most requests that are sent to a reward server at one time. Time in the server's queue counts towards each
-    one's `timeout`."""
+    concurrency: PositiveInt = 1
+    """The most requests that are sent to a reward server at one time. Raise it for a server that answers several at
+    once. Time in the server's queue counts towards each one's `timeout`."""
 
 
 class JudgeConfig(Service):

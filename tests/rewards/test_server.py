@@ -33,6 +33,10 @@ class Handler(BaseHTTPRequestHandler):
             return
         if isinstance(fault, threading.Barrier):
             fault.wait(20)
+        if fault == "slow":
+            received = len(self.server.requests)
+            time.sleep(0.2)
+            fault = 409 if len(self.server.requests) > received else None
         scores = [text.partition("<assistant>")[2].split().count("a") for text in request["messages"]]
         bodies = {"short": {"scores": scores[1:]}, "null": {"scores": [None, *scores[1:]]}, "text": {"scores": [TOKEN]}}
         self.send_response(fault if isinstance(fault, int) else 200)
@@ -117,13 +121,15 @@ def test_a_request_goes_out_once_its_32_completions_are_sampled(server, configur
     assert [len(request["messages"]) for request in server.requests] == [8, 32]
 
 
-def test_requests_are_under_way_together_and_their_scores_keep_their_order(server, configure, monkeypatch):
+@pytest.mark.parametrize("is_asked_for", [True, False])
+def test_requests_are_under_way_together_if_that_is_asked_for(server, configure, monkeypatch, is_asked_for):
     def finish(*_):
         for index in range(96):
             yield index, Sample(np.full(index + 1, len(tiny.CONTROLS)), np.zeros(index + 1), "length", 0)
 
-    job = configure.job(server.setting, "rewards.0.timeout=30")
-    server.faults = [threading.Barrier(3)] * 3  # none is answered until all are in
+    job = configure.job(server.setting, "rewards.0.timeout=30", *["rewards.0.concurrency=3"] * is_asked_for)
+    # Either none is answered until all are in, or the first is refused if another arrives meanwhile.
+    server.faults = [threading.Barrier(3)] * 3 if is_asked_for else ["slow"]
     finish_with(monkeypatch, finish)
     rewards = job.worker.roll_out(job.examples(1), [POLICY] * 12, job.clock(1)).rewards
     assert rewards.ravel().tolist() == list(range(1, 97)) and len(server.requests) == 3
