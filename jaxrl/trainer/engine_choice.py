@@ -11,7 +11,7 @@ from jaxrl.errors import InputError
 from jaxrl.formats import peft
 from jaxrl.formats.files import read_json_object
 from jaxrl.models.first_release import goes_on_as_first_release
-from jaxrl.models.hub import find_folder
+from jaxrl.models.hub import find_folder, split_revision
 from jaxrl.models.model import ModelFiles, find_model
 from jaxrl.models.torch_import import import_torch
 from jaxrl.run.checkpoints import DESCRIPTION
@@ -52,7 +52,7 @@ def _reasons(config: Config, task: Task) -> Iterator[str | None]:
         named += [(f"algorithm.{source}", getattr(algorithm, source), None, None) for source in sources]
     for key, name, revision, adapter in named:
         with suppress(InputError):
-            is_old_adapter = goes_on_as_first_release(_description(key, adapter)[0]) if adapter else False
+            is_old_adapter = bool(adapter and goes_on_as_first_release(_description(key, *split_revision(adapter))[0]))
             yield _base(key, name, revision).with_first_release(is_first or is_old_adapter).why_listed
 
 

@@ -208,8 +208,8 @@ def _policy(
     if model.adapter:
         if settings.adapter:
             raise InputError(f"{model} is an adapter, and so is model.adapter. Merge the first: `jaxrl convert to-hf`.")
-        # model.revision goes to the base, so an adapter at a revision is recorded by its folder.
-        adapter = str(model.tokenizer_folder) if settings.revision and model.revision else settings.path
+        # model.revision goes to the base, so the adapter's own goes into its name.
+        adapter = f"{settings.path}@{model.revision}" if settings.revision and model.revision else settings.path
         settings = settings.model_copy(update={"adapter": adapter})
     if settings.adapter:
         model = open_model("model.adapter", settings.adapter, base=base)

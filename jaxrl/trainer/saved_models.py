@@ -26,7 +26,7 @@ from jaxrl.formats.stores import is_url
 from jaxrl.formats.tensors import held
 from jaxrl.formats.tiktoken import tokenizer_file
 from jaxrl.models.first_release import goes_on_as_first_release
-from jaxrl.models.hub import download, find_folder, folder_of
+from jaxrl.models.hub import download, find_folder, folder_of, split_revision
 from jaxrl.models.model import Deferred, Model, ModelFiles, find_model
 from jaxrl.run.checkpoints import DESCRIPTION, MANIFEST, Checkpoint
 from jaxrl.run.export import Policy
@@ -45,6 +45,8 @@ def open_model(
 
     A `meta` model, for `jaxrl plan`, is read from its config files alone. Its tensors have shapes, and no values.
     """
+    if base and not revision:
+        name, revision = split_revision(name)
     folder, commit = find_folder(key, name, revision, with_adapter_weights=not meta)
     if (folder / IDENTITY_FILE).is_file():
         raise InputError(f"{key} ({name}) is a run folder. Give its final folder, or one of its checkpoints.")

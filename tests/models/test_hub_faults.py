@@ -15,9 +15,10 @@ from huggingface_hub import close_session, constants, hf_hub_download
 from jaxrl.config.data import DataConfig
 from jaxrl.data.sources.mixing import open_rows
 from jaxrl.errors import InputError, warn_once
+from jaxrl.trainer.models import find_models
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny
-from tests.stand_in_hub import TOKEN, serving
+from tests.stand_in_hub import FIRST, SECOND, TOKEN, serving
 
 SET = pytest.param("set", marks=[pytest.mark.torch, pytest.mark.long])
 KINDS = ["model", tiny.long("adapter"), tiny.long("scorer"), SET]
@@ -169,6 +170,15 @@ def test_an_adapter_that_names_the_branch_master_gets_the_default_one(hub, tmp_p
     settings = json.loads((file := adapter / "adapter_config.json").read_text())
     file.write_text(json.dumps(settings | {"base_model_name_or_path": "org/model", "revision": "master"}))
     assert open_model("model.path", str(adapter)).base.revision == hub.main
+
+
+def test_an_adapter_at_a_revision_is_recorded_so_that_another_host_finds_it(hub, configure, llama, tmp_path):
+    hub.commits[SECOND], hub.main = {"org/adapter": tiny.save_adapter(tmp_path / "later", llama, rank=2)}, SECOND
+    first = find_models(configure("model.path=org/adapter", f"model.revision={FIRST}"))
+    assert (first.config.model.path, first.config.model.adapter) == (str(llama), f"org/adapter@{FIRST}")
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    again = find_models(first.config)
+    assert again.config.model.lora.rank == 4 and again.policy.fingerprint() == first.policy.fingerprint()
 
 
 class ModelScope:
