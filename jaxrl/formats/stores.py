@@ -4,9 +4,9 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
@@ -32,6 +32,17 @@ INCOMPLETE = ".incomplete"  # marks a folder while it is written or deleted, sin
 
 class StoreError(InputError):
     """A request to an object store has failed, and so have its retries."""
+
+
+@contextmanager
+def suppress_refusals() -> Iterator[None]:
+    """Suppresses an InputError, but not a store's failure, which says nothing about the input."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except InputError:
+        pass
 
 
 class Object(NamedTuple):

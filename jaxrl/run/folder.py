@@ -34,7 +34,7 @@ from jaxrl.formats.files import (
 )
 from jaxrl.formats.huggingface import prefer_tokenizer
 from jaxrl.formats.stores import INCOMPLETE as UNFINISHED
-from jaxrl.formats.stores import local_path
+from jaxrl.formats.stores import local_path, suppress_refusals
 from jaxrl.models.model import ModelFiles
 from jaxrl.run.checkpoints import MANIFEST, Checkpoint, require_known_format
 from jaxrl.run.checksums import Checksums, OnRanks, alone, checksum_own_shards, checksum_share
@@ -155,7 +155,7 @@ class RunFolder:
 
     def holds_unfinished(self, job: Identity) -> bool:
         """Whether this very job was cut short here. A scheduler that starts it again does not mean to overwrite it."""
-        with suppress(InputError):
+        with suppress_refusals():
             earlier = self.job()
             old, new = (flat_settings(self._portable(one.config)) for one in (earlier, job))
             may_be_edited = any(fingerprint.startswith(INCOMPLETE) for fingerprint in job.fingerprints.values())

@@ -140,8 +140,10 @@ class StoredCheckpoints(RunFolder):
         self._store.remove(name)
 
     def _await(self, task: Callable[[int, int], Any], on_each_rank: bool = True) -> list[Any]:
-        with as_input_error(f"Cannot keep a copy of {self.location} on this job's disks", OSError):
+        try:
             return (self._on_ranks if on_each_rank else alone)(task).result()
+        except OSError as error:  # which is also how one of several ranks reports a failed request
+            raise StoreError(f"Cannot keep a copy of {self.location} on this job's disks ({error})") from error
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self._shards.working).as_posix()

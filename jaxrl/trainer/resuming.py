@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jaxrl.config import Config
 from jaxrl.errors import InputError
+from jaxrl.formats.stores import suppress_refusals
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.identity import Identity
 from jaxrl.run.resumed_data import Resume
@@ -26,7 +27,7 @@ def fit_to_folder(job: Job, folder: RunFolder, overwrite: bool) -> Job:
     """The job as it goes on in the folder. With `overwrite`, any other run there is moved aside."""
     if not overwrite:
         return _resumed(job, folder)
-    with suppress(InputError):
+    with suppress_refusals():
         if folder.holds_unfinished((resumed := _resumed(job, folder)).identity):
             return resumed
     folder.move_aside(job.config)

@@ -222,6 +222,20 @@ def test_overwrite_moves_the_run_aside_even_if_it_is_cut_short(train, store, on_
     assert RunFolder(str(stored(store))).saved_steps() == [2]
 
 
+@pytest.mark.long
+def test_overwrite_keeps_an_unfinished_run_whose_checkpoint_the_store_fails_to_serve(train, store, on_request):
+    def fail(verb, path):
+        if verb == "get" and "/jax/" in path:
+            raise TimeoutError
+
+    train("train.steps=1")
+    Store("", URL).remove("final")
+    on_request(fail)
+    with pytest.raises(InputError, match="cannot download"):
+        train("train.steps=1", "overwrite=true")
+    assert not store.names("run.old-1") and RunFolder(str(stored(store))).newest_whole() == 1
+
+
 def test_a_second_job_is_refused_and_one_that_was_taken_for_dead_stops(store, monkeypatch, tmp_path):
     with open_run(URL) as first:
         with pytest.raises(InputError, match="Another job is running"), open_run(URL):
