@@ -124,6 +124,7 @@ def decode(
         positions, cache = slots.tokens.positions + state.steps, Cache(pages, jnp.int32(0), recent, jnp.int32(0))
         hidden, cache = trunk(x, positions, attend, layout, recur=recur, cache=cache, gates=gates, unrolled=unrolled)
         logprobs = tempered_logprobs(hidden, head, arch, settings.sampling.temperature, layout)
+        logprobs = layout.by_rows(logprobs, "vocab")
         state = layout.on_each_shard(advance, (specs, ROWS, ROWS), specs)(state, slots, logprobs)
         return cache.pages, cache.recurrent, state
 

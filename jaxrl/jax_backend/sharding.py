@@ -80,6 +80,14 @@ class Layout:
         """Constrains an activation of shape [tokens, ..., features]."""
         return self.constrain(x, ("tokens", *[None] * (x.ndim - 2), features))
 
+    def by_rows(self, x: Array, features: str) -> Array:
+        """In decoding, brings together the features that `fsdp` splits, since each shard caches and samples its rows.
+
+        It belongs on both sides of such work, while the features are one axis. XLA then trades rows for features in an
+        all-to-all. Left to itself, it may gather every row on every device.
+        """
+        return self.during("packed").constrain_tokens(x, features) if self.decoding else x
+
     def on_each_shard(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
         """`function` of each device's own part of its arguments, which the specs give."""
         if self.mesh.size == 1:

@@ -143,6 +143,32 @@ def test_the_compiled_decode_loop_gathers_no_weights(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        (None, "{fsdp: 4, tensor: 2}"),
+        tiny.long(None, "{sequence: 8}"),
+        pytest.param("Qwen3.5", "{fsdp: 8}", marks=[pytest.mark.long, pytest.mark.torch]),
+    ],
+)
+def test_decoding_gives_no_device_every_rows_heads_or_logits(configure, on, use_devices, monkeypatch, name, mesh):
+    """Eight devices do not divide these models' four heads."""
+
+    def only_compile(model, pages, states, burst, *others):
+        raise KeyError(burst.roles.size, program.lower(model, pages, states, burst, *others).compile().as_text())
+
+    program, model = generation.decode, on(name) if name else []
+    use_devices(8)
+    monkeypatch.setattr(generation, "decode", only_compile)
+    monkeypatch.setattr(generation.JaxGenerator, "prefill", lambda *_: None)
+    job = configure.job(*model, f"mesh={mesh}", "algorithm.name=rloo")
+    with pytest.raises(KeyError) as stopped:
+        job.worker.roll_out(job.examples(1), [POLICY], job.clock(1))
+    rows, text = stopped.value.args
+    assert " all-to-all(" in text and not re.findall(rf"f32\[{rows},\S+ all-gather\(", text)
+
+
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize(
     ("name", "encoder", "count", "mesh"),

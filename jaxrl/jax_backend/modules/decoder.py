@@ -88,7 +88,8 @@ class Layer(Group):
         arch, block = self.arch, self["self_attn"]
 
         def heads(name: str) -> Array:
-            return _by_rows(linear(f"self_attn.{name}_proj", x), layout).reshape(*x.shape[:-1], -1, arch.head_dim)
+            projected = layout.by_rows(linear(f"self_attn.{name}_proj", x), "heads")
+            return projected.reshape(*x.shape[:-1], -1, arch.head_dim)
 
         ends = [arch.heads, arch.heads + arch.kv_heads]
         q, k, v = jnp.split(heads("qkv"), ends, axis=-2) if arch.fused_qkv else map(heads, "qkv")
@@ -97,7 +98,8 @@ class Layer(Group):
             q, k = block.q_norm(q, layout), block.k_norm(k, layout)
         mixed, cache = attend(rope(q) * (arch.query_scale or arch.head_dim**-0.5), rope(k), v)
         mixed = mixed if gate is None else mixed * jax.nn.sigmoid(gate)
-        return linear("self_attn.o_proj", layout.constrain_tokens(mixed.reshape(*x.shape[:-1], -1), "heads")), cache
+        mixed = layout.by_rows(mixed.reshape(*x.shape[:-1], -1), "heads")
+        return linear("self_attn.o_proj", layout.constrain_tokens(mixed, "heads")), cache
 
     def _gated_delta(
         self, x: Array, recur: Callable[..., Any], linear: Projection, layout: Layout
@@ -109,9 +111,11 @@ class Layer(Group):
         )
         projected, gate, a, b = (linear(f"linear_attn.in_proj_{name}", x) for name in ("qkv", "z", "a", "b"))
         inputs = projected, -jnp.exp(log_rate) * jax.nn.softplus(a + bias), jax.nn.sigmoid(b.astype(jnp.float32))
-        mixed, cache = recur(Inputs(*(_by_rows(y, layout).reshape(-1, y.shape[-1]) for y in inputs)), taps[:, 0].T)
-        mixed = block.norm(mixed.astype(x.dtype), layout).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
-        return linear("linear_attn.out_proj", layout.constrain_tokens(mixed.astype(x.dtype), "heads")), cache
+        by_token = (layout.by_rows(y, "heads").reshape(-1, y.shape[-1]) for y in inputs)
+        mixed, cache = recur(Inputs(*by_token), taps[:, 0].T)
+        mixed = layout.by_rows(block.norm(mixed.astype(x.dtype), layout).reshape(gate.shape), "heads")
+        mixed = layout.constrain_tokens(mixed, "heads") * jax.nn.silu(gate.astype(jnp.float32))
+        return linear("linear_attn.out_proj", mixed.astype(x.dtype)), cache
 
     def _mlp(self, x: Array, linear: Projection) -> Array:
         if self.arch.fused_gate:
@@ -119,11 +123,6 @@ class Layer(Group):
         else:
             gate, up = linear("mlp.gate_proj", x), linear("mlp.up_proj", x)
         return linear("mlp.down_proj", ACTIVATIONS[self.arch.activation](gate) * up)
-
-
-def _by_rows(projected: Array, layout: Layout) -> Array:
-    """Each shard has the cache of its own rows, so a head that decoding splits over `fsdp` comes together."""
-    return layout.during("packed").constrain_tokens(projected, "heads") if layout.decoding else projected
 
 
 class LayerSettings(NamedTuple):
