@@ -10,6 +10,7 @@ import pytest
 import jaxrl
 from jaxrl.cli import main
 from tests import tiny, warm
+from tests.offloaded import EVERYTHING, FULL
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +48,15 @@ def test_each_jax_process_gets_its_own_images_for_a_trained_encoder(configure, o
     alone = jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'alone'}"))
     command = ["train", configure.path, *settings, f"mesh={{{mesh}}}", f"train.rehearse={algorithm == 'sft'}"]
     assert warm.statuses(*warm.start_ranks("jax", 2, *command), seconds=900) == [0, 0]
+    tiny.assert_same_run(tmp_path / "run", alone)
+
+
+@pytest.mark.long
+def test_ranks_that_share_a_sequence_and_offload_count_each_metric_once(configure, backend, reward_model, tmp_path):
+    settings = [*COMMON, *FULL, f"rewards=[{{model: {reward_model}}}]", "train.steps=2", "train.micro_batch_tokens=32"]
+    alone = jaxrl.train(configure(*settings, f"output_dir={tmp_path / 'alone'}"))
+    command = ["train", configure.path, *settings, "mesh.sequence=2", EVERYTHING]
+    assert warm.statuses(*warm.start_ranks(backend, 2, *command), seconds=900) == [0, 0]
     tiny.assert_same_run(tmp_path / "run", alone)
 
 
