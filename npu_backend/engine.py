@@ -20,7 +20,8 @@ from jaxrl.engine.objective import Objective, Segments, TokenOutputs
 from jaxrl.engine.packing import Packed
 from jaxrl.engine.phases import phase
 from jaxrl.engine.pools import writer
-from jaxrl.engine.protocol import Engine, MicroBatches
+from jaxrl.engine.protocol import Engine
+from jaxrl.engine.rank_engine import MicroBatches
 from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
 from jaxrl.engine.sampling import Sampling
 from jaxrl.engine.setup import Setup

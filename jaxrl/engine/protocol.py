@@ -3,13 +3,13 @@
 Weights, optimiser state, caches and logits stay inside the engine. A call covers the whole batch, whatever the number
 of devices. What does not depend on a framework is done here, once for both engines.
 
-Only rank 0 gets the calls that hold a batch. It cuts each into shares, and every rank runs a method whose name ends in
-`_share` on its own. An engine sees only the rows of its process's devices, and results go to rank 0 alone.
+Only rank 0 gets the calls that hold a batch. It cuts each into shares, and joins what the ranks make of them
+(see rank_engine.py).
 """
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from os import PathLike
 from typing import Any, TypeVar
@@ -18,42 +18,37 @@ from numpy.typing import DTypeLike, NDArray
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Array, Floats, Ints, Metrics, Namespace
-from jaxrl.engine.decoding import Burst, Decoded, Generator, Tokens
+from jaxrl.engine.decoding import Burst, Decoded, Tokens
 from jaxrl.engine.memory import Hardware
 from jaxrl.engine.mesh import choose_budget
-from jaxrl.engine.micro_batches import MicroBatch, PassPlan, in_batch_order, micro_batches, without_padding
+from jaxrl.engine.micro_batches import in_batch_order, micro_batches
 from jaxrl.engine.objective import Objective, TokenOutputs
-from jaxrl.engine.offloading import Residence
 from jaxrl.engine.phases import phase
 from jaxrl.engine.pools import writer
 from jaxrl.engine.positions import ImageLayout
+from jaxrl.engine.rank_engine import RankEngine
 from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
 from jaxrl.engine.sampling import Sampling
 from jaxrl.engine.sequences import Batch, PromptImages, spans
 from jaxrl.engine.setup import Setup
 from jaxrl.engine.shares import Rows, Transport, joined
 from jaxrl.engine.tiles import Tiles
-from jaxrl.engine.vision_features import BatchFeatures, VisionEncoders, VisionFeatures
-from jaxrl.formats.names import VISION_ENCODER
+from jaxrl.engine.vision_features import VisionEncoders, VisionFeatures
 
 T = TypeVar("T")
-MicroBatches = Iterator[tuple[MicroBatch, bool]]  # each with whether to remat
 
 
-class Engine(VisionEncoders):
+class Engine(RankEngine, VisionEncoders):
     """Computes with the models of a job. Building one checks the devices and configs, and weights wait for `load`."""
 
     def __init__(self, setup: Setup, hardware: Hardware, dtype: DTypeLike, transport: Transport) -> None:
         self.backend = hardware.backend  # its name in a config, and that of its folder in a checkpoint
         self.budget = choose_budget(setup, hardware, dtype)
         self.budget.require_room_for_weights()
+        super().__init__(self.budget.footprint, transport)
         self._config, self._specs = setup.config, self.budget.footprint.specs
-        self._transport, self._vision = transport, VisionFeatures(self, self.budget)
-        self._residence = Residence(self._specs, self.budget.footprint.offloaded, self._fetch, self._release)
-        self._generator: Generator | None = None
+        self._vision = VisionFeatures(self, self.budget)
         self._rows: list[Rows] = []  # of each rank, which the engine sets
-        self.optimiser_steps = 0  # begun by this object. While it stays the same, so do the weights
-        self.between_micro_batches: Callable[[], None] = lambda: None  # it may raise, to give the pass up
         is_sharded = setup.samples and self.budget.footprint.fsdp > 1
         # Whether decoding has to use the weights as FSDP stores them, which is slow.
         self._decodes_sharded = is_sharded and not decoding_copy(self.budget, self._specs.roles[POLICY].network)
@@ -188,48 +183,6 @@ class Engine(VisionEncoders):
         work = tiles, gradients
         self._in_shares(self._backward_tiles, (role, *work), lambda rows: (role, *rows.take(work)))
 
-    @phase("rollout")
-    def prefill_share(self, role: str, tokens: Tokens, features: BatchFeatures) -> None:
-        assert self._generator
-        tokens = tokens.padded_for_prefill(self._sizes)
-        self._generator.prefill(role, tokens, *features.gather(tokens))
-
-    @phase("rollout")
-    def decode_share(self, burst: Burst, features: Sequence[BatchFeatures]) -> list[Decoded]:
-        assert self._generator
-        burst = burst.padded(self._sizes)
-        return self._transport.to_leader(self._generator.decode(burst, [x.gather(burst.tokens)[0] for x in features]))
-
-    @phase("rollout")
-    def end_burst_share(self, table: Ints) -> None:
-        assert self._generator
-        self._generator.end_burst(table)
-
-    @phase("forward")
-    def encode_share(self, role: str, tiles: Tiles) -> list[NDArray[Any]]:
-        if self._generator:  # whose roles have to stay
-            self._residence.add(role, VISION_ENCODER)
-        else:
-            self._residence.use([role])
-        return self._transport.to_leader(self._encode_tiles(role, tiles))
-
-    @phase("forward")
-    def forward_share(self, plan: PassPlan, features: BatchFeatures) -> list[list[tuple[Ints, TokenOutputs]]]:
-        self._residence.use(features.roles)
-        results = self._forward(self._micro_batches(plan), features)
-        return self._transport.to_leader([without_padding(*result) for result in results])
-
-    @phase("update")
-    def backward_share(self, plan: PassPlan, features: BatchFeatures, objective: Objective) -> list[Any]:
-        self._residence.use(features.roles)
-        metrics = self._backward(self._micro_batches(plan), features, objective)
-        return self._transport.to_leader((metrics, features.rows, features.gradients))
-
-    @phase("update")
-    def step_share(self, learning_rate: float) -> Metrics:
-        self.optimiser_steps += 1
-        return self._step(learning_rate)
-
     def _in_shares(
         self, method: Callable[..., T], whole: tuple[Any, ...], share: Callable[[Rows], tuple[Any, ...]] | None = None
     ) -> T:
@@ -237,12 +190,6 @@ class Engine(VisionEncoders):
         own, *others = list(map(share, self._rows)) if share and len(self._rows) > 1 else [whole] * len(self._rows)
         self._transport.scatter([(method.__name__, arguments) for arguments in others])
         return method(*own)
-
-    def _micro_batches(self, plan: PassPlan) -> MicroBatches:
-        for index, part in enumerate(plan.packed(self._agreed_size)):
-            if index:
-                self.between_micro_batches()
-            yield part
 
     def _accumulate(self, objective: Objective) -> Metrics:
         features = self._vision.of(self._specs.behind(POLICY), objective.batch.prompt_images, for_update=True)
@@ -257,51 +204,3 @@ class Engine(VisionEncoders):
             features.add_share(*for_features)
         self._vision.backward(features)
         return {name: sum(float(metrics[name]) for metrics in results) for name in results[0]}
-
-    def _agreed_size(self, size: int) -> int:
-        """The largest of the ranks' sizes, in an engine whose ranks need equal shapes."""
-        return size
-
-    @abstractmethod
-    def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes, sampling: Sampling) -> Generator: ...
-
-    @abstractmethod
-    def _fetch(self, key: str) -> None:
-        """Copies an offloaded part to the devices."""
-
-    @abstractmethod
-    def _release(self, key: str) -> None:
-        """Frees an offloaded part on the devices. A trained one is copied to the host first."""
-
-    @abstractmethod
-    def _free_gradients(self) -> None:
-        """Follows each update, also one that took no step."""
-
-    @abstractmethod
-    def _updates(self) -> int:
-        """The optimiser steps so far."""
-
-    @abstractmethod
-    def _forward(self, parts: MicroBatches, features: BatchFeatures) -> list[tuple[Ints, TokenOutputs]]:
-        """Each micro-batch's `tokens` and outputs."""
-
-    @abstractmethod
-    def _backward(self, parts: MicroBatches, features: BatchFeatures, objective: Objective) -> list[Metrics]:
-        """Sums the gradients anew, those of `features` too. Returns each micro-batch's metrics.
-
-        Rank 0 adds up the ranks' metrics, and their gradients for the features.
-        """
-
-    @abstractmethod
-    def _encode_tiles(self, role: str, tiles: Tiles) -> NDArray[Any]: ...
-
-    @abstractmethod
-    def _backward_tiles(self, role: str, tiles: Tiles, gradients: Floats) -> None: ...
-
-    @abstractmethod
-    def _gradients(self) -> dict[str, Floats]:
-        """The sum of the gradients, whole."""
-
-    @abstractmethod
-    def _step(self, learning_rate: float) -> Metrics:
-        """Clips the gradients and applies them if they are finite. Returns their norms."""

@@ -15,7 +15,8 @@ from jaxrl.engine.machine import release_freed_memory
 from jaxrl.engine.memory import Hardware
 from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.phases import phase
-from jaxrl.engine.protocol import Engine, MicroBatches
+from jaxrl.engine.protocol import Engine
+from jaxrl.engine.rank_engine import MicroBatches
 from jaxrl.engine.rollout_sizes import RolloutSizes, decoding_copy
 from jaxrl.engine.sampling import Sampling
 from jaxrl.engine.setup import Setup
