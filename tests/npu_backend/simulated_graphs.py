@@ -86,14 +86,17 @@ class Graph:
         """A function that finds an argument again. A graph keeps no memory alive but its own."""
         if not torch.is_tensor(x) or _memory(x) in self._own:
             return lambda: x
-        return partial(_tensor_at, _memory(x), x.dtype, x.storage_offset(), x.shape, x.stride())
+        return partial(
+            _tensor_at, _memory(x), x.untyped_storage().data_ptr(), x.dtype, x.storage_offset(), x.shape, x.stride()
+        )
 
 
 def _memory(tensor):
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def _tensor_at(memory, dtype, *layout):
-    if memory.expired():
+def _tensor_at(memory, address, dtype, *layout):
+    storage = torch.UntypedStorage._new_with_weak_ptr(memory.cdata)
+    if storage is None or storage.data_ptr() != address:  # FSDP2 and offloading keep a storage, and resize it
         raise RuntimeError("A graph reads memory that was freed after its capture")
-    return torch.empty(0, dtype=dtype).set_(torch.UntypedStorage._new_with_weak_ptr(memory.cdata), *layout)
+    return torch.empty(0, dtype=dtype).set_(storage, *layout)

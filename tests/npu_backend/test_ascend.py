@@ -16,7 +16,7 @@ import yaml
 from filelock import FileLock
 
 import jaxrl
-from tests import tiny
+from tests import offloaded, tiny
 from tests.models import small
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow, pytest.mark.system]
@@ -28,7 +28,7 @@ KERNELS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 COMMON = ["backend=auto", "device=npu", "train.adam_eps=1e-4", "train.schedule=constant", "rollout.top_p=0.9"]
 JOBS = {
     "ppo": ["algorithm.critic=separate", "train.remat=true", "rollout.top_k=12", "rollout.temperature=0.8"],
-    "xpo": ["algorithm.name=xpo", "model.lora=null", "train.learning_rate=1e-3", "train.weight_decay=0.1"],
+    "xpo": ["algorithm.name=xpo", *offloaded.FULL, offloaded.EVERYTHING],
 }
 FAMILIES = [
     ("chatglm", "ppo"),

@@ -1,5 +1,7 @@
 """What the torch engine computes in place of ops that Ascend would run on its AI CPU."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -54,7 +56,8 @@ def test_the_inverse_by_blocks_is_the_triangular_solve(size):
     torch.manual_seed(0)
     keys = torch.nn.functional.normalize(torch.randn(2, size, 8) + 3, dim=-1)  # alike, where a power series overflows
     lower, (x, dy) = (keys @ keys.mT).tril(-1).requires_grad_(), torch.randn(2, 2, size, 3)
-    with denying():
-        found = _InverseByBlocks.apply(lower) @ x
+    on_npu, invert = mock.Mock(device=mock.Mock(type="npu")), _InverseByBlocks.apply
+    with denying(), mock.patch.object(_InverseByBlocks, "apply", lambda _: invert(lower)):
+        found = OPERATIONS.solve(on_npu, x)
     both = ((y, *torch.autograd.grad(y, lower, dy)) for y in (found, OPERATIONS.solve(lower, x)))
     torch.testing.assert_close(*both, rtol=0, atol=1e-4)

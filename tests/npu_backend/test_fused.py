@@ -29,6 +29,7 @@ def fused():
 
 @pytest.mark.parametrize("name", [*QUICK, *map(tiny.long, OTHERS)])
 def test_a_fused_decoder_has_the_gradients_of_transformers_own(configure, on, fused, name):
+    import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Noting(TorchDispatchMode):
@@ -40,7 +41,10 @@ def test_a_fused_decoder_has_the_gradients_of_transformers_own(configure, on, fu
     engine = configure.job("backend=torch", *on(name), *configure.using("sft"), "model.lora=null").engine
     decoder, objective = engine.roles[POLICY].decoder, tiny.likelihood(tiny.random_batch(2, 2, vocabulary=4))
     expected = engine.gradients(objective)
+    faint = torch.full((1, decoder.arch.hidden_size), 1e-4)  # only here does a norm's epsilon show
+    normed = decoder.model.norm(faint)
     fused.fuse(decoder.model, decoder.arch, ALL)
+    torch.testing.assert_close(decoder.model.norm(faint), normed)
     with Noting():
         tiny.assert_same_tensors(engine.gradients(objective), expected, 1e-4)
     unmatched = {"npu_swiglu"} if "Gemma" in name else {"npu_rotary_mul"} if name == "Qwen3" else set()  # GELU, YaRN

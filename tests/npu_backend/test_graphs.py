@@ -74,6 +74,20 @@ def test_a_capture_that_fails_gives_one_warning_and_the_same_samples(configure, 
     assert line.startswith("warning: decoding could not be captured") and line.endswith("NPU graph capture.")
 
 
+def test_a_simulated_graph_notices_a_weight_that_was_offloaded():
+    import torch
+
+    from npu_backend.offloading import Releasable
+    from tests.npu_backend import simulated_graphs
+
+    graph, weight = simulated_graphs.Graph(lambda _: None), torch.ones(4)
+    graph.record(torch.ops.aten.neg.default, (weight,), {})
+    graph.replay()
+    Releasable(weight)
+    with pytest.raises(RuntimeError, match="freed after its capture"):
+        graph.replay()
+
+
 def replay_on_rank_0_and_fail_on_rank_1():
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
