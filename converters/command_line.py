@@ -38,7 +38,7 @@ def read_command_line(words: Sequence[str], devices: int | None = None) -> tuple
     """
     if not words:
         raise InputError("Give a config file, a recipe such as demo, or another tool's flags. See --help.")
-    first, devices = words[0], devices or visible_devices()
+    first, devices = words[0], devices or visible_devices(is_alone="cluster.processes=1" in words)
     if first.startswith("--"):
         flags, overrides = parse_flags(words)
         if flags.keys() & TRL_DATA:
@@ -72,7 +72,8 @@ def read_file(
     pairs = dict(overrides) if isinstance(overrides, Mapping) else dict(map(parse_override, overrides))
     ours = {key: pairs[key] for key in pairs if key.partition(".")[0] in Config.model_fields and key not in raw}
     theirs = {key: x if isinstance(x, list | None) else str(x) for key, x in pairs.items() if key not in ours}
-    return _build(llama_factory.translate(raw | dict(flags) | theirs, devices or visible_devices()), ours)
+    devices = devices or visible_devices(is_alone=ours.get("cluster.processes") == 1)
+    return _build(llama_factory.translate(raw | dict(flags) | theirs, devices), ours)
 
 
 def parse_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:

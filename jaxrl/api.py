@@ -10,6 +10,7 @@ from typing import Any
 from jaxrl.config import Config
 from jaxrl.config.arguments import as_settings, config_of, with_arguments, with_episodes, with_evaluated_data
 from jaxrl.config.loading import Overrides
+from jaxrl.distributed.cluster import job_digest
 from jaxrl.distributed.leader import BuildEngine, Program, run_as_rank
 from jaxrl.engine.machine import (
     USABLE_SHARE,
@@ -141,12 +142,12 @@ def run_on_backend(config: Config, task: Callable[[Config, BuildEngine], Any], p
     keep_freed_memory(config.device)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # without torch, it says that it can load no model
     config = with_backend(config, purpose)
-    program = Program(config, task, _fetch_models)
+    program, job = Program(config, task, _fetch_models), job_digest(config, purpose)
     if choose_backend(config.backend, config.device) == "torch":
         import_torch("backend: this job uses the torch engine.", TORCH_PACKAGES)
         from npu_backend.launch import launch
 
-        return launch(program)
+        return launch(program, job)
 
     if is_under_torchrun():
         raise InputError("backend: torchrun starts the torch engine. Start JAX without it, or set backend=torch.")
@@ -158,7 +159,7 @@ def run_on_backend(config: Config, task: Callable[[Config, BuildEngine], Any], p
     from jaxrl.jax_backend.engine import JaxEngine
     from jaxrl.jax_backend.processes import processes
 
-    if join(config.cluster, config.device):
+    if join(config.cluster, config.device, job):
         return run_as_rank(program, processes(), JaxEngine)
     return task(config, JaxEngine)
 

@@ -18,7 +18,7 @@ from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
 from jaxrl.config import Config
 from jaxrl.distributed.children import Children, started_ranks
-from jaxrl.distributed.cluster import find_launch, take_devices
+from jaxrl.distributed.cluster import find_launch, refuse_sweep, take_devices
 from jaxrl.distributed.leader import FetchModels, Program, run_as_rank, without_objects
 from jaxrl.distributed.remote import Channel, Server
 from jaxrl.engine.launchers import TORCHRUN, Launch, number
@@ -33,8 +33,11 @@ from npu_backend.rendezvous import INTERFACE, Meeting, meet
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
 
-def launch(program: Program) -> Any:
-    """Runs `program` and returns its task's result, or None in a launcher's process that is not the first."""
+def launch(program: Program, job: int) -> Any:
+    """Runs `program` and returns its task's result, or None in a launcher's process that is not the first.
+
+    `job` is this process's `job_digest`.
+    """
     config = program.config
     kind = find_kind(config.device)
     # A CPU is one device, unless the mesh asks for several processes on it.
@@ -47,17 +50,20 @@ def launch(program: Program) -> Any:
     if launched.launcher == TORCHRUN and not launched.rank:
         _check_shutdown_timeout()
     if kind != "cpu":
-        return _run_launched(program, launched, take_devices(launched, count))
-    return _run_launched(program, launched, range(1 if launched.launcher == TORCHRUN else count // launched.size or 1))
+        return _run_launched(program, launched, take_devices(launched, count), job)
+    share = 1 if launched.launcher == TORCHRUN else count // launched.size or 1
+    return _run_launched(program, launched, range(share), job)
 
 
-def _run_launched(program: Program, launched: Launch, devices: range) -> Any:
+def _run_launched(program: Program, launched: Launch, devices: range, job: int) -> Any:
     """This process is the rank of the first of its `devices`, and starts a rank for each of the others."""
     config = program.config
     device, limit = select(find_kind(config.device), devices[0]), time_limit(config.cluster.timeout)
     with ExitStack() as stack:
         if not dist.is_initialized():  # a script may train twice, or have a group of its own
-            meeting = meet(launched, len(devices), limit)
+            meeting = meet(launched, len(devices), job, limit)
+            if meeting.jobs_differ:
+                refuse_sweep(launched, config.cluster)
             if others := dict(enumerate(devices[1:], meeting.first_rank + 1)):
                 follow = partial(_follow, without_objects(config), program.fetch_models, meeting)
                 stack.enter_context(stack.enter_context(_started(follow, config, others, meeting.size)).watched())

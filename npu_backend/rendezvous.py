@@ -29,22 +29,26 @@ class Meeting(NamedTuple):
     prefix: str  # of its keys in the store
     first_rank: int  # of this process's devices
     size: int
+    jobs_differ: bool = False  # between the processes, as in a sweep
 
     def store(self, limit: timedelta, is_child: bool = False) -> Store:
         return PrefixStore(self.prefix, _connect(self.launch, limit, not self.launch.rank and not is_child))
 
 
-def meet(launch: Launch, devices: int, limit: timedelta) -> Meeting:
-    """Waits for all the launcher's processes. Each brings some `devices`."""
+def meet(launch: Launch, devices: int, job: int, limit: timedelta) -> Meeting:
+    """Waits for all the launcher's processes. Each brings some `devices`, and the digest of its `job`."""
     meeting = Meeting(launch, f"jaxrl/{next(_meetings)}", 0, 0)
     with as_input_error(f"{CANNOT_MEET} at {launch.coordinator}", RuntimeError, ValueError):
         store = meeting.store(limit)
-        store.set(f"process/{launch.rank}", json.dumps([devices, _resolve(launch.address[0])]))
+        store.set(f"process/{launch.rank}", json.dumps([devices, _resolve(launch.address[0]), job]))
         answers = store.multi_get([f"process/{rank}" for rank in range(launch.size)])
-    counts, addresses = zip(*map(json.loads, answers), strict=True)
+        store.set(f"answered/{launch.rank}", "")
+        if not launch.rank:  # it may be the server, and must not leave before all know why
+            store.wait([f"answered/{rank}" for rank in range(launch.size)])
+    counts, addresses, jobs = zip(*map(json.loads, answers), strict=True)
     if INTERFACE not in os.environ and (interface := choose_interface(addresses)):
         os.environ[INTERFACE] = interface
-    return meeting._replace(first_rank=sum(counts[: launch.rank]), size=sum(counts))
+    return meeting._replace(first_rank=sum(counts[: launch.rank]), size=sum(counts), jobs_differ=len(set(jobs)) > 1)
 
 
 def choose_interface(addresses: Sequence[str]) -> str | None:

@@ -21,7 +21,7 @@ from jaxrl.trainer.standalone_evaluation import stamp_of
 Item = TypeVar("Item")
 
 KEYS = (  # the settings that apply to both commands
-    *("backend", "device", "mesh.", "model.dtype", "model.fused_attention", "train.batch_size"),
+    *("backend", "device", "mesh.", "cluster.", "model.dtype", "model.fused_attention", "train.batch_size"),
     *("data.chat_template", "data.on_bad_row", "data.encoding", "data.delimiter", "data.raw_strings"),
     *("data.image_dir", "data.max_image_pixels", "data.system"),
 )

@@ -27,9 +27,14 @@ def installed_accelerator(root: Path = Path("/")) -> str | None:
     return "tpu" if _tpu_chips(root) else "npu" if any(root.glob("dev/davinci[0-9]*")) else None
 
 
-def visible_devices(root: Path = Path("/")) -> int:
-    """Counts the devices of the whole job, as far as its launcher and this host's device files tell."""
+def visible_devices(root: Path = Path("/"), is_alone: bool = False) -> int:
+    """Counts the devices of the whole job, as far as its launcher and this host's device files tell.
+
+    `is_alone` stands for cluster.processes=1, where the launcher's other processes have jobs of their own.
+    """
     kind, launches = installed_accelerator(root), read_launchers()
+    if is_alone and not is_under_torchrun():
+        return _tpu_chips(root) if kind == "tpu" else local_devices(kind, root) if kind else 1
     if kind == "tpu":
         hosts = launches[0].size if launches else len(os.environ.get("TPU_WORKER_HOSTNAMES", "").split(","))
         return _tpu_chips(root) * hosts

@@ -7,15 +7,19 @@ from typing import Any
 import jax
 
 from jaxrl.config import ClusterConfig
-from jaxrl.distributed.cluster import CANNOT_MEET, find_launch, listen, take_devices
+from jaxrl.distributed.cluster import CANNOT_MEET, find_launch, listen, refuse_sweep, take_devices
 from jaxrl.distributed.watchdog import SILENCE
 from jaxrl.engine.launchers import Launch, is_in_tpu_pod, is_loopback, read_launchers
 from jaxrl.engine.machine import installed_accelerator, local_devices
 from jaxrl.errors import as_input_error, log
+from jaxrl.jax_backend.processes import processes
 
 
-def join(cluster: ClusterConfig, device: str) -> bool:
-    """Joins the job's other processes, and returns whether there are any. Call it before JAX looks at a device."""
+def join(cluster: ClusterConfig, device: str, job: int) -> bool:
+    """Joins the job's other processes, and returns whether there are any. Call it before JAX looks at a device.
+
+    `job` is this process's `job_digest`.
+    """
     if jax.distributed.is_initialized():
         return jax.process_count() > 1
     if cluster.processes != 1 and not read_launchers() and _cloud_knows(cluster, device):
@@ -26,7 +30,18 @@ def join(cluster: ClusterConfig, device: str) -> bool:
             listen(launch).close()  # on a port that is taken, JAX crashes or shares it with another job
         with as_input_error(CANNOT_MEET, ValueError, RuntimeError):
             _initialize(launch.coordinator, launch.size, launch.rank, gpus, cluster_detection_method="deactivate")
+        if _jobs_differ(job):  # srun's tasks have always joined, and a script may put the time in its output_dir
+            refuse_sweep(launch, cluster, may_go_on=launch.launcher == "srun")
     return jax.distributed.is_initialized() and jax.process_count() > 1
+
+
+def _jobs_differ(job: int) -> bool:
+    if (peers := processes()).size == 1:
+        return False
+    if peers.from_leader(job) != job:
+        peers.put("jobs differ", "yes")
+    peers.meet()
+    return bool(peers.get("jobs differ"))
 
 
 def _own_gpus(launch: Launch, device: str) -> list[int] | None:
@@ -45,15 +60,15 @@ def _cloud_knows(cluster: ClusterConfig, device: str) -> bool:
 
 
 def _ask_the_cloud(cluster: ClusterConfig) -> None:
-    processes, process = (None if value == "auto" else value for value in (cluster.processes, cluster.process))
-    method = "deactivate" if cluster.coordinator and None not in (processes, process) else None
-    if processes or cluster.coordinator or is_in_tpu_pod():
+    size, rank = (None if value == "auto" else value for value in (cluster.processes, cluster.process))
+    method = "deactivate" if cluster.coordinator and None not in (size, rank) else None
+    if size or cluster.coordinator or is_in_tpu_pod():
         advice = "Give cluster.coordinator, cluster.processes and cluster.process"
         with as_input_error(CANNOT_MEET, ValueError, RuntimeError, advice=advice):
-            _initialize(cluster.coordinator, processes, process, cluster_detection_method=method)
+            _initialize(cluster.coordinator, size, rank, cluster_detection_method=method)
         return
     try:  # this VM may be a slice by itself. `Processes` refuses a pod that has not joined
-        _initialize(None, None, process)
+        _initialize(None, None, rank)
     except (ValueError, RuntimeError, OSError) as error:
         cause = str(error).partition("\n")[0]
         log.warning(

@@ -1,5 +1,6 @@
 """What each launcher's variables lead to. Stand-ins take the calls that would connect, so no name is looked up."""
 
+import os
 import queue
 import re
 import socket
@@ -10,6 +11,9 @@ from unittest import mock
 import jax
 import pytest
 
+from converters.command_line import read_command_line
+from jaxrl.cli import inference
+from jaxrl.cli.generate import UNUSED_REWARD
 from jaxrl.config import ClusterConfig
 from jaxrl.distributed import children, cluster
 from jaxrl.engine import machine
@@ -21,6 +25,7 @@ from tests.launchers import mpich, open_mpi, srun, torchrun
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
 FIRST = {"MASTER_ADDR": "first", "MASTER_PORT": 29500}
 GIVEN = {"coordinator": "first:29500"}
+ALONE = "cluster.processes=1"
 ONE_EACH = {"CUDA_VISIBLE_DEVICES": 0, "SLURM_GPUS_PER_TASK": 1}
 
 
@@ -39,11 +44,12 @@ def join(under, monkeypatch):
 
     def join(variables, **settings):
         under(variables)
-        jax_cluster.join(ClusterConfig(**settings), "auto")
+        jax_cluster.join(ClusterConfig(**settings), "auto", 0)
         return initialize.call_args and initialize.call_args.kwargs
 
     monkeypatch.setattr(jax.distributed, "initialize", initialize := mock.Mock())
     monkeypatch.setattr(jax_cluster, "listen", mock.Mock())
+    monkeypatch.setattr(jax_cluster, "_jobs_differ", lambda _: "JOBS_DIFFER" in os.environ)
     monkeypatch.setattr(jax_cluster, "installed_accelerator", lambda: None)
     return join
 
@@ -122,6 +128,9 @@ def test_two_steps_of_one_slurm_job_meet_on_different_ports(join):
         (open_mpi(3, 8), {"processes": 1}, ""),
         ({"JOB_COMPLETION_INDEX": 3}, {"processes": 1}, ""),
         ({"JOB_COMPLETION_INDEX": 0}, {}, "this pod of an indexed Job runs alone"),
+        ({"JOB_COMPLETION_INDEX": 3}, {}, "this pod of an indexed Job runs alone"),
+        ({}, {"process": 1}, "this process runs alone"),
+        (srun(1, 1) | torchrun(0, 1, 1), {}, "srun started torchrun 2 times, but its --nnodes is 1"),
         ({"SLURM_JOB_NUM_NODES": 4, "SLURM_NTASKS": 32, "SLURM_PROCID": 0}, {}, "runs on one of its 4 Slurm nodes"),
     ],
 )
@@ -143,9 +152,8 @@ def test_the_shell_of_srun_pty_is_no_launch_but_an_srun_from_it_is(join, monkeyp
         (open_mpi(0, 8, OMPI_MCA_orte_hnp_uri="8.0;tcp://127.0.0.2:45"), {}, "do not know where to meet"),
         (srun(0, 16, **EIGHT), {}, "srun started 16 processes on this host, which has devices for 8"),
         (srun(0, 8), {"processes": 2}, "cluster.processes is 2, but srun started 16"),
-        (srun(0, 1) | torchrun(0, 8, 1), {}, "srun started torchrun 2 times, but its --nnodes is 1"),
-        (srun(0, 1) | torchrun(0, 1, 1), {}, "srun started torchrun 2 times"),
-        ({"JOB_COMPLETION_INDEX": 1}, {}, r"Give cluster.coordinator, cluster.processes\. With cluster.processes=1"),
+        (open_mpi(1, 2, 1, JOBS_DIFFER=1), {}, "2 processes of this launch were given different jobs"),
+        ({"JOB_COMPLETION_INDEX": 1}, GIVEN, r"Give cluster.coordinator, cluster.processes\. With cluster.processes=1"),
         ({"JOB_COMPLETION_INDEX": 4}, GIVEN | {"processes": 4}, "has the number 4, but the job has only 4"),
         ({}, GIVEN, "Give cluster.coordinator, cluster.processes and cluster.process"),
         (srun(0, 8, SLURM_PROCID="x"), {}, "SLURM_PROCID should be a whole number"),
@@ -154,6 +162,38 @@ def test_the_shell_of_srun_pty_is_no_launch_but_an_srun_from_it_is(join, monkeyp
 def test_a_launch_that_cannot_work_is_refused(join, variables, settings, message):
     with pytest.raises(InputError, match=message):
         join(variables, **settings)
+
+
+@pytest.mark.parametrize(
+    ("launch", "settings", "warns"), [(srun, {}, True), (open_mpi, {"processes": 2}, False), (open_mpi, GIVEN, False)]
+)
+def test_different_jobs_join_if_told_to_or_under_srun(join, capsys, launch, settings, warns):
+    assert join(launch(1, 2, 1, JOBS_DIFFER=1), **settings)["num_processes"] == 2
+    assert ("only the first one's runs" in capsys.readouterr().err) == warns
+
+
+def test_a_run_is_known_by_its_folder_and_any_other_job_by_its_model_and_data(configure):
+    configs = [configure(*settings) for settings in ([], ["output_dir=other"], ["data.train=other.json"])]
+    for task, expected in (("train", [False, True]), ("generate", [True, False])):
+        first, *others = (cluster.job_digest(config, task) for config in configs)
+        assert [digest == first for digest in others] == expected
+
+
+def test_a_sweep_of_torchruns_keeps_each_ones_ranks(under):
+    under(srun(1, 1) | torchrun(3, 8, 1))
+    assert cluster.find_launch(ClusterConfig())[:3] == ("torchrun", 3, 8)
+
+
+def test_a_sweep_counts_only_its_own_devices_in_another_tools_batch_size(under):
+    under(open_mpi(0, 4))
+    words = "dpo --model_name_or_path a/b --dataset_name c/d --per_device_train_batch_size 2".split()  # noqa: SIM905
+    together, alone = (read_command_line(words + more)[0].train.batch_size for more in ([], [ALONE]))
+    assert together == 8 * alone
+
+
+def test_generate_and_score_can_run_alone_under_a_launcher(llama):
+    with inference.temporary_job("generate", inference.KEYS, str(llama), "x", UNUSED_REWARD, [ALONE]) as config:
+        assert config.cluster.processes == 1
 
 
 def test_tasks_that_share_the_one_gpu_of_a_host_are_refused(join, monkeypatch):

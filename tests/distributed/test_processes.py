@@ -138,6 +138,18 @@ def test_the_tasks_of_srun_make_one_run(configure, tmp_path, backend, devices):
     assert_same_as_one_process(configure, tmp_path / "run", *settings)
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_a_sweep_under_mpirun_loses_no_job_in_silence(configure, tmp_path, backend):
+    port, tasks = warm.free_port(), []
+    for rank in range(2):
+        command = ["train", configure.path, *COMMON, f"backend={backend}", f"output_dir={tmp_path}/sweep{rank}"]
+        variables, log = launchers.open_mpi(rank, 2, 1, MASTER_PORT=port), tmp_path / f"rank{rank}.log"
+        tasks.append(warm.start(*command, variables=variables, log=log))
+    assert warm.statuses(*tasks) == [2, 2] and not list(tmp_path.glob("sweep*"))
+    assert all("different jobs. With cluster.processes=1" in log.read_text() for log in tmp_path.glob("rank*.log"))
+
+
 def test_a_failing_reward_is_one_message_and_leaves_a_checkpoint(configure, tmp_path, capfd):
     failing = "(completions, calls=[]):\n    calls.append(1); 1 / (len(calls) - 3)"
     (tmp_path / "rewards.py").write_text(tiny.REWARDS.replace("(completions):", failing))

@@ -60,6 +60,6 @@ def test_a_tpu_vm_looks_for_its_pod_and_says_so_if_it_goes_on_alone(monkeypatch,
     initialize = mock.Mock(side_effect=ValueError("coordinator_address should be defined."))
     monkeypatch.setattr(cluster, "_initialize", initialize)
     monkeypatch.setattr(cluster, "installed_accelerator", lambda: "tpu")
-    assert not cluster.join(ClusterConfig(processes=count), device) and initialize.call_count == tries
+    assert not cluster.join(ClusterConfig(processes=count), device, 0) and initialize.call_count == tries
     warning = "could not join a pod (coordinator_address should be defined.), so it runs alone"
     assert capsys.readouterr().err.count(warning) == tries
