@@ -50,7 +50,7 @@ def choose_budget(setup: Setup, hardware: Hardware, dtype: DTypeLike) -> Budget:
     splits = Splits(shards, specs.hidden_size, splits_unevenly=hardware.backend == TORCH)
     whole = replace(whole, fused_attention=config.model.fused_attention, trains_entropy=config.algorithm.trains_entropy)
     shapes = list(meshes(_supported(setup, specs, hardware.backend), hardware.count, splits))
-    offloads, longest = _offloads(config.train, whole), _longest(setup, specs)
+    offloads = _offloads(config.train, whole)
 
     def budgets(offload: Offload) -> list[Budget]:
         footprints = (replace(whole, mesh=shape, offload=offload) for shape in shapes)
@@ -58,6 +58,7 @@ def choose_budget(setup: Setup, hardware: Hardware, dtype: DTypeLike) -> Budget:
 
     if len(shapes) == len(offloads) == 1 or setup.task not in ("train", "evaluate"):
         return budgets(offloads[0])[0]
+    longest = _longest(setup, specs)
     if (least := _best(budgets(offloads[0]), longest)).fits or len(offloads) == 1:
         return least.budget
     if not (most := _best(budgets(offloads[-1]), longest)).fits:
@@ -77,7 +78,8 @@ def _best(budgets: list[Budget], longest: Sizes) -> Estimate:
     first = [budget for budget in budgets if budget.footprint.sequence == budgets[0].footprint.sequence]
     estimates = []
     # Sequences are sharded for their own sake, and not to make up for a mesh.fsdp that is too small for the weights.
-    for budget in budgets if first[-1].weight_bytes < first[-1].capacity else first:
+    has_room = first[-1].weight_bytes + first[-1].footprint.process_bytes < first[-1].capacity
+    for budget in budgets if has_room else first:
         estimates.append(estimate(budget, longest))
         if estimates[-1].fits_with_margin:
             return estimates[-1]

@@ -86,7 +86,7 @@ def test_every_sequence_is_dealt_once_within_the_limits_and_a_pair_stays_togethe
         dealt(batch, shards, tokens, rows, balance_padded),
     ):
         assert sorted(n for deal in deals for load in deal.devices for n in load) == list(range(len(batch)))
-        for devices, size, _ in deals:
+        for devices, size, *_ in deals:
             assert len(devices) == shards and any(devices)
             for load in filter(None, devices):
                 real = np.count_nonzero(pack([[text(batch[n].ids[:-1]) for n in load]], size)[0].ids)

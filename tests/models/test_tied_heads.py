@@ -47,10 +47,9 @@ def test_a_hub_model_that_stores_no_head_is_not_downloaded_to_find_out(tmp_path,
     header = SimpleNamespace(tensors=load_file(tmp_path / "model.safetensors"))
     (tmp_path / "model.safetensors").unlink()
     monkeypatch.setattr("huggingface_hub.parse_safetensors_file_metadata", lambda *_, **__: header)
-    monkeypatch.setattr("jaxrl.models.model.download", lambda *_: pytest.fail("the weights were fetched"))
-    assert (
-        ModelFiles("model.path", "owner/name", "commit", tmp_path, config).with_head_as_stored().architecture.tied_head
-    )
+    monkeypatch.setattr("jaxrl.models.model.download", lambda *_, **__: pytest.fail("the weights were fetched"))
+    files = ModelFiles("model.path", "owner/name", "commit", tmp_path, config, is_remote=True)
+    assert files.with_head_as_stored().architecture.tied_head
 
 
 def test_a_tied_model_may_store_only_its_head(configure, tmp_path):
