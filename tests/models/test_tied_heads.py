@@ -46,7 +46,7 @@ def test_a_hub_model_that_stores_no_head_is_not_downloaded_to_find_out(tmp_path,
     config = json.loads((tiny.save_model(tmp_path, tie_word_embeddings=True) / "config.json").read_text())
     header = SimpleNamespace(tensors=load_file(tmp_path / "model.safetensors"))
     (tmp_path / "model.safetensors").unlink()
-    monkeypatch.setattr("huggingface_hub.parse_safetensors_file_metadata", lambda *_, **__: header)
+    monkeypatch.setattr("huggingface_hub.HfApi.parse_safetensors_file_metadata", lambda *_, **__: header)
     monkeypatch.setattr("jaxrl.models.model.download", lambda *_, **__: pytest.fail("the weights were fetched"))
     files = ModelFiles("model.path", "owner/name", "commit", tmp_path, config, is_remote=True)
     assert files.with_head_as_stored().architecture.tied_head
