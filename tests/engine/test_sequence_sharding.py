@@ -150,6 +150,8 @@ def test_gloo_ranks_give_the_gradients_of_one(configure, on, tmp_path, count, me
     prepared = []
     for number, case in enumerate(cases):
         settings, checkpoint = ["backend=torch", *settings_of(case, configure, on)], tmp_path / str(number)
+        if case in FAMILIES:  # the next family's rows would replace these
+            settings.append(f"data.train={(tmp_path / 'rows.jsonl').rename(tmp_path / f'rows{number}.jsonl')}")
         expected = on_one_device(configure.job(*settings), checkpoint)
         prepared.append((configure(*settings, f"mesh={mesh}"), checkpoint, expected))
     on_ranks(count, configure.path, partial(_compare, prepared))

@@ -8,7 +8,7 @@ import os
 import pickle
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -81,23 +81,17 @@ def _save_spoil_and_restore(engine: Engine, objective: Objective) -> None:
         engine.restore(Path(folder))
 
 
-def on_cpu(name: str, jobs: Mapping[str, Config]) -> Observed:
-    """What one CPU device makes of a job. A process of its own runs it, and the `jobs` that will be needed later."""
-    if not _record_of(name).exists():
-        missing = {name: jobs[name]} | {other: x for other, x in jobs.items() if not _record_of(other).exists()}
-        printed, _ = start_child(partial(_record, missing), os.environ | ONE_CPU).communicate()
-        if not _record_of(name).exists():
+def on_cpu(name: str, config: Config) -> Observed:
+    """What one CPU device makes of a job. A process of its own runs it, once for all the checks that share it."""
+    if not (record := Path(f"{name}.pickle")).exists():
+        printed, _ = start_child(partial(_record, record, config), os.environ | ONE_CPU).communicate()
+        if not record.exists():
             raise RuntimeError(f"The CPU's run failed.\n{printed}")
-    return pickle.loads(_record_of(name).read_bytes())
+    return pickle.loads(record.read_bytes())
 
 
-def _record(jobs: Mapping[str, Config]) -> None:
-    for name, config in jobs.items():
-        _record_of(name).write_bytes(pickle.dumps(run_on_backend(config, observe)))
-
-
-def _record_of(name: str) -> Path:
-    return Path(f"{name}.pickle")
+def _record(record: Path, config: Config) -> None:
+    record.write_bytes(pickle.dumps(run_on_backend(config, observe)))
 
 
 def compare(found: Observed, expected: Observed, dtype: str, slack: float = 1) -> tuple[bool, list[str]]:

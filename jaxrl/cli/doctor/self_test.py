@@ -50,7 +50,7 @@ def _lead(
     is_launched = len(unloaded.on_ranks(_rank).result()) > 1
     devices = Devices(footprint.platform, math.prod(footprint.mesh.values()), footprint.specs.dtype.name, is_launched)
     send(Event("joined" if is_launched else "found", _describe(unloaded, devices)))
-    tester = _Tester(request, devices, unloaded, build_engine, tasks)
+    tester = _Tester(request, devices, unloaded, build_engine)
     for name, dtype in tasks:
         check, dtype = CHECKS[name], devices.dtype if dtype == "auto" else dtype
         mesh = "".join(f", {axis}={size}" for axis, size in devices.mesh(check.axis).items() if size > 1)
@@ -78,7 +78,6 @@ class _Tester:
     devices: Devices
     unloaded: Engine
     build_engine: BuildEngine
-    tasks: Sequence[Task]
 
     def run(self, name: str, dtype: str) -> Event:
         if dtype not in ("float32", self.devices.dtype):
@@ -102,8 +101,7 @@ class _Tester:
 
     def _compare(self, name: str, dtype: str) -> Event:
         check, cpu = CHECKS[name], Request(self.request.backend, "cpu", ClusterConfig(processes=1))
-        needed = (CHECKS[name].job for name, _ in self.tasks if not self._why_not(CHECKS[name]))
-        expected = on_cpu(check.job, {job: job_config(cpu, self.devices, job, "float32") for job in needed if job})
+        expected = on_cpu(check.job, job_config(cpu, self.devices, check.job, "float32"))
         config = job_config(self.request, self.devices, check.job, dtype, check)
         found = observe(config, self.build_engine, expected.objectives, check.restores)
         agrees, lines = compare(found, expected, dtype, JOBS[check.job].slack)
