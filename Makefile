@@ -28,7 +28,7 @@ test-long: $(VENV)/.dev
 	$(PYTEST) -m long $(ARGS)
 
 test-system: $(VENV)/.dev
-	$(PYTEST) -m system $(ARGS)
+	$(PYTEST) -m "system and not long" $(ARGS)
 
 # It needs Chromium on PATH, as `chromium`.
 test-browser: $(VENV)/.dev

@@ -12,7 +12,7 @@ from jaxrl.cli import main
 from tests import tiny, warm
 from tests.offloaded import EVERYTHING, FULL
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.system]
 
 COMMON = ["train.adam_eps=1e-4", "train.schedule=constant"]
 ENDLESS = ["train.steps=100000", "train.save_every=100000"]

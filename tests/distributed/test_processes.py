@@ -18,7 +18,7 @@ from jaxrl.engine.micro_batches import micro_batches
 from jaxrl.engine.positions import ImageLayout
 from tests import launchers, tiny, warm
 
-pytestmark = [pytest.mark.torch, pytest.mark.slow]
+pytestmark = [pytest.mark.torch, pytest.mark.slow, pytest.mark.system]
 
 COMMON = ["backend=torch", "device=cpu", "train.adam_eps=1e-4", "train.schedule=constant", "train.steps=4"]
 PPO = ["algorithm.critic=separate", "train.remat=true", "train.batch_size=5", "train.micro_batch_size=1"]
@@ -120,8 +120,8 @@ def test_under_torchrun_a_rank_that_ends_early_goes_on_lending_its_shards(config
 @pytest.mark.parametrize(
     ("backend", "devices"),
     [
-        pytest.param("jax", 1, marks=pytest.mark.system),
-        pytest.param("torch", 1, marks=pytest.mark.system),
+        ("jax", 1),
+        ("torch", 1),
         tiny.long("torch", 2),
     ],
 )
@@ -138,7 +138,6 @@ def test_the_tasks_of_srun_make_one_run(configure, tmp_path, backend, devices):
     assert_same_as_one_process(configure, tmp_path / "run", *settings)
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_a_sweep_under_mpirun_loses_no_job_in_silence(configure, tmp_path, backend):
     port, tasks = warm.free_port(), []

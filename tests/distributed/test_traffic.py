@@ -24,7 +24,7 @@ from jaxrl.engine.protocol import Engine
 from jaxrl.trainer.models import find_models
 from tests import tiny, warm
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.system]
 
 BYTES_RECEIVED = 128  # where `tcp_info` has that count
 
