@@ -60,7 +60,7 @@ def long(*values):
 
 def needs(package, release, cause):
     """Skips a test in `make test-oldest`, where its oracle or its set-up lacks something. `cause` says what."""
-    is_older = Version(metadata.version(package)) < Version(release)
+    is_older = any(Version(found.version) < Version(release) for found in metadata.distributions(name=package))
     return pytest.mark.skipif(is_older, reason=f"before {release}, {package} {cause}")
 
 
