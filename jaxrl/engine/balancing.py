@@ -75,10 +75,11 @@ class _Load:
 
 def balance(batch: Batch, inputs: Sequence[Contexts], shards: int, limits_for: LimitsFor) -> list[Deal]:
     """Plans a pass over packed sequences."""
+    lengths = list(map(packed_length, inputs))
     # Loss tokens are counted for each sequence, so they are not common too. A lone sequence would count twice.
-    unscored = min(packed_length(x) - n for x, n in zip(inputs, batch.loss_lengths.tolist(), strict=True))
+    unscored = min(length - n for length, n in zip(lengths, batch.loss_lengths.tolist(), strict=True))
     common, usual = max(min(_shared(inputs), unscored), 0), limits_for(1, 0)
-    waiting, filled, first, smallest = _in_dealing_order(list(_units(batch, inputs, common))), [], 0, 0
+    waiting, filled, first, smallest = _in_dealing_order(list(_units(batch, inputs, lengths, common))), [], 0, 0
     while waiting:
         limits, largest, least, counted = _next_limits(waiting, common, shards, limits_for)
         each = sum(_tokens_by_group(counted).values()) / shards
@@ -139,8 +140,8 @@ def _shared(inputs: Sequence[Contexts]) -> int:
     return min(inputs[0][0].shared_with(contexts[0]) for contexts in inputs)
 
 
-def _units(batch: Batch, inputs: Sequence[Contexts], common: int) -> Iterator[_Unit]:
-    lengths, in_loss = list(map(packed_length, inputs)), batch.loss_lengths.tolist()
+def _units(batch: Batch, inputs: Sequence[Contexts], lengths: Sequence[int], common: int) -> Iterator[_Unit]:
+    in_loss = batch.loss_lengths.tolist()
     for group, members in enumerate(batch.members):
         parts = [members] if batch.coupled else [range(n, n + 1) for n in members]
         shared = _shared([inputs[n] for n in members])

@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxrl.config import MeshConfig, TrainConfig
-from jaxrl.config.data import AUTO_TOKENS
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.estimate import Estimate, Sizes, estimate
 from jaxrl.engine.footprint import Footprint
 from jaxrl.engine.memory import Budget, Hardware
 from jaxrl.engine.offloading import offloadable
 from jaxrl.engine.roles import RoleSpecs, role_specs
-from jaxrl.engine.rollout_sizes import IMAGE_TOKENS
+from jaxrl.engine.rollout_sizes import expected_tokens
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError
 from jaxrl.formats.training_state import TORCH
@@ -151,9 +150,7 @@ def _longest(setup: Setup, specs: RoleSpecs) -> Sizes:
     """The config's limits. The data has not been read, and other ranks never read it."""
     config, is_online = setup.config, setup.config.algorithm.is_online
     key = "max_prompt_tokens" if is_online else "max_tokens"
-    if (limit := getattr(config.data, key)) == "auto":
-        limit = AUTO_TOKENS[key] + IMAGE_TOKENS * bool(specs.roles[POLICY].network.arch.vision)
-    return Sizes(limit, config.rollout.max_new_tokens * is_online)
+    return Sizes(expected_tokens(config, key, specs.roles[POLICY].network), config.rollout.max_new_tokens * is_online)
 
 
 def _divisors(number: int) -> list[int]:

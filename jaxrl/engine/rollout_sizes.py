@@ -77,7 +77,8 @@ class RolloutSizes:
         config, footprint = budget.config, budget.footprint
         is_cpu, is_compiled = footprint.platform == "cpu", footprint.backend != TORCH
         is_paged, tuning = not isinstance(network.arch, ListedArchitecture), TUNINGS[is_cpu, is_compiled]
-        limit, page_bytes = _limit(config, network), max(tuning.page_size * footprint.cache_bytes(network), 1)
+        limit = expected_tokens(config, "max_prompt_tokens", network) + config.rollout.max_new_tokens
+        page_bytes = max(tuning.page_size * footprint.cache_bytes(network), 1)
         keeps_turns = config.rollout.has_episodes and is_paged
         later_turns = (config.rollout.max_turns - 1) * keeps_turns
         # In each turn, the prompt's last page may be part full, and so may the completion's.
@@ -196,8 +197,7 @@ def _sampled_roles(budget: Budget) -> tuple[str, ...]:
     return {"train": roles, "evaluate": max(roles, (POLICY,) * samples, key=len)}.get(budget.task, ())
 
 
-def _limit(config: Config, network: Network) -> int:
-    """The tokens in the longest sequence that the config leads one to expect."""
-    usual = AUTO_TOKENS["max_prompt_tokens"] + IMAGE_TOKENS * bool(network.arch.vision)
-    prompt = config.data.max_prompt_tokens
-    return (usual if prompt == "auto" else prompt) + config.rollout.max_new_tokens
+def expected_tokens(config: Config, key: str, network: Network) -> int:
+    """data.max_prompt_tokens or data.max_tokens, as far as the config tells. `auto` leaves room for images."""
+    limit = getattr(config.data, key)
+    return AUTO_TOKENS[key] + IMAGE_TOKENS * bool(network.arch.vision) if limit == "auto" else limit

@@ -83,15 +83,15 @@ def token_outputs(
     for role, vision in zip(roles, features, strict=True):
         decoder = made_whole(role, roles[0]).bind(trained)
         hidden = hidden_states(decoder, role.network.dtype, packed, vision, layout, settings.remat)
+        read = on_each_row(_read, layout, hidden, readers)
         if "tokens" in role.network.heads:
             head = decoder.token_head.placed(layout, hidden.dtype)
             is_trained = any(EMBEDDING in trained[owner] for owner in role.trains)
-            read = on_each_row(_read, layout, hidden, readers)
             outputs["logprobs"], outputs["entropy"] = _chunked_head(
                 read, head, is_trained, role.network.arch, ids, settings
             )
         if decoder.score is not None:
-            outputs["values"] = decoder.score(on_each_row(_read, layout, hidden, readers), layout)
+            outputs["values"] = decoder.score(read, layout)
 
     whole = {name: on_each_row(SequenceShards.all_slots, layout, output) for name, output in outputs.items()}
     return TokenOutputs(**{name: jnp.where(segment_ids >= 0, output, 0) for name, output in whole.items()})

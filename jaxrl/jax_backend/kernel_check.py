@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl.config import MeshConfig
 from jaxrl.engine.footprint import attention_block
+from jaxrl.engine.mesh import AXES
 from jaxrl.engine.packing import Tree, pack
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.sequences import PromptImages
@@ -42,7 +42,7 @@ def try_kernels(arch: Architecture, dtype: np.dtype[Any], kind: str) -> dict[str
     """The attention that a run would try on such a device, with its problem, which is "" if it has none."""
     device = jax.local_devices(backend=None if kind == "auto" else kind)[0]
     if kernel := kernels.fused_kernel(arch, dtype, device.platform):
-        layout = Layout(build_mesh(dict.fromkeys(MeshConfig.model_fields, 1), [device]))
+        layout = Layout(build_mesh(dict.fromkeys(AXES, 1), [device]))
         return {f"attention by {kernel.__name__}": self_test(arch, dtype, layout) or ""}
     reason = "a CPU has no fused kernel" if device.platform == "cpu" else _why_no_kernel(arch, dtype)
     return {f"attention in plain XLA, since {reason}": ""}
