@@ -1,16 +1,36 @@
-"""The settings of sampling, and of episodes with tools or an environment."""
+"""The settings of sampling, of vLLM servers, and of episodes with tools or an environment."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from jaxrl.config.fields import Auto, OneOrMany, Section, Texts
+from jaxrl.config.fields import Auto, OneOrMany, Section, Text, Texts
 from jaxrl.config.user_code import UserFunction
 
 EPISODE_SETTINGS = {
     *("environment_api", "max_turns", "max_turn_tokens", "history", "environment_timeout"),
     *("tool_call_parser", "tool_timeout", "max_tool_output", "tool_concurrency"),
 }
+SERVER_SETTINGS = {"max_staleness", "server_timeout", "weights_dir"}
+SERVER_URL = re.compile(r"(https?://(?:[\w.-]+|\[[\w:.]+\])(?::(\d+))?)(?:/v1)?/?")
+
+
+def _without_paths(urls: list[str]) -> list[str]:
+    """The servers' addresses, each once. Other clients take them with /v1, so that may follow."""
+    matches = [match for url in urls if (match := SERVER_URL.fullmatch(url)) and int(match[2] or 0) < 2**16]
+    if len(matches) < len(urls):
+        raise ValueError("should be an address such as http://127.0.0.1:8000, or a list. A key goes in VLLM_API_KEY")
+    return list(dict.fromkeys(match[1] for match in matches))
 
 
 class RolloutConfig(Section):
@@ -40,7 +60,20 @@ class RolloutConfig(Section):
     """The amount that is taken from the score of a completion that uses all of `rollout.overlong_buffer`."""
     batch_size: PositiveInt | Auto = "auto"
     """The slots of each device: the most completions that it decodes at one time, while the others wait. `auto` fits it
-    to the memory. It does not change what is sampled."""
+    to the memory. It does not change what is sampled. With `rollout.server`, it is the most requests that each server
+    has at one time, and `auto` is 512."""
+
+    server: Annotated[Texts, BeforeValidator(lambda x: [] if x is None else x), AfterValidator(_without_paths)] = []
+    """The address of a [vLLM server](vllm.md) that samples in place of the engine, such as `http://127.0.0.1:8000`, or
+    a list of several."""
+    max_staleness: NonNegativeInt = 0
+    """The most steps by which a server's sampling [runs ahead](vllm.md#overlap) of training. 0 is synchronous."""
+    server_timeout: PositiveFloat = 600.0
+    """The seconds for which a server may be [down or stalled](vllm.md#when-a-server-fails). If no other is left, the
+    run then saves and stops."""
+    weights_dir: Text | None = None
+    """The folder through which weights reach the servers, which must see it at the same path. `null` uses the run
+    folder."""
 
     tools: Annotated[list[UserFunction], OneOrMany] = []
     """The functions that the model may [call](agents.md), each as `file.py:name`, `package.module:name`, or from Python
@@ -90,6 +123,20 @@ class RolloutConfig(Section):
             raise ValueError("rollout.environment_api is gym, and there is no rollout.environment")
         if not self.has_episodes and (idle := self.model_dump(include=EPISODE_SETTINGS, exclude_defaults=True)):
             raise ValueError(f"rollout.{next(iter(idle))} applies only with rollout.tools or rollout.environment")
+
+    def without_server(self) -> Self:
+        return self.model_copy(update={x: type(self).model_fields[x].default for x in ("server", *SERVER_SETTINGS)})
+
+    @model_validator(mode="after")
+    def _overlap_is_possible(self) -> Self:
+        if self.max_staleness and not self.server:
+            raise ValueError("max_staleness needs rollout.server, since the engine cannot sample while it trains")
+        if self.max_staleness and self.tool_concurrency == 1:
+            raise ValueError(
+                "tool_concurrency is 1, which runs tools on the main thread, and with max_staleness that thread trains "
+                "meanwhile. Set max_staleness to 0, or raise tool_concurrency"
+            )
+        return self
 
     @model_validator(mode="after")
     def _a_turn_fits(self) -> Self:

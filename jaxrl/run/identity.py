@@ -24,7 +24,8 @@ WAITING = ("rollout.tool_timeout", "rollout.environment_timeout", "rollout.tool_
 SERVERS = ("rewards.*.url", "rewards.*.token_env", "rewards.*.timeout", "rewards.*.retries", "rewards.*.concurrency")
 # A rubric and a judge's model are compared by their fingerprints. `args` may have to change to mend a failure.
 JUDGES = ("rewards.*.judge.prompt", "rewards.*.judge.args")
-REMOTE = SERVERS + JUDGES
+SAMPLER = ("rollout.server", "rollout.max_staleness", "rollout.server_timeout", "rollout.weights_dir")
+REMOTE = SERVERS + JUDGES + SAMPLER
 # Files may move, as they do between machines. Their fingerprints are compared instead.
 MODEL_PATHS = ("model.path", "model.reference*", "*.adapter", "*.revision", "rewards.*.model", "rewards.*.base")
 DATA_PATHS = ("data.train.*", "data.eval", "data.eval.*", "data.dataset_info", "data.image_dir")

@@ -49,6 +49,8 @@ def find_models(
         )
     if task == "train" and not config.data.train and not config.train.steps:
         raise InputError("train.steps is required, since a job without data.train has no epochs.")
+    if task != "train":  # a run may be using the server, whose weights must then be left alone
+        config = config.model_copy(update={"rollout": config.rollout.without_server()})
     open_model = partial(saved.open_model, meta=meta, as_first_release=as_first_release)
     models: dict[str, Model] = {}
     bases: dict[tuple[Path, str | None, bool], ModelFiles] = {}
