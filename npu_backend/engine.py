@@ -10,6 +10,7 @@ from typing import Any
 import array_api_compat.torch
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Floats, Ints, LossNamespace, Metrics
@@ -29,6 +30,7 @@ from jaxrl.engine.shares import Rows
 from jaxrl.engine.tiles import Tiles
 from jaxrl.engine.vision_features import BatchFeatures
 from jaxrl.formats.names import VISION_ENCODER
+from jaxrl.formats.tensors import as_array
 from jaxrl.formats.training_state import TORCH, open_state, write_state
 from npu_backend import devices
 from npu_backend.any_family_generation import UnpagedGenerator
@@ -88,6 +90,9 @@ class TorchEngine(Engine):
     def weights(self) -> dict[str, Floats]:
         return self._whole(lambda trained: trained.exact)
 
+    def updates(self) -> int:
+        return self.optimiser.count
+
     def save(self, folder: PathLike[str]) -> Future[None]:
         state = self.optimiser.state() if self._mesh.is_first_replica else None
 
@@ -140,8 +145,11 @@ class TorchEngine(Engine):
     def _free_gradients(self) -> None:
         self.optimiser.free_gradients()
 
-    def _updates(self) -> int:
-        return self.optimiser.count
+    def _policy_weights(self, names: Sequence[str], dtype: np.dtype[Any]) -> dict[str, NDArray[Any]]:
+        exact = (self.optimiser.trained[f"{POLICY}/{name}"].exact for name in names if self._mesh.is_first_replica)
+        share = [as_array(rows.detach().to(getattr(torch, dtype.name)).cpu()) for rows in exact]
+        shards = self._ranks.to_leader(share)[: self._mesh.shards]
+        return dict(zip(names, map(np.concatenate, zip(*shards, strict=True)), strict=bool(shards)))
 
     def _gather(self, features: BatchFeatures, packed: Packed) -> list[Any]:
         return [self._put(x) if isinstance(x, np.ndarray) else x for x in features.gather(packed)]

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from os import PathLike
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from jaxrl.config.roles import POLICY
@@ -70,7 +71,7 @@ class Engine(RankEngine, VisionEncoders):
         self._sampled_roles, self._sizes = roles, sizes
         self._residence.use(roles)
         self._generator = self._start_generator(roles, sizes, sampling)
-        return {role: self._updates() if self._specs.roles[role].trains else 0 for role in roles}
+        return {role: self.updates() if self._specs.roles[role].trains else 0 for role in roles}
 
     @phase("rollout")
     def encode_images(self, role: str, images: Sequence[PromptImages]) -> None:
@@ -154,6 +155,21 @@ class Engine(RankEngine, VisionEncoders):
     @abstractmethod
     def weights(self) -> dict[str, Floats]:
         """Every trained tensor, as `<role>/<Hugging Face name>`."""
+
+    def policy_weights(self, names: Sequence[str], dtype: np.dtype[Any]) -> dict[str, NDArray[Any]]:
+        """Some of the policy's trained tensors, by their Hugging Face names. Only rank 0 gets them.
+
+        They are cast before they leave the devices, so a large model can be written out a tensor at a time.
+        """
+        self._residence.use([POLICY])
+        return self._policy_weights(names, dtype)
+
+    @abstractmethod
+    def _policy_weights(self, names: Sequence[str], dtype: np.dtype[Any]) -> dict[str, NDArray[Any]]: ...
+
+    @abstractmethod
+    def updates(self) -> int:
+        """The updates that the trained weights have had, those before a resume included."""
 
     @abstractmethod
     def save(self, folder: PathLike[str]) -> Future[None]:

@@ -106,10 +106,6 @@ class RankEngine(ABC):
         """Follows each update, also one that took no step."""
 
     @abstractmethod
-    def _updates(self) -> int:
-        """The optimiser steps so far."""
-
-    @abstractmethod
     def _forward(self, parts: MicroBatches, features: BatchFeatures) -> list[tuple[Ints, TokenOutputs]]:
         """Each micro-batch's `tokens` and outputs."""
 

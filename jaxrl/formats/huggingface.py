@@ -44,11 +44,20 @@ def write_model(
     For a model that runs through transformers, `listed` has the config and the tensors as its files are to hold them.
     """
     config = read_json_object(like / CONFIG_FILE)
-    config, stored = listed or (config, for_file(config, experts_for_file(config, tensors)))
+    config, stored = listed or (config, as_stored(config, tensors))
+    write_weights(folder, stored, shard_bytes)
+    write_description(folder, tensors, like, config)
+
+
+def as_stored(config: HfConfig, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """A model's tensors with the names and layouts of its family's files."""
+    return for_file(config, experts_for_file(config, tensors))
+
+
+def write_weights(folder: Path, stored: Mapping[str, Stored], shard_bytes: int = SHARD_BYTES) -> None:
     split = write_shards(folder, "model", stored, shard_bytes)
     if split.is_sharded:
         write_json(folder / INDEX_FILE, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
-    write_description(folder, tensors, like, config)
 
 
 def write_description(folder: Path, tensors: Mapping[str, Stored], like: Path, config: HfConfig | None = None) -> None:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrl.config.roles import POLICY
 from jaxrl.engine.arrays import Floats, Ints, Metrics
 from jaxrl.engine.machine import release_freed_memory
 from jaxrl.engine.memory import Hardware
@@ -35,7 +36,7 @@ from jaxrl.jax_backend.processes import processes
 from jaxrl.jax_backend.sharding import Layout, to_host
 from jaxrl.jax_backend.update import XP, OptimiserSettings, TrainState, add_gradients, apply_gradients, zeros_like
 from jaxrl.jax_backend.vision_encoder import add_encoder_gradients, encode
-from jaxrl.jax_backend.weights import load_part, log_unsplit, named_tensors
+from jaxrl.jax_backend.weights import chosen_tensors, load_part, log_unsplit, named_tensors
 
 WORTH_RELEASING = 2**26  # for a smaller model, the walk through the heap takes longer than a step
 
@@ -121,6 +122,9 @@ class JaxEngine(Engine):
     def weights(self) -> dict[str, Floats]:
         return dict(self._named(self.state.weights))
 
+    def updates(self) -> int:
+        return int(to_host(self.state.adam_count))
+
     def save(self, folder: PathLike[str]) -> Future[None]:
         return save_state(folder, self.state)
 
@@ -172,8 +176,8 @@ class JaxEngine(Engine):
     def _free_gradients(self) -> None:
         self._total = {}
 
-    def _updates(self) -> int:
-        return int(to_host(self.state.adam_count))
+    def _policy_weights(self, names: Sequence[str], dtype: np.dtype[Any]) -> dict[str, NDArray[Any]]:
+        return dict(chosen_tensors(self._specs.trained[POLICY], self.state.weights[POLICY], set(names), dtype))
 
     def _forward(self, parts: MicroBatches, features: BatchFeatures) -> list[tuple[Ints, TokenOutputs]]:
         roles, tokens, outputs = sharing_once(*(self.roles[name] for name in features.roles)), [], []

@@ -1,7 +1,7 @@
 """Between Hugging Face tensors on the host and sharded, stacked weights on the devices."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -120,3 +120,18 @@ def named_tensors(part: Part, weights: Weights) -> Iterator[tuple[str, NDArray[A
     for parameter in parameters_of(part):
         weight = np.array(to_host(weights[parameter.name]))
         yield from zip(parameter.tensors(), weight if is_stacked(parameter.name) else [weight], strict=True)
+
+
+def chosen_tensors(
+    part: Part, weights: Weights, names: Container[str], dtype: np.dtype[Any]
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yields those of a part's tensors that have these names, on the host. No other layer leaves the devices."""
+    for parameter in parameters_of(part):
+        if chosen := {name: layer for layer, name in enumerate(parameter.tensors()) if name in names}:
+            layers = np.array(list(chosen.values())) if is_stacked(parameter.name) else None
+            yield from zip(chosen, to_host(_layers_as(weights[parameter.name], layers, dtype)), strict=True)
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _layers_as(weight: Array, layers: NDArray[Any] | None, dtype: np.dtype[Any]) -> Array:
+    return (weight[None] if layers is None else weight[layers]).astype(dtype)

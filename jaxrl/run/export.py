@@ -12,11 +12,19 @@ from numpy.typing import NDArray
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.errors import InputError, as_input_error, log
 from jaxrl.formats.files import copy_files, read_json_if_present, read_json_object, write_json
-from jaxrl.formats.huggingface import GENERATION_FILE, MTP, TOKENIZER_FILES, has_own_head, write_model
+from jaxrl.formats.huggingface import (
+    GENERATION_FILE,
+    MTP,
+    TOKENIZER_FILES,
+    as_stored,
+    has_own_head,
+    write_model,
+    write_weights,
+)
 from jaxrl.formats.merging import merge
 from jaxrl.formats.names import EMBEDDING, HEAD, LANGUAGE, SCORE, component_of, is_expert, is_lora, module_of
 from jaxrl.formats.peft import ADVICE, MATRIX_LORA, Adapter, Lora, write_adapter
-from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored, require_shapes
+from jaxrl.formats.tensors import SHARD_BYTES, Index, Stored, held, require_shapes
 from jaxrl.models.model import Model, ModelFiles
 
 
@@ -24,6 +32,11 @@ from jaxrl.models.model import Model, ModelFiles
 class Policy:
     tensors: Mapping[str, Stored]  # a whole model's, or with `lora` an adapter's
     lora: Lora | None = None
+
+    @classmethod
+    def held(cls, arrays: Mapping[str, NDArray[Any]], lora: Lora) -> "Policy":
+        """An adapter that is in memory."""
+        return cls({name: held(array) for name, array in arrays.items()}, lora)
 
     @property
     def changes_vocabulary(self) -> bool:
@@ -78,11 +91,19 @@ class Policy:
         elif base.own_weights:  # PEFT could not load a checkpoint as its base
             self.merged("The adapter", base).write(folder, base, shard_bytes)
         else:
+            self.write_weights(folder, base)
+            copy_files(base.folder, folder, TOKENIZER_FILES)
+
+    def write_weights(self, folder: Path, base: ModelFiles) -> None:
+        """Writes only what a server that has `base` needs: a model's tensors, or an adapter's and their settings."""
+        if not self.lora:
+            stored = base.for_export(self.tensors)[1] if base.why_listed else as_stored(base.config, self.tensors)
+            write_weights(folder, stored)
+        else:
             tensors = {name: tensor.whole() for name, tensor in self.tensors.items()}
             adapter, arch = Adapter(self.lora.rank, self.lora.alpha, tensors, self.lora.scales), base.architecture
             layout = bool(arch.transposed), arch.linears, any(map(is_expert, arch.tensor_shapes(())))
             write_adapter(folder, adapter, base.name, base.revision, base.naming, *layout)
-            copy_files(base.folder, folder, TOKENIZER_FILES)
 
     def _beside(self, base: ModelFiles) -> dict[str, Stored]:
         """An adapter's tensors that the engines can hold: LoRA's matrices, a score head and whole vision components."""

@@ -124,7 +124,7 @@ def with_start_merged(checkpoint: Checkpoint, base: ModelFiles) -> ModelFiles:
 
 
 def _policy_of(adapter: peft.Adapter) -> Policy:
-    return Policy({name: held(tensor) for name, tensor in adapter.tensors.items()}, adapter.lora)
+    return Policy.held(adapter.tensors, adapter.lora)
 
 
 def _checkpoint_in(name: str, folder: Path) -> Checkpoint | None:

@@ -27,6 +27,7 @@ class Rank(Engine):
     """An engine and its transport. What it computes depends on every input, and on where that lies."""
 
     load = describe = differentiate = peak_memory = weights = save = restore = _fetch = _release = _gradients = None
+    updates = _policy_weights = None
 
     def __init__(self, setup, backend, rows, ranks):
         self.rank, self.size, self.ranks, self.received, self.results = len(ranks), len(rows), ranks, 0, []

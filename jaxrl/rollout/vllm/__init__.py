@@ -1,0 +1,1 @@
+"""The second sampler: vLLM servers, over HTTP."""
