@@ -22,13 +22,13 @@ chain: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch chain-xpo "data.train=$(DATA)/alpaca_en_demo.json" $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not long and not system and not browser and not notebook" $(ARGS)
+	$(PYTEST) -m "not long and not system and not browser and not notebook and not vllm" $(ARGS)
 
 test-long: $(VENV)/.dev
-	$(PYTEST) -m long $(ARGS)
+	$(PYTEST) -m "long and not vllm" $(ARGS)
 
 test-system: $(VENV)/.dev
-	$(PYTEST) -m "system and not long" $(ARGS)
+	$(PYTEST) -m "system and not long and not vllm" $(ARGS)
 
 # It needs Chromium on PATH, as `chromium`.
 test-browser: $(VENV)/.dev
@@ -60,11 +60,11 @@ lint: $(VENV)/.dev
 test-newest:
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
-	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not long and not system and not torch and not browser and not notebook"
+	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not long and not system and not torch and not browser and not notebook and not vllm"
 
 # A chosen set with the oldest release of each dependency that pyproject.toml allows. ARGS=tests runs all but the long.
 test-oldest: .venv-oldest/.ready
-	JAXRL_TEST_OLDEST=1 $(OLDEST) -m pytest --numprocesses 2 --dist worksteal -rs -m "not long and not browser and not notebook" $(or $(ARGS),@tests/oldest.txt)
+	JAXRL_TEST_OLDEST=1 $(OLDEST) -m pytest --numprocesses 2 --dist worksteal -rs -m "not long and not browser and not notebook and not vllm" $(or $(ARGS),@tests/oldest.txt)
 
 # ARGS may name a newer JAX: --jax-python .venv-newest/bin/python
 benchmark: $(VENV)/.dev .venv-trl/.ready
