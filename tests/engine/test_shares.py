@@ -27,7 +27,7 @@ class Rank(Engine):
     """An engine and its transport. What it computes depends on every input, and on where that lies."""
 
     load = describe = differentiate = peak_memory = weights = save = restore = _fetch = _release = _gradients = None
-    updates = _policy_weights = None
+    _policy_weights = None
 
     def __init__(self, setup, backend, rows, ranks):
         self.rank, self.size, self.ranks, self.received, self.results = len(ranks), len(rows), ranks, 0, []
@@ -82,7 +82,7 @@ class Rank(Engine):
             self.scatter([("start_decoding", arguments)] * (self.size - 1))
         return super().start_decoding(*arguments)
 
-    def _updates(self):
+    def updates(self):
         return 0
 
     def _step(self, learning_rate):
