@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from PIL.Image import Image
 
 from jaxrl.engine.arrays import Bools, Floats, Indices, Ints
 
@@ -19,6 +20,7 @@ class SizedImage:
     sizing: str  # a digest of the processor's settings
     grids: tuple[tuple[int, int], ...]  # the rows and columns of tokens in each of its tiles
     tiles: Callable[[], Sequence[Floats]] = field(default=list, compare=False)  # normalised, [height, width, 3]
+    rgb_tiles: Callable[[], Sequence[Image]] = field(default=list, compare=False)  # the same, not yet normalised
 
     @property
     def tokens(self) -> int:

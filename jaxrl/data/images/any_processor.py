@@ -60,10 +60,14 @@ class AnyProcessor(Processor):
 
     def image(self, image: ImageFile) -> SizedImage:
         tokens = self._ids_of(self.scaled_size(image)).count(self.vision.token_ids[0])
-        return SizedImage(image.digest, self._sizing, ((1, tokens),), partial(self._inputs, image))
+        rgb_tiles = partial(self._scaled, image)
+        return SizedImage(image.digest, self._sizing, ((1, tokens),), partial(self._tiles, rgb_tiles), rgb_tiles)
 
-    def _inputs(self, image: ImageFile) -> list[Any]:
-        return [self._process(image.open().resize(self.scaled_size(image)))[1]]
+    def _scaled(self, image: ImageFile) -> list[Image.Image]:
+        return [image.open().resize(self.scaled_size(image))]
+
+    def _normalised(self, tile: Image.Image) -> Any:
+        return self._process(tile)[1]
 
     def _process(self, image: Image.Image) -> tuple[list[int], ImageInputs]:
         """The ids that replace the image's placeholder, and the model's other inputs for it."""

@@ -67,7 +67,8 @@ class Processor:
         cut, unit = self._whole_cut(image.size), self.vision.patch * self.vision.merge
         sides = [(self.vision.tile,) * 2] * (math.prod(cut.split) + 1) if self.vision.tile else cut.sizes[-1:]
         grids = tuple((height // unit, width // unit) for width, height in sides)
-        return SizedImage(image.digest, self._sizing, grids, partial(self._tiles, image, cut))
+        rgb_tiles = partial(self._rgb_tiles, image, cut)
+        return SizedImage(image.digest, self._sizing, grids, partial(self._tiles, rgb_tiles), rgb_tiles)
 
     def scaled_size(self, image: ImageFile) -> Size:
         """The size at which the vision encoder gets the image."""
@@ -92,14 +93,17 @@ class Processor:
         first = max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
         return self.cut(first)._replace(first=first)
 
-    def _tiles(self, file: ImageFile, cut: Cut) -> list[Floats]:
+    def _rgb_tiles(self, file: ImageFile, cut: Cut) -> list[Image.Image]:
         image, side, resample = file.open(), self.vision.tile, self.settings["resample"]
         image = image.resize(cut.first or image.size)
         for size in cut.sizes:
             image = image.resize(size, resample)
         corners = [(x * side, y * side) for y in range(cut.split[1]) for x in range(cut.split[0])]
         tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners]
-        return [self._normalised(tile) for tile in (*tiles, image.resize((side, side), resample) if tiles else image)]
+        return [*tiles, image.resize((side, side), resample) if tiles else image]
+
+    def _tiles(self, rgb_tiles: Callable[[], list[Image.Image]]) -> list[Floats]:
+        return list(map(self._normalised, rgb_tiles()))
 
     def _normalised(self, tile: Image.Image) -> Floats:
         settings, pixels = self.settings, np.asarray(tile, np.float32)
