@@ -16,6 +16,10 @@ import torch
 RELEASE = "0.35.0"
 KERNELS = dict.fromkeys(["init_cpu_memory_env", "get_scheduler_metadata"], lambda *_: None)
 
+# The image processors need torchvision's transforms. Its compiled part needs CUDA, and it asks for these as it loads.
+for _name in ("nms", "qnms"):
+    torch.library.define(f"torchvision::{_name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+
 
 def kernel(function):
     KERNELS[function.__name__] = function
