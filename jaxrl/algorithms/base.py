@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from jaxrl.algorithms.losses import weighted
 from jaxrl.config.algorithm import ALGORITHM_CONFIGS, AlgorithmConfig
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock
@@ -130,7 +131,8 @@ class OnlyUpdate:
     def __call__(self, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
         loss, metrics = self.loss(xp, out, {**targets, "old_logprobs": xp.stop_gradient(out.logprobs)}, segments)
         if "reference_logprobs" in targets:
-            metrics["kl"] = segments.sequence_mean(segments.sum(out.logprobs - targets["reference_logprobs"]))
+            log_ratio = weighted(targets, out.logprobs - targets["reference_logprobs"])
+            metrics["kl"] = segments.sequence_mean(segments.sum(log_ratio))
         return loss, metrics | {
             "entropy": segments.token_mean(out.entropy),
             "sampler_gap": segments.token_mean(xp.abs(out.logprobs - targets["old_logprobs"])),

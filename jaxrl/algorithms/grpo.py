@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from jaxrl.algorithms.advantages import group_advantages
 from jaxrl.algorithms.base import Experience, OnlyUpdate, register
 from jaxrl.algorithms.dynamic_sampling import DynamicSampling
-from jaxrl.algorithms.losses import bounded_exp, is_clipped
+from jaxrl.algorithms.losses import bounded_exp, is_clipped, weighted, with_gradient_of
 from jaxrl.algorithms.minibatches import MinibatchAlgorithm, MinibatchConfig
 from jaxrl.algorithms.own_functions import check_advantages, own_advantages
 from jaxrl.algorithms.policy_losses import PolicyLoss, clip_ranges
@@ -89,11 +89,14 @@ def grpo_loss(
     policy_loss, ratio = variant
     moved = out.logprobs - targets["old_logprobs"]
     log_ratio = segments.broadcast(segments.sum(moved) * targets["inverse_length"]) if ratio == "sequence" else moved
+    if ratio == "sequence" and "importance" in targets:  # or a token's weight would reach all its completion's tokens
+        log_ratio = with_gradient_of(xp, log_ratio, moved)
     terms = {"policy_loss": policy_loss(xp, out, targets, log_ratio)}
     if "reference_logprobs" in targets:
         gap = targets["reference_logprobs"] - out.logprobs
         # The ratio starts at 1, but its gradient turns that of KL(reference, policy) into that of KL(policy, reference)
         terms["kl_loss"] = (bounded_exp(xp, gap) - gap - 1) * bounded_exp(xp, targets["kl_correction"] * moved)
+    terms = {name: weighted(targets, term) for name, term in terms.items()}
     sums = {name: xp.sum(targets["weight"] * segments.sum(term)) / targets["divisor"] for name, term in terms.items()}
     watched = {"clip_fraction": is_clipped(xp, log_ratio, *clip_ranges(targets)), "update_kl": moved**2 / 2}
     means = {name: segments.sequence_mean(segments.sum(x) * targets["inverse_length"]) for name, x in watched.items()}
@@ -137,7 +140,7 @@ class Grpo(MinibatchAlgorithm, DynamicSampling):
             per_sequence={"weight": weight, "inverse_length": 1 / lengths, "share": shares},
             scalars=settings.model_dump(include={"beta", "kl_correction"}) | settings.clip_ranges,
         )
-        for part in self.minibatches(objective, clock):
+        for part in self.minibatches(objective, rollout, clock):
             yield replace(part, scalars={**part.scalars, "divisor": max(part.per_sequence["share"].sum(), 1)})
 
     def _advantages(self, rollout: Rollout, is_used: Bools) -> Floats:

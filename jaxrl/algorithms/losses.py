@@ -1,12 +1,23 @@
 """The terms that losses are made of. Each works element by element, in any array namespace."""
 
 from jaxrl.engine.arrays import Array, Namespace
+from jaxrl.engine.objective import Targets
 
 MAX_LOG_RATIO = 20.0  # far outside any clip range, and exp stays finite
 
 
 def bounded_exp(xp: Namespace, x: Array) -> Array:
     return xp.exp(xp.clip(x, max=MAX_LOG_RATIO))
+
+
+def weighted(targets: Targets, per_token: Array) -> Array:
+    """Multiplies by the tokens' importance weights, in a job that has them."""
+    return targets["importance"] * per_token if "importance" in targets else per_token
+
+
+def with_gradient_of(xp: Namespace, value: Array, other: Array) -> Array:
+    """Equals `value`, and has the gradient of `other`."""
+    return xp.stop_gradient(value) + (other - xp.stop_gradient(other))
 
 
 def softplus(xp: Namespace, x: Array) -> Array:

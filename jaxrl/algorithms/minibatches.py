@@ -2,23 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from jaxrl.algorithms.base import Experience, OnlineAlgorithm
+from jaxrl.algorithms.importance import importance_weights, with_importance_weights
 from jaxrl.algorithms.own_functions import OwnLoss, Tokens
 from jaxrl.algorithms.policy_losses import POLICY_LOSSES, PolicyLoss, PolicyLossSetting, is_built_in, with_entropy_bonus
 from jaxrl.config.algorithm import AlgorithmConfig
+from jaxrl.config.fields import Auto
 from jaxrl.config.roles import POLICY, REFERENCE, RoleConfig
 from jaxrl.config.schedules import Clock
 from jaxrl.config.user_code import UserFunction
 from jaxrl.data.examples import Example
-from jaxrl.engine.objective import Objective
+from jaxrl.engine.arrays import NUMPY, Floats, Metrics
+from jaxrl.engine.objective import Objective, TokenOutputs
 from jaxrl.engine.randomness import generator
+from jaxrl.rollout.rollout import Rollout
 
 HAS_HAD_GRADIENT = "has_had_gradient"  # in the state of a run with a user's function
+AUTO_IMPORTANCE_CAP = 2.0
 
 
 class MinibatchConfig(AlgorithmConfig):
@@ -37,6 +42,9 @@ class MinibatchConfig(AlgorithmConfig):
     clip_range_high: PositiveFloat | None = None
     """How far the probability ratio may rise above 1 before it is clipped. `null` uses `clip_range`. With `cispo` the
     default is 4."""
+    importance_cap: Annotated[float, Field(ge=1)] | Auto | None = "auto"
+    """The largest [importance weight](ppo.md#importance-weights), at least 1. These weights correct for a sampler that
+    is stale or differs from the trainer. `null` turns them off. `auto` is 2 with `rollout.server`, and off without."""
     entropy_bonus: NonNegativeFloat = 0
     """The weight of the mean entropy per token, which is [taken from the loss](own-loss.md#the-entropy-bonus). 0 turns
     it off."""
@@ -106,6 +114,12 @@ class MinibatchAlgorithm(OnlineAlgorithm):
         return self._own_loss or POLICY_LOSSES[str(self.settings.policy_loss)]
 
     @property
+    def importance_cap(self) -> float | None:
+        if self.settings.importance_cap == "auto":
+            return AUTO_IMPORTANCE_CAP if self.worker.settings.server else None
+        return self.settings.importance_cap
+
+    @property
     def _own_loss(self) -> OwnLoss | None:
         return OwnLoss(self.functions["policy_loss"]) if "policy_loss" in self.functions else None
 
@@ -126,6 +140,14 @@ class MinibatchAlgorithm(OnlineAlgorithm):
             return experience
         return replace(experience, metrics=experience.metrics | {"no_policy_gradient": 1})
 
+    def old_outputs(self, rollout: Rollout) -> tuple[TokenOutputs, Floats | None, Metrics]:
+        old, reference, metrics = super().old_outputs(rollout)
+        if self.importance_cap and reference is not None:
+            # Unweighted, it would be too low by the KL from the sampler to the policy, and so would an adaptive beta.
+            weights = importance_weights(NUMPY, old.logprobs, rollout.kept_logprobs, self.importance_cap)
+            metrics["kl"] = float(rollout.kept_batch.sum(weights * (old.logprobs - reference)).mean())
+        return old, reference, metrics
+
     def explain_skipped(self, objective: Objective) -> None:
         if self._own_loss:
             self._own_loss.warn_unless_finite(self.engine, self._tokens(objective))
@@ -144,11 +166,13 @@ class MinibatchAlgorithm(OnlineAlgorithm):
             tokens["old_logprobs"] = out.logprobs
         return {name: x.astype(np.float32) for name, x in tokens.items()}
 
-    def minibatches(self, objective: Objective, clock: Clock) -> Iterator[Objective]:
+    def minibatches(self, objective: Objective, rollout: Rollout, clock: Clock) -> Iterator[Objective]:
         """Yields the objective of each update. With fewer groups than minibatches, each group is one."""
         settings, groups = self.settings, len(objective.batch.members)
         if self._own_loss and "entropy" in self._own_loss.parameters:
             objective = replace(objective, trains_entropy=True)
+        if self.importance_cap:
+            objective = with_importance_weights(objective, rollout.kept_logprobs, self.importance_cap)
         for epoch in range(settings.epochs):
             shuffle = generator(self.seed, "minibatches", clock.step, epoch)
             # A whole batch keeps its order, and so is split and rounded as in the passes before.

@@ -1,6 +1,9 @@
 """Online DPO (Guo et al. 2024): DPO on a pair of the policy's own completions, which the rewards label."""
 
+from dataclasses import dataclass, replace
 from typing import Literal
+
+import numpy as np
 
 from jaxrl.algorithms.advantages import win_probabilities
 from jaxrl.algorithms.base import Experience, OnlineAlgorithm, register
@@ -9,7 +12,7 @@ from jaxrl.config.algorithm import AlgorithmConfig
 from jaxrl.config.fields import PositiveSchedule
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock, scheduled
-from jaxrl.engine.arrays import Namespace
+from jaxrl.engine.arrays import Floats, Namespace
 from jaxrl.engine.objective import Loss, LossAndMetrics, LossVariant, Objective, Segments, Targets, TokenOutputs
 from jaxrl.rollout.rollout import Rollout
 
@@ -46,6 +49,18 @@ def online_dpo_loss(
     return segments.pair_mean(loss), metrics
 
 
+@dataclass(frozen=True)
+class _WithSamplerGap:
+    """Compares the sampler's log-prob of each token with that of the role that wrote it."""
+
+    loss: Loss
+
+    def __call__(self, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
+        loss, metrics = self.loss(xp, out, targets, segments)
+        logprobs = xp.where(targets["by_policy"] > 0, out.logprobs, targets["reference_logprobs"])
+        return loss, metrics | {"sampler_gap": segments.token_mean(xp.abs(logprobs - targets["sampler_logprobs"]))}
+
+
 @register(OnlineDpoConfig)
 class OnlineDpo(OnlineAlgorithm):
     settings: OnlinePairConfig
@@ -53,9 +68,18 @@ class OnlineDpo(OnlineAlgorithm):
     def learn_from(self, rollout: Rollout, clock: Clock) -> Experience:
         scalars = {"beta": scheduled(self.settings.beta, clock)}
         objective = self.labelled(rollout, LossVariant(online_dpo_loss, self.settings.loss), scalars)
+        objective = self.with_sampler_gap(objective, rollout.kept_logprobs)
         return Experience([objective], scalars | {"tied_groups": rollout.tied_share}, rollout)
 
     def labelled(self, rollout: Rollout, loss: Loss, scalars: dict[str, float]) -> Objective:
         per_token = {"reference_logprobs": self.engine.forward(REFERENCE, rollout.kept_batch).logprobs}
         wins = win_probabilities(rollout.scores, self.settings.labels, rollout.is_pairwise)[rollout.kept]
         return Objective(rollout.kept_batch, loss, per_token, {"wins": wins}, scalars)
+
+    def with_sampler_gap(self, objective: Objective, sampler_logprobs: Floats) -> Objective:
+        """With a server, the update's own pass also measures how far that server is from the trainer."""
+        if not self.worker.settings.server:
+            return objective
+        by_policy = np.resize([role == POLICY for role in self.settings.sampled_roles], len(objective.batch))
+        added = {"sampler_logprobs": sampler_logprobs, "by_policy": objective.batch.broadcast(by_policy)}
+        return replace(objective, loss=_WithSamplerGap(objective.loss), per_token={**objective.per_token, **added})

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 
 from jaxrl.algorithms.advantages import Moments, gae, whiten
 from jaxrl.algorithms.base import Experience, register
-from jaxrl.algorithms.losses import clipped_value_loss, is_clipped
+from jaxrl.algorithms.losses import clipped_value_loss, is_clipped, weighted
 from jaxrl.algorithms.minibatches import MinibatchAlgorithm, MinibatchConfig
 from jaxrl.algorithms.policy_losses import PolicyLoss, clip_ranges
 from jaxrl.config.fields import Fraction, Text
@@ -79,7 +79,7 @@ def ppo_loss(
     log_ratio = out.logprobs - targets["old_logprobs"]
     value_targets = targets["old_values"], targets["returns"], targets["value_clip_range"]
     terms = {
-        "policy_loss": policy_loss(xp, out, targets, log_ratio),
+        "policy_loss": weighted(targets, policy_loss(xp, out, targets, log_ratio)),
         "value_loss": clipped_value_loss(xp, out.values, *value_targets),
         "clip_fraction": is_clipped(xp, log_ratio, *clip_ranges(targets)),
         "update_kl": log_ratio**2 / 2,
@@ -118,7 +118,7 @@ class Ppo(MinibatchAlgorithm):
         if settings.target_kl:
             error = np.clip(metrics["kl"] / settings.target_kl - 1, -0.2, 0.2)
             self.state["beta"] = np.array(beta * (1 + error * len(batch) / settings.kl_horizon))
-        objectives = list(self.minibatches(objective, clock))
+        objectives = list(self.minibatches(objective, rollout, clock))
         return Experience(objectives, metrics | {"beta": beta, "value": float(old.values.mean())}, rollout)
 
     def _normalized(self, scores: Floats) -> tuple[Floats, float]:

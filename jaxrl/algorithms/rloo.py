@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat
 
 from jaxrl.algorithms.advantages import leave_one_out
 from jaxrl.algorithms.base import Experience, OnlyUpdate, register
-from jaxrl.algorithms.losses import is_clipped
+from jaxrl.algorithms.losses import is_clipped, weighted, with_gradient_of
 from jaxrl.algorithms.minibatches import MinibatchAlgorithm, MinibatchConfig
 from jaxrl.algorithms.policy_losses import PolicyLoss, clip_ranges, clipped
 from jaxrl.config.roles import POLICY
@@ -37,12 +37,15 @@ class RlooConfig(MinibatchConfig):
 def rloo_loss(
     policy_loss: PolicyLoss, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments
 ) -> LossAndMetrics:
-    log_ratio = segments.sum(out.logprobs - targets["old_logprobs"])
+    moved = out.logprobs - targets["old_logprobs"]
+    log_ratio = segments.sum(moved)
+    if "importance" in targets:  # the product of a long completion's weights would be all noise
+        log_ratio = with_gradient_of(xp, log_ratio, segments.sum(weighted(targets, moved)))
     if policy_loss is clipped:  # its gradient comes through the ratio, which already sums over the tokens
         loss = clipped(xp, out, targets, log_ratio)
     else:
         per_token = {**targets, "advantages": segments.broadcast(targets["advantages"])}
-        loss = segments.sum(policy_loss(xp, out, per_token, segments.broadcast(log_ratio)))
+        loss = segments.sum(weighted(targets, policy_loss(xp, out, per_token, segments.broadcast(log_ratio))))
     terms = {"clip_fraction": is_clipped(xp, log_ratio, *clip_ranges(targets)), "update_kl": log_ratio**2 / 2}
     return segments.sequence_mean(loss), {name: segments.sequence_mean(term) for name, term in terms.items()}
 
@@ -66,5 +69,5 @@ class Rloo(MinibatchAlgorithm):
             per_sequence={"advantages": leave_one_out(returns)[rollout.kept]},
             scalars=settings.clip_ranges,
         )
-        objectives = list(self.minibatches(objective, clock))
+        objectives = list(self.minibatches(objective, rollout, clock))
         return Experience(objectives, metrics | {"tied_groups": rollout.tied_share}, rollout)

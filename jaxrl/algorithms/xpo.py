@@ -78,8 +78,11 @@ class Xpo(OnlineDpo):
             self.state = remember(self.state, examples, objective, are_episodes=bool(rollout.episodes))
             draws = generator(self.seed, "replay", clock.step)
             replays = [replay(self.state, self.data, objective, draws) for _ in range(settings.replay_updates)]
+            # Their metrics are not logged. In the fresh update's form, they share its compiled program.
+            replays = [self.with_sampler_gap(x, x.per_token["reference_logprobs"]) for x in replays]
 
-        # The gap is taken on the reference's completions, whose log-probs are at hand from both sides.
+        # The gap is taken on the reference's completions, whose log-probs are at hand from both sides. With a
+        # server, the update's gap over both completions takes its place.
         gaps = batch.sum(np.abs(objective.per_token["reference_logprobs"] - rollout.kept_logprobs))
         metrics = strengths | {
             "reference_reward": float(np.nanmean(rollout.rewards[:, 1])),
@@ -87,4 +90,4 @@ class Xpo(OnlineDpo):
             "tied_groups": rollout.tied_share,
             "win_rate": float(win_probabilities(rollout.scores, "hard")[pairs, 0].mean()),
         }
-        return Experience([objective], metrics, rollout, replays)
+        return Experience([self.with_sampler_gap(objective, rollout.kept_logprobs)], metrics, rollout, replays)

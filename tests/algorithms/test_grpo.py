@@ -9,6 +9,7 @@ import pytest
 from jaxrl.algorithms.advantages import leave_one_out
 from jaxrl.algorithms.grpo import Grpo, GrpoConfig
 from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.rollout import RolloutConfig
 from jaxrl.config.schedules import Clock
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.rollout.rollout import Rollout
@@ -23,7 +24,7 @@ A = 1 / (2**0.5 + 1e-4)  # the first completion's advantage, and minus the secon
 
 
 def loss_of(ratios=RATIOS, stopped=STOPPED, **settings):
-    worker, old = SimpleNamespace(settings=SimpleNamespace(max_new_tokens=4)), np.full(10, -1.0)
+    worker, old = SimpleNamespace(settings=RolloutConfig(max_new_tokens=4)), np.full(10, -1.0)
     rollout = Rollout(BATCH, [], [POLICY] * 2, None, stopped, SCORES, SCORES, None)
     grpo = Grpo(GrpoConfig(group_size=2, epochs=2, **settings), None, worker, None, seed=0)
     _, objective = grpo.objectives(rollout, old, old, Clock(1, 1, 0))

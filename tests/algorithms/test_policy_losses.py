@@ -12,6 +12,7 @@ from jaxrl.algorithms.base import ALGORITHMS
 from jaxrl.algorithms.own_functions import OwnLoss, check_advantages, own_advantages
 from jaxrl.api import run_on_backend
 from jaxrl.config.algorithm import ALGORITHM_CONFIGS
+from jaxrl.config.rollout import RolloutConfig
 from jaxrl.config.schedules import Clock
 from jaxrl.config.user_code.loaded import load_function
 from jaxrl.engine.objective import Segments, TokenOutputs
@@ -43,7 +44,7 @@ def forward(role, batch):
 
 def objective_of(name, surplus=(), **settings):
     engine, rollout = SimpleNamespace(forward=forward), replace(ROLLOUT, surplus=list(surplus))
-    worker = SimpleNamespace(settings=SimpleNamespace(max_new_tokens=4))
+    worker = SimpleNamespace(settings=RolloutConfig(max_new_tokens=4))
     algorithm = algorithm_of(name, engine, worker, epochs=2, beta=0, **settings)
     return algorithm.learn_from(rollout, Clock(1, 1, 0)).objectives[0]
 

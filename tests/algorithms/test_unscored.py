@@ -11,6 +11,7 @@ from jaxrl.algorithms.advantages import group_advantages, leave_one_out
 from jaxrl.algorithms.base import ALGORITHMS
 from jaxrl.config.algorithm import ALGORITHM_CONFIGS
 from jaxrl.config.roles import POLICY
+from jaxrl.config.rollout import RolloutConfig
 from jaxrl.config.schedules import Clock
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.rewards.base import Feedback, Reward
@@ -55,7 +56,7 @@ def learn(name, settings, members, scores):
     completions = [SimpleNamespace(example=data[row]) for row in rows for _ in members[row]]
     stopped, logprobs = batch.loss_lengths.reshape(scores.shape) < 5, outputs("sampler", batch).logprobs
     rollout = Rollout(batch, completions, settings.sampled_roles, logprobs, stopped, scores, scores, Feedback(CLOCK))
-    worker = SimpleNamespace(settings=SimpleNamespace(max_new_tokens=5), roll_out=lambda *_: rollout)
+    worker = SimpleNamespace(settings=RolloutConfig(max_new_tokens=5), roll_out=lambda *_: rollout)
     algorithm = ALGORITHMS[name](settings, SimpleNamespace(forward=outputs), worker, data, seed=0)
     experience = algorithm.collect([], CLOCK)
     updates = [

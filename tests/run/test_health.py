@@ -80,6 +80,23 @@ def test_a_later_fault_is_named_once_with_a_setting_and_a_passing_one_is_not(con
     assert found.step > 30 and words in found.text and setting in found.text
 
 
+@pytest.mark.parametrize(
+    ("settings", "change", "is_fault", "words"),
+    [
+        ([], {"staleness": 0}, True, "the trainer's dtype"),
+        (["rollout.top_k=5"], {"staleness": 0}, False, "renormalised"),
+        ([], {"staleness": 2}, True, "Nothing corrects"),
+        ([], {"staleness": 2, "importance_weight": 1, "importance_truncated": 0.01}, False, "weights correct"),
+        ([], {"staleness": 2, "sampler_gap": 0.09, "importance_truncated": 0.06}, True, "Lower rollout.max_stale"),
+        ([], {"staleness": 0, "sampler_gap": 0.09, "importance_truncated": 0.06}, True, "the trainer's dtype"),
+    ],
+)
+def test_the_advice_on_a_servers_gap_follows_its_cause(configure, settings, change, is_fault, words):
+    config = configure("rollout.server=http://127.0.0.1:8000", *settings)
+    (found,) = findings(config, lambda _: {"sampler_gap": 0.3} | change)
+    assert found.is_fault == is_fault and words in found.text and "jaxrl doctor" not in found.text
+
+
 @pytest.mark.parametrize("algorithm", ["ppo", "xpo"])
 def test_a_constant_reward_is_named_though_another_varies(configure, algorithm):
     def change(step):

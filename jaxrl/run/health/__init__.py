@@ -59,7 +59,8 @@ class HealthChecks:
         yield drift.high_kl(config, history)
         if not (self._has_said("solved") or (cause and cause.topic == "solved")):
             yield drift.low_entropy(config, history, self._has_said("converged"))
-        yield drift.sampler_gap(history)
+        yield drift.sampler_gap(config.rollout, history)
+        yield drift.truncated_weights(config.rollout, history)
 
     def _has_said(self, topic: Topic, reward: str = "") -> bool:
         return (topic, reward) in self._found

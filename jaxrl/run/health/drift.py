@@ -1,6 +1,6 @@
 """The checks of a run that does learn, but may be going astray."""
 
-from jaxrl.config import Config
+from jaxrl.config import Config, RolloutConfig
 from jaxrl.config.roles import REFERENCE
 from jaxrl.formats.files import Record
 from jaxrl.run.health.diagnosis import Diagnosis
@@ -44,11 +44,45 @@ def low_entropy(config: Config, history: History, has_converged: bool) -> Diagno
     )
 
 
-def sampler_gap(history: History) -> Diagnosis | None:
+def sampler_gap(rollout: RolloutConfig, history: History) -> Diagnosis | None:
     if not history.shows(FEWEST_STEPS, lambda row: row["sampler_gap"] > 0.1):
         return None
+    gap = "The sampler and the trainer disagree on the log-probs by over 0.1 a token"
+    if rollout.server and (rollout.top_k or rollout.top_p < 1):
+        return Diagnosis(
+            "sampler gap",
+            f"{gap}. A server's log-probs are renormalised after rollout.top_k and rollout.top_p, so the gap includes "
+            "what those cut off. Remove them to see whether any of it is staleness or a fault.",
+            is_fault=False,
+        )
+    if _is_stale(history):
+        is_corrected = "importance_weight" in history.latest  # `truncated_weights` tells if that is not enough
+        effect = "The importance weights correct for that" if is_corrected else "Nothing corrects for that"
+        return Diagnosis(
+            "sampler gap",
+            f"{gap}, which includes how far the policy has moved since it sampled. {effect}. To narrow the gap, lower "
+            "rollout.max_staleness or train.learning_rate. What is left with no staleness is the server's own.",
+            is_fault=not is_corrected,
+        )
+    return Diagnosis("sampler gap", f"{gap}, so the updates are off-policy. {_mismatch_advice(rollout)}")
+
+
+def truncated_weights(rollout: RolloutConfig, history: History) -> Diagnosis | None:
+    if not history.shows(FEWEST_STEPS, lambda row: row["importance_truncated"] > 0.05):
+        return None
+    advice = "Lower rollout.max_staleness or train.learning_rate." if _is_stale(history) else _mismatch_advice(rollout)
     return Diagnosis(
-        "sampler gap",
-        "The sampler and the trainer disagree on the log-probs by over 0.1 a token, so the updates are off-policy. "
-        "Run `jaxrl doctor`, and try model.fused_attention=false or model.dtype=float32.",
+        "truncated weights",
+        "Over 5% of the importance weights are truncated at algorithm.importance_cap, so the updates are biased "
+        f"towards the sampler's distribution. {advice} A higher cap has less bias and more noise.",
     )
+
+
+def _is_stale(history: History) -> bool:
+    return any(history.values(FEWEST_STEPS, "staleness"))
+
+
+def _mismatch_advice(rollout: RolloutConfig) -> str:
+    if rollout.server:
+        return "Check that the server has the trainer's dtype and quantisation, and that no other job sends it weights."
+    return "Run `jaxrl doctor`, and try model.fused_attention=false or model.dtype=float32."

@@ -28,7 +28,11 @@ CURVES = {
     "tied_groups": "Share of tied groups",
     "sampled_prompts": "Prompts sampled to fill a batch",
     "grad_norm": "Gradient norm",
+    "staleness": "Staleness in steps",
+    "importance_weight": "Mean importance weight",
+    "importance_truncated": "Share of truncated importance weights",
 }
+SERVER_CURVES = {"sampler_gap": "Gap between the sampler and the trainer"}  # without a server it is only rounding
 MOST_RUNS = 8  # there are that many colours
 LOADER = jinja2.PackageLoader(__name__, ".")
 TEMPLATES = jinja2.Environment(loader=LOADER, autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -66,4 +70,5 @@ def _titles(runs: Sequence[Run]) -> dict[str, str]:
     logged = {name: name.removeprefix("logged/") for name in names if name.startswith("logged/")}
     seen = (name for run in runs for row in run.rows for name in row if name.startswith(END_REASON) and row[name])
     endings = {name: f"Share of episodes that end with {name.removeprefix(END_REASON)}" for name in sorted(set(seen))}
-    return {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | passes | CURVES | endings | logged
+    curves = CURVES | (SERVER_CURVES if any(run.config.rollout.server for run in runs) else {})
+    return {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | passes | curves | endings | logged
