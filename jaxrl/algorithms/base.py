@@ -18,6 +18,7 @@ from jaxrl.engine.objective import Loss, LossAndMetrics, Objective, Segments, Ta
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.sequences import Batch
 from jaxrl.errors import log
+from jaxrl.rollout.lookahead import Lookahead
 from jaxrl.rollout.rollout import Rollout
 from jaxrl.rollout.worker import RolloutWorker
 
@@ -41,6 +42,7 @@ class Algorithm:
     seed: int
     state: AlgorithmState = field(default_factory=dict)  # all that it passes to the next step; checkpoints hold it
     functions: Mapping[str, LoadedFunction] = field(default_factory=dict)  # the settings' `user_functions`
+    lookahead: Lookahead | None = None  # where sampling runs ahead of training
 
     def check_functions(self, batch_size: int) -> None:
         """Tries the user's functions, and raises an InputError for a broken one. It needs no weights."""
@@ -50,7 +52,7 @@ class Algorithm:
 
     def for_dry_run(self, worker: RolloutWorker) -> Self:
         """A copy that samples through `worker`, and trains on the very examples that it is given."""
-        return replace(self, worker=worker, state={})
+        return replace(self, worker=worker, state={}, lookahead=None)
 
     def collect(self, examples: Sequence[Example], clock: Clock) -> Experience:
         """Turns a step's rows into the objectives of its updates."""
@@ -95,7 +97,8 @@ class OnlineAlgorithm(Algorithm):
 
     def roll_out(self, examples: Sequence[Example], clock: Clock) -> Rollout:
         """Samples and scores a group of completions for each example."""
-        rollout = self.worker.roll_out(examples, self.settings.sampled_roles, clock)
+        ahead, roles = self.lookahead, self.settings.sampled_roles
+        rollout = ahead.take(0, len(examples)) if ahead else self.worker.roll_out(examples, roles, clock)
         return replace(rollout, batch=replace(rollout.batch, coupled=self.settings.couples_groups))
 
     def old_outputs(self, rollout: Rollout) -> tuple[TokenOutputs, Floats | None, Metrics]:

@@ -64,11 +64,16 @@ class DynamicSampling(OnlineAlgorithm):
         sampled, useful = size, differs(rounds[0]).sum()
         while useful < size and len(rounds) < self.settings.max_sampling_rounds:
             count = min(math.ceil(MARGIN * (size - useful) * sampled / max(useful, 1)), size)
-            places = self.data.places(self.seed, start + sampled, count)
-            more = await_images(prefetch_images([self.data[place] for place in places]))
-            rounds.append(self.worker.roll_out(more, self.settings.sampled_roles, clock, first_row=sampled))
+            rounds.append(self._sample_more(start, sampled, count, clock))
             sampled, useful = sampled + count, useful + differs(rounds[-1]).sum()
         return rounds
+
+    def _sample_more(self, start: int, first_row: int, count: int, clock: Clock) -> Rollout:
+        if self.lookahead:
+            return self.lookahead.take(first_row, count)
+        places = self.data.places(self.seed, start + first_row, count)
+        examples = await_images(prefetch_images([self.data[place] for place in places]))
+        return self.worker.roll_out(examples, self.settings.sampled_roles, clock, first_row)
 
 
 def differs(rollout: Rollout) -> Bools:

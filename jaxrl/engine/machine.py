@@ -5,6 +5,7 @@ import os
 import pickle
 import platform
 import re
+import resource
 import subprocess
 import sys
 from collections.abc import Callable
@@ -115,3 +116,9 @@ def exit_now(status: int) -> NoReturn:
         with suppress(OSError):
             stream.flush()
     os._exit(status)
+
+
+def allow_open_files() -> None:
+    """Raises the limit on open files, which often starts at 1,024, to the most that the system grants."""
+    with suppress(ValueError, OSError):  # macOS grants less than it says
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

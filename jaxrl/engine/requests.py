@@ -19,13 +19,13 @@ class Request(NamedTuple):
     stop_ids: tuple[int, ...] = ()
     prompt_images: PromptImages = PromptImages()
     stop: tuple[str, ...] = ()  # strings. The token that completes one is the last
-    temperature: float | None = None  # at which tokens are picked, if not the rollout's. Log-probs stay at that
+    temperature: float | None = None  # at which tokens are picked, if not the rollout's
 
 
 class Sample(NamedTuple):
     """The result of a request."""
 
     ids: Ints  # the stop token included
-    logprobs: Floats  # as the sampler saw them
+    logprobs: Floats  # the engine's are at the rollout's temperature, and a server's are those that it drew from
     stop_reason: StopReason
-    weights_version: int  # the updates that the role's weights had had
+    versions: Ints | int  # the updates that the role's weights had had, for each token or for all

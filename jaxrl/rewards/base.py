@@ -1,9 +1,11 @@
 """What every reward is given, and what it must return."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -84,10 +86,16 @@ class Feedback:
             whole.columns[name] = [cell for column in cells for cell in column]
         return whole
 
+    def part(self, completions: slice) -> "Feedback":
+        """That of some completions. The metrics belong to none of them, and stay whole."""
+        rewards = {name: scores[completions] for name, scores in self.rewards.items()}
+        columns = {name: cells[completions] for name, cells in self.columns.items()}
+        return Feedback(self.clock, rewards, self.metrics, columns)
+
     @property
     def failures(self) -> dict[str, list[str | None]]:
         """For each reward that has failed on some completion, its reason for each completion, or None."""
-        return {name: self.columns[FAILURE + name] for name in self.rewards if FAILURE + name in self.columns}
+        return {name: x for name in self.rewards if any(x := self.columns.get(FAILURE + name, []))}
 
 
 @dataclass(frozen=True)
@@ -101,6 +109,11 @@ class Reward:
     columns: frozenset[str] | None = frozenset()  # those of a row that it is handed; None is all of them
     is_pairwise: bool = False  # whether it scores each completion of a pair by the chance that it is the better one
     is_held_out_only: bool = False  # as a pairwise reward is, where the algorithm samples no pairs
+
+    @cached_property
+    def free_threads(self) -> threading.Semaphore:
+        """Holds the limit of `threads` over all the rollouts that are under way."""
+        return threading.Semaphore(self.threads)
 
     def reads_column(self, name: str) -> bool:
         """Whether the reward is handed this column of a row, beside the prompt."""

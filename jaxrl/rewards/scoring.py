@@ -92,7 +92,7 @@ class _Overlapped:
         self._arrived: Counter[range] = Counter()
         self._waiting: SimpleQueue[tuple[range, list[Completion]] | None] = SimpleQueue()
         self._results: dict[range, tuple[Floats, Feedback]] = {}
-        self._threads, self._stopped = 0, threading.Event()
+        self._threads, self._free_threads, self._stopped = 0, reward.free_threads, threading.Event()
 
     def part_completed_by(self, index: int) -> range | None:
         """Counts a completion in, and returns its part if it was the last of it."""
@@ -127,7 +127,8 @@ class _Overlapped:
         while (call := self._waiting.get()) and not self._stopped.is_set():
             (part, completions), feedback = call, Feedback(self._clock)
             try:
-                self._results[part] = self._reward.checked_scores(completions, feedback), feedback
+                with self._free_threads:
+                    self._results[part] = self._reward.checked_scores(completions, feedback), feedback
             except BaseException as error:  # the main thread raises it
                 self._stopped.set()
                 self._outcomes.put(error)

@@ -63,4 +63,4 @@ class DryRunSession:
         # At random, or completions that began alike would share all their tokens in a pass.
         count, length = len(sample.ids), self.lengths[number]
         picks = np.concatenate([np.arange(count), np.random.default_rng(number).integers(count, size=length - count)])
-        return sample._replace(ids=sample.ids[picks], logprobs=sample.logprobs[picks])
+        return Sample(sample.ids[picks], sample.logprobs[picks], sample.stop_reason, int(np.max(sample.versions)))

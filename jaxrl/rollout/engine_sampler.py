@@ -15,7 +15,8 @@ from jaxrl.engine.requests import Request, Sample
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.sampling import Sampling
 from jaxrl.engine.sequences import PromptImages
-from jaxrl.rollout.request_state import Detokenize, RequestState
+from jaxrl.rollout.partial_completion import Detokenize
+from jaxrl.rollout.request_state import RequestState
 from jaxrl.rollout.scheduler import Scheduler
 from jaxrl.run.progress import RolloutProgress
 

@@ -1,35 +1,27 @@
-"""A request while it is being served: its tokens so far, its pages, and whether it has ended."""
+"""A request while the engine serves it: its pages, and what the prefix cache knows it by."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
 
-from jaxrl.engine.arrays import Floats, Indices, Ints
+from jaxrl.engine.arrays import Indices
 from jaxrl.engine.positions import ImageLayout
-from jaxrl.engine.requests import Request, Sample, StopReason
+from jaxrl.engine.requests import Request
 from jaxrl.models.architecture import Architecture
 from jaxrl.rollout.pages import Span
-
-Detokenize = Callable[[Sequence[int]], str]
-BROKEN = "\ufffd"  # what a tokenizer makes of part of a character, and with byte fallback of the bytes around it too
+from jaxrl.rollout.partial_completion import PartialCompletion
 
 
-class RequestState:
+class RequestState(PartialCompletion):
     def __init__(self, number: int, request: Request, arch: Architecture) -> None:
-        self.number, self.request, self._arch = number, request, arch
-        self.ids: Ints = np.asarray(request.prompt, np.int32)  # the prompt's, and then the completion's
-        self.logprobs: Floats = np.zeros(0, np.float32)
+        super().__init__(request)
+        self.number, self._arch = number, arch
         self.spans: list[Span] = []  # empty while it waits
         self.row = 0  # of its recurrent state, while it runs on a model with delta layers
-        self.stop_reason: StopReason | None = None
         self.prompt = ImageLayout(arch, [request.prompt_images]).decoder_input(self.ids, request.prompt_images)
         # A page depends on the whole of a two-way run. An image's hash stands for all of it, and this for a prefix.
         self.root: Hashable = request.role, self._prompt_content[: self.prompt.prefix].tobytes()
-
-    @property
-    def remaining(self) -> int:
-        return self.request.max_tokens - len(self.logprobs)
 
     @property
     def computed(self) -> int:
@@ -61,38 +53,3 @@ class RequestState:
     def position_shift(self) -> int:
         """How far the completion's positions lie from its indices, which under M-RoPE images change."""
         return int(self.prompt.positions.max()) + 1 - len(self.request.prompt)
-
-    def extend(self, ids: Ints, logprobs: Floats, detokenize: Detokenize) -> int:
-        """Adds a burst's tokens, up to the one that ends the completion. Returns how many that is."""
-        new = ids[: self.remaining].tolist()
-        stop = next((n + 1 for n, token in enumerate(new) if token in self.request.stop_ids), None)
-        stop = self._end_of_stop_string(new[:stop], detokenize) or stop
-        count = stop or len(new)
-        self.ids = np.concatenate([self.ids, ids[:count]], dtype=np.int32)
-        self.logprobs = np.concatenate([self.logprobs, logprobs[:count]])
-        self.stop_reason = "stop" if stop else None if self.remaining else "length"
-        return count
-
-    def sample(self, weights_version: int) -> Sample:
-        assert self.stop_reason
-        return Sample(self.ids[len(self.request.prompt) :], self.logprobs, self.stop_reason, weights_version)
-
-    def _end_of_stop_string(self, new: list[int], detokenize: Detokenize) -> int | None:
-        """How many of the new tokens it takes to complete a stop string."""
-        if not (strings := self.request.stop):
-            return None
-        # A token has a byte or more, and a tokenizer may drop the space before the first.
-        context = max(len(string.encode()) for string in strings) + 1
-        ids = self.ids[len(self.request.prompt) :][-context - 3 :].tolist() + new
-        old = len(ids) - len(new)
-
-        def has_stopped(count: int) -> bool:
-            for back in range(4):  # to the start of a character
-                text = detokenize(ids[max(old + count - context - back, 0) : old + count])
-                if (found := any(string in text for string in strings)) or BROKEN not in text:
-                    break
-            return found
-
-        whole = detokenize(ids[max(old - context, 0) :])
-        may_have_stopped = any(string in whole for string in (*strings, BROKEN))
-        return next(filter(has_stopped, range(1, len(new) + 1)), None) if may_have_stopped else None

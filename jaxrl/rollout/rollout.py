@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl.config.roles import POLICY
 from jaxrl.data.images.files import ImageFile
-from jaxrl.engine.arrays import Bools, Floats, Indices, Metrics
+from jaxrl.engine.arrays import Bools, Floats, Indices, Ints, Metrics
 from jaxrl.engine.sequences import Batch
 from jaxrl.rewards.base import Completion, Feedback
 from jaxrl.rollout.transcript import Episode, episode_metrics
@@ -34,12 +34,13 @@ class Rollout:
     is_pairwise: bool = False  # whether the sum has a pairwise reward, whose scores are probabilities
     surplus: Indices = field(default_factory=lambda: np.zeros(0, int))  # groups that the metrics count, and no update
     episodes: Sequence[Episode] = ()  # one for each sequence, where the job has tools or an environment
+    versions: Ints = field(default_factory=lambda: np.zeros(0, np.int32))  # of the weights that wrote each loss token
 
     @staticmethod
     def joined(parts: Sequence["Rollout"]) -> "Rollout":
         """The groups of several rollouts by the same roles, in their order."""
         groups = (map(part.batch.__getitem__, group) for part in parts for group in part.batch.members)
-        names = ("sampler_logprobs", "stopped", "rewards", "scores")
+        names = ("sampler_logprobs", "versions", "stopped", "rewards", "scores")
         arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
         return replace(
             parts[0],
@@ -49,6 +50,27 @@ class Rollout:
             feedback=Feedback.joined([part.feedback for part in parts], [len(part.completions) for part in parts]),
             **arrays,
         )
+
+    def part(self, groups: slice) -> "Rollout":
+        first, last, _ = groups.indices(len(self.scores))
+        sequences = slice(first * len(self.roles), last * len(self.roles))
+        tokens = slice(*self.batch.loss_offsets[[sequences.start, sequences.stop]])
+        return replace(
+            self,
+            batch=self.batch.take(np.arange(len(self.batch))[sequences]),
+            completions=self.completions[sequences],
+            episodes=self.episodes[sequences],
+            feedback=self.feedback.part(sequences),
+            sampler_logprobs=self.sampler_logprobs[tokens],
+            versions=self.versions[tokens],
+            **{name: getattr(self, name)[groups] for name in ("stopped", "rewards", "scores")},
+        )
+
+    def staleness(self, updates: int, updates_per_step: int) -> Metrics:
+        """The steps by which the weights that wrote the policy's tokens lag behind those that have had `updates`."""
+        by_policy = self.batch.broadcast(np.tile(np.array(self.roles) == POLICY, len(self.scores)))
+        steps = (updates - self.versions[by_policy]) / updates_per_step
+        return {"staleness": float(steps.mean()), "staleness_max": float(steps.max())}
 
     @property
     def lengths(self) -> Indices:

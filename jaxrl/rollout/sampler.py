@@ -24,7 +24,7 @@ class Session(Protocol):
 
 class Sampler(Protocol):
     def session(self, roles: Collection[str] = ()) -> AbstractContextManager[Session]:
-        """Starts to serve with the weights as they are now. They must not change until the session ends.
+        """Starts to serve with the weights as they are now. On the engine, they must not change until the session ends.
 
         Where requests come at different times, `roles` are those that they will have, so that none waits for its role.
         """

@@ -11,7 +11,8 @@ from jaxrl.engine.requests import Sample
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.sampling import Sampling
 from jaxrl.rollout.pages import PageAllocator, Span
-from jaxrl.rollout.request_state import Detokenize, RequestState
+from jaxrl.rollout.partial_completion import Detokenize
+from jaxrl.rollout.request_state import RequestState
 from jaxrl.rollout.states import StateAllocator
 from jaxrl.rollout.work import Piece, burst_end_of, burst_of, prefills_of
 

@@ -28,6 +28,10 @@ class Trajectory:
     def logprobs(self) -> Floats:
         return np.concatenate([sample.logprobs for sample in self.samples])
 
+    @property
+    def versions(self) -> Ints:
+        return np.concatenate([np.broadcast_to(sample.versions, len(sample.ids)) for sample in self.samples])
+
     def add_sample(self, sample: Sample) -> None:
         self.samples.append(sample)
         self._count(sample.ids)

@@ -1,8 +1,9 @@
 """From prompts to scored completions: the first half of every online algorithm, and of evaluation."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product, tee
 
 import numpy as np
@@ -12,16 +13,18 @@ from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.config.schedules import Clock
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.examples import Example
+from jaxrl.distributed import stopping
 from jaxrl.engine.arrays import Floats, Indices
 from jaxrl.engine.randomness import RandomKey, generator
 from jaxrl.engine.requests import Request
 from jaxrl.engine.sequences import Batch, TokenSequence
 from jaxrl.rewards.base import Completion, Reward
 from jaxrl.rewards.scoring import Scoring
+from jaxrl.rollout.background import in_background
 from jaxrl.rollout.episodes import Player, completion_of, single_turn
 from jaxrl.rollout.interleaving import Play, interleave
 from jaxrl.rollout.rollout import Rollout
-from jaxrl.rollout.sampler import Sampler, in_order
+from jaxrl.rollout.sampler import Sampler, Session, in_order
 from jaxrl.rollout.transcript import Episode
 
 EVALUATION = "evaluation"
@@ -52,10 +55,18 @@ class RolloutWorker:
 
         `first_row` counts the examples that the step has sampled for already, so that no two share random numbers.
         """
+        with self.started(examples, roles, clock, first_row) as finish:
+            return finish()
+
+    def started(
+        self, examples: Sequence[Example], roles: Sequence[str], clock: Clock, first_row: int, is_ahead: bool = False
+    ) -> AbstractContextManager[Callable[[], Rollout]]:
+        """Yields the function that finishes a rollout. One that `is_ahead` is played on another thread meanwhile."""
         worker = replace(self, rewards=[reward for reward in self.rewards if not reward.is_held_out_only])
         rows = range(first_row, first_row + len(examples))
         keys = [RandomKey(self.seed, f"sample {n}", clock.step, row) for row in rows for n in range(len(roles))]
-        return worker._run(examples, roles, clock, keys, [self.environment_seed(clock.step, row) for row in rows])
+        seeds = [self.environment_seed(clock.step, row) for row in rows]
+        return worker._started(examples, roles, clock, keys, seeds, is_ahead)
 
     def roll_out_held_out(self, examples: Sequence[Example], first_row: int, samples: int, clock: Clock) -> Rollout:
         """Samples with the same random numbers at every step, so that two evaluations differ by the policy alone.
@@ -66,7 +77,8 @@ class RolloutWorker:
         roles = [POLICY, REFERENCE] if self.pairwise_rewards else [POLICY]
         draws = list(product(range(first_row, first_row + len(examples)), range(samples)))
         keys = [RandomKey(self.seed, EVALUATION, sample, row) for row, sample in draws for _ in roles]
-        return self._run(repeated, roles, clock, keys, [self.environment_seed(0, row) for row, _ in draws])
+        with self._started(repeated, roles, clock, keys, [self.environment_seed(0, row) for row, _ in draws]) as finish:
+            return finish()
 
     def complete(self, examples: Iterable[Example], queue: int) -> Iterator[tuple[Completion, bool]]:
         """Yields each example's completion as an evaluation would sample it, and whether it stopped by itself."""
@@ -75,29 +87,36 @@ class RolloutWorker:
         for sample, example in zip(in_order(self.sampler, requests, queue), answered, strict=True):
             yield completion_of(self.encoder, example, sample), sample.stop_reason == "stop"
 
-    def _run(
+    @contextmanager
+    def _started(
         self,
         examples: Sequence[Example],
         roles: Sequence[str],
         clock: Clock,
         keys: Sequence[RandomKey],
         seeds: Sequence[int],
-    ) -> Rollout:
+        is_ahead: bool = False,
+    ) -> Iterator[Callable[[], Rollout]]:
         """`keys` has one for each completion, and `seeds` one for the environments of each group."""
-        shape, finished = (len(examples), len(roles)), dict[int, Episode]()
         members = zip(product(zip(examples, seeds, strict=True), roles), keys, strict=True)
         starts = [(example, self._request(example, role, key), seed) for ((example, seed), role), key in members]
         with (
             self._plays(starts) as plays,
-            closing(Scoring(self.rewards, *shape, clock)) as scoring,
-            closing(interleave(self.sampler, plays, roles)) as results,
+            closing(Scoring(self.rewards, len(examples), len(roles), clock)) as scoring,
+            ExitStack() as sampling,
         ):
-            for index, episode in results:
-                finished[index] = episode
-                scoring.add(index, episode.completion)
-            total, feedback = scoring.total()
+            play = partial(_play, sampling.enter_context(self.sampler.session(roles)), plays, scoring)
+            played = sampling.enter_context(in_background(play)) if is_ahead else partial(play, stopping.check)
 
-        episodes = [finished[index] for index in range(len(starts))]
+            def finish() -> Rollout:
+                episodes = played()
+                sampling.close()  # a reward model may need the cache's memory
+                return self._scored(episodes, scoring, roles)
+
+            yield finish
+
+    def _scored(self, episodes: Sequence[Episode], scoring: Scoring, roles: Sequence[str]) -> Rollout:
+        shape, (total, feedback) = (-1, len(roles)), scoring.total()
         sequences = [TokenSequence.joined(episode.trajectory.contexts) for episode in episodes]
         rewards = (np.nan_to_num(total) if self.scores_all else total).reshape(shape)
         stopped = np.reshape([episode.stopped for episode in episodes], shape)
@@ -107,6 +126,7 @@ class RolloutWorker:
             scoring.completions,
             roles,
             sampler_logprobs=np.concatenate([episode.trajectory.logprobs for episode in episodes]),
+            versions=np.concatenate([episode.trajectory.versions for episode in episodes]),
             stopped=stopped,
             rewards=rewards,
             scores=rewards - self.settings.missing_eos_penalty * ~stopped - overlong_penalty(self.settings, lengths),
@@ -135,3 +155,13 @@ class RolloutWorker:
         settings, images = self.settings, example.prompt_images
         limits = settings.max_new_tokens, tuple(self.encoder.stop_ids)
         return Request(role, example.ids, key, *limits, images, tuple(settings.stop), settings.temperature)
+
+
+def _play(
+    session: Session, plays: Sequence[Play[Episode]], scoring: Scoring, check: Callable[[], None]
+) -> list[Episode]:
+    finished: dict[int, Episode] = {}
+    for index, episode in interleave(session, plays, check):
+        finished[index] = episode
+        scoring.add(index, episode.completion)
+    return [finished[index] for index in range(len(plays))]

@@ -105,7 +105,11 @@ def _kl(job: Job, rollout: Rollout, step: int) -> Floats:
     """Both log-probs are at rollout.temperature, whichever temperature picked the tokens."""
     if not job.config.model.reference and not (step and job.identity.shapes):  # untrained, the policy is the reference
         return np.zeros(len(rollout.batch))
-    return rollout.batch.sum(rollout.sampler_logprobs - job.engine.forward(REFERENCE, rollout.batch).logprobs)
+    # A server's log-probs are those of the temperature that picked the tokens.
+    policy = (
+        job.engine.forward(POLICY, rollout.batch).logprobs if job.config.rollout.server else rollout.sampler_logprobs
+    )
+    return rollout.batch.sum(policy - job.engine.forward(REFERENCE, rollout.batch).logprobs)
 
 
 def _given(job: Job, examples: Sequence[Example], step: int) -> list[Record]:

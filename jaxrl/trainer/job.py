@@ -34,6 +34,7 @@ from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.rollout.environments.base import Environments
 from jaxrl.rollout.environments.loading import load_environments
 from jaxrl.rollout.episodes import Player
+from jaxrl.rollout.vllm.sampler import ServerSampler
 from jaxrl.rollout.worker import RolloutWorker
 from jaxrl.run.export import with_stop_tokens
 from jaxrl.run.identity import Identity
@@ -93,6 +94,8 @@ class Job:
         """A step's examples. The next step's images are decoded while these are in use."""
         size = self.config.train.batch_size
         start = rows_drawn(step - 1, size, self.algorithm.state)
+        if lookahead := self.algorithm.lookahead:
+            return lookahead.advance(step, start)
         examples = self._upcoming.get(start) or self._start(start, step)
         self._upcoming.clear()
         if step < self.steps:
@@ -141,7 +144,7 @@ def prepare(
     rewards = build_rewards(setup, engine, encoder.tokenizer, examples, environment_reward=gives_rewards)
     consumers: list[Reward | Environments] = [*rewards, environments] if environments else [*rewards]
     reader.unread.name(lambda column: any(x.reads_column(column) for x in consumers))
-    sampler = EngineSampler.of(engine, encoder)
+    sampler = ServerSampler(setup, engine, encoder) if config.rollout.server else EngineSampler.of(engine, encoder)
     worker = RolloutWorker(config.rollout, config.train.seed, sampler, encoder, rewards, player)
     kind = ALGORITHMS[config.algorithm.name]
     algorithm = kind(config.algorithm, engine, worker, train, config.train.seed, functions=functions)

@@ -32,6 +32,7 @@ from jaxrl.trainer.finished_step import FinishedStep, require_updates
 from jaxrl.trainer.job import Job, prepare
 from jaxrl.trainer.resuming import fit_to_folder, resumes_as_first_release, resumes_tied
 from jaxrl.trainer.saver import Saver, WriteFailed
+from jaxrl.trainer.serving import serving
 from jaxrl.trainer.startup import dry_run, log_startup_summary
 from jaxrl.trainer.step import Step, take_step
 
@@ -60,12 +61,13 @@ def _run_in(folder: RunFolder, config: Config, build_engine: BuildEngine, callba
     ):
         log_startup_summary(job, folder)
         folder.sync()
-        job.engine.load()
-        best, early_stopping = BestModel(folder, history, done), EarlyStopping(job, folder, history, callbacks)
-        training = _Training(job, folder, monitor, saver, history, best, early_stopping)
-        training.start(done)
-        with stopping.handled(_ask_to_stop()):
-            last = training.take_steps(done)
+        with serving(job, folder, done):
+            job.engine.load()
+            best, early_stopping = BestModel(folder, history, done), EarlyStopping(job, folder, history, callbacks)
+            training = _Training(job, folder, monitor, saver, history, best, early_stopping)
+            training.start(done)
+            with stopping.handled(_ask_to_stop()):
+                last = training.take_steps(done)
         if last < job.steps:
             log.info(f"The run has ended at step {last} of {job.steps}, since {early_stopping.reason}.")
         folder.export(last, job.policy.base)

@@ -43,7 +43,8 @@ def log_startup_summary(job: Job, folder: RunFolder) -> None:
     if animated := [x for example in job.train.examples for x in example.dialogue.images if x.is_animated]:
         log.warning(f"only the first frame of an animated image is read. One is {animated[0].name}.")
     if config.rollout.top_k or config.rollout.top_p < 1:
-        log.warning("top_k and top_p narrow what is sampled but not the log-probs, so the KL estimate is biased.")
+        gap = " A server's log-probs are narrowed, which adds to sampler_gap." * bool(config.rollout.server)
+        log.warning(f"top_k and top_p narrow what is sampled but not the log-probs, so the KL estimate is biased.{gap}")
 
 
 def _memory(job: Job) -> str:
@@ -64,6 +65,8 @@ def _dry_run_sampler(job: Job) -> DryRunSampler:
     limits = (budget.limits(role, longest).tokens for role in (POLICY, REFERENCE) if role in algorithm.roles)
     each = max(*limits, algorithm.sequences_per_row * longest)
     tokens = 2 * each * budget.pass_shards * algorithm.updates_per_epoch
+    if job.config.rollout.server:
+        return DryRunSampler(job.worker.sampler, tokens)
     sizes = RolloutSizes.of(budget, budget.footprint.specs.roles[POLICY].network)
     at_once = sizes.slots * budget.row_shards * len(set(algorithm.sampled_roles))
     return DryRunSampler(job.worker.sampler, tokens, long_prompts=0 if sizes.is_paged else at_once)

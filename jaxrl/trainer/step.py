@@ -32,6 +32,8 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
     # Before the updates, since an error after them would leave no finished step to save.
     rollout = experience.rollout
     rollout_metrics, samples = (rollout.metrics(), rollout.samples()) if rollout else ({}, [])
+    if rollout and job.config.rollout.server:
+        rollout_metrics |= rollout.staleness(job.engine.updates(), job.config.algorithm.updates_per_step)
     rate, objectives = learning_rate(job.config.train, clock), (*experience.objectives, *experience.replays)
     updates = [_update(job, objective, rate) for objective in objectives[:most_updates]]
     skipped = sum(not _is_applied(update) for update in updates)

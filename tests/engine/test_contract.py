@@ -50,7 +50,7 @@ def test_the_sampler_serves_any_mix_of_requests_and_gives_the_weights_version(en
     mixed = tiny.sample(engine, [requests[row] for row in range(2) for requests in kinds])
     for index, requests in enumerate(kinds):
         tiny.assert_same_samples(mixed[index::3], tiny.sample(engine, requests))
-    assert [sample.weights_version for sample in mixed] == [1, 0, 1] * 2
+    assert [sample.versions for sample in mixed] == [1, 0, 1] * 2
 
 
 def test_logprobs_are_the_same_alone_as_in_a_batch(engine):

@@ -1,1 +1,1 @@
-"""The second sampler: vLLM servers, over HTTP."""
+"""The sampler that asks vLLM servers, over HTTP alone."""

@@ -1,0 +1,171 @@
+"""The routes of one vLLM server. It knows the protocol, and nothing of when to call what."""
+
+import os
+import re
+import ssl
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import httpx2
+import numpy as np
+
+from jaxrl.engine.arrays import Floats, Ints
+from jaxrl.engine.requests import Request
+from jaxrl.errors import HIDDEN, InputError
+from jaxrl.rollout.vllm.snapshots import Snapshot
+
+KEY_VARIABLE = "VLLM_API_KEY"  # vLLM's own name for it
+QUICK_SECONDS = 10.0  # to connect, and for the routes that compute next to nothing
+MOST_STOP_STRINGS = 4  # that vLLM takes. The caller looks for all of them in the reply
+QUOTED_CHARACTERS = 300
+TOKENS_SAMPLED = re.compile(r"^vllm:generation_tokens_total\b.* (\S+)$", re.MULTILINE)
+
+
+class ServerError(Exception):
+    """Its text follows the server's name in a sentence."""
+
+    def __init__(self, problem: str, status: int = 0) -> None:
+        super().__init__(problem)
+        self.status = status
+
+
+class Unavailable(ServerError):
+    """A failure that may pass, after which nothing is known of the server's weights."""
+
+
+class Listing(NamedTuple):
+    """What a server says that it holds."""
+
+    context_length: int
+    adapters: frozenset[str]
+
+
+class Reply(NamedTuple):
+    """The tokens of one request. They are fewer than were asked for if it stopped, or was aborted."""
+
+    ids: Ints
+    logprobs: Floats
+
+
+class Client:
+    def __init__(self, url: str, tls: ssl.SSLContext) -> None:
+        self.url, self._tls, self._model = url, tls, ""
+        self._label = ""  # of the whole weights that it was last sent
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"{KEY_VARIABLE} is not one line of ASCII.")
+
+    async def listing(self) -> Listing:
+        """Starts afresh with the server, and learns the name under which it takes requests for its own weights."""
+        response = await self._ask("GET", "/v1/models", timeout=QUICK_SECONDS)
+        with _read_as_vllm():
+            base, *others = response.json()["data"]
+            self._model, self._label = base["id"], ""
+            return Listing(int(base["max_model_len"]), frozenset(card["id"] for card in others))
+
+    async def ping(self) -> None:
+        """Asks for a token, since /health answers while the engine hangs."""
+        body = {"model": self._model, "prompt": [0], "max_tokens": 1}
+        await self._ask("POST", "/v1/completions", body, QUICK_SECONDS)
+
+    async def tokens_sampled(self) -> float:
+        """A count that grows while the server works. It stays at 0 on one that keeps no statistics."""
+        response = await self._ask("GET", "/metrics", timeout=QUICK_SECONDS)
+        return sum(map(float, TOKENS_SAMPLED.findall(response.text)))
+
+    async def complete(self, request: Request, snapshot: Snapshot, sampling: Mapping[str, Any]) -> Reply:
+        """Samples with the weights of `snapshot`, which the server must have. `sampling` is in vLLM's words."""
+        parameters = {
+            **sampling,
+            "max_tokens": request.max_tokens,
+            "logprobs": 0,
+            "ignore_eos": True,  # the trainer's stop ids count, and not the server's
+            "stop_token_ids": list(request.stop_ids),
+            "stop": list(request.stop[:MOST_STOP_STRINGS]),
+            "skip_special_tokens": False,
+        }
+        body = {"model": snapshot.name if snapshot.is_adapter else self._model, "return_token_ids": True}
+        if snapshot.is_whole:  # a reload leaves the prefix cache as it was. An adapter's name is part of its keys
+            body |= {"cache_salt": self._label, "return_weight_versions": True}
+        with _as_loss_of_weights():
+            response = await self._ask(
+                "POST", "/v1/completions", body | parameters | {"prompt": request.prompt.tolist()}
+            )
+        with _read_as_vllm():
+            (choice,) = response.json()["choices"]
+            ids = np.array(choice["token_ids"] or (), np.int32)
+            logprobs = np.array(choice["logprobs"]["token_logprobs"] if len(ids) else (), np.float32).reshape(ids.shape)
+            versions = {span["version"] for span in choice["weight_versions"]} if snapshot.is_whole and len(ids) else ()
+        if any(version != self._label for version in versions):
+            raise Unavailable("has lost the run's weights")
+        return Reply(ids, logprobs)
+
+    async def load_adapter(self, snapshot: Snapshot) -> None:
+        await self._ask(
+            "POST", "/v1/load_lora_adapter", {"lora_name": snapshot.name, "lora_path": str(snapshot.folder)}
+        )
+
+    async def unload_adapter(self, snapshot: Snapshot) -> None:
+        with _as_loss_of_weights():
+            await self._ask("POST", "/v1/unload_lora_adapter", {"lora_name": snapshot.name})
+
+    async def reload(self, snapshot: Snapshot) -> None:
+        """Replaces the server's own weights. No request may be under way.
+
+        Each reload has a new label. A server that was started again may have cached its base's keys under the last.
+        """
+        previous, self._label = self._label, ""
+        if previous and (await self._ask("GET", "/weight_info")).json()["weight_version"] != previous:
+            raise Unavailable("has lost the run's weights")
+        call = {"method": "reload_weights", "kwargs": {"weights_path": str(snapshot.folder)}}
+        await self._ask("POST", "/collective_rpc", call)
+        await self._ask("POST", "/update_weight_version", {"new_version": (label := f"jaxrl-{uuid.uuid4().hex}")})
+        self._label = label
+
+    async def abort(self) -> None:
+        """Makes every request under way return with the tokens that it has."""
+        await self._ask("POST", "/abort_requests", {})
+
+    async def _ask(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> httpx2.Response:
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        limits = httpx2.Timeout(timeout, connect=QUICK_SECONDS)
+        try:
+            # A client each, since a pool scans all its connections for every request. A proxy would cut long ones off.
+            async with httpx2.AsyncClient(headers=headers, timeout=limits, verify=self._tls, trust_env=False) as client:
+                response = await client.request(method, self.url + route, json=body)
+        except httpx2.HTTPError as error:
+            raise Unavailable(f"does not answer ({type(error).__name__})") from None
+        if response.is_success:
+            return response
+        problem = f"answered {route} with status {(status := response.status_code)}"
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise ServerError(f"{problem}, so {KEY_VARIABLE} must hold its key", status)
+        may_pass = response.is_server_error or status == HTTPStatus.TOO_MANY_REQUESTS
+        raise (Unavailable if may_pass else ServerError)(problem + self._explanation(response), status)
+
+    def _explanation(self, response: httpx2.Response) -> str:
+        with suppress(ValueError):
+            match response.json():
+                case {"error": {"message": str(message)}}:
+                    return f" ({(message.replace(self._key, HIDDEN) if self._key else message)[:QUOTED_CHARACTERS]!r})"
+        return ""
+
+
+@contextmanager
+def _read_as_vllm() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError) as error:
+        raise ServerError(f"does not reply as vLLM 0.35 does ({type(error).__name__}: {error})") from None
+
+
+@contextmanager
+def _as_loss_of_weights() -> Iterator[None]:
+    """A server that does not know an adapter's name has been started again."""
+    try:
+        yield
+    except ServerError as error:
+        raise Unavailable("has lost the run's weights") if error.status == HTTPStatus.NOT_FOUND else error from None
