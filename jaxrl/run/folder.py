@@ -44,8 +44,7 @@ from jaxrl.run.logs import Log, MetricsLog, is_bad_row, is_sample, shortened_mes
 
 FORMAT = 1
 # The scratch folders that a killed run leaves behind.
-SCRATCH = ("checkpoints/.*.partial", "checkpoints/.*.replaced", "checkpoints/.*.removed", ".dry-run", ".*.fresh")
-SCRATCH += (".weights",)
+SCRATCH = (*(f"checkpoints/.*.{x}" for x in ("partial", "replaced", "removed")), ".dry-run", ".*.fresh", ".weights")
 OLD_SCRATCH = ("checkpoints/.converted", ".rehearsal")  # as the first release named two of them
 IDENTITY_FILE, CONFIG_FILE = "run.json", "config.yaml"
 THUMBNAILS, THUMBNAIL_SIDE = "thumbnails", 256

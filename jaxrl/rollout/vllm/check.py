@@ -1,12 +1,14 @@
 """Whether a server samples from the trainer's own distribution, as far as a few completions tell."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, count, cycle, islice
 from typing import Any
 
 import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.data.examples import Example
+from jaxrl.engine.arrays import Floats
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.randomness import RandomKey
 from jaxrl.engine.requests import Request, Sample
@@ -29,7 +31,7 @@ def sampler_gap(
 
     It raises a ServerError if rounding cannot explain that.
     """
-    temperature, gaps = config.rollout.temperature, {}
+    temperature, gaps = config.rollout.temperature, dict[str, float]()
     for role in roles:
         requests = _requests(role, examples, min(PROBE_TOKENS, config.rollout.max_new_tokens))
         # Log-probs that follow the temperature follow top-k too. No rounding hides that, as it may a temperature.
@@ -53,18 +55,11 @@ def sampler_gap(
 def _requests(role: str, examples: Sequence[Example], tokens: int) -> list[Request]:
     """Some of the job's own prompts, and one with an image if there is any. An environment's rows may be empty."""
     with_image = [example for example in examples if example.prompt_images.images][:1]
-    return [
-        Request(
-            role,
-            x.ids if len(x.ids) else np.zeros(1, np.int32),
-            RandomKey(0, "probe", 0, row),
-            tokens,
-            (),
-            x.prompt_images,
-        )
-        for row, x in enumerate([*with_image, *examples[:PROBES] * PROBES][:PROBES])
-    ]
+    chosen = islice(chain(with_image, cycle(examples)), PROBES)
+    prompts = [(x.ids if len(x.ids) else np.zeros(1, np.int32), x.prompt_images) for x in chosen]
+    keys = (RandomKey(0, "probe", 0, row) for row in count())
+    return [Request(role, ids, next(keys), tokens, prompt_images=images) for ids, images in prompts]
 
 
-def _logprobs(samples: Sequence[Sample]) -> Any:
+def _logprobs(samples: Sequence[Sample]) -> Floats:
     return np.concatenate([sample.logprobs for sample in samples])

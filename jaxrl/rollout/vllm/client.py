@@ -4,7 +4,7 @@ import os
 import re
 import ssl
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -14,13 +14,16 @@ import numpy as np
 
 from jaxrl.engine.arrays import Floats, Ints
 from jaxrl.engine.requests import Request
-from jaxrl.errors import HIDDEN, InputError
+from jaxrl.errors import HIDDEN, InputError, warn_once
 from jaxrl.rollout.vllm.snapshots import Snapshot
 
 KEY_VARIABLE = "VLLM_API_KEY"  # vLLM's own name for it
 QUICK_SECONDS = 10.0  # to connect, and for the routes that compute next to nothing
 MOST_STOP_STRINGS = 4  # that vLLM takes. The caller looks for all of them in the reply
 QUOTED_CHARACTERS = 300
+SEED_REFUSAL = "does not support per-request seed"  # tpu-inference's
+SHARED_FOLDER = "It must see rollout.weights_dir, or else the run folder, at the same path as the trainer"
+NO_RELOAD = "It cannot reload whole weights without its development mode, nor on Ascend or a TPU, which take adapters"
 TOKENS_SAMPLED = re.compile(r"^vllm:generation_tokens_total\b.* (\S+)$", re.MULTILINE)
 
 
@@ -54,6 +57,7 @@ class Client:
     def __init__(self, url: str, tls: ssl.SSLContext) -> None:
         self.url, self._tls, self._model = url, tls, ""
         self._label = ""  # of the whole weights that it was last sent
+        self._takes_seeds = True
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{KEY_VARIABLE} is not one line of ASCII.")
@@ -78,6 +82,17 @@ class Client:
 
     async def complete(self, request: Request, snapshot: Snapshot, sampling: Mapping[str, Any]) -> Reply:
         """Samples with the weights of `snapshot`, which the server must have. `sampling` is in vLLM's words."""
+        if self._takes_seeds:
+            try:
+                return await self._complete(request, snapshot, sampling)
+            except ServerError as error:
+                if SEED_REFUSAL not in str(error):
+                    raise
+            warn_once(f"the vLLM server at {self.url} takes no seeds, so its samples cannot be repeated.")
+            self._takes_seeds = False
+        return await self._complete(request, snapshot, {**sampling, "seed": None})
+
+    async def _complete(self, request: Request, snapshot: Snapshot, sampling: Mapping[str, Any]) -> Reply:
         parameters = {
             **sampling,
             "max_tokens": request.max_tokens,
@@ -104,9 +119,9 @@ class Client:
         return Reply(ids, logprobs)
 
     async def load_adapter(self, snapshot: Snapshot) -> None:
-        await self._ask(
-            "POST", "/v1/load_lora_adapter", {"lora_name": snapshot.name, "lora_path": str(snapshot.folder)}
-        )
+        adapter = {"lora_name": snapshot.name, "lora_path": str(snapshot.folder)}
+        with _advising(lambda error: SHARED_FOLDER if adapter["lora_name"] in str(error) else ""):
+            await self._ask("POST", "/v1/load_lora_adapter", adapter)
 
     async def unload_adapter(self, snapshot: Snapshot) -> None:
         with _as_loss_of_weights():
@@ -121,8 +136,9 @@ class Client:
         if previous and (await self._ask("GET", "/weight_info")).json()["weight_version"] != previous:
             raise Unavailable("has lost the run's weights")
         call = {"method": "reload_weights", "kwargs": {"weights_path": str(snapshot.folder)}}
-        await self._ask("POST", "/collective_rpc", call)
-        await self._ask("POST", "/update_weight_version", {"new_version": (label := f"jaxrl-{uuid.uuid4().hex}")})
+        with _advising(lambda error: f"{NO_RELOAD}. {SHARED_FOLDER}" if error.status else ""):
+            await self._ask("POST", "/collective_rpc", call)
+            await self._ask("POST", "/update_weight_version", {"new_version": (label := f"jaxrl-{uuid.uuid4().hex}")})
         self._label = label
 
     async def abort(self) -> None:
@@ -160,6 +176,15 @@ def _read_as_vllm() -> Iterator[None]:
         yield
     except (ValueError, LookupError, TypeError) as error:
         raise ServerError(f"does not reply as vLLM 0.35 does ({type(error).__name__}: {error})") from None
+
+
+@contextmanager
+def _advising(advice: Callable[[ServerError], str]) -> Iterator[None]:
+    try:
+        yield
+    except ServerError as error:
+        error.args = (". ".join(filter(None, (str(error), advice(error)))),)
+        raise
 
 
 @contextmanager
