@@ -79,7 +79,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "vllm_importance_sampling_mode vllm_importance_sampling_cap vllm_importance_sampling_clip_max "
         "vllm_importance_sampling_clip_min cache_implementation use_transformers_paged "
         "use_transformers_continuous_batching transformers_continuous_batching_config": (
-            "the engine samples by itself"
+            "the engine samples by itself, unless rollout.server=URL names a vLLM server"
         ),
         "log_completions num_completions_to_print num_sample_generations log_multimodal log_unique_prompts "
         "log_completions_hub_repo": ("samples.jsonl has completions from every step"),
