@@ -4,7 +4,7 @@ import os
 import re
 import ssl
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ import numpy as np
 from jaxrl.engine.arrays import Floats, Ints
 from jaxrl.engine.requests import Request
 from jaxrl.errors import HIDDEN, InputError, warn_once
+from jaxrl.models.vision import Vision
+from jaxrl.rollout.vllm.images import ImagePrompts
 from jaxrl.rollout.vllm.snapshots import Snapshot
 
 KEY_VARIABLE = "VLLM_API_KEY"  # vLLM's own name for it
@@ -24,6 +26,7 @@ QUOTED_CHARACTERS = 300
 SEED_REFUSAL = "does not support per-request seed"  # tpu-inference's
 SHARED_FOLDER = "It must see rollout.weights_dir, or else the run folder, at the same path as the trainer"
 NO_RELOAD = "It cannot reload whole weights without its development mode, nor on Ascend or a TPU, which take adapters"
+GENERATE = "/inference/v1/generate"  # the route that takes token ids with images
 TOKENS_SAMPLED = re.compile(r"^vllm:generation_tokens_total\b.* (\S+)$", re.MULTILINE)
 
 
@@ -54,10 +57,11 @@ class Reply(NamedTuple):
 
 
 class Client:
-    def __init__(self, url: str, tls: ssl.SSLContext) -> None:
+    def __init__(self, url: str, tls: ssl.SSLContext, vision: Vision | None = None) -> None:
         self.url, self._tls, self._model = url, tls, ""
         self._label = ""  # of the whole weights that it was last sent
         self._takes_seeds = True
+        self._images = ImagePrompts(vision, self.render) if vision else None
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{KEY_VARIABLE} is not one line of ASCII.")
@@ -65,6 +69,8 @@ class Client:
     async def listing(self) -> Listing:
         """Starts afresh with the server, and learns the name under which it takes requests for its own weights."""
         response = await self._ask("GET", "/v1/models", timeout=QUICK_SECONDS)
+        if self._images:
+            self._images.forget()
         with _read_as_vllm():
             base, *others = response.json()["data"]
             self._model, self._label = base["id"], ""
@@ -102,21 +108,38 @@ class Client:
             "stop": list(request.stop[:MOST_STOP_STRINGS]),
             "skip_special_tokens": False,
         }
-        body = {"model": snapshot.name if snapshot.is_adapter else self._model, "return_token_ids": True}
+        fields: dict[str, Any] = {"model": snapshot.name if snapshot.is_adapter else self._model}
         if snapshot.is_whole:  # a reload leaves the prefix cache as it was. An adapter's name is part of its keys
-            body |= {"cache_salt": self._label, "return_weight_versions": True}
+            fields["cache_salt"] = self._label
+        body: Any
+        if self._images and self._images.has_images(request):
+            route, body = GENERATE, await self._images.body(request, fields | {"sampling_params": parameters})
+        else:
+            returned = {"return_token_ids": True, "return_weight_versions": snapshot.is_whole}
+            route, body = "/v1/completions", fields | parameters | returned | {"prompt": request.prompt.tolist()}
         with _as_loss_of_weights():
-            response = await self._ask(
-                "POST", "/v1/completions", body | parameters | {"prompt": request.prompt.tolist()}
-            )
+            response = await self._ask("POST", route, body)
         with _read_as_vllm():
             (choice,) = response.json()["choices"]
             ids = np.array(choice["token_ids"] or (), np.int32)
-            logprobs = np.array(choice["logprobs"]["token_logprobs"] if len(ids) else (), np.float32).reshape(ids.shape)
+            logprobs = np.array(_logprobs(route, choice["logprobs"]) if len(ids) else (), np.float32).reshape(ids.shape)
             versions = {span["version"] for span in choice["weight_versions"]} if snapshot.is_whole and len(ids) else ()
         if any(version != self._label for version in versions):
             raise Unavailable("has lost the run's weights")
         return Reply(ids, logprobs)
+
+    async def render(self, url: str, sizing: Mapping[str, Any], tokens: int) -> str:
+        """The vision encoder's input for the image in a data URL, for which the trainer has that many `tokens`."""
+        turn = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+        body = {"model": self._model, "messages": [turn], "max_tokens": 1, "mm_processor_kwargs": sizing}
+        response = await self._ask("POST", "/v1/chat/completions/render", body)
+        with _read_as_vllm():
+            features = response.json()["features"]
+            (placeholder,), (data,) = features["mm_placeholders"]["image"], features["kwargs_data"]["image"]
+            found = sum(placeholder["is_embed"] or [placeholder["length"]])
+        if found != tokens:
+            raise ServerError(f"makes {found} tokens of an image for which the trainer has {tokens}")
+        return data
 
     async def load_adapter(self, snapshot: Snapshot) -> None:
         adapter = {"lora_name": snapshot.name, "lora_path": str(snapshot.folder)}
@@ -147,17 +170,20 @@ class Client:
 
     async def _ask(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> httpx2.Response:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        content: dict[str, Any] = {"json": body}
+        if isinstance(body, AsyncIterator):
+            content = {"content": body, "headers": {"Content-Type": "application/json"}}
         limits = httpx2.Timeout(timeout, connect=QUICK_SECONDS)
         try:
             # A client each, since a pool scans all its connections for every request. A proxy would cut long ones off.
             async with httpx2.AsyncClient(headers=headers, timeout=limits, verify=self._tls, trust_env=False) as client:
-                response = await client.request(method, self.url + route, json=body)
+                response = await client.request(method, self.url + route, **content)
         except httpx2.HTTPError as error:
             raise Unavailable(f"does not answer ({type(error).__name__})") from None
         if response.is_success:
             return response
         problem = f"answered {route} with status {(status := response.status_code)}"
-        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        if status == HTTPStatus.UNAUTHORIZED:
             raise ServerError(f"{problem}, so {KEY_VARIABLE} must hold its key", status)
         may_pass = response.is_server_error or status == HTTPStatus.TOO_MANY_REQUESTS
         raise (Unavailable if may_pass else ServerError)(problem + self._explanation(response), status)
@@ -168,6 +194,10 @@ class Client:
                 case {"error": {"message": str(message)}}:
                     return f" ({(message.replace(self._key, HIDDEN) if self._key else message)[:QUOTED_CHARACTERS]!r})"
         return ""
+
+
+def _logprobs(route: str, logprobs: Any) -> list[float]:
+    return [token["logprob"] for token in logprobs["content"]] if route == GENERATE else logprobs["token_logprobs"]
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 import httpx2
 import numpy as np
 
+from jaxrl.config.roles import POLICY
 from jaxrl.data.chat.encoding import PolicyEncoder
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Metrics
@@ -22,6 +23,7 @@ from jaxrl.engine.protocol import Engine
 from jaxrl.engine.requests import Request, Sample
 from jaxrl.engine.setup import Setup
 from jaxrl.errors import InputError, log
+from jaxrl.models.listed import vision_of
 from jaxrl.rollout.vllm.check import sampler_gap
 from jaxrl.rollout.vllm.client import Client, ServerError
 from jaxrl.rollout.vllm.command import context_length, serve_command
@@ -75,7 +77,8 @@ class ServerSampler:
     @cached_property
     def _pool(self) -> Pool:
         tls, needed = httpx2.create_ssl_context(), context_length(self._setup)
-        clients = [Client(url, tls) for url in self._settings.server]
+        vision = vision_of(self._engine.budget.footprint.specs.roles[POLICY].network.arch)
+        clients = [Client(url, tls, vision) for url in self._settings.server]
         for client in clients:
             with self._as_set_up_fault(client.url), ThreadPoolExecutor(1) as thread:  # a notebook has a loop already
                 listing = thread.submit(asyncio.run, client.listing()).result()
