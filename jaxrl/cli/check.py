@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import redirect_stderr
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -29,6 +30,7 @@ from jaxrl.data.sources.row import Row
 from jaxrl.data.unread import UNUSED
 from jaxrl.errors import BAD_INPUT, printable
 from jaxrl.rollout.episodes import Player
+from jaxrl.rollout.vllm.served_roles import ServedRoles
 from jaxrl.trainer.engine_choice import with_backend
 from jaxrl.trainer.job import data_keys, player_for, reader_for
 from jaxrl.trainer.models import check_inputs, find_models, log_fallbacks
@@ -79,6 +81,8 @@ def _open(config: Config) -> tuple[Reader[Example], PolicyEncoder, Player | None
     log_fallbacks(setup)
     encoder = PolicyEncoder.of(setup.policy, setup.config)
     check_inputs(setup, encoder.tokenizer)
+    if config.rollout.server:  # the rewards tell whether the reference is sampled
+        ServedRoles.of(replace(setup, config=setup.config.model_copy(update={"rewards": config.rewards})))
     player = player_for(config, encoder)
     reader = reader_for(setup, encoder, player)
     lead = "only a reward can use the rest of the rows" if config.rewards else UNUSED

@@ -14,8 +14,11 @@ from jaxrl.engine.footprint import Footprint
 from jaxrl.engine.hardware import read_devices
 from jaxrl.engine.memory import GIB
 from jaxrl.engine.rollout_sizes import state_bytes
+from jaxrl.engine.setup import Setup
 from jaxrl.formats.names import is_expert
 from jaxrl.models.listed import ListedArchitecture
+from jaxrl.rollout.vllm.command import serve_command
+from jaxrl.rollout.vllm.served_roles import ServedRoles
 from jaxrl.trainer.models import describe_reference, log_fallbacks
 from jaxrl.trainer.planner import Changes, Plan
 
@@ -42,10 +45,11 @@ def plan(job: list[str], devices: str | None) -> int:
         footprint.specs.describe("JAX" if config.backend == "jax" else "torch", hardware.name, footprint.mesh)
         + estimate.budget.describe_offload(),
         *([describe_reference(config.model, footprint.specs)] if config.model.reference else []),
-        *_describe_policy(footprint, algorithm.is_online),
+        *_describe_policy(footprint, algorithm.is_online and not config.rollout.server),
         f"At most {sizes.prompt:,} tokens a "
         + (f"prompt and {sizes.completion:,} {sampled}" if algorithm.is_online else "row")
         + (f", with up to {images} image{'s' * (images > 1)}." if sizes.tile and images else "."),
+        *_describe_servers(plan.setup, footprint),
         "",
         f"{'Held on each device':48}{'GiB':>8}",
     ]
@@ -69,7 +73,7 @@ def plan(job: list[str], devices: str | None) -> int:
     return DOES_NOT_FIT
 
 
-def _describe_policy(footprint: Footprint, is_sampled: bool) -> Iterator[str]:
+def _describe_policy(footprint: Footprint, is_decoded: bool) -> Iterator[str]:
     network = footprint.specs.roles[POLICY].network
     arch, shapes = network.arch, network.arch.tensor_shapes(("tokens",))
     total, routed = (sum(math.prod(shapes[name]) for name in names) for names in (shapes, filter(is_expert, shapes)))
@@ -78,9 +82,17 @@ def _describe_policy(footprint: Footprint, is_sampled: bool) -> Iterator[str]:
         yield f"The policy has {total:,} parameters, of which {active:,} are active for a token."
     else:
         yield f"The policy has {total:,} parameters."
-    if is_sampled and not isinstance(arch, ListedArchitecture):
+    if is_decoded and not isinstance(arch, ListedArchitecture):
         state = f", and a sequence {state_bytes(footprint, network) / 2**20:.1f} MiB of recurrent state"
         yield f"A token takes {footprint.cache_bytes(network) / 2**10:,.1f} KiB of KV cache{state * bool(arch.delta)}."
+
+
+def _describe_servers(setup: Setup, footprint: Footprint) -> Iterator[str]:
+    if urls := setup.config.rollout.server:
+        if reason := ServedRoles.of(setup).why_whole:
+            yield f"Whole weights are sent in place of adapters, since {reason}."
+        yield "A vLLM server samples, and its memory is not counted. Start it with:"
+        yield from (f"  {serve_command(setup, url, footprint.specs.dtype)}" for url in urls)
 
 
 def _describe_host(footprint: Footprint, devices: int) -> Iterator[str]:

@@ -57,7 +57,8 @@ def estimate(budget: Budget, sizes: Sizes) -> Estimate:
     longest, group = sizes.prompt + sizes.completion, algorithm.sequences_per_row
     read = _with_all_contexts(budget, sizes)
     sharing = min(sizes.prompt + group * (read - sizes.prompt), PROMPTS_PER_PART * sizes.prompt) if group > 1 else 0
-    rollouts = [_rollout(budget, role, sizes) for role in dict.fromkeys(algorithm.sampled_roles)]
+    decoded = () if budget.config.rollout.server else algorithm.sampled_roles
+    rollouts = [_rollout(budget, role, sizes) for role in dict.fromkeys(decoded)]
     phases = [max(rollouts, key=lambda phase: phase.bytes)] if rollouts else []
     phases += [_pass(budget, role, role, rows * group, longest) for role in specs.roles if role not in algorithm.roles]
     if REFERENCE in specs.roles or algorithm.needs_old_pass:

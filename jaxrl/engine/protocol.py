@@ -50,7 +50,7 @@ class Engine(RankEngine, VisionEncoders):
         self._config, self._specs = setup.config, self.budget.footprint.specs
         self._vision = VisionFeatures(self, self.budget)
         self._rows: list[Rows] = []  # of each rank, which the engine sets
-        is_sharded = setup.samples and self.budget.footprint.fsdp > 1
+        is_sharded = setup.samples and not setup.config.rollout.server and self.budget.footprint.fsdp > 1
         # Whether decoding has to use the weights as FSDP stores them, which is slow.
         self._decodes_sharded = is_sharded and not decoding_copy(self.budget, self._specs.roles[POLICY].network)
 

@@ -105,7 +105,9 @@ def for_engines(model: Model, meta: bool) -> Model:
     if not (reason := why_merged(model)):
         return model
     log.info(f"{model} {reason}, so it is merged into a copy of its base, and what is trained on it is exported whole.")
-    return replace(model, adapter=None) if meta else merged(model)
+    if meta:  # which has no values to merge
+        return replace(model, base=replace(model.base, own_weights=Deferred(dict)), adapter=None)
+    return merged(model)
 
 
 def log_export_limits(policy: Model, is_reward_model: bool) -> None:

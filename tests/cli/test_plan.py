@@ -256,3 +256,9 @@ def test_running_out_of_memory_names_the_phase_and_the_setting(configure, backen
     monkeypatch.setattr(job.engine, "_accumulate", allocate)
     with pytest.raises(OutOfMemory, match=r"in the update phase .*train\.micro_batch_size"):
         job.engine.update(tiny.likelihood(tiny.random_batch()), 0.0)
+
+
+def test_with_a_server_no_cache_is_counted_and_the_command_is_printed(plan):
+    _, printed = plan("qwen2.5-7b", "rollout.server=http://127.0.0.1:8000", "--devices", "8xa100-80gb")
+    assert "KV cache" not in printed and "\n  rollout " not in printed
+    assert re.search(r"=1 vllm serve \S+ --host 127.0.0.1 --port 8000 --dtype bfloat16 .* --enable-lora\n", printed)

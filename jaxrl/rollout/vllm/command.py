@@ -41,6 +41,7 @@ def serve_command(setup: Setup, url: str, dtype: DTypeLike | None = None) -> str
         flags["max-loras"] = config.rollout.max_staleness + 1 + len(served.ranks)
     words = [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
     words += ["--enable-lora"] * (not served.are_whole)
+    words += ["--enable-scale-out", "--trust-request-mm-kwargs"] * bool(base.vision)  # for the routes of images
     variable = "VLLM_SERVER_DEV_MODE" if served.are_whole else "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
     return f"{variable}=1 {shlex.join(['vllm', 'serve', *_model_arguments(base), *words])}"
 

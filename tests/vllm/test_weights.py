@@ -1,0 +1,104 @@
+"""What `ServedRoles` writes loads in the real server, which then gives the trainer's log-probs."""
+
+from contextlib import contextmanager
+
+import httpx2
+import numpy as np
+import pytest
+
+from jaxrl.config.roles import POLICY
+from tests import tiny
+from tests.vllm.served_jobs import WIDE, XPO, ServedJob, save_uneven_adapter
+from tests.vllm.server import Server
+
+pytestmark = pytest.mark.vllm
+RELOADS = {"VLLM_SERVER_DEV_MODE": "1"}
+FAMILIES = [
+    "Llama 2",
+    "Llama 3",
+    "Qwen3",
+    "Qwen3-MoE",
+    "Gemma",
+    "GLM",
+    "GLM-4",
+    "chatglm",
+    "Qwen2-VL",
+    "Qwen2.5-VL",
+    "Qwen3-VL",
+    "PaliGemma",
+    "Idefics3",
+    "Qwen3.5 text",
+    "GPT-2",
+    "Cohere",
+    "Mixtral",
+]
+
+
+@contextmanager
+def serving(job):
+    """Starts the job's own command. Dev mode is added, so that one server takes adapters and whole weights."""
+    variables, model, flags = job.command
+    with (
+        Server(model, *flags, variables=variables | RELOADS) as server,
+        httpx2.Client(base_url=server.url, trust_env=False, timeout=300) as client,
+    ):
+        yield client
+
+
+def post(client, path, **body):
+    reply = client.post(path, json=body)
+    assert reply.is_success, reply.text
+    return reply
+
+
+def reload(client, folder):
+    post(client, "/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
+
+
+def gap(client, name, job, role):
+    """How far the log-probs of what the server samples are from the trainer's."""
+    prompts, arch = tiny.random_prompts(vocabulary=4), job.engine.budget.footprint.specs.roles[role].network.arch
+    banned = {number: -100 for ids in arch.banned_ids for number in ids if number < arch.vocabulary}
+    settings = {"max_tokens": 6, "seed": 0, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
+    settings |= {"logit_bias": banned, "cache_salt": np.random.default_rng().bytes(8).hex()}
+    reply = post(client, "/v1/completions", model=name, prompt=[x.tolist() for x in prompts], **settings)
+    choices = reply.json()["choices"]
+    batch = tiny.batch_of(prompts, [[np.array(choice["token_ids"])] for choice in choices])
+    theirs = np.concatenate([choice["logprobs"]["token_logprobs"] for choice in choices])
+    return np.abs(job.engine.forward(role, batch).logprobs - theirs).max()
+
+
+def assert_served(client, job, parent):
+    base = client.get("/v1/models").json()["data"][0]["id"]
+    assert gap(client, base, job, POLICY) > 0.1
+    for role in job.served.roles:
+        name = base
+        if job.served.are_whole:
+            reload(client, job.written(role, parent))
+        elif not job.served.is_base(role):
+            name = str(job.written(role, parent))
+            post(client, "/v1/load_lora_adapter", lora_name=name, lora_path=name)
+        assert (found := gap(client, name, job, role)) < 1e-4, role
+        print(f"{role}, {'whole' if job.served.are_whole else 'adapter'}: {found:.1e}")
+
+
+def test_a_server_that_the_command_starts_loads_each_kind_of_folder(configure, tmp_path):
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True, **WIDE)
+    other = tiny.save_model(tmp_path / "other", tie_word_embeddings=True, seed=1, **WIDE)
+    adapter = save_uneven_adapter(tmp_path / "adapter", base)
+    starts = [[f"model.adapter={adapter}"], ["model.lora=null", f"model.reference={other}"], ["model.quantization=nf4"]]
+    jobs = [ServedJob(configure, [XPO, f"model.path={base}", *start]) for start in starts]
+    with serving(jobs[0]) as client:
+        for number, job in enumerate(jobs):
+            assert_served(client, job, tmp_path / str(number))
+
+
+@pytest.mark.long
+@pytest.mark.torch
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_is_served_as_an_adapter_and_whole(configure, family, tmp_path, name):
+    overrides = ["backend=torch", f"model.path={family(name)}", "data.max_prompt_tokens=32"]
+    jobs = [ServedJob(configure, [*overrides, *mode]) for mode in ([], ["model.lora=null"])]
+    with serving(jobs[0]) as client:
+        for number, job in enumerate(jobs):
+            assert_served(client, job, tmp_path / str(number))
