@@ -108,7 +108,7 @@ def test_the_reference_is_served_only_where_it_is_sampled(job, tmp_path):
     assert job(wider).served.roles == (POLICY,) and not job(wider).served.are_whole
     pairwise = "rewards=[{function: 'rewards.py:count_a', pairwise: true}]", "algorithm={name: online_dpo}"
     assert job(*pairwise).served.roles == (POLICY, REFERENCE) and job(*pairwise).served.is_base(REFERENCE)
-    with pytest.raises(InputError, match="samples the reference, and .* has another architecture"):
+    with pytest.raises(InputError, match=r"samples the reference, and .* has another architecture"):
         job(XPO, wider).served  # noqa: B018
 
 
@@ -134,7 +134,7 @@ def test_what_vllm_would_not_adapt_is_merged(job, family, tmp_path, name, settin
 def test_a_server_that_starts_from_quantised_files_takes_only_adapters(job, tmp_path):
     base = edit_config(tiny.save_model(tmp_path / "fp8", **WIDE), quantization_config={"quant_method": "fp8"})
     assert not job(f"model.path={base}").served.are_whole
-    with pytest.raises(InputError, match="rounds .* to nf4.* starts from FP8 cannot load those"):
+    with pytest.raises(InputError, match=r"rounds .* to nf4.* starts from FP8 cannot load those"):
         job(f"model.path={base}", "model.quantization=nf4").served  # noqa: B018
 
 

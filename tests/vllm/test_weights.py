@@ -78,8 +78,9 @@ def assert_served(client, job, parent):
         elif not job.served.is_base(role):
             name = str(job.written(role, parent))
             post(client, "/v1/load_lora_adapter", lora_name=name, lora_path=name)
-        assert (found := gap(client, name, job, role)) < 1e-4, role
+        found = gap(client, name, job, role)
         print(f"{role}, {'whole' if job.served.are_whole else 'adapter'}: {found:.1e}")
+        assert found < 1e-4
 
 
 def test_a_server_that_the_command_starts_loads_each_kind_of_folder(configure, tmp_path):
