@@ -102,6 +102,11 @@ class ServedRoles:
         """A reload replaces the values of the served model's tensors, and nothing else."""
         policy, advice = self.models[POLICY], "`jaxrl convert to-hf {} OUTPUT`, and give OUTPUT as model.path."
         base = policy.base
+        if base.vision and base.vision.has_prefix:
+            raise InputError(
+                f"rollout.server: the tokens of a prompt all see each other in {policy}, and vLLM lets only those of "
+                "an image. Remove rollout.server."
+            )
         for role, model in self.models.items():
             if _layout(model.base) != _layout(base):
                 raise InputError(
