@@ -26,6 +26,7 @@ from jaxrl.jax_backend.devices import find_devices
 from jaxrl.models.versions import OldTransformers
 from tests import tiny, warm
 from tests.models import chatglm, small
+from tests.served import audit, serve  # noqa: F401  (fixtures)
 from tests.stand_in_store import store  # noqa: F401  (a fixture)
 
 
