@@ -11,9 +11,10 @@ from jaxrl.formats.tensors import float_type, open_tensors
 from jaxrl.rollout.vllm.command import context_length, serve_command
 from jaxrl.run.folder import RunFolder
 from jaxrl.trainer.saver import write_checkpoint
-from tests import tiny
+from tests import tiny, warm
 from tests.vllm.numpy_llama import Llama
 from tests.vllm.served_jobs import WIDE, XPO, ServedJob, save_uneven_adapter
+from tests.vllm.stand_in import StandIn
 
 
 @pytest.fixture
@@ -101,6 +102,27 @@ def test_sharded_weights_are_written_whole_in_the_trainer_s_dtype(job, use_devic
     for name, tensor in written.items():
         assert tensor.dtype == float_type("bfloat16")
         np.testing.assert_array_equal(tensor.whole(), exact[f"{POLICY}/{name}"].astype(tensor.dtype))
+
+
+@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "engine, ranks, settings",
+    [
+        ("jax", 2, "mesh.fsdp=2 model.lora=null"),
+        ("torch", 3, "mesh.fsdp=3 model.lora=null train.offload=[optimizer,policy]"),  # uneven shards
+        ("torch", 1, "mesh.data=2 mesh.fsdp=1"),  # it starts the ranks, and calls them through a channel
+    ],
+)
+def test_the_weights_of_several_ranks_follow_each_update(configure, llama, tmp_path, engine, ranks, settings):
+    with StandIn(llama) as server:
+        job = ["train", configure.path, f"backend={engine}", f"rollout.server={server.url}", "train.steps=3"]
+        job += settings.split()
+        processes = warm.start_ranks(engine, ranks, *job) if ranks > 1 else [warm.start(*job)]
+        assert warm.statuses(*processes, seconds=900) == [0] * ranks
+    rows = [row for row in tiny.metrics_of(tmp_path / "run") if "sampler_gap" in row]
+    assert len(rows) == 3 and max(row["sampler_gap"] for row in rows) < 1e-4 and abs(rows[-1]["kl"]) > 1e-3
 
 
 def test_the_reference_is_served_only_where_it_is_sampled(job, tmp_path):
