@@ -8,6 +8,7 @@ It runs in the environment that `make test-vllm` sets up, or in the one that JAX
 import argparse
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -53,8 +54,15 @@ class Server:
         self._command += ["--host", "127.0.0.1", "--port", str(self.port)]
         self._variables = {"OMP_NUM_THREADS": "1"} | os.environ | CPU_VARIABLES | dict(variables)
         self._variables["PYTHONPATH"] = str(_install_plugin(Path(self._folder.name)))
-        self._variables["VLLM_RPC_BASE_PATH"] = self._folder.name  # a killed server leaves its sockets behind
+        self._variables["TMPDIR"] = self._folder.name  # a killed server leaves its sockets and files behind
         self.process = None
+
+    @classmethod
+    def of_command(cls, command):
+        """From a shell's `NAME=VALUE vllm serve MODEL FLAGS`."""
+        words = shlex.split(command)
+        start = words.index("vllm")
+        return cls(*words[start + 2 :], variables=[word.split("=", 1) for word in words[:start]])
 
     def __enter__(self):
         return self.start().wait()
