@@ -1,4 +1,5 @@
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from jaxrl.api import run_on_backend
 from jaxrl.config.rewards import FunctionReward
 from jaxrl.config.schedules import Clock
+from jaxrl.config.user_code.importing import import_function
 from jaxrl.errors import InputError
 from jaxrl.rewards import deadline
 from jaxrl.rewards.base import Reward
@@ -63,6 +65,14 @@ def test_rewards_are_summed_by_weight_and_none_adds_nothing(score):
         "import numpy\nasync def f(): return numpy.array([0.5, -1])",
     )
     assert total == [6, -2]
+
+
+def test_an_edit_that_keeps_a_files_size_and_time_is_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    for value in (1, 2):
+        (path := tmp_path / "edited.py").write_text(f"def f(): return {value}")
+        os.utime(path, (0, 0))
+        assert import_function("rewards.0", f"{path}:f")[0]() == value
 
 
 def test_a_function_cannot_edit_the_data(score):

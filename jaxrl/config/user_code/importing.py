@@ -59,7 +59,8 @@ def _import_file(path: Path, content: bytes) -> ModuleType:
     # Under a made-up name, since users call their files math.py and utils.py.
     name = f"_jaxrl_user_{zlib.crc32(bytes(path)):x}"
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Not by the loader, whose cached bytecode misses an edit within a second that keeps the file's size.
+    exec(compile(content, path, "exec", dont_inherit=True), vars(module))
     return module
