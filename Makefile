@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 OLDEST := .venv-oldest/bin/python
 OLDEST_EXTRAS := --extra torch --extra datasets --extra math --extra tensorboard --extra wandb
 
-.PHONY: demo demo-xpo demo-vision chain test test-long test-system test-browser test-notebook test-install test-newest test-oldest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes frontier
+.PHONY: demo demo-xpo demo-vision chain test test-long test-system test-browser test-notebook test-vllm test-install test-newest test-oldest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes frontier
 
 demo demo-xpo: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch $(@:demo%=quickstart%) $(ARGS)
@@ -37,6 +37,10 @@ test-browser: $(VENV)/.dev
 test-notebook: $(VENV)/.dev
 	$(PYTEST) tests/test_notebooks.py $(ARGS)
 
+# JAXRL_TEST_VLLM may name another environment for the server. ARGS='-m vllm' adds the long tests.
+test-vllm: $(VENV)/.dev $(if $(JAXRL_TEST_VLLM),,.venv-vllm/.ready)
+	$(BIN)/python -m pytest tests/vllm -m "vllm and not long" $(ARGS)
+
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh
 
@@ -59,7 +63,8 @@ lint: $(VENV)/.dev
 # The quick tests with the newest release of everything, and no torch. PYTHON must be 3.12 or later.
 test-newest:
 	$(PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
+	.venv-newest/bin/python -m pip install --quiet uv
+	.venv-newest/bin/python -m uv pip install --quiet --upgrade $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) --editable ".[test]"
 	.venv-newest/bin/python -m pytest --numprocesses 2 --dist worksteal -m "not slow and not long and not system and not torch and not browser and not notebook and not vllm"
 
 # A chosen set with the oldest release of each dependency that pyproject.toml allows. ARGS=tests runs all but the long.
@@ -83,16 +88,25 @@ frontier: $(VENV)/.dev
 	$(BIN)/python $(INSTALL) matplotlib
 	$(BIN)/python benchmarks/frontier.py $(ARGS)
 
-# A demo imports few of the installed modules, so they are compiled only for the tests, which start many processes.
 $(VENV)/.core: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("jaxrl needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) --no-compile --editable .
 	@touch $@
 
+# Few of the installed modules are ever imported. All are compiled only where Python may not keep their bytecode,
+# since the tests start many processes.
 $(VENV)/.dev: $(VENV)/.core tests/requirements.txt
-	-$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib
-	$(BIN)/python $(INSTALL) --editable ".[torch,datasets,tensorboard,wandb,test,lint]" --requirement tests/requirements.txt
+	$(BIN)/python $(INSTALL) --no-compile --editable ".[torch,datasets,tensorboard,wandb,test,lint]" --requirement tests/requirements.txt
+	-$(if $(PYTHONDONTWRITEBYTECODE),$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib)
+	@touch $@
+
+# vLLM needs an older transformers than jaxrl's tests. With Triton it would look for kernels that a CPU cannot run.
+.venv-vllm/.ready: tests/vllm/requirements.txt constraints.txt
+	$(PYTHON) -m venv --clear .venv-vllm
+	.venv-vllm/bin/python $(INSTALL) --no-compile torch uv
+	.venv-vllm/bin/python -m uv pip install --quiet --no-deps --requirement $<
+	.venv-vllm/bin/python -m uv pip uninstall --quiet triton
 	@touch $@
 
 # torch comes from conda-forge, through micromamba, since the usual wheel brings gigabytes of CUDA.

@@ -132,6 +132,7 @@ def slow_down_decoding(engine):
 def fill_second_disk():
     def fill():
         if jax.process_index():
+            sys.dont_write_bytecode = True  # Python would keep a file that was cut short
             resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
 
     set_value("jaxrl.distributed.watchdog.SILENCE", 6)

@@ -100,8 +100,9 @@ def test_the_last_checkpoints_and_the_best_are_kept(configure, tmp_path):
 
 
 @pytest.fixture
-def limit_files():
+def limit_files(monkeypatch):
     """A write past the limit fails as it does on a full disk, in any library."""
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # Python would keep a file that was cut short
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size or soft, hard))
     resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
