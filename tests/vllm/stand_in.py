@@ -238,7 +238,7 @@ class StandIn:
 
     def _reload(self, body):
         if body["method"] != "reload_weights" or not self.flags.has_reload:
-            raise Refusal(501, f"Method {body['method']!r} is not implemented.")
+            raise Refusal(500, f"Call to collective_rpc method failed: Method {body['method']!r} is not implemented.")
         self.weights = self.weights.reloaded(body["kwargs"]["weights_path"])
         return {"results": [None]}
 
@@ -274,7 +274,7 @@ class StandIn:
         ids = [*body["prompt"], *(body.get("stop_token_ids") or ()), *map(int, body.get("logit_bias") or ())]
         seed, limit = body.get("seed"), self.flags.max_model_len
         faults = {
-            f"This model's maximum context length is {limit} tokens.": len(body["prompt"]) + body["max_tokens"] > limit,
+            f"This model's maximum context length is {limit} tokens.": len(body["prompt"]) >= limit,
             f"Token id {max(ids)} is out of vocabulary": max(ids) >= self.weights.config["vocab_size"],
             "max_tokens must be at least 1.": body["max_tokens"] < 1,
             "temperature must be in [0, 2].": not 0 <= body["temperature"] <= 2,
@@ -338,7 +338,7 @@ class StandIn:
             self._end(generation, "stop", token)
         elif stop := self._stop_string(generation):
             self._end(generation, "stop", stop)
-        elif len(generation.ids) == body["max_tokens"]:
+        elif len(generation.ids) == body["max_tokens"] or position + 1 == self.flags.max_model_len:
             self._end(generation, "length")
 
     def _stop_string(self, generation):

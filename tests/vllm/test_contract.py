@@ -58,7 +58,11 @@ def connect(request, llama):
     """Makes a client of the real server in a fixture, or of a stand-in with the same flags."""
 
     def connect(fixture, **flags):
-        server = request.getfixturevalue(fixture) if request.param == "real" else enter(StandIn(llama, **flags))
+        server = (
+            request.getfixturevalue(fixture)
+            if request.param == "real"
+            else enter(StandIn(llama, max_model_len=512, **flags))
+        )
         if request.param == "stand-in":
             server.token_seconds = 0.001
         return Client(enter(httpx2.Client(base_url=server.url, trust_env=False, verify=False, timeout=60)), llama)
@@ -111,14 +115,19 @@ def test_a_stop_id_or_string_ends_a_completion_and_is_kept_but_the_prompt_is_not
     assert forced(2, stop=["<user>"], skip_special_tokens=False) == (1, "stop", "<user>")
 
 
+def test_a_completion_is_cut_short_at_the_length_that_the_server_lists(client):
+    choice = client.sample(prompt=[4] * (client.card["max_model_len"] - 2))
+    assert (len(choice["token_ids"]), choice["finish_reason"]) == (2, "length")
+
+
 def test_a_bad_request_gets_a_status_and_a_message(client):
-    too_long = {"max_tokens": client.card["max_model_len"] - len(PROMPT) + 1}
+    too_long = {"prompt": [4] * client.card["max_model_len"]}
     for changes in (too_long, {"max_tokens": 0}, {"temperature": 2.1}, {"seed": 2**63}, {"logit_bias": {16: -100}}):
         reply = client.ask(**changes)
         assert reply.status_code == 400 and reply.json()["error"]["message"], changes
     assert (reply := client.ask(model="other")).status_code == 404 and "other" in reply.json()["error"]["message"]
     assert (reply := client.post(LOAD)).status_code == 404 and "error" not in reply.json()
-    assert client.post(RPC, method="other").status_code == 501
+    assert client.post(RPC, method="other").status_code == 500
     assert client.http.get("/health").status_code == 200
 
 
