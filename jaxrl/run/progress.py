@@ -51,6 +51,7 @@ class RolloutProgress:
     def show(self, done: int, total: int, new_tokens: int) -> None:
         self._tokens, now = self._tokens + new_tokens, time.monotonic()
         status = f"{self._tokens:,} tokens  {self._tokens / (now - self._started):,.0f} tokens/s"
+        status = status if self._tokens else ""  # a server tells of none until a completion ends
         if self._bar.disable and now - self._logged >= SECONDS_BETWEEN_LINES:
             log.info(f"sampled {done}/{total}{self._unit}  {status}")
             self._logged = now
