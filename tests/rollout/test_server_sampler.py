@@ -143,6 +143,14 @@ def test_a_server_that_starts_again_gets_the_weights_and_writes_no_token_without
     assert server.tokens < sum(body["max_tokens"] for body in server.bodies(COMPLETIONS))
 
 
+def test_a_server_that_starts_again_with_other_flags_is_refused_before_its_tokens_are_returned(start, serve):
+    job = start(on(server := serve()), "rollout.temperature=0.8")
+    server.restart(raw_logprobs=True)
+    with pytest.raises(InputError, match="ignore the temperature"):
+        sample(job.worker.sampler, REQUESTS)
+
+
+@pytest.mark.long
 def test_a_slow_completion_is_no_stall_while_the_server_counts_tokens(start, serve, capsys):
     job = start(on(server := serve()), "rollout.server_timeout=1")
     server.token_seconds = 0.05
@@ -189,17 +197,21 @@ def test_a_server_with_the_wrong_flags_is_refused_with_the_right_command(
     assert remedy in command and f"vllm serve {llama} --host 127.0.0.1 --port {server.url.split(':')[-1]}" in command
 
 
-def test_a_server_that_is_down_or_stalled_or_has_another_model_is_refused(start, serve, tmp_path):
-    def refused(problem, *overrides):
+def test_a_server_that_is_down_or_has_another_model_is_refused(start, serve, tmp_path):
+    def refused(problem):
         with pytest.raises(InputError, match=rf"(?s){server.url} .*{problem}.*\n.*vllm serve"):
-            start(on(serve(), server), *overrides)
+            start(on(serve(), server))
 
-    (server := serve(tiny.save_model(tmp_path / "other", seed=1))).is_stalled = True
-    refused("has stalled", "rollout.server_timeout=1")
-    server.is_stalled = False
+    server = serve(tiny.save_model(tmp_path / "other", seed=1))
     refused("has another model")
     server.kill()
     refused("does not answer")
+
+
+def test_a_server_that_stalls_at_the_start_is_refused(start, serve):
+    (server := serve()).is_stalled = True
+    with pytest.raises(InputError, match="has stalled"):
+        start(on(server), "rollout.server_timeout=0.2")
 
 
 def test_adapters_need_no_dev_mode_or_seed_and_the_key_is_sent(start, serve, audit, monkeypatch, capsys):

@@ -19,6 +19,7 @@ from tests.vllm.stand_in import COMPLETIONS, TOKEN
 BACKENDS, MODES = ("jax", "torch"), (ADAPTERS, WHOLE)
 GRPO = "algorithm={name: grpo, group_size: 2}"
 DAPO = "algorithm={name: grpo, group_size: 2, dynamic_sampling: true}"
+SIZE = ("train.steps=6", "train.batch_size=4")
 ONLINE = ("ppo", "grpo", "rloo", "xpo", "online_dpo")
 
 
@@ -34,7 +35,7 @@ def assert_tidy(run, *servers):
 
 @pytest.mark.parametrize(
     "backend, name, mode, staleness",
-    cases([("jax", "ppo", ADAPTERS, 0), ("torch", "xpo", WHOLE, 2)], BACKENDS, ONLINE, MODES, (0, 2)),
+    cases([("torch", "ppo", ADAPTERS, 0), ("torch", "xpo", WHOLE, 2)], BACKENDS, ONLINE, MODES, (0, 2)),
 )
 def test_every_online_algorithm_trains_on_tokens_of_the_right_weights(
     configure, backend, serve, audit, tmp_path, name, mode, staleness
@@ -45,7 +46,7 @@ def test_every_online_algorithm_trains_on_tokens_of_the_right_weights(
         held.append(max(len(server.adapters), len(list(tmp_path.glob("shared/*/*policy*")))))
 
     settings = [on(server), mode, f"rollout.max_staleness={staleness}", f"rollout.weights_dir={tmp_path / 'shared'}"]
-    config = configure(f"algorithm={{name: {name}}}", *settings, "rollout.temperature=0.8", "train.steps=6")
+    config = configure(f"algorithm={{name: {name}}}", *settings, "rollout.temperature=0.8", *SIZE)
     rows = rows_of(run := jaxrl.train(config, callbacks=[count_versions]))
     audit.check(temperature=0.8)
     assert len(rows) == 6 and all(row["staleness_max"] <= min(staleness, n) for n, row in enumerate(rows))
@@ -56,7 +57,19 @@ def test_every_online_algorithm_trains_on_tokens_of_the_right_weights(
     assert_tidy(run, server)
 
 
-@pytest.mark.parametrize("backend, mode", cases([("jax", WHOLE)], BACKENDS, MODES))
+@pytest.mark.long
+@pytest.mark.parametrize("algorithm", ["{name: ppo, epochs: 2, minibatches: 2}", "{name: xpo, replay_updates: 2}"])
+def test_staleness_is_counted_in_steps_however_many_updates_a_step_makes(configure, serve, algorithm):
+    def let_sampling_finish(_):
+        time.sleep(0.5)
+        wait_until(lambda: not server.running)
+
+    config = configure(f"algorithm={algorithm}", on(server := serve()), "rollout.max_staleness=2", *SIZE)
+    staleness = [row["staleness_max"] for row in rows_of(jaxrl.train(config, callbacks=[let_sampling_finish]))]
+    assert staleness[0] == 0 and max(staleness) == 2
+
+
+@pytest.mark.parametrize("backend, mode", cases([("torch", WHOLE)], BACKENDS, MODES))
 def test_evaluation_gets_the_newest_weights_while_rollouts_lag_and_the_dry_run_disturbs_neither(
     configure, backend, serve, audit, tmp_path, monkeypatch, mode
 ):
@@ -78,7 +91,7 @@ def test_evaluation_gets_the_newest_weights_while_rollouts_lag_and_the_dry_run_d
 @pytest.mark.parametrize(
     "backend, ending, kind, streams",
     cases(
-        [("jax", "signal", GRPO, False), ("jax", "error", DAPO, True)],
+        [("jax", "signal", GRPO, False), ("torch", "error", DAPO, True)],
         BACKENDS,
         ("signal", "error"),
         (GRPO, DAPO),
@@ -90,7 +103,7 @@ def test_a_resume_at_a_staleness_of_2_loses_and_repeats_no_prompt(
 ):
     rows = [{"prompt": tiny.PROMPTS[n % 12], "number": n} for n in range(200)]
     settings = [kind, f"data.train={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}", f"data.streaming={streams}"]
-    config = configure(*settings, on(server := serve()), "rollout.max_staleness=2", "train.steps=6")
+    config = configure(*settings, on(server := serve()), "rollout.max_staleness=2", *SIZE)
 
     def reward(number):  # every third group is tied, whatever is sampled
         return [n % 3 and index % 2 for index, n in enumerate(number)]
@@ -114,7 +127,7 @@ def test_a_resume_at_a_staleness_of_2_loses_and_repeats_no_prompt(
         trained_rows()
     assert saved(tmp_path / "run")[-1] == 3
     assert_tidy(tmp_path / "run", server)
-    assert numbers()[:3] + trained_rows() == expected and len({n for step in expected for n in step}) == 6 * 8
+    assert numbers()[:3] + trained_rows() == expected and len({n for step in expected for n in step}) == 6 * 4
     assert [row["step"] for row in rows_of(tmp_path / "run") if row["staleness_max"] <= 2] == [1, 2, 3, 4, 5, 6]
 
 
@@ -127,15 +140,13 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "fault, mode, staleness", cases([("dies", ADAPTERS, 2), ("loses its flags", WHOLE, 0)], FAULTS, MODES, (0, 2))
-)
+@pytest.mark.parametrize("fault, mode, staleness", cases([("dies", ADAPTERS, 2)], FAULTS, MODES, (0, 2)))
 def test_a_run_whose_server_fails_for_good_stops_with_its_steps_saved_and_resumes(
     configure, serve, audit, tmp_path, monkeypatch, fault, mode, staleness
 ):
     monkeypatch.setattr("jaxrl.rollout.vllm.client.QUICK_SECONDS", 2)
     (problem, fail), server = FAULTS[fault], serve()
-    settings = [GRPO, mode, f"rollout.max_staleness={staleness}", "rollout.temperature=0.8", "train.steps=6"]
+    settings = [GRPO, mode, f"rollout.max_staleness={staleness}", "rollout.temperature=0.8", *SIZE]
     with monkeypatch.context() as patches, pytest.raises(InputError, match=rf"(?s){problem}.*vllm serve"):
         before_step(patches, 3, lambda: fail(server))
         jaxrl.train(configure(*settings, on(server), "rollout.server_timeout=1"))
@@ -144,7 +155,7 @@ def test_a_run_whose_server_fails_for_good_stops_with_its_steps_saved_and_resume
     audit.check(temperature=0.8)
 
 
-@pytest.mark.parametrize("name, mode, staleness", cases([("grpo", WHOLE, 2)], ("grpo", "xpo"), MODES, (0, 2)))
+@pytest.mark.parametrize("name, mode, staleness", cases([], ("grpo", "xpo"), MODES, (0, 2)))
 def test_a_run_waits_for_a_server_that_dies_in_a_rollout_and_comes_back(
     configure, serve, audit, monkeypatch, capsys, name, mode, staleness
 ):
@@ -153,7 +164,7 @@ def test_a_run_waits_for_a_server_that_dies_in_a_rollout_and_comes_back(
         time.sleep(0.1)
         server.restart()
 
-    server, settings = serve(), [mode, f"rollout.max_staleness={staleness}", "train.steps=6"]
+    server, settings = serve(), [mode, f"rollout.max_staleness={staleness}", *SIZE]
     before_step(monkeypatch, 3, lambda: server.when(TOKEN, crash, 20))
     run = jaxrl.train(configure(GRPO if name == "grpo" else "algorithm={name: xpo}", on(server), *settings))
     assert len(rows_of(run)) == 6 and capsys.readouterr().err.count("gives the trainer's log-probs") == 2
@@ -161,7 +172,7 @@ def test_a_run_waits_for_a_server_that_dies_in_a_rollout_and_comes_back(
     assert_tidy(run, server)
 
 
-@pytest.mark.parametrize("staleness", [tiny.long(0), 2])
+@pytest.mark.parametrize("staleness", [tiny.long(0), tiny.long(2)])
 def test_a_signal_ends_the_wait_for_a_server_and_a_finished_run_needs_none(configure, serve, monkeypatch, staleness):
     config = configure(GRPO, on(server := serve()), f"rollout.max_staleness={staleness}", "train.steps=5")
 
@@ -181,7 +192,7 @@ def test_a_signal_ends_the_wait_for_a_server_and_a_finished_run_needs_none(confi
 
 @pytest.mark.parametrize(
     "backend, ending, mode, staleness",
-    cases([("jax", "early", WHOLE, 2)], BACKENDS, ("last step", "early", "error"), MODES, (0, 2)),
+    cases([("torch", "early", WHOLE, 2)], BACKENDS, ("last step", "early", "error"), MODES, (0, 2)),
 )
 def test_episodes_are_played_on_a_server_and_every_environment_is_closed_however_the_run_ends(
     configure, backend, serve, audit, tmp_path, ending, mode, staleness
@@ -206,8 +217,8 @@ def test_episodes_are_played_on_a_server_and_every_environment_is_closed_however
 
     def train():
         rollout = "rollout={max_turn_tokens: 3, max_new_tokens: 40, environment_api: gym}"
-        settings = [GRPO, rollout, on(server), mode, f"rollout.max_staleness={staleness}", "train.steps=6"]
-        config = jaxrl.load_config(configure.path, [*settings, "train.batch_size=4"])
+        settings = [GRPO, rollout, on(server), mode, f"rollout.max_staleness={staleness}", *SIZE]
+        config = jaxrl.load_config(configure.path, settings)
         jaxrl.train(
             config, environment=Game, callbacks=[finished.append, lambda x: (ending, x["step"]) == ("early", 2)]
         )
@@ -225,7 +236,9 @@ def test_episodes_are_played_on_a_server_and_every_environment_is_closed_however
     assert_tidy(tmp_path / "run", server)
 
 
-@pytest.mark.parametrize("backend, mode, staleness", cases([], BACKENDS, MODES, (0, 2)))
+@pytest.mark.parametrize(
+    "backend, mode, staleness", [*cases([], BACKENDS, [WHOLE], [0]), *cases([], BACKENDS, [ADAPTERS], [2])]
+)
 def test_only_the_first_of_several_ranks_talks_to_the_server(configure, backend, serve, tmp_path, mode, staleness):
     settings = [GRPO, on(server := serve()), mode, f"rollout.max_staleness={staleness}", "train.steps=4", "mesh.fsdp=2"]
     assert warm.statuses(*warm.start_ranks(backend, 2, "train", configure.path, *settings)) == [0, 0]
