@@ -16,7 +16,9 @@ import jaxrl
 from jaxrl.config.roles import POLICY
 from jaxrl.formats.tensors import write_tensors
 from jaxrl.jax_backend import devices
+from jaxrl.rollout.lookahead import Lookahead
 from tests import tiny
+from tests.vllm.stand_in import StandIn
 
 pytestmark = pytest.mark.slow
 
@@ -98,7 +100,7 @@ def texts(tmp_path_factory):
     return fit_reference(tmp_path_factory.mktemp("texts"), ("a", "b"), TEXT_COMPLETIONS, text_reference())
 
 
-def trained_engine(configure, reward, steps, *overrides):
+def trained_engine(configure, reward, steps, *overrides, callbacks=()):
     folder = configure.path.parent
     config = configure(
         f"model.path={folder / 'reference'}",
@@ -113,7 +115,7 @@ def trained_engine(configure, reward, steps, *overrides):
         f"output_dir={tempfile.mkdtemp(dir=folder)}",
         *overrides,
     )
-    jaxrl.train(config)
+    jaxrl.train(config, callbacks=callbacks)
     return tiny.loaded_job(config, steps).engine
 
 
@@ -129,6 +131,31 @@ def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, engine, critic
     print(f"PPO, {critic} critic: total variation {distance:.4f}, value {first_value:.4f}")
     assert distance < TOLERANCE
     assert first_value == pytest.approx(TEXT_OPTIMAL_VALUE, abs=0.02)
+
+
+def stale_ppo_distance(texts, *settings):
+    """Trains PPO on a stand-in server, with each token from weights that are four steps old."""
+    advance, rows = Lookahead.advance, []
+
+    def sample_at_once(self, step, start):
+        """Left to itself, the server would write some tokens with newer weights, as the timing fell."""
+        examples = advance(self, step, start)
+        self.take(0, len(examples) * min(5, self.clock(step).steps - step + 1))
+        return examples
+
+    with StandIn(texts.path.parent / "reference") as server, mock.patch.object(Lookahead, "advance", sample_at_once):
+        language = ["model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
+        stale = [f"rollout.server={server.url}", "rollout.max_staleness=4"]
+        engine = trained_engine(texts, "text", 200, *language, *stale, *settings, callbacks=[rows.append])
+    assert [row["staleness"] for row in rows] == [0, 1, 2, 3] + [4] * 196
+    distance = total_variation(distribution(engine, TEXT_COMPLETIONS), list(TEXT_OPTIMUM.values()))
+    print(f"PPO at a staleness of 4, {' '.join(settings)}: total variation {distance:.4f}")
+    return distance
+
+
+@pytest.mark.long
+def test_corrected_ppo_reaches_the_optimum_at_a_staleness_of_four(texts, backend):
+    assert stale_ppo_distance(texts, f"backend={backend}", "train.learning_rate=1e-3") < TOLERANCE
 
 
 @pytest.mark.parametrize(
