@@ -13,18 +13,13 @@ from jaxrl.run.folder import RunFolder
 from jaxrl.trainer.saver import write_checkpoint
 from tests import tiny, warm
 from tests.vllm.numpy_llama import Llama
-from tests.vllm.served_jobs import WIDE, XPO, ServedJob, save_uneven_adapter
+from tests.vllm.served_jobs import WIDE, XPO, ServedJob, edit_config, save_uneven_adapter
 from tests.vllm.stand_in import StandIn
 
 
 @pytest.fixture
 def job(configure):
     return lambda *overrides: ServedJob(configure, list(overrides))
-
-
-def edit_config(folder, name="config.json", **changes):
-    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
-    return folder
 
 
 def assert_served(job, parent):

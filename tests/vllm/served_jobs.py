@@ -20,6 +20,11 @@ XPO = "algorithm={name: xpo}"  # which samples the reference too
 WIDE = {"hidden_size": 64}  # enough to be quantised
 
 
+def edit_config(folder, name="config.json", **changes):
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+    return folder
+
+
 def save_uneven_adapter(folder, base):
     """Its modules differ in rank and in scale, and one is missing."""
     tensors = load_file(tiny.save_adapter(folder, base) / "adapter_model.safetensors")
@@ -27,9 +32,7 @@ def save_uneven_adapter(folder, base):
     a, b = (f"model.layers.0.self_attn.q_proj.lora_{side}.weight" for side in "AB")
     tensors |= {a: tensors[a][:2], b: tensors[b][:, :2]}
     write_adapter(folder, Adapter(4, 8, tensors, (("model.layers.1.self_attn.v_proj", 5.0),)), str(base), None, {})
-    config = json.loads((folder / "adapter_config.json").read_text())
-    (folder / "adapter_config.json").write_text(json.dumps(config | {"exclude_modules": ["layers.1.mlp.up_proj"]}))
-    return folder
+    return edit_config(folder, "adapter_config.json", exclude_modules=["layers.1.mlp.up_proj"])
 
 
 @dataclass

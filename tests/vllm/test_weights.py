@@ -1,48 +1,22 @@
 """What `ServedRoles` writes loads in the real server, which then gives the trainer's log-probs."""
 
-from contextlib import contextmanager
-
 import httpx2
 import numpy as np
 import pytest
 
 from jaxrl.config.roles import POLICY
 from tests import tiny
-from tests.vllm.served_jobs import WIDE, XPO, ServedJob, save_uneven_adapter
+from tests.vllm.served_jobs import WIDE, XPO, ServedJob, edit_config, save_uneven_adapter
 from tests.vllm.server import Server
 
 pytestmark = pytest.mark.vllm
 RELOADS = {"VLLM_SERVER_DEV_MODE": "1"}
-FAMILIES = [
-    "Llama 2",
-    "Llama 3",
-    "Qwen3",
-    "Qwen3-MoE",
-    "Gemma",
-    "GLM",
-    "GLM-4",
-    "chatglm",
-    "Qwen2-VL",
-    "Qwen2.5-VL",
-    "Qwen3-VL",
-    "PaliGemma",
-    "Idefics3",
-    "Qwen3.5 text",
-    "GPT-2",
-    "Cohere",
-    "Mixtral",
-]
+# The others have experts, sliding windows or kernels that the CPU plugin does not stand in for.
+FAMILIES = ["Llama 3", "Qwen3", "Gemma", "GLM", "GLM-4", "Qwen2.5-VL", "Qwen3-VL", "Qwen3.5 text", "Idefics3", "Cohere"]
 
 
-@contextmanager
-def serving(job):
-    """Starts the job's own command. Dev mode is added, so that one server takes adapters and whole weights."""
-    variables, model, flags = job.command
-    with (
-        Server(model, *flags, variables=variables | RELOADS) as server,
-        httpx2.Client(base_url=server.url, trust_env=False, timeout=300) as client,
-    ):
-        yield client
+def client_of(server):
+    return httpx2.Client(base_url=server.url, trust_env=False, timeout=300)
 
 
 def post(client, path, **body):
@@ -83,15 +57,41 @@ def assert_served(client, job, parent):
         assert found < 1e-4
 
 
-def test_a_server_that_the_command_starts_loads_each_kind_of_folder(configure, tmp_path):
+def assert_one_server_serves(jobs, parent):
+    """It has the first job's command, and dev mode too, so that it takes adapters and whole weights."""
+    variables, model, flags = jobs[0].command
+    with Server(model, *flags, variables=variables | RELOADS) as server, client_of(server) as client:
+        for number, job in enumerate(jobs):
+            assert_served(client, job, parent / str(number))
+
+
+def test_an_adapter_and_its_frozen_start_load(configure, llama, lora_server, tmp_path):
+    job = ServedJob(configure, [XPO, f"model.adapter={save_uneven_adapter(tmp_path / 'adapter', llama)}"])
+    with client_of(lora_server) as client:
+        assert_served(client, job, tmp_path)
+
+
+def test_a_merged_policy_and_another_reference_load(configure, reload_server, tmp_path):
+    job = ServedJob(configure, [XPO, f"model.reference={tiny.save_model(tmp_path / 'other', seed=1)}"])
+    with client_of(reload_server) as client:
+        assert_served(client, job, tmp_path)
+
+
+@pytest.mark.long
+def test_a_head_of_its_own_is_served_though_the_config_says_tied(configure, tmp_path):
+    base = edit_config(tiny.save_model(tmp_path / "base"), tie_word_embeddings=True)
+    jobs = [ServedJob(configure, [f"model.path={base}", *mode]) for mode in ([], ["model.lora=null"])]
+    assert_one_server_serves(jobs, tmp_path)
+
+
+@pytest.mark.long
+def test_a_tied_model_is_served_from_each_kind_of_start(configure, tmp_path):
     base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True, **WIDE)
     other = tiny.save_model(tmp_path / "other", tie_word_embeddings=True, seed=1, **WIDE)
     adapter = save_uneven_adapter(tmp_path / "adapter", base)
     starts = [[f"model.adapter={adapter}"], ["model.lora=null", f"model.reference={other}"], ["model.quantization=nf4"]]
     jobs = [ServedJob(configure, [XPO, f"model.path={base}", *start]) for start in starts]
-    with serving(jobs[0]) as client:
-        for number, job in enumerate(jobs):
-            assert_served(client, job, tmp_path / str(number))
+    assert_one_server_serves(jobs, tmp_path)
 
 
 @pytest.mark.long
@@ -100,6 +100,4 @@ def test_a_server_that_the_command_starts_loads_each_kind_of_folder(configure, t
 def test_each_family_is_served_as_an_adapter_and_whole(configure, family, tmp_path, name):
     overrides = ["backend=torch", f"model.path={family(name)}", "data.max_prompt_tokens=32"]
     jobs = [ServedJob(configure, [*overrides, *mode]) for mode in ([], ["model.lora=null"])]
-    with serving(jobs[0]) as client:
-        for number, job in enumerate(jobs):
-            assert_served(client, job, tmp_path / str(number))
+    assert_one_server_serves(jobs, tmp_path)

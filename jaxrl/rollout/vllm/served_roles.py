@@ -139,6 +139,8 @@ class ServedRoles:
         for path, scale in lora.scales:
             name = f"{path}.lora_B.weight"
             tensors[name] = tensors[name] * (scale * lora.rank / lora.alpha)
+        if self.models[role].base.config["model_type"] == "glm4":
+            tensors = _with_gate_apart(tensors)
         return Policy.held(tensors, replace(lora, scales=()))
 
     def _whole(self, engine: Engine, role: str, dtype: np.dtype[Any]) -> Policy:
@@ -158,6 +160,15 @@ class ServedRoles:
 
 def _layout(base: ModelFiles) -> tuple[object, ...]:
     return base.config.get("model_type"), base.architecture
+
+
+def _with_gate_apart(adapter: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """vLLM's GLM-4 takes an adapter of `gate_up_proj` only as one of `gate_proj` and one of `up_proj`."""
+    apart = {name: tensor for name, tensor in adapter.items() if ".gate_up_proj." not in name}
+    for name in adapter.keys() - apart.keys():
+        halves = np.split(adapter[name], 2) if ".lora_B." in name else [adapter[name]] * 2
+        apart |= {name.replace("gate_up", part): x for part, x in zip(("gate", "up"), halves, strict=True)}
+    return apart
 
 
 def _computed(shapes: Shapes, dtype: np.dtype[Any], compute: Callable[[str], NDArray[Any]]) -> dict[str, Stored]:
