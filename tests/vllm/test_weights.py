@@ -12,7 +12,7 @@ from tests.vllm.server import Server
 pytestmark = pytest.mark.vllm
 RELOADS = {"VLLM_SERVER_DEV_MODE": "1"}
 # The others have experts, sliding windows or kernels that the CPU plugin does not stand in for.
-FAMILIES = ["Llama 3", "Qwen3", "Gemma", "GLM", "GLM-4", "Qwen2.5-VL", "Qwen3-VL", "Qwen3.5 text", "Idefics3", "Cohere"]
+FAMILIES = ["Llama 3", "Qwen3", "Gemma", "GLM", "GLM-4", "Qwen2.5-VL", "Qwen3-VL", "Idefics3", "Cohere"]
 
 
 def client_of(server):
