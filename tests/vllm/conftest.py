@@ -26,7 +26,6 @@ def printed_server(folder, model, *overrides):
 def lent(server):
     """Yields a server for one test, even if the last one left it dead. pytest shows the log if this one fails."""
     if not server.process or server.process.poll() is not None:
-        server.kill()
         server.start()
     yield server.wait()
     print(server.tail())

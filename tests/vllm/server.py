@@ -74,6 +74,7 @@ class Server:
 
     def start(self):
         """Returns at once. `wait` waits until it answers."""
+        self.kill()  # what is left of the last start
         assert self._command[0].exists(), f"vLLM is not in {ENVIRONMENT}: run `make test-vllm`"
         with self.log.open("a") as log:
             self.process = subprocess.Popen(self._command, env=self._variables, stdout=log, stderr=log, process_group=0)

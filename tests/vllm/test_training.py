@@ -6,13 +6,16 @@ import uuid
 
 import httpx2
 import numpy as np
+import psutil
 import pytest
 
 import jaxrl
 from jaxrl.config.roles import POLICY
 from jaxrl.errors import InputError
+from jaxrl.rollout.lookahead import Lookahead
 from jaxrl.rollout.rollout import Rollout
 from jaxrl.rollout.vllm.client import Client
+from jaxrl.rollout.vllm.pool import Pool
 from jaxrl.run.folder import RunFolder
 from tests import tiny
 from tests.vllm.server import Server
@@ -90,6 +93,10 @@ def assert_tokens_are_of_their_versions(config, rollouts):
     assert worst < GAP
 
 
+def engine_of(server):
+    return next(child for child in psutil.Process(server.process.pid).children() if "Engine" in child.name())
+
+
 def cached_tokens(server):
     lines = httpx2.get(f"{server.url}/metrics", trust_env=False, verify=False).text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:prefix_cache_hits_total"))
@@ -140,9 +147,23 @@ def test_episodes_go_turn_by_turn(served, rollouts, tmp_path):
     assert_tokens_are_of_their_versions(config, rollouts)
 
 
-def test_sampling_runs_ahead_and_each_token_has_its_version(served, mode, rollouts):
-    """With few slots the server always has work, so new whole weights interrupt completions."""
-    metrics = train(config := served("rollout.max_staleness=2", "rollout.max_new_tokens=24", "rollout.batch_size=4"))
+def test_sampling_runs_ahead_and_each_token_has_its_version(served, mode, server, rollouts, monkeypatch):
+    """The server stands still while a step trains. So however long that takes, new weights meet requests under way."""
+    take, publish, engine = Lookahead.take, Pool.publish, engine_of(server)
+
+    def take_and_suspend(*arguments):
+        rollout = take(*arguments)
+        if len(rollouts) < STEPS - 1:
+            engine.suspend()
+        return rollout
+
+    monkeypatch.setattr(Lookahead, "take", take_and_suspend)
+    monkeypatch.setattr(Pool, "publish", lambda *arguments: engine.resume() or publish(*arguments))
+    config = served("rollout.max_staleness=2", "rollout.max_new_tokens=24", "rollout.batch_size=4")
+    try:
+        metrics = train(config)
+    finally:
+        engine.resume()
     assert 1 <= metrics["staleness_max"].max() <= 2
     assert_tokens_are_of_their_versions(config, rollouts)
     changes = [np.diff(versions) for x in rollouts for versions in tiny.by_sequence(x.batch, x.versions)]
@@ -151,14 +172,31 @@ def test_sampling_runs_ahead_and_each_token_has_its_version(served, mode, rollou
     assert any(map(np.any, changes)) == (mode == "reload_server")
 
 
+def terminate(server):
+    server.process.terminate()
+    server.process.wait(120)
+
+
+def kill_engine(server):
+    engine_of(server).kill()
+    server.process.wait(120)
+
+
 @pytest.mark.parametrize(
-    ("mode", "staleness"),
-    [("lora_server", 0), ("reload_server", 2), tiny.long("lora_server", 2), tiny.long("reload_server", 0)],
+    ("mode", "staleness", "end"),
+    [
+        ("lora_server", 0, Server.kill),
+        ("reload_server", 2, Server.kill),
+        tiny.long("lora_server", 2, Server.kill),
+        tiny.long("reload_server", 0, Server.kill),
+        tiny.long("lora_server", 1, kill_engine),
+        tiny.long("reload_server", 1, terminate),
+    ],
 )
-def test_a_server_that_is_killed_in_mid_rollout_costs_no_step(served, server, rollouts, staleness, monkeypatch, capsys):
+def test_a_server_that_ends_in_mid_rollout_costs_no_step(served, server, rollouts, staleness, end, monkeypatch, capsys):
     complete, under_way, lost = Client.complete, [], []
 
-    async def complete_and_kill(client, request, snapshot, sampling):
+    async def complete_and_end(client, request, snapshot, sampling):
         under_way.append(None)
         try:
             reply = await complete(client, request, snapshot, sampling)
@@ -166,16 +204,29 @@ def test_a_server_that_is_killed_in_mid_rollout_costs_no_step(served, server, ro
             under_way.pop()
         if snapshot.version >= 2 and under_way and not lost:
             lost.append(len(under_way))
-            server.kill()
+            end(server)
             server.start()
         return reply
 
-    monkeypatch.setattr(Client, "complete", complete_and_kill)
+    monkeypatch.setattr(Client, "complete", complete_and_end)
     # With fewer slots than requests, some have finished, some are under way and some wait.
     config = served(f"rollout.max_staleness={staleness}", "rollout.max_new_tokens=24", "rollout.batch_size=6")
     metrics, printed = train(config), capsys.readouterr().err
     assert lost and "The run waits for it" in printed and "answers again" in printed
     assert metrics["staleness_max"].max() <= staleness and metrics["kl"][-1] > 1
+    assert_tokens_are_of_their_versions(config, rollouts)
+
+
+@pytest.mark.long
+def test_a_server_that_stalls_stops_the_run_with_its_steps_saved(served, server, rollouts):
+    """Its engine hangs, and its HTTP process goes on answering."""
+    config = served("rollout.server_timeout=15")
+    try:
+        with pytest.raises(InputError, match="has stalled"):
+            jaxrl.train(config, callbacks=[lambda row: row["step"] == 2 and engine_of(server).suspend()])
+    finally:
+        engine_of(server).resume()
+    assert train(config)["sampler_gap"].max() < GAP
     assert_tokens_are_of_their_versions(config, rollouts)
 
 
@@ -200,6 +251,5 @@ def test_a_server_with_raw_log_probs_or_other_shapes_is_refused(configure, llama
             jaxrl.train(configure(*job, "rollout.temperature=0.95"))
         for name, changes in {"deeper": {"num_hidden_layers": 3}, "wider": {"hidden_size": 48}}.items():
             other = tiny.save_model(tmp_path / name, **changes)
-            with pytest.raises(InputError, match=f"vllm serve {other} ") as refusal:
+            with pytest.raises(InputError, match=f"(?s)same architecture.*vllm serve {other} "):
                 jaxrl.train(configure(*job, f"model.path={other}", f"output_dir={tmp_path / name / 'run'}"))
-            print(refusal.value)

@@ -25,7 +25,10 @@ MOST_STOP_STRINGS = 4  # that vLLM takes. The caller looks for all of them in th
 QUOTED_CHARACTERS = 300
 SEED_REFUSAL = "does not support per-request seed"  # tpu-inference's
 SHARED_FOLDER = "It must see rollout.weights_dir, or else the run folder, at the same path as the trainer"
-NO_RELOAD = "It cannot reload whole weights without its development mode, nor on Ascend or a TPU, which take adapters"
+NO_RELOAD = (
+    "It cannot reload whole weights without its development mode, nor on Ascend or a TPU, which take adapters. "
+    "Its model must have the same architecture"
+)
 GENERATE = "/inference/v1/generate"  # the route that takes token ids with images
 TOKENS_SAMPLED = re.compile(r"^vllm:generation_tokens_total\b.* (\S+)$", re.MULTILINE)
 
