@@ -15,6 +15,7 @@ import torch
 
 RELEASE = "0.35.0"
 KERNELS = dict.fromkeys(["init_cpu_memory_env", "get_scheduler_metadata"], lambda *_: None)
+KERNELS |= dict.fromkeys(["gelu_quick", "gelu_tanh", "gelu_tanh_and_mul"])  # layers look these up, and never call them
 
 # The image processors need torchvision's transforms. Its compiled part needs CUDA, and it asks for these as it loads.
 for _name in ("nms", "qnms"):
@@ -123,12 +124,13 @@ def cpu_attn_reshape_and_cache(k, v, keys, values, places, *_):
 
 
 def attention(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **rest):
-    assert rest["sliding_window"] == -1 and not rest["softcap"], "only plain causal attention is stood in for"
+    assert not rest["softcap"], "only causal attention, with or without a window, is stood in for"
     for row, (a, b) in enumerate(pairwise(query_start_loc.tolist())):
         length = int(seq_lens[row])
         pages = block_table[row, : -(-length // key_cache.shape[2])]
         k, v = (x[pages].transpose(0, 1).flatten(1, 2)[None, :, :length] for x in (key_cache, value_cache))
-        seen = torch.arange(length) <= torch.arange(length - (b - a), length)[:, None]
+        distances = torch.arange(length - (b - a), length)[:, None] - torch.arange(length)
+        seen = (distances >= 0) & (distances < (rest["sliding_window"] if rest["sliding_window"] > 0 else length))
         q = query[None, a:b].transpose(1, 2)
         mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
         output[a:b] = mixed[0].transpose(0, 1)
