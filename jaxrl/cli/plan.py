@@ -17,7 +17,7 @@ from jaxrl.engine.rollout_sizes import state_bytes
 from jaxrl.engine.setup import Setup
 from jaxrl.formats.names import is_expert
 from jaxrl.models.listed import ListedArchitecture
-from jaxrl.rollout.vllm.command import serve_command
+from jaxrl.rollout.vllm.command import dtype_advice, serve_command
 from jaxrl.rollout.vllm.served_roles import ServedRoles
 from jaxrl.trainer.models import describe_reference, log_fallbacks
 from jaxrl.trainer.planner import Changes, Plan
@@ -91,8 +91,9 @@ def _describe_servers(setup: Setup, footprint: Footprint) -> Iterator[str]:
     if urls := setup.config.rollout.server:
         if reason := ServedRoles.of(setup).why_whole:
             yield f"Whole weights are sent in place of adapters, since {reason}."
-        yield "A vLLM server samples, and its memory is not counted. Start it with:"
-        yield from (f"  {serve_command(setup, url, footprint.specs.dtype)}" for url in urls)
+        dtype = footprint.specs.dtype
+        yield f"A vLLM server samples, and its memory is not counted. Start it as follows{dtype_advice(setup, dtype)}:"
+        yield from (f"  {serve_command(setup, url, dtype)}" for url in urls)
 
 
 def _describe_host(footprint: Footprint, devices: int) -> Iterator[str]:

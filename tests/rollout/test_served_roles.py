@@ -8,7 +8,7 @@ import pytest
 from jaxrl.config.roles import POLICY, REFERENCE
 from jaxrl.errors import InputError
 from jaxrl.formats.tensors import float_type, open_tensors
-from jaxrl.rollout.vllm.command import context_length, serve_command
+from jaxrl.rollout.vllm.command import context_length, dtype_advice, serve_command
 from jaxrl.run.folder import RunFolder
 from jaxrl.trainer.saver import write_checkpoint
 from tests import tiny, warm
@@ -166,8 +166,11 @@ def test_the_command_fits_the_job(job, llama, tmp_path):
     spaced = tiny.save_model(tmp_path / "my model")
     whole = job(*lengths, "model.lora=null", f"model.path={spaced}").setup
     assert serve_command(whole, "http://[::1]", float_type("bfloat16")) == (
-        f"VLLM_SERVER_DEV_MODE=1 vllm serve '{spaced}' --host ::1 --port 80 --dtype bfloat16 {common}"
+        f"VLLM_SERVER_DEV_MODE=1 vllm serve '{spaced}' --host ::1 --port 80 --dtype bfloat16 {common} "
+        "--no-enable-extensible-kv-cache"
     )
+    assert "on a GPU with --dtype bfloat16" in dtype_advice(adapters, np.float32)
+    assert dtype_advice(adapters, float_type("bfloat16")) == dtype_advice(whole, np.float32) == ""
 
 
 @pytest.mark.parametrize("rope, length", [(None, 64), ({"rope_type": "linear", "factor": 2.0}, 128)])

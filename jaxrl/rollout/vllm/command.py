@@ -40,10 +40,17 @@ def serve_command(setup: Setup, url: str, dtype: DTypeLike | None = None) -> str
         flags["max-lora-rank"] = next(rank for rank in LORA_RANKS if rank >= max(served.ranks.values()))
         flags["max-loras"] = config.rollout.max_staleness + 1 + len(served.ranks)
     words = [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
-    words += ["--enable-lora"] * (not served.are_whole)
+    # On a GPU that cache takes all the free memory, and a reload needs room for a few copies of the largest layer.
+    words += ["--no-enable-extensible-kv-cache" if served.are_whole else "--enable-lora"]
     words += ["--enable-scale-out", "--trust-request-mm-kwargs"] * bool(base.vision)  # for the routes of images
     variable = "VLLM_SERVER_DEV_MODE" if served.are_whole else "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
     return f"{variable}=1 {shlex.join(['vllm', 'serve', *_model_arguments(base), *words])}"
+
+
+def dtype_advice(setup: Setup, dtype: DTypeLike) -> str:
+    """What to change in the command for a GPU, as words to follow "Start it"."""
+    is_refused = np.dtype(dtype) == FLOAT32 and not ServedRoles.of(setup).are_whole
+    return " (on a GPU with --dtype bfloat16, since LoRA's kernels there take no float32)" * is_refused
 
 
 def context_length(setup: Setup) -> int:

@@ -26,7 +26,7 @@ from jaxrl.errors import InputError, log
 from jaxrl.models.listed import vision_of
 from jaxrl.rollout.vllm.check import sampler_gap
 from jaxrl.rollout.vllm.client import Client, ServerError
-from jaxrl.rollout.vllm.command import context_length, serve_command
+from jaxrl.rollout.vllm.command import context_length, dtype_advice, serve_command
 from jaxrl.rollout.vllm.completion import ServedCompletion
 from jaxrl.rollout.vllm.pool import Pool, PoolFailed
 from jaxrl.rollout.vllm.served_roles import ServedRoles
@@ -142,8 +142,9 @@ class ServerSampler:
             raise self._refusal(url, str(error)) from None
 
     def _refusal(self, url: str, problem: str) -> InputError:
-        advice = "Start it as follows, and give the same command again:"
-        command = serve_command(self._setup, url, self._engine.budget.footprint.specs.dtype)
+        dtype = self._engine.budget.footprint.specs.dtype
+        advice = f"Start it as follows{dtype_advice(self._setup, dtype)}, and give the same command again:"
+        command = serve_command(self._setup, url, dtype)
         return InputError(f"The vLLM server at {url} {problem}. {advice}\n  {command}")
 
 
