@@ -34,6 +34,7 @@ from jaxrl.rollout.engine_sampler import EngineSampler
 from jaxrl.rollout.environments.base import Environments
 from jaxrl.rollout.environments.loading import load_environments
 from jaxrl.rollout.episodes import Player
+from jaxrl.rollout.vllm.command import model_length
 from jaxrl.rollout.vllm.sampler import ServerSampler
 from jaxrl.rollout.worker import RolloutWorker
 from jaxrl.run.export import with_stop_tokens
@@ -224,10 +225,11 @@ def _require_classifier(setup: Setup) -> None:
 
 
 def _require_positions(setup: Setup, examples: Sequence[Example], is_held_out: bool = False) -> None:
-    """Refuses rows that would run past the end of a table of positions, such as GPT-2's."""
+    """Refuses rows that would run past the end of a table of positions, such as GPT-2's, or of a vLLM server's."""
     config, rollout = setup.config, setup.config.held_out_rollout if is_held_out else setup.config.rollout
     archs = (model.base.architecture for model in (setup.policy, *setup.other_starts.values()))
-    positions = min((x.longest for x in archs if isinstance(x, ListedArchitecture) and x.longest), default=None)
+    tables = [x.longest for x in archs if isinstance(x, ListedArchitecture) and x.longest]
+    positions = min([*tables, model_length(setup.policy.base)] if rollout.server else tables, default=None)
     section = "eval" if is_held_out and config.eval.max_new_tokens else "rollout"
     keys = f"data.max_prompt_tokens or {section}.max_new_tokens" if config.algorithm.is_online else "data.max_tokens"
     for example in examples:

@@ -177,3 +177,14 @@ def test_the_command_fits_the_job(job, llama, tmp_path):
 def test_the_context_stays_within_the_model_s(job, tmp_path, rope, length):
     model = tiny.save_model(tmp_path / "short", max_position_embeddings=64, rope_scaling=rope)
     assert context_length(job(f"model.path={model}").setup) == length
+
+
+def test_the_context_has_room_for_the_images_that_were_met(job):
+    setup = job("data.max_prompt_tokens=auto", "rollout.max_new_tokens=8").setup
+    assert (context_length(setup), context_length(setup, image_tokens=100)) == (520, 620)
+
+
+def test_a_row_that_could_outgrow_the_model_on_a_server_is_refused_at_the_start(configure, tmp_path):
+    model = tiny.save_model(tmp_path / "short", max_position_embeddings=64)
+    with pytest.raises(InputError, match=r"the model has 64\. Lower .*rollout\.max_new_tokens"):
+        configure.job(f"model.path={model}", "rollout.max_new_tokens=64", "rollout.server=http://127.0.0.1:1")

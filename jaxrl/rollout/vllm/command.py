@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxrl.config.roles import POLICY
+from jaxrl.data.examples import token_limit
 from jaxrl.engine.roles import FLOAT32, role_specs
 from jaxrl.engine.rollout_sizes import expected_tokens
 from jaxrl.engine.setup import Setup
@@ -22,7 +23,7 @@ LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_len
 STRETCHING_ROPES = ("linear", "dynamic")  # by whose factor vLLM multiplies a model's length
 
 
-def serve_command(setup: Setup, url: str, dtype: DTypeLike | None = None) -> str:
+def serve_command(setup: Setup, url: str, dtype: DTypeLike | None = None, image_tokens: int = 0) -> str:
     """A shell's command that serves this job at `url`. `dtype` is what the trainer made of `model.dtype`."""
     served, config, address = ServedRoles.of(setup), setup.config, urlsplit(url)
     base = setup.policy.base
@@ -30,7 +31,7 @@ def serve_command(setup: Setup, url: str, dtype: DTypeLike | None = None) -> str
         "host": address.hostname,
         "port": address.port or (443 if address.scheme == "https" else 80),
         "dtype": config.model.dtype if dtype is None else np.dtype(dtype).name,
-        "max-model-len": context_length(setup),
+        "max-model-len": context_length(setup, image_tokens),
         "generation-config": "vllm",
         "logprobs-mode": "processed_logprobs",
     }
@@ -53,17 +54,22 @@ def dtype_advice(setup: Setup, dtype: DTypeLike) -> str:
     return " (on a GPU with --dtype bfloat16, since LoRA's kernels there take no float32)" * is_refused
 
 
-def context_length(setup: Setup) -> int:
-    """The most tokens that a request can reach, as far as the config tells and the model allows."""
-    config, network = setup.config, role_specs(setup, FLOAT32).roles[POLICY].network
+def context_length(setup: Setup, image_tokens: int = 0) -> int:
+    """The most tokens that a request can reach, as far as the model allows.
+
+    `image_tokens` are the most that a prompt is known to have. They may be more than the config expects.
+    """
+    config, network, key = setup.config, role_specs(setup, FLOAT32).roles[POLICY].network, "max_prompt_tokens"
+    prompt = max(expected_tokens(config, key, network), token_limit(config.data, key, image_tokens))
     completion = max(config.rollout.max_new_tokens, config.held_out_rollout.max_new_tokens)
-    return min(expected_tokens(config, "max_prompt_tokens", network) + completion, _model_length(setup.policy.base))
+    return min(prompt + completion, model_length(setup.policy.base))
 
 
-def _model_length(base: ModelFiles) -> int:
+def model_length(base: ModelFiles) -> int:
     """The longest --max-model-len that vLLM accepts for a model."""
     text = base.config.get("text_config") or base.config
-    length = min((text[key] for key in LENGTH_KEYS if text.get(key)), default=sys.maxsize)
+    lengths = (text[key] for key in LENGTH_KEYS if text.get(key))
+    length = text.get("model_max_length") or min(lengths, default=sys.maxsize)  # Command-R's goes first
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     is_stretched = rope.get("rope_type", rope.get("type")) in STRETCHING_ROPES
     return int(length * rope["factor"]) if is_stretched and "gemma3" not in base.config["model_type"] else length

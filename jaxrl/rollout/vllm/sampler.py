@@ -57,6 +57,7 @@ class ServerSampler:
         """Weights go through `scratch`, unless the settings name a folder. The checks read `examples`."""
         parent = Path(self._settings.weights_dir or scratch).expanduser().absolute()
         self._examples, self._writer = examples, SnapshotWriter(self._engine, self._served, parent)
+        self._image_tokens = max(example.prompt_images.tokens for example in examples)  # the most met in a prompt
         with closing(self._writer), ExitStack() as self._resources:
             yield
 
@@ -76,7 +77,7 @@ class ServerSampler:
 
     @cached_property
     def _pool(self) -> Pool:
-        tls, needed = httpx2.create_ssl_context(), context_length(self._setup)
+        tls, needed = httpx2.create_ssl_context(), context_length(self._setup, self._image_tokens)
         vision = vision_of(self._engine.budget.footprint.specs.roles[POLICY].network.arch)
         clients = [Client(url, tls, vision) for url in self._settings.server]
         for client in clients:
@@ -125,6 +126,7 @@ class ServerSampler:
         """Earlier sessions go first, since training waits for them first."""
         sampling = self._settings.model_dump(include={"temperature", "top_k", "top_p"}) | dict(changes)
         sampling |= {} if request.temperature is None else {"temperature": request.temperature}
+        self._image_tokens = max(self._image_tokens, request.prompt_images.tokens)
         banned, priority = self._banned_ids[request.role], (session, number)
         self._pool.submit(ServedCompletion(request, sampling, banned, self._detokenize, priority, deliver), server)
 
@@ -144,7 +146,7 @@ class ServerSampler:
     def _refusal(self, url: str, problem: str) -> InputError:
         dtype = self._engine.budget.footprint.specs.dtype
         advice = f"Start it as follows{dtype_advice(self._setup, dtype)}, and give the same command again:"
-        command = serve_command(self._setup, url, dtype)
+        command = serve_command(self._setup, url, dtype, self._image_tokens)
         return InputError(f"The vLLM server at {url} {problem}. {advice}\n  {command}")
 
 
