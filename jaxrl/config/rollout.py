@@ -33,6 +33,12 @@ def _without_paths(urls: list[str]) -> list[str]:
     return list(dict.fromkeys(match[1] for match in matches))
 
 
+def _on_a_file_system(folder: str) -> str:
+    if "://" in folder:
+        raise ValueError("should be a folder on a file system, since a server reads the weights as files")
+    return folder
+
+
 class RolloutConfig(Section):
     max_new_tokens: PositiveInt = 64
     """The most tokens in a completion, its stop token included. In an [episode](agents.md#limits) it limits all that
@@ -71,7 +77,7 @@ class RolloutConfig(Section):
     server_timeout: PositiveFloat = 600.0
     """The seconds for which a server may be [down or stalled](vllm.md#when-a-server-fails). If no other is left, the
     run then saves and stops."""
-    weights_dir: Text | None = None
+    weights_dir: Annotated[Text, AfterValidator(_on_a_file_system)] | None = None
     """The folder through which weights reach the servers, which must see it at the same path. `null` uses the run
     folder."""
 

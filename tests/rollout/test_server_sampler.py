@@ -1,6 +1,7 @@
 """The sampler that asks vLLM servers, without a training loop, against the stand-in."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ from jaxrl.errors import InputError
 from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.vllm.client import Reply
 from jaxrl.rollout.vllm.completion import MOST_BIASED, ServedCompletion
+from jaxrl.rollout.vllm.served_roles import ServedRoles
+from jaxrl.rollout.vllm.snapshots import SnapshotWriter
+from jaxrl.trainer.models import find_models
 from tests import tiny
 from tests.served import ADAPTERS, MODES, WHOLE, on, wait_until
 from tests.vllm.stand_in import ASCEND, COMPLETIONS, LOAD, RPC, TOKEN, TPU
@@ -168,6 +172,18 @@ def test_a_request_that_keeps_crashing_the_server_is_given_up(start, serve):
     crash()
     with pytest.raises(InputError, match="failed 5 times on the same requests"):
         sample(job.worker.sampler, REQUESTS[:1])
+
+
+def test_another_user_s_server_can_read_the_weights_and_a_resume_removes_only_its_own_leftovers(configure, tmp_path):
+    job, shared = configure.job(ADAPTERS), tmp_path / "shared"
+    writer = partial(SnapshotWriter, job.engine, ServedRoles.of(find_models(job.config)), shared)
+    killed, other = (writer(run).changed()[POLICY] for run in (tmp_path, shared))
+    (usual := tmp_path / "usual").touch()
+    assert {file.stat().st_mode for file in killed.folder.iterdir()} == {usual.stat().st_mode}
+    assert writer(tmp_path).changed()[POLICY].name != killed.name
+    assert not killed.folder.exists() and other.folder.exists()
+    with pytest.raises(InputError, match=r"weights_dir.*a folder on a file system"):
+        configure("rollout.weights_dir=gs://bucket/weights")
 
 
 REFUSALS = {

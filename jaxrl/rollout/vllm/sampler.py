@@ -54,9 +54,9 @@ class ServerSampler:
 
     @contextmanager
     def serving(self, scratch: Path, examples: Sequence[Example]) -> Iterator[None]:
-        """Weights go through `scratch`, unless the settings name a folder. The checks read `examples`."""
+        """Weights go through `scratch` in the run folder, unless the settings name one. The checks read `examples`."""
         parent = Path(self._settings.weights_dir or scratch).expanduser().absolute()
-        self._examples, self._writer = examples, SnapshotWriter(self._engine, self._served, parent)
+        self._examples, self._writer = examples, SnapshotWriter(self._engine, self._served, parent, scratch.parent)
         self._image_tokens = max(example.prompt_images.tokens for example in examples)  # the most met in a prompt
         with closing(self._writer), ExitStack() as self._resources:
             yield

@@ -1,9 +1,10 @@
 """The versions of a job's weights, as folders that the servers read."""
 
 import shutil
+import socket
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -34,12 +35,18 @@ class Snapshot:
 
 
 class SnapshotWriter:
-    """Writes an engine's weights under `parent`. Only the thread that trains may call it."""
+    """Writes an engine's weights under `parent`. Only the thread that trains may call it.
 
-    def __init__(self, engine: Engine, served: ServedRoles, parent: Path) -> None:
-        self._engine, self._served, self._numbers = engine, served, count()
-        self._folder = parent / f"jaxrl-{uuid.uuid4().hex[:12]}"
+    Its folder is named after the `run` folder, so that a resume on this host removes what a killed run left.
+    """
+
+    def __init__(self, engine: Engine, served: ServedRoles, parent: Path, run: Path) -> None:
+        self._engine, self._served = engine, served
+        # By inode, since containers may have different folders at one path.
+        owner = f"{socket.gethostname()} {run.stat().st_dev} {run.stat().st_ino}"
+        self._folder = parent / f"jaxrl-{uuid.uuid5(uuid.NAMESPACE_OID, owner).hex[:12]}"
         self._written_at: int | None = None
+        self.close()
 
     def changed(self) -> dict[str, Snapshot]:
         """The snapshots of the roles that have changed since the last call. At first those are all."""
@@ -56,10 +63,18 @@ class SnapshotWriter:
     def _write(self, role: str) -> Snapshot:
         if self._served.is_base(role):
             return Snapshot()
-        name = f"{self._folder.name}-{role}-{next(self._numbers)}"
+        name = f"jaxrl-{role}-{uuid.uuid4().hex}"
         advice = "Make room there, or set rollout.weights_dir. The same command then resumes"
         with as_input_error(f"Cannot write to {self._folder.parent}", OSError, SafetensorError, advice=advice):
             self._folder.mkdir(parents=True, exist_ok=True)
             self._served.write(self._engine, role, self._folder / name)
+        _share_files(self._folder / name)
         version = self._engine.updates() if role == POLICY else 0
         return Snapshot(name, self._folder / name, self._served.are_whole, version)
+
+
+def _share_files(folder: Path) -> None:
+    """Lets whoever may read the folder read its files. safetensors writes for the owner alone, whatever the umask."""
+    with suppress(OSError):  # some mounts have no modes
+        for file in folder.iterdir():
+            file.chmod(folder.stat().st_mode & 0o666)
