@@ -9,8 +9,8 @@ import pytest
 from jaxrl.config.roles import POLICY
 from jaxrl.errors import InputError
 from jaxrl.rollout.sampler import sample
-from jaxrl.rollout.vllm.client import Reply
-from jaxrl.rollout.vllm.completion import MOST_BIASED, ServedCompletion
+from jaxrl.rollout.vllm.client import Reply, ServerError
+from jaxrl.rollout.vllm.completion import MOST_BIASED, MOST_REDRAWS, ServedCompletion
 from jaxrl.rollout.vllm.served_roles import ServedRoles
 from jaxrl.rollout.vllm.snapshots import SnapshotWriter
 from jaxrl.trainer.models import find_models
@@ -107,6 +107,9 @@ def test_a_ruled_out_id_beyond_those_that_vllm_can_bias_is_drawn_again_with_anot
     completion.add(Reply(np.array([5, 1999, 6], np.int32), np.zeros(3, np.float32)), 0)
     assert completion.rest.prompt.tolist() == [*REQUESTS[0].prompt, 5] and completion.rest.max_tokens == 7
     assert len(first["logit_bias"]) == MOST_BIASED and completion.sampling["seed"] != first["seed"]
+    with pytest.raises(ServerError, match="keeps drawing id 1999"):  # as at a temperature of 0
+        for _ in range(MOST_REDRAWS):
+            completion.add(Reply(np.array([1999], np.int32), np.zeros(1, np.float32)), 0)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -172,6 +175,13 @@ def test_a_request_that_keeps_crashing_the_server_is_given_up(start, serve):
     crash()
     with pytest.raises(InputError, match="failed 5 times on the same requests"):
         sample(job.worker.sampler, REQUESTS[:1])
+
+
+def test_a_request_that_only_waited_is_not_blamed_for_a_server_s_failures(start, serve):
+    job = start(on(server := serve()), "rollout.batch_size=1")
+    for earlier in range(5):  # once during each request
+        server.when(COMPLETIONS, server.restart, 1 + 3 * earlier)
+    assert len(sample(job.worker.sampler, REQUESTS)) == len(REQUESTS)
 
 
 def test_another_user_s_server_can_read_the_weights_and_a_resume_removes_only_its_own_leftovers(configure, tmp_path):

@@ -9,10 +9,11 @@ from jaxrl.engine.arrays import Ints
 from jaxrl.engine.randomness import generator
 from jaxrl.engine.requests import Request, Sample
 from jaxrl.rollout.partial_completion import Detokenize, PartialCompletion
-from jaxrl.rollout.vllm.client import Reply
+from jaxrl.rollout.vllm.client import Reply, ServerError
 
 MOST_BIASED = 1024  # ids that vLLM takes in `logit_bias`
 RULED_OUT = -100  # the lowest bias that it takes
+MOST_REDRAWS = 20  # of one token, after which another try will not help
 PIECE = 64  # tokens that are searched for a stop string at a time
 
 
@@ -29,7 +30,7 @@ class ServedCompletion(PartialCompletion):
         super().__init__(request)
         self.priority, self.failures = priority, 0
         self._sampling, self._banned_ids, self._detokenize, self._deliver = sampling, banned_ids, detokenize, deliver
-        self._versions, self._replies = list[int](), 0
+        self._versions, self._replies, self._redraws = list[int](), 0, 0
 
     def __lt__(self, other: "ServedCompletion") -> bool:
         return self.priority < other.priority
@@ -53,6 +54,9 @@ class ServedCompletion(PartialCompletion):
         """
         count = min(np.flatnonzero(np.isin(reply.ids, self._banned_ids)), default=len(reply.ids))
         self._replies += bool(len(reply.ids))
+        self._redraws = 0 if count else self._redraws + bool(len(reply.ids))
+        if self._redraws == MOST_REDRAWS:
+            raise ServerError(f"keeps drawing id {reply.ids[0]}, which the trainer rules out")
         for start in range(0, count, PIECE):
             piece = slice(start, min(start + PIECE, count))
             self._versions += [version] * self.extend(reply.ids[piece], reply.logprobs[piece], self._detokenize)

@@ -99,8 +99,9 @@ class Pool:
                 server.is_up = server.is_checked = False
                 if not (isinstance(error, Unavailable) and self.has_started):
                     raise PoolFailed(url, problem) from None
-            unfinished = server.take_running() + server.take_waiting()
-            for completion in unfinished:
+            running, waiting = server.take_running(), server.take_waiting()
+            unfinished = running + waiting
+            for completion in running or waiting:  # those that waited are to blame only if their weights failed
                 completion.failures += 1
                 if completion.failures == MOST_FAILURES:
                     raise PoolFailed(url, f"{problem}, and has failed {MOST_FAILURES} times on the same requests")
