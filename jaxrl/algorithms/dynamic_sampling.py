@@ -41,6 +41,8 @@ class DynamicSampling(OnlineAlgorithm):
         # The rows after the last one of a full batch were not needed, so they are the next step's first.
         rows_used = chosen.max() + 1 if is_full else len(is_useful)
         self.state[EXTRA_ROWS] = np.array(start + rows_used - clock.step * len(examples))
+        if self.lookahead:  # the further rounds took its rows, and the servers would idle during the updates
+            self.lookahead.run_ahead(int(rows_used))
 
         metrics: Metrics = {"sampled_prompts": len(is_useful), "sampling_rounds": len(rounds)}
         if not self.has_scores(rollout, clock):

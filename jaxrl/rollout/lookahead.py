@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from jaxrl.config.schedules import Clock
 from jaxrl.data.datasets import Dataset
@@ -47,6 +47,7 @@ class Lookahead:
     batch_size: int
     clock: Callable[[int], Clock]
     _started: deque[_Started] = field(default_factory=deque)
+    _upcoming: list[Example] = field(default_factory=list)  # the rows after those, whose images are being decoded
     _step: int = 0
     _start: int = 0  # the position of that step's first row
 
@@ -55,13 +56,19 @@ class Lookahead:
         self._step, self._start = step, start
         while self._started and self._started[0].end <= start:
             self._started.popleft()
-        steps = min(self.worker.settings.max_staleness, self.clock(step).steps - step) + 1
-        self._start_until(start + steps * self.batch_size)
+        self._start_until(start + self.batch_size, step)
+        self.run_ahead(self.batch_size)
         return [example for part, rows in self._parts(start, self.batch_size) for example in part.examples[rows]]
+
+    def run_ahead(self, rows_used: int) -> None:
+        """Starts the rollouts of the coming steps, whose rows follow the `rows_used` of this one."""
+        steps_left = self.clock(self._step).steps - self._step
+        for ahead in range(1, min(self.worker.settings.max_staleness, steps_left) + 1):
+            self._start_until(self._start + rows_used + ahead * self.batch_size, self._step + ahead)
 
     def take(self, first_row: int, count: int) -> Rollout:
         """Waits for the groups of `count` rows, counted from the step's first. They may lie beyond its batch."""
-        self._start_until(self._start + first_row + count)
+        self._start_until(self._start + first_row + count, self._step)
         return Rollout.joined([part.rollout.part(rows) for part, rows in self._parts(self._start + first_row, count)])
 
     def close(self) -> None:
@@ -76,16 +83,23 @@ class Lookahead:
             if part.start < start + count and start < part.end:
                 yield part, slice(max(start - part.start, 0), start + count - part.start)
 
-    def _start_until(self, end: int) -> None:
-        size, seed = self.batch_size, self.worker.seed
-        while (start := self._started[-1].end if self._started else self._start) < end:
-            steps_ahead, row = divmod(start - self._start, size)
-            places = self.data.places(seed, start, min(size - row, end - start))
-            examples = await_images(prefetch_images([self.data[place] for place in places]))
-            clock = self.clock(min(self._step + steps_ahead, self.clock(self._step).steps))
-            with ExitStack() as resources:
-                started = self.worker.started(
-                    examples, self.roles, clock, start - (clock.step - 1) * size, is_ahead=True
-                )
-                finish = resources.enter_context(started)
-                self._started.append(_Started(start, examples, resources.pop_all(), finish))
+    def _start_until(self, end: int, step: int) -> None:
+        """Starts a rollout for `step`, of the rows before `end` that have none yet."""
+        start = self._started[-1].end if self._started else self._start
+        if start >= end:
+            return
+        clock, first_row = self.clock(step), start - (step - 1) * self.batch_size
+        examples = self._draw(start, end - start, clock)
+        with ExitStack() as resources:
+            finish = resources.enter_context(self.worker.started(examples, self.roles, clock, first_row, is_ahead=True))
+            self._started.append(_Started(start, examples, resources.pop_all(), finish))
+
+    def _draw(self, start: int, count: int, clock: Clock) -> Sequence[Example]:
+        """The next batch's images are decoded meanwhile, and those of a large set's batch after that are read."""
+        places, size = partial(self.data.places, self.worker.seed), self.batch_size
+        missing = count + size * (clock.step < clock.steps) - len(self._upcoming)
+        new = [self.data[place] for place in places(start + len(self._upcoming), missing)]
+        examples = self._upcoming + prefetch_images(new)
+        self._upcoming = examples[count:]
+        self.data.expect(places(start + len(examples), size * (clock.step + 1 < clock.steps)))
+        return await_images(examples[:count])
