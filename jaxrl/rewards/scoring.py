@@ -124,10 +124,12 @@ class _Overlapped:
             self._waiting.put(None)
 
     def _work(self) -> None:
-        while (call := self._waiting.get()) and not self._stopped.is_set():
+        while call := self._waiting.get():
             (part, completions), feedback = call, Feedback(self._clock)
             try:
-                with self._free_threads:
+                with self._free_threads:  # another rollout's calls may hold it for long
+                    if self._stopped.is_set():
+                        return
                     self._results[part] = self._reward.checked_scores(completions, feedback), feedback
             except BaseException as error:  # the main thread raises it
                 self._stopped.set()

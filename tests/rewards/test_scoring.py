@@ -4,7 +4,7 @@ import asyncio
 import signal
 import sys
 import threading
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import numpy as np
 import pytest
@@ -12,9 +12,12 @@ import pytest
 import jaxrl
 from jaxrl.api import run_on_backend
 from jaxrl.config.roles import POLICY
+from jaxrl.config.schedules import Clock
 from jaxrl.engine.requests import Sample
 from jaxrl.errors import InputError
+from jaxrl.rewards.base import Reward
 from jaxrl.rewards.builtin import Builtin
+from jaxrl.rewards.scoring import Scoring
 from jaxrl.trainer.job import prepare
 from tests import tiny
 from tests.scripted import finish_with
@@ -187,6 +190,22 @@ def test_ctrl_c_does_not_wait_for_a_call_and_drops_the_rest(roll_out):
     released.set()
     join_reward_threads()
     assert calls == [(True, True)]
+
+
+def test_rollouts_share_a_rewards_threads_and_a_closed_one_drops_the_call_that_waited_for_them():
+    calls, released = SimpleQueue(), threading.Event()
+    reward = Reward("plain", 1, lambda texts, _: [calls.put(texts) or released.wait(PATIENCE)], threads=1)
+    first, second = (Scoring([reward], 1, 1, Clock(1, 1, 0)) for _ in range(2))
+    first.add(0, "first")
+    assert calls.get(timeout=PATIENCE) == ["first"]
+    second.add(0, "second")
+    with pytest.raises(Empty):
+        calls.get(timeout=0.05)
+    for scoring in (first, second):
+        scoring.close()
+    released.set()
+    join_reward_threads()
+    assert calls.empty()
 
 
 def test_a_run_is_the_same_with_overlap_and_may_resume_without(configure, backend, tmp_path):
