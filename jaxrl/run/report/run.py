@@ -22,7 +22,7 @@ from jaxrl.run.identity import flat_settings
 from jaxrl.run.report.completions import LabelledCompletion, before_and_after, best_and_worst
 from jaxrl.run.summary import first_samples, paired_with_last, whole_evaluations
 
-PHASES = ("rollout", "rewards", "forward", "update", "evaluation", "tools")
+PHASES = ("rollout", "rewards", "forward", "update", "evaluation", "tools", "weights")
 FAILURES = "reward_failures/"  # before a reward's name
 
 
