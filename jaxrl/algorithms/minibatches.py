@@ -143,7 +143,7 @@ class MinibatchAlgorithm(OnlineAlgorithm):
     def old_outputs(self, rollout: Rollout) -> tuple[TokenOutputs, Floats | None, Metrics]:
         old, reference, metrics = super().old_outputs(rollout)
         if self.importance_cap and reference is not None:
-            # Unweighted, it would be too low by the KL from the sampler to the policy, and so would an adaptive beta.
+            # Unweighted, it would be KL(sampler, reference) - KL(sampler, policy), and mislead an adaptive beta.
             weights = importance_weights(NUMPY, old.logprobs, rollout.kept_logprobs, self.importance_cap)
             metrics["kl"] = float(rollout.kept_batch.sum(weights * (old.logprobs - reference)).mean())
         return old, reference, metrics
