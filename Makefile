@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 OLDEST := .venv-oldest/bin/python
 OLDEST_EXTRAS := --extra torch --extra datasets --extra math --extra tensorboard --extra wandb
 
-.PHONY: demo demo-xpo demo-vision chain test test-long test-system test-browser test-notebook test-vllm test-install test-newest test-oldest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes frontier
+.PHONY: demo demo-xpo demo-vision chain test test-long test-system test-browser test-notebook test-vllm test-install test-newest test-oldest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes benchmark-overlap frontier
 
 demo demo-xpo: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch $(@:demo%=quickstart%) $(ARGS)
@@ -83,6 +83,9 @@ benchmark-scaling: $(VENV)/.dev
 
 benchmark-episodes: $(VENV)/.dev
 	$(BIN)/python benchmarks/episodes.py $(ARGS)
+
+benchmark-overlap: $(VENV)/.dev
+	$(BIN)/python benchmarks/overlap.py $(ARGS)
 
 frontier: $(VENV)/.dev
 	$(BIN)/python $(INSTALL) matplotlib

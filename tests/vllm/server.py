@@ -88,7 +88,7 @@ class Server:
                     return self
             time.sleep(0.25)
         self.kill()
-        raise RuntimeError(f"vLLM did not start. {self.tail()}")
+        raise RuntimeError(f"vLLM did not start. {self.tail(200)}")
 
     def kill(self):
         """Sends SIGKILL to all of its processes."""
