@@ -97,13 +97,17 @@ class Policy:
     def write_weights(self, folder: Path, base: ModelFiles) -> None:
         """Writes only what a server that has `base` needs: a model's tensors, or an adapter's and their settings."""
         if not self.lora:
-            stored = base.for_export(self.tensors)[1] if base.why_listed else as_stored(base.config, self.tensors)
-            write_weights(folder, stored)
+            write_weights(folder, self._as_published(base) if base.why_listed else as_stored(base.config, self.tensors))
         else:
             tensors = {name: tensor.whole() for name, tensor in self.tensors.items()}
             adapter, arch = Adapter(self.lora.rank, self.lora.alpha, tensors, self.lora.scales), base.architecture
             layout = bool(arch.transposed), arch.linears, any(map(is_expert, arch.tensor_shapes(())))
             write_adapter(folder, adapter, base.name, base.revision, base.naming, *layout)
+
+    def _as_published(self, base: ModelFiles) -> dict[str, Stored]:
+        """A listed model's tensors. transformers drops `vision_model` from some encoders' names, and vLLM needs it."""
+        names = {name.replace(".vision_model.", "."): name for name in base.file_tensors()}
+        return {names.get(name, name): tensor for name, tensor in base.for_export(self.tensors)[1].items()}
 
     def _beside(self, base: ModelFiles) -> dict[str, Stored]:
         """An adapter's tensors that the engines can hold: LoRA's matrices, a score head and whole vision components."""

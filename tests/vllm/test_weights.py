@@ -11,7 +11,7 @@ from tests.vllm.server import Server
 
 pytestmark = pytest.mark.vllm
 RELOADS = {"VLLM_SERVER_DEV_MODE": "1"}
-# The others have experts, sliding windows or kernels that the CPU plugin does not stand in for.
+# The others have experts or kernels that the CPU plugin does not stand in for.
 FAMILIES = ["Llama 3", "Qwen3", "Gemma", "GLM", "GLM-4", "Qwen2.5-VL", "Qwen3-VL", "Idefics3", "Cohere"]
 
 
@@ -31,8 +31,7 @@ def reload(client, folder):
 
 def gap(client, name, job, role):
     """How far the log-probs of what the server samples are from the trainer's."""
-    prompts, arch = tiny.random_prompts(vocabulary=4), job.engine.budget.footprint.specs.roles[role].network.arch
-    banned = {number: -100 for ids in arch.banned_ids for number in ids if number < arch.vocabulary}
+    prompts, banned = tiny.random_prompts(vocabulary=4), dict.fromkeys(job.served.banned_ids(role).tolist(), -100)
     settings = {"max_tokens": 6, "seed": 0, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
     settings |= {"logit_bias": banned, "cache_salt": np.random.default_rng().bytes(8).hex()}
     reply = post(client, "/v1/completions", model=name, prompt=[x.tolist() for x in prompts], **settings)

@@ -5,13 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property, partial
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import httpx2
-import numpy as np
 
 from jaxrl.config.roles import POLICY
 from jaxrl.data.chat.encoding import PolicyEncoder
@@ -48,9 +47,7 @@ class ServerSampler:
         self._setup, self._settings, self._engine = setup, setup.config.rollout, engine
         self._served, self._sessions = ServedRoles.of(setup), count(1)
         self._detokenize = partial(encoder.tokenizer.decode, controls=True)
-        specs = engine.budget.footprint.specs.roles
-        banned = {role: chain(*specs[role].network.arch.banned_ids) for role in self._served.roles}
-        self._banned_ids = {role: np.fromiter(ids, np.int32) for role, ids in banned.items()}
+        self._banned_ids = {role: self._served.banned_ids(role) for role in self._served.roles}
 
     @contextmanager
     def serving(self, scratch: Path, examples: Sequence[Example]) -> Iterator[None]:

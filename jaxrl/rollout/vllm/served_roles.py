@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.engine.arrays import Ints
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.roles import FLOAT32, Network, RoleSpecs, role_specs
 from jaxrl.engine.setup import Setup
@@ -66,6 +67,11 @@ class ServedRoles:
     def is_base(self, role: str) -> bool:
         """Whether the role is the served model as it starts, so that nothing has to be sent."""
         return not self.are_whole and role not in self.ranks
+
+    def banned_ids(self, role: str) -> Ints:
+        """Those that the server must not draw. An image's placeholder may lie beyond the head, and it refuses that."""
+        arch = self._network(role).arch
+        return np.array([number for ids in arch.banned_ids for number in ids if number < arch.vocabulary], np.int32)
 
     def write(self, engine: Engine, role: str, folder: Path) -> None:
         """Makes `folder`, with the role's weights as they are now. It calls the engine."""
