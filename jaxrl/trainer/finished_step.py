@@ -21,7 +21,10 @@ class FinishedStep:
     def after(self, taken: Step) -> "FinishedStep":
         is_idle = taken.is_lost or "loss" not in taken.metrics
         lost, idle = self.lost + 1 if taken.is_lost else 0, self.idle + 1 if is_idle else 0
-        return FinishedStep(self._job, self.step + 1, lost, idle)
+        finished = FinishedStep(self._job, self.step + 1, lost, idle)
+        if lost:  # it is saved as the step before
+            finished._state = self._state
+        return finished
 
     @property
     def is_trained(self) -> bool:

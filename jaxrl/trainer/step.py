@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl.config.schedules import learning_rate
+from jaxrl.data.datasets import EXTRA_ROWS
 from jaxrl.data.examples import Example
 from jaxrl.engine.arrays import Metrics
 from jaxrl.engine.objective import Objective
@@ -37,8 +38,8 @@ def take_step(job: Job, step: int, examples: Sequence[Example] = (), most_update
     rate, objectives = learning_rate(job.config.train, clock), (*experience.objectives, *experience.replays)
     updates = [_update(job, objective, rate) for objective in objectives[:most_updates]]
     skipped = sum(not _is_applied(update) for update in updates)
-    if skipped:  # it may hold what made them fail
-        job.algorithm.state = state
+    if skipped:  # the new state may hold what made them fail. The rows that were drawn stay used
+        job.algorithm.state = state | {key: x for key, x in job.algorithm.state.items() if key == EXTRA_ROWS}
 
     fresh = updates[: len(experience.objectives)]
     fresh = list(filter(_is_applied, fresh)) or fresh[:1]

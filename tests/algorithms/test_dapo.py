@@ -1,5 +1,7 @@
 """DAPO's dynamic sampling and overlong penalty."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,9 @@ from jaxrl.errors import InputError
 from jaxrl.rollout.worker import overlong_penalty
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.resumed_data import Resume
+from jaxrl.trainer.finished_step import FinishedStep
 from jaxrl.trainer.job import prepare
+from jaxrl.trainer.step import take_step
 from tests import tiny
 from tests.scripted import finish_with
 
@@ -62,6 +66,17 @@ def test_the_steps_train_on_the_rows_whose_rewards_differ_in_order_and_miss_none
         assert metrics["reward"] == metrics["rewards/count_a"] == pytest.approx(len(found) / len(sampled) / 2)
         np.testing.assert_allclose(experience.rollout.rewards - experience.rollout.scores, [[0, 1 / 3]] * len(sampled))
     assert trained == useful[:24] and surplus and len(set(keys)) == len(keys)
+
+
+def test_a_skipped_update_repeats_no_row_and_is_saved_as_the_step_before(scripted, monkeypatch):
+    job, _ = scripted(["a", "c", "d"] * 9)
+    monkeypatch.setattr(job.engine, "update", lambda *_: {"loss": np.nan, "grad_norm": np.nan})
+    lost = FinishedStep(job, 0).after(take_step(job, 1))
+    order = [job.train[place] for place in job.train.places(0, 0, 27)]
+    last_used = [number for number, example in enumerate(order) if example.prompt == "a"][3]
+    assert last_used > 4 and job.examples(2)[0].place == order[last_used + 1].place
+    lost.save(mock.Mock())
+    assert job.examples(1)[0].place == order[0].place
 
 
 def test_at_the_limit_tied_groups_fill_the_batch_and_the_run_says_so_once(scripted, capsys):

@@ -22,8 +22,9 @@ from jaxrl.engine.sequences import SizedImage
 from jaxrl.models.vision import Vision
 
 CHUNK_BYTES = 2**18  # of a body that are written at a time
-# What keeps the server's processor from sizing a tile again. A listed model's does the sizing, in the trainer too.
-AS_IT_IS = {"idefics3": {"do_resize": False, "do_image_splitting": False}, "listed": {}}
+# What keeps the server's processor from sizing a tile again. A listed model's does the sizing, in the trainer too,
+# and torchvision would resample differently.
+AS_IT_IS = {"idefics3": {"do_resize": False, "do_image_splitting": False}, "listed": {"backend": "pil"}}
 
 Render = Callable[[str, Mapping[str, Any], int], Awaitable[str]]  # as `Client.render`
 
