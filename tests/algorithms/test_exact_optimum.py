@@ -133,8 +133,10 @@ def test_ppo_reaches_the_optimum_of_a_three_token_language(texts, engine, critic
     assert first_value == pytest.approx(TEXT_OPTIMAL_VALUE, abs=0.02)
 
 
-def stale_ppo_distance(texts, *settings):
-    """Trains PPO on a stand-in server, with each token from weights that are four steps old."""
+@pytest.mark.long
+@pytest.mark.parametrize("cap", ["auto", "null"])
+def test_ppo_reaches_the_optimum_at_a_staleness_of_four(texts, backend, cap):
+    """Without importance weights too, since the old weights catch up once the policy has settled."""
     advance, rows = Lookahead.advance, []
 
     def sample_at_once(self, step, start):
@@ -146,16 +148,12 @@ def stale_ppo_distance(texts, *settings):
     with StandIn(texts.path.parent / "reference") as server, mock.patch.object(Lookahead, "advance", sample_at_once):
         language = ["model.lora=null", "rollout.max_new_tokens=3", "rollout.missing_eos_penalty=1"]
         stale = [f"rollout.server={server.url}", "rollout.max_staleness=4"]
+        settings = [f"backend={backend}", "train.learning_rate=1e-3", f"algorithm.importance_cap={cap}"]
         engine = trained_engine(texts, "text", 200, *language, *stale, *settings, callbacks=[rows.append])
     assert [row["staleness"] for row in rows] == [0, 1, 2, 3] + [4] * 196
     distance = total_variation(distribution(engine, TEXT_COMPLETIONS), list(TEXT_OPTIMUM.values()))
     print(f"PPO at a staleness of 4, {' '.join(settings)}: total variation {distance:.4f}")
-    return distance
-
-
-@pytest.mark.long
-def test_corrected_ppo_reaches_the_optimum_at_a_staleness_of_four(texts, backend):
-    assert stale_ppo_distance(texts, f"backend={backend}", "train.learning_rate=1e-3") < TOLERANCE
+    assert distance < TOLERANCE and ("importance_weight" in rows[-1]) == (cap == "auto")
 
 
 @pytest.mark.parametrize(

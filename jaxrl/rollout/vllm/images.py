@@ -24,7 +24,10 @@ from jaxrl.models.vision import Vision
 CHUNK_BYTES = 2**18  # of a body that are written at a time
 # What keeps the server's processor from sizing a tile again. A listed model's does the sizing, in the trainer too,
 # and torchvision would resample differently.
-AS_IT_IS = {"idefics3": {"do_resize": False, "do_image_splitting": False}, "listed": {"backend": "pil"}}
+AS_IT_IS: dict[str, Mapping[str, Any]] = {
+    "idefics3": {"do_resize": False, "do_image_splitting": False},
+    "listed": {"backend": "pil"},
+}
 
 Render = Callable[[str, Mapping[str, Any], int], Awaitable[str]]  # as `Client.render`
 
