@@ -65,7 +65,9 @@ def connect(request, llama):
         )
         if request.param == "stand-in":
             server.token_seconds = 0.001
-        return Client(enter(httpx2.Client(base_url=server.url, trust_env=False, verify=False, timeout=60)), llama)
+        # vLLM closes a connection after a status 500, so none is used twice, as in jaxrl's client.
+        options = {"headers": {"Connection": "close"}, "trust_env": False, "verify": False, "timeout": 60}
+        return Client(enter(httpx2.Client(base_url=server.url, **options)), llama)
 
     with ExitStack() as stack:
         enter = stack.enter_context

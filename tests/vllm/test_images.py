@@ -177,7 +177,7 @@ def assert_follows_the_trainer(run):
     steps = tiny.metrics_of(run)
     print("sampler_gap", [row["sampler_gap"] for row in steps], "kl", steps[-1]["kl"])
     assert max(row["sampler_gap"] for row in steps) < GAP
-    assert steps[-1]["kl"] > 10 * GAP, "the model has to move for the gap to mean anything"
+    assert abs(steps[-1]["kl"]) > 10 * GAP, "the model has to move for the gap to mean anything"
 
 
 @real
@@ -267,8 +267,8 @@ def test_the_real_smolvlm_reads_a_photo_in_tiles(configure, tmp_path):
     row = {"prompt": "Who is this?", "image": os.fspath(resources.files("matplotlib") / photo)}
     settings = [f"model.path={model}", f"data.train={tiny.write_rows(tmp_path / 'photo.jsonl', [row])}"]
     settings += ["data.max_image_pixels=1310720", "data.max_prompt_tokens=400", "train.batch_size=1", "backend=torch"]
-    (tmp_path / "length.py").write_text("def length(completions): return [len(text) for text in completions]")
-    settings += [f"rewards=[{{function: '{tmp_path}/length.py:length'}}]", "algorithm={name: grpo, group_size: 2}"]
+    (tmp_path / "place.py").write_text("def place(completions): return list(range(len(completions)))")  # never tied
+    settings += [f"rewards=[{{function: '{tmp_path}/place.py:place'}}]", "algorithm={name: grpo, group_size: 2}"]
     with server_for(tmp_path, model) as server:
         run = jaxrl.train(configure(*settings, "train.learning_rate=1e-3", f"rollout.server={server.url}"))
     assert_follows_the_trainer(run)

@@ -152,6 +152,7 @@ def test_sampling_runs_ahead_and_each_token_has_its_version(served, mode, server
     take, publish, engine = Lookahead.take, Pool.publish, engine_of(server)
 
     def take_and_suspend(*arguments):
+        engine.resume()  # the last steps start no rollout, and so send no weights
         rollout = take(*arguments)
         if len(rollouts) < STEPS - 1:
             engine.suspend()
