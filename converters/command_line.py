@@ -47,7 +47,7 @@ def read_command_line(words: Sequence[str], devices: int | None = None) -> tuple
     flags, overrides = parse_flags(words[1:])
     if first in trl.LACKING and flags:
         raise InputError(f"jaxrl does not have {trl.LACKING[first]}. It has {', '.join(trl.LEARNING_RATES)}.")
-    if first in trl.LEARNING_RATES and flags:
+    if first in trl.ALGORITHMS and flags:
         in_file = read_yaml(Path(str(flags.pop("config")))) if "config" in flags else {}
         return _build(trl.translate(first, in_file | flags, devices), overrides)
     return read_file(first, overrides, flags, devices)

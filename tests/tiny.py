@@ -44,6 +44,7 @@ PAIRS = [
     for n, prompt in enumerate(PROMPTS)
 ]
 OFFLINE = ("sft", "reward", "dpo")
+PREFERENCES = ("kto", "orpo", "simpo")  # offline too
 ONE_DEVICE = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}  # for a child process
 ENGINES = {"jax": "jaxrl.jax_backend.engine:JaxEngine", "torch": "npu_backend.engine:TorchEngine"}
 ROUNDING = 2e-6  # of a metric that is a difference of log-probs
@@ -164,7 +165,9 @@ class Configure:
         """The overrides for an algorithm, given by its name or as YAML."""
         algorithm = algorithm if algorithm.startswith("{") else f"{{name: {algorithm}}}"
         settings = [f"algorithm={algorithm}"]
-        if yaml.safe_load(algorithm).get("name") in OFFLINE:
+        if (name := yaml.safe_load(algorithm).get("name")) == "distill":
+            settings.append(f"algorithm.teacher={save_model(self.path.parent / 'teacher', seed=6)}")
+        if name in (*OFFLINE, *PREFERENCES):
             settings += [
                 "rewards=[]",
                 "rollout={}",

@@ -28,7 +28,8 @@ TRACKERS = ("tensorboard", "wandb")
 OFFLINE_METRICS = {  # by algorithm, and then by the name in either tool
     "sft": {"loss": "loss"},
     "reward": {"loss": "loss", "accuracy": "accuracy"},
-    "dpo": {"loss": "loss", "rewards/accuracies": "accuracy"},
+    **{name: {"loss": "loss", "rewards/accuracies": "accuracy"} for name in ("dpo", "orpo", "simpo")},
+    "kto": {"loss": "loss"},
 }
 NEVER = 10**9  # steps
 ADAMW = "adamw_torch adamw_torch_fused adamw_hf adamw_torch_npu_fused adamw_apex_fused paged_adamw_32bit"
@@ -201,6 +202,13 @@ def translate_dpo(flags: FlagTranslator, beta: float, loss_flag: str, smoothing_
         raise InputError(f"{loss_flag} is {', '.join(losses)}, and jaxrl does not have a mix of losses. Give one.")
     flags.put("algorithm.loss", flags.choice(loss_flag, ("sigmoid", "hinge", "ipo")))
     flags.put("algorithm.label_smoothing", flags.number(smoothing_flag))
+
+
+def translate_kto(flags: FlagTranslator, beta: float, desirable_flag: str, undesirable_flag: str) -> None:
+    flags.put("algorithm.beta", beta)
+    flags.put("algorithm.desirable_weight", flags.number(desirable_flag))
+    flags.put("algorithm.undesirable_weight", flags.number(undesirable_flag))
+    flags.differ("KTO's baseline is a mean over the whole step, so it does not depend on the micro-batches.")
 
 
 def note_dropout(flags: FlagTranslator, default: float) -> None:

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's flags for its stages pt, sft, rm, dpo and ppo, with its defaults."""
+"""LLaMA-Factory's flags for its stages pt, sft, rm, dpo, kto and ppo, with its defaults."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,14 +12,15 @@ from jaxrl.data.sources.dataset_info import DATASET_INFO, registered_source
 from jaxrl.errors import InputError
 from jaxrl.models.hub import download
 
-STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "ppo": "ppo", "pt": "sft"}
+STAGES = {"sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto", "ppo": "ppo", "pt": "sft"}
+PREFERENCE_LOSSES = dict.fromkeys(("sigmoid", "hinge", "ipo"), "dpo") | {"orpo": "orpo", "simpo": "simpo"}
 THEIR_NAMES = {"plain_chatml": "chatml", "human_assistant": "default"}
 TEMPLATES = {THEIR_NAMES.get(name, name): name for name in FIXED_TEMPLATES}
 BITS = {"4": "nf4", "8": "int8"}
 MIXES = {"concat": "join", "interleave_under": "interleave_under", "interleave_over": "interleave_over"}
 FLAGS = common.TRAINER_FLAGS | FlagTable(
     mapped={
-        "stage": "`algorithm.name`: sft, rm, dpo or ppo. pt is SFT on raw text",
+        "stage": "`algorithm.name`: sft, rm, dpo, kto or ppo. pt is SFT on raw text",
         "finetuning_type": "`model.lora`: lora or full",
         "adapter_name_or_path": "`model.adapter`. One adapter, which goes on training",
         "lora_rank lora_alpha lora_target": "`model.lora`",
@@ -42,7 +43,11 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "cutoff_len": "`data.max_tokens`, or in PPO `data.max_prompt_tokens`",
         "media_dir image_dir": "`data.image_dir`",
         "image_max_pixels": "`data.max_image_pixels`",
-        "pref_beta dpo_beta pref_loss dpo_label_smoothing": "DPO's `beta`, `loss` and `label_smoothing`",
+        "pref_loss": "DPO's `algorithm.loss`. With orpo or simpo it is `algorithm.name`",
+        "pref_beta dpo_beta": "`algorithm.beta`",
+        "dpo_label_smoothing": "DPO's `algorithm.label_smoothing`",
+        "simpo_gamma": "SimPO's `algorithm.gamma`",
+        "kto_chosen_weight kto_rejected_weight": "KTO's `algorithm.desirable_weight` and `undesirable_weight`",
         "reward_model reward_model_type reward_model_adapters reward_model_quantization_bit": (
             "`rewards`: an adapter, a model or a url"
         ),
@@ -81,7 +86,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
             f"the trackers are {' and '.join(common.TRACKERS)}"
         ),
         "eval_on_each_dataset": "the held-out sets are evaluated together",
-        "kto_chosen_weight kto_rejected_weight simpo_gamma asft_alpha eaft_alpha pissa_iter pissa_convert "
+        "asft_alpha eaft_alpha pissa_iter pissa_convert "
         "loraplus_lr_embedding freeze_trainable_layers freeze_trainable_modules freeze_extra_modules oft_rank "
         "oft_block_size oft_target galore_target galore_rank galore_update_interval galore_scale galore_proj_type "
         "galore_layerwise apollo_target apollo_rank apollo_update_interval apollo_scale apollo_scale_type "
@@ -124,6 +129,8 @@ def translate(given: Mapping[str, Any], devices: int) -> FlagTranslator:
     flags = FlagTranslator("LLaMA-Factory", FLAGS, given, devices)
     name = flags.choice("stage", STAGES, "sft")
     is_raw = flags.text("stage") == "pt"
+    if name == "dpo":
+        name = flags.choice("pref_loss", PREFERENCE_LOSSES, "sigmoid")
     flags.put("algorithm.name", name)
     rows, how = common.rows_per_update(flags)
     buffer = flags.count("ppo_buffer_size", 1) if name == "ppo" else 1
@@ -137,14 +144,27 @@ def translate(given: Mapping[str, Any], devices: int) -> FlagTranslator:
     _model(flags)
     if name == "ppo":
         _ppo(flags, buffer)
-    elif name == "dpo":
-        beta = flags.number("pref_beta", flags.number("dpo_beta", 0.1))
-        common.translate_dpo(flags, beta, "pref_loss", "dpo_label_smoothing")
     elif name == "reward":
         flags.put("algorithm.centering", 0)
-    if name in ("ppo", "dpo"):
+    elif name != "sft":
+        _preferences(flags, name)
+    if name in ("ppo", "dpo", "kto"):
         _reference(flags)
     return flags
+
+
+def _preferences(flags: FlagTranslator, name: str) -> None:
+    beta = flags.number("pref_beta", flags.number("dpo_beta", 0.1))
+    if name == "dpo":
+        common.translate_dpo(flags, beta, "pref_loss", "dpo_label_smoothing")
+    elif name == "kto":
+        common.translate_kto(flags, beta, "kto_chosen_weight", "kto_rejected_weight")
+    else:
+        flags.put("algorithm.beta", beta)
+    if name == "orpo":
+        flags.put("algorithm.train_on_prompt", False, "its SFT loss covers the completion alone")
+    elif name == "simpo":
+        flags.put("algorithm.gamma", flags.number("simpo_gamma"))
 
 
 def _data(flags: FlagTranslator, name: str, is_raw: bool) -> bool:

@@ -9,13 +9,11 @@ from converters.migration.trl_data import translate_data
 from converters.migration.trl_flags import FLAGS, PPO_KEYS
 from jaxrl.errors import InputError
 
-OFFLINE_RATES = {"sft": 2e-5, "reward": 1e-4, "dpo": 1e-6}
-LEARNING_RATES = OFFLINE_RATES | {"online_dpo": 5e-7, "xpo": 5e-7, "ppo": 3e-6, "grpo": 1e-6, "rloo": 1e-6}
-LACKING = {  # TRL's other trainers
-    **{name: name.upper() for name in ("kto", "orpo", "cpo", "bco", "prm")},
-    **dict.fromkeys(("distillation", "gkd", "gold"), "distillation"),
-    "nash_md": "Nash-MD",
-}
+OFFLINE_RATES = {"sft": 2e-5, "reward": 1e-4} | dict.fromkeys(("dpo", "kto", "orpo", "simpo"), 1e-6)
+ONLINE_RATES = {"online_dpo": 5e-7, "xpo": 5e-7, "ppo": 3e-6} | dict.fromkeys(("grpo", "rloo", "distill"), 1e-6)
+LEARNING_RATES = OFFLINE_RATES | ONLINE_RATES
+ALGORITHMS = {name: name for name in LEARNING_RATES} | {"cpo": "simpo", "distillation": "distill"}  # by TRL's names too
+LACKING = {name: name.upper() for name in ("bco", "prm", "gkd", "gold")} | {"nash_md": "Nash-MD"}  # its other trainers
 HARMLESS_MODEL_ARGUMENTS = {
     "dtype",
     "torch_dtype",
@@ -28,8 +26,10 @@ EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 AVERAGES = {"grpo": "sequence", "dapo": "token", "dr_grpo": "constant", "cispo": "token"}
 
 
-def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslator:
-    flags, updates = FlagTranslator("TRL", FLAGS, given, devices), 1
+def translate(trainer: str, given: Mapping[str, Any], devices: int) -> FlagTranslator:
+    flags, name, updates = FlagTranslator("TRL", FLAGS, given, devices), ALGORITHMS[trainer], 1
+    if name == "simpo":
+        _require_simpo(flags, is_default=trainer == "simpo")
     flags.put("algorithm.name", name)
     rows, how = common.rows_per_update(flags)
     if name in ("grpo", "rloo"):
@@ -47,6 +47,15 @@ def translate(name: str, given: Mapping[str, Any], devices: int) -> FlagTranslat
     return flags
 
 
+def _require_simpo(flags: FlagTranslator, is_default: bool) -> None:
+    """SimPO is two settings of TRL's CPO trainer, whose own defaults are others."""
+    loss, sft_weight = ("simpo", 0) if is_default else ("sigmoid", 1)
+    if flags.text("loss_type", loss) != "simpo" or flags.number("cpo_alpha", sft_weight):
+        raise InputError("Of CPO's losses, jaxrl has only SimPO with no SFT term: --loss_type simpo --cpo_alpha 0.")
+    if flags.number("alpha"):
+        raise InputError("alpha would change the result: jaxrl does not have AlphaPO. Remove it.")
+
+
 def _online(flags: FlagTranslator, name: str, has_eval: bool) -> None:
     _rewards(flags)
     by_name = {"ppo": ("response_length", 53, 0.7)} | dict.fromkeys(("online_dpo", "xpo"), ("max_new_tokens", 64, 0.9))
@@ -58,6 +67,9 @@ def _online(flags: FlagTranslator, name: str, has_eval: bool) -> None:
         flags.put("eval.samples", int(samples) if samples.isdecimal() and int(samples) else None)
     for flag in ("top_k", "top_p", "missing_eos_penalty"):
         flags.put(f"rollout.{flag}", flags.number(flag))
+    if name == "distill":
+        _distill(flags)
+        return
     {"ppo": _ppo, "grpo": _groups, "rloo": _groups}.get(name, _pairs)(flags, name)
     flags.differ(common.TEMPERATURE, "The reference is the policy as the run finds it.", common.READS_TEXT)
 
@@ -87,19 +99,22 @@ def _rollout(flags: FlagTranslator, name: str, rows: int, how: str) -> int:
     return passes * sampled // rows
 
 
-def _model(flags: FlagTranslator, name: str) -> None:
-    arguments = flags.structure("model_init_kwargs", dict)
+def _revision_in(flags: FlagTranslator, flag: str) -> str | None:
+    """The revision among a flag's arguments for `from_pretrained`. It refuses those that would change the model."""
+    arguments = flags.structure(flag, dict)
     if other := arguments.keys() - HARMLESS_MODEL_ARGUMENTS - {"revision"}:
-        raise InputError(
-            f"model_init_kwargs: jaxrl does not have {min(other)}. The model's config.json sets the model."
-        )
-    if revision := arguments.get("revision"):
+        raise InputError(f"{flag}: jaxrl does not have {min(other)}. The model's config.json sets the model.")
+    return arguments.get("revision")
+
+
+def _model(flags: FlagTranslator, name: str) -> None:
+    if revision := _revision_in(flags, "model_init_kwargs"):
         flags.put("model.revision", revision)
     flags.note("`bf16` decides the type, and the engine picks its own kernels and devices")
     if flags.switch("use_peft"):
         lora = {"rank": flags.count("lora_r", 16), "alpha": flags.number("lora_alpha", 32)} | _lora_targets(flags)
         flags.put("model.lora", lora, "in the language model")
-        common.note_dropout(flags, 0.05 * (name in ("sft", "grpo", "rloo")))
+        common.note_dropout(flags, 0.05 * (name in ("sft", "grpo", "rloo", "distill")))
     else:
         flags.put("model.lora", OFF)
     kinds = [kind for flag, kind in (("load_in_4bit", "nf4"), ("load_in_8bit", "int8")) if flags.switch(flag)]
@@ -144,6 +159,16 @@ def _rewards(flags: FlagTranslator) -> None:
 def _offline(flags: FlagTranslator, name: str) -> None:
     if name == "dpo":
         common.translate_dpo(flags, flags.number("beta", 0.1), "loss_type", "label_smoothing")
+    elif name == "kto":
+        flags.choice("loss_type", ("kto",))
+        flags.note("that is the loss here")
+        common.translate_kto(flags, flags.number("beta", 0.1), "desirable_weight", "undesirable_weight")
+        flags.differ("A pair stays one row, so a batch of pairs has twice the completions.")
+    elif name == "orpo":
+        flags.put("algorithm.beta", flags.number("beta"))
+    elif name == "simpo":
+        for flag, key in {"beta": "beta", "simpo_gamma": "gamma", "label_smoothing": "label_smoothing"}.items():
+            flags.put(f"algorithm.{key}", flags.number(flag))
     elif name == "reward":
         flags.put("algorithm.centering", flags.number("center_rewards_coefficient", 0))
     else:
@@ -184,8 +209,24 @@ def _groups(flags: FlagTranslator, name: str) -> None:
     flags.put("algorithm.ratio", flags.text("importance_sampling_level"))
     flags.put("algorithm.skip_truncated", flags.switch("mask_truncated_completions"))
     flags.put("algorithm.kl_correction", flags.switch("use_bias_correction_kl", True))
+    _turns(flags)
+
+
+def _turns(flags: FlagTranslator) -> None:
     if (iterations := flags.number("max_tool_calling_iterations")) is not None:
         flags.put("rollout.max_turns", iterations + 1, "plus the last turn, whose calls are not run")
+
+
+def _distill(flags: FlagTranslator) -> None:
+    if (beta := flags.number("beta", 1)) != 1:
+        raise InputError(f"beta is {beta}, and jaxrl distils with the reverse KL alone, which is a beta of 1.")
+    flags.note("the divergence is the reverse KL")
+    revision = _revision_in(flags, "teacher_model_init_kwargs") or flags.text("teacher_model_revision")
+    flags.put("algorithm.teacher", "@".join(filter(None, (flags.required("teacher_model_name_or_path"), revision))))
+    _turns(flags)
+    flags.differ(
+        "The KL is estimated from the sampled tokens, not summed over the vocabulary. Its gradient is noisier."
+    )
 
 
 def _cispo(flags: FlagTranslator) -> None:

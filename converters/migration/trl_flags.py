@@ -38,12 +38,17 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "max_new_tokens max_completion_length response_length": "`rollout.max_new_tokens`",
         "temperature top_k top_p missing_eos_penalty": "The same keys of `rollout`",
         "beta alpha label_smoothing": (
-            "The same keys of `algorithm`. In GRPO and RLOO, a beta of 0 also sets `algorithm.reference: false`"
+            "The same keys of `algorithm`. In GRPO and RLOO, a beta of 0 also sets `algorithm.reference: false`. "
+            "Distillation's beta must be 1, and SimPO's alpha 0"
         ),
         "loss_type": (
             "`algorithm.loss`, or in GRPO `algorithm.average`: grpo, dapo, dr_grpo or cispo, which also sets "
             "`algorithm.policy_loss`"
         ),
+        "desirable_weight undesirable_weight": "The same keys of KTO's `algorithm`",
+        "simpo_gamma": "SimPO's `algorithm.gamma`",
+        "cpo_alpha": "Nothing: it must be 0, with a `loss_type` of simpo",
+        "teacher_model_name_or_path teacher_model_revision teacher_model_init_kwargs": "`algorithm.teacher`",
         "center_rewards_coefficient": "`algorithm.centering`",
         "num_generations": "`algorithm.group_size`. It divides `train.batch_size`",
         "num_generations_eval": "`eval.samples`. Without it, each held-out prompt gets one completion",
@@ -56,7 +61,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "mask_truncated_completions": "GRPO's `algorithm.skip_truncated`",
         "use_bias_correction_kl": "`algorithm.kl_correction`",
         "max_tool_calling_iterations": (
-            "GRPO's `rollout.max_turns`, which is 1 more, where an override gives `rollout.tools` or "
+            "`rollout.max_turns`, which is 1 more, where an override gives `rollout.tools` or "
             "`rollout.environment`. Without the flag, an episode has at most 8 turns"
         ),
         **{flag: f"PPO's `algorithm.{key}`" for flag, key in PPO_KEYS.items()},
@@ -69,9 +74,8 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "use_bnb_nested_quant bnb_4bit_quant_storage": common.NF4_SCALES,
         "lora_task_type": "the algorithm decides it",
         "dataset_num_proc shuffle_dataset": "rows are read anew in each run, and always shuffled",
-        "padding_free pad_to_multiple_of pad_token activation_offloading local_rollout_forward_batch_size": (
-            common.ENGINE_CHOOSES
-        ),
+        "padding_free pad_to_multiple_of pad_token padding_value activation_offloading "
+        "local_rollout_forward_batch_size": (common.ENGINE_CHOOSES),
         "precompute_ref_log_probs precompute_ref_batch_size": "the reference runs in each step, with the same result",
         "use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size vllm_max_model_length "
         "vllm_server_host vllm_server_port vllm_server_base_url vllm_enable_sleep_mode ds3_gather_for_generation "
@@ -83,6 +87,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         ),
         "log_completions num_completions_to_print num_sample_generations log_multimodal log_unique_prompts "
         "log_completions_hub_repo": ("samples.jsonl has completions from every step"),
+        "generate_during_eval": "held-out pairs get their loss alone. `jaxrl generate` samples from any checkpoint",
         "cast_lm_head_to_fp32": "log-probs are always computed in float32",
         "truncation_mode": "no row is cut",
         "ignore_bias_buffers": "ranks take one path, and cluster.timeout ends a stall",
@@ -113,6 +118,7 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "loss_weights": lacks("a mix of losses", "1"),
         "f_divergence_type": lacks("divergences other than the reverse KL", "reverse_kl"),
         "ld_alpha": lacks("LD-DPO"),
+        "is_encoder_decoder": lacks("encoder-decoder models"),
         "use_weighting": lacks("WPO"),
         "min_p": lacks("min-p sampling"),
         "generation_kwargs": lacks("sampling settings beyond temperature, top_k and top_p"),

@@ -43,9 +43,10 @@ class Algorithm:
     state: AlgorithmState = field(default_factory=dict)  # all that it passes to the next step; checkpoints hold it
     functions: Mapping[str, LoadedFunction] = field(default_factory=dict)  # the settings' `user_functions`
     lookahead: Lookahead | None = None  # where sampling runs ahead of training
+    max_tokens: int = 0  # of a sequence that it puts together from the rows
 
-    def check_functions(self, batch_size: int) -> None:
-        """Tries the user's functions, and raises an InputError for a broken one. It needs no weights."""
+    def check(self, batch_size: int) -> None:
+        """Looks over the rows and the user's functions, and warns or raises an InputError. It needs no weights."""
 
     def explain_skipped(self, objective: Objective) -> None:
         """Warns of the cause of a loss or gradient that was not finite, if it can tell."""
@@ -61,6 +62,10 @@ class Algorithm:
     def eval_weight(self, batch: Batch) -> int:
         """How much a held-out row with these sequences counts in the mean loss."""
         return 1
+
+    def eval_figures(self, batch: Batch, logprobs: Floats) -> dict[str, Floats]:
+        """Its `eval_metrics` for each held-out completion that the policy sampled, with these log-probs."""
+        raise NotImplementedError
 
     def batch_of(self, examples: Sequence[Example]) -> Batch:
         """The sequences that the data gives."""

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from jaxrl.algorithms.base import Algorithm, Experience, register
-from jaxrl.algorithms.losses import PREFERENCE_LOSSES, wins
+from jaxrl.algorithms.losses import PAIR_METRICS, PREFERENCE_LOSSES, pair_metrics
 from jaxrl.config.algorithm import AlgorithmConfig
 from jaxrl.config.fields import PositiveSchedule
 from jaxrl.config.roles import REFERENCE
@@ -27,15 +27,14 @@ class DpoConfig(AlgorithmConfig):
     """The share of preference labels that are taken to be wrong, from 0 to below 0.5."""
 
     rows, couples_groups = "pairs", True
-    loss_metrics = ("accuracy", "chosen_score", "rejected_score")
+    eval_metrics = PAIR_METRICS
 
 
 def dpo_loss(kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segments: Segments) -> LossAndMetrics:
     log_ratios, beta = targets["scale"] * segments.sum(out.logprobs - targets["reference_logprobs"]), targets["beta"]
     chosen, rejected = segments.pairs(log_ratios)
     loss = PREFERENCE_LOSSES[kind](xp, chosen - rejected, 1 - targets["label_smoothing"], beta)
-    terms = {"accuracy": wins(xp, chosen - rejected), "chosen_score": beta * chosen, "rejected_score": beta * rejected}
-    return segments.pair_mean(loss), {name: segments.pair_mean(term) for name, term in terms.items()}
+    return segments.pair_mean(loss), pair_metrics(xp, segments, beta * chosen, beta * rejected)
 
 
 @register(DpoConfig)

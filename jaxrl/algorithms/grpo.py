@@ -107,8 +107,8 @@ def grpo_loss(
 class Grpo(MinibatchAlgorithm, DynamicSampling):
     settings: GrpoConfig
 
-    def check_functions(self, batch_size: int) -> None:
-        super().check_functions(batch_size)
+    def check(self, batch_size: int) -> None:
+        super().check(batch_size)
         if own := self.functions.get("advantages"):
             check_advantages(own, batch_size, self.settings.group_size, uses_ties=not self.settings.skip_tied_groups)
 

@@ -10,6 +10,8 @@ from jaxrl.algorithms.losses import bounded_exp
 from jaxrl.engine.arrays import Array, Floats, Namespace
 from jaxrl.engine.objective import Loss, LossAndMetrics, Objective, Segments, Targets, TokenOutputs
 
+AUTO_IMPORTANCE_CAP = 2.0
+
 
 def importance_weights(xp: Namespace, old_logprobs: Array, sampler_logprobs: Array, cap: Array) -> Array:
     return xp.clip(bounded_exp(xp, old_logprobs - sampler_logprobs), max=cap)

@@ -1,9 +1,10 @@
-"""The terms that losses are made of. Each works element by element, in any array namespace."""
+"""The terms that losses are made of. Each works in any array namespace."""
 
 from jaxrl.engine.arrays import Array, Namespace
-from jaxrl.engine.objective import Targets
+from jaxrl.engine.objective import Segments, Targets
 
 MAX_LOG_RATIO = 20.0  # far outside any clip range, and exp stays finite
+PAIR_METRICS = ("accuracy", "chosen_score", "rejected_score")
 
 
 def bounded_exp(xp: Namespace, x: Array) -> Array:
@@ -28,6 +29,12 @@ def softplus(xp: Namespace, x: Array) -> Array:
 def wins(xp: Namespace, margin: Array) -> Array:
     """1 where the margin is above zero, and 1/2 in a tie."""
     return (xp.astype(margin > 0, margin.dtype) + xp.astype(margin >= 0, margin.dtype)) / 2
+
+
+def pair_metrics(xp: Namespace, segments: Segments, chosen: Array, rejected: Array) -> dict[str, Array]:
+    """The `PAIR_METRICS`, from the scores of each pair."""
+    terms = wins(xp, chosen - rejected), chosen, rejected
+    return dict(zip(PAIR_METRICS, map(segments.pair_mean, terms), strict=True))
 
 
 def clipped_policy_loss(xp: Namespace, log_ratio: Array, advantages: Array, below: Array, above: Array) -> Array:

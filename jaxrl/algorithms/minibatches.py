@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from jaxrl.algorithms.base import Experience, OnlineAlgorithm
-from jaxrl.algorithms.importance import importance_weights, with_importance_weights
+from jaxrl.algorithms.importance import AUTO_IMPORTANCE_CAP, importance_weights, with_importance_weights
 from jaxrl.algorithms.own_functions import OwnLoss, Tokens
 from jaxrl.algorithms.policy_losses import POLICY_LOSSES, PolicyLoss, PolicyLossSetting, is_built_in, with_entropy_bonus
 from jaxrl.config.algorithm import AlgorithmConfig
@@ -23,7 +23,6 @@ from jaxrl.engine.randomness import generator
 from jaxrl.rollout.rollout import Rollout
 
 HAS_HAD_GRADIENT = "has_had_gradient"  # in the state of a run with a user's function
-AUTO_IMPORTANCE_CAP = 2.0
 
 
 class MinibatchConfig(AlgorithmConfig):
@@ -123,7 +122,7 @@ class MinibatchAlgorithm(OnlineAlgorithm):
     def _own_loss(self) -> OwnLoss | None:
         return OwnLoss(self.functions["policy_loss"]) if "policy_loss" in self.functions else None
 
-    def check_functions(self, batch_size: int) -> None:
+    def check(self, batch_size: int) -> None:
         if self._own_loss:
             self._own_loss.check(self.engine, self.settings.reference, is_on_policy=self.settings.updates_per_step == 1)
 

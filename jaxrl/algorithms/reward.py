@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import NonNegativeFloat
 
 from jaxrl.algorithms.base import Algorithm, Experience, register
-from jaxrl.algorithms.losses import softplus, wins
+from jaxrl.algorithms.losses import PAIR_METRICS, pair_metrics, softplus
 from jaxrl.config.algorithm import AlgorithmConfig
 from jaxrl.config.roles import POLICY, RoleConfig
 from jaxrl.config.schedules import Clock
@@ -24,7 +24,7 @@ class RewardModellingConfig(AlgorithmConfig):
     """The weight of the loss term that keeps scores near zero."""
 
     rows, couples_groups = "pairs", True
-    loss_metrics = ("accuracy", "chosen_score", "rejected_score")
+    eval_metrics = PAIR_METRICS
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
@@ -35,8 +35,7 @@ def reward_loss(xp: Namespace, out: TokenOutputs, targets: Targets, segments: Se
     chosen, rejected = segments.pairs(segments.sum(out.values))  # a sequence has one loss token, at its end
     margin, _ = segments.pairs(targets["margin"])
     loss = softplus(xp, margin - (chosen - rejected)) + targets["centering"] * (chosen + rejected) ** 2
-    terms = {"accuracy": wins(xp, chosen - rejected), "chosen_score": chosen, "rejected_score": rejected}
-    return segments.pair_mean(loss), {name: segments.pair_mean(term) for name, term in terms.items()}
+    return segments.pair_mean(loss), pair_metrics(xp, segments, chosen, rejected)
 
 
 @register(RewardModellingConfig)

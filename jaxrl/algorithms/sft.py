@@ -17,7 +17,7 @@ class SftConfig(AlgorithmConfig):
     name: Literal["sft"] = "sft"
 
     rows = "demonstrations"
-    loss_metrics = ("entropy",)
+    eval_metrics = ("entropy",)
 
     @property
     def roles(self) -> dict[str, RoleConfig]:

@@ -61,7 +61,7 @@ def xpo_loss(kind: str, xp: Namespace, out: TokenOutputs, targets: Targets, segm
 class Xpo(OnlineDpo):
     settings: XpoConfig
 
-    def check_functions(self, batch_size: int) -> None:
+    def check(self, batch_size: int) -> None:
         if self.settings.replay_updates and self.worker.player and self.worker.encoder.processor:
             raise InputError(
                 "algorithm.replay_updates does not keep the images that tools and environments give a vision model. "

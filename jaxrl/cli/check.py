@@ -71,6 +71,8 @@ def check(job: list[str]) -> int:
         if bad > allowed or not sizes:
             print(f"\nTraining would not start: {key} has too many bad rows, or no others.")
             status = BAD_INPUT
+    if config.algorithm.trains_prompts:
+        print("\nThe SFT loss also trains the prompt of each chosen completion, which is shown as read.")
     if player and examples:
         print(*describe_episode(player, config.rollout, examples[0]), sep="\n")
     return status
@@ -140,7 +142,8 @@ def _statistics(key: str, sizes: NDArray[Any], bad: int) -> str:
 def _tokens(example: Example, encoder: PolicyEncoder, is_scored: bool) -> str:
     """Shows each token of an example with its id, in runs that are read or trained."""
     lines = [f"\n{printable(str(example.row))}", f"  read     {shown(example.ids, encoder.tokenizer)}"]
-    sides = ("chosen", "rejected") if len(example.sequences) == 2 else ("",)
+    labels = tuple("desirable" if label else "undesirable" for label in example.dialogue.labels)
+    sides = labels or (("chosen", "rejected") if len(example.sequences) == 2 else ("",))
     for side, sequence in zip(sides, example.sequences, strict=False):
         lines += [f"  {side}:"] if side else []
         lines += masked_lines(sequence, encoder.tokenizer, len(example.ids), is_scored)

@@ -21,7 +21,7 @@ from jaxrl.config.roles import REFERENCE
 from jaxrl.config.rollout import RolloutConfig as RolloutConfig
 
 Training = Literal["auto", "frozen", "lora", "full"]
-Offloadable = Literal["optimizer", "policy", "critic", "reference", "rewards"]
+Offloadable = Literal["optimizer", "policy", "critic", "reference", "teacher", "rewards"]
 
 
 class LoraConfig(Section):
@@ -101,7 +101,8 @@ class TrainConfig(Section):
     faster. `auto` keeps them where they fit."""
     offload: Auto | Annotated[list[Offloadable], OneOrMany] = "auto"
     """What [waits in the host's memory](large-models.md#offloading) while it is idle: a list from `optimizer`,
-    `policy`, `critic`, `reference` and `rewards`. `auto` is the least that makes the job fit, and `[]` is nothing."""
+    `policy`, `critic`, `reference`, `teacher` and `rewards`. `auto` is the least that makes the job fit, and `[]` is
+    nothing."""
     learning_rate: NonNegativeFloat = 1e-5
     """The peak learning rate of AdamW, whose betas are 0.9 and 0.999. The critic has the same rate."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
@@ -222,7 +223,7 @@ class Config(Section):
         data, environment = self.data, self.rollout.environment
         if not data.train and not environment:
             raise ValueError("data.train is required")
-        if self.algorithm.is_online and not self.rewards and not environment:
+        if self.algorithm.needs_rewards and not self.rewards and not environment:
             raise ValueError(f"rewards is required for {self.algorithm.name}")
         self.rollout.check_episodes()
         if not data.train and isinstance(environment, dict):

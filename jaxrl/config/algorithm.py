@@ -3,6 +3,7 @@
 Each algorithm's file holds its subclass. No other code branches on an algorithm's name or class: it asks these.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,14 +18,17 @@ from jaxrl.config.user_code import UserFunction
 class AlgorithmConfig(Section):
     name: str
 
-    # What a row of the data must hold: a prompt to sample from, a completion to learn, or a chosen and a rejected one.
-    rows: ClassVar[Literal["prompts", "demonstrations", "pairs"]] = "prompts"
+    # What a row of the data must hold: a prompt to sample from, a completion to learn, a chosen and a rejected one, or
+    # a completion that is labelled as desirable or not.
+    rows: ClassVar[Literal["prompts", "demonstrations", "pairs", "labelled"]] = "prompts"
     # Whether its loss reads a group's sequences together, as a pair's does. Other groups may span micro-batches.
     couples_groups: ClassVar[bool] = False
-    # With such a loss, the metric that is ln 2 for as long as the model prefers neither completion.
+    # The metric that stays at `loss_at_chance` for as long as the model prefers no completion.
     preference_metric: ClassVar[str] = "loss"
-    # What its loss reports, if it samples nothing. `eval.metric` may name one of these.
-    loss_metrics: ClassVar[tuple[str, ...]] = ()
+    # Its own held-out metrics, which `eval.metric` may name. If it samples nothing, its loss reports them.
+    eval_metrics: ClassVar[tuple[str, ...]] = ()
+    # The held-out metric that stands in for the reward, in a job that has none.
+    headline: ClassVar[str] = "loss"
     # Its settings that name a model. Their paths are resolved, and may move between runs, as the policy's.
     model_settings: ClassVar[tuple[str, ...]] = ()
     # Values of its settings that save memory, for `jaxrl plan` to suggest.
@@ -60,9 +64,23 @@ class AlgorithmConfig(Section):
         return {}
 
     @property
+    def needs_rewards(self) -> bool:
+        """Whether it has nothing else to learn from."""
+        return self.is_online
+
+    @property
     def trains_entropy(self) -> bool:
         """Whether its loss may need the entropy's gradient, for which memory is then planned."""
         return False
+
+    @property
+    def trains_prompts(self) -> bool:
+        """Whether its loss reads a row's prompt too, beside the tokens of the row's loss mask."""
+        return False
+
+    @property
+    def loss_at_chance(self) -> float | None:
+        return math.log(2) if self.couples_groups else None
 
     @property
     def may_learn_from_ties(self) -> bool:
@@ -80,6 +98,10 @@ class AlgorithmConfig(Section):
     @property
     def is_online(self) -> bool:
         return self.rows == "prompts"
+
+    @property
+    def frozen_roles(self) -> list[str]:
+        return [role for role, declared in self.roles.items() if not declared.is_trained]
 
     @property
     def trains_reward_model(self) -> bool:

@@ -86,7 +86,7 @@ def with_evaluated_data(config: Config, data: Any = None, rewards: Any = None) -
 def _rebuilt(config: Config, data_changes: dict[str, Any], rewards: Any) -> Config:
     """The whole job. An environment may give its prompts and its rewards."""
     if not config.rollout.environment:
-        if rewards is None and config.algorithm.is_online and not config.rewards:
+        if rewards is None and config.algorithm.needs_rewards and not config.rewards:
             name = config.algorithm.name
             raise InputError(f"rewards is required for {name}. Give it as an argument, or in the config.")
         if not data_changes.get("train", config.data.train):

@@ -22,8 +22,8 @@ class EvalConfig(Section):
     """The lowest reward with which a completion passes."""
     metric: Annotated[Text, AfterValidator(lambda name: name.removeprefix("eval/"))] = "reward"
     """The [held-out metric](evaluation.md#the-best-model) that `best/`, the best checkpoint and `eval.patience` follow,
-    such as `reward`, `rewards/<name>`, `pass@4` or `accuracy`. The algorithms that sample nothing follow `loss` in
-    place of `reward`."""
+    such as `reward`, `rewards/<name>`, `pass@4` or `accuracy`. In place of `reward`, the algorithms that sample nothing
+    follow `loss`, and distillation without rewards follows `teacher_kl`."""
     patience: PositiveInt | None = None
     """The number of evaluations in a row without a gain in `eval.metric` after which the run
     [ends early](evaluation.md#early-stopping). With `null` it takes all its steps."""

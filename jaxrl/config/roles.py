@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 POLICY = "policy"  # the model that is trained, also when that is a reward model
 REFERENCE = "reference"  # model.reference, or else the policy as the run found it
 CRITIC = "critic"
+TEACHER = "teacher"
 
 
 class RoleConfig(NamedTuple):
@@ -14,3 +15,4 @@ class RoleConfig(NamedTuple):
     is_trained: bool = False
     source: str | None = None  # the algorithm's setting that names its model, if it does not start as the policy
     shares_policy: bool = False  # whether it is only a further head on the policy
+    quantization: str | None = None  # of a frozen one with a source. The others follow model.quantization

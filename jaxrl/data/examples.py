@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxrl.config.data import AUTO_TOKENS, DataConfig
 from jaxrl.data.chat.encoding import PolicyEncoder, Renderer
-from jaxrl.data.chat.messages import COMPLETION, MOST_MESSAGES, PROMPT, REJECTED, Dialogue, Message
+from jaxrl.data.chat.messages import COMPLETION, LABEL, MOST_MESSAGES, PROMPT, REJECTED, Dialogue, Message
 from jaxrl.data.chat.score_encoding import ScoreEncoder
-from jaxrl.data.chat.weights import require_good, require_unweighted
+from jaxrl.data.chat.weights import is_desirable, require_good, require_unweighted
 from jaxrl.data.sources.row import Row
 from jaxrl.engine.arrays import Ints
 from jaxrl.engine.pools import image_pool
@@ -98,13 +98,21 @@ def as_pair(config: DataConfig, encoder: PolicyEncoder | ScoreEncoder, row: Row,
     if len(dialogue.completions) != 2:
         raise InputError("it has no `chosen` and `rejected` completions")
     require_unweighted(row)
-    dialogue = encoder.fitted(dialogue)
-    _require_short(dialogue, dialogue.completions, config, "max_tokens")
-    _require_few_tokens(encoder, dialogue, dialogue.completions, config)
-    chosen, rejected = (encoder.sequence(dialogue, completion) for completion in dialogue.completions)
-    if np.array_equal(chosen.ids, rejected.ids):
+    example = _with_completions(config, encoder, row, dialogue)
+    if np.array_equal(*(sequence.ids for sequence in example.sequences)):
         raise InputError("its chosen and rejected completions are the same")
-    return _with_sequences(config, row, dialogue, [chosen, rejected], encoder.prompt_images(dialogue))
+    return example
+
+
+def as_labelled(config: DataConfig, encoder: PolicyEncoder, row: Row, dialogue: Dialogue) -> Example:
+    """Reads a row as a completion that is desirable or not. A pair is one of each."""
+    if len(dialogue.completions) == 2:
+        return as_pair(config, encoder, row, replace(dialogue, labels=(True, False)))
+    if not dialogue.completions:
+        why = dialogue.why_no_completion or "no `completion`, `output` or last turn of the assistant"
+        raise InputError(f"it has no completion to judge: {why}")
+    require_unweighted(row)
+    return _with_completions(config, encoder, row, replace(dialogue, labels=(is_desirable(row),)))
 
 
 # For each kind of row that an algorithm takes: how it is read, and the parts of its dialogue that this uses.
@@ -112,7 +120,19 @@ READINGS: dict[str, tuple[Callable[..., Example], tuple[str, ...]]] = {
     "prompts": (as_prompt, (PROMPT,)),
     "demonstrations": (as_demonstration, (PROMPT, COMPLETION)),
     "pairs": (as_pair, (PROMPT, COMPLETION, REJECTED)),
+    "labelled": (as_labelled, (PROMPT, COMPLETION, REJECTED, LABEL)),
 }
+
+
+def _with_completions(
+    config: DataConfig, encoder: PolicyEncoder | ScoreEncoder, row: Row, dialogue: Dialogue
+) -> Example:
+    """The example with a sequence for each completion, whose loss mask covers that completion alone."""
+    dialogue = encoder.fitted(dialogue)
+    _require_short(dialogue, dialogue.completions, config, "max_tokens")
+    _require_few_tokens(encoder, dialogue, dialogue.completions, config)
+    sequences = [encoder.sequence(dialogue, completion) for completion in dialogue.completions]
+    return _with_sequences(config, row, dialogue, sequences, encoder.prompt_images(dialogue))
 
 
 def _with_sequences(

@@ -63,8 +63,8 @@ def estimate(budget: Budget, sizes: Sizes) -> Estimate:
     phases += [_pass(budget, role, role, rows * group, longest) for role in specs.roles if role not in algorithm.roles]
     if REFERENCE in specs.roles or algorithm.needs_old_pass:
         phases.append(_pass(budget, "forward", POLICY, rows * group, read - 1, sharing))
-    if REFERENCE in specs.roles and specs.sizing(REFERENCE) != specs.sizing(POLICY):
-        phases.append(_pass(budget, REFERENCE, REFERENCE, rows * group, read - 1, sharing))
+    apart = (x for x in algorithm.frozen_roles if x in specs.roles and specs.sizing(x) != specs.sizing(POLICY))
+    phases += [_pass(budget, role, role, rows * group, read - 1, sharing) for role in apart]
     phases.append(
         _pass(budget, "update", POLICY, math.ceil(rows / algorithm.updates_per_epoch) * group, read - 1, sharing)
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from jaxrl.config import Config
-from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.roles import POLICY
 from jaxrl.models.model import Model
 
 Task = Literal["train", "evaluate", "generate", "score"]
@@ -38,6 +38,7 @@ class Setup:
 
     def within_vocabulary(self, token_ids: Iterable[int]) -> Self:
         """Limits what is sampled to a tokenizer's ids. A job that samples nothing keeps transformers' log-probs."""
-        writers = (self.policy, self.models.get(REFERENCE, self.policy))
+        frozen = self.config.algorithm.frozen_roles
+        writers = [model for role, model in self.models.items() if role == POLICY or role in frozen]
         embedded = range(max(model.base.architecture.vocabulary for model in writers))
         return replace(self, unused_ids=frozenset(embedded).difference(token_ids)) if self.samples else self

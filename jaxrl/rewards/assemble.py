@@ -92,7 +92,8 @@ def _require_win_rate(key: str, weight: float, setup: Setup) -> None:
             "held-out rows alone. To train on it, set `pairwise: false`, or set algorithm.name to xpo or online_dpo."
         )
     if REFERENCE not in algorithm.roles:
-        raise InputError(f"{key} is pairwise, and compares with the reference. Set algorithm.reference=true.")
+        advice = "Set algorithm.reference=true" if hasattr(algorithm, "reference") else f"{algorithm.name} has none"
+        raise InputError(f"{key} is pairwise, and compares with the reference. {advice}.")
 
 
 def _keep_logs_apart(rewards: Sequence[Reward]) -> None:

@@ -41,7 +41,7 @@ class MathReward:
         references = [(example, found) for example in examples if (found := self._references(example))]
         distinct = list({texts for _, texts in references if not texts[0].removeprefix("-").isdecimal()})
         with ThreadPoolExecutor(WORKERS) as pool:
-            outcomes = pool.map(lambda texts: self._compare(texts, ""), distinct)
+            outcomes = pool.map(lambda texts: self.compare(texts, ""), distinct)
             unparsed = {texts for texts, x in zip(distinct, outcomes, strict=True) if isinstance(x, Failure)}
         if bad := [(example, texts) for example, texts in references if texts in unparsed]:
             rows, first = rows_of([Completion(example, [], "") for example, _ in bad]), bad[0][1][0]
@@ -53,9 +53,9 @@ class MathReward:
     def _score(self, completion: Completion) -> float | Failure | None:
         if not (references := self._references(completion.example)):
             return None
-        return self._compare(references, completion.answer(self._tokenizer))
+        return self.compare(references, completion.answer(self._tokenizer))
 
-    def _compare(self, references: Sequence[str], text: str) -> float | Failure:
+    def compare(self, references: Sequence[str], text: str) -> float | Failure:
         """Words are compared as text, since as products of variables `no` and `on` are equal."""
         expected, answer = list(map(final_answer, references)), final_answer(text)
         if (words := as_words(answer)) and words in map(as_words, expected):

@@ -35,6 +35,7 @@ class Rollout:
     surplus: Indices = field(default_factory=lambda: np.zeros(0, int))  # groups that the metrics count, and no update
     episodes: Sequence[Episode] = ()  # one for each sequence, where the job has tools or an environment
     versions: Ints = field(default_factory=lambda: np.zeros(0, np.int32))  # of the weights that wrote each loss token
+    has_reward: bool = True  # without one, `rewards` is all zeros, and is not logged
 
     @staticmethod
     def joined(parts: Sequence["Rollout"]) -> "Rollout":
@@ -121,7 +122,7 @@ class Rollout:
         """The means over the policy's completions. Those of rewards leave out the completions without one."""
         by_policy, is_scored = np.array(self.roles) == POLICY, ~np.isnan(self.rewards)
         metrics: dict[str, Any] = {}
-        if (scored := self.rewards[is_scored & by_policy]).size:
+        if self.has_reward and (scored := self.rewards[is_scored & by_policy]).size:
             metrics |= {"reward": scored.mean(), "reward_std": scored.std()}
         metrics |= {"length": self.lengths[:, by_policy].mean(), "eos_rate": self.stopped[:, by_policy].mean()}
         metrics |= episode_metrics(list(compress(self.episodes, cycle(by_policy))))
@@ -142,7 +143,8 @@ class Rollout:
         record: dict[str, Any]
         for index in range(0, len(self.completions), len(self.roles)):
             example, text = self.completions[index].example, self.completions[index].text
-            record = {"prompt": example.prompt, "completion": text, "reward": self.rewards.flat[index]}
+            record = {"prompt": example.prompt, "completion": text}
+            record |= {"reward": self.rewards.flat[index]} if self.has_reward else {}
             record |= self.episodes[index].record() if self.episodes else {}
             if images := self._images(index):
                 record |= {"images": [image.name for image in images], "thumbnails": images}
@@ -151,7 +153,7 @@ class Rollout:
 
     def samples(self) -> list[dict[str, Any]]:
         """The records for samples.jsonl: those of the step's first groups, and of any that holds its extremes."""
-        size, extremes = len(self.roles), self._extremes()
+        size, extremes = len(self.roles), self._extremes() if self.has_reward else []
         records = [record | self._each_reward(group * size) for group, record in enumerate(self.records())]
         if extremes and size > 1:
             best, worst = extremes

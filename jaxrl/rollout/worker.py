@@ -44,6 +44,7 @@ class RolloutWorker:
     encoder: PolicyEncoder
     rewards: Sequence[Reward] = ()
     player: Player | None = None  # where the job has tools or an environment
+    has_reward: bool = True  # false where the algorithm needs none, and any rewards are only watched
     scores_all: bool = False  # counts a missing score as 0, so that a dry run tries the update on every completion
 
     @property
@@ -118,7 +119,7 @@ class RolloutWorker:
     def _scored(self, episodes: Sequence[Episode], scoring: Scoring, roles: Sequence[str]) -> Rollout:
         shape, (total, feedback) = (-1, len(roles)), scoring.total()
         sequences = [TokenSequence.joined(episode.trajectory.contexts) for episode in episodes]
-        rewards = (np.nan_to_num(total) if self.scores_all else total).reshape(shape)
+        rewards = (np.nan_to_num(total) if self.scores_all or not self.has_reward else total).reshape(shape)
         stopped = np.reshape([episode.stopped for episode in episodes], shape)
         lengths = np.reshape([len(episode.completion.ids) for episode in episodes], shape)  # as the limit counts them
         return Rollout(
@@ -133,6 +134,7 @@ class RolloutWorker:
             feedback=feedback,
             is_pairwise=any(reward.weight for reward in self.pairwise_rewards),
             episodes=episodes if self.player else (),
+            has_reward=self.has_reward,
         )
 
     @contextmanager

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from jaxrl.config import Config
-from jaxrl.run.figures import metrics_of
+from jaxrl.run.figures import LOSSES, metrics_of
 from jaxrl.run.folder import RunFolder
 from jaxrl.run.logs import COUNTS
 from jaxrl.run.summary import Conditions, conditions_of
 
-LOWER_IS_BETTER = ("loss", "kl", "length", *COUNTS)
+LOWER_IS_BETTER = (*LOSSES, "sft_loss", "preference_loss", "kl", "length", *COUNTS)
 
 
-def followed_metric(config: Config) -> tuple[str, int]:
+def followed_metric(config: Config, has_reward: bool) -> tuple[str, int]:
     """The name that eval.metric stands for, with 1 if higher is better and -1 if lower is."""
-    name = "loss" if config.eval.metric == "reward" and not config.algorithm.is_online else config.eval.metric
+    name = config.algorithm.headline if config.eval.metric == "reward" and not has_reward else config.eval.metric
     return name, -1 if name in LOWER_IS_BETTER else 1
 
 
@@ -28,8 +28,8 @@ class EvalHistory:
     _values: dict[Conditions | None, dict[int, float]] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, folder: RunFolder, config: Config) -> Self:
-        history, conditions, start = cls(*followed_metric(config)), dict[int, Conditions](), []
+    def read(cls, folder: RunFolder, config: Config, has_reward: bool) -> Self:
+        history, conditions, start = cls(*followed_metric(config, has_reward)), dict[int, Conditions](), []
         for record in folder.eval_samples.read():
             conditions[record["step"]] = conditions_of(record)
             start += [record] * (record["step"] == 0)

@@ -83,7 +83,10 @@ class Identity:
         for index, reward in enumerate(rewards):
             if isinstance(reward, ModelReward) and not reward.revision:
                 rewards[index] = reward.model_copy(update={"revision": commits.get(reward.model)})
-        return config.model_copy(update={"model": model, "rewards": rewards})
+        started = ((key, getattr(self.config.algorithm, key, None)) for key in config.algorithm.model_settings)
+        pinned = {key: name for key, name in started if name and name.startswith(f"{getattr(config.algorithm, key)}@")}
+        algorithm = config.algorithm.model_copy(update=pinned)
+        return config.model_copy(update={"algorithm": algorithm, "model": model, "rewards": rewards})
 
     def changed_settings(self, config: Config) -> list[str]:
         """A line for each setting that differs in `config`, and that a resumed run may not change."""

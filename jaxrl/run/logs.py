@@ -149,13 +149,13 @@ def shortened_message(message: Message) -> Message:
 
 
 def is_sample(record: Record) -> bool:
-    """Whether a record is one of samples.jsonl or eval_samples.jsonl: a scored completion, or a row's loss."""
+    """Whether a record is one of samples.jsonl or eval_samples.jsonl: a completion, or a row's loss."""
     prompt, figures = (
         record.get("prompt"),
         ("kl", "length", "eos", "weight", "sample", *COUNTS, *filter(has_error, record)),
     )
     has_prompt = isinstance(prompt, str) or (_is_list_of(prompt, dict) and bool(prompt))
-    has_result = (isinstance(record.get("completion"), str) and "reward" in record) or "loss" in record
+    has_result = isinstance(record.get("completion"), str) or "loss" in record
     has_types = all(_is_figure(record.get(name)) for name in figures) and _is_list_of(record.get("thumbnails", []), str)
     return isinstance(record.get("step"), int) and has_prompt and has_result and has_types and _has_sound_turns(record)
 

@@ -29,7 +29,7 @@ def progress(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
             seconds.append(metrics["seconds"])
             # The median, because a step that compiles is no guide.
             left = tqdm.format_interval((steps - metrics["step"]) * median_low(seconds))
-            shown = ("reward", "kl") if "reward" in metrics else ("loss", "accuracy")
+            shown = ("reward", "kl", "teacher_kl") if "length" in metrics else ("loss", "accuracy")
             figures = "".join(f"{name} {metrics[name]:.3f}  " for name in shown if name in metrics)
             status = f"{figures}{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
             if bar.disable:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl.formats.files import Record
-from jaxrl.run.figures import HEADLINES, mean_and_error, shown_fields
+from jaxrl.run.figures import HEADLINES, LOSSES, mean_and_error, paired_changes, shown_fields
 
 PAIRED = (*HEADLINES, "completion")
 CHANGED_SET = "changed_set"  # in a record, a digest of the held-out rows if they are not those of the start
@@ -90,7 +90,8 @@ def _completions(shown: dict[str, list[Record]]) -> list[str]:
         prompt = record["prompt"] if isinstance(record["prompt"], str) else str(record["prompt"][-1].get("content"))
         lines += ["", _quote("", prompt)]
         for label, records in shown.items():
-            lines.append(_quote(f"  {label:6} {records[row]['reward']:5.2f}  ", records[row]["completion"]))
+            reward = f" {records[row]['reward']:5.2f}" if "reward" in record else ""
+            lines.append(_quote(f"  {label:6}{reward}  ", records[row]["completion"]))
     return lines
 
 
@@ -106,10 +107,8 @@ def _figure(label: str, records: list[Record], field: str) -> str:
 def _progress(by_step: dict[int, list[Record]], field: str) -> list[str]:
     """The paired change from the first evaluation to the last, and the best one between them."""
     first, last = min(by_step), max(by_step)
-    pairs = zip(by_step[first], by_step[last], strict=True)
-    changes = [new | {field: new.get(field, np.nan) - old.get(field, np.nan)} for old, new in pairs]
-    sign, change, superlative = (-1, "change", "lowest") if field == "loss" else (1, "gain", "highest")
-    lines = [_figure(change, changes, field)]
+    sign, change, superlative = (-1, "change", "lowest") if field in LOSSES else (1, "gain", "highest")
+    lines = [_figure(change, paired_changes(by_step[first], by_step[last], field), field)]
     means = {step: mean_and_error(records, field)[0] for step, records in by_step.items()}
     best = max(means, key=lambda step: sign * means[step])
     if best != first and not math.isclose(means[best], means[last]):

@@ -49,7 +49,7 @@ def _reasons(config: Config, task: Task) -> Iterator[str | None]:
         if model.reference:
             named.append(("model.reference", model.reference, model.reference_revision, model.reference_adapter))
         sources = (x.source for x in algorithm.roles.values() if x.source and (task == "train" or not x.is_trained))
-        named += [(f"algorithm.{source}", getattr(algorithm, source), None, None) for source in sources]
+        named += [(f"algorithm.{source}", *split_revision(getattr(algorithm, source)), None) for source in sources]
     for key, name, revision, adapter in named:
         with suppress(InputError):
             is_old_adapter = bool(adapter and goes_on_as_first_release(_description(key, *split_revision(adapter))[0]))

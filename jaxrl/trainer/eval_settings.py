@@ -30,9 +30,11 @@ def check_pass_reward(job: Job) -> None:
 def metric_names(job: Job) -> list[str]:
     """The figures that an evaluation gives."""
     if not job.config.algorithm.is_online:
-        return ["loss", *job.config.algorithm.loss_metrics]
-    names = ["reward", *(f"rewards/{reward.name}" for reward in job.worker.rewards)]
-    names += [f"pass@{k}" for k in job.config.eval.pass_sizes]
+        return ["loss", *job.config.algorithm.eval_metrics]
+    names = ["reward"] * job.worker.has_reward + [f"rewards/{reward.name}" for reward in job.worker.rewards]
+    if job.worker.has_reward or job.config.eval.pass_reward:
+        names += [f"pass@{k}" for k in job.config.eval.pass_sizes]
+    names += job.config.algorithm.eval_metrics
     if job.worker.pairwise_rewards:
         names.append("win_rate")
     if REFERENCE in job.config.algorithm.roles:

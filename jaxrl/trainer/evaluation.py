@@ -57,7 +57,10 @@ def _sampled(job: Job, examples: Sequence[Example], first_row: int, step: int) -
         columns["sample"] = np.tile(np.arange(settings.samples), len(examples))
     columns |= {f"rewards/{name}": rewards[by_policy] for name, rewards in rollout.feedback.rewards.items()}
     columns |= _against_reference(rollout, job.worker.pairwise_rewards)
-    columns |= _pass_rates(rollout, settings)
+    if rollout.has_reward or settings.pass_reward:
+        columns |= _pass_rates(rollout, settings)
+    if job.config.algorithm.eval_metrics:
+        columns |= job.algorithm.eval_figures(rollout.batch, _logprobs(job, rollout))
     if REFERENCE in job.config.algorithm.roles:
         columns["kl"] = _kl(job, rollout, step)[by_policy]
     columns |= {"length": rollout.lengths[:, 0], "eos": rollout.stopped[:, 0]}
@@ -102,14 +105,14 @@ def _pass_rates(rollout: Rollout, settings: EvalConfig) -> dict[str, Floats]:
 
 
 def _kl(job: Job, rollout: Rollout, step: int) -> Floats:
-    """Both log-probs are at rollout.temperature, whichever temperature picked the tokens."""
     if not job.config.model.reference and not (step and job.identity.shapes):  # untrained, the policy is the reference
         return np.zeros(len(rollout.batch))
-    # A server's log-probs are those of the temperature that picked the tokens.
-    policy = (
-        job.engine.forward(POLICY, rollout.batch).logprobs if job.config.rollout.server else rollout.sampler_logprobs
-    )
-    return rollout.batch.sum(policy - job.engine.forward(REFERENCE, rollout.batch).logprobs)
+    return rollout.batch.sum(_logprobs(job, rollout) - job.engine.forward(REFERENCE, rollout.batch).logprobs)
+
+
+def _logprobs(job: Job, rollout: Rollout) -> Floats:
+    """The policy's, at rollout.temperature. A server's are at the temperature that picked the tokens."""
+    return job.engine.forward(POLICY, rollout.batch).logprobs if job.config.rollout.server else rollout.sampler_logprobs
 
 
 def _given(job: Job, examples: Sequence[Example], step: int) -> list[Record]:

@@ -1,6 +1,7 @@
 """From a config to all the parts of a run. Whatever can be wrong with the input is found here, before weights load."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -146,10 +147,12 @@ def prepare(
     consumers: list[Reward | Environments] = [*rewards, environments] if environments else [*rewards]
     reader.unread.name(lambda column: any(x.reads_column(column) for x in consumers))
     sampler = ServerSampler(setup, engine, encoder) if config.rollout.server else EngineSampler.of(engine, encoder)
-    worker = RolloutWorker(config.rollout, config.train.seed, sampler, encoder, rewards, player)
+    has_reward = config.algorithm.needs_rewards or any(reward.weight for reward in rewards)
+    worker = RolloutWorker(config.rollout, config.train.seed, sampler, encoder, rewards, player, has_reward)
     kind = ALGORITHMS[config.algorithm.name]
-    algorithm = kind(config.algorithm, engine, worker, train, config.train.seed, functions=functions)
-    algorithm.check_functions(config.train.batch_size)
+    limit = min(token_limit(config.data, "max_tokens"), _positions(setup))
+    algorithm = kind(config.algorithm, engine, worker, train, config.train.seed, functions=functions, max_tokens=limit)
+    algorithm.check(config.train.batch_size)
 
     # Last, because it is where the weights are downloaded.
     check_weights(setup)
@@ -183,7 +186,7 @@ def player_for(config: Config, encoder: PolicyEncoder) -> Player | None:
     """Loads the job's tools and environments, if it has any."""
     if not (environments := load_environments(config.rollout, takes_images=bool(encoder.processor))):
         return None
-    if not config.rewards and not environments.gives_rewards:
+    if config.algorithm.needs_rewards and not config.rewards and not environments.gives_rewards:
         raise InputError(
             f"rewards is required for {config.algorithm.name}, since rollout.environment has no `get_reward`. Add "
             "either, or if its `step` returns the rewards, set rollout.environment_api=gym."
@@ -224,12 +227,18 @@ def _require_classifier(setup: Setup) -> None:
         raise InputError(f"transformers has no sequence classifier for {base}, so nothing could run that reward model.")
 
 
-def _require_positions(setup: Setup, examples: Sequence[Example], is_held_out: bool = False) -> None:
-    """Refuses rows that would run past the end of a table of positions, such as GPT-2's, or of a vLLM server's."""
-    config, rollout = setup.config, setup.config.held_out_rollout if is_held_out else setup.config.rollout
+def _positions(setup: Setup) -> int:
+    """The most tokens in a sequence, where a table of positions such as GPT-2's or a vLLM server limits them."""
     archs = (model.base.architecture for model in (setup.policy, *setup.other_starts.values()))
     tables = [x.longest for x in archs if isinstance(x, ListedArchitecture) and x.longest]
-    positions = min([*tables, model_length(setup.policy.base)] if rollout.server else tables, default=None)
+    served = model_length(setup.policy.base) if setup.config.rollout.server else None
+    return min(filter(None, [*tables, served]), default=sys.maxsize)
+
+
+def _require_positions(setup: Setup, examples: Sequence[Example], is_held_out: bool = False) -> None:
+    """Refuses rows that would run past the models' last position."""
+    config, rollout = setup.config, setup.config.held_out_rollout if is_held_out else setup.config.rollout
+    positions = _positions(setup)
     section = "eval" if is_held_out and config.eval.max_new_tokens else "rollout"
     keys = f"data.max_prompt_tokens or {section}.max_new_tokens" if config.algorithm.is_online else "data.max_tokens"
     for example in examples:
@@ -237,7 +246,7 @@ def _require_positions(setup: Setup, examples: Sequence[Example], is_held_out: b
         limit = token_limit(config.data, "max_prompt_tokens", example.prompt_images.tokens)
         prompt = limit if rollout.environment else example.tokens
         length = prompt + rollout.max_new_tokens * config.algorithm.is_online
-        if positions and length > positions:
+        if length > positions:
             raise InputError(f"{example.row} can reach {length} tokens, and the model has {positions}. Lower {keys}.")
 
 

@@ -57,7 +57,9 @@ def _run_in(folder: RunFolder, config: Config, build_engine: BuildEngine, callba
         folder.claim(job.identity, job.steps) as done,
         recording_rows(job.data, folder.path),
         closing(Monitor(job.config, folder)) as monitor,
-        closing(Saver(job, folder, history := EvalHistory.read(folder, job.config), done)) as saver,
+        closing(
+            Saver(job, folder, history := EvalHistory.read(folder, job.config, job.worker.has_reward), done)
+        ) as saver,
     ):
         log_startup_summary(job, folder)
         folder.sync()

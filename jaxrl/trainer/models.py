@@ -23,7 +23,7 @@ from jaxrl.formats.names import LANGUAGE, PROJECTOR, SCORE, VISION_ENCODER, comp
 from jaxrl.formats.peft import Adapter
 from jaxrl.formats.prequantised import equivalent_quantization, method_of
 from jaxrl.formats.quantised import BLOCK
-from jaxrl.models.hub import folder_of
+from jaxrl.models.hub import folder_of, split_revision
 from jaxrl.models.model import Model, ModelFiles
 from jaxrl.trainer import saved_models as saved
 
@@ -89,12 +89,17 @@ def find_models(
         models = {role: replace(x, chat_template=config.data.chat_template) for role, x in models.items()}
 
     roles = config.algorithm.roles
-    for role, (head, is_trained, source, _) in roles.items():
+    for role, (head, is_trained, source, _, quantization) in roles.items():
         if source and not (is_trained and task == "evaluate"):
-            model = open_model(f"algorithm.{source}", getattr(config.algorithm, source))
+            name, revision = split_revision(getattr(config.algorithm, source))
+            model = open_model(f"algorithm.{source}", name, revision)
             if head != "tokens" and not _as_scorer(model).head and len(model.base.labels) != 1:
                 raise InputError(f"{model} has several labels. A {role} starts from a reward model with one.")
-            models[role] = sharing_its_base(model)
+            model = _as_language_model(model) if head == "tokens" else model
+            models[role] = sharing_its_base(model, config.model.quantization if is_trained else quantization)
+            if model.revision:
+                algorithm = config.algorithm.model_copy(update={source: f"{name}@{model.revision}"})
+                config = config.model_copy(update={"algorithm": algorithm})
     declared = {role: model for role, model in models.items() if role in roles}
     for role, model in declared.items():
         method = method_of(model.base, model.base.config)
@@ -174,7 +179,7 @@ def describe_reference(settings: ModelConfig, specs: RoleSpecs) -> str:
 
 
 def check_inputs(setup: Setup, tokenizer: Tokenizer) -> None:
-    """Refuses a reference or a critic that cannot read the policy's tokens and images."""
+    """Refuses a reference, a critic or a teacher that cannot read the policy's tokens and images."""
     for role, model in setup.other_starts.items():
         _require_same_inputs(role, model, setup.policy, tokenizer)
 

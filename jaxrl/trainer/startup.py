@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from jaxrl.config.roles import POLICY, REFERENCE
+from jaxrl.config.roles import POLICY
 from jaxrl.data.datasets import LargeDataset
 from jaxrl.data.examples import await_images, prefetch_images
 from jaxrl.engine.estimate import Sizes, estimate
@@ -62,7 +62,7 @@ def _dry_run_sampler(job: Job) -> DryRunSampler:
     budget, algorithm = job.engine.budget, job.config.algorithm
     longest = job.train.longest(1)[0].tokens + job.config.rollout.max_new_tokens
     # Enough for each device to get a full micro-batch in each update of an epoch.
-    limits = (budget.limits(role, longest).tokens for role in (POLICY, REFERENCE) if role in algorithm.roles)
+    limits = (budget.limits(role, longest).tokens for role in (POLICY, *algorithm.frozen_roles))
     each = max(*limits, algorithm.sequences_per_row * longest)
     tokens = 2 * each * budget.pass_shards * algorithm.updates_per_epoch
     if job.config.rollout.server:

@@ -100,13 +100,13 @@ def texts(tmp_path_factory):
     return fit_reference(tmp_path_factory.mktemp("texts"), ("a", "b"), TEXT_COMPLETIONS, text_reference())
 
 
-def trained_engine(configure, reward, steps, *overrides, callbacks=()):
+def trained_engine(configure, reward, steps, *overrides, callbacks=(), algorithm=f"algorithm.beta={BETA}"):
     folder = configure.path.parent
     config = configure(
         f"model.path={folder / 'reference'}",
         f"rewards.0.function={folder / 'rewards.py'}:{reward}",
         "data.chat_template=none",
-        f"algorithm.beta={BETA}",
+        algorithm,
         f"train.steps={steps}",
         f"train.save_every={steps}",
         "train.batch_size=64",
@@ -207,4 +207,31 @@ def test_rloo_reaches_the_optimum_of_a_three_token_language(texts):
     engine = trained_engine(texts, "text", 200, *settings, "train.learning_rate=1e-3", "train.batch_size=24")
     distance = total_variation(distribution(engine, TEXT_COMPLETIONS), list(TEXT_OPTIMUM.values()))
     print(f"RLOO: total variation {distance:.4f}")
+    assert distance < TOLERANCE
+
+
+def distilled(configure, reward, steps, *overrides):
+    """A random policy, with the problem's reference as its teacher."""
+    folder = configure.path.parent
+    algorithm = f"algorithm={{name: distill, teacher: {folder / 'reference'}}}"
+    policy = f"model.path={folder / 'random'}", "model.lora=null", "train.learning_rate=3e-3"
+    return trained_engine(configure, reward, steps, *policy, *overrides, algorithm=algorithm)
+
+
+@pytest.mark.parametrize("engine", ["jax", pytest.param("torch", marks=[TORCH, pytest.mark.long])])
+def test_distillation_reaches_its_teacher(texts, engine):
+    engine = distilled(texts, "text", 100, f"backend={engine}", "rewards=[]", "rollout.max_new_tokens=3")
+    distance = total_variation(distribution(engine, TEXT_COMPLETIONS), text_reference())
+    print(f"distillation: total variation {distance:.4f}")
+    assert distance < TOLERANCE
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("group_size", [1, 2])
+def test_distillation_with_a_reward_reaches_the_optimum_around_its_teacher(arms, backend, group_size):
+    settings = f"algorithm.teacher_weight={BETA}", f"algorithm.group_size={group_size}", "rollout.max_new_tokens=1"
+    settings += ("train.learning_rate=1e-3", "train.batch_size=256")  # here the gradient stays noisy at the optimum
+    engine = distilled(arms, "arm", 120, f"backend={backend}", *settings)
+    distance = total_variation(distribution(engine, ARM_COMPLETIONS), ARM_OPTIMUM)
+    print(f"distillation with a reward: total variation {distance:.4f}")
     assert distance < TOLERANCE

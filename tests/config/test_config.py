@@ -88,7 +88,7 @@ def test_a_written_config_reads_back_the_same(load, tmp_path):
         ("train: {lerning_rate: 1}", "train.lerning_rate is not a known key. Did you mean train.learning_rate?"),
         ("temperature: 1", "Did you mean eval.temperature or rollout.temperature?"),
         ("algorithm: {name: xpo, critic: shared}", "algorithm.critic is not a known key. It does not apply to xpo."),
-        ("algorithm: {name: kto}", "algorithm.name should be one of 'dpo', 'grpo', 'online_dpo'"),
+        ("algorithm: {name: bco}", "algorithm.name should be one of 'distill', 'dpo', 'grpo', 'kto'"),
         ("algorithm: xpo", "algorithm: should be a set of `key: value` settings"),
         ("algorithm: {name: xpo, alpha: {start: 1}}", "algorithm.alpha.end is required"),
         ("algorithm: {name: xpo, beta: [0.1, 0]}", "algorithm.beta: should stay above 0"),

@@ -28,6 +28,8 @@ ALGORITHMS = {
     "GSPO": "{name: grpo, variant: gspo, group_size: 2, epochs: 2, beta: 0.1}",
     "RLOO": "{name: rloo, group_size: 2}",
 }
+# The quick tests hold these against TRL, or against their limit, on each engine.
+OTHERS = {"KTO": "kto", "ORPO": "orpo", "SimPO": "simpo", "distillation": "{name: distill, group_size: 2}"}
 
 
 @pytest.fixture(scope="module")
@@ -38,12 +40,12 @@ def qwen(tmp_path_factory):
 
 
 @pytest.mark.parametrize("lora", ["{rank: 4, alpha: 8}", "null"], ids=["LoRA", "every weight"])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, *map(tiny.long, OTHERS)])
 def test_logprobs_loss_and_every_gradient_agree(configure, qwen, reward_model, tmp_path, algorithm, lora):
     settings = [
         f"rewards=[{{model: {reward_model}}}]",
         "rollout.temperature=0.8",
-        *configure.using(ALGORITHMS[algorithm]),
+        *configure.using((ALGORITHMS | OTHERS)[algorithm]),
     ]
     settings += [f"model.path={qwen}", f"model.lora={lora}"]
     ours, theirs = (configure.job(*settings, f"backend={backend}") for backend in ("torch", "jax"))

@@ -195,4 +195,4 @@ def test_an_environment_from_python_stays_in_the_callers_process(llama, tmp_path
 def test_the_best_model_may_be_the_one_with_the_fewest_turns(configure):
     job = run_on_backend(configure(*GAME, "data.eval_size=2", "eval.metric=turns"), prepare)
     check_eval_settings(job)
-    assert followed_metric(job.config) == ("turns", -1)
+    assert followed_metric(job.config, has_reward=True) == ("turns", -1)

@@ -9,7 +9,18 @@ from typing import Any
 
 from jaxrl.data.chat.grounding import PLACEHOLDER
 from jaxrl.data.chat.message_formats import IMAGES, UNREAD, as_text, read_messages, spelt_messages
-from jaxrl.data.chat.messages import COMPLETION, MARGIN, MARK, PROMPT, REJECTED, Dialogue, Message, assistant, user
+from jaxrl.data.chat.messages import (
+    COMPLETION,
+    LABEL,
+    MARGIN,
+    MARK,
+    PROMPT,
+    REJECTED,
+    Dialogue,
+    Message,
+    assistant,
+    user,
+)
 from jaxrl.data.chat.tools import parsed, read_tools
 from jaxrl.data.chat.weights import VERDICT_COLUMNS, WEIGHT_COLUMNS, is_no, is_yes
 from jaxrl.data.sources.columns import LAYOUTS, MEDIA_COLUMNS
@@ -88,6 +99,8 @@ def read_dialogue(row: object, may_be_empty: bool = False) -> Dialogue:
     for column in (*VERDICT_COLUMNS, *WEIGHT_COLUMNS):
         if is_yes(cells.content.get(column)) and (column != "label" or cells.content[column] is True):
             cells.take(column, COMPLETION)
+        elif column in VERDICT_COLUMNS and len(dialogue.completions) == 1:
+            cells.take(column, LABEL)
     unread = {key for turn in turns for key in turn.pop(UNREAD, ())}
     unread |= {key for key, cell in cells.content.items() if key not in row and key not in cells.parts and cell != []}
     return replace(dialogue, parts=cells.parts, unread_keys=frozenset(unread))

@@ -12,6 +12,7 @@ MOST_MESSAGES = 10_000  # in a row, and parts in a message
 MARK = "<image>"  # where an image stands in a message's text
 IMAGE = {"type": "image"}  # the part that stands for it, where a message has parts
 PROMPT, COMPLETION, REJECTED, MARGIN = PARTS = ("prompt", "completion", "rejected", "margin")  # of a dialogue
+LABEL = "label"  # a further part, which only KTO reads
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Dialogue:
     is_text: bool = False  # whether the row gives its last question as a string, and not as a message
     tools: list[Any] | None = None
     margin: float | None = None
+    labels: tuple[bool, ...] = ()  # whether each completion is desirable, where the algorithm reads that
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     objects: Mapping[str, Any] = field(default_factory=dict)  # ms-swift's boxes and what they hold
     images: tuple[ImageFile, ...] = ()  # the prompt has a mark for each

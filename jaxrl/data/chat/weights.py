@@ -53,6 +53,20 @@ def require_good(row: Row) -> None:
         raise InputError("it has no completion to learn: its `kto_tag` marks this one as bad, since it is not true")
 
 
+def is_desirable(row: Row) -> bool:
+    """The label of a row's one completion."""
+    cells = _by_lower_name(row.fields)
+    labels = {column: cells[column] for column in VERDICT_COLUMNS if column in cells}
+    if not labels:
+        raise InputError("it has no `label` or `kto_tag` that says whether its completion is desirable, and is no pair")
+    for column, cell in labels.items():
+        if not (is_yes(cell) or is_no(cell)):
+            raise InputError(f"its `{column}` is {cell!r:.40}, and should be true, false, 1 or 0")
+    if len(verdicts := set(map(is_yes, labels.values()))) > 1:
+        raise InputError("its `label` and its `kto_tag` disagree")
+    return verdicts.pop()
+
+
 def require_unweighted(row: Row) -> None:
     """Refuses a row that counts more or less than others, in whole or in part."""
     cells, way_on = _by_lower_name(row.fields), "If it means something else, declare the set's `columns` without it"
@@ -64,11 +78,12 @@ def require_unweighted(row: Row) -> None:
 
 
 def _by_lower_name(cells: Mapping[str, Any]) -> dict[str, Any]:
-    return {str(column).strip().lower(): cell for column, cell in cells.items() if cell is not None}
+    """The cells that are not empty. pandas writes NaN for those."""
+    return {str(column).strip().lower(): cell for column, cell in cells.items() if cell is not None and cell == cell}
 
 
 def _number(cell: Any) -> float | None:
     try:
-        return float(cell) if float(cell) == float(cell) else None  # pandas writes NaN for an empty cell
+        return float(cell) if float(cell) == float(cell) else None  # a table may hold NaN as text
     except (TypeError, ValueError, OverflowError):
         return None

@@ -57,7 +57,7 @@ class HealthChecks:
             return
         yield from self._stalls.partial_faults(cause)
         yield drift.high_kl(config, history)
-        if not (self._has_said("solved") or (cause and cause.topic == "solved")):
+        if config.algorithm.needs_rewards and not (self._has_said("solved") or (cause and cause.topic == "solved")):
             yield drift.low_entropy(config, history, self._has_said("converged"))
         yield drift.sampler_gap(config.rollout, history)
         yield drift.truncated_weights(config.rollout, history)

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 Topic = Literal[
-    "settings", "position bias", "solved", "no variance", "cut", "no gradient", "ln 2", "constant reward", "high kl",
+    "settings", "position bias", "solved", "no variance", "cut", "no gradient", "chance", "constant reward", "high kl",
     "converged", "low entropy", "sampler gap", "truncated weights", "limit", "horizon", "no calls", "failing calls",
 ]  # fmt: skip
 

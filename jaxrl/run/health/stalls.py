@@ -28,8 +28,11 @@ class StallChecks:
 
     def cause(self) -> Diagnosis | None:
         """Why nothing is being learnt. Each reason leads to the next, so only the first that holds is named."""
+        if self._algorithm.is_online and not (self._algorithm.needs_rewards or any(self._weights)):
+            return self._zero_rate() or self._zero_gradient()
         return (
-            self._zero_setting()
+            self._zero_rate()
+            or self._zero_weights()
             or self._only_biased_judges()
             or self._highest_reward()
             or self._top_k_of_one()
@@ -38,7 +41,7 @@ class StallChecks:
             or self._constant_sum()
             or self._tied_groups()
             or self._zero_gradient()
-            or self._loss_at_ln_2()
+            or self._loss_at_chance()
         )
 
     def partial_faults(self, cause: Diagnosis | None) -> Iterator[Diagnosis | None]:
@@ -47,13 +50,16 @@ class StallChecks:
             yield self._position_bias(name) or self._constant_reward(name, is_explained=cause is not None)
         yield from (fault for fault in self._completion_faults() if not (cause and cause.topic == fault.topic))
 
-    def _zero_setting(self) -> Diagnosis | None:
-        if not self._config.train.learning_rate:
-            return Diagnosis(
-                "settings",
-                "train.learning_rate is 0, so no weight changes and nothing is being learnt. "
-                "Try 1e-4 under LoRA, and a tenth of that without.",
-            )
+    def _zero_rate(self) -> Diagnosis | None:
+        if self._config.train.learning_rate:
+            return None
+        return Diagnosis(
+            "settings",
+            "train.learning_rate is 0, so no weight changes and nothing is being learnt. "
+            "Try 1e-4 under LoRA, and a tenth of that without.",
+        )
+
+    def _zero_weights(self) -> Diagnosis | None:
         if self._weights and not any(self._weights):
             return Diagnosis(
                 "settings", "Every reward has a weight of 0, so nothing is being learnt. Give one of them a weight."
@@ -168,14 +174,14 @@ class StallChecks:
         )
 
     def _zero_gradient(self) -> Diagnosis | None:
-        if self._algorithm.is_online:
+        if self._algorithm.needs_rewards:
             has_learnt = self._has_said("solved")
             text = (
                 "The gradient is zero in the policy loss, so nothing is being learnt from the rewards, though they "
                 "vary. Check any algorithm.advantages or algorithm.policy_loss of your own, and the settings that "
                 "leave completions out."
             )
-        else:  # on fixed data, a gradient that vanishes later means that the data has been learnt
+        else:  # with a fixed target, a gradient that vanishes later means that the target has been learnt
             has_learnt = self._history.start("grad_norm") > NO_GRADIENT
             text = (
                 "The gradient is zero, so nothing is being learnt. The model may fit these rows already. Read the "
@@ -183,19 +189,19 @@ class StallChecks:
             )
         return Diagnosis("no gradient", text) if self._has_no_gradient and not has_learnt else None
 
-    def _loss_at_ln_2(self) -> Diagnosis | None:
-        recent, name = self._history.recent, self._algorithm.preference_metric
+    def _loss_at_chance(self) -> Diagnosis | None:
+        recent, name, level = self._history.recent, self._algorithm.preference_metric, self._algorithm.loss_at_chance
 
         def is_at_chance(row: Record) -> bool:
             is_warm = recent[-1]["learning_rate"] <= recent[len(recent) // 2]["learning_rate"]
-            return is_warm and abs(row[name] - math.log(2)) < 0.005
+            return is_warm and abs(row[name] - level) < 0.005
 
-        applies = self._algorithm.couples_groups and not self._has_said("solved")
-        if not (applies and self._history.shows(MOST_STEPS, is_at_chance)):
+        if not level or self._has_said("solved") or not self._history.shows(MOST_STEPS, is_at_chance):
             return None
+        shown = "ln 2" if level == math.log(2) else f"{level:.3g}"
         return Diagnosis(
-            "ln 2",
-            "The loss stays at ln 2, so the model prefers neither completion of a pair and is learning nothing. "
+            "chance",
+            f"The loss stays at {shown}, so the model prefers no completion to another and is learning nothing. "
             "Try a train.learning_rate ten times as high.",
         )
 

@@ -14,6 +14,7 @@ from jaxrl.run.report.run import Run
 
 CURVES = {
     "win_rate": "Win rate against the reference",
+    "teacher_kl": "KL to the teacher, per token",
     "kl": "KL from the reference",
     "loss": "Loss",
     "policy_loss": "Policy loss",
@@ -71,4 +72,5 @@ def _titles(runs: Sequence[Run]) -> dict[str, str]:
     seen = (name for run in runs for row in run.rows for name in row if name.startswith(END_REASON) and row[name])
     endings = {name: f"Share of episodes that end with {name.removeprefix(END_REASON)}" for name in sorted(set(seen))}
     curves = CURVES | (SERVER_CURVES if any(run.config.rollout.server for run in runs) else {})
-    return {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | passes | curves | endings | logged
+    parts = parts if len(parts) > 1 or "reward" not in names else {}  # a single one would only repeat the sum
+    return {"reward": "Reward"} | parts | passes | curves | endings | logged

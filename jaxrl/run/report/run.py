@@ -163,7 +163,7 @@ class Run:
         if self.folder.ended.exists():
             yield Finding(self.last_step, "A callback ended the run here.", is_fault=False)
         elif patience := self.config.eval.patience:
-            history = EvalHistory.read(self.folder, self.config)
+            history = EvalHistory.read(self.folder, self.config, any("reward" in row for row in self.rows))
             if history.without_gain >= patience:
                 text = f"The run ended here, with no gain in {history.name} within eval.patience ({patience})."
                 yield Finding(self.last_step, text, is_fault=False)

@@ -1,6 +1,7 @@
 """The keys that the two tools' own examples use, and the native YAML that is printed for a job."""
 
 import dataclasses
+import importlib
 import json
 import shlex
 
@@ -43,6 +44,19 @@ def translated(tmp_path, monkeypatch):
     ("words", "expected"),
     [
         (f"{FACTORY} --template qwen3 --enable_thinking false", "data.chat_template=qwen3 data.enable_thinking=false"),
+        (
+            f"{FACTORY} --stage kto --pref_beta 0.2 --kto_rejected_weight 2 --ref_model r",
+            "algorithm.name=kto algorithm.beta=0.2 algorithm.undesirable_weight=2 model.reference=r",
+        ),
+        (f"{FACTORY} --stage dpo --pref_loss orpo", "algorithm.name=orpo algorithm.train_on_prompt=false"),
+        (f"{FACTORY} --stage dpo --pref_loss simpo --simpo_gamma 1", "algorithm.name=simpo algorithm.gamma=1"),
+        (f"kto {TRL} --desirable_weight 2", "algorithm.desirable_weight=2 train.learning_rate=0.000001"),
+        (f"orpo {TRL} --beta 0.2", "algorithm.beta=0.2 algorithm.train_on_prompt=true"),
+        (f"cpo {TRL} --loss_type simpo --cpo_alpha 0 --simpo_gamma 1", "algorithm.name=simpo algorithm.gamma=1"),
+        (
+            f"distillation {TRL} --teacher_model_name_or_path o/t --teacher_model_revision v2",
+            "algorithm.name=distill algorithm.teacher=o/t@v2 rollout.max_new_tokens=512",
+        ),
         (f"{FACTORY} --template default", "data.chat_template=human_assistant"),
         (
             f"{FACTORY} --stage dpo --ref_model r --ref_model_adapters a --ref_model_quantization_bit 4",
@@ -123,11 +137,14 @@ def test_an_examples_keys_keep_their_meaning(translated, words, expected):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (f"{FACTORY} --stage kto --kto_chosen_weight 2", "stage is kto"),
-        (f"{FACTORY} --stage dpo --pref_loss simpo --simpo_gamma 1", "pref_loss is simpo"),
+        (f"{FACTORY} --stage dpo --pref_loss kto_pair", "pref_loss is kto_pair"),
+        (f"kto {TRL} --loss_type apo_zero_unpaired", "loss_type is apo_zero_unpaired"),
+        (f"cpo {TRL} --loss_type simpo", "--cpo_alpha 0"),
+        (f"simpo {TRL} --alpha 0.5", "AlphaPO"),
+        (f"distillation {TRL} --teacher_model_name_or_path t --beta 0.5", "the reverse KL alone"),
         (f"{FACTORY} --use_galore --galore_rank 8 --galore_target all", "optimisers other than AdamW"),
         (f"sft {TRL} --chat_template_path Qwen/Qwen3-0.6B", "new tokens for a model"),
-        (f"kto {TRL}", "does not have KTO"),
+        (f"gkd {TRL}", "does not have GKD"),
         (f"sft {TRL} --packing --packing_strategy bfd --eos_token x", "batches of packed blocks"),
         (f"dpo {TRL} --loss_type sigmoid sft", "a mix of losses"),
         (f"{GRPO} --top_entropy_quantile 0.2", "a mask on tokens of low entropy"),
@@ -190,9 +207,10 @@ def test_a_recipe_keeps_the_types_of_a_templates_variables(tmp_path, capsys):
 
 @pytest.mark.long
 @pytest.mark.torch
-@pytest.mark.parametrize("name", ["SFT", "Reward", "DPO", "GRPO", "RLOO"])
+@pytest.mark.parametrize("name", ["SFT", "Reward", "DPO", "GRPO", "RLOO", "KTO", "Distillation", "ORPO", "CPO"])
 def test_every_flag_of_the_installed_trl_is_known(name):
     theirs = pytest.importorskip("trl")
-    kinds = ("ScriptArguments", "DatasetMixtureConfig", "ModelConfig", f"{name}Config")
-    flags = {field.name for kind in kinds for field in dataclasses.fields(getattr(theirs, kind))}
+    home = importlib.import_module(f"trl.experimental.{name.lower()}") if name in ("ORPO", "CPO") else theirs
+    kinds = theirs.ScriptArguments, theirs.DatasetMixtureConfig, theirs.ModelConfig, getattr(home, f"{name}Config")
+    flags = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     assert flags - {*trl.FLAGS.mapped, *trl.FLAGS.ignored, *trl.FLAGS.fixed} == set()

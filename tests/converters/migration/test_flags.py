@@ -130,7 +130,7 @@ def test_a_translation_keeps_the_tools_meaning_and_defaults(words, expected):
         (f"sft {TRL} --use_peft --lora_target_modules all-linear --lora_target_parameters down_proj", "needs both"),
         (f"{FACTORY} --learning_rat 1", "Did you mean learning_rate"),
         (f"{FACTORY} --learning_rate fast", "learning_rate should be a number"),
-        (f"{FACTORY} --stage kto", "stage is kto, and jaxrl has sft, rm, dpo, ppo"),
+        (f"{FACTORY} --stage grpo", "stage is grpo, and jaxrl has sft, rm, dpo, kto, ppo"),
         (f"{FACTORY} --template vicuna", "Remove it to use the tokenizer's own"),
         (f"{FACTORY} --adapter_name_or_path a,b", "Merge all but the last"),
         (f"{FACTORY} --num_processes 6 --sequence_parallel_size 4", "4 devices share each sequence"),
