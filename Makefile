@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 OLDEST := .venv-oldest/bin/python
 OLDEST_EXTRAS := --extra torch --extra datasets --extra math --extra tensorboard --extra wandb
 
-.PHONY: demo demo-xpo demo-vision chain test test-long test-system test-browser test-notebook test-vllm test-install test-newest test-oldest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes benchmark-overlap frontier
+.PHONY: demo demo-xpo demo-vision chain reasoning distillation test test-long test-system test-browser test-notebook test-vllm test-install test-newest test-oldest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes benchmark-overlap frontier
 
 demo demo-xpo: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch $(@:demo%=quickstart%) $(ARGS)
@@ -14,12 +14,23 @@ demo demo-xpo: $(VENV)/.core
 demo-vision: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch $@ $(ARGS)
 
-# DATA is the data folder of a LLaMA-Factory checkout.
+# With DATA, the data folder of a LLaMA-Factory checkout, it trains on that tool's demo sets instead.
+ifndef DATA
+chain: $(VENV)/.plots
+	$(BIN)/python benchmarks/chain.py $(ARGS)
+else
 chain: $(VENV)/.core
 	$(BIN)/python -m jaxrl.launch chain-sft "data.train=$(DATA)/alpaca_en_demo.json" $(ARGS)
 	$(BIN)/python -m jaxrl.launch chain-reward "data.train=$(DATA)/dpo_en_demo.json" $(ARGS)
 	$(BIN)/python -m jaxrl.launch chain-ppo "data.train=$(DATA)/alpaca_en_demo.json" $(ARGS)
 	$(BIN)/python -m jaxrl.launch chain-xpo "data.train=$(DATA)/alpaca_en_demo.json" $(ARGS)
+endif
+
+reasoning: $(VENV)/.plots
+	$(BIN)/python benchmarks/reasoning.py $(ARGS)
+
+distillation: $(VENV)/.dev
+	$(BIN)/python benchmarks/distillation.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(PYTEST) -m "not long and not system and not browser and not notebook and not vllm" $(ARGS)
@@ -87,8 +98,7 @@ benchmark-episodes: $(VENV)/.dev
 benchmark-overlap: $(VENV)/.dev
 	$(BIN)/python benchmarks/overlap.py $(ARGS)
 
-frontier: $(VENV)/.dev
-	$(BIN)/python $(INSTALL) matplotlib
+frontier: $(VENV)/.plots
 	$(BIN)/python benchmarks/frontier.py $(ARGS)
 
 $(VENV)/.core: pyproject.toml constraints.txt
@@ -102,6 +112,10 @@ $(VENV)/.core: pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.core tests/requirements.txt
 	$(BIN)/python $(INSTALL) --no-compile --editable ".[torch,datasets,tensorboard,wandb,test,lint]" --requirement tests/requirements.txt
 	-$(if $(PYTHONDONTWRITEBYTECODE),$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib)
+	@touch $@
+
+$(VENV)/.plots: $(VENV)/.dev
+	$(BIN)/python $(INSTALL) matplotlib
 	@touch $@
 
 # vLLM needs an older transformers than jaxrl's tests. With Triton it would look for kernels that a CPU cannot run.

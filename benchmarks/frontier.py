@@ -3,17 +3,14 @@
 Every run gets the same number of sampled completions, beta and learning rate. Finished runs are reused.
 """
 
-import argparse
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
+from experiments import command, parse_arguments, read_rows, subplots
 from numpy.typing import NDArray
 
 import jaxrl
-from jaxrl.run.logs import Log
 
 COMPLETIONS_PER_STEP = 32
 EVAL_REPEATS = 8  # completions of each held-out prompt, at each evaluation
@@ -29,14 +26,6 @@ RUNS = {
 Floats = NDArray[np.float64]
 
 
-def command(*arguments: object, output: Path | None = None) -> None:
-    line = [sys.executable, "-c", "import sys, jaxrl.cli; sys.exit(jaxrl.cli.main.main())", *map(str, arguments)]
-    if not output:
-        subprocess.run(line, check=True)
-    elif not output.exists():
-        output.write_bytes(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
-
-
 def reference_rewards(folder: Path, prompts: list[str], shared: list[str]) -> Floats:
     """[prompts, samples], from the untrained model."""
     recipe = jaxrl.load_config("sentiment")
@@ -47,7 +36,7 @@ def reference_rewards(folder: Path, prompts: list[str], shared: list[str]) -> Fl
     sampling = [f"rollout.max_new_tokens={recipe.rollout.max_new_tokens}", "train.seed=1"]
     command("generate", recipe.model.path, asked, *sampling, *raw, output=sampled)
     command("score", reward["model"], sampled, f"rewards.0.label={reward['label']}", *raw, output=scored)
-    return np.array([row["score"] for row in Log(scored).read()]).reshape(len(prompts), -1)
+    return np.array([row["score"] for row in read_rows(scored)]).reshape(len(prompts), -1)
 
 
 def best_curve(rewards: Floats) -> tuple[Floats, Floats, Floats]:
@@ -63,7 +52,7 @@ def best_curve(rewards: Floats) -> tuple[Floats, Floats, Floats]:
 
 def points_of(run: Path, prompts: int) -> list[dict[str, float]]:
     """Each evaluation's KL and reward. Their errors are those of sampling, and not of the choice of prompts or seed."""
-    records, points = list(Log(run / "eval_samples.jsonl").read()), []
+    records, points = read_rows(run / "eval_samples.jsonl"), []
     for step in sorted({record["step"] for record in records}):
         point = {"step": step}
         for name in ("kl", "reward"):
@@ -74,28 +63,19 @@ def points_of(run: Path, prompts: int) -> list[dict[str, float]]:
 
 
 def plot(curves: dict[str, list[dict[str, float]]], kl: Floats, reward: Floats, path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
+    figure, (axes,) = subplots(("KL from the reference, nats per completion", "held-out P(positive)"))
     axes.plot(kl, reward, color="black", label="best possible (estimated)")
     for (name, points), marker in zip(curves.items(), "os^D", strict=True):
         x, y, x_error, y_error = (
             [point[key] for point in points] for key in ("kl", "reward", "kl_error", "reward_error")
         )
         axes.errorbar(x, y, y_error, x_error, marker=marker, markersize=4, linewidth=1.2, elinewidth=0.6, label=name)
-    axes.set(xlabel="KL from the reference, nats per completion", ylabel="held-out P(positive)")
-    axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
-    figure.savefig(path, dpi=110)
+    figure.savefig(path)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("runs/frontier"))
-    parser.add_argument("--backend", default="auto")
-    arguments = parser.parse_args()
-    folder, shared = arguments.output, [f"backend={arguments.backend}"]
-    folder.mkdir(parents=True, exist_ok=True)
+    folder, shared = parse_arguments(__doc__, "runs/frontier")
     prompts = Path((jaxrl.load_config("sentiment").data.eval or [])[0]).read_text().splitlines(keepends=True)
     (folder / "eval.jsonl").write_text("".join(prompt * EVAL_REPEATS for prompt in prompts))
 
