@@ -54,6 +54,8 @@ def sample_within(steps: list[Record], folder: Path, shared: list[str]) -> Recor
             seconds = time.monotonic() - started - start_up
             if not len(rows) % BATCH and seconds + per_step * len(rows) / BATCH >= budget:
                 break
+        else:
+            raise SystemExit("The teacher stopped sampling before its time was up.")
         teacher.kill()
     write_rows(folder / "teacher-samples.jsonl", rows)
     return {"seconds": seconds}
@@ -80,7 +82,8 @@ def main() -> None:
     command("train", job := sft_job(folder, shared), *shared, f"output_dir={tuned}")
 
     # Each is also judged by the other's measure.
-    on_policy, on_teacher = (evaluations(run / "eval_samples.jsonl") for run in (distilled, tuned))
+    logged = (evaluations(run / "eval_samples.jsonl") for run in (distilled, tuned))
+    on_policy, on_teacher = ([first, last] for first, *_, last in logged)
     on_policy.append(evaluated(folder / "sft-on-policy.jsonl", RECIPE, f"model.path={tuned / 'final'}", *shared))
     on_teacher.insert(1, evaluated(folder / "distill-on-teacher.jsonl", job, f"model.path={distilled}/final", *shared))
     spent = read_rows(clock) + read_rows(tuned / "metrics.jsonl")

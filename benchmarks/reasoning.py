@@ -31,7 +31,7 @@ def plot(runs: dict[str, list[Record]], path: Path) -> None:
 
 def main() -> None:
     folder, shared = parse_arguments(__doc__, "runs/reasoning")
-    steps, held_out = {}, {}
+    steps, held_out, shared = {}, {}, [*shared, "model.dtype=float32"]  # as TRL's side is
     for seed in SEEDS:
         name, run = f"jaxrl, seed {seed}", folder / f"seed-{seed}"
         command("train", RECIPE, f"train.seed={seed}", *shared, f"output_dir={run}")

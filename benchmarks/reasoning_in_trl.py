@@ -23,7 +23,8 @@ def main(recipe: str, seed: int, folder: Path) -> None:
     verifier = MathReward("rewards.0", config.rewards[0], {"answer"}, tokenizer=None)
 
     def math(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[Any]:
-        return [verifier.compare([right], turn["content"]) for (turn,), right in zip(completions, answer, strict=True)]
+        scores = (verifier.compare([x], turn["content"]) for (turn,), x in zip(completions, answer, strict=True))
+        return [score if isinstance(score, int | float) else None for score in scores]
 
     settings = trl.GRPOConfig(
         str(folder),

@@ -8,8 +8,9 @@ data:
   eval: runs/reviews/held-out-pairs.jsonl
   chat_template: none
 train:
+  epochs: 2
   batch_size: 16
-  learning_rate: 5e-4
+  learning_rate: 1e-3
   warmup_steps: 2
   schedule: linear
   rehearse: false  # a job this small needs no dry run

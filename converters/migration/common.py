@@ -25,11 +25,12 @@ ONLY_NF4 = Fixed(("nf4",), "4 bits are NF4")
 PLAIN_SAMPLING = Fixed(("1",), "completions are sampled from the policy as it is")
 
 TRACKERS = ("tensorboard", "wandb")
-OFFLINE_METRICS = {  # by algorithm, and then by the name in either tool
+OWN_METRICS = {  # by algorithm, and then by the name in either tool
     "sft": {"loss": "loss"},
     "reward": {"loss": "loss", "accuracy": "accuracy"},
     **{name: {"loss": "loss", "rewards/accuracies": "accuracy"} for name in ("dpo", "orpo", "simpo")},
     "kto": {"loss": "loss"},
+    "distill": {"loss": "teacher_kl"},
 }
 NEVER = 10**9  # steps
 ADAMW = "adamw_torch adamw_torch_fused adamw_hf adamw_torch_npu_fused adamw_apex_fused paged_adamw_32bit"
@@ -188,8 +189,8 @@ def translate_best_metric(flags: FlagTranslator, has_eval: bool) -> None:
         return
     functions = [x["function"].rpartition(":")[2] for x in flags.settings.get("rewards", ()) if "function" in x]
     of_rewards = {"reward": "reward"} | {f"rewards/{name}/mean": f"rewards/{name}" for name in functions}
-    metric = OFFLINE_METRICS.get(flags.settings["algorithm.name"], of_rewards).get(given)
-    is_greater = metric != "loss"
+    metric = OWN_METRICS.get(flags.settings["algorithm.name"], of_rewards).get(given)
+    is_greater = given != "loss"
     if metric and TRUTH.get("".join(flags.texts("greater_is_better")).lower(), is_greater) == is_greater:
         flags.put("eval.metric", metric)
     else:

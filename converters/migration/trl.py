@@ -6,7 +6,7 @@ from typing import Any
 from converters.migration import common, trl_rewards
 from converters.migration.translator import OFF, FlagTranslator
 from converters.migration.trl_data import translate_data
-from converters.migration.trl_flags import FLAGS, PPO_KEYS
+from converters.migration.trl_flags import FLAGS, KTO_FLAGS, PPO_KEYS
 from jaxrl.errors import InputError
 
 OFFLINE_RATES = {"sft": 2e-5, "reward": 1e-4} | dict.fromkeys(("dpo", "kto", "orpo", "simpo"), 1e-6)
@@ -27,7 +27,8 @@ AVERAGES = {"grpo": "sequence", "dapo": "token", "dr_grpo": "constant", "cispo":
 
 
 def translate(trainer: str, given: Mapping[str, Any], devices: int) -> FlagTranslator:
-    flags, name, updates = FlagTranslator("TRL", FLAGS, given, devices), ALGORITHMS[trainer], 1
+    name = ALGORITHMS[trainer]
+    flags, updates = FlagTranslator("TRL", KTO_FLAGS if name == "kto" else FLAGS, given, devices), 1
     if name == "simpo":
         _require_simpo(flags, is_default=trainer == "simpo")
     flags.put("algorithm.name", name)
@@ -221,8 +222,14 @@ def _distill(flags: FlagTranslator) -> None:
     if (beta := flags.number("beta", 1)) != 1:
         raise InputError(f"beta is {beta}, and jaxrl distils with the reverse KL alone, which is a beta of 1.")
     flags.note("the divergence is the reverse KL")
+    if (teacher := flags.required("teacher_model_name_or_path")).startswith("{"):
+        raise InputError("teacher_model_name_or_path names several teachers, and jaxrl has one for all rows.")
+    if "quantization_config" in flags.structure("teacher_model_init_kwargs", dict):
+        raise InputError(
+            "In place of the teacher's quantization_config, give algorithm.teacher_quantization=nf4 or int8."
+        )
     revision = _revision_in(flags, "teacher_model_init_kwargs") or flags.text("teacher_model_revision")
-    flags.put("algorithm.teacher", "@".join(filter(None, (flags.required("teacher_model_name_or_path"), revision))))
+    flags.put("algorithm.teacher", f"{teacher}@{revision}" if revision else teacher)
     _turns(flags)
     flags.differ(
         "The KL is estimated from the sampled tokens, not summed over the vocabulary. Its gradient is noisier."

@@ -132,3 +132,5 @@ FLAGS = common.TRAINER_FLAGS | FlagTable(
         "off_policy_mask_threshold": lacks("a mask on sequences that are far off the policy"),
     },
 )
+_ORDERS = Fixed(("sequential", "random"), "rows are always shuffled", note="rows are shuffled anew in each epoch")
+KTO_FLAGS = FLAGS | FlagTable(fixed={"train_sampling_strategy": _ORDERS})  # its trainer shuffles them itself, once

@@ -1,6 +1,6 @@
 """KTO (Ethayarajh et al. 2024) on single completions, each labelled as desirable or not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -85,12 +85,11 @@ class Kto(Algorithm):
         return len(batch)
 
     def _kl(self, examples: Sequence[Example]) -> float:
-        """KTO's estimate of the KL: the mean log-ratio where each prompt gets the completions of the row before it."""
-        neighbours = [(examples[n], examples[n - 1]) for n in range(len(examples))] if len(examples) > 1 else []
-        groups = [group for example, other in neighbours if (group := self._mismatched(example, other))]
-        if not groups:
+        """KTO's estimate of the KL: the mean log-ratio where each prompt gets another prompt's completions."""
+        groups = [self._mismatched(example, other) for example, other in _with_earlier_prompts(examples)]
+        if not any(groups):
             return 0.0
-        batch = Batch.of(groups)
+        batch = Batch.of(filter(None, groups))
         policy, reference = (self.engine.forward(role, batch).logprobs for role in (POLICY, REFERENCE))
         return max(float(batch.sum(policy - reference).mean()), 0.0)
 
@@ -102,6 +101,15 @@ class Kto(Algorithm):
             mask = np.pad(loss_mask[tail], (len(prompt), 0))
             sequences.append(TokenSequence(np.concatenate([prompt, ids[tail]]), mask, example.prompt_images))
         return [sequence for sequence in sequences if sequence.loss_mask.any()]
+
+
+def _with_earlier_prompts(examples: Sequence[Example]) -> Iterator[tuple[Example, Example]]:
+    """Each example with the nearest before it that has another prompt. Held-out rows of one prompt lie side by side."""
+    prompts = [(example.ids.tobytes(), example.prompt_images) for example in examples]
+    for row, example in enumerate(examples):
+        earlier = (examples[n] for n in range(row - 1, row - len(examples), -1) if prompts[n] != prompts[row])
+        if other := next(earlier, None):
+            yield example, other
 
 
 def labels_of(examples: Sequence[Example]) -> Bools:

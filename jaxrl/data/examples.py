@@ -99,7 +99,7 @@ def as_pair(config: DataConfig, encoder: PolicyEncoder | ScoreEncoder, row: Row,
         raise InputError("it has no `chosen` and `rejected` completions")
     require_unweighted(row)
     example = _with_completions(config, encoder, row, dialogue)
-    if np.array_equal(*(sequence.ids for sequence in example.sequences)):
+    if np.array_equal(example.sequences[0].ids, example.sequences[1].ids):
         raise InputError("its chosen and rejected completions are the same")
     return example
 

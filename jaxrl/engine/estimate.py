@@ -63,19 +63,26 @@ def estimate(budget: Budget, sizes: Sizes) -> Estimate:
     phases += [_pass(budget, role, role, rows * group, longest) for role in specs.roles if role not in algorithm.roles]
     if REFERENCE in specs.roles or algorithm.needs_old_pass:
         phases.append(_pass(budget, "forward", POLICY, rows * group, read - 1, sharing))
-    apart = (x for x in algorithm.frozen_roles if x in specs.roles and specs.sizing(x) != specs.sizing(POLICY))
+    apart = [x for x in algorithm.frozen_roles if x in specs.roles and specs.sizing(x) != specs.sizing(POLICY)]
     phases += [_pass(budget, role, role, rows * group, read - 1, sharing) for role in apart]
     phases.append(
         _pass(budget, "update", POLICY, math.ceil(rows / algorithm.updates_per_epoch) * group, read - 1, sharing)
     )
 
-    network = specs.roles[POLICY].network
-    if sizes.tile and (vision := network.arch.vision):
-        _, (tiles, patches) = next(tile_batches(vision, [sizes.tile], 1, budget.patches_at_once))
-        needed = budget.footprint.vision_encoder(network, tiles * patches, patches, specs.trains_vision_encoder(POLICY))
-        fetched = budget.footprint.fetched_for(specs.behind(POLICY), is_update=specs.trains_vision_encoder(POLICY))
-        phases.append(Phase("images", _at_once(tiles, "tile"), needed + fetched, fetched))
+    seeing = [role for role in (POLICY, *apart) if specs.roles[role].network.arch.vision]
+    if sizes.tile and seeing:
+        phases.append(max((_images(budget, role, sizes.tile) for role in seeing), key=lambda phase: phase.bytes))
     return Estimate(budget, phases)
+
+
+def _images(budget: Budget, role: str, tile: Grid) -> Phase:
+    footprint, specs = budget.footprint, budget.footprint.specs
+    network, is_trained = specs.roles[role].network, specs.trains_vision_encoder(role)
+    assert network.arch.vision
+    _, (tiles, patches) = next(tile_batches(network.arch.vision, [tile], 1, budget.patches_at_once))
+    needed = footprint.vision_encoder(network, tiles * patches, patches, is_trained)
+    fetched = footprint.fetched_for(specs.behind(role), is_update=is_trained)
+    return Phase("images", _at_once(tiles, "tile"), needed + fetched, fetched)
 
 
 def _with_all_contexts(budget: Budget, sizes: Sizes) -> int:

@@ -22,7 +22,7 @@ CONFIG_FILES = (hf.CONFIG_FILE, hf.GENERATION_FILE, hf.STAMP_FILE, peft.CONFIG_F
 DESCRIPTION_FILES = (*CONFIG_FILES, *hf.FAST_TOKENIZER_FILES, hf.TEMPLATE_FILE, *hf.VALUE_HEAD_FILES)
 # A store stands for a folder, so it also gives what an export copies, and what marks a run, a checkpoint or a critic.
 FOLDER_FILES = (*hf.TOKENIZER_FILES, "*.bin.index.json", "run.json", "manifest.json", "description/*", hf.TRAINER_LOG)
-AT_REVISION = re.compile(r"(\w[\w.-]*/[\w.-]+)@(.+)")
+AT_REVISION = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)@(.+)")
 LONGEST_HEADER = 10**8  # bytes, as in safetensors
 
 
@@ -52,10 +52,10 @@ def find_folder(
     return folder, commit
 
 
-def split_revision(adapter: str) -> tuple[str, str | None]:
-    """An adapter's name, and its revision if it is written as `owner/name@revision`."""
-    found = AT_REVISION.fullmatch(adapter)
-    return (found[1], found[2]) if found and not Path(adapter).is_dir() else (adapter, None)
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A model's name, and its revision if it is written as `owner/name@revision`."""
+    found = AT_REVISION.fullmatch(name)
+    return (found[1], found[2]) if found and not Path(name).is_dir() else (name, None)
 
 
 def folder_of(key: str, name: str) -> Path:

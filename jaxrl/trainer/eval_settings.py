@@ -2,6 +2,7 @@
 
 from jaxrl.config.roles import REFERENCE
 from jaxrl.errors import InputError, log
+from jaxrl.run.eval_history import followed_metric
 from jaxrl.run.logs import COUNTS
 from jaxrl.trainer.job import Job
 
@@ -17,6 +18,12 @@ def check_eval_settings(job: Job) -> None:
     if metric != "reward" and metric not in (names := metric_names(job)):
         advice = " For pass@k, set eval.samples to k." if metric.startswith("pass") else ""
         raise InputError(f"eval.metric: this job has no {metric}. It has {', '.join(names)}.{advice}")
+    followed, _ = followed_metric(job.config, job.worker.has_reward)
+    if followed.endswith("_kl") and job.config.held_out_rollout.temperature != job.config.rollout.temperature:
+        log.warning(
+            f"best/ and eval.patience follow {followed}, which is a KL only at rollout.temperature. Remove "
+            "eval.temperature, or set eval.metric to another, such as a rewards/<name>."
+        )
     if patience and sum(job.is_due(job.config.train.eval_every, step) for step in range(1, job.steps)) < patience:
         log.warning(f"eval.patience cannot end these {job.steps} steps early. Lower it, or train.eval_every.")
 

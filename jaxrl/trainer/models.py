@@ -92,7 +92,7 @@ def find_models(
     for role, (head, is_trained, source, _, quantization) in roles.items():
         if source and not (is_trained and task == "evaluate"):
             name, revision = split_revision(getattr(config.algorithm, source))
-            model = open_model(f"algorithm.{source}", name, revision)
+            model = open_model(f"algorithm.{source}", name, revision, writes_text=head == "tokens")
             if head != "tokens" and not _as_scorer(model).head and len(model.base.labels) != 1:
                 raise InputError(f"{model} has several labels. A {role} starts from a reward model with one.")
             model = _as_language_model(model) if head == "tokens" else model
@@ -203,7 +203,7 @@ def _require_same_inputs(role: str, model: Model, policy: Model, tokenizer: Toke
     if own.size < tokenizer.size:
         raise InputError(f"{model} embeds {own.size} of the policy's {tokenizer.size} ids, and a {role} reads all.")
     sizes = [(x.family, x.patch, x.merge, x.tile) if (x := one.base.vision) else None for one in (model, policy)]
-    if sizes[0] != sizes[1]:
+    if policy.base.vision and sizes[0] != sizes[1]:
         raise InputError(f"{model} sees images in another way than the policy, whose images a {role} reads.")
 
 

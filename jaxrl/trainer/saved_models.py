@@ -40,10 +40,12 @@ def open_model(
     base: ModelFiles | None = None,
     meta: bool = False,
     as_first_release: bool = False,
+    writes_text: bool = False,
 ) -> Model:
     """Opens the model that the config key `key` names. With a `base` it must be an adapter, and goes onto that.
 
     A `meta` model, for `jaxrl plan`, is read from its config files alone. Its tensors have shapes, and no values.
+    Outside the `model` section it is taken to have a score head, unless it `writes_text`.
     """
     if base and not revision:
         name, revision = split_revision(name)
@@ -63,7 +65,7 @@ def open_model(
     base = base.with_first_release(as_first_release or goes_on_as_first_release(description))
     images = read_image_settings(description) or read_image_settings(base.folder)
     if meta and not checkpoint:
-        is_scorer = not key.startswith("model.") and not base.is_classifier
+        is_scorer = not (writes_text or key.startswith("model.") or base.is_classifier)
         zeros = {SCORE: np.zeros((1, base.architecture.hidden_size), np.float32)} if is_scorer else {}
         adapter = _meta_adapter(folder, base) if is_adapter else None
         # With no processor's file, the family's defaults hold.
@@ -187,6 +189,8 @@ def _base_of(key: str, adapter: str, folder: Path, checkpoint: Checkpoint | None
     advice = "Give it as model.adapter, and its base as model.path."
     if key == "model.reference":
         advice = "Give it as model.reference_adapter, and its base as model.reference."
+    if key.startswith("algorithm."):
+        advice = f"Name its base as base_model_name_or_path in its {peft.CONFIG_FILE}."
     if key.startswith("rewards"):
         advice = "Name its base in `base`. To put it on the policy's, give it as `adapter` in place of `model`."
     if not name:

@@ -5,10 +5,12 @@ import pytest
 
 import jaxrl
 from jaxrl.api import run_on_backend
+from jaxrl.cli import main
 from jaxrl.config.roles import POLICY, TEACHER
 from jaxrl.engine.objective import TokenOutputs
 from jaxrl.errors import InputError
 from jaxrl.run.best import exported_step
+from jaxrl.trainer.eval_settings import check_eval_settings
 from jaxrl.trainer.job import prepare
 from tests import served, tiny
 from tests.models import small
@@ -61,6 +63,23 @@ def test_a_teacher_that_cannot_grade_the_policys_tokens_is_refused(distill, conf
             run_on_backend(distill(f"algorithm.teacher={model}"), prepare)
     with pytest.raises(InputError, match=r"algorithm\.teacher is required"):
         configure("algorithm.name=distill")
+
+
+def test_plan_counts_the_teacher_and_greedy_evaluation_is_warned_of(distill, configure, teacher, capsys):
+    words = [str(configure.path), f"algorithm={{name: distill, teacher: {teacher}}}"]
+    assert (
+        main(["plan", *words]) == 0 and capsys.readouterr().out.count("\n  teacher ") == 2
+    )  # its weights and its pass
+    check_eval_settings(run_on_backend(distill("rewards=[]", "data.eval_size=2", "eval.temperature=0"), prepare))
+    assert "a KL only at rollout.temperature" in capsys.readouterr().err
+
+
+@pytest.mark.torch
+@pytest.mark.long
+def test_a_vision_model_teaches_a_text_model(distill, backend, on, family):
+    job = tiny.loaded_job(distill(*on("Qwen2"), f"algorithm.teacher={family('Qwen2.5-VL')}"))
+    (objective,) = job.algorithm.collect(job.train.examples, job.clock(1)).objectives
+    assert job.engine.update(objective, 1e-3)["grad_norm"] > 0.01
 
 
 @pytest.mark.parametrize(("group_size", "expected"), [(1, [-2.25, 2.25, 0, 0]), (2, [-3, 3, 0, 0])])

@@ -145,6 +145,16 @@ def test_kto_reads_each_tools_labels_and_pairs_and_names_the_rows_that_have_none
         configure(*configure.using("kto"), "train.batch_size=1")
 
 
+def test_ktos_baseline_gives_no_prompt_its_own_completions(configure, monkeypatch):
+    rows = [{"prompt": p, "completion": c, "label": c in "eg"} for p, c in ("ae", "af", "bg", "bh")]
+    job, batches = run_on_backend(with_rows(configure, "kto", rows), prepare), []
+    monkeypatch.setattr(job.engine, "forward", lambda _, x: batches.append(x) or TokenOutputs(np.zeros(2 * len(x))))
+    job.algorithm.collect(job.train.examples, job.clock(1))
+    decode = job.worker.encoder.tokenizer.decode
+    assert [decode(sequence.ids).split() for sequence in batches[0]] == [list(x) for x in ("ah", "ah", "bf", "bf")]
+    assert job.algorithm.collect(job.train.examples[:2], job.clock(1)).metrics["baseline"] == 0
+
+
 def test_ktos_baseline_stays_within_the_limit_on_tokens_and_is_never_negative(configure, llama, other, monkeypatch):
     rows = [
         {"prompt": "a b c d e f", "completion": "a", "label": 1},

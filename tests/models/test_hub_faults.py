@@ -12,9 +12,11 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import close_session, constants, hf_hub_download
 
+import jaxrl
 from jaxrl.config.data import DataConfig
 from jaxrl.data.sources.mixing import open_rows
 from jaxrl.errors import InputError, warn_once
+from jaxrl.models.hub import split_revision
 from jaxrl.trainer.models import find_models
 from jaxrl.trainer.saved_models import open_model
 from tests import tiny
@@ -247,3 +249,15 @@ def test_an_adapter_is_not_given_the_default_branch_of_modelscope(modelscope, mo
     monkeypatch.setitem(sys.modules, "modelscope", None)
     with pytest.raises(InputError, match="pip install modelscope"):
         open_model("model.path", "org/model")
+
+
+@pytest.mark.long
+def test_a_run_stays_with_the_commit_of_its_teacher(hub, configure, tmp_path):
+    assert split_revision(f"gpt2@{FIRST}") == ("gpt2", FIRST)  # the oldest models have no owner
+    name = "org/teacher"
+    hub.commits[FIRST][name] = tiny.save_model(tmp_path / "first", seed=6)
+    settings = (f"algorithm={{name: distill, teacher: {name}}}",)
+    run = jaxrl.train(configure(*settings, "train.steps=1"))
+    hub.commits[SECOND], hub.main = {name: tiny.save_model(tmp_path / "second", seed=7)}, SECOND
+    jaxrl.train(configure(*settings, "train.steps=2"))
+    assert jaxrl.load_config(run / "config.yaml").algorithm.teacher == f"{name}@{FIRST}"

@@ -113,6 +113,7 @@ def test_every_algorithm_runs_with_native_ops_and_real_names(configure, reward_m
         (folder := tmp_path / f"family{number}").mkdir()
         rows = small.save_rows(folder, name in small.VISION_FAMILIES)
         others[folder / "run"] = [*COMMON, *configure.using(algorithm), *on(name), f"data.train={rows}", *training]
+    others |= {tmp_path / name: [*COMMON, *configure.using(name)] for name in (*tiny.PREFERENCES, "distill")}
     wide = tiny.save_model(tmp_path / "wide", hidden_size=64)
     for kind in ("nf4", "int8"):
         others[tmp_path / kind] = [*COMMON, *configure.using("sft"), f"model.path={wide}", f"model.quantization={kind}"]

@@ -80,6 +80,18 @@ def test_a_later_fault_is_named_once_with_a_setting_and_a_passing_one_is_not(con
     assert found.step > 30 and words in found.text and setting in found.text
 
 
+def test_distillation_goes_on_learning_whatever_its_rewards_do(configure):
+    config, flat = configure("algorithm={name: distill, teacher: some/model}"), FLAT | {"grad_norm": 1}
+    assert not findings(config, lambda n: flat | {"reward": 2, "rewards/mine": 2} if n > 3 else {})
+    (found,) = findings(config, lambda _: flat)
+    assert "The reward mine has been 0.1" in found.text and NOTHING not in found.text
+
+
+def test_kto_is_told_when_its_loss_stays_at_a_half(configure):
+    (found,) = findings(configure(*configure.using("kto")), lambda _: {"preference_loss": 0.5})
+    assert "stays at 0.5" in found.text
+
+
 @pytest.mark.parametrize(
     ("settings", "change", "is_fault", "words"),
     [

@@ -60,7 +60,7 @@ class HealthChecks:
         if config.algorithm.needs_rewards and not (self._has_said("solved") or (cause and cause.topic == "solved")):
             yield drift.low_entropy(config, history, self._has_said("converged"))
         yield drift.sampler_gap(config.rollout, history)
-        yield drift.truncated_weights(config.rollout, history)
+        yield drift.truncated_weights(config, history)
 
     def _has_said(self, topic: Topic, reward: str = "") -> bool:
         return (topic, reward) in self._found

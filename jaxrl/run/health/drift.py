@@ -67,14 +67,17 @@ def sampler_gap(rollout: RolloutConfig, history: History) -> Diagnosis | None:
     return Diagnosis("sampler gap", f"{gap}, so the updates are off-policy. {_mismatch_advice(rollout)}")
 
 
-def truncated_weights(rollout: RolloutConfig, history: History) -> Diagnosis | None:
+def truncated_weights(config: Config, history: History) -> Diagnosis | None:
     if not history.shows(FEWEST_STEPS, lambda row: row["importance_truncated"] > 0.05):
         return None
-    advice = "Lower rollout.max_staleness or train.learning_rate." if _is_stale(history) else _mismatch_advice(rollout)
+    advice = "Lower rollout.max_staleness or train.learning_rate."
+    advice = advice if _is_stale(history) else _mismatch_advice(config.rollout)
+    if hasattr(config.algorithm, "importance_cap"):
+        advice += " A higher algorithm.importance_cap has less bias and more noise."
     return Diagnosis(
         "truncated weights",
-        "Over 5% of the importance weights are truncated at algorithm.importance_cap, so the updates are biased "
-        f"towards the sampler's distribution. {advice} A higher cap has less bias and more noise.",
+        "Over 5% of the importance weights are truncated, so the updates are biased towards the sampler's "
+        f"distribution. {advice}",
     )
 
 

@@ -28,7 +28,7 @@ class StallChecks:
 
     def cause(self) -> Diagnosis | None:
         """Why nothing is being learnt. Each reason leads to the next, so only the first that holds is named."""
-        if self._algorithm.is_online and not (self._algorithm.needs_rewards or any(self._weights)):
+        if self._algorithm.is_online and not self._algorithm.needs_rewards:  # it learns whatever the rewards do
             return self._zero_rate() or self._zero_gradient()
         return (
             self._zero_rate()
@@ -209,7 +209,7 @@ class StallChecks:
         """Once it has been named, it holds until that reward moves, whatever else the run is told."""
         history = self._history
         is_constant = name in history.constant_rewards and history.shows(self._early, lambda row: "reward" in row)
-        is_worth_saying = self._has_said("constant reward", name) or (self._weights[1:] and not is_explained)
+        is_worth_saying = self._has_said("constant reward", name) or (self._has_other_signal and not is_explained)
         if not (is_constant and is_worth_saying):
             return None
         return Diagnosis(
@@ -246,6 +246,11 @@ class StallChecks:
         """Those of the config's rewards, and last that of the environment's own, if it gives one."""
         has_own = self._config.rollout.environment and "environment" in rewards_of(self._history.latest)
         return [reward.weight for reward in self._config.rewards] + ([1] if has_own else [])
+
+    @property
+    def _has_other_signal(self) -> bool:
+        """Whether anything teaches beside one reward."""
+        return len(self._weights) > 1 or (any(self._weights) and not self._algorithm.needs_rewards)
 
     @property
     def _weighted_rewards(self) -> list[str]:

@@ -50,7 +50,10 @@ def translated(tmp_path, monkeypatch):
         ),
         (f"{FACTORY} --stage dpo --pref_loss orpo", "algorithm.name=orpo algorithm.train_on_prompt=false"),
         (f"{FACTORY} --stage dpo --pref_loss simpo --simpo_gamma 1", "algorithm.name=simpo algorithm.gamma=1"),
-        (f"kto {TRL} --desirable_weight 2", "algorithm.desirable_weight=2 train.learning_rate=0.000001"),
+        (
+            f"kto {TRL} --desirable_weight 2 --train_sampling_strategy sequential",
+            "algorithm.desirable_weight=2 train.learning_rate=0.000001",
+        ),
         (f"orpo {TRL} --beta 0.2", "algorithm.beta=0.2 algorithm.train_on_prompt=true"),
         (f"cpo {TRL} --loss_type simpo --cpo_alpha 0 --simpo_gamma 1", "algorithm.name=simpo algorithm.gamma=1"),
         (
