@@ -24,7 +24,7 @@ from experiments import (
 import jaxrl
 from jaxrl.formats.files import Record
 
-RECIPE = "word-problems-distill"
+RECIPE = "quickstart-distill"
 CONFIG = jaxrl.load_config(RECIPE)
 GROUP = CONFIG.algorithm.group_size
 BATCH = CONFIG.train.batch_size * GROUP  # the completions in a step, for SFT too
@@ -32,7 +32,7 @@ BATCH = CONFIG.train.batch_size * GROUP  # the completions in a step, for SFT to
 
 def sampling_by_teacher(prompts: Path, shared: list[str]) -> list[str]:
     limits = f"rollout.max_new_tokens={CONFIG.rollout.max_new_tokens}", f"rollout.batch_size={2 * BATCH}"
-    return ["generate", CONFIG.algorithm.teacher, str(prompts), *limits, *shared]
+    return ["generate", CONFIG.algorithm.teacher, str(prompts), f"data.system={CONFIG.data.system}", *limits, *shared]
 
 
 def as_demonstrations(sampled: list[Record]) -> list[Record]:
@@ -45,9 +45,10 @@ def sample_within(steps: list[Record], folder: Path, shared: list[str]) -> Recor
     budget, per_step = sum(x["seconds"] for x in steps), sum(x["seconds/update"] for x in steps) / len(steps)
     prompts = [row for row in rows_of(CONFIG.data.train) for _ in range(GROUP)]
     started = time.monotonic()
-    command(*sampling_by_teacher(write_rows(folder / "one.jsonl", prompts[:1]), shared), "rollout.max_new_tokens=1")
+    one_token = *sampling_by_teacher(write_rows(folder / "one.jsonl", prompts[:1]), shared), "rollout.max_new_tokens=1"
+    subprocess.run([*JAXRL, *one_token], check=True, stdout=subprocess.DEVNULL)
     start_up, started, rows = time.monotonic() - started, time.monotonic(), []
-    line = [*JAXRL, *sampling_by_teacher(write_rows(folder / "prompts.jsonl", prompts[: 64 * BATCH]), shared)]
+    line = [*JAXRL, *sampling_by_teacher(write_rows(folder / "prompts.jsonl", prompts), shared)]
     with subprocess.Popen(line, stdout=subprocess.PIPE) as teacher:
         for text in teacher.stdout:
             rows += as_demonstrations([json.loads(text)])
@@ -90,7 +91,11 @@ def main() -> None:
     seconds = [sum(row["seconds"] for row in rows) for rows in (steps, spent)]
     print(f"\nDistillation took {seconds[0]:.0f} seconds for {len(steps) * BATCH} completions.")
     print(f"SFT took {seconds[1]:.0f} for {(len(spent) - 1) * BATCH}, of which {spent[0]['seconds']:.0f} to sample.")
-    for field, (before, ours, sft) in {"teacher_kl": on_policy, "rewards/math": on_policy, "loss": on_teacher}.items():
+    for field, (before, ours, sft) in {
+        "teacher_kl": on_policy,
+        "rewards/accuracy": on_policy,
+        "loss": on_teacher,
+    }.items():
         print(f"Held-out {field}\n  distillation: {change(before, ours, field)}\n  SFT: {change(before, sft, field)}")
         print(f"  from SFT to distillation: {change(sft, ours, field)}")
 
