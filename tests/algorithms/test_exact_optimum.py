@@ -183,7 +183,7 @@ def test_xpo_reaches_its_stationary_point_on_a_bandit(arms, settings, expected):
 @pytest.mark.parametrize(
     ("algorithm", "expected"),
     [
-        ("name=online_dpo", ARM_OPTIMUM),
+        tiny.long("name=online_dpo", ARM_OPTIMUM),
         tiny.long("name=online_dpo loss=ipo labels=hard", [0.28310, 0.30621, 0.27332, 0.13738]),
         # A correct GRPO does not reach the optimum. The nearest of these to it, or to another, is 0.064 away.
         ("name=grpo group_size=4", [0.15037, 0.16883, 0.20061, 0.48019]),

@@ -42,7 +42,7 @@ def test_sft_reaches_the_frequencies_of_completions_of_any_length(fit):
 @pytest.mark.parametrize(
     ("margin", "gap"),
     # With a margin m, the gap g solves 3 sigmoid(m - g) = sigmoid(m + g).
-    [(0, LOGIT), (1, np.log(np.e + np.sqrt(np.e**2 + 3)))],
+    [(0, LOGIT), tiny.long(1, np.log(np.e + np.sqrt(np.e**2 + 3)))],
 )
 def test_the_reward_model_reaches_the_log_odds_and_is_centred(fit, margin, gap):
     job, batch = fit(f"{{name: reward, centering: 0.1, margin: {margin}}}", THREE_TO_ONE)
