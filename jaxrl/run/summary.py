@@ -90,7 +90,7 @@ def _completions(shown: dict[str, list[Record]]) -> list[str]:
         prompt = record["prompt"] if isinstance(record["prompt"], str) else str(record["prompt"][-1].get("content"))
         lines += ["", _quote("", prompt)]
         for label, records in shown.items():
-            reward = f" {records[row]['reward']:5.2f}" if "reward" in record else ""
+            reward = f" {records[row]['reward']:5.2f}" if "reward" in records[row] else ""
             lines.append(_quote(f"  {label:6}{reward}  ", records[row]["completion"]))
     return lines
 

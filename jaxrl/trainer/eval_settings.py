@@ -19,7 +19,7 @@ def check_eval_settings(job: Job) -> None:
         advice = " For pass@k, set eval.samples to k." if metric.startswith("pass") else ""
         raise InputError(f"eval.metric: this job has no {metric}. It has {', '.join(names)}.{advice}")
     followed, _ = followed_metric(job.config, job.worker.has_reward)
-    if followed.endswith("_kl") and job.config.held_out_rollout.temperature != job.config.rollout.temperature:
+    if followed == "teacher_kl" and job.config.held_out_rollout.temperature != job.config.rollout.temperature:
         log.warning(
             f"best/ and eval.patience follow {followed}, which is a KL only at rollout.temperature. Remove "
             "eval.temperature, or set eval.metric to another, such as a rewards/<name>."
