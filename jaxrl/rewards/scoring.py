@@ -3,7 +3,8 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 import numpy as np
 
@@ -75,7 +76,11 @@ class Scoring:
 
     def _await_call(self) -> None:
         self._pending -= 1
-        if (error := self._outcomes.get()) is not None:
+        while True:
+            with suppress(Empty):  # Python misses a Ctrl-C that comes just as a wait starts, until that wait ends
+                error = self._outcomes.get(timeout=0.1)
+                break
+        if error is not None:
             raise error
 
 

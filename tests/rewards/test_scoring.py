@@ -177,7 +177,8 @@ def test_ctrl_c_does_not_wait_for_a_call_and_drops_the_rest(roll_out):
 
     def hook(completions, *_):
         assert sampled.wait(PATIENCE)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        released.wait(0.2)  # for the main thread to start waiting
+        signal.raise_signal(signal.SIGINT)  # on this thread, so that it does not wake the main one
         calls.append((released.wait(PATIENCE), threading.current_thread().daemon))  # or the exit would wait for it
         return numbers(completions)
 
