@@ -13,6 +13,7 @@ from jaxrl.engine.arrays import Floats
 from jaxrl.engine.phases import phase
 from jaxrl.errors import log
 from jaxrl.rewards.base import Completion, Feedback, Reward
+from jaxrl.rewards.deadline import POLL_SECONDS
 
 
 class Scoring:
@@ -78,7 +79,7 @@ class Scoring:
         self._pending -= 1
         while True:
             with suppress(Empty):  # Python misses a Ctrl-C that comes just as a wait starts, until that wait ends
-                error = self._outcomes.get(timeout=0.1)
+                error = self._outcomes.get(timeout=POLL_SECONDS)
                 break
         if error is not None:
             raise error
