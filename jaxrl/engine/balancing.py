@@ -36,11 +36,24 @@ class Limits(NamedTuple):
         if not self.sizes:
             return max(min(math.ceil(waiting), self.tokens), largest)
         holding = [size for size in self.sizes if size >= largest]
-        return max([holding[0], *(size for size in holding if waiting > NEARLY_FULL * size)])
+        filled = [size for size in holding if waiting > NEARLY_FULL * size]
+        # The largest takes the most memory, so it is not worth having in place of two or three of the next.
+        if filled[1:] and filled[-1] == self.tokens and waiting <= NEARLY_FULL * 4 * filled[-2]:
+            filled.pop()
+        return max([holding[0], *filled])
 
-    def cost(self, size: int) -> int:
-        """A micro-batch's time, in tokens. Reading the weights takes about as long as the smallest size's tokens."""
-        return size + self.sizes[0]
+    def larger_rounds(self, larger: int, smaller: int, waiting: float, common: int) -> int:
+        """How many micro-batches take the larger of two sizes, in the fastest mix that holds the `waiting` tokens.
+
+        Each repeats the `common` prefix, and reading the weights takes about as long as the smallest size's tokens.
+        """
+
+        def cost(count: int) -> int:
+            others = math.ceil(max(waiting - count * (larger - common), 0) / max(smaller - common, 1))
+            return count * (larger + self.sizes[0]) + others * (smaller + self.sizes[0])
+
+        most = math.ceil(waiting / max(larger - common, 1))
+        return min(range(most, max(most - 3, -1), -1), key=cost)
 
 
 Contexts = Sequence[DecoderInput]  # those of one sequence, which are never parted
@@ -87,10 +100,10 @@ def balance(batch: Batch, inputs: Sequence[Contexts], shards: int, limits_for: L
         if limits.sizes and limits == usual and not smallest:
             # Only the next size down takes what is left over. A third would come up late, and seldom.
             first, smallest = size, max((x for x in limits.sizes if x < size), default=size)
-        if size == smallest and usual.cost(first) < usual.cost(size) * math.ceil(each / max(size - common, 1)):
-            size = first  # one that is part empty is faster than many small ones, which each repeat the common prefix
+        larger = usual.larger_rounds(first, smallest, each, common) if smallest and limits == usual else 0
+        size = first if larger else size if limits != usual or least > smallest else smallest
         rows = sum(len(x.sequences) for x in counted) / shards
-        count = max(each / max(size - common, 1), rows / limits.rows, 1)
+        count = max(min(each / max(size - common, 1), larger or math.inf), rows / limits.rows, 1)
         if limits.sizes:
             loads, waiting = _deal(waiting, int(count) * shards, common, size, limits.rows)
         else:
@@ -111,11 +124,11 @@ def _next_limits(
     sharing = {x.group: min(common + groups[x.group], PROMPTS_PER_PART * (common + x.prompt)) for x in waiting}
     largest = common + max(x.prompt + x.rest for x in waiting)
     limits = limits_for(largest, max(sharing.values()))
+    together = min(max(sharing.values()), limits.tokens) if len(groups) >= shards else 0
     if limits == usual:
-        return limits, largest, largest, waiting
+        return limits, largest, max(largest, together * bool(limits.sizes)), waiting
     # Limits that were raised hold only for as many micro-batches as the units that need them fill.
     needy = [x for x in waiting if max(common + x.prompt + x.rest, sharing[x.group]) > usual.tokens]
-    together = min(max(sharing.values()), limits.tokens) if len(groups) >= shards else 0
     return limits, largest, max(largest, together), needy or waiting
 
 

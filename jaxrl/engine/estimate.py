@@ -115,7 +115,7 @@ def _pass(budget: Budget, name: str, role: str, sequences: int, longest: int, sh
         limits = budget.limits(role, unit * length, sharing)
         rows = min(unit * math.ceil(sequences / unit / budget.pass_shards), limits.rows)
         # A micro-batch that ends at its limit of rows, or keeps a group together, is rounded up to a size.
-        whole = rows * length if rows == limits.rows else sharing * (limits != budget.limits(role, 1))
+        whole = rows * length if rows == limits.rows else sharing
         largest = max(unit * length, min(whole, rows * length, limits.tokens))
         tokens = SIZE_STEP * math.ceil(limits.size_for(rows * length, largest) / SIZE_STEP)
         cost = budget.pass_cost(role, limits.remat) if is_update else forward

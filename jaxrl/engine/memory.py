@@ -20,6 +20,7 @@ GIB = 2**30
 WORKING_SHARE = 0.8  # of what the weights leave. The rest is lost between blocks
 FETCH_SLACK = 0.1  # of the weights that come from the host, each of which has to find an unbroken block
 HOST_SHARE = 0.9  # of a host's memory, for what is offloaded
+SIZES = (1, 4, 6, 16, 64)  # that JAX compiles, in sixteenths of the default budget. Sums of 4s and 6s leave small gaps
 MOST_ROWS = 512  # in a micro-batch. A loss's sums by sequence take memory for rows times tokens
 
 
@@ -126,7 +127,7 @@ class Budget:
         usual, wanted = given or min(self.useful_tokens, most), max(longest, min(sharing, most))
         if not compiles:
             return Limits(max(usual, wanted), rows, (), remat)
-        smaller = [size for power in range(4) if (size := self.useful_tokens // 16 * 4**power) < usual]
+        smaller = [size for part in SIZES if (size := self.useful_tokens // 16 * part) < usual]
         raised = min(bucket(wanted), most) if wanted <= most else bucket(wanted, per_doubling=4)
         sizes = (*smaller, usual, raised) if wanted > usual else (*smaller, usual)
         return Limits(sizes[-1], rows, sizes, remat)

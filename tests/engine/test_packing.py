@@ -145,8 +145,11 @@ def test_no_micro_batch_is_larger_than_the_plan_says(configure, rows, prompt, co
         assert max(part.packed.ids.shape[1] for part, _ in parts_of(batch, budget)) <= planned
 
 
-@pytest.mark.parametrize(("rows", "sizes"), [(12, [512, 512, 128, 128]), (14, [512, 512, 512])])
-def test_what_is_left_of_a_pass_takes_one_large_micro_batch_in_place_of_many_small_ones(budget_on, rows, sizes):
+@pytest.mark.parametrize(
+    ("rows", "sizes"),
+    [(5, [512]), (6, [512, 128]), (12, [768, 512]), (14, [768, 768]), (17, [768, 512, 512]), (27, [2048, 768])],
+)
+def test_a_pass_takes_the_fastest_mix_of_two_sizes(budget_on, rows, sizes):
     parts = parts_of(batch_with([[101]] * rows), budget_on("jax", "cpu", 1))
     assert [part.packed.ids.size for part, _ in parts] == sizes
 
