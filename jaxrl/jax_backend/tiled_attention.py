@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.packing import Tree
-from jaxrl.jax_backend.modules.layers import FLOAT32, PROJECTED, capped, einsum
+from jaxrl.jax_backend.modules.layers import FLOAT32, PROJECTED, barrier, capped, einsum
 
 
 def in_tiles(block: int, cap: float | None, tree: Tree, window: Array | None, q: Array, k: Array, v: Array) -> Array:
@@ -57,7 +57,7 @@ def _forward(cap: float | None, tree: Tree, window: Array | None, q: Array, k: A
         def step(column: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             highest, total, mixed = state
             scores = capped(einsum("hqd,hkd->hqk", q, k[column], FLOAT32), cap)
-            scores += _mask(tree, window, row, column, scores.shape)
+            scores += barrier(_mask(tree, window, row, column, scores.shape))
             higher = jnp.maximum(highest, scores.max(-1, keepdims=True))
             weights, kept = jnp.exp(scores - higher), jnp.exp(highest - higher)
             added = einsum("hqk,hkd->hqd", weights.astype(v.dtype), v[column], FLOAT32)
@@ -82,7 +82,7 @@ def _backward(cap: float | None, saved: Any, d_mixed: Array) -> tuple[None, None
             d_q, d_k, d_v = state
             # Keys by queries, so that no matmul needs a tile transposed.
             scores = capped(einsum("hkd,hqd->hkq", k[column], q, FLOAT32), cap)
-            mask = _mask(tree, window, row, column, scores.mT.shape).T
+            mask = barrier(_mask(tree, window, row, column, scores.mT.shape).T)
             weights = jnp.exp(scores + mask - log_total[:, None])
             d_scores = weights * (einsum("hkd,hqd->hkq", v[column], d_mixed, FLOAT32) - mean[:, None])
             d_scores = (d_scores * (1 - (scores / cap) ** 2) if cap else d_scores).astype(q.dtype)

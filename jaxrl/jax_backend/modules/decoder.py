@@ -27,11 +27,13 @@ from jaxrl.jax_backend.modules.layers import (
     RmsNorm,
     ScoreHead,
     declare,
+    rope_table,
     rotate,
 )
 from jaxrl.jax_backend.modules.vision import Projector, VisionEncoder
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.architecture import Architecture, LayerKind
+from jaxrl.models.rope import Rope
 
 # (scaled queries, keys, values, the layer's window, the cache) -> (mixed values, the cache for the next layer).
 # Each array is [..., heads, head_dim].
@@ -130,22 +132,21 @@ class LayerSettings(NamedTuple):
 
     number: Any
     window: Any  # None if no layer slides
-    frequencies: Any  # RoPE's
-    rope_scale: Any
+    rope: Any  # its index in `_ropes`
 
     def of(self, layers: Any) -> "LayerSettings":
         return jax.tree.map(lambda column: column[layers], self)
 
 
+def _ropes(arch: Architecture) -> list[Rope]:
+    return [arch.rope, arch.sliding_rope] if arch.sliding_rope else [arch.rope]
+
+
 def _settings(arch: Architecture) -> LayerSettings:
-    ropes = [
-        arch.sliding_rope if window and arch.sliding_rope else arch.rope for window in arch.windows or [0] * arch.layers
-    ]
     return LayerSettings(
         np.arange(arch.layers, dtype=np.int32),
         np.array([window or UNLIMITED for window in arch.windows], np.int32) if arch.windows else None,
-        np.array([rope.frequencies for rope in ropes], np.float32),
-        np.array([rope.scale for rope in ropes], np.float32),
+        np.array([bool(window and arch.sliding_rope) for window in arch.windows or [0] * arch.layers], np.int32),
     )
 
 
@@ -190,10 +191,10 @@ class Trunk(nnx.Module):
         x, *deepstack = jnp.split(x, x.shape[-1] // arch.hidden_size, axis=-1)
         positions = positions[..., arch.rope.axes] if arch.rope.axes else positions
         settings = _settings(arch)
+        tables = jnp.stack([rope_table(positions * np.float32(x.frequencies), x.scale) for x in _ropes(arch)])
 
         def step(x: Array, cache: Any, layer: Layer, own: LayerSettings) -> tuple[Array, Any]:
-            angles = positions * own.frequencies
-            rope = partial(rotate, angles=angles, scale=own.rope_scale, interleaved=arch.rope.interleaved)
+            rope = partial(rotate, table=tables[own.rope], interleaved=arch.rope.interleaved)
             mixer: Any = recur if layer.kind.has_delta else attend
             others = (cache,) if layer.kind.has_delta else (own.window, cache)
             x, cache = layer(x, rope, lambda *inputs: mixer(*inputs, *others), layout, gates)

@@ -48,10 +48,18 @@ def capped(x: Array, cap: float | None) -> Array:
     return cap * jnp.tanh(x / cap) if cap else x
 
 
-def rotate(x: Array, angles: Array, scale: Array | float = 1, interleaved: bool = False) -> Array:
-    """RoPE on [..., heads, head_dim], with `angles` [..., pairs of channels]."""
-    cos, sin = (scale * wave(angles)[..., None, :] for wave in (jnp.cos, jnp.sin))
-    turned, rest = jnp.split(x, [2 * angles.shape[-1]], axis=-1)
+def rope_table(angles: Array, scale: float = 1) -> Array:
+    """The cosines and the sines of `angles` [..., pairs of channels], along a new first axis.
+
+    Without the barrier, XLA would compute them again for every head of every layer.
+    """
+    return barrier(scale * jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
+
+
+def rotate(x: Array, table: Array, interleaved: bool = False) -> Array:
+    """RoPE on [..., heads, head_dim], with a `rope_table`."""
+    cos, sin = table[..., None, :]
+    turned, rest = jnp.split(x, [2 * table.shape[-1]], axis=-1)
     # Attention is the same for any order of the channels, so interleaved ones are not put back.
     first, second = (turned[..., ::2], turned[..., 1::2]) if interleaved else jnp.split(turned, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
@@ -168,7 +176,7 @@ class Linear(Matrix):
             y += self.bias[...].astype(x.dtype)
         if self.lora_scale is not None:
             low_rank = layout.constrain_tokens(self.lora_A(x, layout) * self.lora_scale, self.lora_B.axes[1])
-            y += self.lora_B(low_rank if gates is None else low_rank * gates, layout)
+            y += self.lora_B(checkpoint_name(low_rank if gates is None else low_rank * gates, PROJECTED), layout)
         return checkpoint_name(y, PROJECTED)
 
 

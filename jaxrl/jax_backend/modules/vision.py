@@ -11,7 +11,7 @@ from jax import Array
 from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.tiles import Tiles
 from jaxrl.formats.peft import Lora
-from jaxrl.jax_backend.modules.layers import ACTIVATIONS, Group, Linear, RmsNorm, declare, einsum, rotate
+from jaxrl.jax_backend.modules.layers import ACTIVATIONS, Group, Linear, RmsNorm, declare, einsum, rope_table, rotate
 from jaxrl.jax_backend.sharding import Layout
 from jaxrl.models.vision import Merger, Norm, Vision
 
@@ -42,13 +42,13 @@ class VisionLayer(Group):
         super().__init__(linears | norms)
         self.vision = vision
 
-    def __call__(self, x: Array, angles: Array | None, attend: Callable[..., Array], layout: Layout) -> Array:
+    def __call__(self, x: Array, rope: Array | None, attend: Callable[..., Array], layout: Layout) -> Array:
         vision, paths = self.vision, self.vision.paths
         normed, by_head = self[paths.norms[0]](x, layout), (*x.shape[:2], -1, vision.hidden_size // vision.heads)
         qkv = [self[path](normed, layout).reshape(by_head) for path in paths.qkv]
         q, k, v = qkv if len(qkv) == 3 else jnp.split(qkv[0], 3, axis=-2)
-        if angles is not None:
-            q, k = rotate(q, angles), rotate(k, angles)
+        if rope is not None:
+            q, k = rotate(q, rope), rotate(k, rope)
         x += self[paths.out](attend(q, k, v).reshape(x.shape), layout)
 
         normed = self[paths.norms[1]](x, layout)
@@ -75,16 +75,16 @@ class VisionEncoder(Group):
 
     def __call__(self, tiles: Tiles, dtype: jnp.dtype, layout: Layout) -> Array:
         """Returns the features, [tiles, tokens, feature_size]. The backward pass recomputes each layer."""
-        vision, angles = self.vision, self._angles(tiles) if self.vision.has_rope else None
+        vision, rope = self.vision, rope_table(self._angles(tiles)) if self.vision.has_rope else None
         whole = partial(_attend, tiles.is_real, tiles.is_real.shape[1])
         within_windows = partial(_attend, tiles.is_real, (vision.window * vision.merge) ** 2)
 
         @partial(jax.checkpoint, prevent_cse=False)
         def run(layer: VisionLayer, x: Array, index: Array) -> Array:
             if not vision.windowed:
-                return layer(x, angles, whole, layout)
+                return layer(x, rope, whole, layout)
             attend = partial(jax.lax.cond, jnp.array(vision.windowed)[index], within_windows, whole)
-            return layer(x, angles, attend, layout)
+            return layer(x, rope, attend, layout)
 
         def step(outputs: list[Array], scanned: tuple[VisionLayer, Array]) -> tuple[list[Array], None]:
             """Carries the latest output and DeepStack's, so that a frozen encoder keeps no other layer's."""
