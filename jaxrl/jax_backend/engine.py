@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from jaxrl.config.roles import POLICY
@@ -15,6 +16,7 @@ from jaxrl.engine.arrays import Floats, Ints, Metrics
 from jaxrl.engine.machine import release_freed_memory
 from jaxrl.engine.memory import Hardware
 from jaxrl.engine.objective import Objective, TokenOutputs
+from jaxrl.engine.offloading import host_memory
 from jaxrl.engine.phases import phase
 from jaxrl.engine.protocol import Engine
 from jaxrl.engine.rank_engine import MicroBatches
@@ -38,7 +40,7 @@ from jaxrl.jax_backend.update import XP, OptimiserSettings, TrainState, add_grad
 from jaxrl.jax_backend.vision_encoder import add_encoder_gradients, encode
 from jaxrl.jax_backend.weights import chosen_tensors, load_part, log_unsplit, named_tensors
 
-WORTH_RELEASING = 2**26  # for a smaller model, the walk through the heap takes longer than a step
+WORTH_RELEASING = 0.25  # of the host's memory. A smaller process keeps what it frees, which is slow to get back
 
 
 class JaxEngine(Engine):
@@ -69,7 +71,9 @@ class JaxEngine(Engine):
         if footprint.offload:
             self.budget.require_room_on_host(devices_on_host(self.layout.mesh))
         self._host_copies = copies = HostCopies(footprint.offloaded, self._specs.trained)
-        frozen = {key: copies.add(key, load_part(part, self.layout)) for key, part in self._specs.frozen.items()}
+        frozen = {
+            key: copies.add(key, load_part(x, self.layout, is_frozen=True)) for key, x in self._specs.frozen.items()
+        }
         self.roles = {
             role: Role(
                 {name: x for key in spec.frozen for name, x in frozen[key].items()},
@@ -152,7 +156,7 @@ class JaxEngine(Engine):
         return self._peers.largest(size)
 
     def _release_memory(self) -> None:
-        if self.layout.platform == "cpu" and sum(self.budget.footprint.held_by_role.values()) > WORTH_RELEASING:
+        if self.layout.platform == "cpu" and psutil.Process().memory_info().rss > WORTH_RELEASING * host_memory():
             release_freed_memory()
 
     def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes, sampling: Sampling) -> JaxGenerator:

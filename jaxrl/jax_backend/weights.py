@@ -24,7 +24,7 @@ from jaxrl.jax_backend.sharding import Layout, to_host
 TRAINED_BYTES = 16  # for each value: the float32 weight, its gradient and Adam's two moments
 
 
-def load_part(part: Part, layout: Layout) -> Weights:
+def load_part(part: Part, layout: Layout, is_frozen: bool = False) -> Weights:
     """Loads a part onto the devices, a shard at a time, so that the host never holds all of a sharded weight."""
     weights: Weights = {}
     for names, same in groupby(parameters_of(part), lambda parameter: list(parameter.tensors())):
@@ -33,7 +33,7 @@ def load_part(part: Part, layout: Layout) -> Weights:
             continue
         pieces = _quantised_stack(part, names) if part.network.pieces(names[0]) else {}
         for parameter in same:
-            read = pieces[parameter.piece].__getitem__ if pieces else partial(_read_shard, part, parameter)
+            read = pieces[parameter.piece].__getitem__ if pieces else partial(_read_shard, part, parameter, is_frozen)
             sharding = layout.sharding(parameter.shape, parameter.axes)
             weights[parameter.name] = jax.make_array_from_callback(parameter.shape, sharding, read)
     return weights
@@ -108,11 +108,14 @@ def _quantised_stack(part: Part, names: list[str]) -> Arrays:
     return stacks
 
 
-def _read_shard(part: Part, parameter: Parameter, index: tuple[slice, ...]) -> NDArray[Any]:
+def _read_shard(part: Part, parameter: Parameter, is_frozen: bool, index: tuple[slice, ...]) -> NDArray[Any]:
     has_layers = is_stacked(parameter.name)
     within = index[1:] if has_layers else index
     tensors = [part.read(name, within) for name in parameter.tensors()]
-    return np.stack(tensors, dtype=part.dtype, casting="unsafe") if has_layers else tensors[0].astype(part.dtype)
+    # Frozen weights that were saved in bfloat16 stay so, and are widened as they are read. That changes no result.
+    is_narrow = is_frozen and part.bodies and all(tensor.dtype == jnp.bfloat16 for tensor in tensors)
+    dtype = jnp.bfloat16 if is_narrow else part.dtype
+    return np.stack(tensors, dtype=dtype, casting="unsafe") if has_layers else tensors[0].astype(dtype)
 
 
 def named_tensors(part: Part, weights: Weights) -> Iterator[tuple[str, NDArray[Any]]]:
