@@ -23,6 +23,7 @@ from jaxrl.engine.sequence_sharding import SequenceShards
 from npu_backend.devices import to_device
 
 IMPLEMENTATION = "jaxrl"
+KEPT_KEYS = 3  # for each token. Up to that many copies, a CPU keeps them for the backward pass
 
 recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
@@ -91,12 +92,12 @@ def attend_packed(tree: Tree, device: torch.device) -> Attend:
 
     def read(layer: Layer, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.index_select(2, piece.keys) for x in (k, v))
-        # In float32, CUDA's fused kernel takes no grouped heads, and the plain one would hold every score.
-        if not piece.is_causal or (q.is_cuda and q.dtype == torch.float32):
+        # Only a CPU's fused kernel takes grouped heads with a mask, or in float32. A plain one would hold every score.
+        if layer.cap or not (q.is_cpu or (piece.is_causal and not (q.is_cuda and q.dtype == torch.float32))):
             k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
         if not piece.is_causal:
             queries = torch.arange(piece.queries.start, piece.queries.stop, device=device)
-            return _mix(layer, q, k, v, on_device.visible(queries, piece.keys, layer.window)[None, None])
+            return mix(layer, q, k, v, on_device.visible(queries, piece.keys, layer.window)[None, None])
         shared, is_grouped = k.shape[2] - q.shape[2], k.shape[1] < q.shape[1]
         q = pad(q, (0, 0, shared, 0))
         mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=is_grouped)
@@ -105,8 +106,9 @@ def attend_packed(tree: Tree, device: torch.device) -> Attend:
     def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         planned = plan(layer.window, not layer.cap)
         *runs, padding = q.split([*(len(x.queries) for x in planned), q.shape[2] - planned[-1].queries.stop], dim=2)
-        # One block's mask and copies of its keys are alive at a time, in either direction.
-        lean = partial(recomputed, read) if torch.is_grad_enabled() and planned[1:] else read
+        # Where they are large, one block's mask and copies of its keys are alive at a time, in either direction.
+        is_small = q.is_cpu and not layer.cap and sum(len(x.keys) for x in planned) <= KEPT_KEYS * q.shape[2]
+        lean = partial(recomputed, read) if torch.is_grad_enabled() and planned[1:] and not is_small else read
         mixed = [(read if x.is_causal else lean)(layer, x, run, k, v) for x, run in zip(planned, runs, strict=True)]
         return torch.cat([x.transpose(1, 2) for x in (*mixed, torch.zeros_like(padding))], dim=1)
 
@@ -133,15 +135,16 @@ def attend_within(span: int, is_real: Tensor) -> Attend:
         q, k, v = (x.transpose(1, 2).reshape(-1, span, heads, head_dim).transpose(1, 2) for x in (q, k, v))
         is_key = is_real.view(-1, 1, 1, span)
         visible = is_key | ~is_key.any(-1, keepdim=True)  # no key at all would give NaN
-        return _mix(layer, q, k, v, visible).transpose(1, 2).reshape(rows, -1, heads, head_dim)
+        return mix(layer, q, k, v, visible).transpose(1, 2).reshape(rows, -1, heads, head_dim)
 
     return attend
 
 
-def _mix(layer: Layer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+def mix(layer: Layer, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """Attention with a mask, on [rows, heads, tokens, head dim]."""
     if q.device.type == "npu":  # its kernel wants a row for each query. Elsewhere they would all be stored
         visible = visible.expand(*visible.shape[:-2], q.shape[2], -1)
     if not layer.cap:
-        return scaled_dot_product_attention(q, k, v, visible, scale=layer.scale)
+        return scaled_dot_product_attention(q, k, v, visible, scale=layer.scale, enable_gqa=k.shape[1] < q.shape[1])
     scores = layer.cap * torch.tanh((q @ k.mT).float() * (layer.scale / layer.cap))
     return torch.where(visible, scores, MASKED).softmax(-1).to(v.dtype) @ v

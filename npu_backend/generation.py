@@ -18,6 +18,7 @@ from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.engine.sampling import BurstState, Sampling
 from jaxrl.errors import log
 from jaxrl.formats.names import LANGUAGE
+from npu_backend.block_tables import block_tables
 from npu_backend.devices import to_device, to_host
 from npu_backend.graphs import Graph, tensors_of
 from npu_backend.operations import OPERATIONS
@@ -94,7 +95,8 @@ class TorchGenerator:
 class PagedGenerator(TorchGenerator):
     @torch.no_grad()
     def decode(self, burst: Burst, features: Sequence[Any]) -> Decoded:
-        own, features = self._own((burst, features))
+        tokens: Any = burst.tokens._replace(reads=block_tables(burst.tokens, self._sizes) or burst.tokens.reads)
+        own, features = self._own((burst._replace(tokens=tokens), features))
         state, images = BurstState.start(xp, own), None
         for index, (role, its) in enumerate(zip(self._roles.values(), features, strict=False)):
             projected: Any = role.images(its[None])

@@ -1,4 +1,4 @@
-"""Large frozen matmuls on a CPU, through oneDNN. torch's default is MKL, which on AMD's CPUs can take twice as long."""
+"""Large frozen matmuls on a CPU, through oneDNN. torch's default is MKL, which leaves AMD's AVX-512 unused."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SMALLEST = 2**18  # values in a weight. Below that, the call costs more than it saves
+SMALLEST = 2**16  # values in a weight. Below that, the call costs more than it saves
 TYPICAL_ROWS = 16  # in decoding. oneDNN picks a layout by it, and then takes any number
 IS_USABLE = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+SUITS_MANY_ROWS = torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 alone, MKL is the faster for those
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear` on any device, through oneDNN where that is faster."""
     is_trained = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
-    if is_trained or not _is_suited(weight):
+    if is_trained or not (SUITS_MANY_ROWS and _is_suited(weight)):
         return torch.nn.functional.linear(x, weight, bias)
     return _Frozen.apply(x, weight, bias)
 

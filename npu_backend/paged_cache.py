@@ -6,6 +6,7 @@ from jaxrl.engine.decoding import Tokens
 from jaxrl.engine.paged_attention import PagedAttention, Pages
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from npu_backend.attention import Attend, Layer
+from npu_backend.block_tables import BlockTables, TableAttention
 from npu_backend.operations import OPERATIONS
 
 
@@ -16,12 +17,15 @@ class PagedCache:
     def attend(self, tokens: Tokens, step: Tensor) -> Attend:
         """The attention of these tokens, which the model gets as one row."""
         attention = PagedAttention(OPERATIONS, tokens, step, self._sizes.page_size, self._cap)
+        by_table = TableAttention(tokens, step, self._sizes) if isinstance(tokens.reads, BlockTables) else None
 
         def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if layer.number not in self._layers:
                 shape = self._sizes.pages, k.shape[1], self._sizes.page_size, k.shape[-1]
                 self._layers[layer.number] = Pages(v.new_zeros(shape), v.new_zeros(shape))
-            q, k, v = (x[0].transpose(0, 1) for x in (q * layer.scale, k, v))
-            return attention(q, k, v, layer.window, self._layers[layer.number])[0][None]
+            pages, (q, k, v) = self._layers[layer.number], (x[0].transpose(0, 1) for x in (q, k, v))
+            if by_table:
+                return by_table(layer, q, attention.write(k, v, pages))[None]
+            return attention(q * layer.scale, k, v, layer.window, pages)[0][None]
 
         return attend

@@ -74,7 +74,9 @@ class Burst(NamedTuple):
             name: _padded(getattr(self, name), slots)
             for name in ("roles", "remaining", "stop_ids", "uniforms", "state_rows")
         }
-        return self._replace(tokens=self.tokens.padded(slots, (1 + slots, 1 + slots // 2), sizes), **by_slot)
+        return self._replace(
+            tokens=self.tokens.padded(slots, (1 + slots, 1 + min(slots // 2, sizes.shared_blocks)), sizes), **by_slot
+        )
 
 
 class Decoded(NamedTuple):

@@ -6,7 +6,7 @@ are summed by a matmul with a one-hot matrix, which unlike a scatter gives the s
 
 from typing import Any, NamedTuple
 
-from jaxrl.engine.arrays import MASKED, Array
+from jaxrl.engine.arrays import MASKED, Array, Namespace
 from jaxrl.engine.decoding import Reads, Tokens
 from jaxrl.engine.operations import Operations
 
@@ -26,6 +26,14 @@ class Softmax(NamedTuple):
     mixed: Array  # the sum of the values with those weights
 
 
+def is_visible(
+    xp: Namespace, keys: Array, ends: Array, queries: Array, run_ends: Array, prefixes: Array, window: Array | None
+) -> Array:
+    """Whether the queries at these indices of a sequence see the keys at those, in pages that stop at `ends`."""
+    visible = (keys < xp.maximum(queries + 1, run_ends)) & (keys < ends)
+    return visible if window is None else visible & ((queries - keys < window) | (queries < prefixes))
+
+
 class PagedAttention:
     """The attention of one shard's tokens at one step, in every layer. `tokens` has no shard axis."""
 
@@ -41,15 +49,7 @@ class PagedAttention:
 
         Where `pages` holds every layer's, `first_page` is this layer's.
         """
-        ops, xp, (tokens, heads, head_dim) = self._ops, self._ops.xp, k.shape
-        rows = self._rows(heads) if first_page is None else self._rows(heads) + first_page * heads * self._page_size
-
-        def write(held: Array, new: Array) -> Array:
-            # Along the first axis only: on any other, Ascend rewrites the whole cache.
-            flat = ops.write(xp.reshape(held, (-1, head_dim)), rows, xp.reshape(new, (-1, head_dim)))
-            return xp.reshape(flat, held.shape)
-
-        pages = Pages(write(pages.keys, k), write(pages.values, v))
+        xp, (tokens, heads, head_dim), pages = self._ops.xp, k.shape, self.write(k, v, pages, first_page)
         grouped = xp.reshape(q, (tokens, heads, -1, head_dim))  # by the key-value head that they read
         whole, *others = (self._attend(n, grouped, window, pages, first_page) for n in range(len(self._tokens.reads)))
         for other in others:
@@ -58,6 +58,17 @@ class PagedAttention:
             whole = Softmax(highest, *(a * ours + b * theirs for a, b in zip(whole[1:], other[1:], strict=True)))
         # A real token's total is at least 1, and padding's may be 0.
         return xp.reshape(xp.astype(whole.mixed / xp.clip(whole.total, min=1.0), q.dtype), q.shape), pages
+
+    def write(self, k: Array, v: Array, pages: Pages, first_page: Array = None) -> Pages:
+        ops, xp, (_, heads, head_dim) = self._ops, self._ops.xp, k.shape
+        rows = self._rows(heads) if first_page is None else self._rows(heads) + first_page * heads * self._page_size
+
+        def write(held: Array, new: Array) -> Array:
+            # Along the first axis only: on any other, Ascend rewrites the whole cache.
+            flat = ops.write(xp.reshape(held, (-1, head_dim)), rows, xp.reshape(new, (-1, head_dim)))
+            return xp.reshape(flat, held.shape)
+
+        return Pages(write(pages.keys, k), write(pages.values, v))
 
     def _attend(self, which: int, q: Array, window: Array | None, pages: Pages, first_page: Array) -> Softmax:
         ops, xp, reads = self._ops, self._ops.xp, self._tokens.reads[which]
@@ -70,7 +81,8 @@ class PagedAttention:
             page = page if first_page is None else page + first_page
             scores = ops.scores(ops.take(q, block), ops.take(pages.keys, page))
             scores = xp.where(visible, self._cap * xp.tanh(scores / self._cap) if self._cap else scores, MASKED)
-            highest = xp.maximum(state.highest, xp.max(xp.max(scores, axis=-1, keepdims=True) + elsewhere, axis=1))
+            by_read = xp.reshape(xp.max(scores, axis=-1), (scores.shape[0], -1)).T  # a CPU is slow along other axes
+            highest = xp.maximum(state.highest, xp.reshape(xp.max(by_read + elsewhere, axis=-1), state.highest.shape))
             weights, kept = xp.exp(scores - ops.take(highest, block)), xp.exp(state.highest - highest)
             mixed = xp.astype(weights, q.dtype, copy=False) @ ops.take(pages.values, page)
 
@@ -114,11 +126,9 @@ class _Places:
         per_token = self._indices, self._tokens.run_ends, self._tokens.prefixes
         queries, run_ends, prefixes = (self._of_queries(x, reads, block, group) for x in per_token)
         keys = (start[:, None] + self._range(self._page_size))[:, None, None, :]
-        visible = (keys < xp.maximum(queries + 1, run_ends)) & (keys < end[:, None, None, None])
-        if window is not None:
-            visible = visible & ((queries - keys < window) | (queries < prefixes))
+        visible = is_visible(xp, keys, end[:, None, None, None], queries, run_ends, prefixes, window)
         one_hot = xp.astype(self._range(reads.queries.shape[0])[:, None] == block, xp.float32)
-        return block, page, one_hot, ((1 - one_hot) * (2 * MASKED))[..., None, None, None], visible
+        return block, page, one_hot, ((1 - one_hot) * (2 * MASKED))[:, None], visible
 
     def _of_queries(self, per_token: Array, reads: Reads, block: Array, group: int) -> Array:
         """[reads, 1, block size * group, 1]: the value for each row of the scores."""

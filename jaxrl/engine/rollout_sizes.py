@@ -144,6 +144,11 @@ class RolloutSizes:
         """The slots of a burst, where the fullest shard has that many requests."""
         return min(x for x in (self.slots, *self.smaller_slots) if x >= running) if self.is_static else running
 
+    @property
+    def shared_blocks(self) -> int:
+        """The most blocks of slots that read a prompt together. Groups thin out, so there is room for twice as many."""
+        return 2 * math.ceil(self.slots / self.group)
+
     def prefill_for(self, tokens: int) -> int:
         return bucket(tokens, smallest=self.prefill) if self.is_compiled else tokens
 
@@ -153,7 +158,7 @@ class RolloutSizes:
 
     def table_shape(self, reads: int, block_size: int, tokens: int) -> tuple[int, int]:
         """The chunks of a table with that many reads, and the reads in each."""
-        most = self.chunk if block_size == 1 else max(self.chunk // 4, 1)
+        most = self.chunk if block_size == 1 else max(self.chunk // 3, 1)
         if self.is_compiled:  # chunks of padding are skipped, so there is room for any table that is likely
             most = min(most, 8 * tokens if block_size == 1 else max(tokens // 2, 8))  # or it would be mostly padding
             return bucket(math.ceil(max(reads, 4 * self.pages) / most), smallest=1), most

@@ -72,7 +72,8 @@ def pick_tokens(ops: Operations, logprobs: Array, uniforms: Array, sampling: Sam
     rows, vocabulary = probs.shape
     size = min(BLOCK, vocabulary)
     filling = math.ceil(vocabulary / size) * size - vocabulary
-    blocks = xp.reshape(xp.concat([probs, xp.zeros_like(probs[:, :filling])], axis=-1), (rows, -1, size))
+    probs = xp.concat([probs, xp.zeros_like(probs[:, :filling])], axis=-1) if filling else probs
+    blocks = xp.reshape(probs, (rows, -1, size))
     block = _inverse_cdf(xp, xp.sum(blocks, axis=-1), uniforms[:, 0])
     # As whole rows: Ascend gathers along a middle axis on its few Arm cores.
     firsts = xp.arange(rows, device=getattr(block, "device", None)) * blocks.shape[1]

@@ -157,9 +157,9 @@ def _newest(states: Sequence[RequestState], layout: ImageLayout, sizes: RolloutS
     own, groups, shared = [state.spans for state in states], defaultdict(list), list[Block]()
     for slot, state in enumerate(states if sizes.group > 1 else ()):
         groups[tuple(state.prompt_spans)].append(slot)
-    for spans, members in groups.items():
+    for spans, members in sorted(groups.items(), key=lambda group: -len(group[1])):
         for block in (members[n : n + sizes.group] for n in range(0, len(members), sizes.group)):
-            if spans and len(block) > 1:
+            if spans and len(block) > 1 and len(shared) < sizes.shared_blocks:
                 shared.append((block, spans))
                 for slot in block:
                     own[slot] = own[slot][len(spans) :]

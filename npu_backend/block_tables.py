@@ -1,0 +1,76 @@
+"""Decoding's attention in one call of SDPA, where the slots are of about one length.
+
+Each slot gathers its own pages, padded to the longest. That reads more than `PagedAttention` does, in far fewer ops.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jaxrl.engine.arrays import Array
+from jaxrl.engine.decoding import Tokens
+from jaxrl.engine.packing import bucket
+from jaxrl.engine.paged_attention import Pages, is_visible
+from jaxrl.engine.rollout_sizes import RolloutSizes
+from npu_backend.attention import Layer, mix
+from npu_backend.operations import OPERATIONS
+
+TOLERATED_READS = 1.5  # for each that is needed, beside a chunk's worth for the ops that are saved
+
+
+class BlockTables(NamedTuple):
+    """Each slot's pages, with the start and end of each in its sequence. Every array is [shards, slots, pages]."""
+
+    pages: Array
+    starts: Array
+    ends: Array
+
+
+def block_tables(tokens: Tokens, sizes: RolloutSizes) -> BlockTables | None:
+    """The tables for one shard's burst, unless padding or a long shared prompt would make them read too much."""
+    tables = [reads.table[0].reshape(-1, 4) for reads in tokens.reads]
+    tables = [table[table[:, 0] > 0] for table in tables]
+    blocks = [reads.places[0] // reads.queries.shape[2] for reads in tokens.reads]
+    counts = sum(np.bincount(x[:, 0], minlength=own.max() + 1)[own] for x, own in zip(tables, blocks, strict=True))
+    slots, longest = len(blocks[0]), max(int(np.max(counts)), 1)
+    longest = bucket(longest, 2, smallest=4) if sizes.is_static else longest
+    if longest > sizes.chunk or slots * longest > TOLERATED_READS * sum(map(len, tables)) + sizes.chunk:
+        return None
+    padded = np.zeros((slots, longest, 3), np.int32)
+    for slot in range(slots):
+        own = np.concatenate([x[x[:, 0] == block[slot], 1:] for x, block in zip(tables, blocks, strict=True)])
+        padded[slot, : len(own)] = own
+    return BlockTables(*padded.transpose(2, 0, 1)[:, None])
+
+
+class TableAttention:
+    """The attention of one step, in every layer. `tokens` has no shard axis, and its `reads` are BlockTables."""
+
+    def __init__(self, tokens: Tokens, step: Tensor, sizes: RolloutSizes) -> None:
+        self._tokens, self._step, self._tables = tokens, step, BlockTables(*tokens.reads)
+        self._page_size, self._slots_at_once = sizes.page_size, sizes.chunk // self._tables.pages.shape[1]
+        self._rows, self._visible = cache(self._rows_to_read), cache(self._visible_keys)
+
+    def __call__(self, layer: Layer, q: Tensor, pages: Pages) -> Tensor:
+        """Attends for `q` [slots, heads, head dim]. A key-value head's own heads act as its queries."""
+        _, heads, page_size, head_dim = pages.keys.shape
+        by_slot = q.unflatten(1, (heads, -1)), self._rows(heads), self._visible(layer.window)
+        mixed = []
+        for queries, rows, visible in zip(*(x.split(self._slots_at_once) for x in by_slot), strict=True):
+            k, v = (x.view(-1, page_size, head_dim).index_select(0, rows.flatten()) for x in pages)
+            mixed.append(mix(layer, queries, *(x.view(len(rows), heads, -1, head_dim) for x in (k, v)), visible))
+        return (torch.cat(mixed) if mixed[1:] else mixed[0]).flatten(1, 2)
+
+    def _rows_to_read(self, heads: int) -> Tensor:
+        pages = self._tables.pages
+        return pages[:, None] * heads + torch.arange(heads, device=pages.device)[:, None]
+
+    def _visible_keys(self, window: int | None) -> Tensor:
+        (_, starts, ends), tokens = self._tables, self._tokens
+        keys = starts[..., None] + torch.arange(self._page_size, device=starts.device)
+        of_queries = (x[:, None, None] for x in (tokens.indices + self._step, tokens.run_ends, tokens.prefixes))
+        visible = is_visible(OPERATIONS.xp, keys, ends[..., None], *of_queries, window).flatten(1)[:, None, None]
+        return visible | ~visible.any(-1, keepdim=True)  # an empty slot has no key, which would give NaN
