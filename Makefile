@@ -1,18 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The faster releases of JAX need Python 3.12. Where PYTHON is older, the demos use a newer one if the machine has any.
+NEWER_PYTHON := $(shell for python in $(PYTHON) python3.13 python3.12 "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.1[23].*/bin/python; do \
+	"$$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$$python" && exit; done; echo $(PYTHON))
+JAX_VENV := $(VENV)$(if $(filter $(PYTHON),$(NEWER_PYTHON)),,-jax)
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 OLDEST := .venv-oldest/bin/python
 OLDEST_EXTRAS := --extra torch --extra datasets --extra math --extra tensorboard --extra wandb
 
-.PHONY: demo demo-xpo demo-vision chain reasoning distillation test test-long test-system test-browser test-notebook test-vllm test-install test-newest test-oldest lint docs soak tpu-compile benchmark benchmark-long benchmark-scaling benchmark-episodes benchmark-overlap frontier
+.PHONY: demo demo-xpo demo-vision chain reasoning distillation test test-long test-system test-browser test-notebook test-vllm test-install test-newest test-oldest lint docs soak tpu-compile benchmark benchmark-long benchmark-job benchmark-accelerator benchmark-scaling benchmark-episodes benchmark-overlap frontier
 
-demo demo-xpo: $(VENV)/.core
-	$(BIN)/python -m jaxrl.launch $(@:demo%=quickstart%) $(ARGS)
+demo demo-xpo: $(JAX_VENV)/.core
+	$(JAX_VENV)/bin/python -m jaxrl.launch $(@:demo%=quickstart%) $(ARGS)
 
-demo-vision: $(VENV)/.core
-	$(BIN)/python -m jaxrl.launch $@ $(ARGS)
+demo-vision: $(JAX_VENV)/.core
+	$(JAX_VENV)/bin/python -m jaxrl.launch $@ $(ARGS)
 
 # With DATA, the data folder of a LLaMA-Factory checkout, it trains on that tool's demo sets instead.
 ifndef DATA
@@ -82,15 +86,22 @@ test-newest:
 test-oldest: .venv-oldest/.ready
 	JAXRL_TEST_OLDEST=1 $(OLDEST) -m pytest --numprocesses 2 --dist worksteal -rs -m "not long and not browser and not notebook and not vllm" $(or $(ARGS),@tests/oldest.txt)
 
-# ARGS may name a newer JAX: --jax-python .venv-newest/bin/python
-benchmark: $(VENV)/.dev .venv-trl/.ready
-	$(BIN)/python benchmarks/compare.py --trl-python .venv-trl/bin/python "$(DATA)" $(ARGS)
+# JAX runs in the demos' environment, and each peer in its own.
+SIDES := jax=$(JAX_VENV) trl=.venv-trl-current transformers=.venv-trl-current trl-1.12=.venv-trl tunix=.venv-tunix
+PYTHONS := $(SIDES:%=--python %/bin/python)
 
-benchmark-long: $(VENV)/.dev .venv-trl-current/.ready
-	$(BIN)/python benchmarks/long_workload.py --trl-python .venv-trl-current/bin/python "$(DATA)" $(ARGS)
+benchmark benchmark-long: $(VENV)/.dev $(JAX_VENV)/.core .venv-trl/.ready .venv-trl-current/.ready .venv-tunix/.ready
+	$(BIN)/python benchmarks/compare.py "$(DATA)" $(if $(filter %-long,$@),--works long) $(PYTHONS) $(ARGS)
 
-benchmark-scaling: $(VENV)/.dev
-	$(BIN)/python benchmarks/scaling.py "$(DATA)" $(ARGS)
+benchmark-job: $(VENV)/.dev $(JAX_VENV)/.core .venv-trl-current/.ready
+	$(BIN)/python benchmarks/whole_job.py "$(DATA)" $(PYTHONS) $(ARGS)
+
+# It installs nothing, and so runs in the environment that was set up for the accelerator.
+benchmark-accelerator:
+	$(firstword $(if $(VIRTUAL_ENV),,$(wildcard $(BIN)/python)) $(PYTHON)) benchmarks/accelerator.py $(ARGS)
+
+benchmark-scaling: $(VENV)/.dev $(JAX_VENV)/.core
+	$(BIN)/python benchmarks/scaling.py "$(DATA)" $(PYTHONS) $(ARGS)
 
 benchmark-episodes: $(VENV)/.dev
 	$(BIN)/python benchmarks/episodes.py $(ARGS)
@@ -106,6 +117,9 @@ $(VENV)/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(INSTALL) --no-compile --editable .
 	@touch $@
+
+$(VENV)-jax/.core: pyproject.toml constraints.txt
+	$(MAKE) $@ VENV=$(VENV)-jax PYTHON=$(NEWER_PYTHON)
 
 # Few of the installed modules are ever imported. All are compiled only where Python may not keep their bytecode,
 # since the tests start many processes.
@@ -148,6 +162,12 @@ $(VENV)/.plots: $(VENV)/.dev
 .venv-trl-current/.ready: constraints.txt
 	$(PYTHON) -m venv .venv-trl-current
 	.venv-trl-current/bin/python -m pip install --quiet --upgrade trl transformers peft psutil $$(grep '^torch==' constraints.txt)
+	@touch $@
+
+# Its `prod` and `tpu` extras would bring libtpu.
+.venv-tunix/.ready: benchmarks/requirements-tunix.txt
+	$(NEWER_PYTHON) -m venv .venv-tunix
+	.venv-tunix/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
 .venv-tpu/.ready: pyproject.toml

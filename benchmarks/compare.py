@@ -1,51 +1,78 @@
-"""Runs each short work in its peer, in jaxrl's engines and in an older checkout, and prints their ratios."""
+"""Runs each work in its peers and in jaxrl's engines, in alternating rounds, and prints their ratios."""
 
 import argparse
+import json
 import sys
+from dataclasses import replace
+from pathlib import Path
 
-from runner import parse_arguments, positive, running
-from tables import agreement, phases, ratios
-from workload import ENGINES, JAXRL_SIDES, WORKS, Workload
+from runner import HERE, RANDOM_SHAPES, parse_arguments, positive, running
+from tables import Comparison, agreement, phases, ratios
+from workload import ENGINES, JAXRL_SIDES, PEERS, SAMPLERS, WORKS, Workload
+
+SIZES = ("steps", "prompts", "new_tokens", "trl_micro_batch")  # of a Workload, which the options may change
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trl-python", help="the Python of an environment with trl==1.12.0, for PPO and XPO")
     parser.add_argument("--works", nargs="+", choices=list(WORKS), default=list(WORKS))
-    parser.add_argument("--steps", type=positive, default=4, help="the first of several is a warm-up (default: 4)")
-    parser.add_argument("--prompts", type=positive, default=Workload.prompts_per_step, help="in each step")
-    parser.add_argument("--new-tokens", type=positive, default=Workload.new_tokens)
-    parser.add_argument("--trl-micro-batch", type=positive, default=Workload.trl_micro_batch)
-    parser.add_argument("--tune-trl-malloc", action="store_true", help="give TRL jaxrl's glibc settings")
-    arguments = parse_arguments(parser, ("peer", *JAXRL_SIDES))
-    if "peer" in arguments.sides:
-        if arguments.prompts % arguments.trl_micro_batch:
-            parser.error("--trl-micro-batch must divide --prompts")
-        if not arguments.trl_python and {"ppo", "xpo"} & {WORKS[name] for name in arguments.works}:
-            parser.error("PPO and XPO need --trl-python, or --sides without the peer")
+    parser.add_argument("--rounds", type=int, default=3, help="with 0, it prints the saved results (default: 3)")
+    parser.add_argument("--results", type=Path, default=HERE.parent / "runs" / "benchmarks", help="where to save them")
+    for name in SIZES:
+        parser.add_argument(f"--{name.replace('_', '-')}", type=positive, help="in place of the work's own")
+    parser.add_argument("--trl-sampler", choices=SAMPLERS, help="in place of the work's own")
+    parser.add_argument("--tunix-packing", type=int, help="the tokens in its micro-batches, or 0 for no packing")
+    parser.add_argument("--ends-early", action="store_true", help="have a mid-sized random model write mixed lengths")
+    arguments = parse_arguments(parser, (*PEERS, *JAXRL_SIDES))
+    if arguments.ends_early and not arguments.data.startswith("mid-"):
+        parser.error("--ends-early is for the mid-sized random models")
+    for name in arguments.works:
+        work = workload_of(name, arguments)
+        if work.rows_per_step % work.trl_micro_batch and set(work.peers) & set(arguments.sides):
+            parser.error(f"--trl-micro-batch must divide the {work.rows_per_step} rows of a step of {name}")
+        if arguments.data in RANDOM_SHAPES and (work.has_images or work.has_tools):
+            parser.error(f"{name} needs real weights. Name other --works")
     return arguments
 
 
+def workload_of(name: str, arguments: argparse.Namespace) -> Workload:
+    given = {key: getattr(arguments, key) for key in (*SIZES, "trl_sampler", "tunix_packing", "ends_early", "device")}
+    work = replace(WORKS[name], **{key: value for key, value in given.items() if value is not None})
+    if arguments.data in RANDOM_SHAPES:  # Tunix's side loads only a Llama
+        return replace(work, peers=tuple(peer for peer in work.peers if peer != "tunix"))
+    return work
+
+
+def compare(name: str, arguments: argparse.Namespace, file: Path) -> list[str]:
+    """Runs a work's rounds, each on another batch, and saves them as they come. Returns the sides that failed."""
+    work = workload_of(name, arguments)
+    sides = [side for side in (*work.peers, *JAXRL_SIDES) if side in arguments.sides]
+    with running(arguments.data, work, arguments.python, arguments.old) as runner:
+        limits = {side: runner.run(side, "limits.py") for side in sides if side in ENGINES}
+        saved = Comparison([], {side: result["rates"] for side, result in limits.items() if result})
+        for number in range(arguments.rounds):
+            runner.choose_rows(number)
+            saved.rounds.append({})
+            for side in sides:
+                if result := runner.run(side):
+                    saved.rounds[-1][side] = result
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    file.write_text(json.dumps(saved))
+            print(ratios({name: saved}), file=sys.stderr)
+    return [f"{side} in {name}" for side in runner.failed]
+
+
 def main() -> None:
-    arguments = parse()
-    sizes = {"prompts_per_step": arguments.prompts, "new_tokens": arguments.new_tokens}
-    work = Workload(arguments.steps, arguments.device, trl_micro_batch=arguments.trl_micro_batch, **sizes)
-    with running(arguments, work, has_reward_model=True) as runner:
-        for engine in ENGINES:
-            if engine in arguments.sides:
-                runner.run_jaxrl(engine, "limits", "limits.py")
-        for name in arguments.works:
-            for side in arguments.sides:
-                if side == "peer":
-                    python = arguments.trl_python if WORKS[name] in ("ppo", "xpo") else sys.executable
-                    runner.run_peer(python, WORKS[name], arguments.tune_trl_malloc)
-                else:
-                    runner.run_jaxrl(side, name)
-            print(ratios(runner, [name]), file=sys.stderr)
-        sections = [ratios(runner, arguments.works), phases(runner, arguments.works)]
-        if work.dtype == "float32":
-            sections += [agreement(runner, arguments.works)]
-        print("\n\n".join(filter(None, sections)))
+    arguments, failed = parse(), list[str]()
+    folder = arguments.results / f"{Path(arguments.data).name}-{arguments.device}{'-mixed' * arguments.ends_early}"
+    files = {name: folder / f"{name}.json" for name in arguments.works}
+    for name, file in files.items() if arguments.rounds > 0 else ():
+        file.unlink(missing_ok=True)  # a ratio is never taken between two runs
+        failed += compare(name, arguments, file)
+    saved = {name: Comparison(*json.loads(file.read_text())) for name, file in files.items() if file.exists()}
+    print(ratios(saved), phases(saved), agreement(saved) if arguments.device == "cpu" else "", sep="\n\n")
+    if failed:
+        sys.exit(f"These failed: {', '.join(dict.fromkeys(failed))}.")
 
 
 if __name__ == "__main__":

@@ -1,54 +1,49 @@
-"""The workload in jaxrl, with its defaults. Training goes through the public interface."""
+"""A work in jaxrl, with its defaults. Training goes through the public interface."""
 
-import argparse
 import json
+import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 import checkout
 import workload
+from workload import Workload, read_rows
 
 import jaxrl
 from jaxrl.config import Config
 
-GRPO = {"name": "grpo", "group_size": workload.GROUP_SIZE, "beta": workload.GRPO_BETA}
 PPO = {"name": "ppo", "epochs": workload.PPO_EPOCHS}
 ALGORITHMS = {
     "ppo": PPO | {"critic": "separate"},
-    "ppo-shared": PPO,
     "xpo": {"name": "xpo", "labels": "hard"},
-    "grpo": GRPO,
-    "long": GRPO,
+    "grpo": {"name": "grpo", "group_size": workload.GROUP_SIZE, "beta": workload.GRPO_BETA},
     "dpo": {"name": "dpo"},
     "sft": {"name": "sft"},
     "decoding": PPO,
-    "scaling": PPO,
 }
 
 
-def config_of(arguments: argparse.Namespace, overrides: dict[str, object] | None = None) -> Config:
-    folder, side, name = arguments.folder, arguments.side, arguments.work
-    work = workload.Workload.load(folder)
-    job = {
-        "algorithm": ALGORITHMS[name],
-        "backend": side.removeprefix(workload.OLD),
+def write_job(side: str, folder: Path, work: Workload) -> Path:
+    """Writes the config, whose run folder is then empty."""
+    job: dict[str, Any] = {
+        "algorithm": ALGORITHMS[work.algorithm],
+        "backend": workload.engine_of(side),
         "device": work.device,
         "model": {"path": work.model, "lora": {"rank": workload.LORA_RANK, "alpha": workload.LORA_ALPHA}},
-        "data": {"train": workload.rows_file(folder, name).name},
-        "train": {
-            "steps": work.steps,
-            "batch_size": work.groups if ALGORITHMS[name] is GRPO else work.prompts_per_step,
-            "learning_rate": workload.LEARNING_RATE,
-            "rehearse": False,
-        },
+        "data": {"train": workload.ROWS} | ({"max_image_pixels": workload.IMAGE_SIDE**2} if work.has_images else {}),
+        "train": {"steps": work.steps, "batch_size": work.prompts, "learning_rate": workload.LEARNING_RATE},
+        "output_dir": str(folder / "run"),
     }
-    if name not in ("sft", "dpo"):
+    if work.algorithm not in ("sft", "dpo"):
         length = {"builtin": "length", "tokens": workload.REWARDED_LENGTH}
-        reward = length if name in ("decoding", "long", "scaling") else {"model": "reward"}
-        job |= {"rewards": [reward], "rollout": {"max_new_tokens": work.new_tokens}}
-    (folder / "job.yaml").write_text(json.dumps(job))
-    return jaxrl.load_config(folder / "job.yaml", {"output_dir": folder / f"{side}-{name}"} | (overrides or {}))
+        job["rewards"] = [{"model": "reward"} if work.has_reward_model else length]
+        job["rollout"] = {"max_new_tokens": work.new_tokens}
+    if work.has_tools:
+        job["rollout"] |= {"tools": f"{workload.CALCULATOR / 'arithmetic.py'}:calculator", "max_turns": 2}
+    shutil.rmtree(folder / "run", ignore_errors=True)
+    (file := folder / "job.yaml").write_text(json.dumps(job))
+    return file
 
 
 def decode(config: Config, metrics: Path, meter: Any) -> None:
@@ -66,21 +61,22 @@ def decode(config: Config, metrics: Path, meter: Any) -> None:
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return read_rows(path) if path.exists() else []
 
 
 def main() -> None:
-    arguments = workload.side_arguments()
-    config = config_of(arguments)
+    side, folder, work = workload.side_arguments()
+    config = jaxrl.load_config(write_job(side, folder, work), {"train.rehearse": False})
     clock, metrics, meter = checkout.start_clock(config), Path(config.output_dir, "metrics.jsonl"), None
-    if arguments.side in workload.ENGINES and arguments.work in workload.WORKS:
+    if side in workload.ENGINES:
         from meter import Meter  # it knows the internals of this checkout only
 
         meter = Meter(config.backend, lambda: len(read_log(metrics)))
 
-    decode(config, metrics, meter) if arguments.work == "decoding" else jaxrl.train(config)
+    decode(config, metrics, meter) if work.algorithm == "decoding" else jaxrl.train(config)
     workload.report(
-        arguments,
+        side,
+        folder,
         checkout.describe(config),
         steps=read_log(metrics),
         completions=[row["completion"] for row in read_log(metrics.with_name("samples.jsonl"))],

@@ -33,6 +33,16 @@ def measure(side: str, work: Workload) -> dict[str, float]:
     return {"operations": 2 * size**3 / best_seconds(lambda: wait(square @ square)), "bytes": tall.nbytes / reading}
 
 
+def device_name(side: str, work: Workload) -> str:
+    if side == "jax":
+        import jax
+
+        return jax.devices(work.device)[0].device_kind
+    import torch
+
+    return torch.cuda.get_device_name() if work.device == "gpu" else work.device
+
+
 if __name__ == "__main__":
-    arguments = side_arguments()
-    report(arguments, arguments.side, rates=measure(arguments.side, Workload.load(arguments.folder)))
+    side, folder, work = side_arguments()
+    report(side, folder, device_name(side, work), rates=measure(side, work))

@@ -1,4 +1,4 @@
-"""Runs the sides of a benchmark, each in a process of its own, and keeps each result as it comes."""
+"""Runs the sides of a benchmark, each in a process of its own and in its own environment."""
 
 import argparse
 import json
@@ -13,10 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workload import OLD, Workload
+from workload import ALL_ROWS, OLD, PEERS, RESULT, ROWS, Workload, read_rows, write_rows
 
 HERE = Path(__file__).resolve().parent
-RANDOM_SHAPES = ("qwen2.5-0.5b", "qwen2.5-7b", "mid-qwen3-moe", "mid-qwen3.5")
+RANDOM_SHAPES = ("qwen2.5-0.5b", "qwen2.5-7b", "mid-qwen3-moe", "mid-qwen3.5", "small")
 # jaxrl has glibc keep freed memory when it runs on a CPU. These give a peer the same.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
 ONE_DEVICE = {"CUDA_VISIBLE_DEVICES": "0", "TPU_VISIBLE_CHIPS": "0"}
@@ -35,91 +35,85 @@ def positive(text: str) -> int:
 def parse_arguments(
     parser: argparse.ArgumentParser, sides: Sequence[str], shapes: Sequence[str] = RANDOM_SHAPES
 ) -> argparse.Namespace:
-    """Adds the options that all benchmarks have, and parses the command line."""
-    random = f", or {' or '.join(shapes)} for random weights" if shapes else ""
-    parser.add_argument("data", help=f"a JSON array of alpaca rows for SmolLM2{random}")
-    parser.add_argument("--sides", nargs="*", choices=sides, help="those to run; with none, print the saved results")
-    parser.add_argument("--old", type=Path, help="an older checkout of jaxrl, which runs in this one's environment")
-    parser.add_argument("--jax-python", default=sys.executable, help="the Python of an environment with a newer JAX")
+    """Adds the options that the benchmarks on a data file share, and parses the command line."""
+    random = f", or for random weights one of {', '.join(shapes)}" if shapes else ""
+    parser.add_argument("data", help=f"a JSON array of alpaca rows{random}")
+    parser.add_argument("--sides", nargs="+", choices=sides, help="those to run (default: all that apply)")
+    parser.add_argument("--old", type=Path, help="an older checkout of jaxrl, for the sides that begin with `old-`")
+    parser.add_argument(
+        "--python", action="append", default=[], metavar="SIDE=PATH", help="a side's Python (default: this one)"
+    )
     parser.add_argument("--device", choices=["cpu", "gpu", "tpu"], default="cpu", help="one device of this kind")
-    parser.add_argument("--results", type=Path, default=HERE.parent / "runs" / "benchmarks", help="where to save them")
     arguments = parser.parse_args()
-    if arguments.sides is None:
-        arguments.sides = [side for side in sides if arguments.old or not side.startswith(OLD)]
+    arguments.python = dict(setting.partition("=")[::2] for setting in arguments.python)
+    arguments.sides = arguments.sides or [side for side in sides if arguments.old or not side.startswith(OLD)]
     if not (arguments.data in shapes or Path(arguments.data).is_file()):
-        parser.error(f"{arguments.data} is not a file{' or a known shape' * bool(shapes)}")
+        parser.error(f"'{arguments.data}' is not a file{' or a known shape' * bool(shapes)}")
+    if missing := [path for side, path in arguments.python.items() if side in sides and not Path(path).is_file()]:
+        parser.error(f"--python: '{missing[0]}' is not a program")
     if any(side.startswith(OLD) for side in arguments.sides) and not arguments.old:
         parser.error("the older checkout's sides need --old")
     if arguments.old and not (arguments.old / "jaxrl" / "__init__.py").is_file():
         parser.error(f"--old: {arguments.old} is not a checkout of jaxrl")
-    if arguments.device == "tpu" and not all(side.endswith("jax") for side in arguments.sides):
+    if arguments.device == "tpu" and not all("jax" in side for side in arguments.sides):
         parser.error("a TPU needs --sides jax")
     return arguments
 
 
 class Runner:
-    """Results are saved in a folder that is named after the workload, so a later run can add or repeat one side."""
+    """One work, whose inputs are in a folder."""
 
-    def __init__(self, arguments: argparse.Namespace, work: Workload, folder: Path) -> None:
-        self._arguments, self.folder, self.failed, self._fresh = arguments, folder, list[str](), set[str]()
-        self.work = replace(work, model=f"{folder}/policy") if arguments.data in RANDOM_SHAPES else work
-        sizes = f"{work.steps}x{work.prompts_per_step}x{work.new_tokens}{'-mixed' * work.ends_early}"
-        self._results = arguments.results / f"{Path(arguments.data).name}-{work.device}-{sizes}"
+    def __init__(self, work: Workload, folder: Path, pythons: dict[str, str], old: Path | None) -> None:
+        self.work, self.folder, self._pythons, self._old = work, folder, pythons, old
+        self.failed: list[str] = []
 
-    def write_inputs(self, has_reward_model: bool) -> None:
-        self.work.save(self.folder)
-        if self._arguments.data in RANDOM_SHAPES:
-            from random_inputs import write_inputs
+    def choose_rows(self, batch: int, batches: int = 1) -> None:
+        """Has the sides read these batches of the rows. With one, each has the same rows in every step."""
+        rows, size = read_rows(self.folder / ALL_ROWS), self.work.prompts
+        if len(rows) < (batch + batches) * size:
+            sys.exit(f"The data has too few short rows for {batch + batches} batches of {size}.")
+        write_rows(self.folder / ROWS, rows[batch * size : (batch + batches) * size])
 
-            write_inputs(self._arguments.data, self.work, self.folder)
-        elif self._call(sys.executable, "make_inputs.py", self._arguments.data, self.folder, int(has_reward_model)):
-            sys.exit(f"The inputs could not be made from {self._arguments.data}.")
-
-    def run_jaxrl(self, side: str, name: str, script: str = "jaxrl_side.py") -> None:
-        python = self._arguments.jax_python if side.endswith("jax") else sys.executable
-        checkout = self._arguments.old.resolve() if side.startswith(OLD) else HERE.parent
-        cache = f"{self.folder}/compiled-{side}-{name}"  # empty, so compiling is measured
-        self._run(python, script, side, name, PYTHONPATH=str(checkout), JAX_COMPILATION_CACHE_DIR=cache)
-
-    def run_peer(self, python: str, name: str, tunes_malloc: bool) -> None:
-        self._run(python, "peer_side.py", "peer", name, **KEEP_FREED_MEMORY if tunes_malloc else {})
-
-    def result(self, side: str, name: str) -> Result | None:
-        """A side's newest result. Its `version` has the date if an earlier run saved it."""
-        if not (file := self._results / f"{side}-{name}.json").exists():
-            return None
-        result = json.loads(file.read_text())
-        if file.name not in self._fresh:
-            result["version"] += time.strftime(" (saved %Y-%m-%d %H:%M)", time.localtime(file.stat().st_mtime))
-        return result
-
-    def _run(self, python: str, script: str, side: str, name: str, **variables: str) -> None:
-        """A side that fails does not stop the others."""
-        started, file = time.monotonic(), f"{side}-{name}.json"
-        if file in self._fresh:
-            return
-        if self._call(python, script, side, name, self.folder, **variables):
-            self.failed.append(f"{side} {name}")
-            return
-        self._results.mkdir(parents=True, exist_ok=True)
-        (self._results / file).write_bytes((self.folder / file).read_bytes())
-        self._fresh.add(file)
-        print(f"Saved {self._results / file} after {time.monotonic() - started:.0f} s.", file=sys.stderr)
-
-    def _call(self, python: str, script: str, *arguments: object, **variables: str) -> int:
+    def command(self, side: str, *arguments: object) -> dict[str, Any]:
+        """The arguments of `subprocess.Popen` that run Python as this side."""
+        variables = ONE_DEVICE | dict(os.environ) | QUIET | {"JAX_COMPILATION_CACHE_DIR": str(self.cache_of(side))}
+        if side not in PEERS:
+            variables["PYTHONPATH"] = str(self._old.resolve() if self._old and side.startswith(OLD) else HERE.parent)
         if self.work.device == "cpu":  # or JAX would also start each accelerator plug-in that is installed
-            variables["JAX_PLATFORMS"] = "cpu"
-        command, environment = [python, HERE / script, *map(str, arguments)], ONE_DEVICE | dict(os.environ)
-        return subprocess.run(command, env=environment | QUIET | variables, stdout=sys.stderr).returncode
+            variables |= {"JAX_PLATFORMS": "cpu"} | (KEEP_FREED_MEMORY if side in PEERS else {})
+        python = Path(self._pythons.get(side.removeprefix(OLD), sys.executable)).absolute()
+        return {"args": [python, *map(str, arguments)], "env": variables, "stdout": sys.stderr, "cwd": self.folder}
+
+    def cache_of(self, side: str) -> Path:
+        """Its compiled programs. There are none before its first run."""
+        return self.folder / f"compiled-{side}"
+
+    def run(self, side: str, script: str | None = None, timeout: float | None = None) -> Result | None:
+        """Returns a side's result. One that fails, or runs out of time, does not stop the others."""
+        script = script or {"tunix": "tunix_side.py"}.get(side, "trl_side.py" if side in PEERS else "jaxrl_side.py")
+        started = time.monotonic()
+        try:
+            subprocess.run(**self.command(side, HERE / script, side, self.folder), timeout=timeout, check=True)
+        except subprocess.SubprocessError as error:
+            self.failed.append(side + " ran out of time" * isinstance(error, subprocess.TimeoutExpired))
+            return None
+        print(f"{side} took {time.monotonic() - started:.0f} s.", file=sys.stderr)
+        return json.loads((self.folder / RESULT).read_text())
 
 
 @contextmanager
-def running(arguments: argparse.Namespace, work: Workload, has_reward_model: bool = False) -> Iterator[Runner]:
-    """Writes the inputs to a temporary folder. At the end, it exits with an error if a side failed."""
-    with tempfile.TemporaryDirectory() as folder:
-        runner = Runner(arguments, work, Path(folder))
-        if arguments.sides:
-            runner.write_inputs(has_reward_model)
+def running(
+    data: str, work: Workload, pythons: dict[str, str] | None = None, old: Path | None = None
+) -> Iterator[Runner]:
+    """Writes a work's inputs to a temporary folder, from a data file or the name of a shape."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, is_random = Path(name), data in RANDOM_SHAPES
+        if is_random or work.has_tools:
+            work = replace(work, model=str(folder / "policy"))
+        work.save(folder)
+        runner = Runner(work, folder, pythons or {}, old)
+        script, source = ("random_inputs.py", data) if is_random else ("make_inputs.py", Path(data).resolve())
+        if subprocess.run(**runner.command("torch", HERE / script, source, folder)).returncode:
+            sys.exit(f"The inputs could not be made from {data}.")
+        runner.choose_rows(0)
         yield runner
-    if runner.failed:
-        sys.exit(f"These failed: {', '.join(runner.failed)}.")

@@ -1,10 +1,13 @@
 """What a rollout of short completions costs under a far higher length limit, and with ten times the prompts."""
 
 import argparse
+import sys
 
 from runner import Result, parse_arguments, positive, running
 from tables import table
-from workload import HIGH_LIMIT, JAXRL_SIDES, LOW_LIMIT, MORE_PROMPTS, Workload
+from workload import HIGH_LIMIT, LOW_LIMIT, MORE_PROMPTS, Workload
+
+SIDES = ("jax", "torch", "old-jax", "old-torch")
 
 
 def row(result: Result) -> tuple[str, ...]:
@@ -22,16 +25,14 @@ def row(result: Result) -> tuple[str, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=positive, default=8, help="in the smaller rollout (default: 8)")
-    parser.add_argument(
-        "--repeats", type=positive, default=Workload.repeats, help="under each limit; the fastest counts"
-    )
-    arguments = parse_arguments(parser, JAXRL_SIDES, shapes=())  # a random model does not end a sentence
-    sizes = {"prompts_per_step": MORE_PROMPTS * arguments.prompts, "new_tokens": LOW_LIMIT}
-    with running(arguments, Workload(1, arguments.device, repeats=arguments.repeats, **sizes)) as runner:
-        for side in arguments.sides:
-            runner.run_jaxrl(side, "scaling", "scaling_side.py")
-        columns = ("Side", f"Limit {LOW_LIMIT}", f"Limit {HIGH_LIMIT}", "Time", f"{MORE_PROMPTS}x the prompts", "Time")
-        print(table(columns, [row(result) for side in JAXRL_SIDES if (result := runner.result(side, "scaling"))]))
+    arguments = parse_arguments(parser, SIDES, shapes=())  # a random model does not end a sentence
+    work = Workload("decoding", steps=1, prompts=MORE_PROMPTS * arguments.prompts, device=arguments.device)
+    with running(arguments.data, work, arguments.python, arguments.old) as runner:
+        results = [runner.run(side, "scaling_side.py") for side in arguments.sides]
+    columns = ("Side", f"Limit {LOW_LIMIT}", f"Limit {HIGH_LIMIT}", "Time", f"{MORE_PROMPTS}x the prompts", "Time")
+    print(table(columns, [row(result) for result in results if result]))
+    if runner.failed:
+        sys.exit(f"These failed: {', '.join(runner.failed)}.")
 
 
 if __name__ == "__main__":

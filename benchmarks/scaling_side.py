@@ -6,17 +6,22 @@ from typing import Any
 
 import checkout
 import workload
-from jaxrl_side import config_of
+from jaxrl_side import write_job
 from tokenizers import Tokenizer
 from workload import HIGH_LIMIT, LOW_LIMIT, MORE_PROMPTS
 
+import jaxrl
+
+REPEATS = 3  # under each limit, of which the fastest counts
+
 
 def main() -> None:
-    arguments = workload.side_arguments()
-    configs = [config_of(arguments, {"rollout.max_new_tokens": limit}) for limit in (LOW_LIMIT, HIGH_LIMIT)]
+    side, folder, work = workload.side_arguments()
+    file = write_job(side, folder, work)
+    configs = [jaxrl.load_config(file, {"rollout.max_new_tokens": limit}) for limit in (LOW_LIMIT, HIGH_LIMIT)]
     clock = checkout.start_clock(configs[0])
     low, high = map(checkout.load_job, configs)
-    tokenizer = Tokenizer.from_file(str(arguments.folder / "reward" / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "reward" / "tokenizer.json"))
     stop_ids = [tokenizer.encode(text).ids[-1] for text in (".", "\n", "<|im_end|>")]
     many = [example.ids for example in low.examples(1)]
     few, cases = many[: len(many) // MORE_PROMPTS], dict[str, dict[str, float]]()
@@ -29,11 +34,11 @@ def main() -> None:
             cases[name] = {"seconds": seconds, "tokens": sum(map(len, completions))}
         return completions
 
-    for _ in range(workload.Workload.load(arguments.folder).repeats):  # in turns, so that a busy moment slows both
+    for _ in range(REPEATS):  # in turns, so that a busy moment slows both
         if measure("low", low, few) != measure("high", high, few):
             sys.exit("The completions differ between the limits, so their times cannot be compared.")
     measure("many", low, many)
-    workload.report(arguments, checkout.describe(configs[0]), cases=cases, compiling=clock.compiling)
+    workload.report(side, folder, checkout.describe(configs[0]), cases=cases, compiling=clock.compiling)
 
 
 if __name__ == "__main__":

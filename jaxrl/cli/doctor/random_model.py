@@ -18,6 +18,7 @@ from jaxrl.formats.tensors import Index, Shape, Stored, float_type
 from jaxrl.models.configs import read_architecture
 
 CONTROLS = ("<end>", "<pad>", "<user>", "<assistant>")
+MOST_DRAWN = 4_194_301  # values, which a larger tensor repeats. As it is a prime, no two rows are the same
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -53,9 +54,8 @@ def _read(name: str, shape: Shape, mean: float, dtype: str, index: Index) -> NDA
 @lru_cache(1)  # experts are read one at a time
 def _draw(name: str, shape: Shape, mean: float, dtype: str) -> NDArray[Any]:
     """Draws a tensor. Matrices keep their input's variance, and norms stay near 1."""
-    centred = generator(0, name).random(shape, np.float32) - 0.5
+    centred = generator(0, name).random(min(math.prod(shape), MOST_DRAWN), np.float32) - 0.5
     if name.endswith("A_log"):  # a delta layer's heads remember from a few tokens to hundreds
         return np.linspace(-5, -1, shape[0]).astype(dtype)
-    if len(shape) == 1:
-        return (mean + centred / 2).astype(dtype)
-    return (centred * math.sqrt(12 / shape[-1])).astype(dtype)
+    values = mean + centred / 2 if len(shape) == 1 else centred * math.sqrt(12 / shape[-1])
+    return np.resize(values.astype(dtype), shape)

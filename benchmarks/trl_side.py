@@ -1,7 +1,7 @@
-"""The workload in TRL, and decoding in transformers. PPO and XPO need trl==1.12.0, the last release with both."""
+"""A work in TRL, and decoding in transformers. PPO and XPO need trl==1.12.0, the last release with both."""
 
-import json
 import math
+import runpy
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,15 +12,18 @@ from typing import Any
 import torch
 import trl
 import workload
-from datasets import Dataset
+from datasets import Dataset, Image
 from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    AutoProcessor,
     GenerationConfig,
     PreTrainedTokenizerFast,
     TrainerCallback,
 )
+from workload import Workload
 
 PAGE_TOKENS = 16  # for `generate_batch` on a CPU
 
@@ -30,6 +33,7 @@ class Meter(TrainerCallback):
 
     def __init__(self, model: Any, eos_id: int | None) -> None:
         self.steps: list[dict[str, float]] = []
+        self.first_started: float | None = None  # by the wall clock
         self._step, self._started = Counter[str](), 0.0
         generate, generate_batch = (self.timed("rollout", getattr(model, name)) for name in workload.SAMPLERS)
 
@@ -57,7 +61,7 @@ class Meter(TrainerCallback):
         return call
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._step, self._started = Counter(), now()
+        self._step, self._started, self.first_started = Counter(), now(), self.first_started or time.time()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.steps.append({**self._step, "seconds": now() - self._started})
@@ -71,34 +75,38 @@ def now() -> float:
 
 
 def lora(task: str) -> LoraConfig:
-    """On the modules that jaxrl adapts. PEFT's `all-linear` would add routers and experts, which is more work."""
-    projections = r".*\.(self_attn|linear_attn|mlp)\.\w*proj\w*"
+    """On the modules that jaxrl adapts. PEFT's `all-linear` would add routers, experts and the vision encoder."""
+    projections = r"(?!.*vision_model).*\.(self_attn|linear_attn|mlp)\.\w*proj\w*"
     return LoraConfig(r=workload.LORA_RANK, lora_alpha=workload.LORA_ALPHA, target_modules=projections, task_type=task)
 
 
 class Peer:
-    """A method for each work."""
+    """A method for each algorithm."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.work = folder, (work := workload.Workload.load(folder))
-        self.device = work.device.replace("gpu", "cuda")
-        self.rows = [json.loads(line) for line in workload.rows_file(folder, name).read_text().splitlines()]
-        # AutoTokenizer would split a random model's words as its family's real tokenizer does.
-        self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder / "reward", padding_side="left")
-        self.policy = AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype)
-        self.meter = Meter(self.policy, -1 if name == "decoding" else self.tokenizer.eos_token_id)
-        self.parts = {"model": self.policy, "processing_class": self.tokenizer, "callbacks": [self.meter]}
-        self.parts |= {"peft_config": lora("CAUSAL_LM"), "train_dataset": Dataset.from_list(self.rows)}
+    def __init__(self, folder: Path, work: Workload) -> None:
+        self.folder, self.work, self.rows = folder, work, workload.read_rows(folder / workload.ROWS)
+        data = Dataset.from_list(self.rows)
+        if work.has_images:
+            one_tile = {"do_image_splitting": False, "size": {"longest_edge": workload.IMAGE_SIDE}}
+            processor = AutoProcessor.from_pretrained(work.model, padding_side="left", **one_tile)
+            self.tokenizer, data = processor.tokenizer, data.cast_column("image", Image())
+        else:  # AutoTokenizer would split a random model's words as its family's real tokenizer does
+            processor = self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder / "reward", padding_side="left")
+        kind = AutoModelForImageTextToText if work.has_images else AutoModelForCausalLM
+        self.policy = kind.from_pretrained(work.model, dtype=work.dtype)
+        self.meter = Meter(self.policy, -1 if work.algorithm == "decoding" else self.tokenizer.eos_token_id)
+        self.parts = {"model": self.policy, "processing_class": processor, "callbacks": [self.meter]}
+        self.parts |= {"peft_config": lora("CAUSAL_LM"), "train_dataset": data}
 
     def ppo(self) -> None:
         from trl.experimental.ppo import PPOConfig, PPOTrainer
 
         prompts = Dataset.from_dict({"input_ids": [self._ids(row["prompt"], True) for row in self.rows]})
         config = PPOConfig(
-            total_episodes=len(self.rows),
+            total_episodes=self.work.steps * self.work.prompts,
             num_ppo_epochs=workload.PPO_EPOCHS,
             response_length=self.work.new_tokens,
-            local_rollout_forward_batch_size=self.work.prompts_per_step,
+            local_rollout_forward_batch_size=self.work.trl_micro_batch,
             stop_token="eos",
             num_sample_generations=0,
             temperature=1.0,
@@ -112,25 +120,21 @@ class Peer:
         from trl.experimental.xpo import XPOConfig, XPOTrainer
 
         config = XPOConfig(max_new_tokens=self.work.new_tokens, temperature=1.0, **self._settings())
-        XPOTrainer(args=config, **self._scoring(), **self.parts).train()
+        XPOTrainer(args=config, **self._rewards(), **self.parts).train()
 
     def grpo(self) -> None:
-        trl.GRPOTrainer(args=self._grpo_config(), **self._scoring(), **self.parts).train()
-
-    def long(self) -> None:
-        def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
-            return [-abs(len(ids) - workload.REWARDED_LENGTH) / workload.REWARDED_LENGTH for ids in completion_ids]
-
-        config = self._grpo_config(
+        config = trl.GRPOConfig(
+            num_generations=workload.GROUP_SIZE,
+            max_completion_length=self.work.new_tokens,
+            max_tool_calling_iterations=1,
             use_transformers_continuous_batching=self.work.trl_sampler == "generate_batch",
             transformers_continuous_batching_config=self._paging(),
+            **self._settings(loss_type="grpo", beta=workload.GRPO_BETA),
         )
-        trainer = trl.GRPOTrainer(args=config, reward_funcs=length, **self.parts)
-        trainer._generate_and_score_completions = self.meter.timed("collect", trainer._generate_and_score_completions)
-        trainer.train()
-        for step in self.meter.steps:
-            collect = step.pop("seconds/collect")
-            step |= {"seconds/forward": collect - step["seconds/rollout"], "seconds/update": step["seconds"] - collect}
+        if self.work.has_tools:
+            self.tokenizer.response_template = trl.chat_template_utils.qwen3_template  # which reads Hermes' calls
+            self.parts["tools"] = [runpy.run_path(str(workload.CALCULATOR / "arithmetic.py"))["calculator"]]
+        trl.GRPOTrainer(args=config, **self._rewards(), **self.parts).train()
 
     def dpo(self) -> None:
         trl.DPOTrainer(args=trl.DPOConfig(**self._settings()), **self.parts).train()
@@ -141,42 +145,21 @@ class Peer:
         self._count_rows("completion")
 
     def decoding(self) -> None:
-        """Every completion runs to its full length."""
-        size, new = self.work.prompts_per_step, self.work.new_tokens
-        self.policy.to(self.device)
-        self.meter.on_train_begin()
-        for start in range(0, len(self.rows), size):
-            ids = [self._ids(row["prompt"], True) for row in self.rows[start : start + size]]
-            inputs = self.tokenizer.pad({"input_ids": ids}, return_tensors="pt").to(self.device)
-            self.policy.generate(**inputs, do_sample=True, top_k=0, min_new_tokens=new, max_new_tokens=new)
-            self.meter.on_step_end()
-
-    def generate(self) -> None:
-        inputs = self.tokenizer.pad({"input_ids": self._group_prompts()}, return_tensors="pt").to(self.device)
-        self._roll_out(lambda config: self.policy.generate(**inputs, generation_config=config))
-
-    def generate_batch(self) -> None:
+        """Every completion runs to its full length. The model has no adapter, and so is as fast as a merged one."""
         from transformers.generation import ContinuousBatchingConfig
 
-        def sample(config: GenerationConfig) -> None:
-            paging = ContinuousBatchingConfig(**self._paging())
-            self.policy.generate_batch(prompts, generation_config=config, continuous_batching_config=paging)
-
-        prompts = self._group_prompts()
-        self._roll_out(sample)
-
-    def _roll_out(self, sample: Callable[[GenerationConfig], object]) -> None:
-        """The long workload's rollout alone. The model has no adapter, and so is as fast as a merged one."""
-        ids = {"eos_token_id": self.tokenizer.eos_token_id, "pad_token_id": self.tokenizer.pad_token_id}
-        self.policy.to(self.device)
-        torch.manual_seed(0)
+        ids, device = [self._ids(row["prompt"], True) for row in self.rows], self.work.device.replace("gpu", "cuda")
+        inputs = self.tokenizer.pad({"input_ids": ids}, return_tensors="pt").to(device)
+        self.policy.to(device).generation_config.eos_token_id = None
+        config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=self.work.new_tokens)
         self.meter.on_train_begin()
         for _ in range(self.work.steps):
-            sample(GenerationConfig(do_sample=True, top_k=0, max_new_tokens=self.work.new_tokens, **ids))
+            if self.work.trl_sampler == "generate":
+                self.policy.generate(**inputs, generation_config=config)
+            else:
+                paging = ContinuousBatchingConfig(**self._paging())
+                self.policy.generate_batch(ids, generation_config=config, continuous_batching_config=paging)
             self.meter.on_step_end()
-
-    def _group_prompts(self) -> list[list[int]]:
-        return [self._ids(row["prompt"], True) for row in self.rows for _ in range(workload.GROUP_SIZE)]
 
     def _paging(self) -> dict[str, int]:
         """On a CPU: pages short enough to share a prompt, small batches, and a cache that just holds every request.
@@ -184,15 +167,9 @@ class Peer:
         The defaults are slower there. Their cache takes half of the free memory, and is allocated for each rollout.
         """
         pages = math.ceil((workload.MAX_PROMPT_TOKENS + self.work.new_tokens) / PAGE_TOKENS)
-        requests = self.work.groups * workload.GROUP_SIZE
+        requests = self.work.rows_per_step
         sizes = {"page_size": PAGE_TOKENS, "num_blocks": (pages + 4) * requests, "max_batch_tokens": 2 * requests}
         return {"seed": 0} | (sizes if self.work.device == "cpu" else {})
-
-    def _grpo_config(self, **changes: Any) -> Any:
-        batches = self.work.groups * workload.GROUP_SIZE // self.work.trl_micro_batch
-        sampling = {"num_generations": workload.GROUP_SIZE, "max_completion_length": self.work.new_tokens}
-        settings = self._settings(gradient_accumulation_steps=batches, loss_type="grpo", beta=workload.GRPO_BETA)
-        return trl.GRPOConfig(**sampling, **settings, **changes)
 
     def _settings(self, **changes: Any) -> dict[str, Any]:
         return {
@@ -202,7 +179,7 @@ class Peer:
             "bf16": self.work.dtype == "bfloat16",
             "gradient_checkpointing": False,  # on by default, and slower
             "per_device_train_batch_size": self.work.trl_micro_batch,
-            "gradient_accumulation_steps": self.work.prompts_per_step // self.work.trl_micro_batch,
+            "gradient_accumulation_steps": self.work.rows_per_step // self.work.trl_micro_batch,
             "learning_rate": workload.LEARNING_RATE,
             "save_strategy": "no",
             "report_to": "none",
@@ -212,7 +189,12 @@ class Peer:
     def _scorer(self) -> Any:
         return AutoModelForSequenceClassification.from_pretrained(self.folder / "reward", dtype=self.work.dtype)
 
-    def _scoring(self) -> dict[str, Any]:
+    def _rewards(self) -> dict[str, Any]:
+        def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
+            return [workload.length_reward(len(ids)) for ids in completion_ids]
+
+        if not self.work.has_reward_model:
+            return {"reward_funcs": length}
         return {"reward_funcs": self._scorer(), "reward_processing_classes": self.tokenizer}
 
     def _ids(self, chat: list[dict[str, str]], is_prompt: bool = False) -> list[int]:
@@ -227,13 +209,11 @@ class Peer:
 
 
 def main() -> None:
-    arguments = workload.side_arguments()
-    peer, name = Peer(arguments.folder, arguments.work), arguments.work
-    getattr(peer, name)()
-    library = "transformers" if name in ("decoding", *workload.SAMPLERS) else "trl"
-    settings = dict.fromkeys(workload.SAMPLERS, f", {name}")
-    settings["long"] = f", {peer.work.trl_sampler}, micro-batches of {peer.work.trl_micro_batch}"
-    workload.report(arguments, f"{library} {version(library)}{settings.get(name, '')}", steps=peer.meter.steps)
+    side, folder, work = workload.side_arguments()
+    peer = Peer(folder, work)
+    getattr(peer, work.algorithm)()
+    name = f"transformers {version('transformers')}" if side == "transformers" else f"TRL {version('trl')}"
+    workload.report(side, folder, name, steps=peer.meter.steps, started=peer.meter.first_started)
 
 
 if __name__ == "__main__":
