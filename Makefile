@@ -161,7 +161,7 @@ $(VENV)/.plots: $(VENV)/.dev
 # The newest TRL and transformers, on the torch that jaxrl's own engine runs on.
 .venv-trl-current/.ready: constraints.txt
 	$(PYTHON) -m venv .venv-trl-current
-	.venv-trl-current/bin/python -m pip install --quiet --upgrade trl transformers peft psutil $$(grep '^torch==' constraints.txt)
+	.venv-trl-current/bin/python -m pip install --quiet --upgrade trl transformers peft pillow psutil $$(grep '^torch==' constraints.txt)
 	@touch $@
 
 # Its `prod` and `tpu` extras would bring libtpu.

@@ -106,7 +106,7 @@ class Peer:
             total_episodes=self.work.steps * self.work.prompts,
             num_ppo_epochs=workload.PPO_EPOCHS,
             response_length=self.work.new_tokens,
-            local_rollout_forward_batch_size=self.work.trl_micro_batch,
+            local_rollout_forward_batch_size=self.work.prompts,
             stop_token="eos",
             num_sample_generations=0,
             temperature=1.0,

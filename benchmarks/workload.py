@@ -64,7 +64,7 @@ class Workload:
 GRPO = Workload("grpo", prompts=4)
 WORKS = {
     "ppo": Workload("ppo", ("trl-1.12",), has_reward_model=True),
-    "xpo": Workload("xpo", ("trl-1.12",), has_reward_model=True),
+    "xpo": Workload("xpo", ("trl-1.12",), has_reward_model=True, trl_micro_batch=16),
     "grpo": replace(GRPO, peers=("trl", "tunix"), has_reward_model=True),
     "long": replace(
         GRPO, peers=("trl", "tunix"), steps=1, new_tokens=512, trl_micro_batch=2, trl_sampler="generate_batch"

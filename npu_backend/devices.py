@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from jaxrl.engine.machine import USABLE_SHARE
+from jaxrl.engine.offloading import host_memory
 
 
 def name_of(device: torch.device) -> str:
@@ -16,7 +16,7 @@ def name_of(device: torch.device) -> str:
 def memory_of(device: torch.device, processes: int) -> int:
     """Returns the capacity for one process. What is free would vary, and a resume would split its batches anew."""
     if device.type == "cpu":
-        return psutil.virtual_memory().total // processes
+        return host_memory() // processes
     return int(USABLE_SHARE * getattr(torch, device.type).get_device_properties(device.index).total_memory)
 
 

@@ -163,7 +163,7 @@ class TorchEngine(Engine):
         shards = sequence_shards(self._mesh.within_sequence)
         settings = partial(PassSettings, ranks.device, shards, temperature, self.budget.footprint.head_chunk)
         for padded, remat in parts:
-            part = padded.without_spare_slots()
+            part = padded.without_spare_slots().without_spare_tokens()
             vision: list[Any] = self._gather(features, part.packed)
             for index in features.gradients:
                 vision[index].requires_grad_()

@@ -3,9 +3,8 @@
 import re
 from typing import NamedTuple
 
-import psutil
-
 from jaxrl.engine.machine import USABLE_SHARE, installed_accelerator
+from jaxrl.engine.offloading import host_memory
 from jaxrl.errors import InputError
 
 GIB_BY_PLATFORM: dict[str, dict[str, float]] = {
@@ -41,7 +40,7 @@ def read_devices(text: str | None) -> Devices:
         number *= chips
     name = ALIASES.get(name, name)
     if name == "cpu":
-        return Devices(name, "cpu", number, psutil.virtual_memory().total // number)
+        return Devices(name, "cpu", number, host_memory() // number)
     if size := re.fullmatch(r"(?:(cpu|gpu|npu)-)?([1-9]\d{0,5}(?:\.\d+)?)gi?b", name):
         platform, gib = size[1] or "gpu", float(size[2])
     elif name in KINDS:

@@ -13,7 +13,7 @@ from jaxrl.engine.balancing import Contexts, Deal, balance, balance_padded
 from jaxrl.engine.chunks import Chunking, chunking, chunks_of
 from jaxrl.engine.memory import Budget
 from jaxrl.engine.objective import Objective, Segments, Targets, TokenOutputs
-from jaxrl.engine.packing import Packed, Tree, pack
+from jaxrl.engine.packing import Packed, Tree, bucket, pack
 from jaxrl.engine.positions import ImageLayout
 from jaxrl.engine.sequences import Batch, spans
 from jaxrl.engine.shares import Rows
@@ -44,6 +44,14 @@ class MicroBatch(NamedTuple):
         used = slice(each * devices)
         loss_tokens = LossTokens(ids[:, :each], readers[:, used], segment_ids[:, used])
         return self._replace(loss_tokens=loss_tokens, tokens=self.tokens[:, used])
+
+    def without_spare_tokens(self) -> "MicroBatch":
+        """Drops most of the padding of whole sequences. A plan leaves room for completions that begin alike."""
+        ids, positions, tree, chunks = self.packed
+        # Sizes that repeat let the allocator use its blocks again.
+        used = np.s_[:, : bucket(max(int((tree.depths >= 0).sum(-1).max()), 1), per_doubling=32)]
+        is_whole = ids.shape == tree.depths.shape
+        return self._replace(packed=Packed(ids[used], positions[used], tree.take(used), chunks)) if is_whole else self
 
     def over_devices(self, count: int) -> "MicroBatch":
         """Turns each shard into `count` rows, for the devices that share its sequences.

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import psutil
 
 from jaxrl.engine.machine import installed_accelerator, nvidia_driver, release_freed_memory
+from jaxrl.engine.offloading import host_memory
 from jaxrl.errors import InputError, as_input_error
 
 INSTALL = {
@@ -52,7 +52,7 @@ def memory_per_device(devices: list[Any]) -> int:
     """Returns a device's capacity. What is free would vary, and a resume would split its batches anew."""
     local = [device for device in devices if device.process_index == jax.process_index()]
     limit = (local[0].memory_stats() or {}).get("bytes_limit")
-    return limit or psutil.virtual_memory().total // len(local)
+    return limit or host_memory() // len(local)
 
 
 def use_compile_cache() -> None:

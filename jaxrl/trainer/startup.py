@@ -6,7 +6,7 @@ from dataclasses import replace
 from jaxrl.config.roles import POLICY
 from jaxrl.data.datasets import LargeDataset
 from jaxrl.data.examples import await_images, prefetch_images
-from jaxrl.engine.estimate import Sizes, estimate
+from jaxrl.engine.estimate import Estimate, Sizes, estimate
 from jaxrl.engine.memory import GIB
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from jaxrl.errors import log
@@ -17,6 +17,9 @@ from jaxrl.trainer.job import Job
 from jaxrl.trainer.models import describe_reference
 from jaxrl.trainer.saver import write_checkpoint
 from jaxrl.trainer.step import take_step
+
+AMPLE_SHARE = 1 / 3  # of a device's memory. A job that needs less by the estimate has no need to try full micro-batches
+FEWEST_ROWS = 2  # in its dry run
 
 
 def log_startup_summary(job: Job, folder: RunFolder) -> None:
@@ -47,24 +50,29 @@ def log_startup_summary(job: Job, folder: RunFolder) -> None:
         log.warning(f"top_k and top_p narrow what is sampled but not the log-probs, so the KL estimate is biased.{gap}")
 
 
-def _memory(job: Job) -> str:
+def _estimate(job: Job) -> Estimate:
     config, longest = job.config, job.train.longest(2)
     tile = max((example.largest_tile for example in longest), key=math.prod)
     completion = config.rollout.max_new_tokens * config.algorithm.is_online
     sizes = Sizes(max(example.tokens for example in longest), completion, tile if all(tile) else None)
-    needed = estimate(job.engine.budget, sizes)
+    return estimate(job.engine.budget, sizes)
+
+
+def _memory(job: Job) -> str:
+    needed = _estimate(job)
     amount = f"{needed.peak / GIB:.1f} of each device's {needed.budget.capacity / GIB:.1f} GiB"
     line = f"longest rows need about {amount}, in the {needed.largest.name} phase."
     return f"The {line}" if needed.fits else f"warning: the {line} `jaxrl plan` names a change that fits."
 
 
-def _dry_run_sampler(job: Job) -> DryRunSampler:
+def _dry_run_sampler(job: Job, is_ample: bool) -> DryRunSampler:
     budget, algorithm = job.engine.budget, job.config.algorithm
     longest = job.train.longest(1)[0].tokens + job.config.rollout.max_new_tokens
     # Enough for each device to get a full micro-batch in each update of an epoch.
     limits = (budget.limits(role, longest).tokens for role in (POLICY, *algorithm.frozen_roles))
     each = max(*limits, algorithm.sequences_per_row * longest)
     tokens = 2 * each * budget.pass_shards * algorithm.updates_per_epoch
+    tokens = FEWEST_ROWS * job.config.rollout.max_new_tokens if is_ample else tokens
     if job.config.rollout.server:
         return DryRunSampler(job.worker.sampler, tokens)
     sizes = RolloutSizes.of(budget, budget.footprint.specs.roles[POLICY].network)
@@ -77,13 +85,15 @@ def dry_run(job: Job, folder: RunFolder) -> None:
 
     It changes no weights, and writes in the run folder to try its disk.
     """
+    needed, one_epoch, rows = _estimate(job), job.config.algorithm.updates_per_epoch, job.config.train.batch_size
+    is_ample = needed.peak < AMPLE_SHARE * needed.budget.capacity
+    rows = min(rows, max(FEWEST_ROWS, one_epoch)) if is_ample else rows
     one_long_turn = job.config.rollout.model_copy(update={"max_turn_tokens": None})
-    worker = replace(job.worker, settings=one_long_turn, sampler=_dry_run_sampler(job), scores_all=True)
+    worker = replace(job.worker, settings=one_long_turn, sampler=_dry_run_sampler(job, is_ample), scores_all=True)
     stand_in = replace(job, worker=worker, algorithm=job.algorithm.for_dry_run(worker))
     with folder.scratch_run(".dry-run") as scratch, scratch.claim(job.identity, job.steps):
         write_checkpoint(job, scratch, 0).result()
-        examples = await_images(prefetch_images(job.train.longest(job.config.train.batch_size)))
-        one_epoch = job.config.algorithm.updates_per_epoch
+        examples = await_images(prefetch_images(job.train.longest(rows)))
         metrics, samples, _ = take_step(stand_in, 1, examples, most_updates=one_epoch)
         scratch.record_step(metrics, samples)
         scratch.restore(0, job.engine)  # which undoes the update

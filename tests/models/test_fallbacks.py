@@ -69,6 +69,7 @@ def test_generate_and_score_say_so_too(family, reward_model, tmp_path, capsys):
 @pytest.mark.torch
 def test_the_dry_run_of_a_model_with_its_own_cache_reads_sequences_of_full_length(configure, on, monkeypatch):
     shapes = []
+    monkeypatch.setattr("jaxrl.trainer.startup.AMPLE_SHARE", 0)
     monkeypatch.setattr(
         "npu_backend.any_family.AnyDecoder.write", lambda _, x, *__: shapes.append(x["input_ids"].shape) or 1 / 0
     )

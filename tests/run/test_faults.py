@@ -48,15 +48,19 @@ def test_the_dry_run_takes_the_longest_rows_to_their_full_length(configure, back
         jaxrl.train(configure("train.rehearse=true", "train.batch_size=2", "rollout.max_new_tokens=40"))
 
 
-def test_the_dry_run_decodes_few_tokens_and_fills_only_a_few_micro_batches(configure, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("is_ample", "rows", "lengths"), [(False, 8, "(3000, ){2,4}(8, )+8"), (True, 2, "3000, 3000")])
+def test_the_dry_run_decodes_few_tokens_and_fills_micro_batches_unless_memory_is_ample(
+    configure, tmp_path, monkeypatch, is_ample, rows, lengths
+):
+    monkeypatch.setattr("jaxrl.trainer.startup.AMPLE_SHARE", is_ample)
     (tmp_path / "rewards.py").write_text(
         "def count_a(completion_ids):\n    raise ValueError([len(x) for x in completion_ids])"
     )
     decoded, extend = [], RequestState.extend
     monkeypatch.setattr(RequestState, "extend", lambda *inputs: decoded.append(extend(*inputs)) or decoded[-1])
-    with pytest.raises(InputError, match=r"\[(3000, ){2,4}(8, )+8\]"):
+    with pytest.raises(InputError, match=rf"\[{lengths}\]"):
         jaxrl.train(configure("train.rehearse=true", "rollout.max_new_tokens=3000"))
-    assert sum(decoded) == 8 * 8
+    assert sum(decoded) == rows * 8
 
 
 @pytest.mark.parametrize(
