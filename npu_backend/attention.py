@@ -18,12 +18,12 @@ from transformers import AttentionInterface
 
 from jaxrl.engine.arrays import MASKED
 from jaxrl.engine.footprint import attention_block
+from jaxrl.engine.layer_footprint import KEPT_KEYS
 from jaxrl.engine.packing import Tree
 from jaxrl.engine.sequence_sharding import SequenceShards
 from npu_backend.devices import to_device
 
 IMPLEMENTATION = "jaxrl"
-KEPT_KEYS = 3  # for each token. Up to that many copies, a CPU keeps them for the backward pass
 
 recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 

@@ -128,7 +128,7 @@ class TrainConfig(Section):
     """How many of the newest checkpoints are kept, beside the [best](runs.md#checkpoints) one. `all` keeps every
     one."""
     rehearse: bool = True
-    """Whether a [dry run](runs.md#the-dry-run) tries the largest shapes before step 1. `false` skips it."""
+    """Whether a [dry run](runs.md#the-dry-run) tries the longest rows before step 1. `false` skips it."""
 
 
 class MeshConfig(Section):

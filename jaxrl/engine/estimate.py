@@ -60,7 +60,8 @@ def estimate(budget: Budget, sizes: Sizes) -> Estimate:
     decoded = () if budget.config.rollout.server else algorithm.sampled_roles
     rollouts = [_rollout(budget, role, sizes) for role in dict.fromkeys(decoded)]
     phases = [max(rollouts, key=lambda phase: phase.bytes)] if rollouts else []
-    phases += [_pass(budget, role, role, rows * group, longest) for role in specs.roles if role not in algorithm.roles]
+    scorers = [role for role in specs.roles if role not in algorithm.roles]
+    phases += [_pass(budget, role, role, rows * group, longest, sharing) for role in scorers]
     if REFERENCE in specs.roles or algorithm.needs_old_pass:
         phases.append(_pass(budget, "forward", POLICY, rows * group, read - 1, sharing))
     apart = [x for x in algorithm.frozen_roles if x in specs.roles and specs.sizing(x) != specs.sizing(POLICY)]

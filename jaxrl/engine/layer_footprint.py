@@ -15,6 +15,10 @@ from jaxrl.models.experts import Experts
 from jaxrl.models.gated_delta import GatedDelta
 from jaxrl.models.listed import ListedArchitecture
 
+KEPT_KEYS = (
+    3  # copies for each token, up to which torch on a CPU keeps its blocks' keys and masks for the backward pass
+)
+
 
 class Needs(NamedTuple):
     """The bytes of a layer, or of a part of one."""
@@ -61,7 +65,8 @@ class LayerFootprint:
         exchanged = 2 * (heads + kv_heads) * head * (sequence > 1)
         if self._is_torch:  # the mask or the capped scores, and the key and value repeated for every head
             scores = 8 * heads / sequence if arch.score_cap or isinstance(arch, ListedArchitecture) else 4
-            return Needs(block * scores + 2 * heads * head + gate + exchanged, 2 * kept)
+            copies = KEPT_KEYS * (2 * kv_heads * head + 4 * block) * (self.platform == "cpu")
+            return Needs(block * scores + 2 * heads * head + gate + exchanged, 2 * kept + copies)
         return Needs(4 * block * self.is_fused + 4 * kv_heads * arch.head_dim + gate + exchanged, kept)
 
     def _delta(self, delta: GatedDelta) -> Needs:

@@ -43,7 +43,7 @@ class Tuning(NamedTuple):
 
 # By whether it is a CPU, and whether the engine compiles. torch pays for each call, so it takes more in one.
 TUNINGS = {
-    (True, True): Tuning(128, (2, 4), page_size=32, burst=16, prefill=128, prefill_block=16, chunk=24),
+    (True, True): Tuning(128, (2, 4), page_size=32, burst=16, prefill=128, prefill_block=16, chunk=32),
     (True, False): Tuning(128, (), page_size=32, burst=16, prefill=512, prefill_block=16, chunk=256),
     (False, True): Tuning(512, (4, 16), page_size=64, burst=32, prefill=1024, prefill_block=64, chunk=512),
     (False, False): Tuning(512, (4, 16), page_size=64, burst=32, prefill=1024, prefill_block=64, chunk=2048),
@@ -158,7 +158,7 @@ class RolloutSizes:
 
     def table_shape(self, reads: int, block_size: int, tokens: int) -> tuple[int, int]:
         """The chunks of a table with that many reads, and the reads in each."""
-        most = self.chunk if block_size == 1 else max(self.chunk // 3, 1)
+        most = self.chunk if block_size == 1 else max(self.chunk // 4, 1)
         if self.is_compiled:  # chunks of padding are skipped, so there is room for any table that is likely
             most = min(most, 8 * tokens if block_size == 1 else max(tokens // 2, 8))  # or it would be mostly padding
             return bucket(math.ceil(max(reads, 4 * self.pages) / most), smallest=1), most

@@ -27,8 +27,9 @@ class DecodeWeights:
     owners: tuple[int, ...] = field(default=(), metadata={"static": True})
 
     def bind(self) -> tuple[Decoder, list[Layer]]:
-        """The decoder and any unrolled layers, with their weights in the type that they compute in."""
-        weights = {name: _cast(name, x, self.network) for name, x in self.weights.items()}
+        """The decoder and any unrolled layers, with no weight wider than the type that they compute in."""
+        size = self.network.dtype.itemsize
+        weights = {name: _cast(name, x, self.network) if x.itemsize > size else x for name, x in self.weights.items()}
         weights |= experts_in_stacks(self.weights)
         weights |= {name: x for layer in self.unrolled for name, x in layer.items()}  # binding needs one of each kind
         places = {n: index for stack in self.network.arch.stacks.values() for index, n in enumerate(stack)}

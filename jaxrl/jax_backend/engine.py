@@ -40,7 +40,7 @@ from jaxrl.jax_backend.update import XP, OptimiserSettings, TrainState, add_grad
 from jaxrl.jax_backend.vision_encoder import add_encoder_gradients, encode
 from jaxrl.jax_backend.weights import chosen_tensors, load_part, log_unsplit, named_tensors
 
-WORTH_RELEASING = 0.25  # of the host's memory. A smaller process keeps what it frees, which is slow to get back
+WORTH_RELEASING = 0.25  # of the host's memory. A smaller job keeps what it frees, which is slow to get back
 
 
 class JaxEngine(Engine):
@@ -156,7 +156,8 @@ class JaxEngine(Engine):
         return self._peers.largest(size)
 
     def _release_memory(self) -> None:
-        if self.layout.platform == "cpu" and psutil.Process().memory_info().rss > WORTH_RELEASING * host_memory():
+        most_kept = WORTH_RELEASING * host_memory() / self._peers.size
+        if self.layout.platform == "cpu" and psutil.Process().memory_info().rss > most_kept:
             release_freed_memory()
 
     def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes, sampling: Sampling) -> JaxGenerator:

@@ -112,10 +112,11 @@ def _read_shard(part: Part, parameter: Parameter, is_frozen: bool, index: tuple[
     has_layers = is_stacked(parameter.name)
     within = index[1:] if has_layers else index
     tensors = [part.read(name, within) for name in parameter.tensors()]
-    # Frozen weights that were saved in bfloat16 stay so, and are widened as they are read. That changes no result.
+    if not has_layers:
+        return tensors[0].astype(part.dtype)
+    # Frozen layers that were saved in bfloat16 stay so, and the scan widens each in its turn. That changes no result.
     is_narrow = is_frozen and part.bodies and all(tensor.dtype == jnp.bfloat16 for tensor in tensors)
-    dtype = jnp.bfloat16 if is_narrow else part.dtype
-    return np.stack(tensors, dtype=dtype, casting="unsafe") if has_layers else tensors[0].astype(dtype)
+    return np.stack(tensors, dtype=jnp.bfloat16 if is_narrow else part.dtype, casting="unsafe")
 
 
 def named_tensors(part: Part, weights: Weights) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -71,7 +71,7 @@ class Classifier:
         return inputs
 
     @torch.no_grad()
-    def scores(self, encoded: Sequence[Inputs]) -> Floats:
+    def scores(self, encoded: Sequence[Inputs], prompts: Sequence[int] = ()) -> Floats:
         """Scores the texts. Only those of one length share a batch, so that no padding can change a score."""
         scores, lengths = np.zeros(len(encoded)), np.array([len(inputs["input_ids"]) for inputs in encoded])
         for length in np.unique(lengths):

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Protocol
 
 from jaxrl.config import RolloutConfig
@@ -35,7 +37,8 @@ class Scorer(Protocol):
 
     def encode(self, dialogue: Dialogue, completion: list[Message]) -> Any: ...
 
-    def scores(self, encoded: Sequence[Any]) -> Floats: ...
+    def scores(self, encoded: Sequence[Any], prompts: Sequence[int] = ()) -> Floats:
+        """`prompts` may number each text's prompt, so that neighbours with the same one compute it once."""
 
     def fingerprint(self) -> str:
         """Returns a hash of the model, and fetches its weights to do so."""
@@ -55,11 +58,12 @@ class EngineScorer:
         sequence = self.encoder.sequence(dialogue, completion)
         return sequence._replace(prompt_images=self.encoder.prompt_images(dialogue))
 
-    def scores(self, encoded: Sequence[TokenSequence]) -> Floats:
+    def scores(self, encoded: Sequence[TokenSequence], prompts: Sequence[int] = ()) -> Floats:
         # Equal texts are scored once, or rounding would break their tie and pass for an advantage.
         keys = [(x.ids.tobytes(), x.loss_mask.tobytes(), x.prompt_images) for x in encoded]
-        distinct = dict(zip(keys, encoded, strict=True))
-        values = self._engine.forward(self._role, Batch.of([sequence] for sequence in distinct.values())).values
+        distinct = dict(zip(keys, zip(prompts or range(len(keys)), encoded, strict=True), strict=True))
+        groups = ([sequence for _, sequence in group] for _, group in groupby(distinct.values(), itemgetter(0)))
+        values = self._engine.forward(self._role, Batch.of(groups)).values
         places = {key: place for place, key in enumerate(distinct)}
         return values[[places[key] for key in keys]]
 
@@ -84,7 +88,7 @@ class RewardModel:
     def __call__(self, completions: Sequence[Completion], feedback: Feedback) -> Floats:
         if not all(self.scorer.takes_images and self._reads_turns(x.example.dialogue) for x in completions):
             warn_of_unseen_images(self._name, completions)
-        return self.scorer.scores([self.encode(completion) for completion in completions])
+        return self.scorer.scores(list(map(self.encode, completions)), [id(x.example) for x in completions])
 
     def check(self, examples: Sequence[Example], rollout: RolloutConfig) -> None:
         """Its template may refuse a row that the policy's takes, or the turns of an episode."""

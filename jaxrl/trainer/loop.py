@@ -105,7 +105,6 @@ class _Training:
             job.algorithm.state = folder.restore(done, job.engine)
             self.best.update(done, self.saver.export)
         if job.config.train.rehearse and goes_on:  # a resume too, which may be on other devices
-            log.info("Dry run: trying the longest rows, a checkpoint and the export.")
             dry_run(job, folder)
         if job.eval.examples and (self._is_evaluation_due(done) or not goes_on) and not folder.is_evaluated(done):
             self.monitor.track({"step": done} | self._evaluate(done))

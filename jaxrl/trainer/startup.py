@@ -18,8 +18,8 @@ from jaxrl.trainer.models import describe_reference
 from jaxrl.trainer.saver import write_checkpoint
 from jaxrl.trainer.step import take_step
 
-AMPLE_SHARE = 1 / 3  # of a device's memory. A job that needs less by the estimate has no need to try full micro-batches
-FEWEST_ROWS = 2  # in its dry run
+AMPLE_SHARE = 1 / 3  # of a CPU's memory. Below it, full micro-batches are not worth their time in a dry run
+FEWEST_ROWS = 2  # that such a dry run takes
 
 
 def log_startup_summary(job: Job, folder: RunFolder) -> None:
@@ -83,11 +83,12 @@ def _dry_run_sampler(job: Job, is_ample: bool) -> DryRunSampler:
 def dry_run(job: Job, folder: RunFolder) -> None:
     """Steps, saves, exports and reports at the largest shapes, so that a lack of memory shows at once.
 
-    It changes no weights, and writes in the run folder to try its disk.
+    It changes no weights, and writes in the run folder to try its disk. A CPU with ample memory takes only a few rows.
     """
     needed, one_epoch, rows = _estimate(job), job.config.algorithm.updates_per_epoch, job.config.train.batch_size
-    is_ample = needed.peak < AMPLE_SHARE * needed.budget.capacity
+    is_ample = needed.budget.footprint.platform == "cpu" and needed.peak < AMPLE_SHARE * needed.budget.capacity
     rows = min(rows, max(FEWEST_ROWS, one_epoch)) if is_ample else rows
+    log.info(f"Dry run: trying the longest {rows} of the rows, a checkpoint and the export.")
     one_long_turn = job.config.rollout.model_copy(update={"max_turn_tokens": None})
     worker = replace(job.worker, settings=one_long_turn, sampler=_dry_run_sampler(job, is_ample), scores_all=True)
     stand_in = replace(job, worker=worker, algorithm=job.algorithm.for_dry_run(worker))

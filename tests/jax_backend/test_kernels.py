@@ -86,12 +86,14 @@ def test_values_and_gradients_are_those_of_each_sequence_alone(kernel, pattern):
 
 
 @pytest.mark.torch
+@pytest.mark.parametrize("kept_keys", [0, TOKENS], ids=["recomputed", "kept"])
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_torchs_values_and_gradients_are_those_of_each_sequence_alone(pattern):
+def test_torchs_values_and_gradients_are_those_of_each_sequence_alone(monkeypatch, pattern, kept_keys):
     import torch
 
     from npu_backend.attention import Layer, attend_packed
 
+    monkeypatch.setattr("npu_backend.attention.KEPT_KEYS", kept_keys)
     (window, *_, cap), (tree, (*qkv, weights), expected) = PATTERNS[pattern], case(pattern)
     qkv = [torch.tensor(x, requires_grad=True) for x in qkv]
     mixed = attend_packed(tree, torch.device("cpu"))(
@@ -240,4 +242,5 @@ def test_torch_gives_the_same_with_the_matmuls_of_a_large_model(configure, on, m
 
     expected = gradients()
     monkeypatch.setattr("npu_backend.onednn.SMALLEST", 0)
+    monkeypatch.setattr("npu_backend.onednn.SUITS_MANY_ROWS", True)
     tiny.assert_same_tensors(gradients(), expected, 2e-5)

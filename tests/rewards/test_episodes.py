@@ -159,7 +159,7 @@ def model_reward(folder, template, job_template="auto", **settings):
     model = open_model("rewards.0.model", str(tiny.save_model(folder, template=template)))
     encoder = ScoreEncoder(model, tokenizer := Tokenizer(model), LearnedReward(**settings), job_template)
 
-    def scores(encoded):
+    def scores(encoded, _):
         return [" ".join(tokenizer.inner.convert_ids_to_tokens(ids)).replace("<unk> ", "") for ids in encoded]
 
     return RewardModel("mine", SimpleNamespace(encoder=encoder, takes_images=False, encode=encoder.ids, scores=scores))

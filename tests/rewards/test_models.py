@@ -186,3 +186,11 @@ def test_a_classifier_sets_up_its_own_device(score, two_labels, monkeypatch):
     monkeypatch.setattr("jaxrl.rewards.classifier.select", lambda *device: selected.append(device))
     score(two_labels, "rewards.0.label=good", "backend=torch", "device=cpu", rows=[{}], status=2)
     assert selected == [("cpu", 0)]
+
+
+def test_the_completions_of_a_prompt_are_scored_as_a_group_that_shares_it(configure, reward_model, monkeypatch):
+    job = configure.job("algorithm={name: grpo, group_size: 4}", f"rewards=[{{model: {reward_model}}}]")
+    batches, forward = [], job.engine.forward
+    monkeypatch.setattr(job.engine, "forward", lambda role, batch: batches.append(batch) or forward(role, batch))
+    job.worker.roll_out(job.examples(1)[:3], [POLICY] * 4, job.clock(1))
+    assert len(batches[0].members) == 3 < len(batches[0])

@@ -108,6 +108,30 @@ def test_prepacked_weights_change_no_token_and_follow_each_update(start, monkeyp
     assert [x.ids.tolist() for x in after] != [x.ids.tolist() for x in before]
 
 
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["Qwen2", "Gemma 2", "PaliGemma 2"])
+def test_block_tables_change_no_token(configure, on, resize, monkeypatch, name):
+    """With a window, a cap on the scores and a two-way prefix, and with too many pages to gather at once."""
+    from npu_backend import block_tables, generation
+
+    job, found = configure.job(*on(name), "backend=torch", "algorithm.name=grpo", "rollout.max_new_tokens=20"), []
+    requests = [job.worker._request(x, POLICY, RandomKey(0, "", 0, n)) for n, x in enumerate([*job.examples(1)] * 2)]
+    resize(page_size=4, pages=200, burst=3, chunk=24, slots=6, group=2)
+    monkeypatch.setattr(block_tables, "TOLERATED_READS", 100)
+    monkeypatch.setattr(generation, "block_tables", lambda *x: found.append(block_tables.block_tables(*x)) or found[-1])
+    by_table = sample(job.worker.sampler, requests)
+    monkeypatch.setattr(generation, "block_tables", lambda *_: None)
+    tiny.assert_same_samples(by_table, sample(job.worker.sampler, requests))
+    assert all(found) and max(tables.pages.size for tables in found) > 24
+
+
+def test_more_groups_than_there_are_blocks_for_change_no_token(start, backend, resize):
+    job, requests = start(), tiny.requests([ids for ids in tiny.random_prompts(4) for _ in range(2)])
+    expected = sample(job.worker.sampler, requests)
+    resize(slots=8, group=8)
+    tiny.assert_same_samples(sample(job.worker.sampler, requests), expected)
+
+
 @pytest.mark.parametrize("settings", RELEASED["completions"])
 def test_the_tokens_are_those_of_the_first_release(configure, backend, tmp_path, settings):
     model = tiny.save_model(tmp_path / "wordy", words=(*tiny.WORDS, *(f"w{n}" for n in range(600))))
