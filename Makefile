@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The faster releases of JAX need Python 3.12. Where PYTHON is older, the demos use a newer one if the machine has any.
 NEWER_PYTHON := $(shell for python in $(PYTHON) python3.13 python3.12 "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.1[23].*/bin/python; do \
-	"$$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$$python" && exit; done; echo $(PYTHON))
-JAX_VENV := $(VENV)$(if $(filter $(PYTHON),$(NEWER_PYTHON)),,-jax)
+	"$$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$$python" && exit; done)
+JAX_VENV := $(VENV)$(if $(filter-out $(PYTHON),$(NEWER_PYTHON)),-jax)
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 OLDEST := .venv-oldest/bin/python
@@ -57,7 +57,7 @@ test-vllm: $(VENV)/.dev $(if $(JAXRL_TEST_VLLM),,.venv-vllm/.ready)
 	$(BIN)/python -m pytest tests/vllm -m "vllm and not long" $(ARGS)
 
 test-install:
-	PYTHON=$(PYTHON) tests/install.sh
+	PYTHON=$(PYTHON) NEWER_PYTHON=$(NEWER_PYTHON) tests/install.sh
 
 docs: $(VENV)/.core
 	$(BIN)/python docs/generate.py
@@ -87,18 +87,20 @@ test-oldest: .venv-oldest/.ready
 	JAXRL_TEST_OLDEST=1 $(OLDEST) -m pytest --numprocesses 2 --dist worksteal -rs -m "not long and not browser and not notebook and not vllm" $(or $(ARGS),@tests/oldest.txt)
 
 # JAX runs in the demos' environment, and each peer in its own.
-SIDES := jax=$(JAX_VENV) trl=.venv-trl-current transformers=.venv-trl-current trl-1.12=.venv-trl tunix=.venv-tunix
+SIDES := jax=$(JAX_VENV) trl=.venv-trl-current transformers=.venv-trl-current trl-1.12=.venv-trl $(if $(NEWER_PYTHON),tunix=.venv-tunix)
 PYTHONS := $(SIDES:%=--python %/bin/python)
 
-benchmark benchmark-long: $(VENV)/.dev $(JAX_VENV)/.core .venv-trl/.ready .venv-trl-current/.ready .venv-tunix/.ready
+benchmark benchmark-long: $(VENV)/.dev $(JAX_VENV)/.core .venv-trl/.ready .venv-trl-current/.ready $(if $(NEWER_PYTHON),.venv-tunix/.ready)
 	$(BIN)/python benchmarks/compare.py "$(DATA)" $(if $(filter %-long,$@),--works long) $(PYTHONS) $(ARGS)
 
 benchmark-job: $(VENV)/.dev $(JAX_VENV)/.core .venv-trl-current/.ready
 	$(BIN)/python benchmarks/whole_job.py "$(DATA)" $(PYTHONS) $(ARGS)
 
-# It installs nothing, and so runs in the environment that was set up for the accelerator.
+# It installs nothing, and runs in the first of these Pythons that has jaxrl.
 benchmark-accelerator:
-	$(firstword $(if $(VIRTUAL_ENV),,$(wildcard $(BIN)/python)) $(PYTHON)) benchmarks/accelerator.py $(ARGS)
+	@for python in $(PYTHON) $(BIN)/python $(JAX_VENV)/bin/python; do \
+		if "$$python" -P -c 'import jaxrl' 2>/dev/null; then exec "$$python" benchmarks/accelerator.py $(ARGS); fi; \
+	done; echo "Install jaxrl for your hardware first, as docs/hardware.md says." >&2; exit 1
 
 benchmark-scaling: $(VENV)/.dev $(JAX_VENV)/.core
 	$(BIN)/python benchmarks/scaling.py "$(DATA)" $(PYTHONS) $(ARGS)

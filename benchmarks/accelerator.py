@@ -3,11 +3,11 @@
 import argparse
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 
-from runner import Result, Runner, positive, running
+from runner import NoInputs, Result, Runner, positive, running
 from tables import average, speed, table, work_of
 from workload import ENGINES, GRPO
 
@@ -63,8 +63,9 @@ def main() -> None:
     order = [(shape, side) for shape in arguments.shapes for side in PACKAGES if side in arguments.sides]
     with ExitStack() as folders:
         for shape, side in sorted(order, key=lambda x: x[1] == "torch"):
-            if shape not in runners and deadline - time.monotonic() > 60 * (shape != "small"):
-                runners[shape] = folders.enter_context(running(shape, work))
+            if shape not in runners:
+                with suppress(NoInputs):  # the 7B's weights take 15 GB of the temporary folder
+                    runners[shape] = folders.enter_context(running(shape, work, timeout=deadline - time.monotonic()))
             if shape in runners and side in ENGINES and not measured:
                 measured = runners[shape].run(side, "limits.py", deadline - time.monotonic())
             if shape in runners and (result := runners[shape].run(side, timeout=deadline - time.monotonic())):

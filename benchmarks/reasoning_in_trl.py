@@ -7,9 +7,9 @@ from typing import Any
 import trl
 from datasets import Dataset
 from experiments import rows_of, write_rows
-from peer_side import Meter
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl_side import Meter
 
 import jaxrl
 from jaxrl.rewards.math_answers import MathReward

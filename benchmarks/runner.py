@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,10 @@ QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
 Result = dict[str, Any]
 
 
+class NoInputs(SystemExit):
+    """A work's models or rows could not be written."""
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("it must be 1 or more")
@@ -38,7 +43,7 @@ def parse_arguments(
     """Adds the options that the benchmarks on a data file share, and parses the command line."""
     random = f", or for random weights one of {', '.join(shapes)}" if shapes else ""
     parser.add_argument("data", help=f"a JSON array of alpaca rows{random}")
-    parser.add_argument("--sides", nargs="+", choices=sides, help="those to run (default: all that apply)")
+    parser.add_argument("--sides", nargs="+", choices=sides, help="those to run (default: all that are set up)")
     parser.add_argument("--old", type=Path, help="an older checkout of jaxrl, for the sides that begin with `old-`")
     parser.add_argument(
         "--python", action="append", default=[], metavar="SIDE=PATH", help="a side's Python (default: this one)"
@@ -46,7 +51,7 @@ def parse_arguments(
     parser.add_argument("--device", choices=["cpu", "gpu", "tpu"], default="cpu", help="one device of this kind")
     arguments = parser.parse_args()
     arguments.python = dict(setting.partition("=")[::2] for setting in arguments.python)
-    arguments.sides = arguments.sides or [side for side in sides if arguments.old or not side.startswith(OLD)]
+    arguments.sides = arguments.sides or [side for side in sides if _is_set_up(side, arguments)]
     if not (arguments.data in shapes or Path(arguments.data).is_file()):
         parser.error(f"'{arguments.data}' is not a file{' or a known shape' * bool(shapes)}")
     if missing := [path for side, path in arguments.python.items() if side in sides and not Path(path).is_file()]:
@@ -58,6 +63,13 @@ def parse_arguments(
     if arguments.device == "tpu" and not all("jax" in side for side in arguments.sides):
         parser.error("a TPU needs --sides jax")
     return arguments
+
+
+def _is_set_up(side: str, arguments: argparse.Namespace) -> bool:
+    if side == "jax-0.10" and side not in arguments.python:  # this environment's, if `jax` has another
+        has_other = not Path(arguments.python.get("jax", sys.executable)).absolute().is_relative_to(sys.prefix)
+        return has_other and version("jax").startswith("0.10.")
+    return side in arguments.python if side == "tunix" else bool(arguments.old) or not side.startswith(OLD)
 
 
 class Runner:
@@ -76,17 +88,16 @@ class Runner:
 
     def command(self, side: str, *arguments: object) -> dict[str, Any]:
         """The arguments of `subprocess.Popen` that run Python as this side."""
-        variables = ONE_DEVICE | dict(os.environ) | QUIET | {"JAX_COMPILATION_CACHE_DIR": str(self.cache_of(side))}
+        variables = ONE_DEVICE | dict(os.environ) | QUIET
+        # Empty before the side's first run, and then as the cache that jaxrl would keep by itself.
+        variables["JAX_COMPILATION_CACHE_DIR"] = str(self.folder / f"compiled-{side}")
+        variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
         if side not in PEERS:
             variables["PYTHONPATH"] = str(self._old.resolve() if self._old and side.startswith(OLD) else HERE.parent)
         if self.work.device == "cpu":  # or JAX would also start each accelerator plug-in that is installed
             variables |= {"JAX_PLATFORMS": "cpu"} | (KEEP_FREED_MEMORY if side in PEERS else {})
         python = Path(self._pythons.get(side.removeprefix(OLD), sys.executable)).absolute()
         return {"args": [python, *map(str, arguments)], "env": variables, "stdout": sys.stderr, "cwd": self.folder}
-
-    def cache_of(self, side: str) -> Path:
-        """Its compiled programs. There are none before its first run."""
-        return self.folder / f"compiled-{side}"
 
     def run(self, side: str, script: str | None = None, timeout: float | None = None) -> Result | None:
         """Returns a side's result. One that fails, or runs out of time, does not stop the others."""
@@ -103,7 +114,11 @@ class Runner:
 
 @contextmanager
 def running(
-    data: str, work: Workload, pythons: dict[str, str] | None = None, old: Path | None = None
+    data: str,
+    work: Workload,
+    pythons: dict[str, str] | None = None,
+    old: Path | None = None,
+    timeout: float | None = None,
 ) -> Iterator[Runner]:
     """Writes a work's inputs to a temporary folder, from a data file or the name of a shape."""
     with tempfile.TemporaryDirectory() as name:
@@ -113,7 +128,9 @@ def running(
         work.save(folder)
         runner = Runner(work, folder, pythons or {}, old)
         script, source = ("random_inputs.py", data) if is_random else ("make_inputs.py", Path(data).resolve())
-        if subprocess.run(**runner.command("torch", HERE / script, source, folder)).returncode:
-            sys.exit(f"The inputs could not be made from {data}.")
+        try:
+            subprocess.run(**runner.command("torch", HERE / script, source, folder), timeout=timeout, check=True)
+        except subprocess.SubprocessError:
+            raise NoInputs(f"The inputs could not be made from {data}.") from None
         runner.choose_rows(0)
         yield runner

@@ -8,7 +8,7 @@ cd "$scratch"
 
 try() (
   mkdir "$1" && cd "$1"
-  "${PYTHON:-python3}" -m venv env
+  "$2" -m venv env
   if [ "$1" = wheel ]; then
     git clone --quiet "$root" source
     env/bin/pip wheel --quiet --no-deps --wheel-dir . ./source
@@ -24,5 +24,6 @@ try() (
   test -s merged/model.safetensors && test -s runs/quickstart/report.html
 )
 
-try wheel
-try git
+# constraints.txt pins another JAX from Python 3.12 on.
+try wheel "${PYTHON:-python3}"
+try git "${NEWER_PYTHON:-${PYTHON:-python3}}"
