@@ -60,8 +60,9 @@ class TableAttention:
         by_slot = q.unflatten(1, (heads, -1)), self._rows(heads), self._visible(layer.window)
         mixed = []
         for queries, rows, visible in zip(*(x.split(self._slots_at_once) for x in by_slot), strict=True):
-            k, v = (x.view(-1, page_size, head_dim).index_select(0, rows.flatten()) for x in pages)
-            mixed.append(mix(layer, queries, *(x.view(len(rows), heads, -1, head_dim) for x in (k, v)), visible))
+            gathered = (x.view(-1, page_size, head_dim).index_select(0, rows.flatten()) for x in pages)
+            k, v = (x.view(len(rows), heads, -1, head_dim) for x in gathered)
+            mixed.append(mix(layer, queries, k, v, visible))
         return (torch.cat(mixed) if mixed[1:] else mixed[0]).flatten(1, 2)
 
     def _rows_to_read(self, heads: int) -> Tensor:
@@ -71,6 +72,7 @@ class TableAttention:
     def _visible_keys(self, window: int | None) -> Tensor:
         (_, starts, ends), tokens = self._tables, self._tokens
         keys = starts[..., None] + torch.arange(self._page_size, device=starts.device)
-        of_queries = (x[:, None, None] for x in (tokens.indices + self._step, tokens.run_ends, tokens.prefixes))
-        visible = is_visible(OPERATIONS.xp, keys, ends[..., None], *of_queries, window).flatten(1)[:, None, None]
+        queries, run_ends, prefixes = (x[:, None, None] for x in (tokens.indices, tokens.run_ends, tokens.prefixes))
+        visible = is_visible(OPERATIONS.xp, keys, ends[..., None], queries + self._step, run_ends, prefixes, window)
+        visible = visible.flatten(1)[:, None, None]
         return visible | ~visible.any(-1, keepdim=True)  # an empty slot has no key, which would give NaN

@@ -30,17 +30,15 @@ class Limits(NamedTuple):
     rows: int  # sequences
     sizes: tuple[int, ...] = ()  # the token counts to compile for, which rise to `tokens`. With none, any will do
     remat: bool = False
+    worth_largest: int = 0  # the tokens from which the largest size is worth its memory, if smaller ones would do
 
     def size_for(self, waiting: float, largest: int) -> int:
         """The size of the next micro-batch, with that many tokens `waiting` for each device."""
         if not self.sizes:
             return max(min(math.ceil(waiting), self.tokens), largest)
         holding = [size for size in self.sizes if size >= largest]
-        filled = [size for size in holding if waiting > NEARLY_FULL * size]
-        # The largest takes the most memory, so it is not worth having in place of two or three of the next.
-        if filled[1:] and filled[-1] == self.tokens and waiting <= NEARLY_FULL * 4 * filled[-2]:
-            filled.pop()
-        return max([holding[0], *filled])
+        others = holding if waiting >= self.worth_largest else holding[:-1]
+        return max([holding[0], *(size for size in others if waiting > NEARLY_FULL * size)])
 
     def larger_rounds(self, larger: int, smaller: int, waiting: float, common: int) -> int:
         """How many micro-batches take the larger of two sizes, in the fastest mix that holds the `waiting` tokens.

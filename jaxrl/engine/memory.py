@@ -130,7 +130,8 @@ class Budget:
         smaller = [size for part in SIZES if (size := self.useful_tokens // 16 * part) < usual]
         raised = min(bucket(wanted), most) if wanted <= most else bucket(wanted, per_doubling=4)
         sizes = (*smaller, usual, raised) if wanted > usual else (*smaller, usual)
-        return Limits(sizes[-1], rows, sizes, remat)
+        is_default = not given and sizes[-1] == self.useful_tokens
+        return Limits(sizes[-1], rows, sizes, remat, worth_largest=usual * 5 // 4 * is_default)
 
     def pass_cost(self, role: str, remat: bool) -> Cost:
         """The memory of the most demanding pass that splits its batches as `role` does."""

@@ -191,7 +191,7 @@ class Trunk(nnx.Module):
         x, *deepstack = jnp.split(x, x.shape[-1] // arch.hidden_size, axis=-1)
         positions = positions[..., arch.rope.axes] if arch.rope.axes else positions
         settings = _settings(arch)
-        tables = jnp.stack([rope_table(positions * np.float32(x.frequencies), x.scale) for x in _ropes(arch)])
+        tables = jnp.stack([rope_table(positions * np.array(x.frequencies, np.float32), x.scale) for x in _ropes(arch)])
 
         def step(x: Array, cache: Any, layer: Layer, own: LayerSettings) -> tuple[Array, Any]:
             rope = partial(rotate, table=tables[own.rope], interleaved=arch.rope.interleaved)
