@@ -13,7 +13,7 @@ class Comparison(NamedTuple):
     """The results of one work, from one run."""
 
     rounds: list[dict[str, Result]]  # by side
-    limits: dict[str, dict[str, float]]  # by engine, what limits.py measured
+    limits: dict[str, dict[str, float]]  # by engine, what limits.py measured. The device's is the best of them
 
     def of(self, side: str) -> list[Result]:
         return [results[side] for results in self.rounds if side in results]
@@ -76,7 +76,8 @@ def work_of(result: Result, phase: str) -> Counter[str]:
 def phases(comparisons: Mapping[str, Comparison]) -> str:
     rows = []
     for name, saved in comparisons.items():
-        for engine, rates in saved.limits.items():
+        rates = {key: max(x[key] for x in saved.limits.values()) for key in ("operations", "bytes") if saved.limits}
+        for engine in saved.limits:
             for phase in saved.of(engine)[0]["phases"][-1] if saved.of(engine) else ():
                 works = [work_of(result, phase) for result in saved.of(engine)]
                 shares = (

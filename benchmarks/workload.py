@@ -62,14 +62,13 @@ class Workload:
 
 
 GRPO = Workload("grpo", prompts=4)
+LONG = replace(GRPO, peers=("trl", "tunix"), steps=1, new_tokens=512)
 WORKS = {
     "ppo": Workload("ppo", ("trl-1.12",), has_reward_model=True),
     "xpo": Workload("xpo", ("trl-1.12",), has_reward_model=True, trl_micro_batch=16),
     "grpo": replace(GRPO, peers=("trl", "tunix"), has_reward_model=True),
-    "long": replace(
-        GRPO, peers=("trl", "tunix"), steps=1, new_tokens=512, trl_micro_batch=2, trl_sampler="generate_batch"
-    ),
-    "images": replace(GRPO, steps=1, has_images=True, model="HuggingFaceTB/SmolVLM-256M-Instruct"),
+    "long": replace(LONG, trl_micro_batch=2, trl_sampler="generate_batch", tunix_packing=640),
+    "images": replace(GRPO, steps=1, has_images=True, trl_micro_batch=4, model="HuggingFaceTB/SmolVLM-256M-Instruct"),
     "tools": replace(GRPO, new_tokens=72, has_tools=True),
     "dpo": Workload("dpo"),
     "sft": Workload("sft"),
