@@ -91,7 +91,7 @@ def size_of(x: Any) -> int:
 
 @contextmanager
 def engine_on(found: list[Any], capacity: int, setup: Setup, programs: Programs) -> Iterator[engine.JaxEngine]:
-    def load_part(part: Any, layout: Layout) -> Any:
+    def load_part(part: Any, layout: Layout, **_: bool) -> Any:
         weights = {}
         for parameter in parameters_of(part):
             piece = part.network.pieces(next(iter(parameter.tensors()))).get(parameter.piece)
