@@ -3,6 +3,7 @@
 Each slot gathers its own pages, padded to the longest. That reads more than `PagedAttention` does, in far fewer ops.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -46,33 +47,31 @@ def block_tables(tokens: Tokens, sizes: RolloutSizes) -> BlockTables | None:
     return BlockTables(*padded.transpose(2, 0, 1)[:, None])
 
 
-class TableAttention:
+def attend_by_table(tokens: Tokens, step: Tensor, sizes: RolloutSizes) -> Callable[[Layer, Tensor, Pages], Tensor]:
     """The attention of one step, in every layer. `tokens` has no shard axis, and its `reads` are BlockTables."""
+    tables = BlockTables(*tokens.reads)
+    device, slots_at_once = tables.pages.device, sizes.chunk // tables.pages.shape[1]
 
-    def __init__(self, tokens: Tokens, step: Tensor, sizes: RolloutSizes) -> None:
-        self._tokens, self._step, self._tables = tokens, step, BlockTables(*tokens.reads)
-        self._page_size, self._slots_at_once = sizes.page_size, sizes.chunk // self._tables.pages.shape[1]
-        self._rows, self._visible = cache(self._rows_to_read), cache(self._visible_keys)
+    @cache
+    def rows_to_read(heads: int) -> Tensor:
+        return tables.pages[:, None] * heads + torch.arange(heads, device=device)[:, None]
 
-    def __call__(self, layer: Layer, q: Tensor, pages: Pages) -> Tensor:
+    @cache
+    def visible_keys(window: int | None) -> Tensor:
+        keys = tables.starts[..., None] + torch.arange(sizes.page_size, device=device)
+        queries, run_ends, prefixes = (x[:, None, None] for x in (tokens.indices, tokens.run_ends, tokens.prefixes))
+        visible = is_visible(OPERATIONS.xp, keys, tables.ends[..., None], queries + step, run_ends, prefixes, window)
+        visible = visible.flatten(1)[:, None, None]
+        return visible | ~visible.any(-1, keepdim=True)  # an empty slot has no key, which would give NaN
+
+    def attend(layer: Layer, q: Tensor, pages: Pages) -> Tensor:
         """Attends for `q` [slots, heads, head dim]. A key-value head's own heads act as its queries."""
         _, heads, page_size, head_dim = pages.keys.shape
-        by_slot = q.unflatten(1, (heads, -1)), self._rows(heads), self._visible(layer.window)
-        mixed = []
-        for queries, rows, visible in zip(*(x.split(self._slots_at_once) for x in by_slot), strict=True):
+        by_slot, mixed = (q.unflatten(1, (heads, -1)), rows_to_read(heads), visible_keys(layer.window)), []
+        for queries, rows, visible in zip(*(x.split(slots_at_once) for x in by_slot), strict=True):
             gathered = (x.view(-1, page_size, head_dim).index_select(0, rows.flatten()) for x in pages)
             k, v = (x.view(len(rows), heads, -1, head_dim) for x in gathered)
             mixed.append(mix(layer, queries, k, v, visible))
         return (torch.cat(mixed) if mixed[1:] else mixed[0]).flatten(1, 2)
 
-    def _rows_to_read(self, heads: int) -> Tensor:
-        pages = self._tables.pages
-        return pages[:, None] * heads + torch.arange(heads, device=pages.device)[:, None]
-
-    def _visible_keys(self, window: int | None) -> Tensor:
-        (_, starts, ends), tokens = self._tables, self._tokens
-        keys = starts[..., None] + torch.arange(self._page_size, device=starts.device)
-        queries, run_ends, prefixes = (x[:, None, None] for x in (tokens.indices, tokens.run_ends, tokens.prefixes))
-        visible = is_visible(OPERATIONS.xp, keys, ends[..., None], queries + self._step, run_ends, prefixes, window)
-        visible = visible.flatten(1)[:, None, None]
-        return visible | ~visible.any(-1, keepdim=True)  # an empty slot has no key, which would give NaN
+    return attend

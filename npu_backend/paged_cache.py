@@ -6,7 +6,7 @@ from jaxrl.engine.decoding import Tokens
 from jaxrl.engine.paged_attention import PagedAttention, Pages
 from jaxrl.engine.rollout_sizes import RolloutSizes
 from npu_backend.attention import Attend, Layer
-from npu_backend.block_tables import BlockTables, TableAttention
+from npu_backend.block_tables import BlockTables, attend_by_table
 from npu_backend.operations import OPERATIONS
 
 
@@ -17,7 +17,7 @@ class PagedCache:
     def attend(self, tokens: Tokens, step: Tensor) -> Attend:
         """The attention of these tokens, which the model gets as one row."""
         attention = PagedAttention(OPERATIONS, tokens, step, self._sizes.page_size, self._cap)
-        by_table = TableAttention(tokens, step, self._sizes) if isinstance(tokens.reads, BlockTables) else None
+        by_table = attend_by_table(tokens, step, self._sizes) if isinstance(tokens.reads, BlockTables) else None
 
         def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if layer.number not in self._layers:

@@ -99,7 +99,10 @@ def balance(batch: Batch, inputs: Sequence[Contexts], shards: int, limits_for: L
             # Only the next size down takes what is left over. A third would come up late, and seldom.
             first, smallest = size, max((x for x in limits.sizes if x < size), default=size)
         larger = usual.larger_rounds(first, smallest, each, common) if smallest and limits == usual else 0
-        size = first if larger else size if limits != usual or least > smallest else smallest
+        if larger:
+            size = first
+        elif limits == usual and least <= smallest:
+            size = smallest
         rows = sum(len(x.sequences) for x in counted) / shards
         count = max(min(each / max(size - common, 1), larger or math.inf), rows / limits.rows, 1)
         if limits.sizes:

@@ -15,9 +15,8 @@ from jaxrl.models.experts import Experts
 from jaxrl.models.gated_delta import GatedDelta
 from jaxrl.models.listed import ListedArchitecture
 
-KEPT_KEYS = (
-    3  # copies for each token, up to which torch on a CPU keeps its blocks' keys and masks for the backward pass
-)
+# Up to this many copies for each token, torch on a CPU keeps its blocks' keys and masks for the backward pass.
+KEPT_KEYS = 3
 
 
 class Needs(NamedTuple):

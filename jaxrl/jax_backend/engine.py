@@ -156,8 +156,9 @@ class JaxEngine(Engine):
         return self._peers.largest(size)
 
     def _release_memory(self) -> None:
-        most_kept = WORTH_RELEASING * host_memory() / self._peers.size
-        if self.layout.platform == "cpu" and psutil.Process().memory_info().rss > most_kept:
+        if self.layout.platform != "cpu":
+            return
+        if psutil.Process().memory_info().rss > WORTH_RELEASING * host_memory() / self._peers.size:
             release_freed_memory()
 
     def _start_generator(self, roles: Sequence[str], sizes: RolloutSizes, sampling: Sampling) -> JaxGenerator:
