@@ -1,7 +1,6 @@
 """What the experiments on real weights share. Each runs jaxrl's own commands, and reuses those that have finished."""
 
 import argparse
-import json
 import runpy
 import subprocess
 import sys
@@ -9,6 +8,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from workload import read_rows
 
 from jaxrl.formats.files import Record, as_lines
 from jaxrl.run.figures import mean_and_error, paired_changes
@@ -36,10 +37,6 @@ def command(*arguments: object, output: Path | None = None) -> None:
     if output:
         output.write_bytes(printed)
     print(f"`jaxrl {' '.join(words[:2])}` took {time.monotonic() - started:.0f} seconds.", flush=True)
-
-
-def read_rows(path: Path) -> list[Record]:
-    return list(map(json.loads, path.read_bytes().splitlines()))
 
 
 def rows_of(sets: list[Any]) -> list[Record]:

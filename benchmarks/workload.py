@@ -91,7 +91,7 @@ def rows_of(work: Workload, texts: list[tuple[str, str]]) -> list[Row]:
 
 
 def read_rows(file: Path) -> list[Row]:
-    return [json.loads(line) for line in file.read_text().splitlines()]
+    return list(map(json.loads, file.read_bytes().splitlines()))
 
 
 def write_rows(file: Path, rows: list[Row]) -> None:
