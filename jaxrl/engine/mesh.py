@@ -25,6 +25,7 @@ from jaxrl.models.listed import ListedArchitecture
 
 AXES = ("data", "fsdp", "sequence", "tensor")  # the last talk most
 WEIGHT_SHARE = 0.5  # of a device's memory, before the mesh shards the weights
+SEQUENCE_GAIN = 0.02  # of the peak, which sharding sequences must save in a job that fits without it
 
 Shape = dict[str, int]
 Offload = tuple[str, ...]  # values of `train.offload`
@@ -75,14 +76,22 @@ def _is_as_good(needed: Estimate, best: Estimate) -> bool:
 def _best(budgets: list[Budget], longest: Sizes) -> Estimate:
     """Of these meshes, the first on which the job fits with a margin, or else that on which it needs least."""
     first = [budget for budget in budgets if budget.footprint.sequence == budgets[0].footprint.sequence]
-    estimates = []
+    estimates: list[Estimate] = []
     # Sequences are sharded for their own sake, and not to make up for a mesh.fsdp that is too small for the weights.
     has_room = first[-1].weight_bytes + first[-1].footprint.process_bytes < first[-1].capacity
     for budget in budgets if has_room else first:
-        estimates.append(estimate(budget, longest))
-        if estimates[-1].fits_with_margin:
-            return estimates[-1]
+        needed = estimate(budget, longest)
+        if any(_shards_for_nothing(needed, earlier) for earlier in estimates):
+            continue
+        if needed.fits_with_margin:
+            return needed
+        estimates.append(needed)
     return min(estimates, key=lambda needed: needed.peak)
+
+
+def _shards_for_nothing(needed: Estimate, other: Estimate) -> bool:
+    shards_more = needed.budget.footprint.sequence > other.budget.footprint.sequence
+    return shards_more and other.fits and needed.peak > (1 - SEQUENCE_GAIN) * other.peak
 
 
 def meshes(config: MeshConfig, devices: int, splits: Splits) -> Iterator[Shape]:

@@ -113,6 +113,14 @@ def test_256k_tokens_of_a_7b_model_fit_8_h100s_by_sharding_the_sequence(plan, co
     assert status == 1 and "The smallest change that fits: 'mesh={}'" in printed
 
 
+def test_short_rows_are_not_sharded_for_a_sliver_of_memory(plan, configure):
+    """With all offloaded, eight shards of a sequence would save 0.1 GiB, and just reach the margin."""
+    job = [*configure.using("xpo"), "model.lora={}", "model.quantization=nf4", "train.batch_size=16"]
+    job += ["data.max_prompt_tokens=512", "rollout.max_new_tokens=64", "--devices", "8x24gb"]
+    status, printed = plan("qwen2.5-14b", *job, reward="qwen2.5-72b")
+    assert status == 0 and "(data=1, fsdp=8, tensor=1)" in printed and "Offloading rewards (" in printed
+
+
 def figures(printed):
     """The plan's lines as (name, GiB), in order."""
     return [(name, float(size)) for name, size in re.findall(r"(?m)^  (\S+) .* ([\d.]+)$", printed)]
