@@ -136,8 +136,8 @@ class DataConfig(Section):
     """The most tokens in a prompt, with its template. A longer row is bad, and is never cut. `auto` is 512 plus the
     images' tokens for the algorithms that sample, and no limit for the others."""
     max_tokens: PositiveInt | Auto = "auto"
-    """The most tokens in a prompt and its completion together, for `sft`, `reward` and `dpo`. A longer row is bad, and
-    is never cut. `auto` is 2,048 plus the images' tokens."""
+    """The most tokens in a prompt and its completion together, for the algorithms that sample nothing. A longer row is
+    bad, and is never cut. `auto` is 2,048 plus the images' tokens."""
     image_dir: Text | None = None
     """The folder or store's URL that relative paths of images start from. `null` is the data file's folder. The
     working folder is tried next."""
