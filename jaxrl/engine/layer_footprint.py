@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxrl.engine.chunks import STATES_PER_CHUNK, chunking
 from jaxrl.engine.roles import Network
 from jaxrl.engine.sequence_sharding import HeadSplit
-from jaxrl.formats.names import is_expert
+from jaxrl.formats.names import is_expert, target_of
 from jaxrl.formats.training_state import TORCH
 from jaxrl.models.architecture import LayerKind
 from jaxrl.models.experts import Experts
@@ -47,8 +47,16 @@ class LayerFootprint:
             self._delta(arch.delta) if arch.delta and kind.has_delta else self._attention(),
             self._mlp(experts.shared_size if experts else arch.intermediate_size),
             self._experts(experts) if experts else Needs(),
+            self._adapters(kind),
         )
         return Needs(*map(sum, zip(*parts, strict=True)))
+
+    def _adapters(self, kind: LayerKind) -> Needs:
+        """Each keeps its low-rank activations."""
+        if not (lora := self.network.lora):
+            return Needs()
+        paths = self.network.arch.layer_projections(kind)
+        return Needs(kept=lora.rank * self._size * sum(target_of(x) in lora.targets for x in paths if not is_expert(x)))
 
     def _mlp(self, intermediate_size: int) -> Needs:
         projected = 2 * intermediate_size * self._size / self.mesh["tensor"]
