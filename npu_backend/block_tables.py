@@ -19,7 +19,7 @@ from jaxrl.engine.rollout_sizes import RolloutSizes
 from npu_backend.attention import Layer, mix
 from npu_backend.operations import OPERATIONS
 
-TOLERATED_READS = 1.5  # for each that is needed, beside a chunk's worth for the ops that are saved
+TOLERATED_READS = 1.5  # for each that is needed
 
 
 class BlockTables(NamedTuple):
@@ -38,7 +38,8 @@ def block_tables(tokens: Tokens, sizes: RolloutSizes) -> BlockTables | None:
     counts = sum(np.bincount(x[:, 0], minlength=own.max() + 1)[own] for x, own in zip(tables, blocks, strict=True))
     slots, longest = len(blocks[0]), max(int(np.max(counts)), 1)
     longest = bucket(longest, 2, smallest=4) if sizes.is_static else longest
-    if longest > sizes.chunk or slots * longest > TOLERATED_READS * sum(map(len, tables)) + sizes.chunk:
+    worth_the_ops = sizes.chunk // 4 if sizes.is_static else sizes.chunk  # in pages. A graph makes ops cheap
+    if longest > sizes.chunk or slots * longest > TOLERATED_READS * sum(map(len, tables)) + worth_the_ops:
         return None
     padded = np.zeros((slots, longest, 3), np.int32)
     for slot in range(slots):
