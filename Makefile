@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The faster releases of JAX need Python 3.12. Where PYTHON is older, the demos use a newer one if the machine has any.
 NEWER_PYTHON := $(shell for python in $(PYTHON) python3.13 python3.12 "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.1[23].*/bin/python; do \
-	"$$python" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$$python" && exit; done)
+	"$$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$$python" && exit; done)
 JAX_VENV := $(VENV)$(if $(filter-out $(PYTHON),$(NEWER_PYTHON)),-jax)
 INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal

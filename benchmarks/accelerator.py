@@ -20,6 +20,8 @@ PEAKS = {
     "NVIDIA H200": {"operations": 989e12, "bytes": 4800e9},
 }
 PACKAGES = {"jax": ("jax",), "trl": ("trl", "peft", "datasets"), "torch": ("torch", "peft")}
+# The shapes, with the rows in TRL's micro-batch: as many as should fit in 80 GB without gradient checkpointing.
+TRL_MICRO_BATCHES = {"qwen2.5-0.5b": 32, "qwen2.5-7b": 8, "small": 16}
 TIME_TO_TIDY = 15  # seconds, in which the weights are deleted and the results printed
 
 
@@ -27,7 +29,8 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "gpu", "tpu"], default=installed_accelerator() or "cpu")
     parser.add_argument("--sides", nargs="+", choices=list(PACKAGES), help="(default: those that are installed)")
-    parser.add_argument("--shapes", nargs="+", choices=["qwen2.5-0.5b", "qwen2.5-7b", "small"], help="(a CPU: small)")
+    parser.add_argument("--shapes", nargs="+", choices=list(TRL_MICRO_BATCHES), help="(a CPU: small)")
+    parser.add_argument("--trl-micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32, 64], help="(default: by the shape)")
     parser.add_argument("--seconds", type=positive, default=480, help="after which the rest is left out (default: 480)")
     arguments = parser.parse_args()
     if arguments.device == "npu":
@@ -56,7 +59,7 @@ def main() -> None:
     arguments = parse()
     deadline = time.monotonic() + arguments.seconds - TIME_TO_TIDY
     prompts, new_tokens = (2, 32) if arguments.device == "cpu" else (8, 256)
-    work = replace(GRPO, prompts=prompts, new_tokens=new_tokens, device=arguments.device, trl_micro_batch=16)
+    work = replace(GRPO, prompts=prompts, new_tokens=new_tokens, device=arguments.device)
     runners, results, left_out = dict[str, Runner](), dict[tuple[str, str], Result](), list[str]()
     measured: Result | None = None
     # The figures that matter most come first, in case the time runs out.
@@ -64,8 +67,10 @@ def main() -> None:
     with ExitStack() as folders:
         for shape, side in sorted(order, key=lambda x: x[1] == "torch"):
             if shape not in runners:
+                micro_batch = min(arguments.trl_micro_batch or TRL_MICRO_BATCHES[shape], work.rows_per_step)
+                own = replace(work, trl_micro_batch=micro_batch)
                 with suppress(NoInputs):  # the 7B's weights take 15 GB of the temporary folder
-                    runners[shape] = folders.enter_context(running(shape, work, timeout=deadline - time.monotonic()))
+                    runners[shape] = folders.enter_context(running(shape, own, timeout=deadline - time.monotonic()))
             if shape in runners and side in ENGINES and not measured:
                 measured = runners[shape].run(side, "limits.py", deadline - time.monotonic())
             if shape in runners and (result := runners[shape].run(side, timeout=deadline - time.monotonic())):

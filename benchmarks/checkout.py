@@ -4,6 +4,7 @@ The first release has other names for them, so they are imported where they are 
 """
 
 import pkgutil
+import shlex
 import subprocess
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -28,8 +29,8 @@ def start_clock(config: Config) -> CompileClock:
 
 def describe(config: Config) -> str:
     """Names the commit and the framework."""
-    git = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
-    return f"jaxrl {git.stdout.strip() or ROOT.name}, {config.backend} {version(config.backend)}"
+    failed, commit = subprocess.getstatusoutput(f"git -C {shlex.quote(str(ROOT))} describe --always --dirty")
+    return f"jaxrl {ROOT.name if failed else commit}, {config.backend} {version(config.backend)}"
 
 
 def load_job(config: Config) -> Any:

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from runner import HERE, RANDOM_SHAPES, parse_arguments, positive, running
+from runner import HERE, RANDOM_SHAPES, NoInputs, parse_arguments, positive, running
 from tables import Comparison, agreement, phases, ratios
 from workload import ENGINES, JAXRL_SIDES, PEERS, SAMPLERS, WORKS, Workload
 
@@ -68,7 +68,10 @@ def main() -> None:
     files = {name: folder / f"{name}.json" for name in arguments.works}
     for name, file in files.items() if arguments.rounds > 0 else ():
         file.unlink(missing_ok=True)  # a ratio is never taken between two runs
-        failed += compare(name, arguments, file)
+        try:
+            failed += compare(name, arguments, file)
+        except NoInputs:
+            failed.append(f"the inputs of {name}")
     saved = {name: Comparison(*json.loads(file.read_text())) for name, file in files.items() if file.exists()}
     print(ratios(saved), phases(saved), agreement(saved) if arguments.device == "cpu" else "", sep="\n\n")
     if failed:

@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--steps", type=positive, default=8, help="that are timed in each run (default: 8)")
     parser.add_argument("--device", choices=["cpu", "gpu", "tpu"], default="cpu", help="one device of this kind")
     arguments = parser.parse_args()
-    os.environ.update(ONE_DEVICE | dict(os.environ))
+    os.environ.update(ONE_DEVICE)
     if len(arguments.sides) == 1:
         with tempfile.TemporaryDirectory() as folder:
             measure(arguments, Path(folder, "model"))

@@ -20,7 +20,7 @@ HERE = Path(__file__).resolve().parent
 RANDOM_SHAPES = ("qwen2.5-0.5b", "qwen2.5-7b", "mid-qwen3-moe", "mid-qwen3.5", "small")
 # jaxrl has glibc keep freed memory when it runs on a CPU. These give a peer the same.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
-ONE_DEVICE = {"CUDA_VISIBLE_DEVICES": "0", "TPU_VISIBLE_CHIPS": "0"}
+ONE_DEVICE = {name: os.environ.get(name, "0").split(",")[0] for name in ("CUDA_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS")}
 ONE_DEVICE |= dict.fromkeys(("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS"), "1,1,1")
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
 
@@ -88,7 +88,8 @@ class Runner:
 
     def command(self, side: str, *arguments: object) -> dict[str, Any]:
         """The arguments of `subprocess.Popen` that run Python as this side."""
-        variables = ONE_DEVICE | dict(os.environ) | QUIET
+        variables = dict(os.environ) | ONE_DEVICE | QUIET
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or a start would include compiling the libraries' source
         # Empty before the side's first run, and then as the cache that jaxrl would keep by itself.
         variables["JAX_COMPILATION_CACHE_DIR"] = str(self.folder / f"compiled-{side}")
         variables["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from jaxrl_side import write_job
 from runner import Runner, parse_arguments, positive, running
 from tables import table, with_range
-from workload import OLD, PEERS, WORKS, engine_of, read_rows
+from workload import JAXRL_SIDES, OLD, PEERS, WORKS, engine_of, read_rows
 
-SIDES = ("trl", "jax", "torch", "old-jax", "old-torch")
+SIDES = ("trl", *JAXRL_SIDES)
 
 
 class Times(NamedTuple):
