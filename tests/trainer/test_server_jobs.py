@@ -144,12 +144,22 @@ FAULTS = {
 def test_a_run_whose_server_fails_for_good_stops_with_its_steps_saved_and_resumes(
     configure, serve, audit, tmp_path, monkeypatch, fault, mode, staleness
 ):
-    monkeypatch.setattr("jaxrl.rollout.vllm.client.QUICK_SECONDS", 2)
-    (problem, fail), server = FAULTS[fault], serve()
+    (problem, fail), server, take_step = FAULTS[fault], serve(), loop.take_step
     settings = [GRPO, mode, f"rollout.max_staleness={staleness}", "rollout.temperature=0.8", *SIZE]
+
+    def failing_at_step_3(job, step):
+        if step == 3:  # no timeout is short before that, since any pause of this process stalls the stand-in too
+            fail(server)
+            pool = job.worker.sampler.connect()
+            patches.setattr(pool, "_timeout", 1)
+            if problem == "has stalled":
+                patches.setattr(pool.servers[0], "_timeout", 1)
+                patches.setattr("jaxrl.rollout.vllm.client.QUICK_SECONDS", 2)
+        return take_step(job, step)
+
     with monkeypatch.context() as patches, pytest.raises(InputError, match=rf"(?s){problem}.*vllm serve"):
-        before_step(patches, 3, lambda: fail(server))
-        jaxrl.train(configure(*settings, on(server), "rollout.server_timeout=1"))
+        patches.setattr(loop, "take_step", failing_at_step_3)
+        jaxrl.train(configure(*settings, on(server)))
     assert 2 <= len(rows_of(run := tmp_path / "run")) == saved(run)[-1] <= 2 + staleness
     assert [row["step"] for row in rows_of(jaxrl.train(configure(*settings, on(serve()))))] == [1, 2, 3, 4, 5, 6]
     audit.check(temperature=0.8)
