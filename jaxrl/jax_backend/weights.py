@@ -22,6 +22,8 @@ from jaxrl.jax_backend.modules.network import Parameter, Weights, parameters
 from jaxrl.jax_backend.sharding import Layout, to_host
 
 TRAINED_BYTES = 16  # for each value: the float32 weight, its gradient and Adam's two moments
+# An older XLA widens a whole stack before the scan, which takes more scratch space than narrow weights save.
+WIDENS_BY_LAYER = jax.__version_info__ >= (0, 12)
 
 
 def load_part(part: Part, layout: Layout, is_frozen: bool = False) -> Weights:
@@ -115,7 +117,7 @@ def _read_shard(part: Part, parameter: Parameter, is_frozen: bool, index: tuple[
     if not has_layers:
         return tensors[0].astype(part.dtype)
     # Frozen layers that were saved in bfloat16 stay so, and the scan widens each in its turn. That changes no result.
-    is_narrow = is_frozen and part.bodies and all(tensor.dtype == jnp.bfloat16 for tensor in tensors)
+    is_narrow = WIDENS_BY_LAYER and is_frozen and part.bodies and all(x.dtype == jnp.bfloat16 for x in tensors)
     return np.stack(tensors, dtype=jnp.bfloat16 if is_narrow else part.dtype, casting="unsafe")
 
 
