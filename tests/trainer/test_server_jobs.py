@@ -25,7 +25,7 @@ ONLINE = ("ppo", "grpo", "rloo", "xpo", "online_dpo")
 
 def before_step(monkeypatch, step, action):
     take_step = loop.take_step
-    monkeypatch.setattr(loop, "take_step", lambda job, n: (n == step and action(), take_step(job, n))[1])
+    monkeypatch.setattr(loop, "take_step", lambda job, n: (n == step and action(job), take_step(job, n))[1])
 
 
 def assert_tidy(run, *servers):
@@ -108,7 +108,7 @@ def test_a_resume_at_a_staleness_of_2_loses_and_repeats_no_prompt(
     def reward(number):  # every third group is tied, whatever is sampled
         return [n % 3 and index % 2 for index, n in enumerate(number)]
 
-    def stop():
+    def stop(job):
         if ending == "error":
             raise RuntimeError("A fault.")
         signal.raise_signal(signal.SIGTERM)
@@ -144,21 +144,19 @@ FAULTS = {
 def test_a_run_whose_server_fails_for_good_stops_with_its_steps_saved_and_resumes(
     configure, serve, audit, tmp_path, monkeypatch, fault, mode, staleness
 ):
-    (problem, fail), server, take_step = FAULTS[fault], serve(), loop.take_step
+    (problem, fail), server = FAULTS[fault], serve()
     settings = [GRPO, mode, f"rollout.max_staleness={staleness}", "rollout.temperature=0.8", *SIZE]
 
-    def failing_at_step_3(job, step):
-        if step == 3:  # no timeout is short before that, since any pause of this process stalls the stand-in too
-            fail(server)
-            pool = job.worker.sampler.connect()
-            patches.setattr(pool, "_timeout", 1)
-            if problem == "has stalled":
-                patches.setattr(pool.servers[0], "_timeout", 1)
-                patches.setattr("jaxrl.rollout.vllm.client.QUICK_SECONDS", 2)
-        return take_step(job, step)
+    def fail_and_shorten_timeouts(job):
+        """None is short before the fault, since any pause of this process stalls the stand-in too."""
+        fail(server)
+        patches.setattr(pool := job.worker.sampler.connect(), "_timeout", 1)
+        if problem == "has stalled":
+            patches.setattr(pool.servers[0], "_timeout", 1)
+            patches.setattr("jaxrl.rollout.vllm.client.QUICK_SECONDS", 2)
 
     with monkeypatch.context() as patches, pytest.raises(InputError, match=rf"(?s){problem}.*vllm serve"):
-        patches.setattr(loop, "take_step", failing_at_step_3)
+        before_step(patches, 3, fail_and_shorten_timeouts)
         jaxrl.train(configure(*settings, on(server)))
     assert 2 <= len(rows_of(run := tmp_path / "run")) == saved(run)[-1] <= 2 + staleness
     assert [row["step"] for row in rows_of(jaxrl.train(configure(*settings, on(serve()))))] == [1, 2, 3, 4, 5, 6]
@@ -175,7 +173,7 @@ def test_a_run_waits_for_a_server_that_dies_in_a_rollout_and_comes_back(
         server.restart()
 
     server, settings = serve(), [mode, f"rollout.max_staleness={staleness}", *SIZE]
-    before_step(monkeypatch, 3, lambda: server.when(TOKEN, crash, 20))
+    before_step(monkeypatch, 3, lambda job: server.when(TOKEN, crash, 20))
     run = jaxrl.train(configure(GRPO if name == "grpo" else "algorithm={name: xpo}", on(server), *settings))
     assert len(rows_of(run)) == 6 and capsys.readouterr().err.count("gives the trainer's log-probs") == 2
     audit.check()
@@ -191,7 +189,7 @@ def test_a_signal_ends_the_wait_for_a_server_and_a_finished_run_needs_none(confi
         threading.Timer(0.3, signal.pthread_kill, (threading.main_thread().ident, signal.SIGTERM)).start()
 
     with monkeypatch.context() as patches, pytest.raises(SystemExit, match="143"):
-        before_step(patches, 2, lambda: server.when(COMPLETIONS, stall_and_signal))
+        before_step(patches, 2, lambda job: server.when(COMPLETIONS, stall_and_signal))
         jaxrl.train(config)
     assert_tidy(configure.path.parent / "run", server)
     server.is_stalled = False
