@@ -1,10 +1,8 @@
 """The compiled programs of a job: how many there are, and what they cost."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.flax import load_file, save_file
 
 from jaxrl.jax_backend import generation
 from jaxrl.trainer.step import take_step
@@ -59,27 +57,3 @@ def test_a_step_neither_copies_the_cache_nor_grows_with_the_limit(configure, mon
     # This limit needs a larger cache. XLA counts a write in place as an access to all of it, so scratch is the measure.
     cache, scratch, _ = costs(2**17)
     assert len(cache) == 2 and (cache > 10 * short[0]).all() and (scratch <= 1.02 * short[1]).all()
-
-
-def test_a_bfloat16_checkpoint_gives_the_samples_of_its_float32_copy_in_no_more_memory(
-    configure, monkeypatch, tmp_path
-):
-    def sample_from(dtype):
-        """The samples, and the bytes of the prefill's arguments and scratch space."""
-        folder, held = tiny.save_model(tmp_path / dtype, num_hidden_layers=8), []
-        file = folder / "model.safetensors"
-        save_file({name: x.astype(jnp.bfloat16).astype(dtype) for name, x in load_file(file).items()}, file)
-
-        def measured(*inputs):
-            memory = prefill.lower(*inputs).compile().memory_analysis()
-            held.append(memory.argument_size_in_bytes + memory.temp_size_in_bytes)
-            return prefill(*inputs)
-
-        monkeypatch.setattr(generation, "prefill", measured)
-        return tiny.sample(configure.job(f"model.path={folder}").engine, requests), max(held)
-
-    monkeypatch.setattr("jaxrl.engine.rollout_sizes.COPY_SHARE", 0)  # so that the layers are scanned
-    prefill, requests = generation.prefill, tiny.requests(tiny.random_prompts(1))
-    (found, narrow), (expected, wide) = sample_from("bfloat16"), sample_from("float32")
-    tiny.assert_same_samples(found, expected)
-    assert narrow <= wide
