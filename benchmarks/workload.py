@@ -70,8 +70,8 @@ WORKS = {
     "long": replace(LONG, trl_micro_batch=2, trl_sampler="generate_batch", tunix_packing=640),
     "images": replace(GRPO, steps=1, has_images=True, trl_micro_batch=4, model="HuggingFaceTB/SmolVLM-256M-Instruct"),
     "tools": replace(GRPO, new_tokens=72, has_tools=True),
-    "dpo": Workload("dpo"),
-    "sft": Workload("sft"),
+    "dpo": Workload("dpo", trl_micro_batch=4),
+    "sft": Workload("sft", trl_micro_batch=2),
     "decoding": Workload("decoding", ("transformers",)),
 }
 
